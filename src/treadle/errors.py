@@ -1,0 +1,9 @@
+"""The one exception that treadle raises on purpose."""
+
+
+class TreadleError(Exception):
+    """A refusal. Its message is one line that names the cause and the remedy."""
+
+    def __init__(self, message: str) -> None:
+        # Messages quote libraries and files, whose text may span lines.
+        super().__init__(" ".join(line.strip() for line in message.splitlines()))

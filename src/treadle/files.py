@@ -1,0 +1,46 @@
+"""Reading the files of a model, with errors that say what to do about a bad one."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import BufferedReader
+from pathlib import Path
+from typing import Any
+
+from treadle.errors import TreadleError
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+@contextmanager
+def open_file(path: Path) -> Iterator[BufferedReader]:
+    try:
+        with path.open("rb") as file:
+            if file.peek().startswith(_LFS_POINTER):
+                raise TreadleError(
+                    f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` there"
+                )
+            yield file
+    except FileNotFoundError:
+        raise TreadleError(f"{path} is missing; download the whole model again") from None
+    except OSError as error:
+        raise TreadleError(f"cannot read {path}: {error.strerror}") from error
+
+
+def read_bytes(path: Path) -> bytes:
+    with open_file(path) as file:
+        return file.read()
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_bytes(path))
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, f"it is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise damaged(path, "it does not hold a JSON object")
+    return content
+
+
+def damaged(path: Path, reason: str) -> TreadleError:
+    return TreadleError(f"{path} is damaged or incomplete ({reason}); download it again")
