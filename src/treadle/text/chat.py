@@ -1,0 +1,71 @@
+"""From a conversation to the prompt that a model was trained on."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from treadle.errors import TreadleError
+from treadle.text.vocabulary import refusing
+
+
+@dataclass(frozen=True)
+class ChatTemplates:
+    default: str | None
+    tool_use: str | None
+    # Variables such as `bos_token`, with the text that each stands for.
+    named_tokens: Mapping[str, str]
+
+    def render(self, messages: Any, tools: Any, variables: Mapping[str, Any]) -> str:
+        # The sandbox trusts the methods of whatever it is handed, so hand it plain data only.
+        with refusing("the chat is not JSON data", "use only dicts, lists, strings and numbers"):
+            messages, tools, variables = json.loads(json.dumps([messages, tools, variables]))
+        if not messages or not _is_list_of_dicts(messages):
+            raise TreadleError("messages must be a list of dicts; pass at least one")
+        if tools is not None and not _is_list_of_dicts(tools):
+            raise TreadleError("tools must be a list of dicts; pass one JSON schema for each tool")
+        source = self.tool_use if tools and self.tool_use else self.default
+        if not source:
+            raise TreadleError(
+                "this model has no chat template; give it a plain prompt, or use an instruct model"
+            )
+        context = {
+            **self.named_tokens,
+            "add_generation_prompt": True,
+            "documents": None,
+            **variables,
+            "messages": [_prepare(message) for message in messages],
+            "tools": tools or None,
+        }
+
+        from treadle.text.sandbox import compile_template  # Only chats pay for importing jinja2.
+
+        with refusing("the model's chat template does not compile", "give it a plain prompt"):
+            template = compile_template(source)
+        with refusing("the chat template failed", "change the messages to suit this model"):
+            return template.render(context)
+
+
+def _is_list_of_dicts(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(item, dict) for item in value)
+
+
+def _prepare(message: dict[str, Any]) -> dict[str, Any]:
+    """Check a message, and bring it from the form that clients send to the one templates read."""
+    message = {key: value for key, value in message.items() if value is not None}
+    if not isinstance(message.get("role"), str):
+        raise TreadleError('a message has no role; give it one, such as "user"')
+    calls = message.get("tool_calls", [])
+    if not _is_list_of_dicts(calls):
+        raise TreadleError("a message's tool_calls are malformed; pass a list of dicts")
+    content = message.get("content", "" if calls else None)
+    if not isinstance(content, str | list | dict):
+        raise TreadleError("a message has no usable content; give it a string or a list of parts")
+    for call in calls:
+        function = call.get("function", call)
+        if not isinstance(function, dict):
+            raise TreadleError("a tool call's function is malformed; give its name and arguments")
+        if isinstance(arguments := function.get("arguments"), str):
+            with refusing("a tool call's arguments are not JSON", "send a JSON object"):
+                function["arguments"] = json.loads(arguments or "{}")
+    return message

@@ -1,0 +1,112 @@
+"""The tokenizer that a GGUF file carries in its metadata."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tokenizers import AddedToken
+
+from treadle.errors import TreadleError
+from treadle.text.chat import ChatTemplates
+from treadle.text.fields import Fields
+from treadle.text.gguf_byte_level import byte_level_vocabulary, word_rule
+from treadle.text.gguf_sentence_pieces import sentencepiece_vocabulary
+from treadle.text.sentencepiece_file import Kind
+from treadle.text.tokenizer import Tokenizer
+from treadle.text.vocabulary import BYTE_PIECES, Vocabulary, refusing
+
+# The full list of end tokens is in generation_config.json, which a GGUF does not keep.
+_END_TOKENS = (
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|eot|>",
+    "<|im_end|>",
+    "<|end|>",
+    "<|end_of_text|>",
+    "<|endoftext|>",
+    "<end_of_turn>",
+    "<|EOT|>",
+)
+_ADDED_KINDS = {Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED}
+
+
+def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer | None:
+    """Build the tokenizer from a GGUF's key-values. None if they hold no vocabulary."""
+    fields = Fields(metadata, "the GGUF file")
+    model = fields.get("tokenizer.ggml.model", str)
+    if model in (None, "none", "no_vocab"):
+        return None
+    if model not in ("gpt2", "llama"):
+        raise TreadleError(
+            f"the GGUF's tokenizer {model!r} is not supported, only 'gpt2' and 'llama'; "
+            "use the model's Hugging Face folder"
+        )
+    with refusing("the GGUF's vocabulary is damaged", "download the model again"):
+        return _build(fields, is_byte_level=model == "gpt2")
+
+
+def _build(metadata: Fields, is_byte_level: bool) -> Tokenizer:
+    pieces = metadata.list_of("tokenizer.ggml.tokens", str)
+    if not pieces:
+        raise metadata.invalid("tokenizer.ggml.tokens", "is missing or empty")
+    roles = _read_roles(metadata, pieces, is_byte_level)
+    kinds = _read_kinds(metadata, pieces, roles.get("unknown"))
+    named_ids = set(roles.values())
+    added = {
+        token: AddedToken(
+            pieces[token], special=kind != Kind.USER_DEFINED or token in named_ids, normalized=False
+        )
+        for token, kind in enumerate(kinds)
+        if kind in _ADDED_KINDS or token in named_ids
+    }
+    end_ids = {token for role, token in roles.items() if role in ("eos", "eot", "eom")}
+    for token, entry in added.items():
+        if entry.content in _END_TOKENS:
+            entry.special = True
+            end_ids.add(token)
+
+    vocabulary: Vocabulary
+    if is_byte_level:
+        rule = word_rule(metadata)
+        vocabulary = byte_level_vocabulary(metadata, pieces, added, rule)
+        usually_expects_bos = rule.expects_bos
+    else:
+        vocabulary = sentencepiece_vocabulary(metadata, pieces, kinds, added)
+        usually_expects_bos = True
+    variables = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token"}
+    chat = ChatTemplates(
+        metadata.get("tokenizer.chat_template", str),
+        metadata.get("tokenizer.chat_template.tool_use", str),
+        {name: pieces[roles[role]] for role, name in variables.items() if role in roles},
+    )
+    return Tokenizer(
+        vocabulary,
+        chat,
+        bos_id=roles.get("bos"),
+        expects_bos=metadata.flag("tokenizer.ggml.add_bos_token", usually_expects_bos),
+        end_ids=frozenset(end_ids),
+    )
+
+
+def _read_roles(metadata: Fields, pieces: list[str], is_byte_level: bool) -> dict[str, int]:
+    """The ids of the BOS, the EOS and their like."""
+    usual = {} if is_byte_level else {"unknown": "<unk>", "bos": "<s>", "eos": "</s>"}
+    roles = {role: pieces.index(piece) for role, piece in usual.items() if piece in pieces}
+    for role in "unknown", "bos", "eos", "eot", "eom":
+        token = metadata.token_id(f"tokenizer.ggml.{role}_token_id", len(pieces))
+        if token is not None:
+            roles[role] = token
+    return roles
+
+
+def _read_kinds(metadata: Fields, pieces: list[str], unknown_id: int | None) -> list[int]:
+    key = "tokenizer.ggml.token_type"
+    kinds = metadata.list_of(key, int, len(pieces)) or [
+        Kind.BYTE if piece in BYTE_PIECES else Kind.NORMAL for piece in pieces
+    ]
+    if not set(kinds) <= set(Kind):
+        raise metadata.invalid(key, "has an entry that is no kind of token")
+    # SentencePiece needs exactly one unknown token, but converters mark none, or the padding too.
+    if unknown_id is not None:
+        kinds = [Kind.CONTROL if kind == Kind.UNKNOWN else kind for kind in kinds]
+        kinds[unknown_id] = Kind.UNKNOWN
+    return kinds

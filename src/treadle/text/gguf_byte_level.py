@@ -1,0 +1,96 @@
+"""A GGUF's byte-level BPE vocabulary. The file only names the rule that splits text into words."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import tokenizers
+from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
+
+from treadle.errors import TreadleError
+from treadle.text.fields import Fields
+from treadle.text.pipeline import PipelineVocabulary
+
+
+@dataclass(frozen=True)
+class WordRule:
+    # Each pattern cuts further what those before it left.
+    patterns: tuple[str, ...]
+    # A word that is in the vocabulary is one token, whether or not the merges lead to it.
+    ignore_merges: bool = False
+    nfc: bool = False
+    # For files that do not say.
+    expects_bos: bool = False
+
+
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CASED_WORD = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_DIGIT = r"\p{N}"
+_THREE_DIGITS = r"\p{N}{1,3}"
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+
+
+def _uncased(number: str) -> tuple[str]:
+    return (rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}",)
+
+
+def _cased(word: str, number: str) -> tuple[str]:
+    return (rf"{word}|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}",)
+
+
+_CL100K = WordRule(_uncased(_THREE_DIGITS))
+_FAMILIES = {
+    ("gpt-2", "phi-2"): WordRule((_GPT2,)),
+    ("mpt", "olmo"): WordRule((_GPT2,), nfc=True),
+    ("smollm", "starcoder", "refact", "command-r"): WordRule((_DIGIT, _GPT2)),
+    ("dbrx", "smaug-bpe"): _CL100K,
+    ("llama-bpe", "llama3", "llama-v3"): replace(_CL100K, ignore_merges=True, expects_bos=True),
+    ("qwen2", "deepseek-r1-qwen"): WordRule(_uncased(_DIGIT), nfc=True),
+    ("tekken", "pixtral"): WordRule(
+        _cased(_CASED_WORD, _DIGIT), ignore_merges=True, expects_bos=True
+    ),
+    ("gpt-4o", "llama4"): WordRule(
+        _cased(f"(?:{_CASED_WORD}){_CONTRACTION}?", _THREE_DIGITS), ignore_merges=True
+    ),
+    ("deepseek-coder",): WordRule(
+        (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", _DIGIT)
+    ),
+}
+_RULES = {name: rule for names, rule in _FAMILIES.items() for name in names}
+
+
+def word_rule(metadata: Fields) -> WordRule:
+    # A wrong rule gives plausible ids and a quietly worse model, so nothing is guessed.
+    name = metadata.get("tokenizer.ggml.pre", str) or "default"
+    if name not in _RULES:
+        raise TreadleError(
+            f"the GGUF's pre-tokenizer {name!r} is not supported; use the model's Hugging Face "
+            f"folder, or a GGUF with one of {', '.join(sorted(_RULES))}"
+        )
+    return _RULES[name]
+
+
+def byte_level_vocabulary(
+    metadata: Fields, pieces: list[str], added: Mapping[int, AddedToken], rule: WordRule
+) -> PipelineVocabulary:
+    ids = dict(zip(pieces, range(len(pieces)), strict=True))
+    key = "tokenizer.ggml.merges"
+    merges = metadata.list_of(key, str)
+    if key not in metadata.values:
+        raise metadata.invalid(key, "is missing")
+    # The library checks the two halves of a merge, but can panic over an unknown result.
+    if not all(merge.replace(" ", "") in ids for merge in merges):
+        raise metadata.invalid(key, "makes a token that is not in the vocabulary")
+    pairs = [merge.partition(" ")[::2] for merge in merges]
+    pipeline = tokenizers.Tokenizer(models.BPE(ids, pairs, ignore_merges=rule.ignore_merges))
+    if rule.nfc:
+        pipeline.normalizer = normalizers.NFC()
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    pipeline.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+    pipeline.decoder = decoders.ByteLevel()
+    pipeline.add_tokens(list(added.values()))
+    return PipelineVocabulary(pipeline, len(pieces))

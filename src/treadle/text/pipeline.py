@@ -1,0 +1,66 @@
+"""A vocabulary run by the `tokenizers` library."""
+
+import tokenizers
+from tokenizers import pre_tokenizers
+
+from treadle.text.vocabulary import BYTE_PIECES, SPACE_MARK
+
+# Byte-level BPE writes a printable byte as itself, and the rest as the characters from U+0100 up.
+_PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+_STAND_INS = enumerate(sorted(set(range(0x100)) - _PRINTABLE), start=0x100)
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(code): byte for code, byte in _STAND_INS}
+
+
+class PipelineVocabulary:
+    def __init__(self, pipeline: tokenizers.Tokenizer, size: int) -> None:
+        self._pipeline = pipeline
+        self._added = pipeline.get_added_tokens_decoder()
+        self.size = size
+        self.special_ids = frozenset(token for token, added in self._added.items() if added.special)
+        # Decoders nest freely, so ask this one what it does instead of what it is.
+        self._is_byte_level = self._join("Ġa") == " a"
+        self._has_byte_pieces = self._join("<0x61>") == "a"
+        self.adds_space = self._join(SPACE_MARK + "a") == "a" or self._join("a", "a") == "a a"
+
+    def encode(self, text: str) -> list[int]:
+        ids: list[int] = self._pipeline.encode(text, add_special_tokens=False).ids
+        return ids
+
+    def token_bytes(self, token: int) -> bytes:
+        if token in self._added:
+            spelling: str = self._added[token].content
+            return spelling.encode()
+        piece: str | None = self._pipeline.id_to_token(token)
+        if piece is None:
+            return b""
+        if self._is_byte_level and set(piece) <= _BYTE_OF.keys():
+            return bytes(_BYTE_OF[character] for character in piece)
+        if self._has_byte_pieces and piece in BYTE_PIECES:
+            return BYTE_PIECES[piece]
+        # Decoders trim the first piece, so put another before this one.
+        return self._join("a", piece)[1:].encode()
+
+    def find(self, piece: str) -> int | None:
+        token: int | None = self._pipeline.token_to_id(piece)
+        return token
+
+    def _join(self, *pieces: str) -> str:
+        decoder = self._pipeline.decoder
+        return decoder.decode(list(pieces)) if decoder else " ".join(pieces)
+
+
+class SpaceOnceVocabulary(PipelineVocabulary):
+    """A pipeline whose normalizer adds a space after every special token, made to add it only once.
+
+    The tokenizer.json of Llama 2 and its descendants is such a pipeline. transformers corrects it
+    on loading, and chat templates are written for the corrected one.
+    """
+
+    def __init__(self, pipeline: tokenizers.Tokenizer, size: int) -> None:
+        pipeline.normalizer = None
+        pipeline.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+        super().__init__(pipeline, size)
+
+    def encode(self, text: str) -> list[int]:
+        # Metaspace takes a leading space for its own, and decoding would then lose it.
+        return super().encode(" " + text if text.startswith(" ") else text)

@@ -1,0 +1,43 @@
+"""The Jinja dialect that chat templates are written in. They come with models, so are untrusted."""
+
+import json
+from datetime import datetime
+from functools import lru_cache
+from typing import Any, NoReturn
+
+from jinja2 import Template, TemplateError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's words for training. Here it only renders them."""
+
+    tags = {"generation"}  # noqa: RUF012 (the base class declares it per instance)
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        parser.stream.skip()
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **more: Any) -> str:
+    # Jinja's own filter sorts keys and escapes HTML, which no model saw in training.
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **more)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+@lru_cache(maxsize=8)
+def compile_template(source: str) -> Template:
+    environment = ImmutableSandboxedEnvironment(
+        extensions=[loopcontrols, _GenerationTag], lstrip_blocks=True, trim_blocks=True
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals.update(
+        raise_exception=_raise_exception,
+        strftime_now=lambda format: datetime.now().strftime(format),
+    )
+    return environment.from_string(source)

@@ -1,0 +1,69 @@
+"""Text to token ids and back, whichever file the vocabulary came from."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
+from numbers import Integral
+from typing import Any
+
+from treadle.errors import TreadleError
+from treadle.text.chat import ChatTemplates
+from treadle.text.vocabulary import Vocabulary, refusing
+
+
+class Tokenizer:
+    """A model's tokenizer. `size` is one past its highest id; `end_ids` each end a reply."""
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        chat: ChatTemplates,
+        *,
+        bos_id: int | None,
+        expects_bos: bool,
+        end_ids: frozenset[int],
+    ) -> None:
+        self.size = vocabulary.size
+        self.special_ids = vocabulary.special_ids
+        self.adds_space = vocabulary.adds_space
+        self.bos_id = bos_id
+        self.end_ids = end_ids
+        self._expects_bos = expects_bos and bos_id is not None
+        self._vocabulary = vocabulary
+        self._chat = chat
+        # Spelling tokens as they are met keeps a pass over the whole vocabulary out of start-up.
+        self._token_bytes = cache(vocabulary.token_bytes)
+
+    def encode(self, text: str, add_bos: bool | None = None) -> list[int]:
+        """The ids of `text`, after one BOS if `add_bos` says so or, by default, the model does."""
+        if not isinstance(text, str):
+            raise TreadleError(f"cannot tokenize a {type(text).__name__}; pass a string")
+        with refusing("cannot tokenize the text", "remove the characters at fault"):
+            text.encode()  # Names a lone surrogate, which the libraries report obscurely.
+            ids = self._vocabulary.encode(text)
+        if not (self._expects_bos if add_bos is None else add_bos):
+            return ids
+        if self.bos_id is None:
+            raise TreadleError("this model has no BOS token; leave add_bos unset")
+        return ids if ids[:1] == [self.bos_id] else [self.bos_id, *ids]
+
+    def encode_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        **template_variables: Any,
+    ) -> list[int]:
+        """The ids of a conversation, up to where the assistant's next reply begins."""
+        # A template writes the BOS itself if the model wants one.
+        return self.encode(self._chat.render(messages, tools, template_variables), add_bos=False)
+
+    def decode(self, ids: Iterable[int], *, special: bool = True) -> str:
+        """The text of `ids`, with special tokens spelled out unless `special` is false."""
+        spelled = b"".join(self.token_bytes(token, special=special) for token in ids)
+        text = spelled.decode(errors="replace")
+        return text.removeprefix(" ") if self.adds_space else text
+
+    def token_bytes(self, token: int, *, special: bool = True) -> bytes:
+        """What one token spells in mid-text. It may be only part of a character."""
+        if not isinstance(token, (int, Integral)) or not 0 <= token < self.size:
+            raise TreadleError(f"{token!r} is not a token id; use one from 0 to {self.size - 1}")
+        return self._token_bytes(int(token)) if special or token not in self.special_ids else b""

@@ -1,0 +1,80 @@
+"""The small files that lie beside a folder's vocabulary."""
+
+from pathlib import Path
+from typing import Any
+
+from tokenizers import AddedToken
+
+from treadle.files import damaged, read_bytes, read_json
+from treadle.text.chat import ChatTemplates
+from treadle.text.fields import Fields
+
+_NAMED_TOKENS = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+
+
+def read_fields(path: Path) -> Fields:
+    """The settings in an optional JSON file."""
+    return Fields(read_json(path) if path.exists() else {}, str(path))
+
+
+class TokenizerConfig:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.fields = read_fields(folder / "tokenizer_config.json")
+        # `added_tokens_decoder` replaced two older files, which may linger with stale contents.
+        self._listed = self.fields.get("added_tokens_decoder", dict)
+        older = {} if self._listed else read_fields(folder / "special_tokens_map.json").values
+        names = Fields({**self.fields.values, **older}, f"the tokenizer files of {folder}")
+        self.named_tokens = {
+            key: _added_token(names, key, names.values[key]).content
+            for key in _NAMED_TOKENS
+            if names.values.get(key)
+        }
+        key = "additional_special_tokens"
+        more = [_added_token(names, key, entry).content for entry in names.get(key, list) or []]
+        self.special_tokens = {*self.named_tokens.values(), *more}
+
+    def added_tokens(self) -> dict[int, AddedToken]:
+        if self._listed:
+            fields, key, entries = self.fields, "added_tokens_decoder", self._listed
+        else:
+            fields, key = read_fields(self._folder / "added_tokens.json"), "an entry"
+            entries = {str(token): content for content, token in fields.values.items()}
+        if not all(token.isdecimal() and len(token) < 10 for token in entries):
+            raise fields.invalid(key, "has an id that no token can have")
+        added = {int(token): _added_token(fields, key, entry) for token, entry in entries.items()}
+        for entry in added.values():
+            entry.special = entry.special or entry.content in self.special_tokens
+        return dict(sorted(added.items()))
+
+    def chat_templates(self, named_tokens: dict[str, str]) -> ChatTemplates:
+        key = "chat_template"
+        if isinstance(self.fields.values.get(key), list):
+            entries = self.fields.list_of(key, dict)
+            named = {str(entry.get("name")): entry.get("template") for entry in entries}
+        else:
+            named = {"default": self.fields.get(key, str)}
+        inline = Fields(named, f"the chat templates of {self.fields.source}")
+        return ChatTemplates(
+            self._read_template("chat_template.jinja") or inline.get("default", str),
+            self._read_template("additional_chat_templates/tool_use.jinja")
+            or inline.get("tool_use", str),
+            named_tokens,
+        )
+
+    def _read_template(self, name: str) -> str | None:
+        path = self._folder / name
+        try:
+            return read_bytes(path).decode() if path.exists() else None
+        except UnicodeDecodeError as error:
+            raise damaged(path, "it is not UTF-8 text") from error
+
+
+def _added_token(owner: Fields, key: str, entry: Any) -> AddedToken:
+    """A token given as its text, or as a dict of its text and flags."""
+    fields = Fields(entry if isinstance(entry, dict) else {"content": entry}, owner.source)
+    content = fields.values.get("content")
+    if not isinstance(content, str):
+        raise owner.invalid(key, "has a token with no text")
+    flags = ("special", "lstrip", "rstrip", "single_word", "normalized")
+    return AddedToken(content, **{flag: fields.flag(flag, False) for flag in flags})

@@ -1,0 +1,38 @@
+"""What a tokenizer needs from the library that cuts its text into tokens."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Protocol
+
+from treadle.errors import TreadleError
+
+SPACE_MARK = "▁"
+# SentencePiece spells a character that it has no piece for with these, byte by byte.
+BYTE_PIECES = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
+
+
+class Vocabulary(Protocol):
+    size: int
+    special_ids: frozenset[int]
+    # Whether encoding puts a space before the text, which decoding then has to drop.
+    adds_space: bool
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of the text alone, with no BOS or EOS around them."""
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token spells in mid-text. It may be only part of a character."""
+
+    def find(self, piece: str) -> int | None:
+        """The id of the token with this name."""
+
+
+@contextmanager
+def refusing(cause: str, remedy: str) -> Iterator[None]:
+    """Turn whatever a library raises over bad input into a refusal."""
+    try:
+        yield
+    except (TreadleError, KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # A Rust panic is not an Exception.
+        raise TreadleError(f"{cause} ({error}); {remedy}") from error
