@@ -1,6 +1,7 @@
 """Reading the files of a model, with errors that say what to do about a bad one."""
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from io import BufferedReader
@@ -40,6 +41,19 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise damaged(path, "it does not hold a JSON object")
     return content
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a draft to write. Readers of `path` see the old file or the whole new one."""
+    draft = path.with_name(f".treadle-{os.urandom(8).hex()}")
+    try:
+        yield draft
+        with draft.open("r+b") as file:
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def damaged(path: Path, reason: str) -> TreadleError:

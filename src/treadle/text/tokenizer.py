@@ -9,6 +9,8 @@ from treadle.errors import TreadleError
 from treadle.text.chat import ChatTemplates
 from treadle.text.vocabulary import Vocabulary, refusing
 
+_LONER = "\N{SNOWMAN}"
+
 
 class Tokenizer:
     """A model's tokenizer. `size` is one past its highest id; `end_ids` each end a reply."""
@@ -33,18 +35,31 @@ class Tokenizer:
         # Spelling tokens as they are met keeps a pass over the whole vocabulary out of start-up.
         self._token_bytes = cache(vocabulary.token_bytes)
 
-    def encode(self, text: str, add_bos: bool | None = None) -> list[int]:
-        """The ids of `text`, after one BOS if `add_bos` says so or, by default, the model does."""
+    def encode(
+        self, text: str, add_bos: bool | None = None, *, continues: bool = False
+    ) -> list[int]:
+        """The ids of `text`, after one BOS if `add_bos` says so or, by default, the model does.
+
+        Text that `continues` other text gets no BOS by default, and no leading space.
+        """
         if not isinstance(text, str):
             raise TreadleError(f"cannot tokenize a {type(text).__name__}; pass a string")
         with refusing("cannot tokenize the text", "remove the characters at fault"):
             text.encode()  # Names a lone surrogate, which the libraries report obscurely.
-            ids = self._vocabulary.encode(text)
-        if not (self._expects_bos if add_bos is None else add_bos):
+            ids = self._encode_mid_text(text) if continues else self._vocabulary.encode(text)
+        if not (self._expects_bos and not continues if add_bos is None else add_bos):
             return ids
         if self.bos_id is None:
             raise TreadleError("this model has no BOS token; leave add_bos unset")
         return ids if ids[:1] == [self.bos_id] else [self.bos_id, *ids]
+
+    def _encode_mid_text(self, text: str) -> list[int]:
+        encode = self._vocabulary.encode
+        if self.adds_space:  # Let a character that joins no other take the space.
+            anchor, ids = encode(_LONER), encode(_LONER + text)
+            if ids[: len(anchor)] == anchor:
+                return ids[len(anchor) :]
+        return encode(text)
 
     def encode_chat(
         self,

@@ -1,0 +1,1 @@
+"""The CPU back end: a table of Numba kernels that a team of threads walks."""

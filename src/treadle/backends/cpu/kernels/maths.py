@@ -1,0 +1,45 @@
+"""Functions of tiles that kernels share."""
+
+import math
+
+from treadle.backends.cpu.kernels.language import Tile, inline
+from treadle.backends.cpu.kernels.tiles import as_bits, as_float, fma, maximum, row_max
+
+LOG2_E = math.log2(math.e)
+TINY = 1e-30  # stands in for a divisor of zero
+# Adding this rounds a small float to a whole number, and leaves that in the low bits.
+_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
+# The Taylor series of 2 ** x, good to 2e-7 for x within a half of zero.
+_C1, _C2, _C3, _C4, _C5, _C6 = (math.log(2) ** n / math.factorial(n) for n in range(1, 7))
+
+
+@inline
+def scale_and_round(x: Tile, factor: Tile) -> Tile:
+    return as_bits(fma(x, factor, _ROUNDER)) - _ROUNDER_BITS
+
+
+@inline
+def magnitudes(x: Tile) -> Tile:
+    """Absolute values as integers, whose order is the same and whose maximum keeps a NaN."""
+    return as_bits(x) & 0x7FFFFFFF
+
+
+@inline
+def peak(x: Tile) -> Tile:
+    return as_float(row_max(magnitudes(x)))
+
+
+@inline
+def exp2(x: Tile) -> Tile:
+    """2 ** x for x up to 100. It stops at 2 ** -80, as subnormal products would be slow."""
+    bounded = maximum(x, -80.0)
+    shifted = bounded + _ROUNDER
+    rest = bounded - (shifted - _ROUNDER)
+    series = fma(fma(fma(fma(fma(rest, _C6, _C5), rest, _C4), rest, _C3), rest, _C2), rest, _C1)
+    return as_float(as_bits(fma(series, rest, 1.0)) + (as_bits(shifted) << 23))
+
+
+@inline
+def gate(opening: Tile, x: Tile) -> Tile:
+    """silu(opening) * x"""
+    return opening / (exp2(maximum(opening, -60.0) * -LOG2_E) + 1.0) * x

@@ -1,0 +1,162 @@
+"""The matrix product, with its bias, gate and residual.
+
+Every tile shape adds up an output in the same order, so the bits do not depend on the batch.
+"""
+
+from treadle.backends.cpu.isa import TileShape
+from treadle.backends.cpu.kernels.dots import dot_bfloats, dot_codes, dot_signed_codes
+from treadle.backends.cpu.kernels.language import (
+    LANES,
+    Floats,
+    Function,
+    Longs,
+    Tile,
+    Words,
+    floats_at,
+    given,
+    inline,
+)
+from treadle.backends.cpu.kernels.maths import gate
+from treadle.backends.cpu.kernels.panels import GroupReader, expansion, float_reader, packed_reader
+from treadle.backends.cpu.kernels.tiles import (
+    as_bits,
+    column,
+    fma,
+    load,
+    load_column,
+    prefetch,
+    spread,
+    store,
+    to_float,
+    widen,
+    zeros,
+)
+from treadle.backends.cpu.layouts import RUN, DensePanels, GroupedPanels, Panels
+
+LOOKAHEAD = 512  # words by which prefetches lead a single pass over the weights
+
+
+def _grouped_step(layout: GroupedPanels, tile: TileShape, reader: GroupReader) -> Function:
+    rows, cols = tile
+    codes, term = reader
+    dot = dot_signed_codes if layout.signed else dot_codes
+    inputs = layout.inputs
+    groups, quads, record_words = RUN // inputs.group, inputs.group // 4, inputs.words
+    zero, has_sums = inputs.zero, inputs.has_sums
+    scale_at, start_at, sum_at = inputs.scale_at, inputs.start_at, inputs.sum_at
+
+    @inline
+    def add_run(total: Tile, w: Words, w_stride: int, x: Words, x_stride: int, run: int) -> Tile:
+        for part in range(groups):
+            group = run * groups + part
+            record = x + group * record_words
+            sums = as_bits(zeros(rows, cols))
+            if zero:
+                sums = widen(spread(record + start_at, rows, x_stride), sums)
+            for quad in range(quads):
+                weights = codes(w, w_stride, run, part * quads + quad)
+                sums = dot(sums, weights, spread(record + quad, rows, x_stride))
+            x_scales = spread(floats_at(record) + scale_at, rows, x_stride)
+            total = fma(to_float(sums), term(w, w_stride, group, 0) * x_scales, total)
+            if has_sums:
+                x_sums = spread(floats_at(record) + sum_at, rows, x_stride)
+                total = fma(term(w, w_stride, group, 1), x_sums, total)
+        return total
+
+    return add_run
+
+
+def _dense_step(layout: DensePanels, tile: TileShape) -> Function:
+    rows, cols = tile
+    features, read = layout.step, float_reader(layout, cols)
+
+    @inline
+    def add_floats(
+        total: Tile, w: Words, w_stride: int, x: Words, x_stride: int, step: int
+    ) -> Tile:
+        for index in range(features):
+            at = step * features + index
+            total = fma(read(w, w_stride, at), spread(floats_at(x) + at, rows, x_stride), total)
+        return total
+
+    @inline
+    def add_pairs(total: Tile, w: Words, w_stride: int, x: Words, x_stride: int, step: int) -> Tile:
+        for index in range(features // 2):
+            at = step * (features // 2) + index
+            weights = load(w + at * LANES, cols, w_stride)
+            total = dot_bfloats(total, weights, spread(x + at, rows, x_stride))
+        return total
+
+    return add_pairs if layout.paired else add_floats
+
+
+def product(layout: Panels, tile: TileShape, many_rows: bool) -> Function:
+    """An item is one block of rows by `tile.cols` panels, taken from across the whole matrix.
+
+    A thread's successive items thus read several long streams, which is what memory does best;
+    and in a gated matrix, each panel of the gate meets its partner.
+    """
+    rows, cols = tile
+    stage: Function = inline(lambda panel, stride, steps, scratch: panel)
+    if isinstance(layout, DensePanels):
+        add_step = _dense_step(layout, tile)
+    else:
+        stage, reader = (
+            expansion(layout, cols) if many_rows else (stage, packed_reader(layout, cols))
+        )
+        add_step = _grouped_step(layout, tile, reader)
+    step_words = layout.panel_words(256) * layout.step // 256
+    lines = 1 if many_rows else -(-step_words // 16)
+
+    def kernel(
+        item: int,
+        scratch: Words,
+        row_count: Longs,
+        row_blocks: Longs,
+        x: Words,
+        x_stride: int,
+        weights: Words,
+        panel_words: int,
+        steps: int,
+        columns: int,
+        bias: Floats,
+        gated: int,
+        residual: Floats,
+        residual_stride: int,
+        out: Floats,
+        out_stride: int,
+    ) -> None:
+        block, first_panel = divmod(item, columns)
+        tiles = (row_count[0] + rows - 1) // rows
+        first_tile = tiles * block // row_blocks[0]
+        passes = tiles * (block + 1) // row_blocks[0] - first_tile
+        panel, w_stride = weights + first_panel * panel_words, columns * panel_words
+        w = stage(panel, w_stride, steps, scratch)
+        # One pass prefetches just ahead of itself. Several share out the next item's weights.
+        pace = (step_words + passes - 1) // passes
+        ahead = panel + (LOOKAHEAD if passes == 1 and not many_rows else panel_words)
+        for tile_index in range(first_tile, first_tile + passes):
+            row = tile_index * rows
+            total = zeros(rows, cols)
+            if given(bias):
+                total = widen(load(bias + first_panel * LANES, cols, columns * LANES), total)
+            for step in range(steps):
+                for col in range(cols):
+                    for line in range(lines):
+                        prefetch(ahead + col * w_stride + 16 * line)
+                ahead = ahead + pace
+                total = add_step(total, w, w_stride, x + row * x_stride, x_stride, step)
+
+            for col in range(cols):
+                at = (first_panel + col * columns) * LANES
+                result = column(total, col)
+                if gated:
+                    if col >= cols // 2:
+                        break
+                    result = gate(result, column(total, col + cols // 2))
+                if given(residual):
+                    source = residual + row * residual_stride + at
+                    result = result + load_column(source, rows, residual_stride)
+                store(out + row * out_stride + at, result, out_stride)
+
+    return kernel

@@ -1,0 +1,239 @@
+"""Register tiles: loads, stores and lane-wise arithmetic. LLVM lowers these for any processor.
+
+The operators + - * / & | << >> work on tiles and scalars. Strides count the pointer's elements.
+"""
+
+import operator
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+
+from treadle.backends.cpu.kernels.language import (
+    F32,
+    FLOATS,
+    I8,
+    I16,
+    I32,
+    I64,
+    INTS,
+    ISA,
+    LANES,
+    Cells,
+    Function,
+    TileType,
+    call_llvm,
+    define,
+    primitive,
+)
+
+_NO_STRIDE, _ADJACENT = I64(0), I64(LANES)
+
+
+def _vector_of(pointer: Any) -> Any:
+    return FLOATS if pointer.dtype == types.float32 else INTS
+
+
+def _splat(b: Any, scalar: Any, vector: Any) -> Any:
+    if scalar.type != vector.element:
+        is_integer = isinstance(scalar.type, ir.IntType)
+        convert = b.trunc if vector == INTS else b.sitofp if is_integer else b.fptrunc
+        scalar = convert(scalar, vector.element)
+    return b.shuffle_vector(
+        b.insert_element(vector(None), scalar, I32(0)), vector(None), INTS(None)
+    )
+
+
+def _offset(b: Any, pointer: Any, stride: Any, index: int) -> Any:
+    return b.gep(pointer, [b.mul(stride, I64(index))])
+
+
+def _read(b: Any, pointer: Any, kind: Any) -> Any:
+    return b.load(b.bitcast(pointer, kind.as_pointer()), align=1)
+
+
+@primitive(lambda rows, cols: TileType(FLOATS, rows, cols))
+def zeros(b: Any, tile: TileType, rows: Any, cols: Any) -> Any:
+    return tile.build(b, lambda r, c: FLOATS(None))
+
+
+@primitive(lambda pointer, cols=1, stride=0: TileType(_vector_of(pointer), 1, cols))
+def load(b: Any, tile: TileType, pointer: Any, cols: Any = 1, stride: Any = _ADJACENT) -> Any:
+    """One row of vectors."""
+    return tile.build(b, lambda r, c: _read(b, _offset(b, pointer, stride, c), tile.vector))
+
+
+@primitive(lambda pointer, rows, stride: TileType(_vector_of(pointer), rows, 1))
+def load_column(b: Any, tile: TileType, pointer: Any, rows: Any, stride: Any) -> Any:
+    return tile.build(b, lambda r, c: _read(b, _offset(b, pointer, stride, r), tile.vector))
+
+
+@primitive(lambda pointer, cols, stride: TileType(INTS, 1, cols))
+def load_shorts(b: Any, tile: TileType, pointer: Any, cols: Any, stride: Any) -> Any:
+    """One row of 16-bit numbers, each in the low half of its lane."""
+    shorts = ir.VectorType(I16, LANES)
+    return tile.build(
+        b, lambda r, c: b.zext(_read(b, _offset(b, pointer, stride, c), shorts), INTS)
+    )
+
+
+@primitive(lambda pointer, rows=1, stride=0: TileType(_vector_of(pointer), rows, 1))
+def spread(b: Any, tile: TileType, pointer: Any, rows: Any = 1, stride: Any = _NO_STRIDE) -> Any:
+    """One column: a number for each row, repeated across its vector."""
+    return tile.build(
+        b, lambda r, c: _splat(b, b.load(_offset(b, pointer, stride, r)), tile.vector)
+    )
+
+
+def _storer(narrow: Any) -> Function:
+    def emit(b: Any, _: Any, pointer: Any, cells: Cells, stride: Any = _NO_STRIDE) -> None:
+        for r in range(cells.rows):
+            for c in range(cells.cols):
+                value = cells(r, c)
+                value = b.trunc(value, ir.VectorType(narrow, LANES)) if narrow else value
+                row = b.bitcast(_offset(b, pointer, stride, r), value.type.as_pointer())
+                b.store(value, b.gep(row, [I32(c)]), align=1)
+
+    return primitive(types.void)(emit)
+
+
+# (pointer, tile, stride between rows); a row's vectors are adjacent.
+store, store_shorts, store_bytes = _storer(None), _storer(I16), _storer(I8)
+
+
+@primitive(types.void)
+def prefetch(b: Any, _: Any, pointer: Any) -> None:
+    address = b.bitcast(pointer, I8.as_pointer())
+    call_llvm(b, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
+
+
+@primitive(lambda tile, col: TileType(tile.vector, tile.rows, 1))
+def column(b: Any, tile: TileType, cells: Cells, col: Any) -> Any:
+    def pick(r: int, c: int) -> Any:
+        chosen = cells(r, 0)
+        for index in range(1, cells.cols):
+            chosen = b.select(b.icmp_signed("==", col, I64(index)), cells(r, index), chosen)
+        return chosen
+
+    return tile.build(b, pick)
+
+
+@primitive(lambda tile, index=0: types.float32 if tile.vector == FLOATS else types.int32)
+def lane(b: Any, _: Any, cells: Cells, index: Any = _NO_STRIDE) -> Any:
+    """One number of the first vector."""
+    return b.extract_element(cells(0, 0), index)
+
+
+@primitive(lambda tile, count, fill: tile)
+def keep(b: Any, tile: TileType, cells: Cells, count: Any, fill: Any) -> Any:
+    """The first `count` numbers of each row, and `fill` after them."""
+
+    def cell(r: int, c: int) -> Any:
+        places = INTS(list(range(c * LANES, (c + 1) * LANES)))
+        inside = b.icmp_signed("<", places, _splat(b, count, INTS))
+        return b.select(inside, cells(r, c), _splat(b, fill, tile.vector))
+
+    return tile.build(b, cell)
+
+
+def _lanewise(operation: Function, vector: Any) -> tuple[Function, Function]:
+    def typer(*arguments: Any) -> TileType | None:
+        if not (tiles := [each for each in arguments if isinstance(each, TileType)]):
+            return None
+        rows, cols = max(tile.rows for tile in tiles), max(tile.cols for tile in tiles)
+        return TileType(vector or tiles[0].vector, rows, cols)
+
+    def emit(b: Any, tile: TileType, *arguments: Any) -> Any:
+        def operand(each: Any, r: int, c: int) -> Any:
+            return each(r, c) if isinstance(each, Cells) else _splat(b, each, tile.vector)
+
+        return tile.build(b, lambda r, c: operation(b, *(operand(a, r, c) for a in arguments)))
+
+    return typer, emit
+
+
+def lanewise(vector: Any = None) -> Callable[[Function], Function]:
+    """Decorate `operation(builder, *vectors)` to work on tiles, broadcasting them and scalars."""
+
+    def decorate(operation: Function) -> Function:
+        define(operation, *_lanewise(operation, vector))
+        return operation
+
+    return decorate
+
+
+def _instruction(for_ints: str, for_floats: str = "") -> Function:
+    return lambda b, x, y: getattr(b, for_floats if x.type == FLOATS else for_ints)(x, y)
+
+
+_add = _instruction("add", "fadd")
+for _operator, _operation in {
+    operator.add: _add,
+    operator.sub: _instruction("sub", "fsub"),
+    operator.mul: _instruction("mul", "fmul"),
+    operator.truediv: _instruction("", "fdiv"),
+    operator.and_: _instruction("and_"),
+    operator.or_: _instruction("or_"),
+    operator.lshift: _instruction("shl"),
+    operator.rshift: _instruction("lshr"),
+}.items():
+    define(
+        _operator,
+        *_lanewise(_operation, None),
+        [(TileType, TileType), (TileType, types.Number), (types.Number, TileType)],
+    )
+
+to_float = lanewise(FLOATS)(lambda b, x: b.sitofp(x, FLOATS))
+as_float = lanewise(FLOATS)(lambda b, x: b.bitcast(x, FLOATS))
+as_bits = lanewise(INTS)(lambda b, x: b.bitcast(x, INTS))
+sqrt = lanewise()(lambda b, x: call_llvm(b, f"llvm.sqrt.v{LANES}f32", FLOATS, x))
+# (tile, like): the first, repeated to the shape of both.
+widen = lanewise()(lambda b, x, like: x)
+# x * y + z, rounded once wherever the processor can.
+fma = lanewise()(lambda b, *xyz: call_llvm(b, f"llvm.fmuladd.v{LANES}f32", FLOATS, *xyz))
+
+
+@lanewise()
+def maximum(b: Any, x: Any, y: Any) -> Any:
+    """If either is NaN, the result is `y`."""
+    compare = b.fcmp_ordered if x.type == FLOATS else b.icmp_signed
+    return b.select(compare(">", x, y), x, y)
+
+
+@lanewise(FLOATS)
+def from_half(b: Any, x: Any) -> Any:
+    """The float16 in the low half of each lane."""
+    if ISA.machine:
+        halves = b.bitcast(
+            b.trunc(x, ir.VectorType(I16, LANES)), ir.VectorType(ir.HalfType(), LANES)
+        )
+        return b.fpext(halves, FLOATS)
+
+    # Without an instruction for it, LLVM would call a library that may be missing.
+    def field(mask: int, shift: int) -> Any:
+        return b.shl(b.and_(x, INTS(mask)), INTS(shift))
+
+    size = b.bitcast(b.fmul(b.bitcast(field(0x7FFF, 13), FLOATS), FLOATS(F32(2.0**112))), INTS)
+    not_finite = b.icmp_signed("==", field(0x7C00, 0), INTS(0x7C00))
+    size = b.select(not_finite, b.or_(size, INTS(0x7F800000)), size)
+    return b.bitcast(b.or_(size, field(0x8000, 16)), FLOATS)
+
+
+def _reduction(combine: Function) -> Function:
+    def emit(b: Any, tile: TileType, cells: Cells) -> Any:
+        def row(r: int, _: int) -> Any:
+            x = reduce(lambda x, y: combine(b, x, y), (cells(r, c) for c in range(cells.cols)))
+            for bit in reversed(range(LANES.bit_length() - 1)):
+                partners = INTS([index ^ (1 << bit) for index in range(LANES)])
+                x = combine(b, x, b.shuffle_vector(x, x, partners))
+            return x
+
+        return tile.build(b, row)
+
+    return primitive(lambda tile: TileType(tile.vector, tile.rows, 1))(emit)
+
+
+# Each row's sum or maximum, in all lanes of a column.
+row_sum, row_max = _reduction(_add), _reduction(maximum)

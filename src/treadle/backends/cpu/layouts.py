@@ -1,0 +1,214 @@
+"""How weights, activations and the cache lie in memory. Sizes count 32-bit words."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from treadle.backends.base import PAGE
+from treadle.backends.cpu.isa import Isa
+from treadle.backends.cpu.memory import round_up
+from treadle.weights import Coding, FloatCoding, GroupCoding
+from treadle.weights.dense import BF16, F32
+
+RUN = 32  # inputs are padded to whole runs, and codes are packed a run at a time
+STREAMS = 4  # a matrix has a multiple of this many panels, so that a tile can read as many
+ROWS_PER_ITEM = 4  # in kernels that work row by row
+SPAN = 4 * PAGE  # positions under one softmax; spans are then folded together in order
+SHORT_LIMIT = 32000  # what int16 numbers are scaled to, with room for rounding
+
+
+def planes(bits: int) -> list[int]:
+    """Fields are split into planes whose widths divide a byte, low bits first: 6 is 4 and 2."""
+    return [width for width in (8, 4, 2, 1) if bits & width]
+
+
+def plane_words(width: int, fields: int) -> int:
+    return round_up(width * fields, 32) // 32
+
+
+@dataclass(frozen=True)
+class ByteInputs:
+    """A record for each group: int8 codes, their scale, and what the weights' coding needs.
+
+    That is `-zero * sum(codes)` to start the integer sum from, and `scale * sum(codes)` to
+    multiply the weights' offsets by.
+    """
+
+    group: int
+    zero: int
+    has_sums: bool
+
+    @property
+    def scale_at(self) -> int:
+        return self.group // 4
+
+    @property
+    def start_at(self) -> int:
+        return self.scale_at + 1
+
+    @property
+    def sum_at(self) -> int:
+        return self.start_at + bool(self.zero)
+
+    @property
+    def words(self) -> int:
+        return self.sum_at + self.has_sums
+
+
+@dataclass(frozen=True)
+class FloatInputs:
+    coding: FloatCoding
+    group = RUN
+
+    @property
+    def words(self) -> int:
+        return RUN * self.coding.dtype.itemsize // 4
+
+
+Inputs = ByteInputs | FloatInputs
+
+
+@dataclass(frozen=True)
+class GroupedPanels:
+    """A panel is `lanes` output features, one in each lane, over the whole input.
+
+    Each block holds a float16 vector a term, then the planes of the factors, then each run's
+    planes of codes. A lane's word of codes serves four consecutive inputs, one in each byte.
+    """
+
+    coding: GroupCoding
+    lanes: int
+    # Only VNNI multiplies whole unsigned bytes by signed ones without saturating.
+    signed: bool
+    step = RUN
+
+    @property
+    def inputs(self) -> ByteInputs:
+        coding = self.coding
+        return ByteInputs(coding.group, coding.zero - 128 * self.signed, coding.has_offsets)
+
+    @property
+    def factors(self) -> int:
+        return self.coding.terms * self.coding.block // self.coding.group
+
+    @property
+    def factors_at(self) -> int:
+        return self.coding.terms * self.lanes // 2
+
+    @property
+    def codes_at(self) -> int:
+        vectors = sum(plane_words(width, self.factors) for width in planes(self.coding.factor_bits))
+        return self.factors_at + vectors * self.lanes
+
+    @property
+    def block_words(self) -> int:
+        return self.codes_at + self.coding.block // RUN * self.coding.bits * self.lanes
+
+    def panel_words(self, depth: int) -> int:
+        return depth // self.coding.block * self.block_words
+
+
+@dataclass(frozen=True)
+class DensePanels:
+    """Panels with a vector for each input, or for each pair where bfloat16 pairs multiply."""
+
+    coding: FloatCoding
+    lanes: int
+    paired: bool
+    step = 8
+
+    @property
+    def inputs(self) -> FloatInputs:
+        return FloatInputs(BF16 if self.paired else F32)
+
+    def panel_words(self, depth: int) -> int:
+        return round_up(depth, RUN) * self.lanes * self.coding.dtype.itemsize // 4
+
+
+Panels = GroupedPanels | DensePanels
+
+
+def panels_for(coding: Coding, isa: Isa) -> Panels:
+    if isinstance(coding, FloatCoding):
+        return DensePanels(coding, isa.lanes, paired=coding == BF16 and isa.has_bfloat16)
+    return GroupedPanels(coding, isa.lanes, signed=coding.bits == 8 and not isa.has_vnni)
+
+
+@dataclass(frozen=True)
+class HeadLayout:
+    """One head's share of a page, as pairs of int16 with a float32 scale a token.
+
+    Keys are `[size / 2, PAGE]` pairs of features, and values `[PAGE / 2, size]` pairs of tokens,
+    so both of attention's products run across lanes with no horizontal sums.
+    """
+
+    size: int  # padded to whole runs
+
+    @property
+    def key_scales_at(self) -> int:
+        return self.size * PAGE // 2
+
+    @property
+    def value_scales_at(self) -> int:
+        return self.key_scales_at + PAGE
+
+    @property
+    def values_at(self) -> int:
+        return self.value_scales_at + PAGE
+
+    @property
+    def words(self) -> int:
+        return self.values_at + self.size * PAGE // 2
+
+    @property
+    def query_words(self) -> int:
+        """Pairs of int16, then their scale."""
+        return self.size // 2 + 1
+
+    @property
+    def partial_words(self) -> int:
+        """A softmax so far: the weighted sum of values, the top score, and the sum of weights."""
+        return self.size + 16
+
+
+def head_layout(head_size: int) -> HeadLayout:
+    return HeadLayout(round_up(head_size, RUN))
+
+
+LINE = 16  # int64 cells between counters that threads write: prefetchers pair cache lines
+
+
+class _Step(NamedTuple):
+    """The cells of a row of a program's table."""
+
+    kernel: int = 0
+    count_address: int = 1
+    items: int = 2
+    arguments: int = 3
+    length: int = 24
+
+
+class _Board(NamedTuple):
+    """The cells that a team shares. Items are numbered from the team's start, and never again."""
+
+    first: int = 0  # the steps of this run
+    last: int = 1
+    begin: int = 2  # the items of this run
+    end: int = 3
+    closed: int = 4
+    done: int = LINE  # how many items are finished
+    claims: int = 2 * LINE  # for each thread, a line with the next item of its share
+
+
+class Task(NamedTuple):
+    """Some consecutive tokens of a sequence attending to some spans of it."""
+
+    row: int
+    tokens: int
+    position: int
+    pages_at: int  # in the batch's page tables
+    first_span: int
+    last_span: int
+    slot: int  # of the first token's partial result
+
+
+STEP, BOARD = _Step(), _Board()

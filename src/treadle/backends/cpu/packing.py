@@ -1,0 +1,143 @@
+"""Repacking matrices into panels while they are read."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.backends.cpu.layouts import (
+    RUN,
+    STREAMS,
+    DensePanels,
+    GroupedPanels,
+    Panels,
+    plane_words,
+    planes,
+)
+from treadle.backends.cpu.memory import round_up
+from treadle.progress import progress_bar
+from treadle.weights import Dense, Grouped, StoredMatrix
+
+Words = NDArray[np.uint32]
+
+_SLAB_WEIGHTS = 1 << 19  # small enough for NumPy's passes over a slab to stay in cache
+_MAX_READERS = 8
+
+
+@dataclass(frozen=True)
+class PackedMatrix:
+    """The gate and the rest of a gated matrix are two parts, each starting on its own panel."""
+
+    stored: StoredMatrix
+    layout: Panels
+    parts: int = 1
+
+    @property
+    def part_rows(self) -> int:
+        return self.stored.shape[0] // self.parts
+
+    @property
+    def panels(self) -> int:
+        lanes = self.layout.lanes
+        return round_up(self.parts * round_up(self.part_rows, lanes), STREAMS * lanes) // lanes
+
+    @property
+    def panel_words(self) -> int:
+        return self.layout.panel_words(self.stored.shape[1])
+
+    @property
+    def words(self) -> int:
+        return round_up(self.panels * self.panel_words, 16)  # the next starts on a cache line
+
+    def padded(self, bias: NDArray[np.float32]) -> NDArray[np.float32]:
+        """A number for each row, placed as the rows are."""
+        padding = self.panels * self.layout.lanes // self.parts - self.part_rows
+        return np.pad(bias.reshape(self.parts, -1), ((0, 0), (0, padding)))
+
+    def slabs(self, memory: Words) -> Iterator[tuple[int, int, Words]]:
+        """Ranges of stored rows, each with the panels that it fills."""
+        lanes = self.layout.lanes
+        rows = round_up(_SLAB_WEIGHTS // self.stored.shape[1] + 1, lanes)
+        parts = memory[: self.panels * self.panel_words].reshape(self.parts, -1, self.panel_words)
+        for index, part in enumerate(parts):
+            first = index * self.part_rows
+            for start in range(0, self.part_rows, rows):
+                stop = min(start + rows, self.part_rows)
+                yield first + start, first + stop, part[start // lanes : -(-stop // lanes)]
+
+
+def load(placed: Sequence[tuple[PackedMatrix, Words]], threads: int) -> None:
+    """Read each matrix into its memory."""
+
+    def fill(matrix: PackedMatrix, start: int, stop: int, target: Words) -> int:
+        match matrix.stored.read(start, stop), matrix.layout:
+            case Grouped() as rows, GroupedPanels() as layout:
+                _pack_grouped(rows, layout, target)
+            case Dense() as rows, DensePanels() as layout:
+                _pack_dense(rows, layout, target)
+        return target.size
+
+    slabs = [(matrix, *slab) for matrix, memory in placed for slab in matrix.slabs(memory)]
+    with (
+        progress_bar("Loading weights", sum(slab[-1].size for slab in slabs)) as advance,
+        ThreadPoolExecutor(min(threads, _MAX_READERS)) as pool,
+    ):
+        for words in pool.map(lambda slab: fill(*slab), slabs):
+            advance(words)
+
+
+def _by_panel(rows: NDArray[Any], lanes: int) -> NDArray[Any]:
+    """`[rows, ...]` seen as `[panels, ..., lanes]`, the last panel filled up with zeros."""
+    if missing := -len(rows) % lanes:
+        rows = np.concatenate([rows, np.zeros((missing, *rows.shape[1:]), rows.dtype)])
+    return np.moveaxis(rows.reshape(-1, lanes, *rows.shape[1:]), 1, -1)
+
+
+def _pack_dense(matrix: Dense, layout: DensePanels, target: Words) -> None:
+    values = matrix.values.view(f"u{matrix.values.itemsize}")
+    if missing := -values.shape[1] % RUN:
+        values = np.pad(values, ((0, 0), (0, missing)))
+    panels = _by_panel(values.view(np.uint32) if layout.paired else values, layout.lanes)
+    target.view(panels.dtype).reshape(panels.shape)[:] = panels
+
+
+def _pack_grouped(matrix: Grouped, layout: GroupedPanels, target: Words) -> None:
+    coding, lanes = matrix.coding, layout.lanes
+    rows, blocks = matrix.scales.shape[:2]
+    records = target.reshape(len(target), blocks, layout.block_words)
+
+    def vectors(start: int, stop: int, *leading: int) -> Words:
+        return records[..., start:stop].reshape(len(target), blocks, *leading, -1, lanes)
+
+    scales = records[..., : layout.factors_at].view(np.float16)
+    scales.reshape(len(target), blocks, -1, lanes)[:] = _by_panel(matrix.scales, lanes)
+    if matrix.factors is not None:
+        factors = _by_panel(matrix.factors.reshape(rows, blocks, -1), lanes)
+        _pack_fields(factors, coding.factor_bits, 32, vectors(layout.factors_at, layout.codes_at))
+    codes = matrix.codes ^ 128 if layout.signed else matrix.codes
+    runs = coding.block // RUN
+    quads = _by_panel(codes.view(np.uint32).reshape(rows, blocks, runs, RUN // 4), lanes)
+    _pack_fields(quads, coding.bits, 8, vectors(layout.codes_at, layout.block_words, runs))
+
+
+def _pack_fields(fields: NDArray[Any], bits: int, slot_bits: int, target: Words) -> None:
+    """Pack `[..., fields, lanes]` into planes, filling each `slot_bits` wide slot of a word."""
+    if bits == slot_bits:
+        target[:] = fields
+        return
+    by_field = np.ascontiguousarray(np.moveaxis(fields, -2, 0), np.uint32)
+    word = low = 0
+    for width in planes(bits):
+        mask = ((1 << width) - 1) * (0x01010101 if slot_bits == 8 else 1)
+        plane = by_field if width == bits else by_field >> low & mask
+        per_word = slot_bits // width
+        for index in range(plane_words(width, len(plane) * 32 // slot_bits)):
+            packed, *others = plane[index * per_word : (index + 1) * per_word]
+            for place, field in enumerate(others, 1):
+                packed |= field << place * width
+            target[..., word, :] = packed
+            word += 1
+        low += width

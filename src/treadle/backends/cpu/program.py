@@ -1,0 +1,207 @@
+"""Turning a graph into steps: which kernel runs on which memory."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.backends.cpu.batch import Batch, RowCounts
+from treadle.backends.cpu.isa import Isa, TileShape
+from treadle.backends.cpu.jit import Spec
+from treadle.backends.cpu.layouts import (
+    RUN,
+    STREAMS,
+    DensePanels,
+    FloatInputs,
+    Inputs,
+    head_layout,
+    panels_for,
+)
+from treadle.backends.cpu.memory import allocate, round_up
+from treadle.backends.cpu.packing import PackedMatrix, Words
+from treadle.backends.cpu.team import Argument, Step
+from treadle.graph import ops
+from treadle.graph.ops import Op
+from treadle.weights.dense import F32
+
+_SPARE_ROWS = 8  # tiles run past the last row
+_ATTENTION_SCRATCH_WORDS = 8192
+
+
+def packed_matrix(op: ops.Embed | ops.Linear, isa: Isa) -> PackedMatrix:
+    if isinstance(op, ops.Embed):
+        return PackedMatrix(op.table, panels_for(op.table.coding, isa))
+    return PackedMatrix(op.matrix, panels_for(op.matrix.coding, isa), 2 if op.gated else 1)
+
+
+def layer_words(layer: ops.Attention) -> int:
+    """An attention layer's share of a page."""
+    return layer.kv_heads * head_layout(layer.head_size).words
+
+
+def _strided(**arrays: NDArray[Any] | None) -> dict[str, Argument]:
+    """Each array as two arguments: where it starts, and how many words apart its rows are."""
+    strides = {f"{n}_stride": 0 if a is None else a.strides[0] // 4 for n, a in arrays.items()}
+    return {**arrays, **strides}
+
+
+class Program:
+    """The steps of a graph. Ops share buffers, each holding one until its last reader has run."""
+
+    def __init__(
+        self,
+        result: Op,
+        isa: Isa,
+        batch: Batch,
+        weights: Mapping[PackedMatrix, Words],
+        cache: NDArray[np.int32],
+    ) -> None:
+        self.steps: list[Step] = []
+        self.scratch_words = _ATTENTION_SCRATCH_WORDS
+        self._isa, self._batch, self._weights, self._free_cache = isa, batch, weights, cache
+        self._values: dict[Op, NDArray[np.float32]] = {}
+        self._counts: dict[Op, RowCounts] = {}
+        self._workspaces: dict[tuple[Any, ...], NDArray[np.int32]] = {}
+
+        order = ops.in_order(result)
+        owners = {op: op.x if isinstance(op, ops.Columns) else op for op in order}
+        last_reader = {owners[x]: op for op in order for x in op.inputs.values()}
+        unused = defaultdict(list)
+        for op in order:
+            if isinstance(op, ops.Columns):
+                self._values[op] = self._values[op.x][:, op.start :]
+            elif unused[op.width]:
+                self._values[op] = unused[op.width].pop()
+            else:
+                self._values[op] = self._rows(op.width, np.float32)
+            inherited = next((self._counts[x] for x in op.inputs.values()), batch.every_token)
+            self._counts[op] = batch.outputs if isinstance(op, ops.OutputRows) else inherited
+            self._lower(op)
+            for owner in dict.fromkeys(owners[x] for x in op.inputs.values()):
+                if last_reader[owner] is op:
+                    unused[owner.width].append(self._values[owner])
+        self.result = self._values[result][:, : result.width]
+
+    def _rows(self, width: int, dtype: type) -> NDArray[Any]:
+        # The odd cache line keeps rows out of each other's cache sets, and takes any overrun.
+        stride = round_up(width, STREAMS * 16) + 16
+        return allocate((len(self._batch.tokens) + _SPARE_ROWS, stride), dtype)
+
+    def _workspace(self, use: str, *shape: int) -> NDArray[np.int32]:
+        """Memory that lives only between the steps of one op."""
+        if (use, shape) not in self._workspaces:
+            self._workspaces[use, shape] = allocate(shape, np.int32)
+        return self._workspaces[use, shape]
+
+    def _each_row(self, op: Op, maker: str, *constants: Any, **arguments: Any) -> None:
+        counts = self._counts[op]
+        spec = Spec(maker, constants)
+        self.steps.append(Step(spec, counts.row_items, 1, {"rows": counts.rows, **arguments}))
+
+    def _lower(self, op: Op) -> None:
+        values = self._values
+        out = {**_strided(out=values[op]), "width": op.width}
+        match op:
+            case ops.Embed():
+                matrix = packed_matrix(op, self._isa)
+                table = {"weights": self._weights[matrix], "panel_words": matrix.panel_words}
+                tokens = self._batch.tokens
+                self._each_row(op, "rows.embed", matrix.layout, tokens=tokens, **table, **out)
+            case ops.Normalize(x, norm):
+                self._prepare(x, norm, FloatInputs(F32), values[op])
+            case ops.Linear():
+                self._linear(op)
+            case ops.Attention():
+                self._attention(op)
+            case ops.Gate(left, right) | ops.Add(left, right):
+                both = _strided(left=values[left], right=values[right])
+                operation = "gate" if isinstance(op, ops.Gate) else "add"
+                self._each_row(op, "rows.combine", operation, **both, **out)
+            case ops.OutputRows(x):
+                sources = self._batch.output_rows
+                self._each_row(op, "rows.select", sources=sources, **_strided(x=values[x]), **out)
+            case ops.Columns():
+                pass
+            case _:
+                raise NotImplementedError(type(op))
+
+    def _prepare(self, x: Op, norm: ops.Norm | None, inputs: Inputs, out: NDArray[Any]) -> None:
+        depth = round_up(x.width, RUN)
+        self._each_row(
+            x,
+            "rows.prepare",
+            inputs,
+            width=x.width,
+            groups=depth // inputs.group,
+            norm=np.pad(norm.weight, (0, depth - x.width)) if norm else None,
+            epsilon=norm.epsilon if norm else 1.0,
+            **_strided(x=self._values[x], out=out),
+        )
+
+    def _linear(self, op: ops.Linear) -> None:
+        matrix, counts = packed_matrix(op, self._isa), self._counts[op]
+        layout, depth = matrix.layout, round_up(op.x.width, RUN)
+        row_words = round_up(depth // layout.inputs.group * layout.inputs.words, 32) + 16
+        prepared = self._workspace("inputs", len(self._values[op]), row_words)
+        self._prepare(op.x, op.norm, layout.inputs, prepared)
+
+        residual = self._values[op.residual] if op.residual else None
+        arguments = {
+            "row_count": counts.rows,
+            "weights": self._weights[matrix],
+            "panel_words": matrix.panel_words,
+            "steps": depth // layout.step,
+            "bias": None if op.bias is None else matrix.padded(op.bias),
+            "gated": op.gated,
+            **_strided(x=prepared, residual=residual, out=self._values[op]),
+        }
+        large = self._isa.tile if isinstance(layout, DensePanels) else self._isa.scaled_tile
+        for count, tile in (
+            (counts.one, TileShape(1, STREAMS)),
+            (counts.few, TileShape(4, self._isa.tile.cols)),
+            (counts.many, large),
+        ):
+            spec = Spec("matmul.product", (layout, tile, count is counts.many))
+            columns = matrix.panels // tile.cols
+            sizes = {"row_blocks": count, "columns": columns}
+            self.steps.append(Step(spec, count, columns, arguments | sizes))
+        # Expanded weights take a byte each, and at most half as much again for their terms.
+        self.scratch_words = max(self.scratch_words, depth * large.cols * layout.lanes * 3 // 8)
+
+    def _attention(self, op: ops.Attention) -> None:
+        batch, values, layout = self._batch, self._values, head_layout(op.head_size)
+        counts, heads = batch.every_token, op.kv_heads
+        cache, self._free_cache = np.hsplit(self._free_cache, [layer_words(op)])
+        query_words = len(values[op]) * op.group * layout.query_words
+        partial_words = batch.max_slots * op.group * layout.partial_words
+        queries = _strided(queries=self._workspace("queries", heads, round_up(query_words, 32)))
+        partials = _strided(partials=self._workspace("partials", heads, partial_words))
+        shape = {"head_size": op.head_size, "group": op.group}
+        shared = {"cache": cache, "page_words": cache.strides[0] // 4, **queries, **shape}
+
+        writing = {
+            "rows": counts.rows,
+            "row_blocks": counts.pages,
+            "positions": batch.positions,
+            "row_pages": batch.row_pages,
+            "turns": batch.turns(op.rope),
+            "score_scale": math.log2(math.e) / math.sqrt(op.head_size),
+            **_strided(q=values[op.queries], k=values[op.keys], v=values[op.values]),
+        }
+        write = Spec("cache_write.write_heads", (layout,))
+        self.steps.append(Step(write, counts.pages, heads, shared | writing))
+        most = self._isa.tile.rows
+        even_share = math.ceil(op.group / math.ceil(op.group / most))
+        for tasks, rows in ((batch.single_tasks, even_share), (batch.chunk_tasks, most)):
+            spec = Spec("attention.attend", (layout, rows, tasks is batch.single_tasks))
+            work = {
+                "tasks": tasks.table,
+                "task_count": tasks.count,
+                "page_tables": batch.page_tables,
+            }
+            self.steps.append(Step(spec, tasks.count, heads, shared | partials | work))
+        finishing = {"slots": batch.slots, "kv_heads": heads, **_strided(out=values[op])}
+        self._each_row(op, "attention.finish", layout, **shape, **partials, **finishing)

@@ -1,0 +1,112 @@
+"""The threads that walk a program together."""
+
+import ctypes
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.backends.cpu.isa import Isa
+from treadle.backends.cpu.jit import Kernel, Spec, load_kernels
+from treadle.backends.cpu.layouts import BOARD, LINE, STEP
+from treadle.backends.cpu.memory import allocate, round_up
+
+Argument = NDArray[Any] | int | float | None
+_ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
+_LEAD, _FOLLOW = Spec("walk.lead"), Spec("walk.follow")
+
+
+@dataclass(frozen=True)
+class Step:
+    """Calls the kernel for each of `count[0] * items` items, once the step before has ended."""
+
+    spec: Spec
+    count: NDArray[np.int64]  # a cell that is set anew for each batch
+    items: int = 1
+    arguments: Mapping[str, Argument] = field(default_factory=dict)
+
+
+class Team:
+    """The calling thread leads. The others follow while work keeps coming, and then sleep."""
+
+    def __init__(self, steps: Sequence[Step], isa: Isa, threads: int, scratch_words: int) -> None:
+        kernels = load_kernels([*(step.spec for step in steps), _LEAD, _FOLLOW], isa)
+        table = allocate((len(steps), STEP.length), np.int64)
+        for row, step in zip(table, steps, strict=True):
+            kernel = kernels[step.spec]
+            head = [kernel.address, _encode(step.count), step.items]
+            cells = [*head, *_bind(kernel, step.arguments)]
+            row[: len(cells)] = cells
+        self._board = allocate(BOARD.claims + threads * LINE, np.int64)
+        scratch = allocate((threads, round_up(scratch_words, 1024)), np.int32, huge=True)
+        shared = {"table": table, "board": self._board, "threads": threads, "yielder": _yielder()}
+
+        def call(spec: Spec, thread: int) -> Callable[[], None]:
+            arguments = np.array(_bind(kernels[spec], shared))
+            entry = _ENTRY(kernels[spec].address)
+            bound = partial(entry, _encode(arguments), thread, _encode(scratch[thread]))
+            bound.memory = arguments, shared, scratch, steps  # type: ignore[attr-defined]
+            return bound
+
+        self._lead = call(_LEAD, 0)
+        self._followers = [_Follower(call(_FOLLOW, n), self._board) for n in range(1, threads)]
+        self.close = weakref.finalize(self, _stop, self._followers, self._board)
+
+    def run(self, first: int, last: int) -> None:
+        """Walk these steps. A follower that is late or descheduled loses its share to others."""
+        self._board[BOARD.first], self._board[BOARD.last] = first, last
+        for follower in self._followers:
+            if not follower.alarm.is_set():
+                follower.alarm.set()
+        self._lead()
+
+
+class _Follower(threading.Thread):
+    def __init__(self, follow: Callable[[], None], board: NDArray[np.int64]) -> None:
+        super().__init__(name="treadle-cpu", daemon=True)
+        self.alarm, self._follow, self._board = threading.Event(), follow, board
+        self.start()
+
+    def run(self) -> None:
+        while not self._board[BOARD.closed]:
+            self.alarm.wait()
+            self.alarm.clear()
+            self._follow()
+        del self._follow
+
+
+def _stop(followers: list[_Follower], board: NDArray[np.int64]) -> None:
+    board[BOARD.closed] = 1
+    for follower in followers:
+        follower.alarm.set()
+        if follower is not threading.current_thread():  # the collector may run on any thread
+            follower.join()
+
+
+def _bind(kernel: Kernel, arguments: Mapping[str, Argument]) -> list[int]:
+    if arguments.keys() != set(kernel.parameters):
+        raise TypeError(f"the kernel takes {kernel.parameters}, not {list(arguments)}")
+    return [_encode(arguments[name]) for name in kernel.parameters]
+
+
+def _encode(argument: Argument) -> int:
+    if isinstance(argument, np.ndarray):
+        return argument.ctypes.data
+    if isinstance(argument, float):
+        return int(np.float64(argument).view(np.int64))
+    return argument or 0
+
+
+def _yielder() -> int:
+    """The address of the system call that offers the core to another thread."""
+    if sys.platform == "win32":
+        function = ctypes.windll.kernel32.SwitchToThread
+    else:
+        function = ctypes.CDLL(None).sched_yield
+    return ctypes.cast(function, ctypes.c_void_p).value or 0

@@ -1,0 +1,30 @@
+"""Checks of the values that users pass."""
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+from typing import Any
+
+from treadle.errors import TreadleError
+
+
+def check_whole(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> None:
+    """None, which leaves a setting to its default, passes each of these checks."""
+    _check_range(name, value, Integral, "a whole number", low, high)
+
+
+def check_number(name: str, value: Any, low: float, high: float = math.inf) -> None:
+    _check_range(name, value, Real, "a number", low, high)
+
+
+def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
+    if value is not None and value not in list(choices):
+        raise TreadleError(f"{name} is {value!r:.60}; use one of {', '.join(choices)}")
+
+
+def _check_range(name: str, value: Any, kind: type, noun: str, low: float, high: float) -> None:
+    is_kind = isinstance(value, kind) and not isinstance(value, bool)
+    if value is None or (is_kind and low <= value <= high and abs(value) != math.inf):
+        return
+    bounds = f" from {low} to {high}" if high < math.inf else f" from {low} up" * (low > -math.inf)
+    raise TreadleError(f"{name} is {value!r:.60}; use {noun}{bounds}")

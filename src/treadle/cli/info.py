@@ -1,0 +1,24 @@
+"""Show the processor and the kernels chosen for it; with -m, what a model needs."""
+
+import argparse
+import json
+
+from treadle.cli.facts import print_facts
+from treadle.loading import Plan
+from treadle.measure.facts import machine_facts, model_facts
+from treadle.options import LoadOptions, keywords_from
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """The load flags are all that it takes."""
+
+
+def run(args: argparse.Namespace) -> None:
+    options = LoadOptions.from_keywords(keywords_from(args))
+    facts = machine_facts(options.threads)
+    if args.model is not None:
+        facts |= {"model": args.model, **model_facts(Plan(args.model, options))}
+    if args.json:
+        print(json.dumps(facts))
+    else:
+        print_facts(facts)

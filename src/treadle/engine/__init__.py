@@ -1,0 +1,1 @@
+"""Scheduling, pages and sampling, for any model on any back end."""

@@ -1,0 +1,142 @@
+"""The loop that plans a step, runs it and records it, for all jobs at once."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from threading import RLock
+from typing import Any
+
+from numpy.typing import NDArray
+
+from treadle.backends.base import Backend, Segment, pages_for
+from treadle.engine.job import Job, Piece
+from treadle.engine.scheduler import Context, Scheduler
+from treadle.errors import TreadleError
+
+
+class Engine:
+    """Whoever waits for a job runs the steps, which advance every caller's jobs."""
+
+    def __init__(self, backend: Backend, max_batch: int) -> None:
+        self._backend: Backend | None = backend
+        resources = backend.resources
+        self.scheduler = Scheduler(resources.pages, resources.rows, max_batch, backend.copy_page)
+        self._jobs: dict[Context, Job] = {}
+        # The garbage collector reports these at any moment, so they wait for a safe one.
+        self._abandoned: deque[Job | Context] = deque()
+        self.abandon = self._abandoned.append
+        self._lock = RLock()
+
+    @property
+    def backend(self) -> Backend:
+        if self._backend is None:
+            raise TreadleError("the model is closed; load it again")
+        return self._backend
+
+    def close(self) -> None:
+        with self._lock:
+            if self._backend:
+                self._backend.close()
+                self._backend = None
+                del self.scheduler
+
+    def run(self, jobs: Sequence[Job]) -> None:
+        with self._submitted(jobs):
+            for job in jobs:
+                while not job.finished:
+                    self._step(job)
+                if job.error:
+                    raise job.error
+
+    def stream(self, job: Job) -> Iterator[Piece]:
+        with self._submitted([job]):
+            sent = 0
+            while not job.finished or sent < len(job.pieces):
+                if sent < len(job.pieces):
+                    yield job.pieces[sent]
+                    sent += 1
+                else:
+                    self._step(job)
+        if job.error:
+            raise job.error
+
+    def fork(self, context: Context) -> Context:
+        with self._exclusive():
+            return self.scheduler.fork(context)
+
+    def extend(self, context: Context, tokens: Sequence[int]) -> None:
+        with self._exclusive():
+            self._check_idle(context)
+            context.extend(tokens)
+
+    def export(self, context: Context) -> tuple[Context, NDArray[Any]]:
+        """A copy of the context as it is now, and the content of its pages."""
+        with self._exclusive() as backend:
+            copy = Context(context.tokens.copy(), [], context.cached, context.logits)
+            return copy, backend.read_pages(context.pages[: pages_for(context.cached)])
+
+    def restore(self, context: Context, cached: int, content: NDArray[Any]) -> None:
+        """Give a new context the pages of its first tokens, or one page's content for all."""
+        with self._exclusive() as backend:
+            self.scheduler.start(context)
+            if self.scheduler.reserve(context):
+                backend.write_pages(context.pages[: pages_for(cached)], content)
+                context.cached = cached
+            self.scheduler.stop(context)
+
+    @contextmanager
+    def _exclusive(self) -> Iterator[Backend]:
+        with self._lock:
+            backend = self.backend
+            while self._abandoned:
+                gone = self._abandoned.popleft()
+                if isinstance(gone, Context):
+                    self._jobs.pop(gone, None)
+                    self.scheduler.forget(gone)
+                elif self._jobs.get(gone.context) is gone:
+                    self._retire(gone)
+            yield backend
+
+    def _check_idle(self, context: Context) -> None:
+        if context in self._jobs:
+            raise TreadleError("the session is still generating; finish or close that stream first")
+
+    @contextmanager
+    def _submitted(self, jobs: Sequence[Job]) -> Iterator[None]:
+        try:
+            with self._exclusive():
+                for job in jobs:
+                    self._check_idle(job.context)
+                    if not job.finished and job.context.logits is not None:
+                        job.accept(job.context.logits)
+                    if not job.finished:
+                        self._jobs[job.context] = job
+                        self.scheduler.start(job.context)
+            yield
+        finally:
+            self._abandoned.extend(job for job in jobs if not job.finished)
+
+    def _retire(self, job: Job) -> None:
+        self.scheduler.stop(job.context)
+        del self._jobs[job.context]
+
+    def _step(self, awaited: Job) -> None:
+        with self._exclusive() as backend:
+            if awaited.finished:  # in another thread's step
+                return
+            planned = self.scheduler.plan()
+            batch = [_segment(context, count) for context, count in planned]
+            logits = iter(backend.step(batch))
+            for (context, count), segment in zip(planned, batch, strict=True):
+                job = self._jobs[context]
+                if segment.outputs:
+                    job.accept(next(logits))
+                if not job.error:
+                    context.cached += count
+                if job.finished:
+                    self._retire(job)
+
+
+def _segment(context: Context, count: int) -> Segment:
+    start, end = context.cached, context.cached + count
+    return Segment(context.tokens[start:end], start, context.pages, int(end == len(context.tokens)))

@@ -1,0 +1,113 @@
+"""The GGUF container. The `gguf` package's reader takes seconds over a vocabulary."""
+
+import mmap
+import struct
+from pathlib import Path
+from typing import Any
+
+from treadle.errors import TreadleError
+from treadle.files import damaged, open_file
+from treadle.formats.ggml_blocks import TYPES
+from treadle.formats.tensor_file import TensorType, stored_tensor
+from treadle.weights import StoredMatrix
+
+_SCALARS = {
+    0: "B",
+    1: "b",
+    2: "H",
+    3: "h",
+    4: "I",
+    5: "i",
+    6: "f",
+    7: "?",
+    10: "Q",
+    11: "q",
+    12: "d",
+}
+_STRING, _ARRAY = 8, 9
+_MAX_ENTRIES = 1 << 16  # of keys, and of tensors
+_MAX_HEADER_BYTES = 100_000_000
+
+
+class _Cursor:
+    def __init__(self, data: memoryview) -> None:
+        self.data, self.at = data, 0
+
+    def numbers(self, layout: str) -> tuple[Any, ...]:
+        values = struct.unpack_from("<" + layout, self.data, self.at)
+        self.at += struct.calcsize("<" + layout)
+        return values
+
+    def strings(self, count: int) -> list[str]:
+        data, at, read_length = self.data, self.at, struct.Struct("<Q").unpack_from
+        strings = []
+        for _ in range(count):
+            start = at + 8
+            at = start + read_length(data, at)[0]
+            if at > len(data):
+                raise ValueError("a string runs past the header")
+            strings.append(str(data[start:at], "utf-8", "replace"))
+        self.at = at
+        return strings
+
+    def values(self, kind: int, count: int) -> list[Any]:
+        if kind == _STRING:
+            return self.strings(count)
+        if kind == _ARRAY:
+            return [self.values(*self.numbers("IQ")) for _ in range(count)]
+        return list(self.numbers(f"{count}{_SCALARS[kind]}"))
+
+
+def read_header(path: Path) -> tuple[dict[str, Any], dict[str, StoredMatrix]]:
+    """The file's metadata and tensors, under their GGUF names."""
+    with open_file(path) as file:
+        if file.read(4) != b"GGUF":
+            raise TreadleError(
+                f"{path} is not a GGUF file; give a GGUF file, a folder of safetensors or a hub id"
+            )
+        with (
+            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped,
+            memoryview(mapped)[:_MAX_HEADER_BYTES] as data,
+        ):
+            try:
+                return _parse(path, _Cursor(data))
+            except (struct.error, ValueError, KeyError, RecursionError) as error:
+                raise damaged(path, "its header is cut short or malformed") from error
+
+
+def _parse(path: Path, cursor: _Cursor) -> tuple[dict[str, Any], dict[str, StoredMatrix]]:
+    version, tensor_count, key_count = cursor.numbers("4xIQQ")
+    if version not in (2, 3):
+        raise TreadleError(f"{path} is GGUF version {version}; convert it to version 2 or 3")
+    if max(tensor_count, key_count) > _MAX_ENTRIES:
+        raise damaged(path, f"it claims more than {_MAX_ENTRIES} keys or tensors")
+    metadata = {}
+    for _ in range(key_count):
+        [key], [kind] = cursor.strings(1), cursor.numbers("I")
+        [metadata[key]] = cursor.values(kind, 1)
+    entries = []
+    for _ in range(tensor_count):
+        [name], [dimensions] = cursor.strings(1), cursor.numbers("I")
+        if dimensions > 4:
+            raise damaged(path, f"the tensor {name} has {dimensions} dimensions")
+        entries.append((name, cursor.numbers(f"{dimensions}Q")[::-1], *cursor.numbers("IQ")))
+    alignment = metadata.get("general.alignment", 32)
+    if not isinstance(alignment, int) or alignment < 1:
+        raise damaged(path, f"its alignment is {alignment!r}")
+    start = cursor.at + -cursor.at % alignment
+    return metadata, {
+        name: stored_tensor(path, name, _tensor_type(path, name, type_id), shape, start + offset)
+        for name, shape, type_id, offset in entries
+    }
+
+
+def _tensor_type(path: Path, name: str, type_id: int) -> TensorType:
+    if type_id in TYPES:
+        return TYPES[type_id]
+    from gguf import GGMLQuantizationType
+
+    names = {kind.value: kind.name for kind in GGMLQuantizationType}
+    raise TreadleError(
+        f"{path} stores {name} as {names.get(type_id, f'type {type_id}')}, which treadle does "
+        f"not read; use a file made of {', '.join(names[known] for known in TYPES)}"
+    )

@@ -1,0 +1,1 @@
+"""A model as a graph of a few typed ops, and the passes that rewrite it."""

@@ -1,0 +1,154 @@
+"""The way in: a checkpoint, a back end and an engine put together."""
+
+import argparse
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, Self, overload
+
+import numpy as np
+
+from treadle import session_file
+from treadle.checks import check_whole
+from treadle.engine.job import Job, Piece, Result
+from treadle.engine.sampling import Sampling
+from treadle.engine.scheduler import Context
+from treadle.loading import Model, Plan
+from treadle.options import LoadOptions, keywords_from
+from treadle.runtime import Prompt, Runtime
+from treadle.session import Session
+from treadle.text import Tokenizer
+
+_MAX_CHOICES = 4096
+
+
+class LLM:
+    """A model from a hub id, a folder or a GGUF file. `LoadOptions` lists the keywords."""
+
+    def __init__(self, model: Model, **options: Any) -> None:
+        self._runtime = Runtime(Plan(model, LoadOptions.from_keywords(options)))
+        self._engine = self._runtime.engine
+
+    @classmethod
+    def from_args(cls, args: argparse.Namespace) -> Self:
+        """Load with the flags that `add_args` gave a parser."""
+        return cls(args.model, **keywords_from(args))
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._runtime.tokenizer
+
+    @property
+    def length(self) -> int:
+        """The most tokens in a sequence, prompt and reply together."""
+        return self._runtime.length
+
+    @overload
+    def generate(  # type: ignore[overload-overlap]
+        self,
+        prompt: Prompt,
+        sampling: Sampling | None = None,
+        *,
+        max_tokens: int | None = None,
+        n: Literal[1] = 1,
+        add_bos: bool | None = None,
+    ) -> Result: ...
+
+    @overload
+    def generate(
+        self,
+        prompt: Prompt | Sequence[Prompt],
+        sampling: Sampling | None = None,
+        *,
+        max_tokens: int | None = None,
+        n: int = 1,
+        add_bos: bool | None = None,
+    ) -> list[Result]: ...
+
+    def generate(
+        self,
+        prompt: Prompt | Sequence[Prompt],
+        sampling: Sampling | None = None,
+        *,
+        max_tokens: int | None = None,
+        n: int = 1,
+        add_bos: bool | None = None,
+    ) -> Result | list[Result]:
+        """Continue a prompt. Several prompts or choices give a list, each prompt's `n` in turn."""
+        check_whole("n", n, 1, _MAX_CHOICES)
+        is_batch = _is_batch(prompt)
+        prompts = [
+            self._runtime.tokens(each, add_bos) for each in (prompt if is_batch else [prompt])
+        ]
+        contexts = [Context(tokens) for tokens in prompts]
+        try:
+            jobs = [self._runtime.job(context, sampling, max_tokens, 0, n) for context in contexts]
+            if n > 1:  # read each prompt once
+                prefills, jobs = [Job(context) for context in contexts], []
+                self._engine.run(prefills)
+                for prefill in prefills:
+                    for choice in range(n):
+                        contexts.append(self._engine.fork(prefill.context))
+                        jobs.append(
+                            self._runtime.job(contexts[-1], sampling, max_tokens, choice, n)
+                        )
+                        jobs[-1].follow(prefill)
+            self._engine.run(jobs)
+        finally:
+            for context in contexts:
+                self._engine.abandon(context)
+        results = [job.result() for job in jobs]
+        return results if is_batch or n > 1 else results[0]
+
+    def stream(
+        self,
+        prompt: Prompt,
+        sampling: Sampling | None = None,
+        *,
+        max_tokens: int | None = None,
+        add_bos: bool | None = None,
+    ) -> Iterator[Piece]:
+        """Continue a prompt, a token at a time. Leaving the loop early stops the work."""
+        context = Context(self._runtime.tokens(prompt, add_bos))
+        return self._pieces(self._runtime.job(context, sampling, max_tokens))
+
+    def _pieces(self, job: Job) -> Iterator[Piece]:
+        try:
+            yield from self._engine.stream(job)
+        finally:
+            self._engine.abandon(job.context)
+
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        sampling: Sampling | None = None,
+        *,
+        max_tokens: int | None = None,
+    ) -> Result:
+        """The assistant's next reply, under the model's chat template."""
+        return self.generate(self.tokenizer.encode_chat(messages), sampling, max_tokens=max_tokens)
+
+    def session(self, path: str | Path | None = None) -> Session:
+        """An empty session, or the one saved at `path`."""
+        context = Context() if path is None else session_file.load(self._runtime, Path(path))
+        return Session(self._runtime, context)
+
+    def warmup(self) -> None:
+        """Run a prompt and a few tokens, so that the first request does not pay for cold memory."""
+        self._runtime.warmup()
+
+    def close(self) -> None:
+        """Stop the threads and return the memory."""
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _is_batch(prompt: Any) -> bool:
+    if isinstance(prompt, np.ndarray):
+        return prompt.ndim > 1
+    is_list = isinstance(prompt, Sequence) and not isinstance(prompt, str)
+    return is_list and len(prompt) > 0 and isinstance(prompt[0], Sequence | np.ndarray)

@@ -1,0 +1,103 @@
+"""What loading a model will take, worked out from its headers."""
+
+import json
+from pathlib import Path
+
+from treadle import machine
+from treadle.backends import BACKENDS, PAGE, Backend, Resources
+from treadle.backends.base import pages_for
+from treadle.errors import TreadleError
+from treadle.formats import Checkpoint, open_checkpoint
+from treadle.formats.hub import locate
+from treadle.graph import ops
+from treadle.graph.passes import map_matrices
+from treadle.models import build_graph
+from treadle.models.config import Config, Overrides
+from treadle.options import LoadOptions
+from treadle.text import Tokenizer, tokenizer_from_folder, tokenizer_from_gguf
+from treadle.weights import StoredMatrix
+from treadle.weights.rounding import QUANTS, quantized
+
+Model = str | Path | Checkpoint
+
+_RESERVE = 100_000_000  # bytes for the tokenizer, the kernels and reading
+_CACHE_SHARE = 0.8  # of the memory left, for a cache whose size was not given
+
+
+class Plan:
+    def __init__(self, model: Model | None, options: LoadOptions) -> None:
+        if not isinstance(model, Model):
+            raise TreadleError("no model was given; name a hub id, folder or GGUF file, as with -m")
+        self.options = options
+        self.checkpoint = model if isinstance(model, Checkpoint) else open_checkpoint(locate(model))
+        overrides = Overrides(options.length, options.rope_scale, options.rope_alpha)
+        self.config = Config(self.checkpoint.config, overrides)
+        self.graph = build_graph(self.config, self.checkpoint.weights)
+        if options.quant:
+            self.graph = _quantize(self.graph, *QUANTS[options.quant])
+        if options.length and options.cache_size and options.cache_size < options.length:
+            raise TreadleError(
+                f"a cache of {options.cache_size} tokens cannot hold a length of "
+                f"{options.length}; raise the one or lower the other"
+            )
+
+        self.footprint = BACKENDS[options.device].footprint(self.graph)
+        self.free_bytes = machine.free_memory()
+        fixed = self.footprint.weights + self.footprint.row * options.chunk_size + _RESERVE
+        pages = least_pages = pages_for(options.cache_size or options.length or 1)
+        self.needed_bytes = fixed + least_pages * self.footprint.page
+        if not options.cache_size:
+            affordable = int((self.free_bytes - fixed) * _CACHE_SHARE) // self.footprint.page
+            useful = options.max_batch * pages_for(self.config.length)
+            pages = max(least_pages, min(affordable, useful))
+        self.resources = Resources(
+            pages=pages,
+            length=min(self.config.length, options.cache_size or pages * PAGE),
+            rows=options.chunk_size,
+            threads=options.threads or machine.usable_cores(),
+        )
+
+    @property
+    def fits(self) -> bool:
+        return self.needed_bytes <= self.free_bytes
+
+    @property
+    def state_settings(self) -> str:
+        """All besides the checkpoint's weights that the content of a page depends on."""
+        page_format = BACKENDS[self.options.device].page_format
+        ropes = dict.fromkeys(layer.rope for layer in ops.attention_layers(self.graph))
+        turns = [[*rope.frequencies.tolist(), rope.magnitude] for rope in ropes]
+        return json.dumps([page_format, self.options.quant, self.checkpoint.config, turns])
+
+    @property
+    def head(self) -> StoredMatrix:
+        return _products(self.graph)[-1]
+
+    @property
+    def layers(self) -> list[StoredMatrix]:
+        return _products(self.graph)[:-1]
+
+    def load_tokenizer(self) -> Tokenizer | None:
+        source = self.checkpoint.vocabulary
+        if isinstance(source, Path):
+            return tokenizer_from_folder(source)
+        return tokenizer_from_gguf(source)
+
+    def load_backend(self) -> Backend:
+        if not self.fits:
+            raise TreadleError(
+                f"the model needs {self.needed_bytes / 1e9:.1f} GB of memory "
+                f"({self.footprint.weights / 1e9:.1f} GB for weights), and "
+                f"{self.free_bytes / 1e9:.1f} GB is free; use --quant q4 or a smaller file, or "
+                "lower --length or --cache-size"
+            )
+        return BACKENDS[self.options.device](self.graph, self.resources)
+
+
+def _products(graph: ops.Op) -> list[StoredMatrix]:
+    return [op.matrix for op in ops.in_order(graph) if isinstance(op, ops.Linear)]
+
+
+def _quantize(graph: ops.Op, layer_bits: int, head_bits: int) -> ops.Op:
+    layers = set(_products(graph)[:-1])
+    return map_matrices(graph, lambda m: quantized(m, layer_bits if m in layers else head_bits))

@@ -1,0 +1,41 @@
+"""The cores and memory that this process may really use."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+CGROUPS = Path("/sys/fs/cgroup")
+MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def usable_cores() -> int:
+    """Physical cores: two threads on one core share its vector units."""
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    quotas = *_limits("cpu.max"), *_limits("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
+    limits += [math.ceil(quota / period) for quota, period in quotas if quota > 0]
+    return min(limits)
+
+
+def free_memory() -> int:
+    ceilings = *_limits("memory.max"), *_limits("memory/memory.limit_in_bytes")
+    used: int = psutil.Process().memory_info().rss
+    return min([psutil.virtual_memory().available, *(ceiling - used for [ceiling] in ceilings)])
+
+
+def _limits(*files: str) -> Iterator[list[int]]:
+    """The numbers in these files, for each control group around this process that sets them."""
+    groups = {Path()}
+    with suppress(OSError):
+        for line in MEMBERSHIP.read_text().splitlines():
+            group = Path(line.split(":", 2)[2].lstrip("/"))
+            groups |= {group, *group.parents}
+    for group in groups:
+        paths = [CGROUPS / Path(file).parent / group / Path(file).name for file in files]
+        with suppress(OSError, ValueError):  # absent, or "max"
+            yield [int(number) for path in paths for number in path.read_text().split()]

@@ -1,0 +1,1 @@
+"""Measuring a model: its size and its speed."""

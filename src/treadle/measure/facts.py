@@ -1,0 +1,42 @@
+"""What can be said of the machine and a model without loading it."""
+
+import platform
+from collections.abc import Sequence
+from typing import Any
+
+from treadle import machine
+from treadle.backends import PAGE
+from treadle.backends.cpu.isa import chosen_isa, host_processor
+from treadle.backends.cpu.jit import cache_folder
+from treadle.graph import ops
+from treadle.loading import Plan
+from treadle.weights import StoredMatrix
+
+
+def machine_facts(threads: int | None) -> dict[str, Any]:
+    return {
+        "processor": f"{platform.machine()} {host_processor()}",
+        "kernels": chosen_isa().name,
+        "kernel_cache": str(cache_folder()),
+        "threads": threads or machine.usable_cores(),
+        "free_bytes": machine.free_memory(),
+    }
+
+
+def model_facts(plan: Plan) -> dict[str, Any]:
+    return {
+        "architecture": plan.config.get("model_type"),
+        "parameters": sum(matrix.size for matrix in ops.matrices(plan.graph)),
+        "layer_bits_per_weight": _bits_per_weight(plan.layers),
+        "head_bits_per_weight": _bits_per_weight([plan.head]),
+        "length": plan.resources.length,
+        "cache_size": plan.resources.pages * PAGE,
+        "weight_bytes": plan.footprint.weights,
+        "cache_bytes_per_token": plan.footprint.page // PAGE,
+        "needed_bytes": plan.needed_bytes,
+        "fits": plan.fits,
+    }
+
+
+def _bits_per_weight(matrices: Sequence[StoredMatrix]) -> float:
+    return 8 * sum(matrix.nbytes for matrix in matrices) / sum(matrix.size for matrix in matrices)

@@ -1,0 +1,87 @@
+"""Timing prefill and decode through the engine, sampling included."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from time import perf_counter
+
+import numpy as np
+
+from treadle.backends import PAGE
+from treadle.backends.base import pages_for
+from treadle.engine.job import Job
+from treadle.engine.sampling import Sampling
+from treadle.engine.scheduler import Context
+from treadle.loading import Plan
+from treadle.runtime import Runtime
+
+DECODE_TOKENS = 100
+
+
+@dataclass(frozen=True)
+class PrefillRate:
+    length: int
+    tokens_per_second: float
+
+
+@dataclass(frozen=True)
+class DecodeRate:
+    context: int
+    batch: int
+    tokens_per_second: float  # of all sequences together
+    gb_per_second: float  # of weights and cache
+
+
+def doublings(first: int, last: int) -> list[int]:
+    """`first`, twice that and so on, ending with `last`."""
+    return [*(first << n for n in range(last.bit_length()) if first << n < last), last]
+
+
+class Benchmark:
+    def __init__(self, plan: Plan) -> None:
+        started = perf_counter()
+        self._plan, self._runtime = plan, Runtime(plan)
+        self.load_seconds = perf_counter() - started
+        self._engine, self._rng = self._runtime.engine, np.random.default_rng(0)
+        self._decode_tokens = min(DECODE_TOKENS, self._runtime.length - 1)
+        self.warmup, self.close = self._runtime.warmup, self._engine.close
+
+    @property
+    def largest_batch(self) -> int:
+        fitting = self._plan.resources.pages // pages_for(self._decode_tokens + 1)
+        return min(self._plan.options.max_batch, self._plan.options.chunk_size, fitting)
+
+    def prefill(self, lengths: list[int]) -> Iterator[PrefillRate]:
+        """A prompt starts with the same chunks as a shorter one, so those are timed just once."""
+        context, seconds = Context(), 0.0
+        for length in lengths:
+            if len(context.tokens) % self._plan.options.chunk_size:
+                self._engine.abandon(context)
+                context, seconds = Context(), 0.0
+            context.extend(self._random_tokens(length - len(context.tokens)))
+            seconds += self._time([Job(context)])
+            yield PrefillRate(length, length / seconds)
+        self._engine.abandon(context)
+
+    def decode(self, cached: int, batch: int = 1) -> DecodeRate:
+        """Over a cache of random values. At the model's limit, the context is a little shorter."""
+        steps = self._decode_tokens
+        cached = min(cached, self._runtime.length - steps - 1)
+        contexts = [Context(self._random_tokens(cached + 1)) for _ in range(batch)]
+        for context in contexts:
+            self._engine.restore(context, cached, self._engine.backend.random_page(self._rng))
+        greedy = Sampling(temperature=0, ignore_eos=True)
+        seconds = self._time([self._runtime.job(context, greedy, steps) for context in contexts])
+        for context in contexts:
+            self._engine.abandon(context)
+        weights = sum(matrix.nbytes for matrix in [*self._plan.layers, self._plan.head])
+        cache = batch * (cached + steps / 2) * self._plan.footprint.page / PAGE
+        rate = steps / seconds
+        return DecodeRate(cached, batch, rate * batch, rate * (weights + cache) / 1e9)
+
+    def _random_tokens(self, count: int) -> list[int]:
+        return list(map(int, self._rng.integers(self._runtime.vocabulary, size=count)))
+
+    def _time(self, jobs: list[Job]) -> float:
+        started = perf_counter()
+        self._engine.run(jobs)
+        return perf_counter() - started

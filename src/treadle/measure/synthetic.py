@@ -1,0 +1,63 @@
+"""Well-known shapes with random weights, for timing without a download."""
+
+from functools import cache
+
+import numpy as np
+
+from treadle.checks import check_choice
+from treadle.formats import Checkpoint
+from treadle.weights import Dense, GroupCoding, Grouped, Matrix, StoredMatrix, Weights
+from treadle.weights.dense import F32
+from treadle.weights.rounding import QUANTS, symmetric_coding
+
+_SETTINGS = (
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "vocab_size",
+    "max_position_embeddings",
+    "tie_word_embeddings",
+)
+SHAPES = {
+    "smollm2-135m": (576, 1536, 30, 9, 3, 49152, 8192, True),
+    "smollm2-1.7b": (2048, 8192, 24, 32, 32, 49152, 8192, True),
+    "tinyllama-1.1b": (2048, 5632, 22, 32, 4, 32000, 2048, False),
+    "llama-2-7b": (4096, 11008, 32, 32, 32, 32000, 4096, False),
+    "llama-3.2-1b": (2048, 8192, 16, 32, 8, 128256, 131072, True),
+    "llama-3.2-3b": (3072, 8192, 28, 24, 8, 128256, 131072, True),
+    "llama-3.1-8b": (4096, 14336, 32, 32, 8, 128256, 131072, False),
+    "llama-3.1-70b": (8192, 28672, 80, 64, 8, 128256, 131072, False),
+}
+
+
+def synthetic_checkpoint(shape: str, quant: str | None = None) -> Checkpoint:
+    """Coded as `--quant` would code it; q4 by default."""
+    check_choice("the synthetic shape", shape, SHAPES)
+    config = dict(zip(_SETTINGS, SHAPES[shape], strict=True))
+    weights = _RandomWeights(config["vocab_size"], *QUANTS[quant or "q4"])
+    return Checkpoint({"model_type": "llama", **config}, weights)
+
+
+class _RandomWeights(Weights):
+    """Makes up whatever tensor a model asks for."""
+
+    def __init__(self, vocabulary: int, layer_bits: int, head_bits: int) -> None:
+        super().__init__({})
+        self._vocabulary, self._layer_bits, self._head_bits = vocabulary, layer_bits, head_bits
+        self._slab = cache(_random_slab)  # timing does not mind that rows repeat
+
+    def matrix(self, name: str, rows: int, columns: int) -> StoredMatrix:
+        if rows == 1:
+            return StoredMatrix((1, columns), F32, lambda *_: Dense(np.ones((1, columns), "f4")))
+        coding = symmetric_coding(self._head_bits if rows == self._vocabulary else self._layer_bits)
+        return StoredMatrix(
+            (rows, columns), coding, lambda start, stop: self._slab(coding, stop - start, columns)
+        )
+
+
+def _random_slab(coding: GroupCoding, rows: int, columns: int) -> Matrix:
+    codes = np.random.default_rng(0).integers(1, 2 * coding.zero, (rows, columns), np.uint8)
+    scales = np.full((rows, columns // coding.block, 1), 1 / coding.zero / columns**0.5, np.float16)
+    return Grouped(coding, codes, scales)

@@ -1,0 +1,28 @@
+"""Architectures: config and weights in, graph out."""
+
+from collections.abc import Callable
+
+from treadle.errors import TreadleError
+from treadle.graph.ops import Op
+from treadle.models.config import Config
+from treadle.models.llama import llama
+from treadle.weights import Weights
+
+ARCHITECTURES: dict[str, Callable[[Config, Weights], Op]] = {"llama": llama}
+
+
+def build_graph(config: Config, weights: Weights) -> Op:
+    """The op whose rows are each token's logits."""
+    name = config.get("model_type")
+    if not isinstance(name, str) or name not in ARCHITECTURES:
+        raise TreadleError(
+            f"the architecture {name!r} is not supported; treadle runs {', '.join(ARCHITECTURES)}"
+        )
+    logits = ARCHITECTURES[name](config, weights)
+    # Old checkpoints store RoPE's frequencies, which follow from the config.
+    if unused := sorted(name for name in weights.unused if not name.endswith(".inv_freq")):
+        raise TreadleError(
+            f"the {name} architecture has no place for {unused[0]} ({len(unused)} such tensors in "
+            "all); use the config that belongs to these weights"
+        )
+    return logits

@@ -1,0 +1,100 @@
+"""Rotary position encodings, and the ways of stretching them over a longer context."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.errors import TreadleError
+from treadle.graph.ops import Rope
+from treadle.models.config import Config, invalid
+
+Frequencies = NDArray[np.float64]
+
+
+def rope_from(config: Config, size: int) -> Rope:
+    if size % 2 or size < 4:
+        raise invalid("the head size", size, "an even number from 4 up")
+    rope = _parameters(config)
+    rope.require("partial_rotary_factor", 1)
+    config.require("rotary_dim", size)
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    length, overrides = config.length, config.overrides
+
+    alpha = overrides.rope_alpha or 1.0
+    if kind == "dynamic" and length > config.trained_length:
+        # Fixed for the longest sequence, so that cached keys stay valid as a sequence grows.
+        alpha *= rope.number("factor") * (length / config.trained_length - 1) + 1
+    theta = rope.number("rope_theta", 10000) * alpha ** (size / (size - 2))
+    frequencies = theta ** -(np.arange(0, size, 2) / size)
+
+    scale, magnitude = 1.0, 1.0
+    if kind == "linear":
+        scale = rope.number("factor")
+    elif kind == "llama3":
+        frequencies = _llama3(frequencies, rope)
+    elif kind == "yarn":
+        original = rope.count("original_max_position_embeddings", config.trained_length)
+        if overrides.length is None or length > original:
+            factor = rope.number("factor", config.trained_length / original)
+            frequencies = _yarn(frequencies, theta, factor, original, rope)
+            magnitude = rope.number("attention_factor", _yarn_magnitude(factor, rope))
+    elif kind not in ("default", "dynamic"):
+        raise TreadleError(
+            f"RoPE scaling of the kind {kind!r} is not supported; "
+            "treadle has linear, dynamic, llama3 and yarn"
+        )
+    divisors = rope.get("frequency_divisors", [1.0] * len(frequencies))
+    if np.shape(divisors) != frequencies.shape:
+        raise invalid("frequency_divisors", divisors, f"{len(frequencies)} numbers")
+    return Rope(frequencies / divisors / (overrides.rope_scale or scale), magnitude)
+
+
+def _parameters(config: Config) -> Config:
+    """The settings, whether spelt at the top level, in rope_scaling or in rope_parameters."""
+    settings = dict(config.settings)
+    for name in ("rope_parameters", "rope_scaling"):
+        section = config.get(name, {})
+        if not isinstance(section, dict) or any(isinstance(v, dict) for v in section.values()):
+            raise invalid(name, section, "one set of RoPE settings")
+        if "type" in section:
+            settings["rope_type"] = section["type"]
+        settings |= section
+    return Config(settings)
+
+
+def _blend(frequencies: Frequencies, factor: float, stretched: Frequencies) -> Frequencies:
+    share = stretched.clip(0, 1)
+    return frequencies * (1 - share) + frequencies / factor * share
+
+
+def _llama3(frequencies: Frequencies, rope: Config) -> Frequencies:
+    """Stretch the features that turn only a few times within the original context."""
+    turns = rope.count("original_max_position_embeddings") * frequencies / (2 * math.pi)
+    few, many = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+    return _blend(frequencies, rope.number("factor"), (many - turns) / max(many - few, 1e-9))
+
+
+def _yarn(
+    frequencies: Frequencies, theta: float, factor: float, original: int, rope: Config
+) -> Frequencies:
+    half = len(frequencies)
+    if theta <= 1:
+        raise invalid("rope_theta", theta, "more than 1")
+
+    def feature_making(turns: float) -> float:
+        return half * math.log(original / (turns * 2 * math.pi)) / math.log(theta)
+
+    low = feature_making(rope.number("beta_fast", 32))
+    high = feature_making(rope.number("beta_slow", 1))
+    if rope.flag("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * half - 1)
+    return _blend(frequencies, factor, (np.arange(half) - low) / (high - low or 0.001))
+
+
+def _yarn_magnitude(factor: float, rope: Config) -> float:
+    growth = 0.1 * math.log(max(factor, 1))
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        return (1 + growth * rope.number("mscale")) / (1 + growth * rope.number("mscale_all_dim"))
+    return 1 + growth

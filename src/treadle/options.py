@@ -1,0 +1,79 @@
+"""How a model is loaded. Each field is both a keyword of `LLM` and a command-line flag."""
+
+import argparse
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, fields
+from functools import partial
+from typing import Any
+
+from treadle.backends import BACKENDS
+from treadle.checks import check_choice, check_number, check_whole
+from treadle.errors import TreadleError
+from treadle.weights.rounding import QUANTS
+
+MAX_TOKENS = 2**30
+
+
+def _option(
+    help: str, check: Callable[..., None], default: Any = None, short: str = "", **argument: Any
+) -> Any:
+    argument["help"] = help + (f" (default: {default})" if default else "")
+    return field(default=default, metadata={"check": check, "short": short, "argument": argument})
+
+
+def _whole(help: str, high: int, **details: Any) -> Any:
+    return _option(help, partial(check_whole, low=1, high=high), type=int, metavar="N", **details)
+
+
+def _factor(help: str, short: str) -> Any:
+    check = partial(check_number, low=0.001, high=1_000_000)
+    return _option(help, check, short=short, type=float, metavar="X")
+
+
+def _choice(help: str, choices: Collection[str], default: str | None = None) -> Any:
+    return _option(help, partial(check_choice, choices=choices), default, choices=list(choices))
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    device: str = _choice("where the model runs", BACKENDS, "cpu")
+    quant: str | None = _choice("quantize a float checkpoint while loading it", QUANTS)
+    length: int | None = _whole(
+        "the most tokens in a sequence (default: the model's)", MAX_TOKENS, short="-l"
+    )
+    cache_size: int | None = _whole(
+        "tokens in the cache of all sequences (default: what fits)", MAX_TOKENS, short="-cs"
+    )
+    chunk_size: int = _whole("the most tokens in a step", 16384, default=512, short="-chunk_size")
+    max_batch: int = _whole("the most sequences in a step", 1024, default=64)
+    threads: int | None = _whole("CPU threads (default: the usable physical cores)", 1024)
+    rope_scale: float | None = _factor("divide positions by this: linear RoPE scaling", "-rs")
+    rope_alpha: float | None = _factor("NTK RoPE scaling", "-ra")
+
+    @classmethod
+    def from_keywords(cls, keywords: dict[str, Any]) -> "LoadOptions":
+        known = {option.name: option for option in fields(cls)}
+        for name, value in keywords.items():
+            if name not in known:
+                raise TreadleError(f"there is no option {name!r}; use {', '.join(known)}")
+            known[name].metadata["check"](name, value)
+        return cls(**{name: value for name, value in keywords.items() if value is not None})
+
+
+def spellings(name: str, *short: str) -> list[str]:
+    """A flag with hyphens, and with underscores as ExLlama has it."""
+    return [*filter(None, short), *dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])]
+
+
+def add_args(parser: argparse.ArgumentParser) -> None:
+    """Add treadle's load flags to a parser, for `LLM.from_args`."""
+    group = parser.add_argument_group("model")
+    model_flags = ["-m", "--model", *spellings("model_dir")]
+    group.add_argument(*model_flags, help="a hub id, hub id@branch, folder or GGUF file")
+    for option in fields(LoadOptions):
+        flags = spellings(option.name, option.metadata["short"])
+        group.add_argument(*flags, default=option.default, **option.metadata["argument"])
+
+
+def keywords_from(args: argparse.Namespace) -> dict[str, Any]:
+    return {option.name: getattr(args, option.name) for option in fields(LoadOptions)}

@@ -1,0 +1,106 @@
+"""A loaded model: turns requests, once they are checked, into jobs for its engine."""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from treadle.checks import check_whole
+from treadle.engine.engine import Engine
+from treadle.engine.job import Generation, Job
+from treadle.engine.sampling import Sampler, Sampling
+from treadle.engine.scheduler import Context
+from treadle.errors import TreadleError
+from treadle.loading import Plan
+from treadle.text import TextStream, Tokenizer
+
+Prompt = str | Sequence[int]
+
+_WARMUP_TOKENS = 64
+_CHARACTERS_PER_TOKEN = 64  # a text with more than this for each place is not even tokenized
+
+
+class Runtime:
+    def __init__(self, plan: Plan) -> None:
+        self.length, self.vocabulary = plan.resources.length, plan.graph.width
+        self._tokenizer = plan.load_tokenizer()
+        self._generation_config = plan.checkpoint.generation_config
+        self._end_ids = set(self._tokenizer.end_ids if self._tokenizer else ())
+        for config in (plan.checkpoint.config, self._generation_config):
+            ids = config.get("eos_token_id")
+            self._end_ids |= {
+                n for n in (ids if isinstance(ids, list) else [ids]) if type(n) is int
+            }
+        self.fingerprint = plan.checkpoint.weights.fingerprint()
+        self.state_settings = plan.state_settings
+        self.engine = Engine(plan.load_backend(), plan.options.max_batch)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if not self._tokenizer:
+            raise TreadleError(
+                "the model has no tokenizer; put its tokenizer.json or tokenizer.model in its "
+                "folder, or pass token ids"
+            )
+        return self._tokenizer
+
+    def tokens(self, prompt: Any, add_bos: bool | None = None, after: int = 0) -> list[int]:
+        """The ids of a prompt that is to follow `after` tokens. Kernels trust them."""
+        if isinstance(prompt, np.ndarray):
+            prompt = prompt.tolist()
+        if not isinstance(prompt, Sequence) or isinstance(prompt, bytes | bytearray):
+            raise TreadleError(f"a prompt is text or a list of token ids, not {prompt!r:.60}")
+        if not prompt:
+            raise TreadleError("the prompt is empty; give some text or at least one token id")
+        if isinstance(prompt, str):
+            if len(prompt) > self.length * _CHARACTERS_PER_TOKEN:
+                raise self._too_long(f"{len(prompt)} characters")
+            prompt = self.tokenizer.encode(prompt, add_bos, continues=after > 0)
+            return self.tokens(prompt, after=after)
+        if after + len(prompt) > self.length:
+            raise self._too_long(f"{after + len(prompt)} tokens")
+        for token in prompt:
+            if not isinstance(token, int | Integral) or not 0 <= token < self.vocabulary:
+                raise TreadleError(
+                    f"{token!r:.60} is not a token id of this model; "
+                    f"use whole numbers from 0 to {self.vocabulary - 1}"
+                )
+        return list(map(int, prompt))
+
+    def job(
+        self,
+        context: Context,
+        sampling: Sampling | None,
+        max_tokens: int | None,
+        choice: int = 0,
+        choices: int = 1,
+    ) -> Job:
+        check_whole("max_tokens", max_tokens, 0)
+        if not isinstance(sampling, Sampling | None):
+            raise TreadleError(f"sampling is {sampling!r:.60}; use a treadle.Sampling")
+        room = self.length - len(context.tokens)
+        if not room:
+            raise self._too_long(f"{self.length} tokens, with no room for a reply")
+        sampling = (sampling or Sampling()).completed(self._generation_config, choices)
+        tokenizer = self.tokenizer if sampling.stop else self._tokenizer
+        generation = Generation(
+            sampler=Sampler(sampling, choice),
+            max_tokens=room if max_tokens is None else min(max_tokens, room),
+            vocabulary=tokenizer.size if tokenizer else self.vocabulary,
+            end_ids=() if sampling.ignore_eos else self._end_ids,
+            text=TextStream(tokenizer, context.tokens, sampling.stop) if tokenizer else None,
+        )
+        return Job(context, generation)
+
+    def warmup(self) -> None:
+        context = Context([0] * min(_WARMUP_TOKENS, self.length - 1))
+        if context.tokens:
+            self.engine.run([self.job(context, Sampling(temperature=1, ignore_eos=True), 2)])
+            self.engine.abandon(context)
+
+    def _too_long(self, size: str) -> TreadleError:
+        return TreadleError(
+            f"the prompt is too long ({size}) for the limit of {self.length} tokens; "
+            "shorten it, or raise --length"
+        )

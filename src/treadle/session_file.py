@@ -1,0 +1,86 @@
+"""A session on disk: a safetensors file whose metadata names its version and its model."""
+
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from treadle.backends.base import pages_for
+from treadle.engine.scheduler import Context
+from treadle.errors import TreadleError
+from treadle.files import replacing
+from treadle.runtime import Runtime
+
+FORMAT, VERSION = "treadle-session", "1"
+
+
+def save(runtime: Runtime, context: Context, path: Path) -> None:
+    context, pages = runtime.engine.export(context)
+    tensors = {
+        "tokens": np.array(context.tokens, np.int32),
+        "cached": np.array([context.cached], np.int32),
+        "pages": pages,
+    }
+    if context.logits is not None:
+        tensors["logits"] = context.logits
+    metadata = {
+        "format": FORMAT,
+        "version": VERSION,
+        "model": runtime.fingerprint,
+        "settings": runtime.state_settings,
+        "checksum": _checksum(tensors),
+    }
+    try:
+        with replacing(path) as draft:
+            save_file(tensors, draft, metadata)
+    except (OSError, SafetensorError, ValueError) as error:
+        raise TreadleError(f"cannot write {path} ({error}); choose another place") from error
+
+
+def load(runtime: Runtime, path: Path) -> Context:
+    """Pages made under other settings are left out, and so recomputed from the tokens."""
+    try:
+        with safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+            _check_origin(runtime, path, metadata)
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if metadata["checksum"] != _checksum(tensors):
+            raise ValueError("its checksum does not match")
+        context = Context(runtime.tokens(tensors["tokens"]) if tensors["tokens"].size else [])
+        if metadata["settings"] != runtime.state_settings:
+            return context
+        cached, pages, logits = (
+            int(tensors["cached"].item()),
+            tensors["pages"],
+            tensors.get("logits"),
+        )
+        fits = 0 <= cached <= len(context.tokens) - (logits is None and cached > 0)
+        if not fits or pages.shape != (pages_for(cached), *runtime.engine.backend.cache.shape[1:]):
+            raise ValueError("its pages do not match its tokens")
+        if logits is not None and logits.shape != (runtime.vocabulary,):
+            raise ValueError("its logits do not match the vocabulary")
+    except (OSError, SafetensorError, ValueError, TypeError, KeyError) as error:
+        raise TreadleError(f"cannot load the session {path} ({error}); save it again") from error
+    context.logits = logits
+    runtime.engine.restore(context, cached, pages)
+    return context
+
+
+def _check_origin(runtime: Runtime, path: Path, metadata: dict[str, str]) -> None:
+    if metadata.get("format") != FORMAT:
+        raise TreadleError(f"{path} is not a session; give a file written by Session.save")
+    if metadata["version"] != VERSION:
+        raise TreadleError(f"{path} is a session of version {metadata['version']}; upgrade treadle")
+    if metadata["model"] != runtime.fingerprint:
+        raise TreadleError(f"{path} was saved from another model; load it with that one")
+
+
+def _checksum(tensors: dict[str, NDArray[Any]]) -> str:
+    checksum = 0
+    for name in sorted(tensors):
+        checksum = zlib.crc32(tensors[name].data, checksum)
+    return f"{checksum:08x}"

@@ -1,0 +1,17 @@
+"""The kinds of matrix. Every file format is read into one of them without loss."""
+
+from treadle.weights.dense import Dense, FloatCoding
+from treadle.weights.grouped import GroupCoding, Grouped
+from treadle.weights.stored import Coding, Matrix, StoredMatrix, Weights, stack
+
+__all__ = [
+    "Coding",
+    "Dense",
+    "FloatCoding",
+    "GroupCoding",
+    "Grouped",
+    "Matrix",
+    "StoredMatrix",
+    "Weights",
+    "stack",
+]

@@ -1,0 +1,95 @@
+"""Matrices that are known by their shape and coding, and read only when rows are asked for."""
+
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.errors import TreadleError
+from treadle.weights.dense import Dense, FloatCoding
+from treadle.weights.grouped import GroupCoding, Grouped
+
+Matrix = Dense | Grouped
+Coding = FloatCoding | GroupCoding
+
+
+@dataclass(frozen=True, eq=False)
+class StoredMatrix:
+    """A linear layer's `[out, in]` weights. `read(start, stop)` gives those rows."""
+
+    shape: tuple[int, int]
+    coding: Coding
+    read: Callable[[int, int], Matrix]
+
+    @property
+    def size(self) -> int:
+        return self.shape[0] * self.shape[1]
+
+    @property
+    def nbytes(self) -> int:
+        return round(self.size * self.coding.bits_per_weight / 8)
+
+    def dequantize(self) -> NDArray[np.float32]:
+        return self.read(0, self.shape[0]).dequantize()
+
+
+def map_rows(operation: Callable[..., NDArray[Any]], *matrices: Matrix) -> Matrix:
+    """Select, reorder or join rows, whatever the kind: all of its arrays lead with the row."""
+    first = matrices[0]
+    names = [f.name for f in fields(first) if isinstance(getattr(first, f.name), np.ndarray)]
+    arrays: dict[str, Any] = {n: operation(*(getattr(m, n) for m in matrices)) for n in names}
+    return replace(first, **arrays)
+
+
+def stack(parts: Sequence[StoredMatrix]) -> StoredMatrix:
+    """The rows of matrices with one coding and input width, one after the other."""
+    edges = [0, *accumulate(part.shape[0] for part in parts)]
+
+    def read(start: int, stop: int) -> Matrix:
+        pieces = [
+            part.read(max(start, low) - low, min(stop, high) - low)
+            for part, low, high in zip(parts, edges, edges[1:], strict=False)
+            if low < stop and start < high
+        ]
+        return (
+            map_rows(lambda *arrays: np.concatenate(arrays), *pieces) if pieces[1:] else pieces[0]
+        )
+
+    return StoredMatrix((edges[-1], parts[0].shape[1]), parts[0].coding, read)
+
+
+class Weights:
+    """A checkpoint's tensors by name, checked against the shapes that a model expects."""
+
+    def __init__(self, tensors: Mapping[str, StoredMatrix]) -> None:
+        self._tensors = tensors
+        self.unused = set(tensors)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def matrix(self, name: str, rows: int, columns: int) -> StoredMatrix:
+        if name not in self._tensors:
+            raise TreadleError(f"the model's files lack the tensor {name}; download them again")
+        matrix = self._tensors[name]
+        if matrix.shape != (rows, columns):
+            raise TreadleError(
+                f"the tensor {name} has shape {matrix.shape}, but the config implies "
+                f"{(rows, columns)}; use the config that belongs to these weights"
+            )
+        self.unused.discard(name)
+        return matrix
+
+    def vector(self, name: str, length: int) -> NDArray[np.float32]:
+        return self.matrix(name, 1, length).dequantize().reshape(length)
+
+    def fingerprint(self) -> str:
+        """Tells checkpoints apart by each tensor's first row. Saved sessions depend on it."""
+        digest = hashlib.sha256()
+        for name, tensor in sorted(self._tensors.items()):
+            digest.update(name.encode(errors="replace") + tensor.read(0, 1).dequantize().tobytes())
+        return digest.hexdigest()
