@@ -10,8 +10,8 @@ from treadle.backends.cpu.layouts import ROWS_PER_ITEM, SPAN, Task
 from treadle.backends.cpu.memory import allocate
 from treadle.graph.ops import Rope
 
-FEW_ROWS = 24  # up to here, a product unpacks weights in registers each time it needs them
-_BLOCK_ROWS = 192  # a product's inputs for this many rows stay in the second-level cache
+FEW_ROWS = 32  # up to here, a product unpacks weights in registers each time it needs them
+_BLOCK_ROWS = 256  # more would save little unpacking, and leave fewer items to share out
 _TASK_TOKENS = 48
 _SPARE_SLOTS = 512  # partial results beyond one a token, for splitting long contexts
 

@@ -79,7 +79,7 @@ class GroupedPanels:
     lanes: int
     # Only VNNI multiplies whole unsigned bytes by signed ones without saturating.
     signed: bool
-    step = RUN
+    step = RUN  # inputs in a step of a product
 
     @property
     def inputs(self) -> ByteInputs:
@@ -103,6 +103,10 @@ class GroupedPanels:
     def block_words(self) -> int:
         return self.codes_at + self.coding.block // RUN * self.coding.bits * self.lanes
 
+    @property
+    def step_words(self) -> int:
+        return self.block_words * RUN // self.coding.block
+
     def panel_words(self, depth: int) -> int:
         return depth // self.coding.block * self.block_words
 
@@ -120,8 +124,12 @@ class DensePanels:
     def inputs(self) -> FloatInputs:
         return FloatInputs(BF16 if self.paired else F32)
 
+    @property
+    def step_words(self) -> int:
+        return self.step * self.lanes * self.coding.dtype.itemsize // 4
+
     def panel_words(self, depth: int) -> int:
-        return round_up(depth, RUN) * self.lanes * self.coding.dtype.itemsize // 4
+        return round_up(depth, RUN) // self.step * self.step_words
 
 
 Panels = GroupedPanels | DensePanels

@@ -88,12 +88,12 @@ class Program:
     def _rows(self, width: int, dtype: type) -> NDArray[Any]:
         # The odd cache line keeps rows out of each other's cache sets, and takes any overrun.
         stride = round_up(width, STREAMS * 16) + 16
-        return allocate((len(self._batch.tokens) + _SPARE_ROWS, stride), dtype)
+        return allocate((len(self._batch.tokens) + _SPARE_ROWS, stride), dtype, huge=True)
 
     def _workspace(self, use: str, *shape: int) -> NDArray[np.int32]:
         """Memory that lives only between the steps of one op."""
         if (use, shape) not in self._workspaces:
-            self._workspaces[use, shape] = allocate(shape, np.int32)
+            self._workspaces[use, shape] = allocate(shape, np.int32, huge=True)
         return self._workspaces[use, shape]
 
     def _each_row(self, op: Op, maker: str, *constants: Any, **arguments: Any) -> None:
@@ -153,15 +153,15 @@ class Program:
             "row_count": counts.rows,
             "weights": self._weights[matrix],
             "panel_words": matrix.panel_words,
-            "steps": depth // layout.step,
+            "depth": depth,
             "bias": None if op.bias is None else matrix.padded(op.bias),
             "gated": op.gated,
             **_strided(x=prepared, residual=residual, out=self._values[op]),
         }
         large = self._isa.tile if isinstance(layout, DensePanels) else self._isa.scaled_tile
         for count, tile in (
-            (counts.one, TileShape(1, STREAMS)),
-            (counts.few, TileShape(4, self._isa.tile.cols)),
+            (counts.one, TileShape(1, 2)),
+            (counts.few, TileShape(4, 2)),
             (counts.many, large),
         ):
             spec = Spec("matmul.product", (layout, tile, count is counts.many))

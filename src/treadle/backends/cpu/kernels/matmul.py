@@ -33,12 +33,12 @@ from treadle.backends.cpu.kernels.tiles import (
 )
 from treadle.backends.cpu.layouts import RUN, DensePanels, GroupedPanels, Panels
 
-LOOKAHEAD = 512  # words by which prefetches lead a single pass over the weights
+LOOKAHEAD = 1024  # words by which prefetches lead a single pass over the weights
 
 
 def _grouped_step(layout: GroupedPanels, tile: TileShape, reader: GroupReader) -> Function:
     rows, cols = tile
-    codes, term = reader
+    codes, term = reader.codes, reader.term
     dot = dot_signed_codes if layout.signed else dot_codes
     inputs = layout.inputs
     groups, quads, record_words = RUN // inputs.group, inputs.group // 4, inputs.words
@@ -74,15 +74,13 @@ def _dense_step(layout: DensePanels, tile: TileShape) -> Function:
     def add_floats(
         total: Tile, w: Words, w_stride: int, x: Words, x_stride: int, step: int
     ) -> Tile:
-        for index in range(features):
-            at = step * features + index
+        for at in range(features):
             total = fma(read(w, w_stride, at), spread(floats_at(x) + at, rows, x_stride), total)
         return total
 
     @inline
     def add_pairs(total: Tile, w: Words, w_stride: int, x: Words, x_stride: int, step: int) -> Tile:
-        for index in range(features // 2):
-            at = step * (features // 2) + index
+        for at in range(features // 2):
             weights = load(w + at * LANES, cols, w_stride)
             total = dot_bfloats(total, weights, spread(x + at, rows, x_stride))
         return total
@@ -97,15 +95,17 @@ def product(layout: Panels, tile: TileShape, many_rows: bool) -> Function:
     and in a gated matrix, each panel of the gate meets its partner.
     """
     rows, cols = tile
-    stage: Function = inline(lambda panel, stride, steps, scratch: panel)
+    stage: Function = inline(lambda panel, stride, depth, scratch: panel)
     if isinstance(layout, DensePanels):
-        add_step = _dense_step(layout, tile)
+        add_step, steps, block_words = _dense_step(layout, tile), 1, layout.step_words
     else:
-        stage, reader = (
-            expansion(layout, cols) if many_rows else (stage, packed_reader(layout, cols))
-        )
+        reader = packed_reader(layout, cols)
+        if many_rows:
+            stage, reader = expansion(layout, cols)
         add_step = _grouped_step(layout, tile, reader)
-    step_words = layout.panel_words(256) * layout.step // 256
+        steps, block_words = reader.runs, reader.block_words
+    block_depth, step_words = steps * layout.step, layout.step_words
+    x_block_words = block_depth * layout.inputs.words // layout.inputs.group
     lines = 1 if many_rows else -(-step_words // 16)
 
     def kernel(
@@ -117,7 +117,7 @@ def product(layout: Panels, tile: TileShape, many_rows: bool) -> Function:
         x_stride: int,
         weights: Words,
         panel_words: int,
-        steps: int,
+        depth: int,
         columns: int,
         bias: Floats,
         gated: int,
@@ -126,12 +126,12 @@ def product(layout: Panels, tile: TileShape, many_rows: bool) -> Function:
         out: Floats,
         out_stride: int,
     ) -> None:
-        block, first_panel = divmod(item, columns)
+        row_block, first_panel = divmod(item, columns)
         tiles = (row_count[0] + rows - 1) // rows
-        first_tile = tiles * block // row_blocks[0]
-        passes = tiles * (block + 1) // row_blocks[0] - first_tile
+        first_tile = tiles * row_block // row_blocks[0]
+        passes = tiles * (row_block + 1) // row_blocks[0] - first_tile
         panel, w_stride = weights + first_panel * panel_words, columns * panel_words
-        w = stage(panel, w_stride, steps, scratch)
+        w = stage(panel, w_stride, depth, scratch)
         # One pass prefetches just ahead of itself. Several share out the next item's weights.
         pace = (step_words + passes - 1) // passes
         ahead = panel + (LOOKAHEAD if passes == 1 and not many_rows else panel_words)
@@ -140,12 +140,15 @@ def product(layout: Panels, tile: TileShape, many_rows: bool) -> Function:
             total = zeros(rows, cols)
             if given(bias):
                 total = widen(load(bias + first_panel * LANES, cols, columns * LANES), total)
-            for step in range(steps):
-                for col in range(cols):
-                    for line in range(lines):
-                        prefetch(ahead + col * w_stride + 16 * line)
-                ahead = ahead + pace
-                total = add_step(total, w, w_stride, x + row * x_stride, x_stride, step)
+            for block in range(depth // block_depth):
+                w_block = w + block * block_words
+                x_block = x + row * x_stride + block * x_block_words
+                for step in range(steps):
+                    for col in range(cols):
+                        for line in range(lines):
+                            prefetch(ahead + col * w_stride + 16 * line)
+                    ahead = ahead + pace
+                    total = add_step(total, w_block, w_stride, x_block, x_stride, step)
 
             for col in range(cols):
                 at = (first_panel + col * columns) * LANES

@@ -25,8 +25,12 @@ QUADS = RUN // 4  # vectors of codes in a run
 
 
 class GroupReader(NamedTuple):
-    codes: Function  # (panel, stride, run, quad): four codes in each lane
-    term: Function  # (panel, stride, group, which): the scales (0) or the offsets (1)
+    """Reads within a block. Unrolled loops make the indices constants."""
+
+    codes: Function  # (block, stride, run, quad): four codes in each lane
+    term: Function  # (block, stride, group, which): the scales (0) or the offsets (1)
+    runs: int  # in a block
+    block_words: int
 
 
 def _field_reader(bits: int, fields: int, slot_bits: int, cols: int) -> Function:
@@ -53,67 +57,67 @@ def _field_reader(bits: int, fields: int, slot_bits: int, cols: int) -> Function
 
 
 def packed_reader(layout: GroupedPanels, cols: int) -> GroupReader:
-    coding, block_words = layout.coding, layout.block_words
-    runs, groups = coding.block // RUN, coding.block // coding.group
+    coding = layout.coding
     codes_at, run_words = layout.codes_at, coding.bits * LANES
     read_quad = _field_reader(coding.bits, QUADS, 8, cols)
 
     @inline
-    def codes(panel: Words, stride: int, run: int, quad: int) -> Tile:
-        block = panel + run // runs * block_words
-        return read_quad(block + codes_at + run % runs * run_words, stride, quad)
+    def codes(block: Words, stride: int, run: int, quad: int) -> Tile:
+        return read_quad(block + codes_at + run * run_words, stride, quad)
 
     @inline
-    def block_term(panel: Words, stride: int, group: int, which: int) -> Tile:
-        block = panel + group // groups * block_words
+    def block_term(block: Words, stride: int, group: int, which: int) -> Tile:
         return from_half(load_shorts(block + which * (LANES // 2), cols, stride))
 
+    reader = GroupReader(codes, block_term, coding.block // RUN, layout.block_words)
     if not coding.factor_bits:
-        return GroupReader(codes, block_term)
+        return reader
     read_factor = _field_reader(coding.factor_bits, layout.factors, 32, cols)
     factors_at, factor_zero = layout.factors_at, coding.factor_zero
+    groups = coding.block // coding.group
 
     @inline
-    def group_term(panel: Words, stride: int, group: int, which: int) -> Tile:
-        factors = panel + group // groups * block_words + factors_at
-        factor = read_factor(factors, stride, which * groups + group % groups) - factor_zero
-        return block_term(panel, stride, group, which) * to_float(factor)
+    def group_term(block: Words, stride: int, group: int, which: int) -> Tile:
+        factor = read_factor(block + factors_at, stride, which * groups + group) - factor_zero
+        return block_term(block, stride, group, which) * to_float(factor)
 
-    return GroupReader(codes, group_term)
+    return reader._replace(term=group_term)
 
 
 def expansion(layout: GroupedPanels, cols: int) -> tuple[Function, GroupReader]:
     """Unpacks panels to whole bytes and float32 terms, once for many rows; and reads that."""
-    packed_codes, packed_term = packed_reader(layout, cols)
+    packed_codes, packed_term, runs, block_words = packed_reader(layout, cols)
     terms, groups = layout.coding.terms, RUN // layout.coding.group
     row_words = cols * LANES
     run_words = (QUADS + groups * terms) * row_words
 
     @inline
     def term_at(group: int, which: int) -> int:
-        return group // groups * run_words + (QUADS + group % groups * terms + which) * row_words
+        return (QUADS + group * terms + which) * row_words
 
     @inline
-    def expand(panel: Words, stride: int, runs: int, target: Words) -> Words:
-        for run in range(runs):
-            for quad in range(QUADS):
-                quad_at = run * run_words + quad * row_words
-                store(target + quad_at, packed_codes(panel, stride, run, quad))
-            for part in range(groups):
-                group = run * groups + part
-                for which in range(terms):
-                    store(target + term_at(group, which), packed_term(panel, stride, group, which))
-        return target
+    def expand(panel: Words, stride: int, depth: int, scratch: Words) -> Words:
+        for index in range(depth // (runs * RUN)):
+            block = panel + index * block_words
+            for run in range(runs):
+                target = scratch + (index * runs + run) * run_words
+                for quad in range(QUADS):
+                    store(target + quad * row_words, packed_codes(block, stride, run, quad))
+                for group in range(groups):
+                    for which in range(terms):
+                        values = packed_term(block, stride, run * groups + group, which)
+                        store(target + term_at(group, which), values)
+        return scratch
 
     @inline
-    def codes(expanded: Words, stride: int, run: int, quad: int) -> Tile:
-        return load(expanded + run * run_words + quad * row_words, cols)
+    def codes(block: Words, stride: int, run: int, quad: int) -> Tile:
+        return load(block + quad * row_words, cols)
 
     @inline
-    def term(expanded: Words, stride: int, group: int, which: int) -> Tile:
-        return load(floats_at(expanded + term_at(group, which)), cols)
+    def term(block: Words, stride: int, group: int, which: int) -> Tile:
+        return load(floats_at(block + term_at(group, which)), cols)
 
-    return expand, GroupReader(codes, term)
+    return expand, GroupReader(codes, term, 1, run_words)
 
 
 def float_reader(layout: DensePanels, cols: int) -> Function:
@@ -143,17 +147,18 @@ def weight_reader(layout: Panels) -> Function:
     if isinstance(layout, DensePanels):
         read = float_reader(layout, 1)
         return inline(lambda panel, feature: read(panel, 0, feature))
-    codes, term = packed_reader(layout, 1)
+    codes, term, runs, block_words = packed_reader(layout, 1)
     group, zero, has_offsets = layout.coding.group, layout.coding.zero, layout.coding.has_offsets
     sign_flip = 128 * layout.signed
 
     @inline
     def decode(panel: Words, feature: int) -> Tile:
-        quad = codes(panel, 0, feature // RUN, feature % RUN // 4)
-        code = ((quad >> feature % 4 * 8) + sign_flip) & 255
-        weight = to_float(code - zero) * term(panel, 0, feature // group, 0)
+        block, at = panel + feature // (runs * RUN) * block_words, feature % (runs * RUN)
+        quad = codes(block, 0, at // RUN, at % RUN // 4)
+        code = ((quad >> at % 4 * 8) + sign_flip) & 255
+        weight = to_float(code - zero) * term(block, 0, at // group, 0)
         if has_offsets:
-            weight = weight + term(panel, 0, feature // group, 1)
+            weight = weight + term(block, 0, at // group, 1)
         return weight
 
     return decode

@@ -37,9 +37,12 @@ def _work_off(step: Longs, claim: Longs, base: int, low: int, high: int, scratch
         item = max(seen - base, low)
         if item >= high:
             return finished
-        if exchange(claim, seen, base + item + 1):
-            call(step[STEP.kernel], step + STEP.arguments, item, scratch)
-            finished += 1
+        # A claim stalls the stream of loads, so claims are large at first and small at the end.
+        count = (high - item + 2) // 3
+        if exchange(claim, seen, base + item + count):
+            for claimed in range(item, item + count):
+                call(step[STEP.kernel], step + STEP.arguments, claimed, scratch)
+            finished += count
 
 
 @inline
