@@ -191,7 +191,8 @@ class _Step(NamedTuple):
     kernel: int = 0
     count_address: int = 1
     items: int = 2
-    arguments: int = 3
+    upcoming: int = 3  # three cells: the next weights that any step streams, as a `Streams`
+    arguments: int = 6
     length: int = 24
 
 

@@ -22,7 +22,7 @@ from treadle.backends.cpu.layouts import (
 )
 from treadle.backends.cpu.memory import allocate, round_up
 from treadle.backends.cpu.packing import PackedMatrix, Words
-from treadle.backends.cpu.team import Argument, Step
+from treadle.backends.cpu.team import Argument, Step, Streams
 from treadle.graph import ops
 from treadle.graph.ops import Op
 from treadle.weights.dense import F32
@@ -158,6 +158,7 @@ class Program:
             "gated": op.gated,
             **_strided(x=prepared, residual=residual, out=self._values[op]),
         }
+        streams: Streams | None = Streams(self._weights[matrix], matrix.panels // 2, matrix.panel_words)
         large = self._isa.tile if isinstance(layout, DensePanels) else self._isa.scaled_tile
         for count, tile in (
             (counts.one, TileShape(1, 2)),
@@ -167,7 +168,8 @@ class Program:
             spec = Spec("matmul.product", (layout, tile, count is counts.many))
             columns = matrix.panels // tile.cols
             sizes = {"row_blocks": count, "columns": columns}
-            self.steps.append(Step(spec, count, columns, arguments | sizes))
+            self.steps.append(Step(spec, count, columns, arguments | sizes, streams))
+            streams = None
         # Expanded weights take a byte each, and at most half as much again for their terms.
         self.scratch_words = max(self.scratch_words, depth * large.cols * layout.lanes * 3 // 8)
 

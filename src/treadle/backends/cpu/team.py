@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,14 @@ _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p
 _LEAD, _FOLLOW = Spec("walk.lead"), Spec("walk.follow")
 
 
+class Streams(NamedTuple):
+    """Two adjacent halves of memory. A step's item reads `item_words` from each."""
+
+    memory: NDArray[Any] | None = None
+    items: int = 0
+    item_words: int = 0
+
+
 @dataclass(frozen=True)
 class Step:
     """Calls the kernel for each of `count[0] * items` items, once the step before has ended."""
@@ -30,6 +38,7 @@ class Step:
     count: NDArray[np.int64]  # a cell that is set anew for each batch
     items: int = 1
     arguments: Mapping[str, Argument] = field(default_factory=dict)
+    streams: Streams | None = None  # for threads to fetch while they wait in the steps before
 
 
 class Team:
@@ -38,11 +47,13 @@ class Team:
     def __init__(self, steps: Sequence[Step], isa: Isa, threads: int, scratch_words: int) -> None:
         kernels = load_kernels([*(step.spec for step in steps), _LEAD, _FOLLOW], isa)
         table = allocate((len(steps), STEP.length), np.int64)
-        for row, step in zip(table, steps, strict=True):
+        upcoming = Streams()
+        for row, step in zip(table[::-1], steps[::-1], strict=True):
             kernel = kernels[step.spec]
-            head = [kernel.address, _encode(step.count), step.items]
+            head = map(_encode, (kernel.address, step.count, step.items, *upcoming))
             cells = [*head, *_bind(kernel, step.arguments)]
             row[: len(cells)] = cells
+            upcoming = step.streams or upcoming
         self._board = allocate(BOARD.claims + threads * LINE, np.int64)
         scratch = allocate((threads, round_up(scratch_words, 1024)), np.int32, huge=True)
         shared = {"table": table, "board": self._board, "threads": threads, "yielder": _yielder()}

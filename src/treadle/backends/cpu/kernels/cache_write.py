@@ -22,6 +22,7 @@ from treadle.backends.cpu.kernels.tiles import (
     lane,
     load,
     maximum,
+    prefetch,
     row_sum,
     sqrt,
     store,
@@ -81,6 +82,12 @@ def write_heads(layout: HeadLayout) -> Function:
         codes, work = scratch, floats_at(scratch) + size
         for row in range(block * PAGE, min((block + 1) * PAGE, rows[0])):
             turn, token = turns + positions[row] * head_size, positions[row] % PAGE
+            # A head's inputs lie too far from row to row for the processor to foresee.
+            for at in range(head * head_size, (head + 1) * head_size, 16):
+                prefetch(k + (row + 2) * k_stride + at)
+                prefetch(v + (row + 2) * v_stride + at)
+            for at in range(head * group * head_size, (head + 1) * group * head_size, 16):
+                prefetch(q + (row + 2) * q_stride + at)
             for member in range(group):
                 source = q + row * q_stride + (head * group + member) * head_size
                 query = queries + head * queries_stride + (row * group + member) * query_words

@@ -33,7 +33,7 @@ from treadle.backends.cpu.kernels.tiles import (
 )
 from treadle.backends.cpu.layouts import RUN, DensePanels, GroupedPanels, Panels
 
-LOOKAHEAD = 1024  # words by which prefetches lead a single pass over the weights
+LOOKAHEAD = 768  # words by which prefetches lead a single pass over the weights
 
 
 def _grouped_step(layout: GroupedPanels, tile: TileShape, reader: GroupReader) -> Function:

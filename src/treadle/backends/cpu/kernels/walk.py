@@ -6,11 +6,13 @@ when its items are done, not when all threads have arrived.
 """
 
 from treadle.backends.cpu.kernels.atomics import call, exchange, increase, observe, pause, publish
-from treadle.backends.cpu.kernels.language import Function, Longs, Words, inline, longs_at
+from treadle.backends.cpu.kernels.language import Function, Longs, Words, inline, longs_at, words_at
+from treadle.backends.cpu.kernels.tiles import prefetch
 from treadle.backends.cpu.layouts import BOARD, LINE, STEP
 
 SPINS = 1000  # some tens of microseconds; after that, a waiting thread offers its core
 PATIENCE = SPINS + 5000  # a few milliseconds; after that, an idle follower goes to sleep
+HEAD_START = 1 << 16  # words of each stream; both fit in a second-level cache
 
 
 @inline
@@ -26,6 +28,11 @@ def _relax(waited: int, yielder: int) -> int:
 def _items(step: Longs) -> int:
     count: int = observe(longs_at(step[STEP.count_address])) * step[STEP.items]
     return count
+
+
+@inline
+def _share(items: int, thread: int, threads: int) -> tuple[int, int]:
+    return -(-items * thread // threads), -(-items * (thread + 1) // threads)
 
 
 @inline
@@ -46,10 +53,30 @@ def _work_off(step: Longs, claim: Longs, base: int, low: int, high: int, scratch
 
 
 @inline
+def _wait(
+    done: Longs, target: int, streams: Longs, fetched: int, thread: int, threads: int, yielder: int
+) -> int:
+    """Meanwhile, fetch more of this thread's share of the next weights. Gives how much in all."""
+    memory, items, item_words = words_at(streams[0]), streams[1], streams[2]
+    low, high = _share(items, thread, threads)
+    waited = 0
+    while observe(done) < target:
+        if fetched < min((high - low) * item_words, HEAD_START):
+            for line in range(0, 64, 16):
+                prefetch(memory + low * item_words + fetched + line)
+                prefetch(memory + (items + low) * item_words + fetched + line)
+            fetched += 64
+        else:
+            waited = _relax(waited, yielder)
+    return fetched
+
+
+@inline
 def _walk(
     thread: int, scratch: Words, table: Longs, board: Longs, threads: int, yielder: int, end: int
 ) -> None:
     done, base = board + BOARD.done, observe(board + BOARD.begin)
+    upcoming = fetched = 0
     for index in range(observe(board + BOARD.first), observe(board + BOARD.last)):
         step = table + index * STEP.length
         items = _items(step)
@@ -63,7 +90,7 @@ def _walk(
             publish(done, base + 1)
         for turn in range(threads if items > 1 else 0):
             owner = (thread + turn) % threads
-            low, high = -(-items * owner // threads), -(-items * (owner + 1) // threads)
+            low, high = _share(items, owner, threads)
             finished = _work_off(
                 step, board + BOARD.claims + owner * LINE, base, low, high, scratch
             )
@@ -72,9 +99,9 @@ def _walk(
             if observe(done) >= base + items:
                 break
         base += items
-        waited = 0
-        while observe(done) < base:
-            waited = _relax(waited, yielder)
+        if step[STEP.upcoming] != upcoming:
+            upcoming, fetched = step[STEP.upcoming], 0
+        fetched = _wait(done, base, step + STEP.upcoming, fetched, thread, threads, yielder)
 
 
 def lead() -> Function:
