@@ -1,0 +1,40 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import tiny
+from hypothesis import settings
+
+from treadle import LLM
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = Path(__file__).parents[2] / "shared"
+    if not folder.is_dir():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{folder} is missing")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    """A random model with no tokenizer."""
+    folder = tmp_path_factory.mktemp("tiny")
+    tiny.llama().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def folder(tiny_folder, tmp_path):
+    """A copy of it to change."""
+    return shutil.copytree(tiny_folder, tmp_path / "my modèle")
+
+
+@pytest.fixture(scope="session")
+def smol():
+    with LLM(tiny.SMOL, device="cpu") as llm:
+        yield llm

@@ -1,0 +1,92 @@
+import io
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+import tiny
+
+from treadle import Sampling
+from treadle.cli.main import main
+
+
+def output_of(capsys, *arguments):
+    assert main(list(map(str, arguments))) == 0
+    return capsys.readouterr().out
+
+
+def test_generate_prints_only_the_text(capsys, smol):
+    flags = ["-m", tiny.SMOL, "--device", "cpu", "--max-tokens", 9, "--seed", 3]
+    expected = smol.generate(["One", "Two"], Sampling(seed=3), max_tokens=9, n=2)
+    assert output_of(capsys, "generate", "One", *flags) == expected[0].text + "\n"
+    results = json.loads(output_of(capsys, "generate", "One", *flags, "Two", "-n", 2, "--json"))
+    assert [result["text"] for result in results] == [result.text for result in expected]
+
+
+def test_a_prompt_file_from_windows_reads_as_a_clean_one(capsys, smol, monkeypatch):
+    content = "\N{BOM}Café\r\nau".encode()
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content)))
+    [result] = json.loads(output_of(capsys, "generate", "-m", tiny.SMOL, "--max-tokens", 1, "--json"))
+    assert result["prompt_tokens"] == len(smol.tokenizer.encode("Café\nau"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["generate", "Hi"], "no model was given"),
+        (["generate", "-m", "./nowhere", "Hi"], "there is no model at './nowhere'"),
+        (["generate", "-m", "TINY", "Hi"], "no tokenizer"),
+        (["generate", "-m", "TINY", ""], "empty"),
+        (["generate", "-m", "TINY", "Hi", "--top-p", "7"], "top_p"),
+        (["generate", "-m", tiny.SMOL, "-l", "4", "a b c d e"], "too long"),
+        (["bench", "--synthetic", "llama-9"], "llama-3.1-8b"),
+        (["bench", "-m", "TINY", "--batch", "0"], "--batch"),
+        (["info", "-m", "TINY", "-l", "200", "-cs", "100"], "cannot hold"),
+    ],
+)
+def test_a_refusal_is_one_line(capsys, tiny_folder, arguments, message):
+    assert main([str(tiny_folder) if each == "TINY" else each for each in arguments]) == 1
+    out, err = capsys.readouterr()
+    assert (out, err.count("\n")) == ("", 1)
+    assert message in err
+
+
+def test_info_works_from_headers(capsys):
+    facts = json.loads(output_of(capsys, "info", "-m", tiny.SMOL, "--quant", "q4", "--json"))
+    assert facts["parameters"] == 134_515_008 - 61 * 576  # the published count, less the norms
+    assert (facts["layer_bits_per_weight"], facts["head_bits_per_weight"]) == (4.5, 6.5)
+    assert facts["weight_bytes"] == pytest.approx(106_168_320 * 4.5 / 8 + 28_311_552 * 6.5 / 8, 0.02)
+    assert facts["kernels"] in output_of(capsys, "info")
+
+
+def test_bench_covers_lengths_and_batches(capsys, tiny_folder, tmp_path):
+    flags = ["-m", tiny_folder, "-l", 700, "--batch", 3, "--json", "--plot", tmp_path / "b.png"]
+    report = json.loads(output_of(capsys, "bench", *flags))
+    assert [row["length"] for row in report["prefill"]] == [256, 512, 700]
+    assert [row["context"] for row in report["decode"]] == [0, 256, 512, 599]
+    assert [row["batch"] for row in report["batches"]] == [2, 3]
+    assert (tmp_path / "b.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_bench_runs_a_synthetic_shape(capsys):
+    flags = ["--synthetic", "smollm2-135m", "-max_length", 256, "-spf", "-swu", "--batch", 1]
+    table = output_of(capsys, "bench", *flags)
+    assert "134,479,872" in table
+    assert "\ndecode\n" in table
+    assert "prefill" not in table
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sends a POSIX signal")
+def test_ctrl_c_ends_without_a_traceback(smol):
+    flags = ["-m", tiny.SMOL, "Hi", "--ignore-eos", "--max-tokens", "8000"]
+    process = subprocess.Popen(
+        [sys.executable, "-m", "treadle", "generate", *flags],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+    )
+    process.stdout.read(1)
+    process.send_signal(signal.SIGINT)
+    assert b"Traceback" not in process.communicate()[1]
+    assert process.returncode == 130

@@ -1,0 +1,126 @@
+"""Every lowering of every kernel: run where this processor can, and compiled where it cannot."""
+
+import os
+import subprocess
+import sys
+from collections import defaultdict
+
+import numpy as np
+import pytest
+import tiny
+
+from treadle import LLM, TreadleError
+from treadle.backends import Resources
+from treadle.backends.cpu import jit
+from treadle.backends.cpu.batch import Batch
+from treadle.backends.cpu.isa import ISA_VARIABLE, ISAS, runnable_isas
+from treadle.backends.cpu.program import Program
+from treadle.graph import ops
+from treadle.graph.passes import optimize
+from treadle.weights.rounding import quantized
+
+TOKENS = tiny.some_tokens(300, 90)
+# Steps of one, a few and many rows, across pages and spans.
+CUTS = [1, 2, 5, 22, 63, 64, 65, 255, 257, 258, 259]
+MATRICES = {kind.name: tiny.random_matrix(kind, 90, 512) for kind in tiny.GGML_TYPES}
+MATRICES["6 bits"] = quantized(MATRICES["F32"], 6)
+
+
+def floats(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def product(matrix):
+    """Its inputs are whole numbers that int8 and bfloat16 both hold exactly."""
+    inputs = np.random.default_rng(0).integers(-127, 128, (90, 512)).astype(np.float32)
+    inputs[:, ::16] = 127
+    inputs[0], inputs[1] = 127, -127
+    return ops.Linear(ops.Embed(tiny.stored(inputs)), matrix, floats(90))
+
+
+def attention(heads, kv_heads, size):
+    widths = heads * size, kv_heads * size, kv_heads * size
+    inputs = [ops.Embed(tiny.stored(floats(90, n, seed=seed))) for seed, n in enumerate(widths)]
+    return ops.Attention(*inputs, size, ops.Rope(1e4 ** -np.linspace(0, 1, size // 2), 1.2))
+
+
+def row_ops():
+    x, y = (ops.Embed(tiny.stored(floats(90, 70, seed=seed) * 30)) for seed in (1, 2))
+    normed = ops.Normalize(x, ops.Norm(floats(70), 1e-5))
+    gate, up = (ops.Linear(normed, tiny.stored(floats(37, 70, seed=seed))) for seed in (3, 4))
+    fused = x + ops.Linear(ops.Gate(gate, up), tiny.stored(floats(70, 37)))
+    return ops.Gate(y, normed) + ops.Normalize(fused, ops.Norm(floats(70), 1e-5))
+
+
+CASES = {
+    **{f"product {name}": (product(matrix), 1e-5) for name, matrix in MATRICES.items()},
+    **{f"rows of {name}": (ops.Embed(matrix), 1e-6) for name, matrix in MATRICES.items()},
+    "attention 3/3 x 64": (attention(3, 3, 64), 2e-3),
+    "attention 6/2 x 20": (attention(6, 2, 20), 2e-3),
+    "attention 7/1 x 80": (attention(7, 1, 80), 2e-3),
+    "row ops": (row_ops(), 1e-5),
+}
+
+
+def compile_cases(isa):
+    specs = {jit.Spec("walk.lead"), jit.Spec("walk.follow")}
+    for graph, _ in CASES.values():
+        batch, cache = Batch(Resources(1, 1, 1, 1)), np.zeros((1, 1), np.int32)
+        program = Program(optimize(graph), isa, batch, defaultdict(lambda: None), cache)
+        specs |= {step.spec for step in program.steps}
+    return jit.compile_kernels(specs, isa)
+
+
+@pytest.fixture(scope="module", params=runnable_isas(), ids=lambda isa: isa.name)
+def forced_isa(request):
+    compile_cases(request.param)  # together, to start the compilers once
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(ISA_VARIABLE, request.param.name)
+        yield
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_kernels_match_the_reference_in_any_steps(forced_isa, case):
+    graph, tolerance = CASES[case]
+    whole = tiny.run_graph(graph, TOKENS, threads=1)
+    assert tiny.error(whole, tiny.run_graph(graph, TOKENS, "reference")) < tolerance
+    np.testing.assert_array_equal(tiny.run_graph(graph, TOKENS, cuts=CUTS, threads=3), whole)
+
+
+@pytest.mark.parametrize("name", [name for name in ISAS if ISAS[name] not in runnable_isas()])
+def test_other_instruction_sets_compile(name):
+    compiled = compile_cases(ISAS[name])
+    if sys.platform == "linux":
+        elf_machine = {"x86_64": 62, "aarch64": 183}[ISAS[name].machine]
+        assert {kernel.code[18] for kernel in compiled.values()} == {elf_machine}
+    if name == "neon-dot":
+        [code, *_] = (k.code for spec, k in compiled.items() if "Grouped" in repr(spec.constants[:1]) and "matmul" in spec.maker)
+        words = np.frombuffer(code[: len(code) // 4 * 4], "<u4")
+        assert np.any(words & 0xFFE0FC00 == 0x4E809400) or np.any(words & 0xFFC0F400 == 0x4F80E000)
+
+
+def test_an_instruction_set_that_the_processor_lacks_is_refused(tiny_folder, monkeypatch):
+    lacking = next(name for name in ISAS if ISAS[name] not in runnable_isas())
+    monkeypatch.setenv(ISA_VARIABLE, lacking)
+    with pytest.raises(TreadleError, match="runs only"):
+        LLM(tiny_folder, device="cpu")
+
+
+def test_the_kernel_cache_survives_a_race_and_damage(tiny_folder, tmp_path):
+    script = (
+        "import sys, treadle; llm = treadle.LLM(sys.argv[1], device='cpu');"
+        "print(llm.generate([1, 2], max_tokens=5).tokens, {'numba', 'torch'} & set(sys.modules))"
+    )
+
+    def start():
+        environment = os.environ | {jit.CACHE_VARIABLE: str(tmp_path)}
+        command = [sys.executable, "-c", script, tiny_folder]
+        return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
+
+    first, second = [process.communicate()[0] for process in (start(), start())]
+    victim = next((tmp_path / "cpu").glob("matmul*"))
+    content = victim.read_bytes()
+    victim.write_bytes(content[:-500] + bytes(500))
+    assert first == second == start().communicate()[0]
+    assert first.endswith("] set()\n")
+    assert victim.read_bytes()[-500:] != bytes(500)

@@ -1,0 +1,193 @@
+import contextlib
+import json
+import shutil
+
+import gguf
+import numpy as np
+import pytest
+import tiny
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
+
+import treadle
+from treadle import LLM, TreadleError
+from treadle.weights.rounding import quantized
+
+Kind = gguf.GGMLQuantizationType
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
+
+
+def logits(model, **options):
+    with LLM(model, device="reference", **options) as llm:
+        return llm.session().feed(tiny.some_tokens(9)).logits
+
+
+@pytest.fixture
+def sharded(tmp_path):
+    tiny.llama().save_pretrained(tmp_path, max_shard_size="150KB")
+    return tmp_path
+
+
+@pytest.mark.parametrize("kind", tiny.GGML_TYPES, ids=lambda kind: kind.name)
+def test_blocks_decode_as_the_gguf_package_decodes_them(kind):
+    expected = gguf.dequantize(tiny.random_blocks(kind, 5, 512), kind)
+    np.testing.assert_array_equal(tiny.random_matrix(kind, 5, 512).dequantize(), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_read_matrix_from_safetensors(tmp_path, dtype):
+    weight = torch.randn(6, 10).to(dtype)
+    save_file({"a.b.weight": weight}, tmp_path / "x.safetensors")
+    matrix = treadle.read_matrix(tmp_path / "x.safetensors", "a.b").dequantize()
+    assert matrix.dtype == np.float32
+    np.testing.assert_array_equal(matrix, weight.float().numpy())
+    with pytest.raises(TreadleError, match="no layer named c"):
+        treadle.read_matrix(tmp_path / "x.safetensors", "c")
+
+
+def test_read_matrix_from_gguf(tmp_path):
+    model = tiny.llama()
+    path = tiny.write_gguf(tmp_path / "m.gguf", model, lambda _: Kind.Q5_1)
+    expected = model.model.layers[1].mlp.up_proj.weight.numpy()
+    np.testing.assert_array_equal(treadle.read_matrix(path, "blk.1.ffn_up").dequantize(), expected)
+
+
+@pytest.mark.parametrize(("bits", "kind"), [(4, Kind.Q4_0), (8, Kind.Q8_0)])
+def test_rounding_loses_less_than_ggmls(bits, kind):
+    values = np.random.default_rng(0).standard_normal((64, 256), np.float32)
+    values[3] = 0
+    ours = quantized(tiny.stored(values), bits).dequantize()
+    theirs = gguf.dequantize(gguf.quantize(values, kind), kind)
+    assert np.linalg.norm(ours - values) < np.linalg.norm(theirs - values)
+
+
+def test_shards_give_the_same_model_whatever_lies_beside_them(sharded, tiny_folder):
+    expected = logits(tiny_folder)
+    np.testing.assert_array_equal(logits(sharded), expected)
+    save_file({"tok_embeddings.weight": torch.ones(2)}, sharded / "consolidated.safetensors")
+    index = sharded / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": {"x": "model-00001-of-00009.safetensors"}}))
+    np.testing.assert_array_equal(logits(sharded), expected)
+    index.unlink()
+    np.testing.assert_array_equal(logits(sharded), expected)
+
+
+def test_a_config_saved_by_an_editor_gives_the_same_model(folder, tiny_folder):
+    config = folder / "config.json"
+    config.write_text(config.read_text(), "utf-8-sig", newline="\r\n")
+    np.testing.assert_array_equal(logits(folder), logits(tiny_folder))
+
+
+@pytest.mark.parametrize("has_index", [True, False])
+def test_a_missing_shard_is_named(sharded, has_index):
+    shard = sorted(sharded.glob("*.safetensors"))[1]
+    shard.unlink()
+    if not has_index:
+        (sharded / "model.safetensors.index.json").unlink()
+    with pytest.raises(TreadleError, match=f"{shard.name} is missing"):
+        LLM(sharded)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("config.json", None, "config.json is missing"),
+        ("config.json", lambda data: data[:50], "not valid JSON"),
+        ("model.safetensors", None, "no safetensors or GGUF"),
+        ("model.safetensors", lambda _: LFS_POINTER, "Git LFS pointer"),
+        ("model.safetensors", lambda _: b"", "damaged or incomplete"),
+        ("model.safetensors", lambda data: data[:100], "damaged or incomplete"),
+        ("model.safetensors", lambda data: data[:-1], "ends before the tensor"),
+    ],
+)
+def test_a_broken_folder_is_refused(folder, name, change, message):
+    path = folder / name
+    path.write_bytes(change(path.read_bytes())) if change else path.unlink()
+    with pytest.raises(TreadleError, match=message):
+        LLM(folder)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda _: LFS_POINTER, "Git LFS pointer"),
+        (lambda _: b"<html>", "not a GGUF file"),
+        (lambda data: data[:300], "cut short"),
+        (lambda data: data[:-100], "ends before the tensor"),
+        (lambda data: data.replace(b"llama", b"llamb"), "architecture 'llamb' is not supported"),
+    ],
+)
+def test_a_broken_gguf_is_refused(tmp_path, change, message):
+    path = tiny.write_gguf(tmp_path / "m.gguf", tiny.llama())
+    path.write_bytes(change(path.read_bytes()))
+    with pytest.raises(TreadleError, match=message):
+        LLM(path)
+
+
+def test_an_unsupported_block_type_is_named(tmp_path):
+    path = tiny.write_gguf(tmp_path / "m.gguf", tiny.llama(), lambda _: Kind.IQ4_NL)
+    with pytest.raises(TreadleError, match="as IQ4_NL"):
+        LLM(path)
+
+
+def test_a_folder_means_its_only_gguf(tmp_path):
+    path = tiny.write_gguf(tmp_path / "a.gguf", tiny.llama())
+    np.testing.assert_array_equal(logits(tmp_path), logits(path))
+    shutil.copy(path, tmp_path / "b.gguf")
+    with pytest.raises(TreadleError, match=r"a\.gguf, b\.gguf"):
+        LLM(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"model_type": "bert"}, "architecture 'bert' is not supported"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"hidden_size": "64"}, "hidden_size"),
+        ({"intermediate_size": 128}, "has shape"),
+        ({"num_hidden_layers": 1}, "no place for model.layers.1"),
+        ({"num_hidden_layers": 10**9}, "lack the tensor model.layers.2"),
+        ({"attention_bias": True}, r"lack the tensor .*q_proj\.bias"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope' is not supported"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quantization_config"),
+    ],
+)
+def test_a_config_that_does_not_fit_is_refused(folder, settings, message):
+    tiny.edit_json(folder / "config.json", **settings)
+    with pytest.raises(TreadleError, match=message):
+        LLM(folder)
+
+
+def test_embeddings_are_tied_only_when_told_to(folder):
+    tiny.edit_json(folder / "config.json", tie_word_embeddings=True)
+    with_a_head = logits(folder)
+    tensors = load_file(folder / "model.safetensors")
+    del tensors["lm_head.weight"]
+    save_file({name: each.clone() for name, each in tensors.items()}, folder / "model.safetensors")
+    np.testing.assert_array_equal(logits(folder), with_a_head)
+    tiny.edit_json(folder / "config.json", tie_word_embeddings=False)
+    with pytest.raises(TreadleError, match="lack the tensor lm_head"):
+        LLM(folder)
+
+
+@pytest.fixture(scope="module", params=["m.gguf", "model.safetensors", "config.json"])
+def victim(request, tmp_path_factory):
+    folder, model = tmp_path_factory.mktemp("mutated"), tiny.llama(num_hidden_layers=1)
+    model.save_pretrained(folder)
+    tiny.write_gguf(folder / "m.gguf", model, lambda _: Kind.Q4_0)
+    return folder / request.param, (folder / request.param).read_bytes()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@given(st.lists(st.tuples(st.integers(0, 1200), st.integers(0, 255)), min_size=1, max_size=3))
+def test_a_mutated_header_is_refused_or_runs(victim, changes):
+    path, content = victim[0], bytearray(victim[1])
+    for place, value in changes:
+        content[place % len(content)] = value
+    path.write_bytes(content)
+    with contextlib.suppress(TreadleError):
+        assert np.isfinite(logits(path)).all()

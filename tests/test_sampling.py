@@ -1,0 +1,83 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from treadle import Sampling, TreadleError
+from treadle.engine.sampling import Sampler
+
+
+def random_logits(size, seed=0):
+    return np.random.default_rng(seed).standard_normal(size, np.float32) * 4
+
+
+@pytest.mark.parametrize(
+    ("settings", "warpers"),
+    [
+        ({}, []),
+        ({"top_k": 7}, [TopKLogitsWarper(7)]),
+        ({"top_p": 0.8}, [TopPLogitsWarper(0.8)]),
+        ({"min_p": 0.05}, [MinPLogitsWarper(0.05)]),
+        (
+            {"top_k": 30, "top_p": 0.9, "min_p": 0.02},
+            [TopKLogitsWarper(30), TopPLogitsWarper(0.9), MinPLogitsWarper(0.02)],
+        ),
+    ],
+)
+def test_draws_follow_the_distribution_of_transformers(settings, warpers):
+    logits, draws = random_logits(3001), 8000
+    scores = torch.tensor(logits[None]) / 1.3
+    for warper in warpers:
+        scores = warper(None, scores)
+    expected = scores.softmax(-1)[0].numpy() * draws
+    sampler = Sampler(Sampling(temperature=1.3, seed=1, **settings))
+    counts = np.bincount([sampler(logits, place) for place in range(draws)], minlength=len(logits))
+    assert not counts[expected == 0].any()
+    assert counts[expected > 12].all()
+    assert (np.abs(counts - expected) <= 4.5 * np.sqrt(expected) + 3).all()
+
+
+@given(
+    st.integers(1, 2000),
+    st.sampled_from([{"temperature": 1e-300}, {"top_p": 0}, {"top_p": 1e-4}, {"min_p": 1}, {"top_k": 1}]),
+)
+def test_the_narrowest_settings_are_greedy(size, settings):
+    logits = random_logits(size, size)
+    assert Sampler(Sampling(**{"temperature": 1} | settings))(logits, 0) == logits.argmax()
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_logits_that_are_not_finite_are_an_error(value, temperature):
+    logits = random_logits(500)
+    logits[300] = value
+    with pytest.raises(TreadleError, match="not finite"):
+        Sampler(Sampling(temperature=temperature))(logits, 0)
+
+
+@pytest.mark.parametrize(
+    ("given_settings", "config", "temperature", "top_p"),
+    [
+        ({}, {}, 0, None),
+        ({}, {"do_sample": False, "temperature": 0.6}, 0, None),
+        ({}, {"do_sample": True}, 1, None),
+        ({}, {"do_sample": True, "temperature": 0.6, "top_p": 0.9}, 0.6, 0.9),
+        ({"temperature": 0.2}, {"temperature": 0.6, "top_p": 0.9}, 0.2, 0.9),
+        ({"top_p": 0.5}, {}, 1, 0.5),
+        ({"seed": 0}, {}, 1, None),
+    ],
+)
+def test_defaults_come_from_the_model(given_settings, config, temperature, top_p):
+    sampling = Sampling(**given_settings).completed(config)
+    assert (sampling.temperature, sampling.top_p) == (temperature, top_p)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [("temperature", -1), ("temperature", np.nan), ("top_p", 1.5), ("top_k", 2.5), ("stop", [1])],
+)
+def test_bad_settings_are_refused_by_name(setting):
+    with pytest.raises(TreadleError, match=setting[0]):
+        Sampling(**dict([setting]))

@@ -1,0 +1,130 @@
+"""Small seeded models, made by the libraries that own their formats."""
+
+import json
+from itertools import pairwise
+
+import gguf
+import numpy as np
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from treadle.backends import BACKENDS, Resources, Segment
+from treadle.backends.base import pages_for
+from treadle.formats.ggml_blocks import TYPES
+from treadle.weights import Dense, StoredMatrix
+from treadle.weights.stored import map_rows
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GGML_TYPES = [gguf.GGMLQuantizationType(type_id) for type_id in TYPES]
+SETTINGS = {
+    "vocab_size": 203,
+    "hidden_size": 64,
+    "intermediate_size": 160,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 4096,
+    "eos_token_id": None,
+}
+
+
+def llama(**settings):
+    """Every tensor matters: none keeps its initial zeros or ones."""
+    torch.manual_seed(0)
+    model = LlamaForCausalLM(LlamaConfig(**SETTINGS | settings)).eval().requires_grad_(False)
+    for name, tensor in model.named_parameters():
+        if tensor.ndim == 2:
+            tensor.normal_(0, 1 / tensor.shape[1] ** 0.5)
+        else:
+            tensor.normal_(1.0 if "norm" in name else 0.0, 0.3)
+    return model
+
+
+def judged(model, tokens):
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0].numpy()
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def some_tokens(count, vocabulary=SETTINGS["vocab_size"], seed=0):
+    return np.random.default_rng(seed).integers(vocabulary, size=count).tolist()
+
+
+def error(actual, expected):
+    """The worst row's distance from what is expected, relative to that row's size."""
+    return (np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)).max()
+
+
+def run_graph(graph, tokens, device="cpu", cuts=(), threads=2):
+    """Every token's result, from steps that end at the cuts, over pages that are out of order."""
+    pages = list(range(pages_for(len(tokens))))[::-1]
+    edges = list(pairwise([0, *cuts, len(tokens)]))
+    rows = max(stop - start for start, stop in edges)
+    backend = BACKENDS[device](graph, Resources(len(pages), len(tokens), rows, threads))
+    results = [backend.step([Segment(tokens[a:b], a, pages, b - a)]).copy() for a, b in edges]
+    backend.close()
+    return np.concatenate(results)
+
+
+def random_blocks(kind, rows, columns, seed=0):
+    """A tensor's bytes: any pattern of bits whose weights are of a moderate size."""
+    rng = np.random.default_rng(seed)
+    block, size = gguf.GGML_QUANT_SIZES[kind]
+    if block == 1:
+        values = rng.standard_normal((rows, columns), np.float32) / 8
+        return gguf.quantize(values, kind).view(np.uint8)
+    blocks = rng.integers(0, 256, (rows * columns // block, size), np.uint8)
+    scales = blocks[:, -2:] if kind.name == "Q6_K" else blocks[:, :4]
+    bound = 2e-4 if block == 256 else 1e-2
+    scales.view(np.float16)[:] = rng.uniform(-bound, bound, (len(blocks), scales.shape[1] // 2))
+    return blocks.reshape(rows, -1)
+
+
+def stored(matrix):
+    matrix = Dense(matrix) if isinstance(matrix, np.ndarray) else matrix
+
+    def read(start, stop):
+        return map_rows(lambda rows: rows[start:stop], matrix)
+
+    return StoredMatrix(matrix.dequantize().shape, matrix.coding, read)
+
+
+def random_matrix(kind, rows, columns, seed=0):
+    tensor_type = TYPES[kind.value]
+    data = random_blocks(kind, rows, columns, seed)
+    return stored(tensor_type.decode(data.reshape(rows, -1, tensor_type.block_bytes)))
+
+
+def write_gguf(path, model, kind_of=lambda name: None, extra=lambda writer: None):
+    """Write the model as llama.cpp lays it out. A tensor given a kind gets random blocks of it,
+    in the model too."""
+    config, writer = model.config, gguf.GGUFWriter(path, "llama")
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    extra(writer)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    for name, tensor in model.named_parameters():
+        order = np.arange(len(tensor))
+        if "q_proj" in name or "k_proj" in name:  # the two halves of a head are interleaved
+            order = order.reshape(-1, 2, config.head_dim // 2).swapaxes(1, 2).ravel()
+        theirs = names.get_name(name, (".weight", ".bias"))
+        if tensor.ndim == 2 and (kind := kind_of(theirs)) is not None:
+            data = random_blocks(kind, *tensor.shape, seed=list(name.encode()))
+            tensor.copy_(torch.tensor(gguf.dequantize(data, kind)))
+            writer.add_tensor(theirs, data[order], raw_dtype=kind)
+        else:
+            writer.add_tensor(theirs, tensor.numpy()[order])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
