@@ -41,13 +41,18 @@ class Peer:
         self.name, _, self.binary = argument.partition("=")
         usage = subprocess.run([self.binary, "--help"], capture_output=True, text=True).stdout
         no_mmap = next(([flag, value] for flag, value in NO_MMAP.items() if flag in usage), [])
-        choices = [[(flag, v) for v in values] for flag, values in SETTINGS.items() if flag in usage]
+        choices = [
+            [(flag, v) for v in values] for flag, values in SETTINGS.items() if flag in usage
+        ]
         self.settings = [[*no_mmap, *itertools.chain(*c)] for c in itertools.product(*choices)]
 
     def rate(self, model: str, work: Work, threads: int, settings: list[str]) -> float:
         sizes = f"-p {work.prompt} -n {work.generated} -t {threads} -r {REPEATS} -o json".split()
         output = subprocess.run(
-            [self.binary, "-m", model, *sizes, *settings], capture_output=True, text=True, check=True
+            [self.binary, "-m", model, *sizes, *settings],
+            capture_output=True,
+            text=True,
+            check=True,
         ).stdout
         samples = json.JSONDecoder().raw_decode(output, output.index('"samples_ts": ') + 14)[0]
         return float(median(samples))
@@ -73,11 +78,11 @@ def spread(values: list[float], style: str) -> str:
 
 def compare(model: str, work: Work, peers: list[Peer], threads: int, rounds: int) -> None:
     settings = {peer: peer.best_settings(model, work, threads) for peer in peers}
-    plan = Plan(model, LoadOptions())
+    plan = Plan(model, LoadOptions(device="cpu"))
     weight_bytes = sum(matrix.nbytes for matrix in [*plan.layers, plan.head])
     ours, bandwidths = [], []
     theirs: dict[Peer, list[float]] = {peer: [] for peer in peers}
-    with LLM(model, threads=threads) as llm:
+    with LLM(model, device="cpu", threads=threads) as llm:
         llm.warmup()
         for _ in range(rounds):
             bandwidths.append(read_bandwidth(threads))

@@ -27,7 +27,9 @@ def test_generate_prints_only_the_text(capsys, smol):
 def test_a_prompt_file_from_windows_reads_as_a_clean_one(capsys, smol, monkeypatch):
     content = "\N{BOM}Café\r\nau".encode()
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content)))
-    [result] = json.loads(output_of(capsys, "generate", "-m", tiny.SMOL, "--max-tokens", 1, "--json"))
+    [result] = json.loads(
+        output_of(capsys, "generate", "-m", tiny.SMOL, "--max-tokens", 1, "--json")
+    )
     assert result["prompt_tokens"] == len(smol.tokenizer.encode("Café\nau"))
 
 
@@ -56,7 +58,9 @@ def test_info_works_from_headers(capsys):
     facts = json.loads(output_of(capsys, "info", "-m", tiny.SMOL, "--quant", "q4", "--json"))
     assert facts["parameters"] == 134_515_008 - 61 * 576  # the published count, less the norms
     assert (facts["layer_bits_per_weight"], facts["head_bits_per_weight"]) == (4.5, 6.5)
-    assert facts["weight_bytes"] == pytest.approx(106_168_320 * 4.5 / 8 + 28_311_552 * 6.5 / 8, 0.02)
+    assert facts["weight_bytes"] == pytest.approx(
+        106_168_320 * 4.5 / 8 + 28_311_552 * 6.5 / 8, 0.02
+    )
     assert facts["kernels"] in output_of(capsys, "info")
 
 

@@ -14,7 +14,9 @@ from treadle.backends import Resources
 from treadle.backends.cpu import jit
 from treadle.backends.cpu.batch import Batch
 from treadle.backends.cpu.isa import ISA_VARIABLE, ISAS, runnable_isas
+from treadle.backends.cpu.layouts import GroupedPanels
 from treadle.backends.cpu.program import Program
+from treadle.files import CACHE_VARIABLE
 from treadle.graph import ops
 from treadle.graph.passes import optimize
 from treadle.weights.rounding import quantized
@@ -65,7 +67,7 @@ CASES = {
 def compile_cases(isa):
     specs = {jit.Spec("walk.lead"), jit.Spec("walk.follow")}
     for graph, _ in CASES.values():
-        batch, cache = Batch(Resources(1, 1, 1, 1)), np.zeros((1, 1), np.int32)
+        batch, cache = Batch(Resources(1, 1, 1, 1, 1)), np.zeros((1, 1), np.int32)
         program = Program(optimize(graph), isa, batch, defaultdict(lambda: None), cache)
         specs |= {step.spec for step in program.steps}
     return jit.compile_kernels(specs, isa)
@@ -94,9 +96,14 @@ def test_other_instruction_sets_compile(name):
         elf_machine = {"x86_64": 62, "aarch64": 183}[ISAS[name].machine]
         assert {kernel.code[18] for kernel in compiled.values()} == {elf_machine}
     if name == "neon-dot":
-        [code, *_] = (k.code for spec, k in compiled.items() if "Grouped" in repr(spec.constants[:1]) and "matmul" in spec.maker)
-        words = np.frombuffer(code[: len(code) // 4 * 4], "<u4")
-        assert np.any(words & 0xFFE0FC00 == 0x4E809400) or np.any(words & 0xFFC0F400 == 0x4F80E000)
+        for spec, kernel in compiled.items():
+            if "matmul" in spec.maker and isinstance(spec.constants[0], GroupedPanels):
+                words = np.frombuffer(kernel.code[: len(kernel.code) // 4 * 4], "<u4")
+                sdot, sdot_by_lane = (
+                    words & 0xFFE0FC00 == 0x4E809400,
+                    words & 0xFFC0F400 == 0x4F80E000,
+                )
+                assert np.any(sdot | sdot_by_lane)
 
 
 def test_an_instruction_set_that_the_processor_lacks_is_refused(tiny_folder, monkeypatch):
@@ -113,7 +120,7 @@ def test_the_kernel_cache_survives_a_race_and_damage(tiny_folder, tmp_path):
     )
 
     def start():
-        environment = os.environ | {jit.CACHE_VARIABLE: str(tmp_path)}
+        environment = os.environ | {CACHE_VARIABLE: str(tmp_path)}
         command = [sys.executable, "-c", script, tiny_folder]
         return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
 

@@ -43,7 +43,9 @@ def llm(tiny_folder):
     threads=st.integers(1, 5),
     cache_size=st.sampled_from([320, 400, None]),
 )
-def test_bits_do_not_depend_on_batch_chunks_threads_or_preemption(llm, tiny_folder, order, **options):
+def test_bits_do_not_depend_on_batch_chunks_threads_or_preemption(
+    llm, tiny_folder, order, **options
+):
     with LLM(tiny_folder, device="cpu", quant="q8", **options) as other:
         assert outcomes(other, order) == [outcomes(llm, [index])[0] for index in order]
 
@@ -229,7 +231,10 @@ def test_closing_and_failing_return_threads_and_memory(smol, monkeypatch):
 
 
 def test_chat_gives_the_reply_of_transformers(smol):
-    messages, folder = [{"role": "user", "content": "What is the capital of France?"}], locate(tiny.SMOL)
+    messages, folder = (
+        [{"role": "user", "content": "What is the capital of France?"}],
+        locate(tiny.SMOL),
+    )
     tokenizer = AutoTokenizer.from_pretrained(folder)
     ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
     judge = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)

@@ -14,7 +14,7 @@ from treadle.loading import Plan
 from treadle.options import LoadOptions
 
 Kind = gguf.GGMLQuantizationType
-TOLERANCES = {"reference": 2e-4, "cpu": 2e-3}
+TOLERANCES = {"reference": 2e-4, "cpu": 1e-3}
 ORIGINAL = {"original_max_position_embeddings": 512}
 YARN = {"rope_type": "yarn", "factor": 8.0, **ORIGINAL}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}

@@ -6,7 +6,12 @@ from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from treadle import Sampling, TreadleError
+from treadle.backends.drawing import NOT_FINITE, draw_token
 from treadle.engine.sampling import Sampler
+
+
+def sample(logits, position=0, **settings):
+    return draw_token(logits, Sampler(Sampling(**settings), len(logits)).draw(position))
 
 
 def random_logits(size, seed=0):
@@ -32,8 +37,8 @@ def test_draws_follow_the_distribution_of_transformers(settings, warpers):
     for warper in warpers:
         scores = warper(None, scores)
     expected = scores.softmax(-1)[0].numpy() * draws
-    sampler = Sampler(Sampling(temperature=1.3, seed=1, **settings))
-    counts = np.bincount([sampler(logits, place) for place in range(draws)], minlength=len(logits))
+    tokens = [sample(logits, place, temperature=1.3, seed=1, **settings) for place in range(draws)]
+    counts = np.bincount(tokens, minlength=len(logits))
     assert not counts[expected == 0].any()
     assert counts[expected > 12].all()
     assert (np.abs(counts - expected) <= 4.5 * np.sqrt(expected) + 3).all()
@@ -41,20 +46,21 @@ def test_draws_follow_the_distribution_of_transformers(settings, warpers):
 
 @given(
     st.integers(1, 2000),
-    st.sampled_from([{"temperature": 1e-300}, {"top_p": 0}, {"top_p": 1e-4}, {"min_p": 1}, {"top_k": 1}]),
+    st.sampled_from(
+        [{"temperature": 1e-300}, {"top_p": 0}, {"top_p": 1e-4}, {"min_p": 1}, {"top_k": 1}]
+    ),
 )
 def test_the_narrowest_settings_are_greedy(size, settings):
     logits = random_logits(size, size)
-    assert Sampler(Sampling(**{"temperature": 1} | settings))(logits, 0) == logits.argmax()
+    assert sample(logits, **{"temperature": 1} | settings) == logits.argmax()
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 @pytest.mark.parametrize("temperature", [0, 1])
-def test_logits_that_are_not_finite_are_an_error(value, temperature):
+def test_logits_that_are_not_finite_give_no_token(value, temperature):
     logits = random_logits(500)
     logits[300] = value
-    with pytest.raises(TreadleError, match="not finite"):
-        Sampler(Sampling(temperature=temperature))(logits, 0)
+    assert sample(logits, temperature=temperature) == NOT_FINITE
 
 
 @pytest.mark.parametrize(

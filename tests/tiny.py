@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from treadle.backends import BACKENDS, Resources, Segment
+from treadle.backends import Resources, Segment, backend_for
 from treadle.backends.base import pages_for
 from treadle.formats.ggml_blocks import TYPES
-from treadle.weights import Dense, StoredMatrix
-from treadle.weights.stored import map_rows
+from treadle.weights import Dense
+from treadle.weights.stored import in_memory
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GGML_TYPES = [gguf.GGMLQuantizationType(type_id) for type_id in TYPES]
@@ -58,12 +58,14 @@ def error(actual, expected):
     return (np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)).max()
 
 
-def run_graph(graph, tokens, device="cpu", cuts=(), threads=2):
+def run_graph(graph, tokens, device="cpu", cuts=(), threads=2, **switches):
     """Every token's result, from steps that end at the cuts, over pages that are out of order."""
     pages = list(range(pages_for(len(tokens))))[::-1]
     edges = list(pairwise([0, *cuts, len(tokens)]))
     rows = max(stop - start for start, stop in edges)
-    backend = BACKENDS[device](graph, Resources(len(pages), len(tokens), rows, threads))
+    backend = backend_for(device)(
+        graph, Resources(len(pages), len(tokens), rows, rows, threads, **switches)
+    )
     results = [backend.step([Segment(tokens[a:b], a, pages, b - a)]).copy() for a, b in edges]
     backend.close()
     return np.concatenate(results)
@@ -84,12 +86,7 @@ def random_blocks(kind, rows, columns, seed=0):
 
 
 def stored(matrix):
-    matrix = Dense(matrix) if isinstance(matrix, np.ndarray) else matrix
-
-    def read(start, stop):
-        return map_rows(lambda rows: rows[start:stop], matrix)
-
-    return StoredMatrix(matrix.dequantize().shape, matrix.coding, read)
+    return in_memory(Dense(matrix) if isinstance(matrix, np.ndarray) else matrix)
 
 
 def random_matrix(kind, rows, columns, seed=0):

@@ -22,6 +22,11 @@ def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
         raise TreadleError(f"{name} is {value!r:.60}; use one of {', '.join(choices)}")
 
 
+def check_flag(name: str, value: Any) -> None:
+    if not isinstance(value, bool | None):
+        raise TreadleError(f"{name} is {value!r:.60}; use True or False")
+
+
 def _check_range(name: str, value: Any, kind: type, noun: str, low: float, high: float) -> None:
     is_kind = isinstance(value, kind) and not isinstance(value, bool)
     if value is None or (is_kind and low <= value <= high and abs(value) != math.inf):

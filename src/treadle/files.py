@@ -10,6 +10,7 @@ from typing import Any
 
 from treadle.errors import TreadleError
 
+CACHE_VARIABLE = "TREADLE_CACHE"
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -41,6 +42,15 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise damaged(path, "it does not hold a JSON object")
     return content
+
+
+def cache_folder() -> Path:
+    """Where compiled kernels and tuning results are kept."""
+    if chosen := os.environ.get(CACHE_VARIABLE):
+        return Path(chosen)
+    import platformdirs
+
+    return platformdirs.user_cache_path("treadle")
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, Self, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 import numpy as np
 
@@ -16,7 +16,9 @@ from treadle.loading import Model, Plan
 from treadle.options import LoadOptions, keywords_from
 from treadle.runtime import Prompt, Runtime
 from treadle.session import Session
-from treadle.text import Tokenizer
+
+if TYPE_CHECKING:
+    from treadle.text import Tokenizer
 
 _MAX_CHOICES = 4096
 
@@ -34,7 +36,7 @@ class LLM:
         return cls(args.model, **keywords_from(args))
 
     @property
-    def tokenizer(self) -> Tokenizer:
+    def tokenizer(self) -> "Tokenizer":
         return self._runtime.tokenizer
 
     @property

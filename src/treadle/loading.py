@@ -2,9 +2,10 @@
 
 import json
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from treadle import machine
-from treadle.backends import BACKENDS, PAGE, Backend, Resources
+from treadle.backends import PAGE, Backend, Resources, backend_for
 from treadle.backends.base import pages_for
 from treadle.errors import TreadleError
 from treadle.formats import Checkpoint, open_checkpoint
@@ -14,9 +15,11 @@ from treadle.graph.passes import map_matrices
 from treadle.models import build_graph
 from treadle.models.config import Config, Overrides
 from treadle.options import LoadOptions
-from treadle.text import Tokenizer, tokenizer_from_folder, tokenizer_from_gguf
 from treadle.weights import StoredMatrix
 from treadle.weights.rounding import QUANTS, quantized
+
+if TYPE_CHECKING:
+    from treadle.text import Tokenizer
 
 Model = str | Path | Checkpoint
 
@@ -41,9 +44,12 @@ class Plan:
                 f"{options.length}; raise the one or lower the other"
             )
 
-        self.footprint = BACKENDS[options.device].footprint(self.graph)
-        self.free_bytes = machine.free_memory()
-        fixed = self.footprint.weights + self.footprint.row * options.chunk_size + _RESERVE
+        self.backend = backend_for(options.device)
+        rows = options.chunk_size or self.backend.default_rows
+        outputs = min(options.max_batch, rows)
+        self.footprint = self.backend.footprint(self.graph, rows, outputs)
+        self.free_bytes = self.backend.free_memory()
+        fixed = self.footprint.weights + self.footprint.working + _RESERVE
         pages = least_pages = pages_for(options.cache_size or options.length or 1)
         self.needed_bytes = fixed + least_pages * self.footprint.page
         if not options.cache_size:
@@ -53,8 +59,11 @@ class Plan:
         self.resources = Resources(
             pages=pages,
             length=min(self.config.length, options.cache_size or pages * PAGE),
-            rows=options.chunk_size,
+            rows=rows,
+            outputs=outputs,
             threads=options.threads or machine.usable_cores(),
+            graphs=not options.no_graphs,
+            flash=not options.no_flash_attn,
         )
 
     @property
@@ -64,10 +73,11 @@ class Plan:
     @property
     def state_settings(self) -> str:
         """All besides the checkpoint's weights that the content of a page depends on."""
-        page_format = BACKENDS[self.options.device].page_format
         ropes = dict.fromkeys(layer.rope for layer in ops.attention_layers(self.graph))
         turns = [[*rope.frequencies.tolist(), rope.magnitude] for rope in ropes]
-        return json.dumps([page_format, self.options.quant, self.checkpoint.config, turns])
+        return json.dumps(
+            [self.backend.page_format, self.options.quant, self.checkpoint.config, turns]
+        )
 
     @property
     def head(self) -> StoredMatrix:
@@ -77,8 +87,11 @@ class Plan:
     def layers(self) -> list[StoredMatrix]:
         return _products(self.graph)[:-1]
 
-    def load_tokenizer(self) -> Tokenizer | None:
-        source = self.checkpoint.vocabulary
+    def load_tokenizer(self) -> "Tokenizer | None":
+        if not (source := self.checkpoint.vocabulary):
+            return None
+        from treadle.text import tokenizer_from_folder, tokenizer_from_gguf
+
         if isinstance(source, Path):
             return tokenizer_from_folder(source)
         return tokenizer_from_gguf(source)
@@ -91,7 +104,7 @@ class Plan:
                 f"{self.free_bytes / 1e9:.1f} GB is free; use --quant q4 or a smaller file, or "
                 "lower --length or --cache-size"
             )
-        return BACKENDS[self.options.device](self.graph, self.resources)
+        return self.backend(self.graph, self.resources)
 
 
 def _products(graph: ops.Op) -> list[StoredMatrix]:

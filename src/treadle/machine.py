@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def usable_cores() -> int:
     """Physical cores: two threads on one core share its vector units."""
+    import psutil
+
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
@@ -23,6 +23,8 @@ def usable_cores() -> int:
 
 
 def free_memory() -> int:
+    import psutil
+
     ceilings = *_limits("memory.max"), *_limits("memory/memory.limit_in_bytes")
     used: int = psutil.Process().memory_info().rss
     return min([psutil.virtual_memory().available, *(ceiling - used for [ceiling] in ceilings)])

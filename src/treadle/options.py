@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, fields
 from functools import partial
 from typing import Any
 
-from treadle.backends import BACKENDS
-from treadle.checks import check_choice, check_number, check_whole
+from treadle.backends import DEVICES
+from treadle.checks import check_choice, check_flag, check_number, check_whole
 from treadle.errors import TreadleError
 from treadle.weights.rounding import QUANTS
 
@@ -30,13 +30,17 @@ def _factor(help: str, short: str) -> Any:
     return _option(help, check, short=short, type=float, metavar="X")
 
 
-def _choice(help: str, choices: Collection[str], default: str | None = None) -> Any:
-    return _option(help, partial(check_choice, choices=choices), default, choices=list(choices))
+def _choice(help: str, choices: Collection[str]) -> Any:
+    return _option(help, partial(check_choice, choices=choices), choices=list(choices))
+
+
+def _switch(help: str, short: str = "") -> Any:
+    return _option(help, check_flag, False, short, action="store_true")
 
 
 @dataclass(frozen=True)
 class LoadOptions:
-    device: str = _choice("where the model runs", BACKENDS, "cpu")
+    device: str | None = _choice("where the model runs (default: a usable GPU, or cpu)", DEVICES)
     quant: str | None = _choice("quantize a float checkpoint while loading it", QUANTS)
     length: int | None = _whole(
         "the most tokens in a sequence (default: the model's)", MAX_TOKENS, short="-l"
@@ -44,11 +48,16 @@ class LoadOptions:
     cache_size: int | None = _whole(
         "tokens in the cache of all sequences (default: what fits)", MAX_TOKENS, short="-cs"
     )
-    chunk_size: int = _whole("the most tokens in a step", 16384, default=512, short="-chunk_size")
+    chunk_size: int | None = _whole(
+        "the most tokens in a step (default: 512, or 4096 on a GPU)", 16384, short="-chunk_size"
+    )
     max_batch: int = _whole("the most sequences in a step", 1024, default=64)
     threads: int | None = _whole("CPU threads (default: the usable physical cores)", 1024)
     rope_scale: float | None = _factor("divide positions by this: linear RoPE scaling", "-rs")
     rope_alpha: float | None = _factor("NTK RoPE scaling", "-ra")
+
+    no_graphs: bool = _switch("on a GPU, launch each kernel directly, for debugging")
+    no_flash_attn: bool = _switch("on a GPU, use plain unfused attention, for debugging", "-nfa")
 
     @classmethod
     def from_keywords(cls, keywords: dict[str, Any]) -> "LoadOptions":

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,7 +13,9 @@ from treadle.engine.sampling import Sampler, Sampling
 from treadle.engine.scheduler import Context
 from treadle.errors import TreadleError
 from treadle.loading import Plan
-from treadle.text import TextStream, Tokenizer
+
+if TYPE_CHECKING:
+    from treadle.text import Tokenizer
 
 Prompt = str | Sequence[int]
 
@@ -34,10 +36,10 @@ class Runtime:
             }
         self.fingerprint = plan.checkpoint.weights.fingerprint()
         self.state_settings = plan.state_settings
-        self.engine = Engine(plan.load_backend(), plan.options.max_batch)
+        self.engine = Engine(plan.load_backend())
 
     @property
-    def tokenizer(self) -> Tokenizer:
+    def tokenizer(self) -> "Tokenizer":
         if not self._tokenizer:
             raise TreadleError(
                 "the model has no tokenizer; put its tokenizer.json or tokenizer.model in its "
@@ -61,7 +63,7 @@ class Runtime:
         if after + len(prompt) > self.length:
             raise self._too_long(f"{after + len(prompt)} tokens")
         for token in prompt:
-            if not isinstance(token, int | Integral) or not 0 <= token < self.vocabulary:
+            if not isinstance(token, int | Integral) or not 0 <= int(token) < self.vocabulary:
                 raise TreadleError(
                     f"{token!r:.60} is not a token id of this model; "
                     f"use whole numbers from 0 to {self.vocabulary - 1}"
@@ -84,12 +86,12 @@ class Runtime:
             raise self._too_long(f"{self.length} tokens, with no room for a reply")
         sampling = (sampling or Sampling()).completed(self._generation_config, choices)
         tokenizer = self.tokenizer if sampling.stop else self._tokenizer
+        vocabulary = min(tokenizer.size, self.vocabulary) if tokenizer else self.vocabulary
         generation = Generation(
-            sampler=Sampler(sampling, choice),
+            sampler=Sampler(sampling, vocabulary, choice),
             max_tokens=room if max_tokens is None else min(max_tokens, room),
-            vocabulary=tokenizer.size if tokenizer else self.vocabulary,
             end_ids=() if sampling.ignore_eos else self._end_ids,
-            text=TextStream(tokenizer, context.tokens, sampling.stop) if tokenizer else None,
+            text=tokenizer.stream(context.tokens, sampling.stop) if tokenizer else None,
         )
         return Job(context, generation)
 

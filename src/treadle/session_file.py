@@ -6,8 +6,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
 
 from treadle.backends.base import pages_for
 from treadle.engine.scheduler import Context
@@ -19,6 +17,9 @@ FORMAT, VERSION = "treadle-session", "1"
 
 
 def save(runtime: Runtime, context: Context, path: Path) -> None:
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
     context, pages = runtime.engine.export(context)
     tensors = {
         "tokens": np.array(context.tokens, np.int32),
@@ -43,6 +44,8 @@ def save(runtime: Runtime, context: Context, path: Path) -> None:
 
 def load(runtime: Runtime, path: Path) -> Context:
     """Pages made under other settings are left out, and so recomputed from the tokens."""
+    from safetensors import SafetensorError, safe_open
+
     try:
         with safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
@@ -59,7 +62,10 @@ def load(runtime: Runtime, path: Path) -> Context:
             tensors.get("logits"),
         )
         fits = 0 <= cached <= len(context.tokens) - (logits is None and cached > 0)
-        if not fits or pages.shape != (pages_for(cached), *runtime.engine.backend.cache.shape[1:]):
+        if not fits or pages.shape != (
+            pages_for(cached),
+            *runtime.engine.backend.read_pages([]).shape[1:],
+        ):
             raise ValueError("its pages do not match its tokens")
         if logits is not None and logits.shape != (runtime.vocabulary,):
             raise ValueError("its logits do not match the vocabulary")

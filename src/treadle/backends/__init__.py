@@ -1,9 +1,39 @@
 """Back ends: each runs a graph on one kind of device."""
 
+import ctypes
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+
 from treadle.backends.base import PAGE, Backend, Resources, Segment
-from treadle.backends.cpu.backend import CpuBackend
-from treadle.backends.reference.backend import ReferenceBackend
+from treadle.errors import TreadleError
 
-__all__ = ["BACKENDS", "PAGE", "Backend", "Resources", "Segment"]
+__all__ = ["DEVICES", "PAGE", "Backend", "Resources", "Segment", "backend_for"]
 
-BACKENDS: dict[str, type[Backend]] = {"cpu": CpuBackend, "reference": ReferenceBackend}
+DEVICES = ("cpu", "cuda", "reference")
+
+
+def backend_for(device: str | None) -> type[Backend]:
+    """By default, a usable GPU's. Only the chosen back end's libraries are imported."""
+    device = device or ("cuda" if _gpu_is_usable() else "cpu")
+    if device == "cuda" and not _has_cuda_extra():
+        raise TreadleError(
+            "the cuda device needs torch and Triton; install treadle with its `cuda` extra, "
+            "or use --device cpu"
+        )
+    module = import_module(f"{__name__}.{device}.backend")
+    backend: type[Backend] = getattr(module, f"{device.title()}Backend")
+    return backend
+
+
+def _has_cuda_extra() -> bool:
+    return all(map(find_spec, ("torch", "triton")))
+
+
+def _gpu_is_usable() -> bool:
+    try:
+        # Asking torch takes seconds, so first see whether there is a driver at all.
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        return backend_for("cuda").free_memory() > 0
+    except (OSError, TreadleError):
+        return False

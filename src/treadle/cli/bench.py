@@ -9,7 +9,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from treadle.backends.cpu.bandwidth import read_bandwidth
 from treadle.checks import check_whole
 from treadle.cli.facts import print_facts
 from treadle.errors import TreadleError
@@ -49,9 +48,9 @@ def run(args: argparse.Namespace) -> None:
     model = synthetic_checkpoint(args.synthetic, options.quant) if args.synthetic else args.model
     plan = Plan(model, options)
     check_whole("the length of a benchmarked model", plan.resources.length, 2)
-    report = {"model": args.synthetic or args.model, **machine_facts(options.threads)}
+    report = {"model": args.synthetic or args.model, **machine_facts(options)}
     report |= model_facts(plan)
-    bandwidth = read_bandwidth(plan.resources.threads, min(1 << 30, plan.free_bytes // 2))
+    bandwidth = plan.backend.read_bandwidth(plan.resources.threads)
     with closing(Benchmark(plan)) as benchmark:
         report |= {"load_seconds": benchmark.load_seconds, "read_gb_per_second": bandwidth / 1e9}
         if not args.json:

@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     options = LoadOptions.from_keywords(keywords_from(args))
-    facts = machine_facts(options.threads)
+    facts = machine_facts(options)
     if args.model is not None:
         facts |= {"model": args.model, **model_facts(Plan(args.model, options))}
     if args.json:

@@ -17,10 +17,12 @@ from treadle.errors import TreadleError
 class Engine:
     """Whoever waits for a job runs the steps, which advance every caller's jobs."""
 
-    def __init__(self, backend: Backend, max_batch: int) -> None:
+    def __init__(self, backend: Backend) -> None:
         self._backend: Backend | None = backend
         resources = backend.resources
-        self.scheduler = Scheduler(resources.pages, resources.rows, max_batch, backend.copy_page)
+        self.scheduler = Scheduler(
+            resources.pages, resources.rows, resources.outputs, backend.copy_page
+        )
         self._jobs: dict[Context, Job] = {}
         # The garbage collector reports these at any moment, so they wait for a safe one.
         self._abandoned: deque[Job | Context] = deque()
@@ -108,7 +110,7 @@ class Engine:
                 for job in jobs:
                     self._check_idle(job.context)
                     if not job.finished and job.context.logits is not None:
-                        job.accept(job.context.logits)
+                        job.accept_logits(job.context.logits)
                     if not job.finished:
                         self._jobs[job.context] = job
                         self.scheduler.start(job.context)
@@ -126,11 +128,16 @@ class Engine:
                 return
             planned = self.scheduler.plan()
             batch = [_segment(context, count) for context, count in planned]
-            logits = iter(backend.step(batch))
-            for (context, count), segment in zip(planned, batch, strict=True):
-                job = self._jobs[context]
-                if segment.outputs:
-                    job.accept(next(logits))
+            jobs = [self._jobs[context] for context, _ in planned]
+            waiting = [job for job, segment in zip(jobs, batch, strict=True) if segment.outputs]
+            draws = [draw for job in waiting if (draw := job.next_draw())]
+            if len(draws) == len(waiting):  # no logits have to leave the device
+                for job, token in zip(waiting, backend.draw(batch, draws), strict=True):
+                    job.accept_token(token)
+            else:
+                for job, logits in zip(waiting, backend.step(batch), strict=True):
+                    job.accept_logits(logits)
+            for job, (context, count) in zip(jobs, planned, strict=True):
                 if not job.error:
                     context.cached += count
                 if job.finished:

@@ -3,14 +3,17 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from treadle.engine.sampling import Floats, Sampler, check_finite
+from treadle.backends.drawing import NOT_FINITE, Draw, Floats, draw_token
+from treadle.engine.sampling import Sampler
 from treadle.engine.scheduler import Context
 from treadle.errors import TreadleError
-from treadle.text import TextStream
+
+if TYPE_CHECKING:
+    from treadle.text import TextStream
 
 FinishReason = Literal["stop", "length"]
 
@@ -45,9 +48,8 @@ class Result:
 class Generation:
     sampler: Sampler
     max_tokens: int
-    vocabulary: int  # logits past this are padding
     end_ids: Collection[int]
-    text: TextStream | None
+    text: "TextStream | None"
 
 
 class Job:
@@ -65,19 +67,32 @@ class Job:
         """Count the job that read this one's prompt as a part of it."""
         self._started, self._cached_tokens = prefill._started, prefill._cached_tokens
 
-    def accept(self, logits: Floats) -> None:
-        """Take the logits that follow the context's last token."""
-        try:
-            if self._generation:
-                self._add_token(self._generation, logits)
-            else:
-                check_finite(np.isfinite(logits).all())
-                self.context.logits, self.finished = logits.copy(), True
-        except TreadleError as error:  # one bad job stops no other
-            self.error, self.finished = error, True
+    def next_draw(self) -> Draw | None:
+        if not (generation := self._generation):
+            return None
+        is_last = len(self.pieces) + 1 == generation.max_tokens
+        return generation.sampler.draw(len(self.context.tokens), is_last)
 
-    def _add_token(self, generation: Generation, logits: Floats) -> None:
-        token = generation.sampler(logits[: generation.vocabulary], len(self.context.tokens))
+    def accept_logits(self, logits: Floats) -> None:
+        """Take the logits that follow the context's last token."""
+        if draw := self.next_draw():
+            self.accept_token(draw_token(logits, draw))
+        elif np.isfinite(logits).all():
+            self.context.logits, self.finished = logits.copy(), True
+        else:
+            self.accept_token(NOT_FINITE)
+
+    def accept_token(self, token: int) -> None:
+        if token == NOT_FINITE:  # one bad job stops no other
+            self.error = TreadleError(
+                "the model's logits are not finite numbers; its weights are probably damaged, so "
+                "download or convert them again"
+            )
+            self.finished = True
+        elif self._generation:
+            self._add_token(self._generation, token)
+
+    def _add_token(self, generation: Generation, token: int) -> None:
         self.context.extend([token])
         stream, is_end = generation.text, token in generation.end_ids
         text = stream.push(token) if stream and not is_end else ""

@@ -13,6 +13,8 @@ Bytes = NDArray[np.uint8]
 # Codes, the bytes of the float16 scales, and the factors of a two-level coding.
 Parts = tuple[Bytes, Bytes, Bytes | None]
 
+_BIT_4 = np.uint8(16)  # NumPy multiplies bytes faster than it shifts them
+
 
 def _fields(packed: Bytes, bits: int, run: int) -> Bytes:
     """Unpack `run` bytes at a time: the lowest field of each, then the next of each, and so on."""
@@ -32,7 +34,7 @@ def _five_bits(scale_bytes: int) -> Callable[[Bytes], Parts]:
     def split(data: Bytes) -> Parts:
         codes = _fields(data[..., -16:], 4, 16)
         top = np.unpackbits(data[..., scale_bytes:-16], bitorder="little").reshape(codes.shape)
-        return codes | top * 16, data[..., :scale_bytes], None
+        return codes | top * _BIT_4, data[..., :scale_bytes], None
 
     return split
 
@@ -44,7 +46,7 @@ def _q8_0(data: Bytes) -> Parts:
 def _q4_k(data: Bytes) -> Parts:
     # Twelve bytes hold eight scales and eight minimums of six bits each.
     first = data[..., 4:12].reshape(*data.shape[:2], 2, 4)
-    last = _fields(data[..., 12:16], 4, 4).reshape(first.shape) | (first >> 6) * 16
+    last = _fields(data[..., 12:16], 4, 4).reshape(first.shape) | (first >> 6) * _BIT_4
     scales = data[..., :4].copy()
     scales[..., 3] ^= 128  # the minimum is subtracted, so flip its sign
     return _fields(data[..., -128:], 4, 32), scales, np.concatenate([first & 63, last], -1)
@@ -52,11 +54,11 @@ def _q4_k(data: Bytes) -> Parts:
 
 def _q5_k(data: Bytes) -> Parts:
     codes, scales, factors = _q4_k(data)
-    return codes | _fields(data[..., 16:48], 1, 32) * 16, scales, factors
+    return codes | _fields(data[..., 16:48], 1, 32) * _BIT_4, scales, factors
 
 
 def _q6_k(data: Bytes) -> Parts:
-    codes = _fields(data[..., :128], 4, 64) | _fields(data[..., 128:192], 2, 32) * 16
+    codes = _fields(data[..., :128], 4, 64) | _fields(data[..., 128:192], 2, 32) * _BIT_4
     return codes, data[..., 208:], data[..., None, 192:208] ^ 128
 
 

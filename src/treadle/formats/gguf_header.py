@@ -85,7 +85,7 @@ def _parse(path: Path, cursor: _Cursor) -> tuple[dict[str, Any], dict[str, Store
     for _ in range(key_count):
         [key], [kind] = cursor.strings(1), cursor.numbers("I")
         [metadata[key]] = cursor.values(kind, 1)
-    entries = []
+    entries: list[tuple[Any, ...]] = []
     for _ in range(tensor_count):
         [name], [dimensions] = cursor.strings(1), cursor.numbers("I")
         if dimensions > 4:

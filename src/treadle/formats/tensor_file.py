@@ -23,8 +23,8 @@ class TensorType:
 
 
 def float_type(coding: FloatCoding) -> TensorType:
-    dtype = coding.dtype
-    return TensorType(coding, 1, dtype.itemsize, lambda data: Dense(data.view(dtype)[..., 0]))
+    size = coding.bits_per_weight // 8
+    return TensorType(coding, 1, size, lambda data: Dense(data.view(coding.dtype)[..., 0]))
 
 
 def stored_tensor(

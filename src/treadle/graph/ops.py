@@ -1,8 +1,8 @@
 """The ops. Each stands for its own result: one row of `width` float32 numbers a token."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import dataclass_transform
+from typing import Self, dataclass_transform
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +30,9 @@ class Op:
         values = {field.name: getattr(self, field.name) for field in fields(self)}  # type: ignore[arg-type]
         return {name: value for name, value in values.items() if isinstance(value, Op)}
 
+    def with_inputs(self, inputs: dict[str, "Op"]) -> Self:
+        return replace(self, **inputs)  # type: ignore[type-var]
+
     def __add__(self, other: "Op") -> "Op":
         return Add(self, other)
 
@@ -52,7 +55,7 @@ class Rope:
     def turns(self, positions: NDArray[np.int64]) -> NDArray[np.float32]:
         """Cosines and sines, as `[positions, 2, half]`."""
         angles = positions[:, None] * self.frequencies
-        return (np.stack([np.cos(angles), np.sin(angles)], 1) * self.magnitude).astype(np.float32)
+        return np.asarray(np.stack([np.cos(angles), np.sin(angles)], 1) * self.magnitude, "f4")
 
 
 class Embed(Op):
@@ -148,6 +151,15 @@ def matrices(result: Op) -> list[StoredMatrix]:
         if isinstance(op, Embed | Linear)
     ]
     return list(dict.fromkeys(found))
+
+
+def on_output_rows(result: Op) -> set[Op]:
+    """The ops that have a row only for each token whose logits are wanted."""
+    narrow: set[Op] = set()
+    for op in in_order(result):
+        if isinstance(op, OutputRows) or narrow.intersection(op.inputs.values()):
+            narrow.add(op)
+    return narrow
 
 
 def attention_layers(result: Op) -> list[Attention]:

@@ -45,12 +45,8 @@ def _rewrite(result: Op, rule: Callable[[Any, Any], Op]) -> Op:
     """Replace each op by `rule(the op on its new inputs, the op as it was)`."""
     new: dict[Op, Op] = {}
     for op in in_order(result):
-        new[op] = rule(_with_inputs(op, {name: new[x] for name, x in op.inputs.items()}), op)
+        new[op] = rule(op.with_inputs({name: new[x] for name, x in op.inputs.items()}), op)
     return new[result]
-
-
-def _with_inputs(op: Any, inputs: dict[str, Op]) -> Any:
-    return replace(op, **inputs)
 
 
 def _use_counts(result: Op) -> Counter[Op]:
@@ -67,8 +63,7 @@ def _narrow_to_outputs(logits: Op) -> Op:
         if old in every_token:
             return op
         wide = [name for name, x in old.inputs.items() if x in every_token]
-        narrow: Op = _with_inputs(op, {name: narrowed(op.inputs[name]) for name in wide})
-        return narrow
+        return op.with_inputs({name: narrowed(op.inputs[name]) for name in wide})
 
     return _rewrite(logits, rule)
 

@@ -1,25 +1,23 @@
 """What can be said of the machine and a model without loading it."""
 
-import platform
 from collections.abc import Sequence
 from typing import Any
 
 from treadle import machine
-from treadle.backends import PAGE
-from treadle.backends.cpu.isa import chosen_isa, host_processor
-from treadle.backends.cpu.jit import cache_folder
+from treadle.backends import PAGE, backend_for
+from treadle.files import cache_folder
 from treadle.graph import ops
 from treadle.loading import Plan
+from treadle.options import LoadOptions
 from treadle.weights import StoredMatrix
 
 
-def machine_facts(threads: int | None) -> dict[str, Any]:
-    return {
-        "processor": f"{platform.machine()} {host_processor()}",
-        "kernels": chosen_isa().name,
+def machine_facts(options: LoadOptions) -> dict[str, Any]:
+    backend = backend_for(options.device)
+    return backend.facts() | {
         "kernel_cache": str(cache_folder()),
-        "threads": threads or machine.usable_cores(),
-        "free_bytes": machine.free_memory(),
+        "threads": options.threads or machine.usable_cores(),
+        "free_bytes": backend.free_memory(),
     }
 
 

@@ -48,13 +48,13 @@ class Benchmark:
     @property
     def largest_batch(self) -> int:
         fitting = self._plan.resources.pages // pages_for(self._decode_tokens + 1)
-        return min(self._plan.options.max_batch, self._plan.options.chunk_size, fitting)
+        return min(self._plan.resources.outputs, fitting)
 
     def prefill(self, lengths: list[int]) -> Iterator[PrefillRate]:
         """A prompt starts with the same chunks as a shorter one, so those are timed just once."""
         context, seconds = Context(), 0.0
         for length in lengths:
-            if len(context.tokens) % self._plan.options.chunk_size:
+            if len(context.tokens) % self._plan.resources.rows:
                 self._engine.abandon(context)
                 context, seconds = Context(), 0.0
             context.extend(self._random_tokens(length - len(context.tokens)))

@@ -64,7 +64,7 @@ def _parameters(config: Config) -> Config:
 
 
 def _blend(frequencies: Frequencies, factor: float, stretched: Frequencies) -> Frequencies:
-    share = stretched.clip(0, 1)
+    share: Frequencies = stretched.clip(0, 1)
     return frequencies * (1 - share) + frequencies / factor * share
 
 

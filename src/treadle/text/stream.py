@@ -2,10 +2,13 @@
 
 import codecs
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from treadle.errors import TreadleError
 from treadle.text.stops import StopScanner
-from treadle.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from treadle.text.tokenizer import Tokenizer
 
 # Enough tokens to get past the special ones that close a prompt and any unfinished character.
 _CONTEXT_TAIL = 16
@@ -15,7 +18,7 @@ class TextStream:
     """The text that tokens add to `context`, less special tokens, up to the first stop string."""
 
     def __init__(
-        self, tokenizer: Tokenizer, context: Sequence[int], stop: Sequence[str] = ()
+        self, tokenizer: "Tokenizer", context: Sequence[int], stop: Sequence[str] = ()
     ) -> None:
         stops = (stop,) if isinstance(stop, str) else tuple(stop)
         if not all(isinstance(string, str) for string in stops):

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,11 +13,13 @@ class FloatCoding:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return np.dtype(getattr(ml_dtypes, self.name, self.name))
+        if self.name == "bfloat16":
+            import ml_dtypes  # noqa: F401  (teaches NumPy the name)
+        return np.dtype(self.name)
 
     @property
-    def bits_per_weight(self) -> float:
-        return 8 * self.dtype.itemsize
+    def bits_per_weight(self) -> int:
+        return 32 if self.name == "float32" else 16
 
 
 F32, F16, BF16 = FloatCoding("float32"), FloatCoding("float16"), FloatCoding("bfloat16")

@@ -45,6 +45,21 @@ def map_rows(operation: Callable[..., NDArray[Any]], *matrices: Matrix) -> Matri
     return replace(first, **arrays)
 
 
+def in_memory(matrix: Matrix) -> StoredMatrix:
+    def read(start: int, stop: int) -> Matrix:
+        return map_rows(lambda rows: rows[start:stop], matrix)
+
+    rows, columns = (matrix.values if isinstance(matrix, Dense) else matrix.codes).shape
+    return StoredMatrix((rows, columns), matrix.coding, read)
+
+
+def row_range(matrix: StoredMatrix, first: int, end: int) -> StoredMatrix:
+    def read(start: int, stop: int) -> Matrix:
+        return matrix.read(first + start, first + stop)
+
+    return StoredMatrix((end - first, matrix.shape[1]), matrix.coding, read)
+
+
 def stack(parts: Sequence[StoredMatrix]) -> StoredMatrix:
     """The rows of matrices with one coding and input width, one after the other."""
     edges = [0, *accumulate(part.shape[0] for part in parts)]

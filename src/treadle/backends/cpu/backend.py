@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 from treadle.backends.base import Backend, Footprint, Resources, Segment
 from treadle.backends.cpu import packing
 from treadle.backends.cpu.batch import Batch
-from treadle.backends.cpu.isa import Isa, chosen_isa
+from treadle.backends.cpu.isa import Isa, chosen_isa, host_machine, host_processor
 from treadle.backends.cpu.layouts import SHORT_LIMIT, head_layout
 from treadle.backends.cpu.memory import allocate
 from treadle.backends.cpu.program import Program, layer_words, packed_matrix
@@ -45,12 +46,18 @@ class CpuBackend(Backend):
             raise
 
     @staticmethod
-    def footprint(logits: Op) -> Footprint:
+    def footprint(logits: Op, rows: int, outputs: int) -> Footprint:
         graph = optimize(logits)
         weights = sum(matrix.words for matrix in _matrices(graph, chosen_isa()))
-        # An estimate: ops of one width share a few buffers, and few rows have logits.
+        # An estimate: ops of one width share a few buffers.
         row = 3 * sum({op.width for op in ops.in_order(graph)[:-1]})
-        return Footprint(4 * weights, 4 * _page_words(graph), 4 * row)
+        return Footprint(
+            4 * weights, 4 * _page_words(graph), 4 * (rows * row + outputs * graph.width)
+        )
+
+    @staticmethod
+    def facts() -> dict[str, Any]:
+        return {"processor": f"{host_machine()} {host_processor()}", "kernels": chosen_isa().name}
 
     def step(self, batch: Sequence[Segment]) -> NDArray[np.float32]:
         self._batch.describe(batch)

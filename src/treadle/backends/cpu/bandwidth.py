@@ -1,6 +1,5 @@
 """How fast this machine's threads can read memory."""
 
-from statistics import median
 from time import perf_counter
 
 import numpy as np
@@ -8,7 +7,7 @@ import numpy as np
 from treadle.backends.cpu.isa import chosen_isa
 from treadle.backends.cpu.jit import Spec
 from treadle.backends.cpu.memory import allocate
-from treadle.backends.cpu.team import Step, Team
+from treadle.backends.cpu.team import Argument, Step, Team
 
 _PATTERNS = [(1, 1024), (4, 0), (4, 512), (8, 0), (8, 256)]  # streams a thread, and lookahead
 _ITEM_WORDS = 16 * 1031  # an odd number of lines keeps the streams out of each other's cache sets
@@ -21,9 +20,13 @@ def read_bandwidth(threads: int, size: int = 1 << 30, rounds: int = 5) -> float:
     steps, sizes = [], []
     for streams, lookahead in _PATTERNS:
         items = (len(data) // streams // _ITEM_WORDS - 1) | 1
-        arguments = {"data": data, "words": _ITEM_WORDS, "stride": items * _ITEM_WORDS}
+        arguments: dict[str, Argument] = {
+            "data": data,
+            "words": _ITEM_WORDS,
+            "stride": items * _ITEM_WORDS,
+        }
         spec = Spec("memory.read", (streams, lookahead))
-        steps.append(Step(spec, np.ones(1, np.int64), items, arguments))  # type: ignore[arg-type]
+        steps.append(Step(spec, np.ones(1, np.int64), items, arguments))
         sizes.append(4 * streams * items * _ITEM_WORDS)
     team = Team(steps, chosen_isa(), threads, scratch_words=1024)
 
@@ -34,4 +37,4 @@ def read_bandwidth(threads: int, size: int = 1 << 30, rounds: int = 5) -> float:
 
     rates = [[rate(index) for index in range(len(steps))] for _ in range(rounds)]
     team.close()
-    return max(map(median, zip(*rates, strict=True)))
+    return float(np.median(rates, axis=0).max())

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.backends.base import PAGE, Resources, Segment, pages_for
+from treadle.backends.base import PAGE, Resources, Rows, Segment, pages_for
 from treadle.backends.cpu.layouts import ROWS_PER_ITEM, SPAN, Task
 from treadle.backends.cpu.memory import allocate
 from treadle.graph.ops import Rope
@@ -68,7 +68,7 @@ class Batch:
         self.tokens, self.positions, self.row_pages, self.output_rows = allocate(
             (4, rows), np.int64
         )
-        self.page_tables = allocate(rows * pages_for(resources.length), np.int64)
+        self.page_tables = allocate(resources.outputs * pages_for(resources.length), np.int64)
         self.max_slots = rows + _SPARE_SLOTS
         self.slots = allocate(rows + 1, np.int64)  # where each row's partial results start
         self.single_tasks, self.chunk_tasks = TaskList(self.max_slots), TaskList(rows)
@@ -80,17 +80,12 @@ class Batch:
         return self._turn_tables[rope].values
 
     def describe(self, batch: Sequence[Segment]) -> None:
-        tokens: list[int] = []
-        positions: list[int] = []
-        row_pages: list[int] = []
-        output_rows: list[int] = []
-        page_tables: list[int] = []
+        rows = Rows.of(batch)
         slots = [0]
         singles: list[Task] = []
         chunks: list[Task] = []
-        for segment in batch:
-            row, count, start = len(tokens), len(segment.tokens), segment.start
-            place, slot = len(page_tables), slots[-1]
+        for segment, row, place in zip(batch, rows.first_rows, rows.first_pages, strict=True):
+            count, start, slot = len(segment.tokens), segment.start, slots[-1]
             spans = start // SPAN + 1
             if count > 1:
                 for first in range(0, count, _TASK_TOKENS):
@@ -106,24 +101,19 @@ class Batch:
             else:
                 singles.append(Task(row, 1, start, place, 0, spans, slot))
                 slots.append(slot + 1)
-            tokens += segment.tokens
-            positions += range(start, start + count)
-            row_pages += [segment.pages[position // PAGE] for position in positions[row:]]
-            output_rows += range(row + count - segment.outputs, row + count)
-            page_tables += segment.pages
 
         for memory, values in (
-            (self.tokens, tokens),
-            (self.positions, positions),
-            (self.row_pages, row_pages),
-            (self.output_rows, output_rows),
-            (self.page_tables, page_tables),
+            (self.tokens, rows.tokens),
+            (self.positions, rows.positions),
+            (self.row_pages, rows.row_pages),
+            (self.output_rows, rows.output_rows),
+            (self.page_tables, rows.page_tables),
             (self.slots, slots),
         ):
             memory[: len(values)] = values
-        self.every_token.set(len(tokens))
-        self.outputs.set(len(output_rows))
+        self.every_token.set(len(rows.tokens))
+        self.outputs.set(len(rows.output_rows))
         self.single_tasks.set(singles)
         self.chunk_tasks.set(chunks)
         for table in self._turn_tables.values():
-            table.reach(max(positions) + 1)
+            table.reach(max(rows.positions) + 1)

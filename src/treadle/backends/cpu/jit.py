@@ -22,14 +22,12 @@ from threading import Lock
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
-import platformdirs
 
 from treadle.backends.cpu.isa import ISA_VARIABLE, Isa
 from treadle.errors import TreadleError
-from treadle.files import replacing
+from treadle.files import cache_folder, replacing
 from treadle.progress import progress_bar
 
-CACHE_VARIABLE = "TREADLE_CACHE"
 _MAX_COMPILERS = 4
 
 
@@ -53,10 +51,6 @@ class Kernel(NamedTuple):
 
 _loaded: dict[str, Kernel] = {}
 _loading = Lock()
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_dir("treadle")) / "cpu"
 
 
 def load_kernels(specs: Iterable[Spec], isa: Isa) -> dict[Spec, Kernel]:
@@ -94,7 +88,12 @@ def _linker() -> Any:
 def _toolchain() -> bytes:
     """All that machine code depends on, besides its spec and instruction set."""
     here = Path(__file__).parent
-    sources = [here / "layouts.py", here / "isa.py", here.parent / "base.py"]
+    sources = [
+        here / "layouts.py",
+        here / "isa.py",
+        here.parent / "base.py",
+        here.parent / "packing.py",
+    ]
     sources += sorted((here / "kernels").rglob("*.py"))
     tools = f"{version('numba')} {version('llvmlite')} {llvm.get_process_triple()}"
     return hashlib.sha256(b"".join([tools.encode(), *map(Path.read_bytes, sources)])).digest()
@@ -105,9 +104,13 @@ def _symbol(spec: Spec, isa: Isa) -> str:
     return f"{spec.maker.replace('.', '_')}_{digest[:24]}"
 
 
+def _cached_path(symbol: str) -> Path:
+    return cache_folder() / "cpu" / symbol
+
+
 def _read_cached(symbol: str) -> Compiled | None:
     with suppress(OSError, ValueError):
-        digest, content = (cache_folder() / symbol).read_bytes().split(b"\n", 1)
+        digest, content = _cached_path(symbol).read_bytes().split(b"\n", 1)
         if digest == _checksum(content):
             parameters, code = content.split(b"\n", 1)
             return Compiled(json.loads(parameters), code)
@@ -117,8 +120,8 @@ def _read_cached(symbol: str) -> Compiled | None:
 def _write_cached(symbol: str, compiled: Compiled) -> None:
     content = json.dumps(compiled.parameters).encode() + b"\n" + compiled.code
     with suppress(OSError):  # without a cache, the next start compiles again
-        cache_folder().mkdir(parents=True, exist_ok=True)
-        with replacing(cache_folder() / symbol) as draft:
+        _cached_path(symbol).parent.mkdir(parents=True, exist_ok=True)
+        with replacing(_cached_path(symbol)) as draft:
             draft.write_bytes(_checksum(content) + b"\n" + content)
 
 

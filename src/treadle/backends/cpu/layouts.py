@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from treadle.backends.base import PAGE
 from treadle.backends.cpu.isa import Isa
-from treadle.backends.cpu.memory import round_up
+from treadle.backends.packing import planes, round_up
 from treadle.weights import Coding, FloatCoding, GroupCoding
 from treadle.weights.dense import BF16, F32
 
@@ -14,11 +14,8 @@ STREAMS = 4  # a matrix has a multiple of this many panels, so that a tile can r
 ROWS_PER_ITEM = 4  # in kernels that work row by row
 SPAN = 4 * PAGE  # positions under one softmax; spans are then folded together in order
 SHORT_LIMIT = 32000  # what int16 numbers are scaled to, with room for rounding
-
-
-def planes(bits: int) -> list[int]:
-    """Fields are split into planes whose widths divide a byte, low bits first: 6 is 4 and 2."""
-    return [width for width in (8, 4, 2, 1) if bits & width]
+# The largest value, times the sum of a span's softmax weights, fits in int32.
+VALUE_LIMIT, WEIGHT_SUM_LIMIT = 4096, 500_000
 
 
 def plane_words(width: int, fields: int) -> int:

@@ -8,14 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from treadle.backends.packing import round_up
 from treadle.errors import TreadleError
 
 HUGE_PAGE = 2 << 20
 _PRIVATE: dict[str, Any] = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
-
-
-def round_up(number: int, multiple: int) -> int:
-    return number + -number % multiple
 
 
 def allocate(shape: int | tuple[int, ...], dtype: DTypeLike, huge: bool = False) -> NDArray[Any]:

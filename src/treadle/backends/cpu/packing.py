@@ -1,7 +1,6 @@
 """Repacking matrices into panels while they are read."""
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,16 +14,13 @@ from treadle.backends.cpu.layouts import (
     GroupedPanels,
     Panels,
     plane_words,
-    planes,
 )
-from treadle.backends.cpu.memory import round_up
-from treadle.progress import progress_bar
+from treadle.backends.packing import fill_slabs, planes, round_up
 from treadle.weights import Dense, Grouped, StoredMatrix
 
 Words = NDArray[np.uint32]
 
 _SLAB_WEIGHTS = 1 << 19  # small enough for NumPy's passes over a slab to stay in cache
-_MAX_READERS = 8
 
 
 @dataclass(frozen=True)
@@ -72,21 +68,15 @@ class PackedMatrix:
 def load(placed: Sequence[tuple[PackedMatrix, Words]], threads: int) -> None:
     """Read each matrix into its memory."""
 
-    def fill(matrix: PackedMatrix, start: int, stop: int, target: Words) -> int:
+    def fill(matrix: PackedMatrix, start: int, stop: int, target: Words) -> None:
         match matrix.stored.read(start, stop), matrix.layout:
             case Grouped() as rows, GroupedPanels() as layout:
                 _pack_grouped(rows, layout, target)
             case Dense() as rows, DensePanels() as layout:
                 _pack_dense(rows, layout, target)
-        return target.size
 
     slabs = [(matrix, *slab) for matrix, memory in placed for slab in matrix.slabs(memory)]
-    with (
-        progress_bar("Loading weights", sum(slab[-1].size for slab in slabs)) as advance,
-        ThreadPoolExecutor(min(threads, _MAX_READERS)) as pool,
-    ):
-        for words in pool.map(lambda slab: fill(*slab), slabs):
-            advance(words)
+    fill_slabs(fill, slabs, threads)
 
 
 def _by_panel(rows: NDArray[Any], lanes: int) -> NDArray[Any]:

@@ -1,13 +1,13 @@
 """Turning a graph into steps: which kernel runs on which memory."""
 
 import math
-from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.backends.buffers import assign_buffers
 from treadle.backends.cpu.batch import Batch, RowCounts
 from treadle.backends.cpu.isa import Isa, TileShape
 from treadle.backends.cpu.jit import Spec
@@ -20,9 +20,10 @@ from treadle.backends.cpu.layouts import (
     head_layout,
     panels_for,
 )
-from treadle.backends.cpu.memory import allocate, round_up
+from treadle.backends.cpu.memory import allocate
 from treadle.backends.cpu.packing import PackedMatrix, Words
 from treadle.backends.cpu.team import Argument, Step, Streams
+from treadle.backends.packing import round_up
 from treadle.graph import ops
 from treadle.graph.ops import Op
 from treadle.weights.dense import F32
@@ -49,8 +50,6 @@ def _strided(**arrays: NDArray[Any] | None) -> dict[str, Argument]:
 
 
 class Program:
-    """The steps of a graph. Ops share buffers, each holding one until its last reader has run."""
-
     def __init__(
         self,
         result: Op,
@@ -62,33 +61,20 @@ class Program:
         self.steps: list[Step] = []
         self.scratch_words = _ATTENTION_SCRATCH_WORDS
         self._isa, self._batch, self._weights, self._free_cache = isa, batch, weights, cache
-        self._values: dict[Op, NDArray[np.float32]] = {}
-        self._counts: dict[Op, RowCounts] = {}
         self._workspaces: dict[tuple[Any, ...], NDArray[np.int32]] = {}
-
-        order = ops.in_order(result)
-        owners = {op: op.x if isinstance(op, ops.Columns) else op for op in order}
-        last_reader = {owners[x]: op for op in order for x in op.inputs.values()}
-        unused = defaultdict(list)
-        for op in order:
-            if isinstance(op, ops.Columns):
-                self._values[op] = self._values[op.x][:, op.start :]
-            elif unused[op.width]:
-                self._values[op] = unused[op.width].pop()
-            else:
-                self._values[op] = self._rows(op.width, np.float32)
-            inherited = next((self._counts[x] for x in op.inputs.values()), batch.every_token)
-            self._counts[op] = batch.outputs if isinstance(op, ops.OutputRows) else inherited
+        self._narrow = ops.on_output_rows(result)
+        self._values = assign_buffers(result, lambda op: (op.width,), self._buffer)
+        for op in ops.in_order(result):
             self._lower(op)
-            for owner in dict.fromkeys(owners[x] for x in op.inputs.values()):
-                if last_reader[owner] is op:
-                    unused[owner.width].append(self._values[owner])
-        self.result = self._values[result][:, : result.width]
+        self.result: NDArray[np.float32] = self._values[result][:, : result.width]
 
-    def _rows(self, width: int, dtype: type) -> NDArray[Any]:
+    def _counts(self, op: Op) -> RowCounts:
+        return self._batch.outputs if op in self._narrow else self._batch.every_token
+
+    def _buffer(self, width: int) -> NDArray[np.float32]:
         # The odd cache line keeps rows out of each other's cache sets, and takes any overrun.
         stride = round_up(width, STREAMS * 16) + 16
-        return allocate((len(self._batch.tokens) + _SPARE_ROWS, stride), dtype, huge=True)
+        return allocate((len(self._batch.tokens) + _SPARE_ROWS, stride), np.float32, huge=True)
 
     def _workspace(self, use: str, *shape: int) -> NDArray[np.int32]:
         """Memory that lives only between the steps of one op."""
@@ -97,7 +83,7 @@ class Program:
         return self._workspaces[use, shape]
 
     def _each_row(self, op: Op, maker: str, *constants: Any, **arguments: Any) -> None:
-        counts = self._counts[op]
+        counts = self._counts(op)
         spec = Spec(maker, constants)
         self.steps.append(Step(spec, counts.row_items, 1, {"rows": counts.rows, **arguments}))
 
@@ -142,14 +128,14 @@ class Program:
         )
 
     def _linear(self, op: ops.Linear) -> None:
-        matrix, counts = packed_matrix(op, self._isa), self._counts[op]
+        matrix, counts = packed_matrix(op, self._isa), self._counts(op)
         layout, depth = matrix.layout, round_up(op.x.width, RUN)
         row_words = round_up(depth // layout.inputs.group * layout.inputs.words, 32) + 16
         prepared = self._workspace("inputs", len(self._values[op]), row_words)
         self._prepare(op.x, op.norm, layout.inputs, prepared)
 
         residual = self._values[op.residual] if op.residual else None
-        arguments = {
+        arguments: dict[str, Argument] = {
             "row_count": counts.rows,
             "weights": self._weights[matrix],
             "panel_words": matrix.panel_words,
@@ -158,7 +144,9 @@ class Program:
             "gated": op.gated,
             **_strided(x=prepared, residual=residual, out=self._values[op]),
         }
-        streams: Streams | None = Streams(self._weights[matrix], matrix.panels // 2, matrix.panel_words)
+        streams: Streams | None = Streams(
+            self._weights[matrix], matrix.panels // 2, matrix.panel_words
+        )
         large = self._isa.tile if isinstance(layout, DensePanels) else self._isa.scaled_tile
         for count, tile in (
             (counts.one, TileShape(1, 2)),

@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from treadle.backends.cpu.isa import Isa
 from treadle.backends.cpu.jit import Kernel, Spec, load_kernels
 from treadle.backends.cpu.layouts import BOARD, LINE, STEP
-from treadle.backends.cpu.memory import allocate, round_up
+from treadle.backends.cpu.memory import allocate
+from treadle.backends.packing import round_up
 
 Argument = NDArray[Any] | int | float | None
 _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
@@ -56,7 +57,12 @@ class Team:
             upcoming = step.streams or upcoming
         self._board = allocate(BOARD.claims + threads * LINE, np.int64)
         scratch = allocate((threads, round_up(scratch_words, 1024)), np.int32, huge=True)
-        shared = {"table": table, "board": self._board, "threads": threads, "yielder": _yielder()}
+        shared: dict[str, Argument] = {
+            "table": table,
+            "board": self._board,
+            "threads": threads,
+            "yielder": _yielder(),
+        }
 
         def call(spec: Spec, thread: int) -> Callable[[], None]:
             arguments = np.array(_bind(kernels[spec], shared))

@@ -1,6 +1,8 @@
 """Runs the graph as written, one sequence at a time, in float32."""
 
+import platform
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,10 +27,14 @@ class ReferenceBackend(Backend):
         self._layer_caches = dict(zip(layers, np.split(self.cache, edges, -1), strict=False))
 
     @staticmethod
-    def footprint(logits: Op) -> Footprint:
+    def footprint(logits: Op, rows: int, outputs: int) -> Footprint:
         weights = sum(matrix.size for matrix in ops.matrices(logits))
         row = sum(op.width for op in ops.in_order(logits))
-        return Footprint(4 * weights, 4 * PAGE * _token_floats(logits), 4 * row)
+        return Footprint(4 * weights, 4 * PAGE * _token_floats(logits), 4 * rows * row)
+
+    @staticmethod
+    def facts() -> dict[str, Any]:
+        return {"processor": platform.machine(), "kernels": f"NumPy {np.__version__}"}
 
     def random_page(self, rng: np.random.Generator) -> Floats:
         return rng.standard_normal(self.cache.shape[1:], np.float32)

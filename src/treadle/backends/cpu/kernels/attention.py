@@ -36,7 +36,7 @@ from treadle.backends.cpu.kernels.tiles import (
     to_float,
     zeros,
 )
-from treadle.backends.cpu.layouts import SHORT_LIMIT, SPAN, HeadLayout, Task
+from treadle.backends.cpu.layouts import SHORT_LIMIT, SPAN, WEIGHT_SUM_LIMIT, HeadLayout, Task
 
 LOWEST = -1e30
 TASK_CELLS = len(Task._fields)
@@ -92,17 +92,19 @@ def attend(layout: HeadLayout, rows: int, streaming: bool) -> Function:
     def soften(
         scores: Floats, value_scales: Floats, visible: int, reach: int, weights: Words, part: Floats
     ) -> Tile:
-        """Turn a query's scores into int16 weights of a fixed sum, and give their scale."""
+        """Turn a query's scores into int16 weights of a bounded sum, and give their scale."""
         tops = zeros(1, key_cols) + LOWEST
         for key in range(0, visible, keys_at_once):
             tops = maximum(tops, keep(load(scores + key, key_cols), visible - key, LOWEST))
-        top, total, mass = row_max(tops), zeros(1, key_cols), zeros(1, key_cols)
+        top = row_max(tops)
+        total = mass = heaviest = zeros(1, key_cols)
         for key in range(0, reach, keys_at_once):
             share = keep(exp2(load(scores + key, key_cols) - top), visible - key, 0.0)
             weight = keep(share * load(value_scales + key, key_cols), visible - key, 0.0)
             store(scores + key, weight)
-            total, mass = total + share, mass + weight
-        scale = maximum(TINY, row_sum(mass) * (1 / SHORT_LIMIT))
+            total, mass, heaviest = total + share, mass + weight, maximum(heaviest, weight)
+        scale = maximum(TINY, row_max(heaviest) * (1 / SHORT_LIMIT))
+        scale = maximum(scale, row_sum(mass) * (1 / WEIGHT_SUM_LIMIT))
         inverse = 1.0 / scale
         for key in range(0, reach, keys_at_once):
             store_shorts(weights + key // 2, scale_and_round(load(scores + key, key_cols), inverse))

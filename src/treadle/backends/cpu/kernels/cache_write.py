@@ -28,7 +28,7 @@ from treadle.backends.cpu.kernels.tiles import (
     store,
     store_shorts,
 )
-from treadle.backends.cpu.layouts import SHORT_LIMIT, HeadLayout
+from treadle.backends.cpu.layouts import SHORT_LIMIT, VALUE_LIMIT, HeadLayout
 
 
 def write_heads(layout: HeadLayout) -> Function:
@@ -38,8 +38,8 @@ def write_heads(layout: HeadLayout) -> Function:
     values_at, vectors = layout.values_at, size // LANES
 
     @inline
-    def quantize(x: Tile, extent: Tile, target: Words) -> Tile:
-        scale = maximum(TINY, extent * (1 / SHORT_LIMIT))
+    def quantize(x: Tile, step: Tile, target: Words) -> Tile:
+        scale = maximum(TINY, step)
         store_shorts(target, scale_and_round(x, 1.0 / scale))
         return scale
 
@@ -54,7 +54,7 @@ def write_heads(layout: HeadLayout) -> Function:
             sine = load(turns + half + at) * load(head + at)
             store(work + half + at, fma(load(turns + at), load(head + half + at), sine))
         x = keep(load(work, vectors), head_size, 0.0)
-        return quantize(x, sqrt(row_sum(x * x)), target)
+        return quantize(x, sqrt(row_sum(x * x)) * (1 / SHORT_LIMIT), target)
 
     def kernel(
         item: int,
@@ -101,7 +101,8 @@ def write_heads(layout: HeadLayout) -> Function:
                 stored[pair * PAGE + token] = codes[pair]
 
             value = keep(load(v + row * v_stride + head * head_size, vectors), head_size, 0.0)
-            floats_at(stored)[value_scales_at + token] = lane(quantize(value, peak(value), codes))
+            scale = quantize(value, peak(value) * (1 / VALUE_LIMIT), codes)
+            floats_at(stored)[value_scales_at + token] = lane(scale)
             pairs = shorts_at(stored + values_at + token // 2 * size) + token % 2
             for feature in range(size):
                 pairs[2 * feature] = shorts_at(codes)[feature]

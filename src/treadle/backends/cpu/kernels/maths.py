@@ -32,7 +32,7 @@ def peak(x: Tile) -> Tile:
 @inline
 def exp2(x: Tile) -> Tile:
     """2 ** x for x up to 100. It stops at 2 ** -80, as subnormal products would be slow."""
-    bounded = maximum(x, -80.0)
+    bounded = maximum(-80.0, x)
     shifted = bounded + _ROUNDER
     rest = bounded - (shifted - _ROUNDER)
     series = fma(fma(fma(fma(fma(rest, _C6, _C5), rest, _C4), rest, _C3), rest, _C2), rest, _C1)

@@ -17,8 +17,8 @@ from treadle.backends.cpu.layouts import (
     GroupedPanels,
     Panels,
     plane_words,
-    planes,
 )
+from treadle.backends.packing import planes
 from treadle.weights.dense import BF16, F16, F32
 
 QUADS = RUN // 4  # vectors of codes in a run

@@ -128,7 +128,7 @@ def prepare(inputs: Inputs) -> Function:
 
 def combine(operation: str) -> Function:
     """The ops of two inputs, where no product could take them in."""
-    apply = {"gate": maths.gate, "add": inline(lambda left, right: left + right)}[operation]
+    apply: Function = maths.gate if operation == "gate" else inline(lambda x, y: x + y)
 
     def kernel(
         item: int,
