@@ -33,8 +33,9 @@ def _four_bits(scale_bytes: int) -> Callable[[Bytes], Parts]:
 def _five_bits(scale_bytes: int) -> Callable[[Bytes], Parts]:
     def split(data: Bytes) -> Parts:
         codes = _fields(data[..., -16:], 4, 16)
-        top = np.unpackbits(data[..., scale_bytes:-16], bitorder="little").reshape(codes.shape)
-        return codes | top * _BIT_4, data[..., :scale_bytes], None
+        top: Bytes = np.unpackbits(data[..., scale_bytes:-16], bitorder="little").reshape(codes.shape)
+        codes |= top * _BIT_4
+        return codes, data[..., :scale_bytes], None
 
     return split
 
@@ -45,7 +46,7 @@ def _q8_0(data: Bytes) -> Parts:
 
 def _q4_k(data: Bytes) -> Parts:
     # Twelve bytes hold eight scales and eight minimums of six bits each.
-    first = data[..., 4:12].reshape(*data.shape[:2], 2, 4)
+    first: Bytes = data[..., 4:12].reshape(*data.shape[:2], 2, 4)
     last = _fields(data[..., 12:16], 4, 4).reshape(first.shape) | (first >> 6) * _BIT_4
     scales = data[..., :4].copy()
     scales[..., 3] ^= 128  # the minimum is subtracted, so flip its sign
@@ -59,7 +60,7 @@ def _q5_k(data: Bytes) -> Parts:
 
 def _q6_k(data: Bytes) -> Parts:
     codes = _fields(data[..., :128], 4, 64) | _fields(data[..., 128:192], 2, 32) * _BIT_4
-    return codes, data[..., 208:], data[..., None, 192:208] ^ 128
+    return codes, data[..., 208:], data[..., None, 192:208] ^ np.uint8(128)
 
 
 def _block_type(split: Callable[[Bytes], Parts], coding: GroupCoding) -> TensorType:

@@ -155,7 +155,7 @@ class Program:
         ):
             spec = Spec("matmul.product", (layout, tile, count is counts.many))
             columns = matrix.panels // tile.cols
-            sizes = {"row_blocks": count, "columns": columns}
+            sizes: dict[str, Argument] = {"row_blocks": count, "columns": columns}
             self.steps.append(Step(spec, count, columns, arguments | sizes, streams))
             streams = None
         # Expanded weights take a byte each, and at most half as much again for their terms.
