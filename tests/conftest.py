@@ -1,12 +1,17 @@
+import ctypes.util
 import os
 import shutil
 from pathlib import Path
 
 import pytest
-import tiny
 from hypothesis import settings
 
 from treadle import LLM
+
+if not ctypes.util.find_library("cuda"):
+    os.environ["TRITON_INTERPRET"] = "1"  # read when kernels are defined
+
+import tiny  # noqa: E402  (imports transformers, which may import Triton)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

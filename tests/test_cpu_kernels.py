@@ -8,6 +8,7 @@ from collections import defaultdict
 import numpy as np
 import pytest
 import tiny
+from cases import CASES
 
 from treadle import LLM, TreadleError
 from treadle.backends import Resources
@@ -17,51 +18,11 @@ from treadle.backends.cpu.isa import ISA_VARIABLE, ISAS, runnable_isas
 from treadle.backends.cpu.layouts import GroupedPanels
 from treadle.backends.cpu.program import Program
 from treadle.files import CACHE_VARIABLE
-from treadle.graph import ops
 from treadle.graph.passes import optimize
-from treadle.weights.rounding import quantized
 
 TOKENS = tiny.some_tokens(300, 90)
 # Steps of one, a few and many rows, across pages and spans.
 CUTS = [1, 2, 5, 22, 63, 64, 65, 255, 257, 258, 259]
-MATRICES = {kind.name: tiny.random_matrix(kind, 90, 512) for kind in tiny.GGML_TYPES}
-MATRICES["6 bits"] = quantized(MATRICES["F32"], 6)
-
-
-def floats(*shape, seed=0):
-    return np.random.default_rng(seed).standard_normal(shape, np.float32)
-
-
-def product(matrix):
-    """Its inputs are whole numbers that int8 and bfloat16 both hold exactly."""
-    inputs = np.random.default_rng(0).integers(-127, 128, (90, 512)).astype(np.float32)
-    inputs[:, ::16] = 127
-    inputs[0], inputs[1] = 127, -127
-    return ops.Linear(ops.Embed(tiny.stored(inputs)), matrix, floats(90))
-
-
-def attention(heads, kv_heads, size):
-    widths = heads * size, kv_heads * size, kv_heads * size
-    inputs = [ops.Embed(tiny.stored(floats(90, n, seed=seed))) for seed, n in enumerate(widths)]
-    return ops.Attention(*inputs, size, ops.Rope(1e4 ** -np.linspace(0, 1, size // 2), 1.2))
-
-
-def row_ops():
-    x, y = (ops.Embed(tiny.stored(floats(90, 70, seed=seed) * 30)) for seed in (1, 2))
-    normed = ops.Normalize(x, ops.Norm(floats(70), 1e-5))
-    gate, up = (ops.Linear(normed, tiny.stored(floats(37, 70, seed=seed))) for seed in (3, 4))
-    fused = x + ops.Linear(ops.Gate(gate, up), tiny.stored(floats(70, 37)))
-    return ops.Gate(y, normed) + ops.Normalize(fused, ops.Norm(floats(70), 1e-5))
-
-
-CASES = {
-    **{f"product {name}": (product(matrix), 1e-5) for name, matrix in MATRICES.items()},
-    **{f"rows of {name}": (ops.Embed(matrix), 1e-6) for name, matrix in MATRICES.items()},
-    "attention 3/3 x 64": (attention(3, 3, 64), 2e-3),
-    "attention 6/2 x 20": (attention(6, 2, 20), 2e-3),
-    "attention 7/1 x 80": (attention(7, 1, 80), 2e-3),
-    "row ops": (row_ops(), 1e-5),
-}
 
 
 def compile_cases(isa):

@@ -53,9 +53,13 @@ def some_tokens(count, vocabulary=SETTINGS["vocab_size"], seed=0):
     return np.random.default_rng(seed).integers(vocabulary, size=count).tolist()
 
 
+def errors(actual, expected):
+    """Each row's distance from what is expected, relative to its size."""
+    return np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
+
+
 def error(actual, expected):
-    """The worst row's distance from what is expected, relative to that row's size."""
-    return (np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)).max()
+    return errors(actual, expected).max()
 
 
 def run_graph(graph, tokens, device="cpu", cuts=(), threads=2, **switches):

@@ -32,10 +32,11 @@ def _four_bits(scale_bytes: int) -> Callable[[Bytes], Parts]:
 
 def _five_bits(scale_bytes: int) -> Callable[[Bytes], Parts]:
     def split(data: Bytes) -> Parts:
-        codes = _fields(data[..., -16:], 4, 16)
-        top: Bytes = np.unpackbits(data[..., scale_bytes:-16], bitorder="little").reshape(codes.shape)
-        codes |= top * _BIT_4
-        return codes, data[..., :scale_bytes], None
+        codes: Bytes = _fields(data[..., -16:], 4, 16)
+        top: Bytes = np.unpackbits(data[..., scale_bytes:-16], bitorder="little").reshape(
+            codes.shape
+        )
+        return np.asarray(codes | top * _BIT_4, np.uint8), data[..., :scale_bytes], None
 
     return split
 

@@ -1,0 +1,1 @@
+"""The NVIDIA back end: Triton kernels, replayed as CUDA graphs in decode."""

@@ -1,0 +1,130 @@
+"""Launching an attention layer."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from triton import next_power_of_2
+
+from treadle.backends.base import PAGE, pages_for
+from treadle.backends.cuda.batch import Batch, Shape
+from treadle.backends.cuda.device import TURING, Device
+from treadle.backends.cuda.kernels import attention as kernels
+from treadle.backends.cuda.kernels.activations import HALF_UNIT
+from treadle.graph import ops
+
+_MAX_SPLITS = 64
+_WAVES = 2  # a lone token's context is split until there are this many programs a processor
+
+
+class Tiling(NamedTuple):
+    queries: int
+    keys: int
+    stages: int
+
+
+def layer_halves(op: ops.Attention) -> int:
+    """An attention layer's share of a page."""
+    return 2 * PAGE * op.keys.width
+
+
+def _padded(op: ops.Attention) -> int:
+    return int(max(16, next_power_of_2(op.head_size)))
+
+
+def tiling(op: ops.Attention, device: Device, is_single: bool) -> Tiling:
+    padded, is_turing = _padded(op), device.capability == TURING
+    queries = 16 if is_single or is_turing else min(128, 128 * 128 // padded)
+    queries = max(queries, next_power_of_2(op.group))
+    keys = 16 if is_turing else max(16, min(PAGE, PAGE * 128 // padded))
+    room = device.shared_bytes - 2 * queries * (padded + keys)
+    return Tiling(queries, keys, max(1, min(3, room // (4 * keys * padded))))
+
+
+class Workspace:
+    """Scratch memory that all attention layers share."""
+
+    def __init__(self, device: Device, layers: list[ops.Attention], rows: int) -> None:
+        programs = _WAVES * device.processors
+        record = max((op.group * (_padded(op) + 4) for op in layers), default=0)
+        self.partials = device.zeros(programs * record)
+        self.arrivals = device.zeros(programs, dtype=torch.int32)
+        width = max((op.width for op in layers), default=0)
+        self.queries = device.zeros(rows * width, dtype=torch.float16)
+
+
+class AttentionLayer(NamedTuple):
+    op: ops.Attention
+    device: Device
+    batch: Batch
+    workspace: Workspace
+    inputs: list[torch.Tensor]  # queries, keys and values
+    turns: torch.Tensor
+    cache: torch.Tensor
+    out: torch.Tensor
+
+    @property
+    def _geometry(self) -> dict[str, Any]:
+        op = self.op
+        return {
+            "KV_HEADS": op.kv_heads,
+            "GROUP": op.group,
+            "SIZE": op.head_size,
+            "PADDED": _padded(op),
+        }
+
+    def write(self, shape: Shape) -> None:
+        parts = self.batch.parts
+        self.device.launch(
+            kernels.write_heads,
+            (shape.rows, self.op.kv_heads),
+            *(each for x in self.inputs for each in (x, x.stride(0))),
+            *(parts["positions"], parts["row_pages"], self.turns, self.workspace.queries),
+            *(self.cache, self.cache.stride(0)),
+            MEMBERS=next_power_of_2(self.op.group),
+            num_warps=1,
+            **self._geometry,
+        )
+
+    def attend(self, shape: Shape) -> None:
+        op, device, workspace = self.op, self.device, self.workspace
+        for name, count in ("single_tasks", shape.single_tasks), ("chunk_tasks", shape.chunk_tasks):
+            if not count:
+                continue
+            is_single = name == "single_tasks"
+            queries, keys, stages = tiling(op, device, is_single)
+            wanted = _WAVES * device.processors // (count * op.kv_heads) if is_single else 1
+            splits = min(_MAX_SPLITS, 1 << max(wanted, 1).bit_length() - 1)
+            device.launch(
+                kernels.attend,
+                (count, op.kv_heads, splits),
+                *(self.batch.parts[name], self.batch.parts["page_tables"], workspace.queries),
+                *(self.cache, self.cache.stride(0), math.log2(math.e) / math.sqrt(op.head_size)),
+                *(self.out, self.out.stride(0), workspace.partials, workspace.arrivals),
+                QUERIES=queries,
+                KEYS=keys,
+                SPLITS=splits,
+                num_warps=8 if queries * _padded(op) >= 128 * 64 else 4,
+                num_stages=stages,
+                **self._geometry,
+            )
+
+    def attend_plainly(self, shape: Shape) -> None:
+        """Matrix products and a softmax in torch, a sequence and a head at a time."""
+        op, size, row = self.op, self.op.head_size, 0
+        queries = self.workspace.queries[: shape.rows * op.width].view(
+            -1, op.kv_heads, op.group, size
+        )
+        for segment in self.batch.segments:
+            count, end = len(segment.tokens), segment.start + len(segment.tokens)
+            pages = self.cache[list(segment.pages[: pages_for(end)]), : layer_halves(op)]
+            stored = pages.view(-1, 2, op.kv_heads, PAGE, size).movedim(0, 2).flatten(2, 3)
+            seen = torch.arange(end, device=self.device.place)
+            future = seen > seen[segment.start :, None, None]
+            outputs = self.out[row : row + count, : op.width].view(count, op.kv_heads, -1)
+            for head in range(op.kv_heads):
+                keys, values = stored[:, head, :end].float()
+                scores = queries[row : row + count, head].float() @ keys.T / math.sqrt(size)
+                mixed = scores.masked_fill(future, -math.inf).softmax(-1) @ values
+                outputs[:, head] = mixed.flatten(1) / HALF_UNIT.value
+            row += count

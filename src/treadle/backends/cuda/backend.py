@@ -1,0 +1,117 @@
+"""The CUDA back end."""
+
+import gc
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+from numpy.typing import NDArray
+
+from treadle.backends.base import Backend, Footprint, Resources, Segment
+from treadle.backends.cuda.check import check_kernels
+from treadle.backends.cuda.device import current_device
+from treadle.backends.cuda.packing import PackedMatrix
+from treadle.backends.cuda.products import expanded_bytes
+from treadle.backends.cuda.runner import Runner, packed_matrices, page_halves
+from treadle.backends.drawing import Draw
+from treadle.errors import TreadleError
+from treadle.graph import ops
+from treadle.graph.ops import Op
+from treadle.graph.passes import optimize
+
+_RESERVE = 600_000_000  # bytes for tuning, cuBLAS, CUDA graphs and the kernels' own code
+
+
+class CudaBackend(Backend):
+    page_format = "cuda-1"
+    default_rows = 4096
+
+    def __init__(self, logits: Op, resources: Resources) -> None:
+        super().__init__(logits, resources)
+        graph, self._device = optimize(logits), current_device()
+        try:
+            if self._device.is_gpu:
+                check_kernels(graph, self._device, resources)
+                self._release()
+            self._runner = Runner(graph, self._device, resources)
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # they hold the tensors made so far
+            self._release()
+            if isinstance(error, torch.OutOfMemoryError):
+                raise TreadleError(
+                    f"the {self._device.name} ran out of memory while loading; close other "
+                    "programs that use it, or lower --cache-size or --chunk-size"
+                ) from error
+            raise
+
+    @staticmethod
+    def footprint(logits: Op, rows: int, outputs: int) -> Footprint:
+        graph = optimize(logits)
+        *inner, _ = ops.in_order(graph)
+        layers = [PackedMatrix.of(op) for op in inner if isinstance(op, ops.Linear)]
+        scratch = max(expanded_bytes(matrix, rows) for matrix in layers)
+        if isinstance(graph, ops.Linear):
+            scratch = max(scratch, expanded_bytes(PackedMatrix.of(graph), outputs))
+        # An estimate: ops of one width share a few buffers, and drawing needs two more of logits.
+        buffers = 12 * (rows * sum({op.width for op in inner}) + outputs * graph.width)
+        weights = sum(matrix.nbytes for matrix in packed_matrices(graph))
+        return Footprint(weights, 2 * page_halves(graph), scratch + buffers + _RESERVE)
+
+    @staticmethod
+    def free_memory() -> int:
+        return current_device().free_memory()
+
+    @staticmethod
+    def facts() -> dict[str, Any]:
+        device = current_device()
+        return {
+            "processor": device.name,
+            "kernels": f"Triton {triton.__version__}, sm_{device.capability}",
+        }
+
+    @classmethod
+    def read_bandwidth(cls, threads: int) -> float:
+        """Of a copy, counting the bytes read and those written."""
+        device = current_device()
+        if not device.is_gpu:
+            return super().read_bandwidth(threads)
+        size = min(1 << 30, device.free_memory() // 4)
+        source = torch.randint(256, (size,), dtype=torch.uint8, device=device.place)
+        target = torch.empty_like(source)
+        milliseconds = triton.testing.do_bench(lambda: target.copy_(source), return_mode="median")
+        source = target = torch.empty(0)
+        torch.cuda.empty_cache()
+        return float(2e3 * size / milliseconds)
+
+    def step(self, batch: Sequence[Segment]) -> NDArray[np.float32]:
+        return self._runner.step(batch)
+
+    def draw(self, batch: Sequence[Segment], draws: Sequence[Draw]) -> list[int]:
+        return self._runner.draw(batch, draws)
+
+    def random_page(self, rng: np.random.Generator) -> NDArray[np.float16]:
+        return rng.standard_normal(self._runner.cache.shape[1], np.float32).astype(np.float16)
+
+    def read_pages(self, pages: Sequence[int]) -> NDArray[Any]:
+        return self._runner.cache[list(pages)].cpu().numpy()
+
+    def write_pages(self, pages: Sequence[int], content: NDArray[Any]) -> None:
+        self._runner.cache[list(pages)] = self._device.upload(content)
+
+    def copy_page(self, source: int, target: int) -> None:
+        self._runner.cache[target] = self._runner.cache[source]
+
+    def close(self) -> None:
+        if self._device.is_gpu:
+            torch.cuda.synchronize()  # a step launched ahead may still be running
+        del self._runner
+        self._release()
+
+    def _release(self) -> None:
+        gc.collect()
+        if self._device.is_gpu:
+            torch._C._cuda_clearCublasWorkspaces()
+            torch.cuda.empty_cache()

@@ -1,0 +1,96 @@
+"""The description of a step's batch, in one block of GPU memory whose address never changes."""
+
+from collections.abc import Sequence
+from itertools import accumulate, cycle
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from treadle.backends.base import Resources, Rows, Segment, pages_for
+from treadle.backends.cuda.device import Device
+from treadle.backends.cuda.kernels.attention import TASK_CELLS
+from treadle.backends.cuda.kernels.sampling import DRAW_CELLS
+from treadle.backends.drawing import Draw
+
+LAST_DRAWN = -1  # as a token: the one that this row drew in the step before
+
+
+class Shape(NamedTuple):
+    """All that a step's launches depend on."""
+
+    rows: int
+    outputs: int
+    single_tasks: int
+    chunk_tasks: int
+
+
+class Mailbox:
+    """Pinned memory for one step's trip to the GPU and back."""
+
+    def __init__(self, device: Device, cells: int, outputs: int) -> None:
+        self.description = torch.empty(cells, dtype=torch.int32, pin_memory=device.is_gpu)
+        self._drawn = torch.empty(outputs, dtype=torch.int32, pin_memory=device.is_gpu)
+        self._arrival: Any = torch.cuda.Event() if device.is_gpu else None  # type: ignore[no-untyped-call]
+
+    def send_back(self, drawn: torch.Tensor) -> None:
+        self._drawn.copy_(drawn, non_blocking=True)
+        if self._arrival:
+            self._arrival.record()
+
+    def collect(self, count: int) -> list[int]:
+        """Wait for the step to end, and give the tokens that it drew."""
+        if self._arrival:
+            self._arrival.synchronize()
+        return self._drawn[:count].tolist()
+
+
+class Batch:
+    def __init__(self, resources: Resources, device: Device, task_tokens: int) -> None:
+        self.max_rows, self.max_outputs = resources.rows, resources.outputs
+        self._task_tokens = task_tokens
+        sizes = {
+            "tokens": self.max_rows,
+            "positions": self.max_rows,
+            "row_pages": self.max_rows,
+            "output_rows": self.max_outputs,
+            "draws": self.max_outputs * DRAW_CELLS.value,
+            "single_tasks": self.max_outputs * TASK_CELLS.value,
+            "chunk_tasks": (self.max_rows // task_tokens + self.max_outputs) * TASK_CELLS.value,
+            "page_tables": self.max_outputs * pages_for(resources.length),
+        }
+        # Triton compiles a kernel anew for a pointer that is not aligned.
+        *starts, cells = accumulate((size + -size % 4 for size in sizes.values()), initial=0)
+        self._starts = dict(zip(sizes, starts, strict=True))
+        self._memory = device.zeros(cells, dtype=torch.int32)
+        self.parts = {name: self._memory[start:] for name, start in self._starts.items()}
+        self.parts["draws"] = self.parts["draws"].view(torch.float32)
+        self.drawn = device.zeros(self.max_outputs, dtype=torch.int32)
+        self.segments: Sequence[Segment] = ()
+        # One step may still be running while the next is described.
+        self._mailboxes = cycle([Mailbox(device, cells, self.max_outputs) for _ in range(2)])
+
+    def describe(self, batch: Sequence[Segment], draws: Sequence[Draw]) -> tuple[Shape, Mailbox]:
+        rows = Rows.of(batch)
+        singles, chunks = [], []
+        for segment, row, pages_at in zip(batch, rows.first_rows, rows.first_pages, strict=True):
+            count = len(segment.tokens)
+            # The latest tokens attend to the most, so they start first.
+            for first in reversed(range(0, count, self._task_tokens)):
+                size = min(self._task_tokens, count - first)
+                (chunks if count > 1 else singles).append(
+                    (row + first, size, segment.start + first, pages_at)
+                )
+        settings = np.array([draw[: DRAW_CELLS.value] for draw in draws], np.float32)
+        values = rows._asdict() | {"single_tasks": singles, "chunk_tasks": chunks}
+        values["draws"] = settings.view(np.int32)
+
+        mailbox = next(self._mailboxes)
+        mailbox.collect(0)
+        staged = mailbox.description.numpy()
+        for name, start in self._starts.items():
+            part = np.ravel(values[name])
+            staged[start : (end := start + len(part))] = part
+        self._memory[:end].copy_(mailbox.description[:end], non_blocking=True)
+        self.segments = batch
+        return Shape(len(rows.tokens), len(rows.output_rows), len(singles), len(chunks)), mailbox

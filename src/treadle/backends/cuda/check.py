@@ -1,0 +1,113 @@
+"""Comparing the kernels that a model uses with the reference back end, once for each GPU."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import accumulate
+
+import numpy as np
+
+from treadle.backends.base import Resources, Segment, pages_for
+from treadle.backends.cuda.device import Device
+from treadle.backends.cuda.products import CUBLAS_ROWS
+from treadle.backends.cuda.runner import Runner
+from treadle.backends.drawing import Draw, draw_token
+from treadle.backends.reference.backend import ReferenceBackend
+from treadle.errors import TreadleError
+from treadle.graph import ops
+from treadle.graph.ops import Op
+from treadle.graph.passes import optimize
+from treadle.progress import progress_bar
+from treadle.weights import Dense, StoredMatrix, stack
+from treadle.weights.stored import in_memory, row_range
+
+TOLERANCE = 0.01  # float16 rounding comes to about a tenth of this
+_STEPS = (2 * CUBLAS_ROWS, 5, 1, 1)  # tokens; the last replays a CUDA graph
+_TOKENS = 64
+_COMPARED = 64  # of a product's last outputs; the reference would take long over them all
+
+
+def check_kernels(graph: Op, device: Device, resources: Resources) -> None:
+    """Run one op of each sort and size in the graph, on random inputs."""
+    sorts = {
+        _describe(op): op
+        for op in ops.in_order(graph)
+        if isinstance(op, ops.Embed | ops.Linear | ops.Attention)
+    }
+    topics = {f"check {name} {resources.flash} {resources.graphs}": name for name in sorts}
+    if not (
+        unchecked := {topic: name for topic, name in topics.items() if not device.recall(topic)}
+    ):
+        return
+    with progress_bar("Checking and tuning GPU kernels, only this once", len(unchecked)) as advance:
+        for topic, name in unchecked.items():
+            if not (error := measure_error(sorts[name], device, resources)) <= TOLERANCE:
+                raise TreadleError(
+                    f"on the {device.name}, the {name} is off by {error:.2g} of its size; "
+                    "use --device cpu, or another version of Triton"
+                )
+            device.remember(topic, "passed")
+            advance(1)
+
+
+def _describe(op: Op) -> str:
+    if isinstance(op, ops.Attention):
+        return f"attention of {op.kv_heads} x {op.group} heads of {op.head_size}"
+    if isinstance(op, ops.Embed):
+        return f"embedding {op.table.shape} in {op.table.coding}"
+    assert isinstance(op, ops.Linear)
+    extras = {
+        "norm": op.norm,
+        "gate": op.gated,
+        "residual": op.residual,
+        "bias": op.bias is not None,
+    }
+    fused = "".join(f", {name}" for name, is_there in extras.items() if is_there)
+    return f"product {op.matrix.shape} in {op.matrix.coding}{fused}"
+
+
+def measure_error(op: Op, device: Device, resources: Resources) -> float:
+    """The largest error of a step, relative to its size. A wrong draw counts as 1."""
+    alone, judged = _isolate(op)
+    length, rows = sum(_STEPS), max(_STEPS)
+    resources = replace(resources, pages=pages_for(length), length=length, rows=rows, outputs=rows)
+    runner, reference = (
+        Runner(optimize(alone), device, resources),
+        ReferenceBackend(judged, resources),
+    )
+    errors = []
+    for batch in _batches(
+        resources.pages, op.table.shape[0] if isinstance(op, ops.Embed) else _TOKENS
+    ):
+        result, expected = runner.step(batch), reference.step(batch)
+        if np.isfinite(expected).all():  # or the weights are damaged, which generating reports
+            difference = result[:, -judged.width :] - expected
+            errors.append(np.linalg.norm(difference) / (np.linalg.norm(expected) + 1e-30))
+    if errors and isinstance(op, ops.Linear) and not op.gated:
+        draws = [Draw(op.width), Draw(op.width, 0.5, top_k=20, top_p=0.9, min_p=0.01, fraction=0.6)]
+        logits = result[0].copy()
+        errors += [runner.draw(batch, [draw]) != [draw_token(logits, draw)] for draw in draws]
+    return float(np.max(errors, initial=0))
+
+
+def _batches(pages: int, vocabulary: int) -> Iterator[list[Segment]]:
+    rng = np.random.default_rng(0)
+    for count, end in zip(_STEPS, accumulate(_STEPS), strict=True):
+        tokens = rng.integers(min(vocabulary, _TOKENS), size=count).tolist()
+        yield [Segment(tokens, end - count, range(pages)[::-1], count)]
+
+
+def _isolate(op: Op) -> tuple[Op, Op]:
+    """The op on random inputs, and a cheap graph that gives its last columns."""
+    if isinstance(op, ops.Embed):
+        first_rows = ops.Embed(row_range(op.table, 0, min(_TOKENS, op.table.shape[0])))
+        return first_rows, first_rows
+    rng = np.random.default_rng(0)
+    tables = {name: rng.standard_normal((_TOKENS, x.width), "f4") for name, x in op.inputs.items()}
+    alone = op.with_inputs({name: ops.Embed(in_memory(Dense(t))) for name, t in tables.items()})
+    if not isinstance(alone, ops.Linear) or op.width <= _COMPARED:
+        return alone, alone
+    ends = range(op.width, alone.matrix.shape[0] + 1, op.width)  # of the gate and of the rest
+    matrix: StoredMatrix = stack([row_range(alone.matrix, end - _COMPARED, end) for end in ends])
+    bias = None if alone.bias is None else alone.bias.reshape(len(ends), -1)[:, -_COMPARED:].ravel()
+    residual = alone.residual and ops.Columns(alone.residual, op.width - _COMPARED, op.width)
+    return alone, replace(alone, matrix=matrix, bias=bias, residual=residual)

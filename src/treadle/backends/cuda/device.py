@@ -1,0 +1,107 @@
+"""The GPU, or Triton's interpreter standing in for one, and what is remembered about it."""
+
+import hashlib
+import json
+import math
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+
+from treadle import machine
+from treadle.errors import TreadleError
+from treadle.files import cache_folder, replacing
+
+TURING = 75
+
+
+@dataclass
+class Device:
+    name: str
+    capability: int  # 90 is sm_90
+    processors: int
+    shared_bytes: int  # the most that a block can have
+    place: torch.device
+    _notes: dict[str, str] | None = field(default=None, repr=False)
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.place.type == "cuda"
+
+    def free_memory(self) -> int:
+        return torch.cuda.mem_get_info(self.place)[0] if self.is_gpu else machine.free_memory()
+
+    def zeros(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        return torch.zeros(shape, dtype=dtype, device=self.place)
+
+    def upload(self, array: Any) -> torch.Tensor:
+        return torch.tensor(array, device=self.place)
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+        if all(grid):
+            kernel[grid](*arguments, **constants)
+
+    def run_fastest(self, work: str, candidates: Mapping[str, Callable[[], None]]) -> None:
+        """Run one of several ways to do the work. The first time, each is timed."""
+        if self.recall(work) not in candidates:
+            self.remember(work, min(candidates, key=lambda name: self._time(candidates[name])))
+        candidates[self.recall(work)]()
+
+    def _time(self, run: Callable[[], None]) -> float:
+        if not self.is_gpu:
+            return 0.0
+        try:
+            return float(triton.testing.do_bench(run, warmup=2, rep=10, return_mode="median"))
+        except triton.OutOfResources:
+            return math.inf
+
+    def recall(self, topic: str) -> str:
+        if self._notes is None:
+            self._notes = self._stored_notes()
+        return self._notes.get(topic, "")
+
+    def remember(self, topic: str, note: str) -> None:
+        self._notes = self._stored_notes() | (self._notes or {}) | {topic: note}
+        with suppress(OSError):  # without a cache, the next start finds out again
+            self._notes_path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(self._notes_path) as draft:
+                draft.write_text(json.dumps(self._notes, indent=0))
+
+    def _stored_notes(self) -> dict[str, str]:
+        with suppress(OSError, ValueError, TypeError):
+            return dict(json.loads(self._notes_path.read_bytes()))
+        return {}
+
+    @cached_property
+    def _notes_path(self) -> Path:
+        """Notes hold for one kind of GPU, and one version of Triton, torch and this back end."""
+        sources = map(Path.read_bytes, sorted(Path(__file__).parent.rglob("*.py")))
+        setting = f"{self.name} {self.capability} {triton.__version__} {torch.__version__}"
+        digest = hashlib.sha256(b"".join([setting.encode(), *sources])).hexdigest()
+        return cache_folder() / "cuda" / f"{digest[:24]}.json"
+
+
+def current_device() -> Device:
+    if triton.knobs.runtime.interpret:
+        return Device("Triton's interpreter", 90, 4, 227 << 10, torch.device("cpu"))
+    if not torch.cuda.is_available() or torch.version.hip:
+        raise TreadleError(
+            f"torch {torch.__version__} finds no NVIDIA GPU; check the driver and that torch is a "
+            "CUDA build, or use --device cpu"
+        )
+    place = torch.device("cuda", torch.cuda.current_device())
+    gpu = torch.cuda.get_device_properties(place)
+    if (capability := 10 * gpu.major + gpu.minor) < TURING:
+        raise TreadleError(f"the {gpu.name} is older than Turing; use --device cpu")
+    try:
+        limits = triton.runtime.driver.active.utils.get_device_properties(place.index)
+    except Exception as error:  # Triton builds a small stub for the driver when it first runs
+        raise TreadleError(
+            f"Triton cannot start ({error}); install gcc and Python's headers, or use --device cpu"
+        ) from error
+    return Device(gpu.name, capability, gpu.multi_processor_count, limits["max_shared_mem"], place)

@@ -1,0 +1,1 @@
+"""Triton kernels. They check no bounds beyond the masks that they state."""

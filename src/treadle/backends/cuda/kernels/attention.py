@@ -1,0 +1,152 @@
+"""Paged attention. A layer's share of a page is `[keys or values, head, token, feature]` float16."""
+
+import triton
+import triton.language as tl
+
+from treadle.backends import base
+from treadle.backends.cuda.kernels.activations import read, write
+from treadle.backends.cuda.kernels.splits import is_last_to_arrive
+
+PAGE = tl.constexpr(base.PAGE)
+TASK_CELLS = tl.constexpr(4)
+LOWEST = tl.constexpr(-1e30)
+
+
+@triton.jit
+def _rotate(source, target, cos, sin, mask, HALF: tl.constexpr):
+    low, high = read(source, mask), read(source + HALF, mask)
+    tl.store(target, (low * cos - high * sin).to(tl.float16), mask)
+    tl.store(target + HALF, (high * cos + low * sin).to(tl.float16), mask)
+
+
+@triton.jit
+def write_heads(
+    q,
+    q_stride,
+    k,
+    k_stride,
+    v,
+    v_stride,
+    positions,
+    row_pages,
+    turns,
+    queries,
+    cache,
+    page_stride,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    MEMBERS: tl.constexpr,
+    PADDED: tl.constexpr,
+):
+    """Rotate one token's key and the queries that share it, and add key and value to the cache."""
+    HALF: tl.constexpr = SIZE // 2
+    row, head = tl.program_id(0), tl.program_id(1)
+    position, pairs = tl.load(positions + row), tl.arange(0, PADDED // 2)[None, :]
+    cos = tl.load(turns + position * SIZE + pairs, pairs < HALF)
+    sin = tl.load(turns + position * SIZE + HALF + pairs, pairs < HALF)
+
+    members = tl.arange(0, MEMBERS)[:, None]
+    places, live = (head * GROUP + members) * SIZE + pairs, (members < GROUP) & (pairs < HALF)
+    rotated = queries + row * (KV_HEADS * GROUP * SIZE) + places
+    _rotate(q + row * q_stride + places, rotated, cos, sin, live, HALF)
+
+    page = cache + tl.load(row_pages + row).to(tl.int64) * page_stride
+    key = page + (head * PAGE + position % PAGE) * SIZE
+    _rotate(k + row * k_stride + head * SIZE + pairs, key + pairs, cos, sin, pairs < HALF, HALF)
+    features = tl.arange(0, PADDED)
+    value = read(v + row * v_stride + head * SIZE + features, features < SIZE)
+    tl.store(key + KV_HEADS * PAGE * SIZE + features, value.to(tl.float16), features < SIZE)
+
+
+@triton.jit
+def attend(
+    tasks,
+    page_tables,
+    queries,
+    cache,
+    page_stride,
+    score_scale,
+    out,
+    stride,
+    partials,
+    arrivals,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    SPLITS: tl.constexpr,
+):
+    """A task is some consecutive tokens of a sequence, whose queries for one head fill a tile.
+
+    Only tasks of one token may be split along the context. Scores are in base 2.
+    """
+    task, head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    cells = tasks + task * TASK_CELLS
+    row, count, start = tl.load(cells), tl.load(cells + 1), tl.load(cells + 2)
+    pages, end = page_tables + tl.load(cells + 3), start + count
+    blocks = tl.cdiv(end, KEYS)
+    share = tl.cdiv(blocks, SPLITS)
+    if split * share >= blocks:
+        return
+
+    numbers, features = tl.arange(0, QUERIES), tl.arange(0, PADDED)[None, :]
+    tokens = (numbers // GROUP)[:, None]
+    columns = (head * GROUP + numbers % GROUP)[:, None] * SIZE + features
+    live = (tokens < count) & (features < SIZE)
+    q = tl.load(queries + (row + tokens) * (KV_HEADS * GROUP * SIZE) + columns, live, 0.0)
+    top, total = tl.full((QUERIES,), LOWEST, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    mixed = tl.zeros((QUERIES, PADDED), tl.float32)
+    offsets = tl.arange(0, KEYS)
+    places = (head * PAGE + offsets[:, None]) * SIZE + features
+    for block in tl.range(split * share, tl.minimum((split + 1) * share, blocks)):
+        key = block * KEYS
+        page = tl.load(pages + key // PAGE).to(tl.int64)
+        keys = cache + page * page_stride + key % PAGE * SIZE + places
+        written = (key + offsets[:, None] < end) & (features < SIZE)
+        scores = tl.dot(q, tl.trans(tl.load(keys, written, 0.0))) * score_scale
+        scores = tl.where(key + offsets[None, :] <= start + tokens, scores, LOWEST)
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights, kept = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        values = tl.load(keys + KV_HEADS * PAGE * SIZE, written, 0.0)
+        mixed = tl.dot(weights.to(tl.float16), values, mixed * kept[:, None])
+        top, total = new_top, total * kept + tl.sum(weights, 1)
+    mixed /= total[:, None]
+
+    used = tl.cdiv(blocks, share)
+    if SPLITS == 1 or used == 1:
+        write(out + (row + tokens) * stride + columns, mixed, live)
+    else:
+        # For each query and split: its mix of values, then the logarithm of its weight.
+        RECORD: tl.constexpr = PADDED + 4
+        partials += (task * KV_HEADS + head) * (GROUP * SPLITS * RECORD)
+        own = partials + (numbers * SPLITS + split) * RECORD
+        tl.store(own[:, None] + features, mixed, tokens < count)
+        tl.store(own + PADDED, top + tl.log2(total), numbers < GROUP)
+        if is_last_to_arrive(arrivals + task * KV_HEADS + head, used):
+            target = out + row * stride + head * GROUP * SIZE
+            _join_splits(partials, used, target, GROUP, SIZE, PADDED, SPLITS)
+
+
+@triton.jit
+def _join_splits(
+    partials,
+    used,
+    out,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    SPLITS: tl.constexpr,
+):
+    splits, features = tl.arange(0, SPLITS), tl.arange(0, PADDED)
+    for member in tl.range(GROUP):
+        records = partials + (member * SPLITS + splits) * (PADDED + 4)
+        sizes = tl.load(records + PADDED, splits < used, LOWEST, cache_modifier=".cg")
+        parts = tl.load(
+            records[:, None] + features, splits[:, None] < used, 0.0, cache_modifier=".cg"
+        )
+        shares = tl.exp2(sizes - tl.max(sizes))
+        mixed = tl.sum(parts * shares[:, None], 0) / tl.sum(shares)
+        write(out + member * SIZE + features, mixed, features < SIZE)

@@ -1,0 +1,105 @@
+"""The matrix product, with its bias, gate and residual. A gate's rows alternate with its partner's."""
+
+import triton
+import triton.language as tl
+
+from treadle.backends.cuda.kernels.activations import HALF_UNIT, gate, read, write
+from treadle.backends.cuda.kernels.splits import is_last_to_arrive
+from treadle.backends.cuda.kernels.weights import CHUNK, weight_tile
+
+
+@triton.jit
+def _finish(total, tokens, block, bias, residual, out, rows, width, stride, GATED: tl.constexpr):
+    """`total` is `[tokens, features]`, for this block of features."""
+    FEATURES: tl.constexpr = total.shape[1]
+    if bias is not None:
+        total += tl.load(bias + block * FEATURES + tl.arange(0, FEATURES))[None, :]
+    if GATED:
+        opening, x = tl.split(tl.reshape(total, (total.shape[0], FEATURES // 2, 2)))
+        total = gate(opening, x)
+    columns = block * total.shape[1] + tl.arange(0, total.shape[1])
+    places = tokens[:, None].to(tl.int64) * stride + columns[None, :]
+    inside = (tokens < rows)[:, None] & (columns < width)[None, :]
+    if residual is not None:
+        total += read(residual + places, inside)
+    write(out + places, total, inside)
+
+
+@triton.jit(do_not_specialize=["rows", "splits"])
+def product(
+    x,
+    codes,
+    scales,
+    factors,
+    features,
+    chunks,
+    bias,
+    residual,
+    out,
+    rows,
+    width,
+    stride,
+    partials,
+    arrivals,
+    splits,
+    CODING: tl.constexpr,
+    GATED: tl.constexpr,
+    TOKENS: tl.constexpr,
+    FEATURES: tl.constexpr,
+):
+    """Weights are the left operand, which tensor cores take from registers and in any height."""
+    token_block, block, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    tokens = token_block * TOKENS + tl.arange(0, TOKENS)
+    outputs = block * FEATURES + tl.arange(0, FEATURES)
+    inputs = x + tokens[None, :] * (chunks * CHUNK) + tl.arange(0, CHUNK)[:, None]
+    sums = tl.zeros((FEATURES, TOKENS), tl.float32)
+    for chunk in tl.range(chunks * split // splits, chunks * (split + 1) // splits):
+        weights = weight_tile(codes, scales, factors, chunk, features, outputs, CODING)
+        sums = tl.dot(weights.to(tl.float16), tl.load(inputs + chunk * CHUNK), sums)
+    total = tl.trans(sums) * HALF_UNIT
+
+    is_whole = splits == 1
+    if not is_whole:
+        tile = token_block * tl.num_programs(1) + block
+        cells = tl.arange(0, TOKENS)[:, None] * FEATURES + tl.arange(0, FEATURES)[None, :]
+        parts, live = partials + tile * splits * TOKENS * FEATURES + cells, (tokens < rows)[:, None]
+        tl.store(parts + split * TOKENS * FEATURES, total, live)
+        is_whole = is_last_to_arrive(arrivals + tile, splits)
+        if is_whole:  # in a fixed order, so that a run repeats
+            total = tl.zeros((TOKENS, FEATURES), tl.float32)
+            for part in tl.range(splits, loop_unroll_factor=4):
+                total += tl.load(parts + part * TOKENS * FEATURES, live, 0.0, cache_modifier=".cg")
+    if is_whole:
+        _finish(total, tokens, block, bias, residual, out, rows, width, stride, GATED)
+
+
+@triton.jit
+def expand(
+    codes, scales, factors, features, chunks, out, CODING: tl.constexpr, FEATURES: tl.constexpr
+):
+    """The whole matrix as float16, for cuBLAS."""
+    chunk, rows = tl.program_id(0), tl.program_id(1) * FEATURES + tl.arange(0, FEATURES)
+    weights = weight_tile(codes, scales, factors, chunk, features, rows, CODING)
+    places = (rows[:, None].to(tl.int64) * chunks + chunk) * CHUNK + tl.arange(0, CHUNK)[None, :]
+    tl.store(out + places, weights.to(tl.float16))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def finish_product(
+    plain,
+    features,
+    bias,
+    residual,
+    out,
+    rows,
+    width,
+    stride,
+    GATED: tl.constexpr,
+    TOKENS: tl.constexpr,
+    FEATURES: tl.constexpr,
+):
+    """What `product` does last, for a plain product from cuBLAS."""
+    block, tokens = tl.program_id(0), tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
+    columns = block * FEATURES + tl.arange(0, FEATURES)
+    total = read(plain + tokens[:, None] * features + columns[None, :], (tokens < rows)[:, None])
+    _finish(total, tokens, block, bias, residual, out, rows, width, stride, GATED)

@@ -1,0 +1,121 @@
+"""The ways to launch a matrix product. Timing chooses among them."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from triton import cdiv, next_power_of_2
+
+from treadle.backends.cuda.device import TURING, Device
+from treadle.backends.cuda.kernels import matmul
+from treadle.backends.cuda.packing import CHUNK, FEATURE_BLOCK, Arrays, PackedMatrix
+
+CUBLAS_ROWS = 128  # from here, expanding the weights once may pay
+_MAX_TOKENS = 128
+_MAX_WAVES = 4
+
+
+class Tiling(NamedTuple):
+    tokens: int
+    features: int
+    waves: int  # the input is split until there are this many programs for each processor
+
+
+def expanded_bytes(matrix: PackedMatrix, rows: int) -> int:
+    """The scratch memory that cuBLAS needs for this many rows."""
+    return 2 * matrix.features * (matrix.chunks * CHUNK + rows) if rows >= CUBLAS_ROWS else 0
+
+
+class Workspace:
+    """Scratch memory that all products share."""
+
+    def __init__(self, device: Device, uses: Iterable[tuple[PackedMatrix, int]]) -> None:
+        programs = _MAX_WAVES * device.processors
+        self.partials = device.zeros(programs * _MAX_TOKENS * FEATURE_BLOCK)
+        self.arrivals = device.zeros(programs, dtype=torch.int32)
+        size = max((expanded_bytes(*use) for use in uses), default=0)
+        self.expanded = device.zeros(size // 2, dtype=torch.float16)
+
+
+class Product:
+    def __init__(
+        self,
+        device: Device,
+        workspace: Workspace,
+        matrix: PackedMatrix,
+        arrays: Arrays,
+        x: torch.Tensor,
+        ending: tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor],
+    ) -> None:
+        """`ending` is the bias, the residual and the output."""
+        self._device, self._workspace, self._matrix, self._x = device, workspace, matrix, x
+        self._weights, self._ending = (*arrays, matrix.features, matrix.chunks), ending
+        self._sizes = matrix.stored.shape[0] // matrix.parts, ending[-1].stride(0)
+        self._gated = matrix.parts == 2
+        self._name = f"product {matrix.stored.coding} {matrix.stored.shape} {matrix.parts}"
+
+    def __call__(self, rows: int) -> None:
+        if rows:
+            work = f"{self._name} x {max(16, next_power_of_2(rows))}"
+            self._device.run_fastest(work, self.candidates(rows))
+
+    def candidates(self, rows: int) -> dict[str, Callable[[], None]]:
+        tokens = max(16, next_power_of_2(rows))
+        if self._device.capability == TURING:  # Triton uses no tensor cores there
+            tilings = [Tiling(16, 16, waves) for waves in (1, 4)]
+        elif tokens <= 64:
+            tilings = [Tiling(tokens, n, waves) for n in (64, 128) for waves in (2, 4, 1)]
+        else:
+            tilings = [Tiling(64, 128, 2), Tiling(_MAX_TOKENS, 128, 1)]
+        found: dict[str, Callable[[], None]] = {
+            str(tiling): partial(self._fused, tiling, rows)
+            for tiling in tilings
+            if self._stages(tiling)
+        }
+        if 0 < expanded_bytes(self._matrix, rows) <= self._workspace.expanded.nbytes:
+            found["cuBLAS"] = partial(self._expanded, rows)
+        return found
+
+    def _stages(self, tiling: Tiling) -> int:
+        """How many chunks can be on their way into shared memory, beside a decoded one."""
+        row_bytes = self._matrix.nbytes // self._matrix.features // self._matrix.chunks + 8
+        stage = tiling.features * row_bytes + tiling.tokens * CHUNK * 2
+        room = self._device.shared_bytes - tiling.features * CHUNK * 2
+        return max(0, min(room // stage, 4 if tiling.tokens == 16 else 3))
+
+    def _fused(self, tiling: Tiling, rows: int) -> None:
+        device, matrix = self._device, self._matrix
+        grid = cdiv(rows, tiling.tokens), matrix.features // tiling.features
+        wanted = tiling.waves * device.processors // (grid[0] * grid[1])
+        splits = max(1, min(wanted, matrix.chunks // 2))
+        device.launch(
+            matmul.product,
+            (*grid, splits),
+            *(self._x, *self._weights, *self._ending, rows, *self._sizes),
+            *(self._workspace.partials, self._workspace.arrivals, splits),
+            CODING=matrix.group_coding,
+            GATED=self._gated,
+            TOKENS=tiling.tokens,
+            FEATURES=tiling.features,
+            num_warps=8 if tiling.features == 128 else 4,
+            num_stages=self._stages(tiling),
+        )
+
+    def _expanded(self, rows: int) -> None:
+        device, matrix, scratch = self._device, self._matrix, self._workspace.expanded
+        features, size = matrix.features, matrix.features * matrix.chunks * CHUNK
+        weights = scratch[:size].view(features, -1)
+        plain = scratch[size : size + rows * features].view(rows, features)
+        grid = matrix.chunks, features // 64
+        coding = matrix.group_coding
+        device.launch(matmul.expand, grid, *self._weights, weights, CODING=coding, FEATURES=64)
+        torch.mm(self._x[:rows], weights.T, out=plain)
+        device.launch(
+            matmul.finish_product,
+            (features // FEATURE_BLOCK, cdiv(rows, 32)),
+            *(plain, features, *self._ending, rows, *self._sizes),
+            GATED=self._gated,
+            TOKENS=32,
+            FEATURES=FEATURE_BLOCK,
+        )

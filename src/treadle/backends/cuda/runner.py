@@ -1,0 +1,128 @@
+"""Running a graph's launches: directly for prompts, and as replayed CUDA graphs for decode."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from triton import next_power_of_2
+
+from treadle.backends.base import PAGE, Resources, Segment
+from treadle.backends.cuda import packing
+from treadle.backends.cuda.attention import layer_halves
+from treadle.backends.cuda.batch import LAST_DRAWN, Mailbox, Shape
+from treadle.backends.cuda.device import Device
+from treadle.backends.cuda.kernels.activations import HALF_UNIT
+from treadle.backends.cuda.program import Program
+from treadle.backends.drawing import Draw
+from treadle.graph import ops
+from treadle.graph.ops import Op
+
+_UNUSED_DRAW = Draw(vocabulary=1)
+
+
+class _Ahead(NamedTuple):
+    """A step that was launched before anyone asked for it."""
+
+    request: list[Any]
+    mailbox: Mailbox
+
+
+def packed_matrices(graph: Op) -> list[packing.PackedMatrix]:
+    users = [op for op in ops.in_order(graph) if isinstance(op, ops.Embed | ops.Linear)]
+    return list(dict.fromkeys(map(packing.PackedMatrix.of, users)))
+
+
+def page_halves(graph: Op) -> int:
+    return sum(map(layer_halves, ops.attention_layers(graph)))
+
+
+class Runner:
+    def __init__(self, graph: Op, device: Device, resources: Resources) -> None:
+        """`graph` has been through the passes."""
+        weights = {matrix: matrix.allocate(device) for matrix in packed_matrices(graph)}
+        packing.load(list(weights.items()), device, resources.threads)
+        # A spare page takes the writes of the rows that fill up a bucket.
+        shape = resources.pages + 1, page_halves(graph)
+        self._cache = torch.empty(shape, dtype=torch.half, device=device.place)
+        self._filler = Segment([0], 0, [resources.pages], 1)
+        self._program = Program(graph, device, resources, weights, self._cache)
+        self._captures = resources.graphs and resources.flash and device.is_gpu
+        self._graphs: dict[Shape, torch.cuda.CUDAGraph] = {}
+        self._runs_ahead = resources.graphs
+        self._ahead: _Ahead | None = None
+
+    @property
+    def cache(self) -> torch.Tensor:
+        """Whoever takes this may change what a step launched ahead has read."""
+        self._ahead = None
+        return self._cache
+
+    def step(self, batch: Sequence[Segment]) -> NDArray[np.float32]:
+        outputs = sum(segment.outputs for segment in batch)
+        self._launch(batch, [_UNUSED_DRAW] * outputs).collect(0)
+        result = self._program.result[:outputs]
+        return (
+            (result.float() * HALF_UNIT.value if result.dtype == torch.half else result)
+            .cpu()
+            .numpy()
+        )
+
+    def draw(self, batch: Sequence[Segment], draws: Sequence[Draw]) -> list[int]:
+        """If decode is likely to go on, its next step is launched before this one's tokens are read.
+
+        When the guess is wrong, that step has only written past the end of its sequences.
+        """
+        ahead = self._ahead
+        is_launched = ahead and ahead.request == _request(batch, draws)
+        mailbox = ahead.mailbox if ahead and is_launched else self._launch(batch, draws)
+        self._ahead = None
+        goes_on = all(draw.next_fraction is not None for draw in draws)
+        has_room = all(segment.start + 1 < len(segment.pages) * PAGE for segment in batch)
+        if not (self._runs_ahead and _is_decode(batch) and goes_on and has_room):
+            return mailbox.collect(len(draws))
+
+        next_draws = [draw._replace(fraction=draw.next_fraction or 0.0) for draw in draws]
+        next_mailbox = self._launch(_advanced(batch, [LAST_DRAWN] * len(batch)), next_draws)
+        tokens = mailbox.collect(len(draws))
+        self._ahead = _Ahead(_request(_advanced(batch, tokens), next_draws), next_mailbox)
+        return tokens
+
+    def _launch(self, batch: Sequence[Segment], draws: Sequence[Draw]) -> Mailbox:
+        self._ahead, program, is_decode = None, self._program, _is_decode(batch)
+        if is_decode:
+            bucket = min(next_power_of_2(len(batch)), program.batch.max_outputs)
+            fillers = bucket - len(batch)
+            batch, draws = [*batch, *[self._filler] * fillers], [*draws, *[_UNUSED_DRAW] * fillers]
+        shape, mailbox = program.batch.describe(batch, draws)
+        if is_decode and shape in self._graphs:
+            self._graphs[shape].replay()
+        else:
+            self._run(shape)
+            if is_decode and self._captures:  # after a run, so that nothing is left to tune
+                graph = torch.cuda.CUDAGraph()
+                with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+                    self._run(shape)
+                self._graphs[shape] = graph
+        mailbox.send_back(program.batch.drawn)
+        return mailbox
+
+    def _run(self, shape: Shape) -> None:
+        for launch in self._program.launches:
+            launch(shape)
+
+
+def _is_decode(batch: Sequence[Segment]) -> bool:
+    return all(len(segment.tokens) == segment.outputs == 1 for segment in batch)
+
+
+def _advanced(batch: Sequence[Segment], tokens: Sequence[int]) -> list[Segment]:
+    pairs = zip(batch, tokens, strict=True)
+    return [segment._replace(tokens=[token], start=segment.start + 1) for segment, token in pairs]
+
+
+def _request(batch: Sequence[Segment], draws: Sequence[Draw]) -> list[Any]:
+    """A copy of all that decides a step's tokens."""
+    segments = [(list(each.tokens), each.start, list(each.pages), each.outputs) for each in batch]
+    return [segments, [draw._replace(next_fraction=None) for draw in draws]]

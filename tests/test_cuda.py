@@ -1,0 +1,208 @@
+"""The real Triton kernels: on a GPU if there is one, and otherwise in Triton's interpreter."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+import tiny
+from cases import CASES, floats, product
+
+from treadle import LLM, Sampling, TreadleError
+from treadle.backends import Resources, Segment, backend_for
+from treadle.backends.drawing import NOT_FINITE, Draw, draw_token
+from treadle.files import CACHE_VARIABLE
+from treadle.graph import ops
+from treadle.graph.passes import optimize
+from treadle.loading import Plan
+from treadle.options import LoadOptions
+
+pytest.importorskip("triton")
+from treadle.backends.cuda import check, packing, products
+from treadle.backends.cuda.device import Device, current_device
+from treadle.backends.cuda.runner import Runner
+
+FLOAT16 = 2e-3
+SEEDED = Sampling(temperature=1, seed=5)
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_notes(tmp_path, monkeypatch):
+    monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path / "cache"))
+
+
+def error_of(graph, count, **options):
+    tokens = tiny.some_tokens(count, 90)
+    ours = tiny.run_graph(graph, tokens, "cuda", **options)
+    return tiny.error(ours, tiny.run_graph(graph, tokens, "reference"))
+
+
+def load(folder, **options):
+    return LLM(folder, **{"device": "cuda", "chunk_size": 64, "length": 200} | options)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_kernels_match_the_reference(case):
+    if "attention" in case:  # single tokens, whose context is split, around the edges of pages
+        error = error_of(CASES[case][0], 200, cuts=[1, 2, 63, 64, 65, 198, 199])
+    else:
+        error = error_of(CASES[case][0], 25, cuts=[1, 6])
+    assert error < FLOAT16 * (10 if case == "row ops" else 1)
+
+
+@pytest.mark.parametrize("rows", [3, 40, 130])
+@pytest.mark.parametrize("gated", [False, True])
+def test_every_way_to_launch_a_product_is_right(monkeypatch, rows, gated):
+    plain = product(tiny.random_matrix(tiny.GGML_TYPES[7], 90, 512))
+    residual = ops.Embed(tiny.stored(floats(90, 45 if gated else 90)))
+    x = ops.Normalize(plain.x, ops.Norm(floats(512), 1e-5))
+    graph = ops.Linear(x, plain.matrix, plain.bias, gated=gated, residual=residual)
+    names = []
+
+    def run_chosen(self, work, candidates):
+        names.extend(name for name in candidates if name not in names)
+        candidates[names[index]]()
+
+    monkeypatch.setattr(Device, "run_fastest", run_chosen)
+    index = 0
+    while index < max(1, len(names)):
+        assert error_of(graph, rows) < FLOAT16, names[index]
+        index += 1
+    assert ("cuBLAS" in names) == (rows >= products.CUBLAS_ROWS)
+
+
+def test_plain_attention_matches_the_reference():
+    assert error_of(CASES["attention 6/2 x 20"][0], 80, cuts=[70, 71], flash=False) < FLOAT16
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"tie_word_embeddings": True},
+        {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 1},
+        {"hidden_size": 72, "intermediate_size": 101, "head_dim": 100},
+    ],
+    ids=["tied", "biased", "odd sizes"],
+)
+def test_llama_matches_transformers(tmp_path, settings):
+    model, tokens = tiny.llama(**settings), tiny.some_tokens(70)
+    model.model.layers[1].mlp.up_proj.weight[7] *= 1e4  # activations past the range of float16
+    model.model.layers[1].mlp.gate_proj.weight[7] *= 4
+    model.save_pretrained(tmp_path)
+    ours = tiny.run_graph(Plan(tmp_path, LoadOptions()).graph, tokens, "cuda", cuts=[66, 67])
+    assert np.median(tiny.errors(ours, tiny.judged(model, tokens))) < 2 * FLOAT16
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"sharpness": 0.7},
+        {"sharpness": 0.7, "min_p": 0.05},
+        {"sharpness": 1.0, "top_k": 300},
+        {"sharpness": 0.5, "top_p": 0.99},
+        {"sharpness": 1.0, "top_k": 9, "top_p": 0.8, "min_p": 0.1},
+        {"sharpness": 1.0, "top_p": 0.0},
+        {"sharpness": 1e20, "top_k": 5},
+    ],
+    ids=str,
+)
+def test_draws_on_the_device_equal_those_on_the_host(settings):
+    logits = floats(4, 5000) * 4
+    logits[:, -1], logits[3, 77] = 99, np.nan  # padding, and a broken row
+    draws = [Draw(4999, **settings, fraction=fraction) for fraction in (0, 0.37, 0.93, 0.5)]
+    backend = backend_for("cuda")(ops.Embed(tiny.stored(logits)), Resources(4, 64, 4, 4, 1))
+    tokens = backend.draw([Segment([n], 0, [n], 1) for n in range(4)], draws)
+    assert tokens == list(map(draw_token, logits, draws))
+    assert tokens[3] == NOT_FINITE
+
+
+@pytest.mark.parametrize("options", [{}, {"no_graphs": True, "no_flash_attn": True}], ids=str)
+def test_a_ragged_batch_generates_as_the_reference_does(tiny_folder, options):
+    prompts = [tiny.some_tokens(length, seed=length) for length in (2, 62, 9)]
+    with (
+        load(tiny_folder, quant="q8", **options) as ours,
+        load(tiny_folder, quant="q8", device="reference") as reference,
+    ):
+        results = [llm.generate(prompts, SEEDED, max_tokens=5) for llm in (ours, reference)]
+    assert [result.tokens for result in results[0]] == [result.tokens for result in results[1]]
+
+
+def test_decode_launches_each_step_once_and_before_the_last_is_read(tiny_folder, monkeypatch):
+    launched, launch = [], Runner._launch
+
+    def watched(self, batch, draws):
+        launched.append((batch[0].start, batch[0].tokens[0] < 0))
+        return launch(self, batch, draws)
+
+    monkeypatch.setattr(Runner, "_launch", watched)
+    with load(tiny_folder) as llm:
+        llm.generate([5] * 61, max_tokens=6)
+    # A step cannot go ahead into a page that its sequence does not have yet.
+    assert launched == [(0, False), (61, False), (62, True), (63, True), (64, False), (65, True)]
+
+
+def test_sessions_are_unharmed_by_a_step_launched_in_vain(tiny_folder, tmp_path):
+    logits = []
+    for device in ("cuda", "reference"):
+        with load(tiny_folder, device=device) as llm:
+            session = llm.session().feed([1, 2, 3])
+            stream = session.stream(SEEDED)
+            next(stream), next(stream)
+            stream.close()
+            twin = session.fork().feed([7])
+            session.save(tmp_path / "s.safetensors")
+            resumed = llm.session(tmp_path / "s.safetensors")
+            logits.append([twin.logits, session.feed([8]).logits, resumed.feed([9]).logits])
+    assert tiny.error(*np.array(logits)) < 2 * FLOAT16
+
+
+def test_closing_drops_every_tensor(tiny_folder, monkeypatch):
+    tensors, zeros = [], Device.zeros
+
+    def watched(*arguments, **keywords):
+        tensors.append(weakref.ref(tensor := zeros(*arguments, **keywords)))
+        return tensor
+
+    monkeypatch.setattr(Device, "zeros", watched)
+    with load(tiny_folder) as llm:
+        session = llm.session().feed([1, 2])
+    gc.collect()
+    assert session.tokens == [1, 2]
+    assert tensors
+    assert not any(tensor() is not None for tensor in tensors)
+
+
+def test_the_cache_is_sized_from_free_memory(tiny_folder, monkeypatch):
+    def plan(free):
+        monkeypatch.setattr(Device, "free_memory", lambda self: free)
+        return Plan(tiny_folder, LoadOptions(device="cuda"))
+
+    least, page = plan(0).needed_bytes, plan(0).footprint.page
+    assert plan(least + 99 * page).resources.pages == 80
+    with pytest.raises(TreadleError, match=r"needs 0\.7 GB of memory .* 0\.5 GB is free"):
+        plan(500_000_000).load_backend()
+
+
+def test_the_fastest_way_is_timed_once_and_remembered(monkeypatch):
+    runs = []
+    candidates = {name: lambda name=name: runs.append(name) for name in ("slow", "fast")}
+    monkeypatch.setattr(Device, "_time", lambda self, run: run() or (runs[-1] == "slow"))
+    current_device().run_fastest("work", candidates)
+    current_device().run_fastest("work", candidates)
+    assert runs == ["slow", "fast", "fast", "fast"]
+
+
+def test_the_first_use_check_remembers_a_pass_and_refuses_a_mismatch(tmp_path, monkeypatch):
+    tiny.llama(num_hidden_layers=1, mlp_bias=True).save_pretrained(tmp_path)
+    resources = Resources(1, 64, 64, 1, 1)
+    q8, q4 = (optimize(Plan(tmp_path, LoadOptions(quant=q)).graph) for q in ("q8", "q4"))
+    monkeypatch.setattr(check, "_STEPS", (20, 1))
+    check.check_kernels(q8, current_device(), resources)
+
+    words = packing._words
+    monkeypatch.setattr(packing, "_words", lambda fields, width: words(fields, width) ^ 4)
+    check.check_kernels(q8, current_device(), resources)
+    for _ in range(2):
+        with pytest.raises(TreadleError, match=r"is off by .* --device cpu"):
+            check.check_kernels(q4, current_device(), resources)
