@@ -11,7 +11,7 @@ from treadle import LLM
 if not ctypes.util.find_library("cuda"):
     os.environ["TRITON_INTERPRET"] = "1"  # read when kernels are defined
 
-import tiny  # noqa: E402  (imports transformers, which may import Triton)
+import tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

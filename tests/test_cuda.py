@@ -201,7 +201,7 @@ def test_the_first_use_check_remembers_a_pass_and_refuses_a_mismatch(tmp_path, m
     check.check_kernels(q8, current_device(), resources)
 
     words = packing._words
-    monkeypatch.setattr(packing, "_words", lambda fields, width: words(fields, width) ^ 4)
+    monkeypatch.setattr(packing, "_words", lambda *fields, **run: words(*fields, **run) ^ 4)
     check.check_kernels(q8, current_device(), resources)
     for _ in range(2):
         with pytest.raises(TreadleError, match=r"is off by .* --device cpu"):

@@ -32,7 +32,7 @@ def _four_bits(scale_bytes: int) -> Callable[[Bytes], Parts]:
 
 def _five_bits(scale_bytes: int) -> Callable[[Bytes], Parts]:
     def split(data: Bytes) -> Parts:
-        codes: Bytes = _fields(data[..., -16:], 4, 16)
+        codes = _fields(data[..., -16:], 4, 16)
         top: Bytes = np.unpackbits(data[..., scale_bytes:-16], bitorder="little").reshape(
             codes.shape
         )

@@ -1,15 +1,16 @@
 """Well-known shapes with random weights, for timing without a download."""
 
-from functools import cache
+from functools import lru_cache
 
 import numpy as np
 
 from treadle.checks import check_choice
 from treadle.formats import Checkpoint
-from treadle.weights import Dense, GroupCoding, Grouped, Matrix, StoredMatrix, Weights
-from treadle.weights.dense import F32
+from treadle.weights import Coding, Dense, FloatCoding, Grouped, Matrix, StoredMatrix, Weights
 from treadle.weights.rounding import QUANTS, symmetric_coding
+from treadle.weights.stored import in_memory, map_rows
 
+_PERIOD = 251
 _SETTINGS = (
     "hidden_size",
     "intermediate_size",
@@ -46,18 +47,33 @@ class _RandomWeights(Weights):
     def __init__(self, vocabulary: int, layer_bits: int, head_bits: int) -> None:
         super().__init__({})
         self._vocabulary, self._layer_bits, self._head_bits = vocabulary, layer_bits, head_bits
-        self._slab = cache(_random_slab)  # timing does not mind that rows repeat
 
     def matrix(self, name: str, rows: int, columns: int) -> StoredMatrix:
         if rows == 1:
-            return StoredMatrix((1, columns), F32, lambda *_: Dense(np.ones((1, columns), "f4")))
-        coding = symmetric_coding(self._head_bits if rows == self._vocabulary else self._layer_bits)
-        return StoredMatrix(
-            (rows, columns), coding, lambda start, stop: self._slab(coding, stop - start, columns)
-        )
+            return in_memory(Dense(np.ones((1, columns), np.float32)))
+        bits = self._head_bits if rows == self._vocabulary else self._layer_bits
+        return random_matrix(symmetric_coding(bits), rows, columns)
 
 
-def _random_slab(coding: GroupCoding, rows: int, columns: int) -> Matrix:
-    codes = np.random.default_rng(0).integers(1, 2 * coding.zero, (rows, columns), np.uint8)
-    scales = np.full((rows, columns // coding.block, 1), 1 / coding.zero / columns**0.5, np.float16)
-    return Grouped(coding, codes, scales)
+def random_matrix(coding: Coding, rows: int, columns: int) -> StoredMatrix:
+    """Its rows repeat, so that even a huge one takes no time to make."""
+
+    def read(start: int, stop: int) -> Matrix:
+        places = np.arange(start, stop) % _PERIOD
+        return map_rows(lambda array: array[places], _random_rows(coding, columns))
+
+    return StoredMatrix((rows, columns), coding, read)
+
+
+@lru_cache(maxsize=8)
+def _random_rows(coding: Coding, columns: int) -> Matrix:
+    """Weights that keep the size of their inputs."""
+    rng = np.random.default_rng(0)
+    if isinstance(coding, FloatCoding):
+        return Dense((rng.standard_normal((_PERIOD, columns)) / columns**0.5).astype(coding.dtype))
+    codes = rng.integers(1, 1 << coding.bits, (_PERIOD, columns), np.uint8)
+    terms = _PERIOD, columns // coding.block, coding.terms
+    size = 4 / (1 << coding.bits + coding.factor_bits) / columns**0.5
+    factors = rng.integers(1 << coding.factor_bits, size=(*terms, coding.block // coding.group))
+    scales = rng.uniform(-size, size, terms).astype(np.float16)
+    return Grouped(coding, codes, scales, factors.astype(np.uint8) if coding.factor_bits else None)

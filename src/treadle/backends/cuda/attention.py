@@ -8,7 +8,7 @@ from triton import next_power_of_2
 
 from treadle.backends.base import PAGE, pages_for
 from treadle.backends.cuda.batch import Batch, Shape
-from treadle.backends.cuda.device import TURING, Device
+from treadle.backends.cuda.device import HOPPER, TURING, Device
 from treadle.backends.cuda.kernels import attention as kernels
 from treadle.backends.cuda.kernels.activations import HALF_UNIT
 from treadle.graph import ops
@@ -34,11 +34,18 @@ def _padded(op: ops.Attention) -> int:
 
 def tiling(op: ops.Attention, device: Device, is_single: bool) -> Tiling:
     padded, is_turing = _padded(op), device.capability == TURING
-    queries = 16 if is_single or is_turing else min(128, 128 * 128 // padded)
+    queries = 16 if is_single else min(128, 128 * 128 // padded)
+    if device.capability > HOPPER:  # its assembler would spill
+        queries = min(queries, 64)
+    if is_turing:  # Triton uses no tensor cores there, so padding costs
+        queries = 1 if is_single else 16
     queries = max(queries, next_power_of_2(op.group))
-    keys = 16 if is_turing else max(16, min(PAGE, PAGE * 128 // padded))
-    room = device.shared_bytes - 2 * queries * (padded + keys)
-    return Tiling(queries, keys, max(1, min(3, room // (4 * keys * padded))))
+    # Only Hopper multiplies from shared memory; elsewhere, wide tiles leave few registers for keys.
+    key_halves = PAGE * (128 if is_single or device.capability == HOPPER else 64)
+    keys = 16 if is_turing else max(16, min(PAGE, key_halves // padded))
+    buffers = min(2, (device.shared_bytes - 2 * queries * (padded + keys)) // (4 * keys * padded))
+    # Keys are loaded through the page table, so each buffer of them takes two stages.
+    return Tiling(queries, keys, 1 + 2 * max(0, buffers))
 
 
 class Workspace:
@@ -104,7 +111,7 @@ class AttentionLayer(NamedTuple):
                 QUERIES=queries,
                 KEYS=keys,
                 SPLITS=splits,
-                num_warps=8 if queries * _padded(op) >= 128 * 64 else 4,
+                num_warps=8 if queries * _padded(op) > 64 * 128 or queries > 64 else 4,
                 num_stages=stages,
                 **self._geometry,
             )

@@ -72,7 +72,8 @@ class Batch:
 
     def describe(self, batch: Sequence[Segment], draws: Sequence[Draw]) -> tuple[Shape, Mailbox]:
         rows = Rows.of(batch)
-        singles, chunks = [], []
+        singles: list[tuple[int, ...]] = []
+        chunks: list[tuple[int, ...]] = []
         for segment, row, pages_at in zip(batch, rows.first_rows, rows.first_pages, strict=True):
             count = len(segment.tokens)
             # The latest tokens attend to the most, so they start first.

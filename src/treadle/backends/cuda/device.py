@@ -17,7 +17,7 @@ from treadle import machine
 from treadle.errors import TreadleError
 from treadle.files import cache_folder, replacing
 
-TURING = 75
+TURING, HOPPER = 75, 90
 
 
 @dataclass
@@ -44,7 +44,10 @@ class Device:
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         if all(grid):
-            kernel[grid](*arguments, **constants)
+            self._start(kernel, grid, arguments, constants | {"enable_fp_fusion": True})
+
+    def _start(self, kernel: Any, grid: Any, arguments: Any, constants: dict[str, Any]) -> None:
+        kernel[grid](*arguments, **constants)
 
     def run_fastest(self, work: str, candidates: Mapping[str, Callable[[], None]]) -> None:
         """Run one of several ways to do the work. The first time, each is timed."""
@@ -88,7 +91,7 @@ class Device:
 
 def current_device() -> Device:
     if triton.knobs.runtime.interpret:
-        return Device("Triton's interpreter", 90, 4, 227 << 10, torch.device("cpu"))
+        return Device("Triton's interpreter", HOPPER, 4, 227 << 10, torch.device("cpu"))
     if not torch.cuda.is_available() or torch.version.hip:
         raise TreadleError(
             f"torch {torch.__version__} finds no NVIDIA GPU; check the driver and that torch is a "

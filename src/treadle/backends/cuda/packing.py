@@ -5,6 +5,7 @@ for each chunk of 128 inputs:
 
 - `codes`, by chunk: the planes of the codes, one after the other. The two halves of a word hold
   the codes of neighbouring inputs, field by field, so one mask yields two float16 at once.
+  The words of 32 inputs take their pairs in turn, as the threads of a tensor core do.
   For a float matrix, the weights themselves.
 - `scales`, by chunk and term: the groups' float16. Under two levels, by block: its two terms.
 - `factors`, by chunk and term: the groups' bytes, paired like codes.
@@ -110,14 +111,15 @@ def load(placed: Sequence[tuple[PackedMatrix, Arrays]], device: Device, threads:
 def _by_chunk(rows: torch.Tensor, length: int) -> torch.Tensor:
     """`[rows, ..., n]` as `[chunks * ..., rows, length]`, the last chunk filled up with zeros."""
     padded = torch.nn.functional.pad(rows, (0, -rows.shape[-1] % length))
-    return padded.unflatten(-1, (-1, length)).movedim(0, -2).movedim(-3, 0).flatten(0, -3)
+    return torch.unflatten(padded, -1, (-1, length)).movedim(0, -2).movedim(-3, 0).flatten(0, -3)
 
 
-def _words(fields: torch.Tensor, width: int) -> torch.Tensor:
-    """Pack the last dimension: neighbours go to a word's two halves, and pairs to its fields."""
-    pairs = fields.int().unflatten(-1, (-1, 16 // width, 2))
-    places = torch.arange(0, 16, width, device=fields.device, dtype=torch.int32)[:, None]
-    halves = (pairs << places).sum(-2, dtype=torch.int32)
+def _words(fields: torch.Tensor, width: int, run: int = 1) -> torch.Tensor:
+    """Pack the last dimension: neighbours go to a word's two halves, and pairs to each of `run`
+    words in turn, field by field."""
+    pairs = torch.unflatten(fields.int(), -1, (-1, 16 // width, run, 2))
+    places = torch.arange(0, 16, width, device=fields.device, dtype=torch.int32)[:, None, None]
+    halves = (pairs << places).sum(-3, dtype=torch.int32).flatten(-3, -2)
     return halves[..., 0] | halves[..., 1] << 16
 
 
@@ -127,7 +129,7 @@ def _pack_grouped(matrix: Grouped, arrays: Arrays, features: slice, device: Devi
     for width in planes(coding.bits):
         plane = arrays.codes.flatten(1).view(len(codes), coding.bits, -1)[:, low : low + width]
         target = plane.view(len(codes), -1, width * CHUNK // 32)
-        target[:, features] = _words(codes >> low & (1 << width) - 1, width)
+        target[:, features] = _words(codes >> low & (1 << width) - 1, width, run=width)
         low += width
 
     def terms(array: NDArray[Any]) -> torch.Tensor:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from triton import cdiv, next_power_of_2
 
-from treadle.backends.cuda.device import TURING, Device
+from treadle.backends.cuda.device import HOPPER, TURING, Device
 from treadle.backends.cuda.kernels import matmul
 from treadle.backends.cuda.packing import CHUNK, FEATURE_BLOCK, Arrays, PackedMatrix
 
@@ -19,6 +19,7 @@ _MAX_WAVES = 4
 class Tiling(NamedTuple):
     tokens: int
     features: int
+    warps: int
     waves: int  # the input is split until there are this many programs for each processor
 
 
@@ -57,32 +58,40 @@ class Product:
 
     def __call__(self, rows: int) -> None:
         if rows:
-            work = f"{self._name} x {max(16, next_power_of_2(rows))}"
-            self._device.run_fastest(work, self.candidates(rows))
+            self._device.run_fastest(f"{self._name} x {self._bucket(rows)}", self.candidates(rows))
+
+    def _bucket(self, rows: int) -> int:
+        # Tensor cores take eight tokens at the least; on Turing, Triton does without them.
+        return int(max(1 if self._device.capability == TURING else 8, next_power_of_2(rows)))
 
     def candidates(self, rows: int) -> dict[str, Callable[[], None]]:
-        tokens = max(16, next_power_of_2(rows))
-        if self._device.capability == TURING:  # Triton uses no tensor cores there
-            tilings = [Tiling(16, 16, waves) for waves in (1, 4)]
-        elif tokens <= 64:
-            tilings = [Tiling(tokens, n, waves) for n in (64, 128) for waves in (2, 4, 1)]
+        tokens = self._bucket(rows)
+        if self._device.capability == TURING:
+            tokens = min(tokens, 4)
+            tilings = [Tiling(tokens, 64 // tokens, 2, waves) for waves in (4, 2)]
         else:
-            tilings = [Tiling(64, 128, 2), Tiling(_MAX_TOKENS, 128, 1)]
+            tilings = [
+                Tiling(min(tokens, 64), 16 * warps, warps, waves)
+                for warps in (4, 8)
+                for waves in (2, 4, 1)
+            ]
+        if tokens >= _MAX_TOKENS and self._device.capability == HOPPER:  # others would spill
+            tilings.append(Tiling(_MAX_TOKENS, 128, 8, 1))
         found: dict[str, Callable[[], None]] = {
             str(tiling): partial(self._fused, tiling, rows)
             for tiling in tilings
-            if self._stages(tiling)
+            if self._stages(tiling) > 1
         }
         if 0 < expanded_bytes(self._matrix, rows) <= self._workspace.expanded.nbytes:
             found["cuBLAS"] = partial(self._expanded, rows)
         return found
 
     def _stages(self, tiling: Tiling) -> int:
-        """How many chunks can be on their way into shared memory, beside a decoded one."""
+        """How many chunks can be in shared memory, or on their way there."""
         row_bytes = self._matrix.nbytes // self._matrix.features // self._matrix.chunks + 8
         stage = tiling.features * row_bytes + tiling.tokens * CHUNK * 2
-        room = self._device.shared_bytes - tiling.features * CHUNK * 2
-        return max(0, min(room // stage, 4 if tiling.tokens == 16 else 3))
+        room = self._device.shared_bytes - tiling.features * CHUNK  # less some for changing layouts
+        return min(room // stage, 4 if tiling.tokens <= 16 else 3)
 
     def _fused(self, tiling: Tiling, rows: int) -> None:
         device, matrix = self._device, self._matrix
@@ -98,7 +107,8 @@ class Product:
             GATED=self._gated,
             TOKENS=tiling.tokens,
             FEATURES=tiling.features,
-            num_warps=8 if tiling.features == 128 else 4,
+            num_warps=tiling.warps,
+            maxnreg=128 if 8 <= tiling.tokens <= 16 else 255,  # unasked, ptxas spills to use fewer
             num_stages=self._stages(tiling),
         )
 

@@ -62,15 +62,11 @@ class Runner:
     def step(self, batch: Sequence[Segment]) -> NDArray[np.float32]:
         outputs = sum(segment.outputs for segment in batch)
         self._launch(batch, [_UNUSED_DRAW] * outputs).collect(0)
-        result = self._program.result[:outputs]
-        return (
-            (result.float() * HALF_UNIT.value if result.dtype == torch.half else result)
-            .cpu()
-            .numpy()
-        )
+        result: NDArray[Any] = self._program.result[:outputs].cpu().numpy()
+        return result.astype("f4") * HALF_UNIT.value if result.dtype == np.float16 else result
 
     def draw(self, batch: Sequence[Segment], draws: Sequence[Draw]) -> list[int]:
-        """If decode is likely to go on, its next step is launched before this one's tokens are read.
+        """If decode may go on, its next step is launched before this one's tokens are read.
 
         When the guess is wrong, that step has only written past the end of its sequences.
         """

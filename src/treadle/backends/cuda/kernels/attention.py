@@ -1,4 +1,4 @@
-"""Paged attention. A layer's share of a page is `[keys or values, head, token, feature]` float16."""
+"""Paged attention. A layer's share of a page is float16 `[key or value, head, token, feature]`."""
 
 import triton
 import triton.language as tl

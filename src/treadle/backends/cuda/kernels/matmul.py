@@ -1,4 +1,4 @@
-"""The matrix product, with its bias, gate and residual. A gate's rows alternate with its partner's."""
+"""The matrix product, with its bias, gate and residual."""
 
 import triton
 import triton.language as tl
@@ -14,7 +14,7 @@ def _finish(total, tokens, block, bias, residual, out, rows, width, stride, GATE
     FEATURES: tl.constexpr = total.shape[1]
     if bias is not None:
         total += tl.load(bias + block * FEATURES + tl.arange(0, FEATURES))[None, :]
-    if GATED:
+    if GATED:  # its rows alternate with their partners
         opening, x = tl.split(tl.reshape(total, (total.shape[0], FEATURES // 2, 2)))
         total = gate(opening, x)
     columns = block * total.shape[1] + tl.arange(0, total.shape[1])

@@ -57,7 +57,7 @@ def _floor(weights, listed, wanted, BY_COUNT: tl.constexpr, BLOCK: tl.constexpr)
         trial = tl.minimum(bits + (1 << 29 >> step), _ONE_AS_BITS)
         amount = _amount(weights, listed, trial.to(tl.float32, bitcast=True), BY_COUNT, BLOCK)
         bits = tl.where(amount >= wanted, trial, bits)
-    return bits.to(tl.float32, bitcast=True)
+    return tl.cast(bits, tl.float32, bitcast=True)
 
 
 @triton.jit

@@ -14,10 +14,12 @@ def _load(array, index, features, rows, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def _fields(words, BITS: tl.constexpr, COUNT: tl.constexpr, MASK: tl.constexpr):
-    """`COUNT` fields of `BITS` from each word, lowest first."""
-    fields = (words[:, :, None] >> (tl.arange(0, COUNT) * BITS)[None, None, :]) & MASK
-    return tl.reshape(fields, (words.shape[0], words.shape[1] * COUNT))
+def _pairs(words, BITS: tl.constexpr, RUN: tl.constexpr):
+    """Unpack `RUN` words at a time: the lowest field of each half of each, then the next, ..."""
+    ROWS: tl.constexpr = words.shape[0]
+    runs = tl.reshape(words, (ROWS, words.shape[1] // RUN, RUN))[:, :, None, :]
+    fields = runs >> (tl.arange(0, 16 // BITS) * BITS)[None, None, :, None]
+    return tl.reshape(fields & ((1 << BITS) - 1) * 0x10001, (ROWS, words.shape[1] * 16 // BITS))
 
 
 @triton.jit
@@ -25,6 +27,14 @@ def _halves(words):
     """The two float16 in each word."""
     both = tl.join(words.to(tl.int16), (words >> 16).to(tl.int16)).to(tl.float16, bitcast=True)
     return tl.reshape(both, (words.shape[0], 2 * words.shape[1]))
+
+
+@triton.jit
+def _counts(pairs, ZERO: tl.constexpr, positive):
+    """Each code less `ZERO`, as float16. In the mantissa of 1024, it needs no conversion."""
+    # An instruction takes one constant; hiding this one joins the masking and this into one.
+    two_1024s = 0x64006400 | positive >> 31
+    return _halves(pairs | two_1024s) - (1024 + ZERO)
 
 
 @triton.jit
@@ -44,7 +54,7 @@ def _plane(codes, features, rows, BITS: tl.constexpr, WIDTH: tl.constexpr):
         words = _load(
             codes + features * (BELOW * CHUNK // 32), 0, features, rows, WIDTH * CHUNK // 32
         )
-        return _fields(words, WIDTH, 16 // WIDTH, ((1 << WIDTH) - 1) * 0x10001) << BELOW
+        return _pairs(words, WIDTH, WIDTH) << BELOW
     else:
         return 0
 
@@ -57,14 +67,9 @@ def _term(scales, factors, chunk, features, rows, CODING: tl.constexpr, WHICH: t
         block = _load(scales, chunk // (CODING.block // CHUNK), features, rows, 1)
         shared = (block >> 16 * WHICH).to(tl.int16).to(tl.float16, bitcast=True)
         words = _load(factors, chunk * CODING.terms + WHICH, features, rows, GROUPS // 4)
-        return shared * (_halves_of_bytes(words) - (1024 + CODING.factor_zero))
+        return shared * _counts(_pairs(words, 8, 1), CODING.factor_zero, features)
     else:
         return _halves(_load(scales, chunk * CODING.terms + WHICH, features, rows, GROUPS // 2))
-
-
-@triton.jit
-def _halves_of_bytes(words):
-    return _halves(_fields(words, 8, 2, 0xFF00FF) | 0x64006400)
 
 
 @triton.jit
@@ -75,12 +80,14 @@ def weight_tile(codes, scales, factors, chunk, features, rows, CODING: tl.conste
         if weights.dtype == tl.int16:  # bfloat16, which Turing lacks
             weights = (weights.to(tl.int32) << 16).to(tl.float32, bitcast=True)
     else:
-        # In the mantissa of 1024, a code becomes a float16 without a conversion.
-        steps = _halves(_code_pairs(codes, chunk, features, rows, CODING.bits) | 0x64006400)
-        steps -= 1024 + CODING.zero
-        weights = tl.reshape(steps, (rows.shape[0], CHUNK // CODING.group, CODING.group))
-        weights *= _term(scales, factors, chunk, features, rows, CODING, 0)[:, :, None]
+        pairs = _code_pairs(codes, chunk, features, rows, CODING.bits)
+        weights = _counts(pairs, CODING.zero, features)
+        weights = tl.reshape(weights, (rows.shape[0], CHUNK // CODING.group, CODING.group))
+        scale = _term(scales, factors, chunk, features, rows, CODING, 0)[:, :, None]
         if CODING.has_offsets:
-            weights += _term(scales, factors, chunk, features, rows, CODING, 1)[:, :, None]
+            offset = _term(scales, factors, chunk, features, rows, CODING, 1)[:, :, None]
+            weights = tl.fma(weights, scale, offset)
+        else:
+            weights *= scale
         weights = tl.reshape(weights, (rows.shape[0], CHUNK))
     return weights

@@ -1,0 +1,132 @@
+"""Compile a model's launches for a GPU that need not be there, and describe the machine code.
+
+    python tests/cuda_assembly.py 90 [--keep FOLDER]
+
+Prints one JSON object for each kernel. It needs a process of its own, without the interpreter.
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import tempfile
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from treadle.backends import Resources
+from treadle.backends.cuda.batch import Shape
+from treadle.backends.cuda.device import Device
+from treadle.backends.cuda.program import Program
+from treadle.backends.cuda.runner import packed_matrices, page_halves
+from treadle.formats.ggml_blocks import TYPES
+from treadle.graph import ops
+from treadle.graph.passes import optimize
+from treadle.measure.synthetic import synthetic_checkpoint
+from treadle.models import build_graph
+from treadle.models.config import Config
+from treadle.weights import StoredMatrix
+
+# Processors, and the shared memory that a block may have.
+GPUS = {75: (40, 64 << 10), 86: (82, 99 << 10), 90: (132, 227 << 10), 120: (170, 99 << 10)}
+DECODE, BATCH, PROMPT = Shape(1, 1, 1, 0), Shape(16, 16, 16, 0), Shape(2048, 1, 0, 64)
+
+
+class AbsentDriver:
+    def __init__(self, capability):
+        self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
+        self.get_current_device = lambda: 0
+        self.get_current_stream = lambda device: 0
+
+
+class Compiler(Device):
+    """Compiles what it is asked to launch, in every way that tuning could choose."""
+
+    def __init__(self, capability):
+        super().__init__("none", capability, *GPUS[capability], torch.device("meta"))
+        self.compiled = {}
+
+    def _start(self, kernel, grid, arguments, constants):
+        compiled = kernel.warmup(*arguments, grid=grid, **constants)
+        self.compiled[compiled.hash] = compiled, constants
+
+    def run_fastest(self, work, candidates):
+        for run in candidates.values():
+            run()
+
+
+def graphs():
+    checkpoint = synthetic_checkpoint("llama-3.1-8b")
+    yield (
+        build_graph(Config(checkpoint.config | {"num_hidden_layers": 1}), checkpoint.weights),
+        True,
+    )
+    x = ops.Embed(StoredMatrix((4096, 4096), TYPES[0].coding, None))
+    for kind in TYPES.values():
+        yield ops.Linear(x, replace(x.table, coding=kind.coding)), False
+    yield ops.Gate(x, x) + x, False
+    for size, kv_width in ((64, 1024), (256, 4096)):
+        kv = ops.Embed(replace(x.table, shape=(4096, kv_width)))
+        yield ops.Attention(x, kv, kv, size, ops.Rope(torch.ones(size // 2).numpy())), True
+
+
+def describe(compiled, constants, folder):
+    cubin = folder / f"{compiled.name}-{compiled.hash[:8]}.cubin"
+    cubin.write_bytes(compiled.asm["cubin"])
+
+    def dump(what):
+        return subprocess.run(
+            [triton.knobs.nvidia.cuobjdump.path, what, cubin],
+            capture_output=True,
+            text=True,
+            check=True,
+        ).stdout
+
+    usage, assembly = dump("-res-usage"), dump("-sass")
+    cubin.with_suffix(".sass").write_text(assembly)
+    cubin.with_suffix(".ttgir").write_text(compiled.asm["ttgir"])
+    code = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?([\w.]+)(.*?);", assembly)
+    loops = [
+        [name for place, name, _ in code if int(target[1], 16) <= int(place, 16) <= int(end, 16)]
+        for end, name, operands in code
+        if name.startswith("BRA") and (target := re.search(r"0x([0-9a-f]+)", operands))
+    ]
+    return {
+        "kernel": compiled.name,
+        "file": cubin.stem,
+        "constants": {name: str(value) for name, value in constants.items()},
+        "shared": compiled.metadata.shared,
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "loop": Counter(
+            max(loops, key=lambda loop: ("MMA" in "".join(loop), len(loop)), default=[])
+        ),
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("capability", type=int, choices=GPUS)
+    parser.add_argument("--keep", type=Path, help="write the assembly here")
+    args = parser.parse_args()
+    triton.runtime.driver.set_active(AbsentDriver(args.capability))
+    device = Compiler(args.capability)
+    for graph, with_prompts in graphs():
+        graph = optimize(graph)
+        weights = {matrix: matrix.allocate(device) for matrix in packed_matrices(graph)}
+        cache = device.zeros(1, page_halves(graph), dtype=torch.half)
+        program = Program(graph, device, Resources(1, 64, 2048, 16, 1), weights, cache)
+        for shape in (DECODE, BATCH, PROMPT) if with_prompts else (DECODE,):
+            for launch in program.launches:
+                launch(shape)
+    with tempfile.TemporaryDirectory() as folder:
+        for compiled, constants in device.compiled.values():
+            print(json.dumps(describe(compiled, constants, args.keep or Path(folder))))
+
+
+if __name__ == "__main__":
+    main()

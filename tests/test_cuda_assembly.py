@@ -1,0 +1,60 @@
+"""The kernels at their real tile sizes, compiled for GPUs that need not be there."""
+
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+from cuda_assembly import GPUS
+
+KERNELS = {"product", "expand", "finish_product", "attend", "write_heads", "draw"}
+KERNELS |= {"embed", "copy_rows", "combine"}
+
+
+@pytest.fixture(scope="module")
+def reports():
+    def compile_for(capability):
+        command = [sys.executable, Path(__file__).with_name("cuda_assembly.py"), str(capability)]
+        output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"})
+        return [json.loads(line) for line in output.splitlines()]
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return dict(zip(GPUS, pool.map(compile_for, GPUS), strict=True))
+
+
+@pytest.mark.parametrize("capability", GPUS)
+def test_every_kernel_fits(reports, capability):
+    assert {report["kernel"] for report in reports[capability]} == KERNELS
+    for report in reports[capability]:
+        assert report["shared"] <= GPUS[capability][1], report
+        assert not report["spilled"], report
+
+
+@pytest.mark.parametrize("capability", GPUS)
+def test_hot_loops_use_wide_loads_and_tensor_cores(reports, capability):
+    for report in reports[capability]:
+        if report["kernel"] in ("product", "attend"):
+            loop = report["loop"]
+            assert any(name.startswith("LDG") and ".128" in name for name in loop), report
+            assert any("MMA" in name for name in loop) == (capability > 75), report
+
+
+@pytest.mark.parametrize("capability", [86, 90, 120])
+def test_decode_unpacks_four_bits_in_registers_with_few_instructions(reports, capability):
+    decodes = [
+        (report["constants"], report["loop"])
+        for report in reports[capability]
+        if report["kernel"] == "product"
+        and "bits=4, zero=8" in report["constants"]["CODING"]
+        and int(report["constants"]["TOKENS"]) <= 16
+    ]
+    assert decodes
+    for constants, loop in decodes:
+        weights_a_thread = int(constants["FEATURES"]) * 128 / (32 * int(constants["num_warps"]))
+        assert sum(loop.values()) / weights_a_thread < 4.5
+        assert not any(name.startswith("STS") for name in loop)
