@@ -36,13 +36,14 @@ def _five_bits(scale_bytes: int) -> Callable[[Bytes], Parts]:
         top: Bytes = np.unpackbits(data[..., scale_bytes:-16], bitorder="little").reshape(
             codes.shape
         )
-        return np.asarray(codes | top * _BIT_4, np.uint8), data[..., :scale_bytes], None
+        return codes | top * _BIT_4, data[..., :scale_bytes], None
 
     return split
 
 
 def _q8_0(data: Bytes) -> Parts:
-    return data[..., 2:] ^ 128, data[..., :2], None
+    codes: Bytes = data[..., 2:] ^ np.uint8(128)
+    return codes, data[..., :2], None
 
 
 def _q4_k(data: Bytes) -> Parts:
