@@ -23,6 +23,7 @@ import gpu_baselines
 import gpu_treadle
 
 SHAPES = ("llama-3.1-8b", "llama-3.2-1b")
+_LEAST_SECONDS = 15
 # In the order that they run, each with its share of the time.
 SECTIONS: dict[str, tuple[Callable[[], None], int]] = {
     "checks": (gpu_treadle.check_everything, 6),
@@ -66,7 +67,9 @@ def main() -> int:
         print(f"\n== {name}", flush=True)
         share = SECTIONS[name][1] / sum(SECTIONS[later][1] for later in names[index:])
         # A section may overrun its share, at the expense of those after it.
-        outcomes[name] = run_apart(name, (deadline - perf_counter()) * min(1, 1.5 * share))
+        left = deadline - perf_counter()
+        spare = max(0, left - _LEAST_SECONDS * len(names[index:]))
+        outcomes[name] = run_apart(name, min(left, _LEAST_SECONDS + spare * min(1, 1.5 * share)))
     print("\n" + "\n".join(f"{name}: {outcome}" for name, outcome in outcomes.items()))
     return int(set(outcomes.values()) != {"done"})
 

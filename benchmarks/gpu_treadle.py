@@ -12,8 +12,8 @@ import torch
 import triton
 
 from treadle.backends import Resources, Segment, backend_for
-from treadle.backends.cuda.check import TOLERANCE, measure_error
-from treadle.backends.cuda.device import current_device
+from treadle.backends.cuda.check import measure_error
+from treadle.backends.cuda.device import TOLERANCE, current_device
 from treadle.formats.ggml_blocks import TYPES
 from treadle.graph import ops
 from treadle.loading import Plan

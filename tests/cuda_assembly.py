@@ -54,9 +54,8 @@ class Compiler(Device):
         compiled = kernel.warmup(*arguments, grid=grid, **constants)
         self.compiled[compiled.hash] = compiled, constants
 
-    def run_fastest(self, work, candidates):
-        for run in candidates.values():
-            run()
+    def fastest(self, work, candidates, error_of):
+        return lambda: [run() for run in candidates.values()]
 
 
 def graphs():

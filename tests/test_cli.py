@@ -42,6 +42,8 @@ def test_a_prompt_file_from_windows_reads_as_a_clean_one(capsys, smol, monkeypat
         (["generate", "-m", "TINY", ""], "empty"),
         (["generate", "-m", "TINY", "Hi", "--top-p", "7"], "top_p"),
         (["generate", "-m", tiny.SMOL, "-l", "4", "a b c d e"], "too long"),
+        (["generate", "-m", tiny.SMOL, "-cs", "4", "a b c d e"], "raise --cache-size"),
+        (["info", "-m", "~nobody-at-all/x"], "there is no model"),
         (["bench", "--synthetic", "llama-9"], "llama-3.1-8b"),
         (["bench", "-m", "TINY", "--batch", "0"], "--batch"),
         (["info", "-m", "TINY", "-l", "200", "-cs", "100"], "cannot hold"),

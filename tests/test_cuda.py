@@ -59,11 +59,11 @@ def test_every_way_to_launch_a_product_is_right(monkeypatch, rows, gated):
     graph = ops.Linear(x, plain.matrix, plain.bias, gated=gated, residual=residual)
     names = []
 
-    def run_chosen(self, work, candidates):
+    def chosen(self, work, candidates, error_of):
         names.extend(name for name in candidates if name not in names)
-        candidates[names[index]]()
+        return candidates[names[index]]
 
-    monkeypatch.setattr(Device, "run_fastest", run_chosen)
+    monkeypatch.setattr(Device, "fastest", chosen)
     index = 0
     while index < max(1, len(names)):
         assert error_of(graph, rows) < FLOAT16, names[index]
@@ -110,6 +110,7 @@ def test_llama_matches_transformers(tmp_path, settings):
 def test_draws_on_the_device_equal_those_on_the_host(settings):
     logits = floats(4, 5000) * 4
     logits[:, -1], logits[3, 77] = 99, np.nan  # padding, and a broken row
+    logits[1, 2500:-1] = logits[1, :2499]  # ties
     draws = [Draw(4999, **settings, fraction=fraction) for fraction in (0, 0.37, 0.93, 0.5)]
     backend = backend_for("cuda")(ops.Embed(tiny.stored(logits)), Resources(4, 64, 4, 4, 1))
     tokens = backend.draw([Segment([n], 0, [n], 1) for n in range(4)], draws)
@@ -188,9 +189,22 @@ def test_the_fastest_way_is_timed_once_and_remembered(monkeypatch):
     runs = []
     candidates = {name: lambda name=name: runs.append(name) for name in ("slow", "fast")}
     monkeypatch.setattr(Device, "_time", lambda self, run: run() or (runs[-1] == "slow"))
-    current_device().run_fastest("work", candidates)
-    current_device().run_fastest("work", candidates)
+    for error in (0, 1):
+        current_device().fastest("work", candidates, lambda run, error=error: error)()
     assert runs == ["slow", "fast", "fast", "fast"]
+
+
+def test_a_tiling_that_disagrees_is_refused_when_it_is_chosen(monkeypatch):
+    fused = products.Product._fused
+    monkeypatch.setattr(
+        products.Product,
+        "_fused",
+        lambda self, tiling, rows: fused(self, tiling, rows - (tiling.tokens == 32)),
+    )
+    graph = CASES["product Q4_0"][0]
+    assert error_of(graph, 12) < FLOAT16
+    with pytest.raises(TreadleError, match=r"tokens=32.* is off by .* --device cpu"):
+        error_of(graph, 20)
 
 
 def test_the_first_use_check_remembers_a_pass_and_refuses_a_mismatch(tmp_path, monkeypatch):

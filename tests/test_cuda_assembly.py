@@ -57,4 +57,5 @@ def test_decode_unpacks_four_bits_in_registers_with_few_instructions(reports, ca
     for constants, loop in decodes:
         weights_a_thread = int(constants["FEATURES"]) * 128 / (32 * int(constants["num_warps"]))
         assert sum(loop.values()) / weights_a_thread < 4.5
+        assert sum(n for name, n in loop.items() if "WARPGROUP.DEPBAR" in name) <= 2
         assert not any(name.startswith("STS") for name in loop)

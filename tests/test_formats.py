@@ -152,6 +152,8 @@ def test_a_folder_means_its_only_gguf(tmp_path):
         ({"attention_bias": True}, r"lack the tensor .*q_proj\.bias"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope' is not supported"),
+        ({"rope_parameters": {"rope_theta": 10**400}}, "rope_theta"),
+        ({"frequency_divisors": ["a"] * 8}, "frequency_divisors"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quantization_config"),
     ],

@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import os
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -13,11 +14,14 @@ import tiny
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.numpy import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import treadle
 from treadle import LLM, Sampling, TreadleError, machine
 from treadle.backends.cpu import packing
+from treadle.backends.cpu.backend import CpuBackend
+from treadle.engine.job import Job
 from treadle.formats.hub import locate
 
 SEEDED = Sampling(temperature=1, top_p=0.95, seed=5)
@@ -90,6 +94,66 @@ def test_a_session_continues_as_one_long_prompt_would(llm):
         np.testing.assert_array_equal(each.logits, llm.session().feed(each.tokens).logits)
 
 
+def test_interrupts_leave_the_engine_right(llm, monkeypatch):
+    expected, session = outcomes(llm, [1]), llm.session().feed(PROMPTS[1])
+    accept = Job.accept_logits
+
+    def interrupted(*arguments):
+        accept(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Job, "accept_logits", interrupted)
+        session.feed(PROMPTS[4])
+    assert session.tokens == PROMPTS[1]
+    assert outcomes(llm, [1]) == expected
+    assert session.generate(SEEDED, max_tokens=20).tokens == expected[0][0]
+
+
+def test_other_requests_add_nothing_to_a_session_whose_stream_waits(llm):
+    session = llm.session().feed([1, 2])
+    stream = session.stream(SEEDED, max_tokens=50)
+    seen = []
+    for _ in range(3):
+        seen.append(next(stream).token)
+        llm.generate([3], max_tokens=9)
+    stream.close()
+    assert session.tokens == [1, 2, *seen]
+
+
+def test_a_batch_holds_pages_only_for_what_runs_and_choices_share_theirs(tiny_folder, monkeypatch):
+    steps, step = [], CpuBackend.step
+    monkeypatch.setattr(
+        CpuBackend,
+        "step",
+        lambda self, batch: (
+            steps.append([(len(s.tokens), max(s.pages)) for s in batch]) or step(self, batch)
+        ),
+    )
+    with LLM(tiny_folder, device="cpu", max_batch=4) as llm:
+        llm.generate([[5, 6]] * 50, max_tokens=2)
+    assert max(page for batch in steps for _, page in batch) == 3
+    steps.clear()
+    with LLM(tiny_folder, device="cpu", cache_size=256) as llm:
+        llm.generate([7] * 130, max_tokens=2, n=8)
+    assert sum(rows for batch in steps for rows, _ in batch) == 130 + 8
+
+
+def test_a_saved_session_holds_nothing_of_other_requests(llm, tmp_path):
+    saved = []
+    for other in PROMPTS[4:]:
+        llm.generate(other, max_tokens=1)
+        llm.session().feed(PROMPTS[3]).save(tmp_path / "s")
+        saved.append(load_file(tmp_path / "s")["pages"])
+    np.testing.assert_array_equal(*saved)
+
+
+def test_a_forked_process_is_told_to_load_again(llm, monkeypatch):
+    monkeypatch.setattr(os, "getpid", lambda: -1)
+    with pytest.raises(TreadleError, match="forked"):
+        llm.generate([1])
+
+
 def test_a_session_refuses_misuse_and_loses_nothing(llm):
     session = llm.session()
     with pytest.raises(TreadleError, match="empty"):
@@ -110,7 +174,7 @@ def test_a_saved_session_resumes(llm, tiny_folder, tmp_path, generated):
     session.generate(SEEDED, max_tokens=generated)
     session.save(path)
     resumed = llm.session(path).generate(SEEDED, max_tokens=9)
-    assert resumed.cached_tokens >= 250
+    assert resumed.cached_tokens == 192
     assert resumed.tokens == session.generate(SEEDED, max_tokens=9).tokens
     with LLM(tiny_folder, device="cpu", rope_scale=2) as other:
         recomputed = other.session(path)
@@ -252,6 +316,13 @@ def test_streamed_text_and_stop_strings(smol):
     sampling = Sampling(temperature=1, top_p=0.95, seed=5, stop=[stop, whole[:5] + "#"])
     result = smol.generate("Once upon a time,", sampling, max_tokens=20)
     assert (result.text, result.finish_reason) == (whole[: whole.index(stop)], "stop")
+
+
+def test_a_character_cut_by_the_token_limit_comes_whole_with_the_next_call(smol):
+    whole, parts = (smol.session().feed("😀" * 8) for _ in range(2))
+    expected = whole.generate(max_tokens=6).text
+    assert set(expected) == {"😀"}
+    assert "".join(parts.generate(max_tokens=1).text for _ in range(6)) == expected
 
 
 def test_padding_ids_are_never_sampled(smol, tmp_path):

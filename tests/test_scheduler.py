@@ -45,6 +45,11 @@ class Scheduling(RuleBasedStateMachine):
         self.active = [each for each in self.active if each is not context]
         self.contexts[self.contexts.index(context)] = Context()
 
+    @rule(index=st.integers(0, 9), dropped=st.sampled_from([1, 70]))
+    def rewind(self, index, dropped):
+        if (context := self.pick(index)) not in self.active:
+            self.scheduler.rewind(context, max(0, len(context.tokens) - dropped), None)
+
     @precondition(lambda self: self.active)
     @rule()
     def step(self):

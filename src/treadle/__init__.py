@@ -1,20 +1,37 @@
 """treadle runs quantized language models on your own machine."""
 
-from treadle.engine.job import Piece, Result
-from treadle.engine.sampling import Sampling
-from treadle.errors import TreadleError
-from treadle.formats import read_matrix
-from treadle.llm import LLM
-from treadle.options import add_args
-from treadle.session import Session
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-__all__ = [
-    "LLM",
-    "Piece",
-    "Result",
-    "Sampling",
-    "Session",
-    "TreadleError",
-    "add_args",
-    "read_matrix",
-]
+if TYPE_CHECKING:
+    from treadle.engine.job import Piece as Piece
+    from treadle.engine.job import Result as Result
+    from treadle.engine.sampling import Sampling as Sampling
+    from treadle.errors import TreadleError as TreadleError
+    from treadle.formats import read_matrix as read_matrix
+    from treadle.llm import LLM as LLM
+    from treadle.options import add_args as add_args
+    from treadle.session import Session as Session
+
+# Imported on first use, so that the command is ready for Ctrl-C, and compilers start sooner.
+_HOMES = {
+    "LLM": "llm",
+    "Piece": "engine.job",
+    "Result": "engine.job",
+    "Sampling": "engine.sampling",
+    "Session": "session",
+    "TreadleError": "errors",
+    "add_args": "options",
+    "read_matrix": "formats",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'treadle' has no attribute {name!r}")
+    return getattr(import_module(f"treadle.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

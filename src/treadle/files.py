@@ -44,6 +44,12 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def as_path(given: str | os.PathLike[str]) -> Path:
+    if not isinstance(given, str | os.PathLike):
+        raise TreadleError(f"{given!r:.60} is not a path; give a string or a Path")
+    return Path(os.path.expanduser(given))  # noqa: PTH111  (pathlib's raises on an unknown user)
+
+
 def cache_folder() -> Path:
     """Where compiled kernels and tuning results are kept."""
     if chosen := os.environ.get(CACHE_VARIABLE):

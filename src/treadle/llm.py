@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
@@ -12,6 +13,7 @@ from treadle.checks import check_whole
 from treadle.engine.job import Job, Piece, Result
 from treadle.engine.sampling import Sampling
 from treadle.engine.scheduler import Context
+from treadle.files import as_path
 from treadle.loading import Model, Plan
 from treadle.options import LoadOptions, keywords_from
 from treadle.runtime import Prompt, Runtime
@@ -76,24 +78,24 @@ class LLM:
         add_bos: bool | None = None,
     ) -> Result | list[Result]:
         """Continue a prompt. Several prompts or choices give a list, each prompt's `n` in turn."""
-        check_whole("n", n, 1, _MAX_CHOICES)
+        check_whole("n", n or 0, 1, _MAX_CHOICES)
         is_batch = _is_batch(prompt)
         prompts = [
             self._runtime.tokens(each, add_bos) for each in (prompt if is_batch else [prompt])
         ]
-        contexts = [Context(tokens) for tokens in prompts]
+        contexts = [Context(tokens, is_temporary=n == 1) for tokens in prompts]
+        jobs = [self._runtime.job(context, sampling, max_tokens) for context in contexts]
         try:
-            jobs = [self._runtime.job(context, sampling, max_tokens, 0, n) for context in contexts]
             if n > 1:  # read each prompt once
                 prefills, jobs = [Job(context) for context in contexts], []
                 self._engine.run(prefills)
+                for prefill, choice in product(prefills, range(n)):
+                    contexts.append(twin := self._engine.fork(prefill.context))
+                    twin.is_temporary = True
+                    jobs.append(self._runtime.job(twin, sampling, max_tokens, choice, n))
+                    jobs[-1].follow(prefill)
                 for prefill in prefills:
-                    for choice in range(n):
-                        contexts.append(self._engine.fork(prefill.context))
-                        jobs.append(
-                            self._runtime.job(contexts[-1], sampling, max_tokens, choice, n)
-                        )
-                        jobs[-1].follow(prefill)
+                    self._engine.abandon(prefill.context)
             self._engine.run(jobs)
         finally:
             for context in contexts:
@@ -110,14 +112,8 @@ class LLM:
         add_bos: bool | None = None,
     ) -> Iterator[Piece]:
         """Continue a prompt, a token at a time. Leaving the loop early stops the work."""
-        context = Context(self._runtime.tokens(prompt, add_bos))
-        return self._pieces(self._runtime.job(context, sampling, max_tokens))
-
-    def _pieces(self, job: Job) -> Iterator[Piece]:
-        try:
-            yield from self._engine.stream(job)
-        finally:
-            self._engine.abandon(job.context)
+        context = Context(self._runtime.tokens(prompt, add_bos), is_temporary=True)
+        return self._engine.stream(self._runtime.job(context, sampling, max_tokens))
 
     def chat(
         self,
@@ -131,7 +127,7 @@ class LLM:
 
     def session(self, path: str | Path | None = None) -> Session:
         """An empty session, or the one saved at `path`."""
-        context = Context() if path is None else session_file.load(self._runtime, Path(path))
+        context = Context() if path is None else session_file.load(self._runtime, as_path(path))
         return Session(self._runtime, context)
 
     def warmup(self) -> None:

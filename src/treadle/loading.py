@@ -45,7 +45,7 @@ class Plan:
             )
 
         self.backend = backend_for(options.device)
-        rows = options.chunk_size or self.backend.default_rows
+        rows = options.chunk_size or self.backend.default_rows // (2 if options.low_mem else 1)
         outputs = min(options.max_batch, rows)
         self.footprint = self.backend.footprint(self.graph, rows, outputs)
         self.free_bytes = self.backend.free_memory()

@@ -56,6 +56,7 @@ class LoadOptions:
     rope_scale: float | None = _factor("divide positions by this: linear RoPE scaling", "-rs")
     rope_alpha: float | None = _factor("NTK RoPE scaling", "-ra")
 
+    low_mem: bool = _switch("halve the default chunk size, for smaller buffers", "-lm")
     no_graphs: bool = _switch("on a GPU, launch each kernel directly, for debugging")
     no_flash_attn: bool = _switch("on a GPU, use plain unfused attention, for debugging", "-nfa")
 

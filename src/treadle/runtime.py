@@ -26,6 +26,9 @@ _CHARACTERS_PER_TOKEN = 64  # a text with more than this for each place is not e
 class Runtime:
     def __init__(self, plan: Plan) -> None:
         self.length, self.vocabulary = plan.resources.length, plan.graph.width
+        self._limiting_flag = (
+            "--cache-size" if self.length == plan.options.cache_size else "--length"
+        )
         self._tokenizer = plan.load_tokenizer()
         self._generation_config = plan.checkpoint.generation_config
         self._end_ids = set(self._tokenizer.end_ids if self._tokenizer else ())
@@ -96,13 +99,12 @@ class Runtime:
         return Job(context, generation)
 
     def warmup(self) -> None:
-        context = Context([0] * min(_WARMUP_TOKENS, self.length - 1))
+        context = Context([0] * min(_WARMUP_TOKENS, self.length - 1), is_temporary=True)
         if context.tokens:
             self.engine.run([self.job(context, Sampling(temperature=1, ignore_eos=True), 2)])
-            self.engine.abandon(context)
 
     def _too_long(self, size: str) -> TreadleError:
         return TreadleError(
             f"the prompt is too long ({size}) for the limit of {self.length} tokens; "
-            "shorten it, or raise --length"
+            f"shorten it, or raise {self._limiting_flag}"
         )

@@ -12,6 +12,7 @@ from treadle.engine.job import Job, Piece, Result
 from treadle.engine.sampling import Sampling
 from treadle.engine.scheduler import Context
 from treadle.errors import TreadleError
+from treadle.files import as_path
 from treadle.runtime import Prompt, Runtime
 
 
@@ -34,10 +35,9 @@ class Session:
         return logits.copy()
 
     def feed(self, prompt: Prompt, *, add_bos: bool | None = None) -> "Session":
-        """Read text or token ids."""
-        context, engine = self._context, self._runtime.engine
-        engine.extend(context, self._runtime.tokens(prompt, add_bos, after=len(context.tokens)))
-        engine.run([Job(context)])
+        """Read text or token ids. If that fails or is interrupted, none of them is added."""
+        tokens = self._runtime.tokens(prompt, add_bos, after=len(self._context.tokens))
+        self._runtime.engine.feed(self._context, tokens)
         return self
 
     def generate(
@@ -59,7 +59,7 @@ class Session:
         return Session(self._runtime, self._runtime.engine.fork(self._context))
 
     def save(self, path: str | Path) -> None:
-        session_file.save(self._runtime, self._context, Path(path))
+        session_file.save(self._runtime, self._context, as_path(path))
 
     def _started_context(self) -> Context:
         if not self._context.tokens:

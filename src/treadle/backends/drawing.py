@@ -49,14 +49,16 @@ def draw_token(logits: Floats, draw: Draw) -> int:
 
 
 def _largest(logits: Floats, count: int) -> NDArray[np.intp]:
-    """The ids of the largest logits, in order of id, found without sorting the vocabulary."""
+    """The ids of the largest logits and of any that tie, found without sorting the vocabulary."""
     width = 16 * count + _BLOCK
     bound = -np.inf
     if len(logits) > width:  # the largest of some columns' maxima bound the largest of all
         maxima = logits[: len(logits) // width * width].reshape(-1, width).max(0)
         bound = np.partition(maxima, -count)[-count]
     candidates = np.flatnonzero(logits >= bound)
-    return np.sort(candidates[np.argsort(-logits[candidates], kind="stable")[:count]])
+    values = logits[candidates]
+    kept: NDArray[np.intp] = candidates[values >= np.partition(values, -count)[-count]]
+    return kept
 
 
 def _nucleus_floor(weights: Floats, share: float) -> float:

@@ -44,6 +44,8 @@ def run(args: argparse.Namespace) -> None:
         raise TreadleError("both -m and --synthetic name a model; leave one out")
     if args.plot and not find_spec("matplotlib"):
         raise TreadleError("--plot needs matplotlib; install treadle with its `plot` extra")
+    if args.plot and not args.plot.parent.is_dir():
+        raise TreadleError(f"there is no folder {args.plot.parent} for --plot; make it first")
     options = LoadOptions.from_keywords(keywords_from(args))
     model = synthetic_checkpoint(args.synthetic, options.quant) if args.synthetic else args.model
     plan = Plan(model, options)

@@ -6,11 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from treadle.cli import bench, generate, info
 from treadle.errors import TreadleError
-from treadle.options import add_args
-
-_COMMANDS = {"generate": generate, "bench": bench, "info": info}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -18,32 +14,42 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"treadle: {message}; see `{self.prog} --help`\n")
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def _run(arguments: Sequence[str]) -> None:
+    from treadle.cli import bench, generate, info
+    from treadle.options import add_args
+
+    modules = {"generate": generate, "bench": bench, "info": info}
     parser = _Parser(prog="treadle", description="Run language models on this machine.")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in _COMMANDS.items():
+    for name, module in modules.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.add_argument("--json", action="store_true", help="print the results as JSON")
         add_args(command)
-    # Prompts may stand between flags, which argparse allows only to a parser with no commands.
-    arguments = sys.argv[1:] if arguments is None else arguments
-    if not arguments or arguments[0] not in _COMMANDS:
+    if not arguments or arguments[0] not in modules:
         parser.parse_args(arguments)
-    args = commands.choices[arguments[0]].parse_intermixed_args(arguments[1:])
+    # Prompts may stand between flags, which argparse allows only to a parser with no commands.
+    modules[arguments[0]].run(commands.choices[arguments[0]].parse_intermixed_args(arguments[1:]))
+    print(end="", flush=True)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
     try:
-        _COMMANDS[arguments[0]].run(args)
-        sys.stdout.flush()
+        _run(sys.argv[1:] if arguments is None else arguments)
     except TreadleError as error:
-        print(f"treadle: {error}", file=sys.stderr)
-        return 1
+        return _refuse(str(error))
     except MemoryError:
-        print("treadle: out of memory; free some, or use a smaller model", file=sys.stderr)
-        return 1
+        return _refuse("out of memory; free some, or use a smaller model")
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return 130
-    except BrokenPipeError:  # the reader has seen enough; keep Python from flushing again
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would try to flush again
+        # A reader that has seen enough needs no message.
+        return 141 if isinstance(error, BrokenPipeError) else _refuse(str(error))
     return 0
+
+
+def _refuse(message: str) -> int:
+    print(f"treadle: {message}", file=sys.stderr)
+    return 1

@@ -1,5 +1,7 @@
 """The loop that plans a step, runs it and records it, for all jobs at once."""
 
+import math
+import os
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,7 +10,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from treadle.backends.base import Backend, Segment, pages_for
+from treadle.backends.base import PAGE, Backend, Segment, pages_for
 from treadle.engine.job import Job, Piece
 from treadle.engine.scheduler import Context, Scheduler
 from treadle.errors import TreadleError
@@ -24,10 +26,11 @@ class Engine:
             resources.pages, resources.rows, resources.outputs, backend.copy_page
         )
         self._jobs: dict[Context, Job] = {}
+        self._unsettled: list[Job] = []  # of the last step; Ctrl-C may have cut that short
         # The garbage collector reports these at any moment, so they wait for a safe one.
         self._abandoned: deque[Job | Context] = deque()
         self.abandon = self._abandoned.append
-        self._lock = RLock()
+        self._lock, self._process = RLock(), os.getpid()
 
     @property
     def backend(self) -> Backend:
@@ -36,11 +39,13 @@ class Engine:
         return self._backend
 
     def close(self) -> None:
+        if self._process != os.getpid():
+            return
         with self._lock:
-            if self._backend:
-                self._backend.close()
+            if backend := self._backend:
                 self._backend = None
                 del self.scheduler
+                backend.close()
 
     def run(self, jobs: Sequence[Job]) -> None:
         with self._submitted(jobs):
@@ -51,31 +56,43 @@ class Engine:
                     raise job.error
 
     def stream(self, job: Job) -> Iterator[Piece]:
+        # Other callers' steps must not add tokens to a kept context that its reader never takes.
+        job.allowance = math.inf if job.context.is_temporary else 1
         with self._submitted([job]):
             sent = 0
             while not job.finished or sent < len(job.pieces):
                 if sent < len(job.pieces):
                     yield job.pieces[sent]
                     sent += 1
+                    job.allowance += 1
                 else:
                     self._step(job)
         if job.error:
             raise job.error
 
+    def feed(self, context: Context, tokens: Sequence[int]) -> None:
+        """Add all of the tokens, or none."""
+        with self._exclusive():
+            self._check_idle(context)
+            before = len(context.tokens), context.logits
+        try:
+            context.extend(tokens)
+            self.run([Job(context)])
+        except BaseException:
+            with self._exclusive():
+                self.scheduler.rewind(context, *before)
+            raise
+
     def fork(self, context: Context) -> Context:
         with self._exclusive():
             return self.scheduler.fork(context)
 
-    def extend(self, context: Context, tokens: Sequence[int]) -> None:
-        with self._exclusive():
-            self._check_idle(context)
-            context.extend(tokens)
-
     def export(self, context: Context) -> tuple[Context, NDArray[Any]]:
-        """A copy of the context as it is now, and the content of its pages."""
+        """A copy of the context, and its full pages. The rest of a page holds others' old keys."""
         with self._exclusive() as backend:
-            copy = Context(context.tokens.copy(), [], context.cached, context.logits)
-            return copy, backend.read_pages(context.pages[: pages_for(context.cached)])
+            full = context.cached // PAGE
+            copy = Context(context.tokens.copy(), [], full * PAGE, context.logits)
+            return copy, backend.read_pages(context.pages[:full])
 
     def restore(self, context: Context, cached: int, content: NDArray[Any]) -> None:
         """Give a new context the pages of its first tokens, or one page's content for all."""
@@ -88,16 +105,21 @@ class Engine:
 
     @contextmanager
     def _exclusive(self) -> Iterator[Backend]:
+        if self._process != os.getpid():  # the threads stayed behind, perhaps holding the lock
+            raise TreadleError("the model was loaded before this process forked; load it again")
         with self._lock:
             backend = self.backend
+            self._settle()
             while self._abandoned:
-                gone = self._abandoned.popleft()
+                gone = self._abandoned[0]
                 if isinstance(gone, Context):
                     self._jobs.pop(gone, None)
                     self.scheduler.forget(gone)
-                elif self._jobs.get(gone.context) is gone:
+                else:
                     self._retire(gone)
+                self._abandoned.popleft()
             yield backend
+            self._settle()
 
     def _check_idle(self, context: Context) -> None:
         if context in self._jobs:
@@ -107,28 +129,38 @@ class Engine:
     def _submitted(self, jobs: Sequence[Job]) -> Iterator[None]:
         try:
             with self._exclusive():
+                self._unsettled = list(jobs)
                 for job in jobs:
                     self._check_idle(job.context)
+                    self._jobs[job.context] = job
+                    self.scheduler.start(job.context)
                     if not job.finished and job.context.logits is not None:
                         job.accept_logits(job.context.logits)
-                    if not job.finished:
-                        self._jobs[job.context] = job
-                        self.scheduler.start(job.context)
             yield
         finally:
-            self._abandoned.extend(job for job in jobs if not job.finished)
+            self._abandoned.extend(jobs)
+
+    def _settle(self) -> None:
+        for job in self._unsettled:
+            if job.finished:
+                self._retire(job)
+            elif job.is_paused:
+                self.scheduler.stop(job.context)
+        self._unsettled = []
 
     def _retire(self, job: Job) -> None:
-        self.scheduler.stop(job.context)
-        del self._jobs[job.context]
+        if self._jobs.get(job.context) is job:
+            self.scheduler.stop(job.context)
+            del self._jobs[job.context]
 
     def _step(self, awaited: Job) -> None:
         with self._exclusive() as backend:
-            if awaited.finished:  # in another thread's step
+            if awaited.finished or awaited.is_paused:  # by another thread's step
                 return
+            self.scheduler.start(awaited.context)
             planned = self.scheduler.plan()
             batch = [_segment(context, count) for context, count in planned]
-            jobs = [self._jobs[context] for context, _ in planned]
+            self._unsettled = jobs = [self._jobs[context] for context, _ in planned]
             waiting = [job for job, segment in zip(jobs, batch, strict=True) if segment.outputs]
             draws = [draw for job in waiting if (draw := job.next_draw())]
             if len(draws) == len(waiting):  # no logits have to leave the device
@@ -140,8 +172,6 @@ class Engine:
             for job, (context, count) in zip(jobs, planned, strict=True):
                 if not job.error:
                     context.cached += count
-                if job.finished:
-                    self._retire(job)
 
 
 def _segment(context: Context, count: int) -> Segment:

@@ -1,5 +1,6 @@
 """A request to continue one context, and what it yields."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
 from time import perf_counter
@@ -58,10 +59,15 @@ class Job:
     def __init__(self, context: Context, generation: Generation | None = None) -> None:
         self.context, self._generation = context, generation
         self.pieces: list[Piece] = []
+        self.allowance = math.inf  # how many pieces it may have before it pauses
         self.error: TreadleError | None = None
         self.finished = generation is not None and generation.max_tokens == 0
         self._prompt_tokens, self._cached_tokens = len(context.tokens), context.cached
         self._started = self._first = self._last = perf_counter()
+
+    @property
+    def is_paused(self) -> bool:
+        return len(self.pieces) >= self.allowance
 
     def follow(self, prefill: "Job") -> None:
         """Count the job that read this one's prompt as a part of it."""
@@ -96,13 +102,13 @@ class Job:
         self.context.extend([token])
         stream, is_end = generation.text, token in generation.end_ids
         text = stream.push(token) if stream and not is_end else ""
-        if stream and (is_end or len(self.pieces) + 1 == generation.max_tokens):
-            text += stream.finish()
         reason: FinishReason | None = None
         if is_end or (stream and stream.stopped):
             reason = "stop"
         elif len(self.pieces) + 1 == generation.max_tokens:
             reason = "length"
+        if stream and reason:
+            text += stream.finish()
         self._last = perf_counter()
         if not self.pieces:
             self._first = self._last

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from treadle.backends.drawing import Draw
-from treadle.checks import check_number, check_whole
+from treadle.checks import check_flag, check_number, check_whole
 from treadle.errors import TreadleError
 
 _TUNABLE = ("temperature", "top_k", "top_p", "min_p")
@@ -35,6 +35,7 @@ class Sampling:
         check_number("top_p", self.top_p, 0, 1)
         check_number("min_p", self.min_p, 0, 1)
         check_whole("seed", self.seed)
+        check_flag("ignore_eos", self.ignore_eos)
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or ()
         if not isinstance(stops, Sequence) or not all(isinstance(stop, str) for stop in stops):
             raise TreadleError(f"stop is {self.stop!r:.60}; use a string or a list of strings")
@@ -50,7 +51,10 @@ class Sampling:
         if theirs.get("top_k") == -1:  # another spelling of "off"
             del theirs["top_k"]
         settings: dict[str, Any] = {"temperature": 1.0} | theirs | ours
-        return replace(self, **settings)
+        try:
+            return replace(self, **settings)
+        except TreadleError as error:
+            raise TreadleError(f"in the model's generation config, {error}") from error
 
 
 class Sampler:

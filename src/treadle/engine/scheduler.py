@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +19,7 @@ class Context:
     pages: list[int] = field(default_factory=list)
     cached: int = 0  # how many of the tokens are in the pages
     logits: NDArray[np.float32] | None = None  # after the last token, if they were kept
+    is_temporary: bool = False  # nobody wants it once its job has ended
 
     def extend(self, tokens: Iterable[int]) -> None:
         self.logits = None
@@ -65,9 +67,18 @@ class Scheduler:
         self._active[context] = None
 
     def stop(self, context: Context) -> None:
-        """The context keeps its pages until they are needed."""
-        self._active.pop(context, None)
-        self._idle[context] = None
+        """Unless it is temporary, the context keeps its pages until they are needed."""
+        if context.is_temporary:
+            self.forget(context)
+        else:
+            self._active.pop(context, None)
+            self._idle[context] = None
+
+    def rewind(self, context: Context, length: int, logits: NDArray[np.float32] | None) -> None:
+        """Go back to when the context had this many tokens, and these logits."""
+        del context.tokens[length:]
+        context.logits = logits
+        self._shorten(context, min(context.cached, max(0, length - (logits is None))))
 
     def forget(self, context: Context) -> None:
         self._active.pop(context, None)
@@ -113,17 +124,19 @@ class Scheduler:
         return True
 
     def _victim(self, needy: Context) -> Context | None:
-        if self._idle:
-            return next(iter(self._idle))
-        for context in reversed(self._active):
-            if context is needy:
-                break
-            if context.pages:
+        younger = takewhile(lambda context: context is not needy, reversed(self._active))
+        holders = [context for context in (*self._idle, *younger) if context.pages]
+        for context in holders:
+            if self.pool.users[context.pages[-1]] == 1:
                 return context
-        return None
+        # Evicting the rest frees nothing until the last sharer goes; only the oldest cannot wait.
+        return holders[0] if holders and needy is next(iter(self._active)) else None
 
     def _evict(self, context: Context) -> None:
         self._idle.pop(context, None)
-        context.cached = 0
-        while context.pages:
+        self._shorten(context, 0)
+
+    def _shorten(self, context: Context, cached: int) -> None:
+        context.cached = cached
+        while len(context.pages) > pages_for(cached):
             self.pool.give_back(context.pages.pop())

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from treadle.errors import TreadleError
+from treadle.files import as_path
 from treadle.formats import gguf, safetensors
 from treadle.formats.checkpoint import Checkpoint
 from treadle.weights import StoredMatrix
@@ -27,7 +28,7 @@ def open_checkpoint(path: Path) -> Checkpoint:
 
 def read_matrix(file: str | Path, prefix: str) -> StoredMatrix:
     """The linear layer stored under `prefix`; `.dequantize()` gives it as float32 `[out, in]`."""
-    path = Path(file)
+    path = as_path(file)
     is_safetensors = path.suffix == ".safetensors"
     tensors = safetensors.read_tensors(path) if is_safetensors else gguf.read_tensors(path)
     for name in (f"{prefix}.weight", prefix):

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.errors import TreadleError
+from treadle.files import as_path
 from treadle.formats.safetensors import OTHER_WEIGHTS
 
 _HUB_ID = re.compile(r"(?P<repo>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>\w[\w./-]*))?")
@@ -26,7 +27,7 @@ _UNWANTED = ["*/*", *(f"{prefix}*" for prefix in OTHER_WEIGHTS)]
 
 def locate(model: str | Path) -> Path:
     """The folder or file of a model, downloaded if it is a hub id that is not cached."""
-    path = Path(model).expanduser()
+    path = as_path(model)
     with suppress(OSError):
         if model != "" and path.exists():
             return path

@@ -1,6 +1,5 @@
 """A model's settings, checked as they are read."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -34,7 +33,7 @@ class Config:
 
     def number(self, name: str, default: float | None = None) -> float:
         value = self.get(name, default)
-        if type(value) not in (int, float) or not 0 < value < math.inf:
+        if type(value) not in (int, float) or not 1e-30 < value < 1e30:
             raise invalid(name, value, "a positive number")
         return float(value)
 

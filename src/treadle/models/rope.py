@@ -45,8 +45,9 @@ def rope_from(config: Config, size: int) -> Rope:
             "treadle has linear, dynamic, llama3 and yarn"
         )
     divisors = rope.get("frequency_divisors", [1.0] * len(frequencies))
-    if np.shape(divisors) != frequencies.shape:
-        raise invalid("frequency_divisors", divisors, f"{len(frequencies)} numbers")
+    is_whole = isinstance(divisors, list) and len(divisors) == len(frequencies)
+    if not is_whole or not all(type(each) is float and each > 0 for each in divisors):
+        raise invalid("frequency_divisors", divisors, f"{len(frequencies)} positive numbers")
     return Rope(frequencies / divisors / (overrides.rope_scale or scale), magnitude)
 
 

@@ -47,11 +47,8 @@ class TextStream:
         return self._release(self._utf8.decode(spelled))
 
     def finish(self) -> str:
-        """Return the text held back. An unfinished character becomes U+FFFD, as in `decode`."""
-        if self.stopped:
-            return ""
-        text = self._release(self._utf8.decode(b"", final=True)) + self._held
-        self._held = ""
+        """Return the text held back. An unfinished character is left to whatever continues it."""
+        text, self._held = self._held, ""
         return text
 
     def _release(self, text: str, hidden: str = "") -> str:

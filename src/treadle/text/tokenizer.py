@@ -74,6 +74,8 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int], *, special: bool = True) -> str:
         """The text of `ids`, with special tokens spelled out unless `special` is false."""
+        if not isinstance(ids, Iterable):
+            raise TreadleError(f"cannot decode {ids!r:.60}; pass a list of token ids")
         spelled = b"".join(self.token_bytes(token, special=special) for token in ids)
         text = spelled.decode(errors="replace")
         return text.removeprefix(" ") if self.adds_space else text

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,21 +80,21 @@ class Team:
         """Walk these steps. A follower that is late or descheduled loses its share to others."""
         self._board[BOARD.first], self._board[BOARD.last] = first, last
         for follower in self._followers:
-            if not follower.alarm.is_set():
-                follower.alarm.set()
+            if follower.alarm.empty():
+                follower.alarm.put(None)
         self._lead()
 
 
 class _Follower(threading.Thread):
     def __init__(self, follow: Callable[[], None], board: NDArray[np.int64]) -> None:
         super().__init__(name="treadle-cpu", daemon=True)
-        self.alarm, self._follow, self._board = threading.Event(), follow, board
+        self.alarm: SimpleQueue[None] = SimpleQueue()  # unlike an Event, safe against Ctrl-C
+        self._follow, self._board = follow, board
         self.start()
 
     def run(self) -> None:
         while not self._board[BOARD.closed]:
-            self.alarm.wait()
-            self.alarm.clear()
+            self.alarm.get()
             self._follow()
         del self._follow
 
@@ -101,7 +102,7 @@ class _Follower(threading.Thread):
 def _stop(followers: list[_Follower], board: NDArray[np.int64]) -> None:
     board[BOARD.closed] = 1
     for follower in followers:
-        follower.alarm.set()
+        follower.alarm.put(None)
         if follower is not threading.current_thread():  # the collector may run on any thread
             follower.join()
 

@@ -95,18 +95,24 @@ class CudaBackend(Backend):
     def random_page(self, rng: np.random.Generator) -> NDArray[np.float16]:
         return rng.standard_normal(self._runner.cache.shape[1], np.float32).astype(np.float16)
 
+    # Page by page, as the GPU may have no room for a second copy of a long sequence.
     def read_pages(self, pages: Sequence[int]) -> NDArray[Any]:
-        return self._runner.cache[list(pages)].cpu().numpy()
+        content = np.empty((len(pages), self._runner.cache.shape[1]), np.float16)
+        for page, target in zip(pages, content, strict=True):
+            torch.from_numpy(target).copy_(self._runner.cache[page])
+        return content
 
     def write_pages(self, pages: Sequence[int], content: NDArray[Any]) -> None:
-        self._runner.cache[list(pages)] = self._device.upload(content)
+        sources = torch.from_numpy(content).expand(len(pages), -1)
+        for page, source in zip(pages, sources, strict=True):
+            self._runner.cache[page].copy_(source)
 
     def copy_page(self, source: int, target: int) -> None:
         self._runner.cache[target] = self._runner.cache[source]
 
     def close(self) -> None:
         if self._device.is_gpu:
-            torch.cuda.synchronize()  # a step launched ahead may still be running
+            torch.cuda.synchronize(self._device.place)  # a step launched ahead may still be running
         del self._runner
         self._release()
 

@@ -12,7 +12,6 @@ from treadle.backends.cuda.products import CUBLAS_ROWS
 from treadle.backends.cuda.runner import Runner
 from treadle.backends.drawing import Draw, draw_token
 from treadle.backends.reference.backend import ReferenceBackend
-from treadle.errors import TreadleError
 from treadle.graph import ops
 from treadle.graph.ops import Op
 from treadle.graph.passes import optimize
@@ -20,7 +19,6 @@ from treadle.progress import progress_bar
 from treadle.weights import Dense, StoredMatrix, stack
 from treadle.weights.stored import in_memory, row_range
 
-TOLERANCE = 0.01  # float16 rounding comes to about a tenth of this
 _STEPS = (2 * CUBLAS_ROWS, 5, 1, 1)  # tokens; the last replays a CUDA graph
 _TOKENS = 64
 _COMPARED = 64  # of a product's last outputs; the reference would take long over them all
@@ -40,11 +38,7 @@ def check_kernels(graph: Op, device: Device, resources: Resources) -> None:
         return
     with progress_bar("Checking and tuning GPU kernels, only this once", len(unchecked)) as advance:
         for topic, name in unchecked.items():
-            if not (error := measure_error(sorts[name], device, resources)) <= TOLERANCE:
-                raise TreadleError(
-                    f"on the {device.name}, the {name} is off by {error:.2g} of its size; "
-                    "use --device cpu, or another version of Triton"
-                )
+            device.require_close(name, measure_error(sorts[name], device, resources))
             device.remember(topic, "passed")
             advance(1)
 

@@ -1,10 +1,11 @@
 """The GPU, or Triton's interpreter standing in for one, and what is remembered about it."""
 
+import gc
 import hashlib
 import json
 import math
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +19,9 @@ from treadle.errors import TreadleError
 from treadle.files import cache_folder, replacing
 
 TURING, HOPPER = 75, 90
+TOLERANCE = 0.01  # of a result's size; float16 rounding comes to about a tenth of this
+
+Run = Callable[[], None]
 
 
 @dataclass
@@ -32,6 +36,22 @@ class Device:
     @property
     def is_gpu(self) -> bool:
         return self.place.type == "cuda"
+
+    def selected(self) -> AbstractContextManager[Any]:
+        """Each thread has its own current GPU, and any thread may run a step."""
+        return torch.cuda.device(self.place) if self.is_gpu else nullcontext()
+
+    def capture(self, run: Run) -> torch.cuda.CUDAGraph:
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(self.place)  # type: ignore[no-untyped-call]
+        was_collecting = gc.isenabled()
+        gc.disable()  # freeing a kernel would spoil the capture
+        try:
+            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                run()
+        finally:
+            if was_collecting:
+                gc.enable()
+        return graph
 
     def free_memory(self) -> int:
         return torch.cuda.mem_get_info(self.place)[0] if self.is_gpu else machine.free_memory()
@@ -49,13 +69,24 @@ class Device:
     def _start(self, kernel: Any, grid: Any, arguments: Any, constants: dict[str, Any]) -> None:
         kernel[grid](*arguments, **constants)
 
-    def run_fastest(self, work: str, candidates: Mapping[str, Callable[[], None]]) -> None:
-        """Run one of several ways to do the work. The first time, each is timed."""
+    def fastest(
+        self, work: str, candidates: Mapping[str, Run], error_of: Callable[[Run], float]
+    ) -> Run:
+        """One of several ways to do the work. The first time, they are timed and it is checked."""
         if self.recall(work) not in candidates:
-            self.remember(work, min(candidates, key=lambda name: self._time(candidates[name])))
-        candidates[self.recall(work)]()
+            name = min(candidates, key=lambda name: self._time(candidates[name]))
+            self.require_close(f"{work}, by {name},", error_of(candidates[name]))
+            self.remember(work, name)
+        return candidates[self.recall(work)]
 
-    def _time(self, run: Callable[[], None]) -> float:
+    def require_close(self, what: str, error: float) -> None:
+        if not error <= TOLERANCE:
+            raise TreadleError(
+                f"on the {self.name}, the {what} is off by {error:.2g} of its size; "
+                "use --device cpu, or another version of Triton"
+            )
+
+    def _time(self, run: Run) -> float:
         if not self.is_gpu:
             return 0.0
         try:

@@ -1,19 +1,21 @@
 """The ways to launch a matrix product. Timing chooses among them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 import torch
 from triton import cdiv, next_power_of_2
 
-from treadle.backends.cuda.device import HOPPER, TURING, Device
+from treadle.backends.cuda.device import HOPPER, TURING, Device, Run
 from treadle.backends.cuda.kernels import matmul
 from treadle.backends.cuda.packing import CHUNK, FEATURE_BLOCK, Arrays, PackedMatrix
 
 CUBLAS_ROWS = 128  # from here, expanding the weights once may pay
 _MAX_TOKENS = 128
 _MAX_WAVES = 4
+_COMPARED_ROWS = 128
 
 
 class Tiling(NamedTuple):
@@ -58,29 +60,42 @@ class Product:
 
     def __call__(self, rows: int) -> None:
         if rows:
-            self._device.run_fastest(f"{self._name} x {self._bucket(rows)}", self.candidates(rows))
+            work = f"{self._name} x {self._bucket(rows)}"
+            self._device.fastest(work, self.candidates(rows), partial(self._error, rows))()
+
+    def _error(self, rows: int, run: Run) -> float:
+        """Against the tiling that all others, and through them the reference, are compared with."""
+        last_rows = self._ending[-1][max(0, rows - _COMPARED_ROWS) : rows]
+        self._fused(self._tilings(1)[0], rows)
+        expected = last_rows.to(torch.float64, copy=True)
+        last_rows.zero_()
+        run()
+        if not expected.isfinite().all():  # the weights are damaged, which generating reports
+            return 0.0
+        return float(
+            torch.dist(last_rows.double(), expected) / (expected.square().sum().sqrt() + 1e-30)
+        )
 
     def _bucket(self, rows: int) -> int:
         # Tensor cores take eight tokens at the least; on Turing, Triton does without them.
         return int(max(1 if self._device.capability == TURING else 8, next_power_of_2(rows)))
 
-    def candidates(self, rows: int) -> dict[str, Callable[[], None]]:
+    def _tilings(self, rows: int) -> list[Tiling]:
         tokens = self._bucket(rows)
         if self._device.capability == TURING:
             tokens = min(tokens, 4)
             tilings = [Tiling(tokens, 64 // tokens, 2, waves) for waves in (4, 2)]
         else:
-            tilings = [
-                Tiling(min(tokens, 64), 16 * warps, warps, waves)
-                for warps in (4, 8)
-                for waves in (2, 4, 1)
-            ]
+            # On Hopper, two warps multiply without waiting for a group of four.
+            sizes = product((4, 8, 2) if tokens <= 16 else (4, 8), (2, 4, 1))
+            tilings = [Tiling(min(tokens, 64), 16 * warps, warps, waves) for warps, waves in sizes]
         if tokens >= _MAX_TOKENS and self._device.capability == HOPPER:  # others would spill
             tilings.append(Tiling(_MAX_TOKENS, 128, 8, 1))
-        found: dict[str, Callable[[], None]] = {
-            str(tiling): partial(self._fused, tiling, rows)
-            for tiling in tilings
-            if self._stages(tiling) > 1
+        return [tiling for tiling in tilings if self._stages(tiling) > 1]
+
+    def candidates(self, rows: int) -> dict[str, Run]:
+        found: dict[str, Run] = {
+            str(tiling): partial(self._fused, tiling, rows) for tiling in self._tilings(rows)
         }
         if 0 < expanded_bytes(self._matrix, rows) <= self._workspace.expanded.nbytes:
             found["cuBLAS"] = partial(self._expanded, rows)

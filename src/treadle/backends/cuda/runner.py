@@ -50,7 +50,7 @@ class Runner:
         self._program = Program(graph, device, resources, weights, self._cache)
         self._captures = resources.graphs and resources.flash and device.is_gpu
         self._graphs: dict[Shape, torch.cuda.CUDAGraph] = {}
-        self._runs_ahead = resources.graphs
+        self._device, self._runs_ahead = device, resources.graphs
         self._ahead: _Ahead | None = None
 
     @property
@@ -91,17 +91,15 @@ class Runner:
             bucket = min(next_power_of_2(len(batch)), program.batch.max_outputs)
             fillers = bucket - len(batch)
             batch, draws = [*batch, *[self._filler] * fillers], [*draws, *[_UNUSED_DRAW] * fillers]
-        shape, mailbox = program.batch.describe(batch, draws)
-        if is_decode and shape in self._graphs:
-            self._graphs[shape].replay()
-        else:
-            self._run(shape)
-            if is_decode and self._captures:  # after a run, so that nothing is left to tune
-                graph = torch.cuda.CUDAGraph()
-                with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-                    self._run(shape)
-                self._graphs[shape] = graph
-        mailbox.send_back(program.batch.drawn)
+        with self._device.selected():
+            shape, mailbox = program.batch.describe(batch, draws)
+            if is_decode and shape in self._graphs:
+                self._graphs[shape].replay()
+            else:
+                self._run(shape)
+                if is_decode and self._captures:  # after a run, so that nothing is left to tune
+                    self._graphs[shape] = self._device.capture(lambda: self._run(shape))
+            mailbox.send_back(program.batch.drawn)
         return mailbox
 
     def _run(self, shape: Shape) -> None:

@@ -88,7 +88,7 @@ def attend(
     row, count, start = tl.load(cells), tl.load(cells + 1), tl.load(cells + 2)
     pages, end = page_tables + tl.load(cells + 3), start + count
     blocks = tl.cdiv(end, KEYS)
-    share = tl.cdiv(blocks, SPLITS)
+    share = tl.maximum(tl.cdiv(blocks, SPLITS), 2)  # less would not repay the joining
     if split * share >= blocks:
         return
 
@@ -141,7 +141,7 @@ def _join_splits(
     SPLITS: tl.constexpr,
 ):
     splits, features = tl.arange(0, SPLITS), tl.arange(0, PADDED)
-    for member in tl.range(GROUP):
+    for member in tl.range(GROUP, loop_unroll_factor=2):
         records = partials + (member * SPLITS + splits) * (PADDED + 4)
         sizes = tl.load(records + PADDED, splits < used, LOWEST, cache_modifier=".cg")
         parts = tl.load(

@@ -53,7 +53,9 @@ def product(
     outputs = block * FEATURES + tl.arange(0, FEATURES)
     inputs = x + tokens[None, :] * (chunks * CHUNK) + tl.arange(0, CHUNK)[:, None]
     sums = tl.zeros((FEATURES, TOKENS), tl.float32)
-    for chunk in tl.range(chunks * split // splits, chunks * (split + 1) // splits):
+    first, last = chunks * split // splits, chunks * (split + 1) // splits
+    tl.assume(first < last)  # or Hopper would wait for each multiplication in turn
+    for chunk in tl.range(first, last):
         weights = weight_tile(codes, scales, factors, chunk, features, outputs, CODING)
         sums = tl.dot(weights.to(tl.float16), tl.load(inputs + chunk * CHUNK), sums)
     total = tl.trans(sums) * HALF_UNIT
