@@ -8,6 +8,11 @@ from treadle.weights.rounding import quantized
 
 MATRICES = {kind.name: tiny.random_matrix(kind, 90, 512) for kind in tiny.GGML_TYPES}
 MATRICES["6 bits"] = quantized(MATRICES["F32"], 6)
+# The largest codes, against the largest inputs, are what would saturate a narrow sum.
+for name in ("Q4_1", "Q5_1", "Q6_K", "Q8_0"):
+    matrix = MATRICES[name].read(0, 90)
+    matrix.codes[:2], matrix.codes[2] = (1 << matrix.coding.bits) - 1, 0
+    MATRICES[name] = tiny.stored(matrix)
 
 
 def floats(*shape, seed=0):

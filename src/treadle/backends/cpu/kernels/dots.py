@@ -1,11 +1,21 @@
 """Dot products within each 32-bit lane: all that differs between the instruction sets."""
 
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from treadle.backends.cpu.kernels.language import FLOATS, I8, I16, I32, INTS, ISA, LANES, call_llvm
+from treadle.backends.cpu.kernels.language import (
+    FLOATS,
+    I8,
+    I16,
+    I32,
+    INTS,
+    ISA,
+    LANES,
+    Function,
+    call_llvm,
+)
 from treadle.backends.cpu.kernels.tiles import lanewise
 
 _BYTES, _SHORTS = ir.VectorType(I8, 4 * LANES), ir.VectorType(I16, 2 * LANES)
@@ -31,34 +41,58 @@ def _widening_dot(b: Any, x: Any, y: Any) -> Any:
     return b.add(*(b.shuffle_vector(products, products, picks) for picks in pairs))
 
 
-def _dot_bytes(b: Any, sums: Any, codes: Any, x: Any, signed: bool) -> Any:
+def _in_order(b: Any, sums: Any) -> Any:
+    """An empty, opaque instruction. LLVM would regroup plain additions until registers run out."""
+    return b.asm(ir.FunctionType(INTS, [INTS]), "", "=x,0", [sums], side_effect=True)
+
+
+class ByteDot(NamedTuple):
+    """Adds four weight codes times four int8 inputs above -128 to each lane's sum.
+
+    `finish(sums, add(add(start(sums), codes, x), ...))`, with at most `capacity` adds.
+    """
+
+    start: Function
+    add: Function
+    finish: Function
+    capacity: int
+
+
+def byte_dot(bits: int, signed: bool) -> ByteDot:
+    """Unsigned codes have at most 7 bits, except under VNNI, where all are unsigned."""
+    if ISA.name != "avx2":
+        return ByteDot(
+            lanewise()(lambda b, sums: sums), _add_quads, lanewise()(lambda b, _, new: new), 8
+        )
+
+    # AVX2 sums pairs of products in 16 bits. Narrow codes can stay there for several adds.
+    @lanewise()
+    def add(b: Any, pairs: Any, codes: Any, x: Any) -> Any:
+        codes, x = b.bitcast(codes, _BYTES), b.bitcast(x, _BYTES)
+        if signed:  # move the sign to x
+            x, codes = (call_llvm(b, "llvm.x86.avx2.psign.b", _BYTES, v, codes) for v in (x, codes))
+        products = call_llvm(b, "llvm.x86.avx2.pmadd.ub.sw", _SHORTS, codes, x)
+        return _in_order(b, b.bitcast(b.add(b.bitcast(pairs, _SHORTS), products), INTS))
+
+    @lanewise()
+    def finish(b: Any, sums: Any, pairs: Any) -> Any:
+        return _in_order(b, dot_shorts(b, sums, pairs, _SHORTS(1)))
+
+    return ByteDot(lanewise()(lambda b, sums: INTS(None)), add, finish, max(1, 128 >> bits))
+
+
+@lanewise()
+def _add_quads(b: Any, sums: Any, codes: Any, x: Any) -> Any:
     codes, x = b.bitcast(codes, _BYTES), b.bitcast(x, _BYTES)
     if ISA.has_vnni:
         return call_llvm(b, _VNNI.format("vpdpbusd"), INTS, sums, codes, x)
     if ISA.name == "neon-dot":
         return call_llvm(b, "llvm.aarch64.neon.sdot.v4i32.v16i8", INTS, sums, codes, x)
-    if ISA.name == "avx2":
-        if signed:  # with the sign moved to x, pairs of products stay within 16 bits
-            x, codes = (call_llvm(b, "llvm.x86.avx2.psign.b", _BYTES, v, codes) for v in (x, codes))
-        pairs = call_llvm(b, "llvm.x86.avx2.pmadd.ub.sw", _SHORTS, codes, x)
-        return b.add(sums, call_llvm(b, "llvm.x86.avx2.pmadd.wd", INTS, pairs, _SHORTS(1)))
 
     def shorts(vector: Any, shift: int) -> Any:
         return b.ashr(b.shl(b.bitcast(vector, _SHORTS), _SHORTS(shift)), _SHORTS(8))
 
     return reduce(b.add, (_widening_dot(b, shorts(codes, s), shorts(x, s)) for s in (0, 8)), sums)
-
-
-@lanewise()
-def dot_codes(b: Any, sums: Any, codes: Any, x: Any) -> Any:
-    """Add four unsigned codes times four int8. Without VNNI, codes have at most 7 bits."""
-    return _dot_bytes(b, sums, codes, x, signed=False)
-
-
-@lanewise()
-def dot_signed_codes(b: Any, sums: Any, codes: Any, x: Any) -> Any:
-    """Add four int8 times four int8 above -128. For processors without VNNI."""
-    return _dot_bytes(b, sums, codes, x, signed=True)
 
 
 @lanewise()

@@ -4,7 +4,7 @@ Every tile shape adds up an output in the same order, so the bits do not depend 
 """
 
 from treadle.backends.cpu.isa import TileShape
-from treadle.backends.cpu.kernels.dots import dot_bfloats, dot_codes, dot_signed_codes
+from treadle.backends.cpu.kernels.dots import byte_dot, dot_bfloats
 from treadle.backends.cpu.kernels.language import (
     LANES,
     Floats,
@@ -39,9 +39,10 @@ LOOKAHEAD = 768  # words by which prefetches lead a single pass over the weights
 def _grouped_step(layout: GroupedPanels, tile: TileShape, reader: GroupReader) -> Function:
     rows, cols = tile
     codes, term = reader.codes, reader.term
-    dot = dot_signed_codes if layout.signed else dot_codes
+    start, add, finish, capacity = byte_dot(layout.coding.bits, layout.signed)
     inputs = layout.inputs
     groups, quads, record_words = RUN // inputs.group, inputs.group // 4, inputs.words
+    at_once = min(quads, capacity)
     zero, has_sums = inputs.zero, inputs.has_sums
     scale_at, start_at, sum_at = inputs.scale_at, inputs.start_at, inputs.sum_at
 
@@ -53,9 +54,12 @@ def _grouped_step(layout: GroupedPanels, tile: TileShape, reader: GroupReader) -
             sums = as_bits(zeros(rows, cols))
             if zero:
                 sums = widen(spread(record + start_at, rows, x_stride), sums)
-            for quad in range(quads):
-                weights = codes(w, w_stride, run, part * quads + quad)
-                sums = dot(sums, weights, spread(record + quad, rows, x_stride))
+            for first in range(0, quads, at_once):
+                partial = start(sums)
+                for quad in range(first, first + at_once):
+                    weights = codes(w, w_stride, run, part * quads + quad)
+                    partial = add(partial, weights, spread(record + quad, rows, x_stride))
+                sums = finish(sums, partial)
             x_scales = spread(floats_at(record) + scale_at, rows, x_stride)
             total = fma(to_float(sums), term(w, w_stride, group, 0) * x_scales, total)
             if has_sums:
