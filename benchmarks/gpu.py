@@ -42,11 +42,13 @@ SECTIONS: dict[str, tuple[Callable[[], None], int]] = {
 
 
 def run_apart(name: str, seconds: float) -> str:
-    try:
-        code = subprocess.run([sys.executable, "-u", __file__, "--inside", name], timeout=seconds)
+    command = [sys.executable, "-u", __file__, "--inside", name]
+    try:  # with stderr in a pipe, there are no progress bars, which would need another package
+        done = subprocess.run(command, stderr=subprocess.PIPE, text=True, timeout=seconds)
     except subprocess.TimeoutExpired:
         return f"STOPPED after {seconds:.0f} s"
-    return "FAILED" if code.returncode else "done"
+    print(done.stderr, end="", file=sys.stderr, flush=True)
+    return "FAILED" if done.returncode else "done"
 
 
 def main() -> int:
