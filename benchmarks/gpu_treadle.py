@@ -54,7 +54,9 @@ def kernel_cases() -> Iterator[tuple[str, ops.Op]]:
 def model_error(**switches: bool) -> float:
     """A prompt, then a mixed batch, then decode of two sequences, against the reference."""
     checkpoint = synthetic_checkpoint("smollm2-135m")
-    config = checkpoint.config | {"num_hidden_layers": 2, "vocab_size": 1000}
+    config = checkpoint.config | {"num_hidden_layers": 2, "vocab_size": 300}
+    config |= {"hidden_size": 192, "intermediate_size": 256, "num_attention_heads": 3}
+    config |= {"num_key_value_heads": 1}
     graph = build_graph(Config(config), checkpoint.weights)
     resources = replace(_RESOURCES, **switches)
     ours, reference = (backend_for(device)(graph, resources) for device in ("cuda", "reference"))
