@@ -78,8 +78,7 @@ def spread(values: list[float], style: str) -> str:
 
 def compare(model: str, work: Work, peers: list[Peer], threads: int, rounds: int) -> None:
     settings = {peer: peer.best_settings(model, work, threads) for peer in peers}
-    plan = Plan(model, LoadOptions(device="cpu"))
-    weight_bytes = sum(matrix.nbytes for matrix in [*plan.layers, plan.head])
+    weight_bytes = Plan(model, LoadOptions(device="cpu")).bytes_per_token
     ours, bandwidths = [], []
     theirs: dict[Peer, list[float]] = {peer: [] for peer in peers}
     with LLM(model, device="cpu", threads=threads) as llm:

@@ -84,6 +84,7 @@ class LLM:
             self._runtime.tokens(each, add_bos) for each in (prompt if is_batch else [prompt])
         ]
         contexts = [Context(tokens, is_temporary=n == 1) for tokens in prompts]
+        # Made for several choices too, so that a bad request is refused before any prompt is read.
         jobs = [self._runtime.job(context, sampling, max_tokens) for context in contexts]
         try:
             if n > 1:  # read each prompt once

@@ -80,12 +80,14 @@ class Plan:
         )
 
     @property
-    def head(self) -> StoredMatrix:
-        return _products(self.graph)[-1]
+    def products(self) -> list[StoredMatrix]:
+        """The matrices that every token is multiplied by; the head is the last."""
+        return _products(self.graph)
 
     @property
-    def layers(self) -> list[StoredMatrix]:
-        return _products(self.graph)[:-1]
+    def bytes_per_token(self) -> int:
+        """Of stored weights, which a decode step has to read."""
+        return sum(matrix.nbytes for matrix in self.products)
 
     def load_tokenizer(self) -> "Tokenizer | None":
         if not (source := self.checkpoint.vocabulary):

@@ -143,13 +143,13 @@ def in_order(*results: Op) -> list[Op]:
     return list(ordered)
 
 
+def matrix_users(result: Op) -> list[Embed | Linear]:
+    return [op for op in in_order(result) if isinstance(op, Embed | Linear)]
+
+
 def matrices(result: Op) -> list[StoredMatrix]:
     """Each matrix of a graph once, in order of first use."""
-    found = [
-        op.table if isinstance(op, Embed) else op.matrix
-        for op in in_order(result)
-        if isinstance(op, Embed | Linear)
-    ]
+    found = (op.table if isinstance(op, Embed) else op.matrix for op in matrix_users(result))
     return list(dict.fromkeys(found))
 
 

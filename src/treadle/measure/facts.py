@@ -22,11 +22,12 @@ def machine_facts(options: LoadOptions) -> dict[str, Any]:
 
 
 def model_facts(plan: Plan) -> dict[str, Any]:
+    *layers, head = plan.products
     return {
         "architecture": plan.config.get("model_type"),
         "parameters": sum(matrix.size for matrix in ops.matrices(plan.graph)),
-        "layer_bits_per_weight": _bits_per_weight(plan.layers),
-        "head_bits_per_weight": _bits_per_weight([plan.head]),
+        "layer_bits_per_weight": _bits_per_weight(layers),
+        "head_bits_per_weight": _bits_per_weight([head]),
         "length": plan.resources.length,
         "cache_size": plan.resources.pages * PAGE,
         "weight_bytes": plan.footprint.weights,

@@ -73,7 +73,7 @@ class Benchmark:
         seconds = self._time([self._runtime.job(context, greedy, steps) for context in contexts])
         for context in contexts:
             self._engine.abandon(context)
-        weights = sum(matrix.nbytes for matrix in [*self._plan.layers, self._plan.head])
+        weights = self._plan.bytes_per_token
         cache = batch * (cached + steps / 2) * self._plan.footprint.page / PAGE
         rate = steps / seconds
         return DecodeRate(cached, batch, rate * batch, rate * (weights + cache) / 1e9)

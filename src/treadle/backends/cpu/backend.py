@@ -81,8 +81,7 @@ class CpuBackend(Backend):
 
 
 def _matrices(graph: Op, isa: Isa) -> list[packing.PackedMatrix]:
-    users = [op for op in ops.in_order(graph) if isinstance(op, ops.Embed | ops.Linear)]
-    return list(dict.fromkeys(packed_matrix(op, isa) for op in users))
+    return list(dict.fromkeys(packed_matrix(op, isa) for op in ops.matrix_users(graph)))
 
 
 def _page_words(graph: Op) -> int:

@@ -30,8 +30,7 @@ class _Ahead(NamedTuple):
 
 
 def packed_matrices(graph: Op) -> list[packing.PackedMatrix]:
-    users = [op for op in ops.in_order(graph) if isinstance(op, ops.Embed | ops.Linear)]
-    return list(dict.fromkeys(map(packing.PackedMatrix.of, users)))
+    return list(dict.fromkeys(map(packing.PackedMatrix.of, ops.matrix_users(graph))))
 
 
 def page_halves(graph: Op) -> int:
