@@ -1,75 +1,37 @@
-"""Time treadle and its peers in turn on the same GGUF files, and print the ratios.
+"""Time treadle and its peers in turn on the same files, and print the ratios.
 
     python benchmarks/compare.py MODEL.gguf ... --peer llama.cpp=PATH --peer ik_llama.cpp=PATH
 
-Each PATH is a `llama-bench` binary. A peer is first tried with each of its settings, and then runs
-every row with the one that was fastest for that row.
+Each PATH is a `llama-bench` binary, or rwkv.cpp's `librwkv` for its `.bin` files. A peer is first
+tried with each of its settings, and then runs every row with the one that was fastest for that row.
 """
 
 import argparse
 import itertools
-import json
-import subprocess
-from dataclasses import dataclass
 from statistics import median
 from time import perf_counter
 
 import numpy as np
+from peers import REPEATS, Peer, Work, peer_from
 
 from treadle import LLM, Sampling, machine
 from treadle.backends.cpu.bandwidth import read_bandwidth
 from treadle.loading import Plan
 from treadle.options import LoadOptions
 
-REPEATS = 3  # within a round
 SAMPLING = Sampling(temperature=0.8, top_k=40, top_p=0.95, min_p=0.05, seed=1, ignore_eos=True)
-# Those that a peer's help mentions are tried in every combination.
-SETTINGS = {"--flash-attn": ("0", "1"), "--run-time-repack": ("0", "1")}
-# Peers load without mmap, under whichever of these spellings they have.
-NO_MMAP = {"--load-mode": "none", "--mmap": "0"}
-
-
-@dataclass(frozen=True)
-class Work:
-    name: str
-    prompt: int
-    generated: int
-
-
-class Peer:
-    def __init__(self, argument: str) -> None:
-        self.name, _, self.binary = argument.partition("=")
-        usage = subprocess.run([self.binary, "--help"], capture_output=True, text=True).stdout
-        no_mmap = next(([flag, value] for flag, value in NO_MMAP.items() if flag in usage), [])
-        choices = [
-            [(flag, v) for v in values] for flag, values in SETTINGS.items() if flag in usage
-        ]
-        self.settings = [[*no_mmap, *itertools.chain(*c)] for c in itertools.product(*choices)]
-
-    def rate(self, model: str, work: Work, threads: int, settings: list[str]) -> float:
-        sizes = f"-p {work.prompt} -n {work.generated} -t {threads} -r {REPEATS} -o json".split()
-        output = subprocess.run(
-            [self.binary, "-m", model, *sizes, *settings],
-            capture_output=True,
-            text=True,
-            check=True,
-        ).stdout
-        samples = json.JSONDecoder().raw_decode(output, output.index('"samples_ts": ') + 14)[0]
-        return float(median(samples))
-
-    def best_settings(self, model: str, work: Work, threads: int) -> list[str]:
-        return max(self.settings, key=lambda settings: self.rate(model, work, threads, settings))
 
 
 def treadle_rate(llm: LLM, work: Work) -> float:
     """Through `LLM.generate` with sampling and text on, which the peers' benchmark leaves out."""
-    prompt = np.random.default_rng(0).integers(llm.tokenizer.size, size=work.prompt or 1).tolist()
+    shape = work.sequences, work.prompt or 1
+    prompts = np.random.default_rng(0).integers(llm.tokenizer.size, size=shape)
     seconds = []
     for _ in range(REPEATS):
         started = perf_counter()
-        llm.generate(prompt, SAMPLING, max_tokens=work.generated or 1)
+        llm.generate(prompts, SAMPLING, max_tokens=work.generated or 1)
         seconds.append(perf_counter() - started)
-    return (work.prompt or work.generated) / median(seconds)
+    return work.sequences * (work.prompt or work.generated) / median(seconds)
 
 
 def spread(values: list[float], style: str) -> str:
@@ -97,7 +59,7 @@ def compare(model: str, work: Work, peers: list[Peer], threads: int, rounds: int
         fastest = max(theirs.values(), key=median)
         ratios = [our / their for our, their in zip(ours, fastest, strict=True)]
         print(f"  ratio to the faster peer: {spread(ratios, '.2f')}")
-    if work.generated:
+    if work.generated and work.sequences == 1:
         shares = [rate * weight_bytes / limit for rate, limit in zip(ours, bandwidths, strict=True)]
         print(f"  share of {median(bandwidths) / 1e9:.1f} GB/s read: {spread(shares, '.0%')}")
 
@@ -107,16 +69,18 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("models", nargs="+")
-    parser.add_argument("--peer", type=Peer, action="append", default=[], metavar="NAME=PATH")
+    parser.add_argument("--peer", type=peer_from, action="append", default=[], metavar="NAME=PATH")
     parser.add_argument("--prefill", type=int, default=512, help="prompt tokens; 0 skips it")
     parser.add_argument("--decode", type=int, default=64, help="generated tokens; 0 skips it")
+    parser.add_argument("--batch", type=int, default=0, help="also decode this many sequences")
     parser.add_argument("--threads", type=int, default=machine.usable_cores())
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     prefill = Work(f"prefill of {args.prefill}", args.prefill, 0)
     decode = Work(f"decode of {args.decode}", 0, args.decode)
-    for model, work in itertools.product(args.models, (prefill, decode)):
-        if work.prompt or work.generated:
+    batch = Work(f"{args.batch} sequences, against a peer's one", 0, args.decode, args.batch)
+    for model, work in itertools.product(args.models, (prefill, decode, batch)):
+        if work.sequences and (work.prompt or work.generated):
             compare(model, work, args.peer, args.threads, args.rounds)
 
 

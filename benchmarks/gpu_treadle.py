@@ -15,7 +15,7 @@ from treadle.backends import Resources, Segment, backend_for
 from treadle.backends.cuda.check import measure_error
 from treadle.backends.cuda.device import TOLERANCE, current_device
 from treadle.formats.ggml_blocks import TYPES
-from treadle.graph import ops
+from treadle.graph import maths, ops
 from treadle.loading import Plan
 from treadle.measure.speed import Benchmark
 from treadle.measure.synthetic import random_matrix, synthetic_checkpoint
@@ -45,10 +45,12 @@ def kernel_cases() -> Iterator[tuple[str, ops.Op]]:
     matrix = random_matrix(TYPES[2].coding, 330, 2048)
     yield (
         "fused product",
-        ops.Linear(x, matrix, ones[:330], ops.Norm(ones, 1e-5), True, inputs(165)),
+        ops.Linear(maths.rms_norm(x, 1e-5) * ones, matrix, ones[:330], True, inputs(165)),
     )
-    yield "gate", ops.Gate(x, x)
-    yield "sum", x + x
+    yield "formula", maths.silu(x) * maths.standardize(x, 1e-5, 64) + maths.tanh(x)
+    yield "shift", ops.Shift(x)
+    yield "recurrence", ops.Recurrence(x, x, x, x, 32, x, x)
+    yield "fading mean", ops.FadingMean(x, x, x, x)
 
 
 def model_error(**switches: bool) -> float:

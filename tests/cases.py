@@ -3,7 +3,7 @@
 import numpy as np
 import tiny
 
-from treadle.graph import ops
+from treadle.graph import maths, ops
 from treadle.weights.rounding import quantized
 
 MATRICES = {kind.name: tiny.random_matrix(kind, 90, 512) for kind in tiny.GGML_TYPES}
@@ -33,12 +33,34 @@ def attention(heads, kv_heads, size):
     return ops.Attention(*inputs, size, ops.Rope(1e4 ** -np.linspace(0, 1, size // 2), 1.2))
 
 
+def rows(width, seed, size=1):
+    return ops.Embed(tiny.stored(floats(90, width, seed=seed) * size))
+
+
 def row_ops():
-    x, y = (ops.Embed(tiny.stored(floats(90, 70, seed=seed) * 30)) for seed in (1, 2))
-    normed = ops.Normalize(x, ops.Norm(floats(70), 1e-5))
+    x, y = rows(70, 1, 30), rows(70, 2, 30)
+    normed = maths.rms_norm(x, 1e-5) * floats(70)
     gate, up = (ops.Linear(normed, tiny.stored(floats(37, 70, seed=seed))) for seed in (3, 4))
-    fused = x + ops.Linear(ops.Gate(gate, up), tiny.stored(floats(70, 37)))
-    return ops.Gate(y, normed) + ops.Normalize(fused, ops.Norm(floats(70), 1e-5))
+    fused = x + ops.Linear(maths.silu(gate) * up, tiny.stored(floats(70, 37)))
+    return maths.silu(y) * normed + maths.rms_norm(fused, 1e-5) * floats(70)
+
+
+def formulas():
+    x, y = rows(70, 1, 3), ops.Columns(ops.Columns(rows(100, 2), 3, 90), 5, 75)
+    bounded = maths.exp(-maths.exp(x * 30)) + maths.tanh(y) * maths.square(maths.maximum(x, 0))
+    return maths.standardize(maths.standardize(bounded, 1e-3, 14) - maths.sigmoid(x), 1e-5)
+
+
+def recurrence(heads, key_size, value_size, is_revised):
+    queries, keys, decays, *delta = (rows(heads * key_size, seed, 0.1) for seed in range(5))
+    inputs = queries, keys, rows(heads * value_size, 5), maths.sigmoid(decays * 10 + 1)
+    return ops.Recurrence(*inputs, heads, *delta * is_revised, reads_first=not is_revised)
+
+
+def fading_mean():
+    """Its keys are past what exp can take."""
+    constants = ops.Constant(-np.exp(floats(300))), ops.Constant(floats(300))
+    return ops.FadingMean(rows(300, 1, 5) + floats(300, seed=2) * 100, rows(300, 3), *constants)
 
 
 CASES = {
@@ -48,4 +70,9 @@ CASES = {
     "attention 6/2 x 20": (attention(6, 2, 20), 1e-3),
     "attention 7/1 x 80": (attention(7, 1, 80), 1e-3),
     "row ops": (row_ops(), 1e-5),
+    "formulas": (formulas(), 1e-5),
+    "shift": (ops.Shift(ops.Shift(rows(70, 1))), 1e-7),
+    "recurrence 2 x 64 x 64": (recurrence(2, 64, 64, True), 1e-5),
+    "recurrence 3 x 10 x 21": (recurrence(3, 10, 21, False), 1e-5),
+    "fading mean": (fading_mean(), 1e-4),
 }

@@ -1,15 +1,17 @@
 import ctypes.util
 import os
 import shutil
+from importlib.util import find_spec
 from pathlib import Path
 
+import interpreter
 import pytest
 from hypothesis import settings
 
 from treadle import LLM
 
-if not ctypes.util.find_library("cuda"):
-    os.environ["TRITON_INTERPRET"] = "1"  # read when kernels are defined
+if find_spec("triton") and not ctypes.util.find_library("cuda"):
+    interpreter.turn_on()
 
 import tiny
 

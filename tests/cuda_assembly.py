@@ -19,6 +19,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from treadle.backends import Resources
+from treadle.backends.base import state_layout
 from treadle.backends.cuda.batch import Shape
 from treadle.backends.cuda.device import Device
 from treadle.backends.cuda.program import Program
@@ -33,7 +34,7 @@ from treadle.weights import StoredMatrix
 
 # Processors, and the shared memory that a block may have.
 GPUS = {75: (40, 64 << 10), 86: (82, 99 << 10), 90: (132, 227 << 10), 120: (170, 99 << 10)}
-DECODE, BATCH, PROMPT = Shape(1, 1, 1, 0), Shape(16, 16, 16, 0), Shape(2048, 1, 0, 64)
+DECODE, BATCH, PROMPT = Shape(1, 1, 1, 0, 1), Shape(16, 16, 16, 0, 16), Shape(2048, 1, 0, 64, 1)
 
 
 class AbsentDriver:
@@ -59,15 +60,15 @@ class Compiler(Device):
 
 
 def graphs():
-    checkpoint = synthetic_checkpoint("llama-3.1-8b")
-    yield (
-        build_graph(Config(checkpoint.config | {"num_hidden_layers": 1}), checkpoint.weights),
-        True,
-    )
+    for shape, layers, with_prompts in (("llama-3.1-8b", 1, True), ("rwkv7-7.2b", 2, False)):
+        checkpoint = synthetic_checkpoint(shape)
+        config = Config(checkpoint.config | {"num_hidden_layers": layers})
+        yield build_graph(config, checkpoint.weights), with_prompts
     x = ops.Embed(StoredMatrix((4096, 4096), TYPES[0].coding, None))
     for kind in TYPES.values():
         yield ops.Linear(x, replace(x.table, coding=kind.coding)), False
-    yield ops.Gate(x, x) + x, False
+    yield ops.FadingMean(x, x, x, x), False
+    yield ops.Recurrence(x, x, x, x, 32, reads_first=True), False
     for size, kv_width in ((64, 1024), (256, 4096)):
         kv = ops.Embed(replace(x.table, shape=(4096, kv_width)))
         yield ops.Attention(x, kv, kv, size, ops.Rope(torch.ones(size // 2).numpy())), True
@@ -118,7 +119,8 @@ def main():
         graph = optimize(graph)
         weights = {matrix: matrix.allocate(device) for matrix in packed_matrices(graph)}
         cache = device.zeros(1, page_halves(graph), dtype=torch.half)
-        program = Program(graph, device, Resources(1, 64, 2048, 16, 1), weights, cache)
+        states = device.zeros(1, state_layout(graph)[1])
+        program = Program(graph, device, Resources(1, 64, 2048, 16, 1), weights, cache, states)
         for shape in (DECODE, BATCH, PROMPT) if with_prompts else (DECODE,):
             for launch in program.launches:
                 launch(shape)

@@ -29,7 +29,7 @@ def compile_cases(isa):
     specs = {jit.Spec("walk.lead"), jit.Spec("walk.follow")}
     for graph, _ in CASES.values():
         batch, cache = Batch(Resources(1, 1, 1, 1, 1)), np.zeros((1, 1), np.int32)
-        program = Program(optimize(graph), isa, batch, defaultdict(lambda: None), cache)
+        program = Program(optimize(graph), isa, batch, defaultdict(lambda: None), cache, cache)
         specs |= {step.spec for step in program.steps}
     return jit.compile_kernels(specs, isa)
 

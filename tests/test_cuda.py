@@ -12,7 +12,7 @@ from treadle import LLM, Sampling, TreadleError
 from treadle.backends import Resources, Segment, backend_for
 from treadle.backends.drawing import NOT_FINITE, Draw, draw_token
 from treadle.files import CACHE_VARIABLE
-from treadle.graph import ops
+from treadle.graph import maths, ops
 from treadle.graph.passes import optimize
 from treadle.loading import Plan
 from treadle.options import LoadOptions
@@ -55,7 +55,7 @@ def test_kernels_match_the_reference(case):
 def test_every_way_to_launch_a_product_is_right(monkeypatch, rows, gated):
     plain = product(tiny.random_matrix(tiny.GGML_TYPES[7], 90, 512))
     residual = ops.Embed(tiny.stored(floats(90, 45 if gated else 90)))
-    x = ops.Normalize(plain.x, ops.Norm(floats(512), 1e-5))
+    x = maths.rms_norm(plain.x, 1e-5) * floats(512)
     graph = ops.Linear(x, plain.matrix, plain.bias, gated=gated, residual=residual)
     names = []
 
@@ -104,6 +104,8 @@ def test_llama_matches_transformers(tmp_path, settings):
         {"sharpness": 1.0, "top_k": 9, "top_p": 0.8, "min_p": 0.1},
         {"sharpness": 1.0, "top_p": 0.0},
         {"sharpness": 1e20, "top_k": 5},
+        {"sharpness": 1.0, "top_p": 0.9, "late_sharpness": 0.4},
+        {"sharpness": 1.0, "late_sharpness": 1e20},
     ],
     ids=str,
 )

@@ -140,7 +140,7 @@ def test_passes_fuse_a_layer_and_keep_its_result(tmp_path):
     fused = optimize(graph)
     kinds = [type(op) for op in ops.in_order(fused)]
     assert kinds.count(ops.Linear) == 2 * 4 + 1
-    assert not {ops.Add, ops.Gate, ops.Normalize} & set(kinds)
+    assert kinds.count(ops.Map) == len(ops.product_inputs(fused)) == 2 * 2 + 1
     results = (tiny.run_graph(each, tokens, "reference") for each in (fused, graph))
     assert tiny.error(*results) < 1e-5
 

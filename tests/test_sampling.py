@@ -87,3 +87,14 @@ def test_defaults_come_from_the_model(given_settings, config, temperature, top_p
 def test_bad_settings_are_refused_by_name(setting):
     with pytest.raises(TreadleError, match=setting[0]):
         Sampling(**dict([setting]))
+
+
+@pytest.mark.parametrize("temperature", [0.3, 4])
+def test_a_late_temperature_reweighs_only_what_top_p_kept(temperature):
+    chances = np.array([0.05, 0.5, 0.15, 0.3], np.float32)
+    sampler = Sampler(
+        Sampling(temperature=temperature, top_p=0.7, temperature_last=True, seed=0), 4
+    )
+    tokens = [draw_token(np.log(chances), sampler.draw(position)) for position in range(4000)]
+    expected = (chances * [0, 1, 0, 1]) ** (1 / temperature)
+    np.testing.assert_allclose(np.bincount(tokens) / 4000, expected / expected.sum(), atol=0.02)

@@ -1,4 +1,4 @@
-"""The scheduler alone, over pages that hold token ids."""
+"""The scheduler alone, over pages and states that hold token ids."""
 
 from collections import Counter
 
@@ -6,17 +6,20 @@ import numpy as np
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from treadle.backends import PAGE
+from treadle.backends.base import BLANK, PAGE
 from treadle.engine.scheduler import Context, Scheduler
 
 PAGES, ROWS, MAX_BATCH = 5, 100, 3
 
 
 class Scheduling(RuleBasedStateMachine):
+    pages, slots = PAGES, 1
+
     def __init__(self):
         super().__init__()
         self.cache = np.zeros((PAGES, PAGE), int)
-        self.scheduler = Scheduler(PAGES, ROWS, MAX_BATCH, self.copy_page)
+        self.states = [[] for _ in range(self.slots)]
+        self.scheduler = Scheduler(self.pages, self.slots, ROWS, MAX_BATCH, self.copy_page)
         self.contexts, self.active, self.serial = [Context()], [], 0
 
     def copy_page(self, source, target):
@@ -39,6 +42,10 @@ class Scheduling(RuleBasedStateMachine):
         self.contexts.append(self.scheduler.fork(self.pick(index)))
 
     @rule(index=st.integers(0, 9))
+    def take_snapshot(self, index):
+        self.scheduler.take_snapshot(self.pick(index))
+
+    @rule(index=st.integers(0, 9))
     def replace(self, index):
         context = self.pick(index)
         self.scheduler.forget(context)
@@ -58,9 +65,13 @@ class Scheduling(RuleBasedStateMachine):
         assert len(planned) <= MAX_BATCH
         assert sum(count for _, count in planned) <= ROWS
         for context, count in planned:
-            for place in range(context.cached, context.cached + count):
+            places = range(context.cached, context.cached + count)
+            for place in places if self.pages else ():
                 self.cache[context.pages[place // PAGE], place % PAGE] = context.tokens[place]
-            context.cached += count
+            if self.slots > 1:
+                new = [context.tokens[place] for place in places]
+                self.states[context.next_state] = self.states[context.state] + new
+            self.scheduler.advance(context, count)
             if context.cached == len(context.tokens):
                 self.active.remove(context)
                 self.scheduler.stop(context)
@@ -69,13 +80,28 @@ class Scheduling(RuleBasedStateMachine):
     def pages_balance(self):
         held = Counter(page for context in self.contexts for page in context.pages)
         assert held == self.scheduler.pool.users
-        assert self.scheduler.pool.free == PAGES - len(held)
+        assert self.scheduler.pool.free == self.pages - len(held)
+
+    @invariant()
+    def slots_balance(self):
+        slots = (n for c in self.contexts for n in (c.state, c.next_state, c.snapshot.state) if n)
+        assert Counter([BLANK, *slots]) == self.scheduler.states.users
+        assert max(self.scheduler.states.users) < self.slots
 
     @invariant()
     def each_context_sees_its_own_tokens(self):
         for context in self.contexts:
             seen = self.cache[context.pages].ravel()[: context.cached]
-            assert seen.tolist() == context.tokens[: context.cached]
+            assert not self.pages or seen.tolist() == context.tokens[: context.cached]
+            assert self.slots == 1 or self.states[context.state] == context.tokens[: context.cached]
 
 
-TestScheduling = Scheduling.TestCase
+class Recurrent(Scheduling):
+    pages, slots = 0, 4
+
+
+class Hybrid(Scheduling):
+    slots = 6
+
+
+TestScheduling, TestRecurrent, TestHybrid = Scheduling.TestCase, Recurrent.TestCase, Hybrid.TestCase

@@ -1,7 +1,7 @@
 """Small seeded models, made by the libraries that own their formats."""
 
 import json
-from itertools import pairwise
+from itertools import chain, cycle, pairwise
 
 import gguf
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from treadle.backends import Resources, Segment, backend_for
-from treadle.backends.base import pages_for
+from treadle.backends.base import BLANK, pages_for
 from treadle.formats.ggml_blocks import TYPES
 from treadle.weights import Dense
 from treadle.weights.stored import in_memory
@@ -55,7 +55,7 @@ def some_tokens(count, vocabulary=SETTINGS["vocab_size"], seed=0):
 
 def errors(actual, expected):
     """Each row's distance from what is expected, relative to its size."""
-    return np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
+    return np.linalg.norm(actual - expected, axis=-1) / (np.linalg.norm(expected, axis=-1) + 1e-30)
 
 
 def error(actual, expected):
@@ -68,9 +68,12 @@ def run_graph(graph, tokens, device="cpu", cuts=(), threads=2, **switches):
     edges = list(pairwise([0, *cuts, len(tokens)]))
     rows = max(stop - start for start, stop in edges)
     backend = backend_for(device)(
-        graph, Resources(len(pages), len(tokens), rows, rows, threads, **switches)
+        graph, Resources(len(pages), len(tokens), rows, rows, threads, 3, **switches)
     )
-    results = [backend.step([Segment(tokens[a:b], a, pages, b - a)]).copy() for a, b in edges]
+    slots = pairwise(chain([BLANK], cycle([2, 1])))
+    results = [
+        backend.step([Segment(tokens[a:b], a, pages, b - a, *next(slots))]).copy() for a, b in edges
+    ]
     backend.close()
     return np.concatenate(results)
 

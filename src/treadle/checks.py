@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection
 from numbers import Integral, Real
+from os import PathLike
 from typing import Any
 
 from treadle.errors import TreadleError
@@ -25,6 +26,11 @@ def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
 def check_flag(name: str, value: Any) -> None:
     if not isinstance(value, bool | None):
         raise TreadleError(f"{name} is {value!r:.60}; use True or False")
+
+
+def check_path(name: str, value: Any) -> None:
+    if not isinstance(value, str | PathLike | None):
+        raise TreadleError(f"{name} is {value!r:.60}; use a string or a Path")
 
 
 def _check_range(name: str, value: Any, kind: type, noun: str, low: float, high: float) -> None:

@@ -72,5 +72,9 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
 def damaged(path: Path, reason: str) -> TreadleError:
     return TreadleError(f"{path} is damaged or incomplete ({reason}); download it again")

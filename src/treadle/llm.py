@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
@@ -11,7 +12,7 @@ import numpy as np
 from treadle import session_file
 from treadle.checks import check_whole
 from treadle.engine.job import Job, Piece, Result
-from treadle.engine.sampling import Sampling
+from treadle.engine.sampling import Sampling, checked
 from treadle.engine.scheduler import Context
 from treadle.files import as_path
 from treadle.loading import Model, Plan
@@ -26,7 +27,7 @@ _MAX_CHOICES = 4096
 
 
 class LLM:
-    """A model from a hub id, a folder or a GGUF file. `LoadOptions` lists the keywords."""
+    """A model from a hub id, a folder or a file. `LoadOptions` lists the keywords."""
 
     def __init__(self, model: Model, **options: Any) -> None:
         self._runtime = Runtime(Plan(model, LoadOptions.from_keywords(options)))
@@ -78,16 +79,54 @@ class LLM:
         add_bos: bool | None = None,
     ) -> Result | list[Result]:
         """Continue a prompt. Several prompts or choices give a list, each prompt's `n` in turn."""
+        requests = self._requests(prompt, sampling, max_tokens, n, add_bos)
+        with self._chosen(requests, sampling, max_tokens, n) as jobs:
+            self._engine.run(jobs)
+        results = [job.result() for job in jobs]
+        return results if _is_batch(prompt) or n > 1 else results[0]
+
+    def stream(
+        self,
+        prompt: Prompt | Sequence[Prompt],
+        sampling: Sampling | None = None,
+        *,
+        max_tokens: int | None = None,
+        n: int = 1,
+        add_bos: bool | None = None,
+    ) -> Iterator[Piece]:
+        """As `generate`, a token at a time. Leaving the loop early stops the work."""
+        requests = self._requests(prompt, sampling, max_tokens, n, add_bos)
+
+        def pieces() -> Iterator[Piece]:
+            with self._chosen(requests, sampling, max_tokens, n) as jobs:
+                for index, job in enumerate(jobs):
+                    job.index = index
+                yield from self._engine.stream(jobs)
+
+        return pieces()
+
+    def _requests(
+        self,
+        prompt: Any,
+        sampling: Sampling | None,
+        max_tokens: int | None,
+        n: int,
+        add_bos: bool | None,
+    ) -> list[Job]:
+        """A job for each prompt. A bad request is refused here, before any prompt is read."""
         check_whole("n", n or 0, 1, _MAX_CHOICES)
-        is_batch = _is_batch(prompt)
-        prompts = [
-            self._runtime.tokens(each, add_bos) for each in (prompt if is_batch else [prompt])
-        ]
-        contexts = [Context(tokens, is_temporary=n == 1) for tokens in prompts]
-        # Made for several choices too, so that a bad request is refused before any prompt is read.
-        jobs = [self._runtime.job(context, sampling, max_tokens) for context in contexts]
+        prompts = prompt if _is_batch(prompt) else [prompt]
+        contexts = [Context(self._runtime.tokens(p, add_bos), is_temporary=n == 1) for p in prompts]
+        return [self._runtime.job(context, sampling, max_tokens) for context in contexts]
+
+    @contextmanager
+    def _chosen(
+        self, requests: list[Job], sampling: Sampling | None, max_tokens: int | None, n: int
+    ) -> Iterator[list[Job]]:
+        """A job for each choice. A prompt with several is read once, and then forked."""
+        contexts, jobs = [request.context for request in requests], requests
         try:
-            if n > 1:  # read each prompt once
+            if n > 1:
                 prefills, jobs = [Job(context) for context in contexts], []
                 self._engine.run(prefills)
                 for prefill, choice in product(prefills, range(n)):
@@ -97,24 +136,10 @@ class LLM:
                     jobs[-1].follow(prefill)
                 for prefill in prefills:
                     self._engine.abandon(prefill.context)
-            self._engine.run(jobs)
+            yield jobs
         finally:
             for context in contexts:
                 self._engine.abandon(context)
-        results = [job.result() for job in jobs]
-        return results if is_batch or n > 1 else results[0]
-
-    def stream(
-        self,
-        prompt: Prompt,
-        sampling: Sampling | None = None,
-        *,
-        max_tokens: int | None = None,
-        add_bos: bool | None = None,
-    ) -> Iterator[Piece]:
-        """Continue a prompt, a token at a time. Leaving the loop early stops the work."""
-        context = Context(self._runtime.tokens(prompt, add_bos), is_temporary=True)
-        return self._engine.stream(self._runtime.job(context, sampling, max_tokens))
 
     def chat(
         self,
@@ -124,7 +149,9 @@ class LLM:
         max_tokens: int | None = None,
     ) -> Result:
         """The assistant's next reply, under the model's chat template."""
-        return self.generate(self.tokenizer.encode_chat(messages), sampling, max_tokens=max_tokens)
+        prompt = self.tokenizer.encode_chat(messages)
+        sampling = checked(sampling).stopping_at(self.tokenizer.chat.stops)
+        return self.generate(prompt, sampling, max_tokens=max_tokens)
 
     def session(self, path: str | Path | None = None) -> Session:
         """An empty session, or the one saved at `path`."""

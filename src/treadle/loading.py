@@ -14,7 +14,7 @@ from treadle.graph import ops
 from treadle.graph.passes import map_matrices
 from treadle.models import build_graph
 from treadle.models.config import Config, Overrides
-from treadle.options import LoadOptions
+from treadle.options import LEAST_STATES, LoadOptions
 from treadle.weights import StoredMatrix
 from treadle.weights.rounding import QUANTS, quantized
 
@@ -30,7 +30,7 @@ _CACHE_SHARE = 0.8  # of the memory left, for a cache whose size was not given
 class Plan:
     def __init__(self, model: Model | None, options: LoadOptions) -> None:
         if not isinstance(model, Model):
-            raise TreadleError("no model was given; name a hub id, folder or GGUF file, as with -m")
+            raise TreadleError("no model was given; name a hub id, folder or file, as with -m")
         self.options = options
         self.checkpoint = model if isinstance(model, Checkpoint) else open_checkpoint(locate(model))
         overrides = Overrides(options.length, options.rope_scale, options.rope_alpha)
@@ -50,17 +50,23 @@ class Plan:
         self.footprint = self.backend.footprint(self.graph, rows, outputs)
         self.free_bytes = self.backend.free_memory()
         fixed = self.footprint.weights + self.footprint.working + _RESERVE
-        pages = least_pages = pages_for(options.cache_size or options.length or 1)
-        self.needed_bytes = fixed + least_pages * self.footprint.page
-        if not options.cache_size:
-            affordable = int((self.free_bytes - fixed) * _CACHE_SHARE) // self.footprint.page
+        page, state = self.footprint.page, self.footprint.state
+        pages = pages_for(options.cache_size or options.length or 1) if page else 0
+        states = (options.states or LEAST_STATES) if state else 0
+        self.needed_bytes = fixed + pages * page + states * state
+        spare = int((self.free_bytes - fixed) * _CACHE_SHARE)
+        if state and not options.states:
+            states = max(states, min(spare // (2 if page else 1) // state, 4 * options.max_batch))
+        if page and not options.cache_size:
             useful = options.max_batch * pages_for(self.config.length)
-            pages = max(least_pages, min(affordable, useful))
+            pages = max(pages, min((spare - states * state) // page, useful))
+        held = options.cache_size or pages * PAGE
         self.resources = Resources(
             pages=pages,
-            length=min(self.config.length, options.cache_size or pages * PAGE),
+            states=1 + states,
+            length=min(self.config.length, held) if page else self.config.length,
             rows=rows,
-            outputs=outputs,
+            outputs=min(outputs, states // 2) if state else outputs,  # a step reads one, writes one
             threads=options.threads or machine.usable_cores(),
             graphs=not options.no_graphs,
             flash=not options.no_flash_attn,
@@ -72,7 +78,7 @@ class Plan:
 
     @property
     def state_settings(self) -> str:
-        """All besides the checkpoint's weights that the content of a page depends on."""
+        """All besides the checkpoint's weights that the content of a page or state depends on."""
         ropes = dict.fromkeys(layer.rope for layer in ops.attention_layers(self.graph))
         turns = [[*rope.frequencies.tolist(), rope.magnitude] for rope in ropes]
         return json.dumps(
@@ -82,7 +88,7 @@ class Plan:
     @property
     def products(self) -> list[StoredMatrix]:
         """The matrices that every token is multiplied by; the head is the last."""
-        return _products(self.graph)
+        return [op.matrix for op in ops.in_order(self.graph) if isinstance(op, ops.Linear)]
 
     @property
     def bytes_per_token(self) -> int:
@@ -90,13 +96,11 @@ class Plan:
         return sum(matrix.nbytes for matrix in self.products)
 
     def load_tokenizer(self) -> "Tokenizer | None":
-        if not (source := self.checkpoint.vocabulary):
-            return None
-        from treadle.text import tokenizer_from_folder, tokenizer_from_gguf
+        from treadle.text import choose_tokenizer
 
-        if isinstance(source, Path):
-            return tokenizer_from_folder(source)
-        return tokenizer_from_gguf(source)
+        is_rwkv = self.config.get("model_type").startswith("rwkv")
+        source, named = self.checkpoint.vocabulary, self.options.tokenizer
+        return choose_tokenizer(source, named, self.graph.width, is_rwkv)
 
     def load_backend(self) -> Backend:
         if not self.fits:
@@ -109,10 +113,13 @@ class Plan:
         return self.backend(self.graph, self.resources)
 
 
-def _products(graph: ops.Op) -> list[StoredMatrix]:
-    return [op.matrix for op in ops.in_order(graph) if isinstance(op, ops.Linear)]
-
-
 def _quantize(graph: ops.Op, layer_bits: int, head_bits: int) -> ops.Op:
-    layers = set(_products(graph)[:-1])
-    return map_matrices(graph, lambda m: quantized(m, layer_bits if m in layers else head_bits))
+    linears = [op for op in ops.in_order(graph) if isinstance(op, ops.Linear)]
+    layers = {op.matrix for op in linears[:-1]}
+    delicate = {op.matrix for op in linears if op.delicate}
+
+    def change(matrix: StoredMatrix) -> StoredMatrix:
+        bits = layer_bits if matrix in layers else head_bits
+        return matrix if matrix in delicate else quantized(matrix, bits)
+
+    return map_matrices(graph, change)

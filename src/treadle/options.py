@@ -4,14 +4,16 @@ import argparse
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, fields
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from treadle.backends import DEVICES
-from treadle.checks import check_choice, check_flag, check_number, check_whole
+from treadle.checks import check_choice, check_flag, check_number, check_path, check_whole
 from treadle.errors import TreadleError
 from treadle.weights.rounding import QUANTS
 
 MAX_TOKENS = 2**30
+LEAST_STATES = 3  # one to read, one to write, and one to go back to
 
 
 def _option(
@@ -21,8 +23,8 @@ def _option(
     return field(default=default, metadata={"check": check, "short": short, "argument": argument})
 
 
-def _whole(help: str, high: int, **details: Any) -> Any:
-    return _option(help, partial(check_whole, low=1, high=high), type=int, metavar="N", **details)
+def _whole(help: str, high: int, low: int = 1, **details: Any) -> Any:
+    return _option(help, partial(check_whole, low=low, high=high), type=int, metavar="N", **details)
 
 
 def _factor(help: str, short: str) -> Any:
@@ -34,6 +36,10 @@ def _choice(help: str, choices: Collection[str]) -> Any:
     return _option(help, partial(check_choice, choices=choices), choices=list(choices))
 
 
+def _name(help: str) -> Any:
+    return _option(help, check_path, metavar="NAME")
+
+
 def _switch(help: str, short: str = "") -> Any:
     return _option(help, check_flag, False, short, action="store_true")
 
@@ -42,11 +48,17 @@ def _switch(help: str, short: str = "") -> Any:
 class LoadOptions:
     device: str | None = _choice("where the model runs (default: a usable GPU, or cpu)", DEVICES)
     quant: str | None = _choice("quantize a float checkpoint while loading it", QUANTS)
+    tokenizer: str | Path | None = _name("20B, world, or a tokenizer's file or folder")
     length: int | None = _whole(
         "the most tokens in a sequence (default: the model's)", MAX_TOKENS, short="-l"
     )
     cache_size: int | None = _whole(
         "tokens in the cache of all sequences (default: what fits)", MAX_TOKENS, short="-cs"
+    )
+    states: int | None = _whole(
+        "recurrent states in memory (default: what fits, up to 4 for each of --max-batch)",
+        1 << 20,
+        LEAST_STATES,
     )
     chunk_size: int | None = _whole(
         "the most tokens in a step (default: 512, or 4096 on a GPU)", 16384, short="-chunk_size"
@@ -79,7 +91,7 @@ def add_args(parser: argparse.ArgumentParser) -> None:
     """Add treadle's load flags to a parser, for `LLM.from_args`."""
     group = parser.add_argument_group("model")
     model_flags = ["-m", "--model", *spellings("model_dir")]
-    group.add_argument(*model_flags, help="a hub id, hub id@branch, folder or GGUF file")
+    group.add_argument(*model_flags, help="a hub id, hub id@branch, folder or file")
     for option in fields(LoadOptions):
         flags = spellings(option.name, option.metadata["short"])
         group.add_argument(*flags, default=option.default, **option.metadata["argument"])

@@ -9,7 +9,7 @@ import numpy as np
 from treadle.checks import check_whole
 from treadle.engine.engine import Engine
 from treadle.engine.job import Generation, Job
-from treadle.engine.sampling import Sampler, Sampling
+from treadle.engine.sampling import Sampler, Sampling, checked
 from treadle.engine.scheduler import Context
 from treadle.errors import TreadleError
 from treadle.loading import Plan
@@ -46,7 +46,7 @@ class Runtime:
         if not self._tokenizer:
             raise TreadleError(
                 "the model has no tokenizer; put its tokenizer.json or tokenizer.model in its "
-                "folder, or pass token ids"
+                "folder, name one with --tokenizer, or pass token ids"
             )
         return self._tokenizer
 
@@ -82,12 +82,10 @@ class Runtime:
         choices: int = 1,
     ) -> Job:
         check_whole("max_tokens", max_tokens, 0)
-        if not isinstance(sampling, Sampling | None):
-            raise TreadleError(f"sampling is {sampling!r:.60}; use a treadle.Sampling")
         room = self.length - len(context.tokens)
         if not room:
             raise self._too_long(f"{self.length} tokens, with no room for a reply")
-        sampling = (sampling or Sampling()).completed(self._generation_config, choices)
+        sampling = checked(sampling).completed(self._generation_config, choices)
         tokenizer = self.tokenizer if sampling.stop else self._tokenizer
         vocabulary = min(tokenizer.size, self.vocabulary) if tokenizer else self.vocabulary
         generation = Generation(

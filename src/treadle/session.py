@@ -50,12 +50,11 @@ class Session:
     def stream(
         self, sampling: Sampling | None = None, *, max_tokens: int | None = None
     ) -> Iterator[Piece]:
-        yield from self._runtime.engine.stream(
-            self._runtime.job(self._started_context(), sampling, max_tokens)
-        )
+        job = self._runtime.job(self._started_context(), sampling, max_tokens)
+        yield from self._runtime.engine.stream([job])
 
     def fork(self) -> "Session":
-        """An independent copy. The two share the pages that they have in common."""
+        """An independent copy. The two share the memory that they have in common."""
         return Session(self._runtime, self._runtime.engine.fork(self._context))
 
     def save(self, path: str | Path) -> None:

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.backends.base import pages_for
+from treadle.backends.base import BLANK, pages_for
+from treadle.engine.engine import Memory
 from treadle.engine.scheduler import Context
 from treadle.errors import TreadleError
 from treadle.files import replacing
@@ -20,11 +21,12 @@ def save(runtime: Runtime, context: Context, path: Path) -> None:
     from safetensors import SafetensorError
     from safetensors.numpy import save_file
 
-    context, pages = runtime.engine.export(context)
+    context, memory = runtime.engine.export(context)
     tensors = {
         "tokens": np.array(context.tokens, np.int32),
-        "cached": np.array([context.cached], np.int32),
-        "pages": pages,
+        "cached": np.array([memory.cached], np.int32),
+        "pages": memory.pages,
+        "state": memory.state,
     }
     if context.logits is not None:
         tensors["logits"] = context.logits
@@ -43,7 +45,7 @@ def save(runtime: Runtime, context: Context, path: Path) -> None:
 
 
 def load(runtime: Runtime, path: Path) -> Context:
-    """Pages made under other settings are left out, and so recomputed from the tokens."""
+    """Memory made under other settings is left out, and so recomputed from the tokens."""
     from safetensors import SafetensorError, safe_open
 
     try:
@@ -56,24 +58,25 @@ def load(runtime: Runtime, path: Path) -> Context:
         context = Context(runtime.tokens(tensors["tokens"]) if tensors["tokens"].size else [])
         if metadata["settings"] != runtime.state_settings:
             return context
-        cached, pages, logits = (
-            int(tensors["cached"].item()),
-            tensors["pages"],
-            tensors.get("logits"),
-        )
-        fits = 0 <= cached <= len(context.tokens) - (logits is None and cached > 0)
-        if not fits or pages.shape != (
-            pages_for(cached),
-            *runtime.engine.backend.read_pages([]).shape[1:],
-        ):
-            raise ValueError("its pages do not match its tokens")
-        if logits is not None and logits.shape != (runtime.vocabulary,):
-            raise ValueError("its logits do not match the vocabulary")
+        context.logits = tensors.get("logits")
+        memory = Memory(int(tensors["cached"].item()), tensors["pages"], tensors["state"])
+        _check_fit(runtime, context, memory)
     except (OSError, SafetensorError, ValueError, TypeError, KeyError) as error:
         raise TreadleError(f"cannot load the session {path} ({error}); save it again") from error
-    context.logits = logits
-    runtime.engine.restore(context, cached, pages)
+    runtime.engine.restore(context, memory)
     return context
+
+
+def _check_fit(runtime: Runtime, context: Context, memory: Memory) -> None:
+    backend, cached, logits = runtime.engine.backend, memory.cached, context.logits
+    pages = pages_for(cached) if backend.resources.pages else 0
+    fits = 0 <= cached <= len(context.tokens) - (logits is None and cached > 0)
+    if not fits or memory.pages.shape != (pages, *backend.read_pages([]).shape[1:]):
+        raise ValueError("its pages do not match its tokens")
+    if memory.state.shape != backend.read_state(BLANK).shape:
+        raise ValueError("its state does not match the model")
+    if logits is not None and logits.shape != (runtime.vocabulary,):
+        raise ValueError("its logits do not match the vocabulary")
 
 
 def _check_origin(runtime: Runtime, path: Path, metadata: dict[str, str]) -> None:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -10,13 +11,22 @@ from numpy.typing import NDArray
 
 from treadle import machine
 from treadle.backends.drawing import Draw, draw_token
-from treadle.graph.ops import Op
+from treadle.backends.packing import round_up
+from treadle.graph.ops import Op, stateful_layers
 
 PAGE = 64  # tokens in a page of the cache
+BLANK = 0  # the slot of the recurrent state that every sequence starts from
 
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE)
+
+
+def state_layout(graph: Op) -> tuple[dict[Op, int], int]:
+    """Where each op's floats start in a recurrent state, on a cache line, and the size of all."""
+    layers = stateful_layers(graph)
+    *starts, size = accumulate((round_up(op.state_size, 16) for op in layers), initial=0)
+    return dict(zip(layers, starts, strict=True)), size
 
 
 class Segment(NamedTuple):
@@ -26,6 +36,18 @@ class Segment(NamedTuple):
     start: int  # the position of the first token
     pages: Sequence[int]  # of the whole sequence, through the last token
     outputs: int  # how many of the last tokens want logits
+    # The slots of its recurrent state. A step only reads the one, so it can be repeated or dropped.
+    state: int = BLANK
+    next_state: int = BLANK
+
+
+class Run(NamedTuple):
+    """A segment, as the kernels with a state see it."""
+
+    first_row: int
+    end_row: int
+    state: int
+    next_state: int
 
 
 class Rows(NamedTuple):
@@ -36,20 +58,21 @@ class Rows(NamedTuple):
     row_pages: list[int]  # the page that each row's key and value go to
     output_rows: list[int]
     page_tables: list[int]
-    # For each segment, where its rows and its page table start.
-    first_rows: list[int]
-    first_pages: list[int]
+    row_runs: list[int]  # each row's index in `runs`
+    runs: list[Run]
+    first_pages: list[int]  # where each segment's page table starts
 
     @classmethod
     def of(cls, batch: Sequence[Segment]) -> "Rows":
-        rows = cls([], [], [], [], [], [], [])
-        for tokens, start, pages, outputs in batch:
-            positions = range(start, start + len(tokens))
-            rows.first_rows.append(len(rows.tokens))
+        rows = cls([], [], [], [], [], [], [], [])
+        for tokens, start, pages, outputs, *states in batch:
+            positions, first = range(start, start + len(tokens)), len(rows.tokens)
+            rows.row_runs.extend([len(rows.runs)] * len(tokens))
+            rows.runs.append(Run(first, first + len(tokens), *states))
             rows.first_pages.append(len(rows.page_tables))
             rows.tokens.extend(tokens)
             rows.positions.extend(positions)
-            rows.row_pages.extend(pages[position // PAGE] for position in positions)
+            rows.row_pages.extend(pages[position // PAGE] for position in positions if pages)
             rows.output_rows.extend(range(len(rows.tokens) - outputs, len(rows.tokens)))
             rows.page_tables.extend(pages)
         return rows
@@ -62,6 +85,7 @@ class Resources:
     rows: int  # the most tokens in a step
     outputs: int  # the most sequences in a step, and rows of logits from it
     threads: int
+    states: int = 1  # slots, the blank one included
     # For debugging a GPU.
     graphs: bool = True
     flash: bool = True
@@ -72,6 +96,7 @@ class Footprint(NamedTuple):
 
     weights: int
     page: int
+    state: int
     working: int
 
 
@@ -79,7 +104,9 @@ class Backend(ABC):
     # Names the way that a page stores keys and values. Change it when that changes.
     page_format: ClassVar[str]
     default_rows: ClassVar[int] = 512
-    cache: NDArray[Any]  # one row a page, if it is in the host's memory
+    # One row for each page and for each state, if they are in the host's memory.
+    cache: NDArray[Any]
+    states: NDArray[np.float32]
 
     def __init__(self, logits: Op, resources: Resources) -> None:
         """Load the graph's weights."""
@@ -127,6 +154,12 @@ class Backend(ABC):
 
     def copy_page(self, source: int, target: int) -> None:
         self.cache[target] = self.cache[source]
+
+    def read_state(self, slot: int) -> NDArray[np.float32]:
+        return np.array(self.states[slot])
+
+    def write_state(self, slot: int, content: NDArray[np.float32]) -> None:
+        self.states[slot] = content
 
     def close(self) -> None:  # noqa: B027
         """Stop any threads. Memory goes with the last reference to the back end."""

@@ -20,6 +20,7 @@ class Draw(NamedTuple):
     top_k: int = 0
     top_p: float = 1
     min_p: float = 0
+    late_sharpness: float = 1  # for the tokens that are left
     fraction: float = 0  # the random number, below 1
     next_fraction: float | None = None  # of the sequence's next draw, if there may be one
 
@@ -44,6 +45,8 @@ def draw_token(logits: Floats, draw: Draw) -> int:
     if floor:
         kept = np.flatnonzero(weights >= floor)
         weights, tokens = weights[kept], kept if tokens is None else tokens[kept]
+    if draw.late_sharpness != 1:
+        weights **= draw.late_sharpness
     index = _pick(weights, draw.fraction)
     return index if tokens is None else int(tokens[index])
 

@@ -4,9 +4,12 @@ import argparse
 import io
 import json
 import sys
+from collections import defaultdict, deque
+from collections.abc import Iterable
 from dataclasses import asdict, fields
 from time import perf_counter
 
+from treadle.engine.job import Piece
 from treadle.engine.sampling import Sampling
 from treadle.errors import TreadleError
 from treadle.llm import LLM
@@ -24,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(*spellings("top_k"), type=int, metavar="K", help="keep the K likeliest tokens")
     add(*spellings("top_p"), type=float, metavar="P", help="keep the likeliest that add up to P")
     add(*spellings("min_p"), type=float, metavar="P", help="keep those above P times the likeliest")
+    add(*spellings("temperature_last"), action="store_true", help="after those, as rwkv.cpp does")
     add("--seed", type=int, metavar="S", help="the same seed gives the same text")
     add("--stop", action="append", default=[], metavar="TEXT", help="end here; may be repeated")
     add(*spellings("ignore_eos"), action="store_true", help="go on past the model's end tokens")
@@ -41,17 +45,15 @@ def run(args: argparse.Namespace) -> None:
             else text
             for text in texts
         ]
-        if len(prompts) == 1 and args.n == 1 and not args.json:
-            return _stream(llm, prompts[0], sampling, args.max_tokens)
-        started = perf_counter()
-        results = llm.generate(prompts, sampling, max_tokens=args.max_tokens, n=args.n)
-        seconds = perf_counter() - started
-    if args.json:
-        print(json.dumps([asdict(result) for result in results]))
-    else:
-        print(*(result.text for result in results), sep="\n---\n")
-    tokens = sum(len(result.tokens) for result in results)
-    print(f"{tokens} tokens in {seconds:.2f} s, {tokens / seconds:.1f} tokens/s", file=sys.stderr)
+        if args.chat:
+            sampling = sampling.stopping_at(llm.tokenizer.chat.stops)
+        started, request = perf_counter(), {"max_tokens": args.max_tokens, "n": args.n}
+        if args.json:
+            print(json.dumps([asdict(each) for each in llm.generate(prompts, sampling, **request)]))
+        else:
+            pieces = llm.stream(prompts, sampling, **request)
+            count = len(prompts) * args.n
+            _print_timing(started, _print_in_turn(pieces, count), count)
 
 
 def _standard_input() -> str:
@@ -63,15 +65,27 @@ def _standard_input() -> str:
         raise TreadleError(f"standard input is not UTF-8 ({error}); save it as that") from error
 
 
-def _stream(llm: LLM, prompt: Prompt, sampling: Sampling, max_tokens: int) -> None:
-    started, times = perf_counter(), []
-    for piece in llm.stream(prompt, sampling, max_tokens=max_tokens):
-        times.append(perf_counter() - started)
-        print(piece.text, end="", flush=True)
-    print(flush=True)
-    if len(times) > 1:
-        rate = (len(times) - 1) / (times[-1] - times[0])
+def _print_in_turn(pieces: Iterable[Piece], count: int) -> list[float]:
+    """Completions run together, so later ones are held back. Gives when each token came."""
+    held: defaultdict[int, deque[Piece]] = defaultdict(deque)
+    times, turn = [], 0
+    for piece in pieces:
+        times.append(perf_counter())
+        held[piece.index].append(piece)
+        while held[turn]:
+            print((shown := held[turn].popleft()).text, end="", flush=True)
+            if shown.finish_reason:
+                turn += 1
+                print("\n---" * (turn < count), flush=True)
+    return times
+
+
+def _print_timing(started: float, times: list[float], count: int) -> None:
+    """Each completion's first token comes with its prompt, so it is not counted in the rate."""
+    if len(times) > count:
+        seconds = (times[-1] - times[0]) / (len(times) - count)
         print(
-            f"{len(times)} tokens: the first after {times[0]:.2f} s, then {rate:.1f} tokens/s",
+            f"{len(times)} tokens: the first after {times[0] - started:.2f} s, then "
+            f"{1e3 * seconds:.2f} ms a token ({1 / seconds:.1f} tokens/s)",
             file=sys.stderr,
         )

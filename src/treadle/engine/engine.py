@@ -6,14 +6,23 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from threading import RLock
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
-from treadle.backends.base import PAGE, Backend, Segment, pages_for
+from treadle.backends.base import BLANK, PAGE, Backend, Segment, pages_for
 from treadle.engine.job import Job, Piece
 from treadle.engine.scheduler import Context, Scheduler
 from treadle.errors import TreadleError
+
+
+class Memory(NamedTuple):
+    """What a back end holds of a context's first `cached` tokens."""
+
+    cached: int
+    pages: NDArray[Any]
+    state: NDArray[np.float32]
 
 
 class Engine:
@@ -23,7 +32,7 @@ class Engine:
         self._backend: Backend | None = backend
         resources = backend.resources
         self.scheduler = Scheduler(
-            resources.pages, resources.rows, resources.outputs, backend.copy_page
+            resources.pages, resources.states, resources.rows, resources.outputs, backend.copy_page
         )
         self._jobs: dict[Context, Job] = {}
         self._unsettled: list[Job] = []  # of the last step; Ctrl-C may have cut that short
@@ -55,26 +64,33 @@ class Engine:
                 if job.error:
                     raise job.error
 
-    def stream(self, job: Job) -> Iterator[Piece]:
+    def stream(self, jobs: Sequence[Job]) -> Iterator[Piece]:
+        """The pieces of all of the jobs, as they come."""
         # Other callers' steps must not add tokens to a kept context that its reader never takes.
-        job.allowance = math.inf if job.context.is_temporary else 1
-        with self._submitted([job]):
-            sent = 0
-            while not job.finished or sent < len(job.pieces):
-                if sent < len(job.pieces):
-                    yield job.pieces[sent]
-                    sent += 1
-                    job.allowance += 1
-                else:
-                    self._step(job)
-        if job.error:
-            raise job.error
+        for job in jobs:
+            job.allowance = math.inf if job.context.is_temporary else 1
+        sent = dict.fromkeys(jobs, 0)
+        with self._submitted(jobs):
+            while sent:
+                for job in list(sent):
+                    is_over = job.finished  # before the pieces, which another thread may add to
+                    while sent[job] < len(job.pieces):
+                        yield job.pieces[sent[job]]
+                        sent[job] += 1
+                        job.allowance += 1
+                    if job.error:
+                        raise job.error
+                    if is_over:
+                        del sent[job]
+                if sent:
+                    self._step(next(iter(sent)))
 
     def feed(self, context: Context, tokens: Sequence[int]) -> None:
         """Add all of the tokens, or none."""
         with self._exclusive():
             self._check_idle(context)
             before = len(context.tokens), context.logits
+            self.scheduler.take_snapshot(context)
         try:
             context.extend(tokens)
             self.run([Job(context)])
@@ -82,25 +98,34 @@ class Engine:
             with self._exclusive():
                 self.scheduler.rewind(context, *before)
             raise
+        finally:
+            with self._exclusive():
+                self.scheduler.drop_snapshot(context)
 
     def fork(self, context: Context) -> Context:
         with self._exclusive():
             return self.scheduler.fork(context)
 
-    def export(self, context: Context) -> tuple[Context, NDArray[Any]]:
-        """A copy of the context, and its full pages. The rest of a page holds others' old keys."""
+    def export(self, context: Context) -> tuple[Context, Memory]:
+        """A copy of the context, and of its memory. A page that is not full holds others' keys."""
         with self._exclusive() as backend:
-            full = context.cached // PAGE
-            copy = Context(context.tokens.copy(), [], full * PAGE, context.logits)
-            return copy, backend.read_pages(context.pages[:full])
+            cached = context.cached - context.cached % PAGE * self.scheduler.is_paged
+            if self.scheduler.is_recurrent and cached < context.cached:
+                cached = 0
+            pages = backend.read_pages(context.pages[: cached // PAGE])
+            state = backend.read_state(context.state if cached else BLANK)
+            return Context(context.tokens.copy(), logits=context.logits), Memory(
+                cached, pages, state
+            )
 
-    def restore(self, context: Context, cached: int, content: NDArray[Any]) -> None:
-        """Give a new context the pages of its first tokens, or one page's content for all."""
+    def restore(self, context: Context, memory: Memory) -> None:
+        """Give a new context its memory. One page's content may stand for all."""
         with self._exclusive() as backend:
             self.scheduler.start(context)
-            if self.scheduler.reserve(context):
-                backend.write_pages(context.pages[: pages_for(cached)], content)
-                context.cached = cached
+            if memory.cached and self.scheduler.reserve(context):
+                backend.write_pages(context.pages[: pages_for(memory.cached)], memory.pages)
+                backend.write_state(context.next_state, memory.state)
+                self.scheduler.advance(context, memory.cached)
             self.scheduler.stop(context)
 
     @contextmanager
@@ -171,9 +196,10 @@ class Engine:
                     job.accept_logits(logits)
             for job, (context, count) in zip(jobs, planned, strict=True):
                 if not job.error:
-                    context.cached += count
+                    self.scheduler.advance(context, count)
 
 
 def _segment(context: Context, count: int) -> Segment:
     start, end = context.cached, context.cached + count
-    return Segment(context.tokens[start:end], start, context.pages, int(end == len(context.tokens)))
+    outputs, states = int(end == len(context.tokens)), (context.state, context.next_state)
+    return Segment(context.tokens[start:end], start, context.pages, outputs, *states)

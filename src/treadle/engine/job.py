@@ -26,6 +26,7 @@ class Piece:
     text: str
     token: int
     finish_reason: FinishReason | None = None
+    index: int = 0  # which of several completions it belongs to
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class Job:
     def __init__(self, context: Context, generation: Generation | None = None) -> None:
         self.context, self._generation = context, generation
         self.pieces: list[Piece] = []
+        self.index = 0
         self.allowance = math.inf  # how many pieces it may have before it pauses
         self.error: TreadleError | None = None
         self.finished = generation is not None and generation.max_tokens == 0
@@ -112,7 +114,7 @@ class Job:
         self._last = perf_counter()
         if not self.pieces:
             self._first = self._last
-        self.pieces.append(Piece(text, token, reason))
+        self.pieces.append(Piece(text, token, reason, self.index))
         self.finished = reason is not None
 
     def result(self) -> Result:

@@ -17,14 +17,15 @@ _TUNABLE = ("temperature", "top_k", "top_p", "min_p")
 class Sampling:
     """How tokens are chosen, and when to stop. What is None comes from the model.
 
-    The stages run in the order of these fields. A temperature of 0 is greedy; 0, 1 and 0 turn
-    `top_k`, `top_p` and `min_p` off.
+    The stages run in the order of these fields, unless the temperature is put last. A temperature
+    of 0 is greedy; 0, 1 and 0 turn `top_k`, `top_p` and `min_p` off.
     """
 
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
     min_p: float | None = None
+    temperature_last: bool = False
     seed: int | None = None
     stop: str | Sequence[str] = ()
     ignore_eos: bool = False
@@ -35,11 +36,15 @@ class Sampling:
         check_number("top_p", self.top_p, 0, 1)
         check_number("min_p", self.min_p, 0, 1)
         check_whole("seed", self.seed)
+        check_flag("temperature_last", self.temperature_last)
         check_flag("ignore_eos", self.ignore_eos)
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or ()
         if not isinstance(stops, Sequence) or not all(isinstance(stop, str) for stop in stops):
             raise TreadleError(f"stop is {self.stop!r:.60}; use a string or a list of strings")
         object.__setattr__(self, "stop", tuple(stops))
+
+    def stopping_at(self, stops: Sequence[str]) -> "Sampling":
+        return replace(self, stop=(*self.stop, *stops))
 
     def completed(self, generation_config: Mapping[str, Any], choices: int = 1) -> "Sampling":
         """With the model's defaults. Unless either side asks for chance, that is greedy."""
@@ -57,17 +62,26 @@ class Sampling:
             raise TreadleError(f"in the model's generation config, {error}") from error
 
 
+def checked(sampling: object) -> Sampling:
+    if not isinstance(sampling, Sampling | None):
+        raise TreadleError(f"sampling is {sampling!r:.60}; use a treadle.Sampling")
+    return sampling or Sampling()
+
+
 class Sampler:
     """A draw depends only on the seed, the choice and the position, never on the batch."""
 
     def __init__(self, sampling: Sampling, vocabulary: int, choice: int = 0) -> None:
         self._key = f"{secrets.randbits(64) if sampling.seed is None else sampling.seed} {choice}"
+        sharpness = 1 / min(max(sampling.temperature, 1e-20), 1e20) if sampling.temperature else 0.0
+        is_late = sampling.temperature_last and sharpness
         self._settings = (
             vocabulary,
-            1 / min(max(sampling.temperature, 1e-20), 1e20) if sampling.temperature else 0.0,
+            1.0 if is_late else sharpness,
             min(sampling.top_k or 0, vocabulary) % vocabulary,
             1.0 if sampling.top_p is None else float(sampling.top_p),
             float(sampling.min_p or 0),
+            sharpness if is_late else 1.0,
         )
 
     def draw(self, position: int, is_last: bool = True) -> Draw:

@@ -3,35 +3,54 @@
 from pathlib import Path
 
 from treadle.errors import TreadleError
-from treadle.files import as_path
-from treadle.formats import gguf, safetensors
+from treadle.files import as_path, open_file
+from treadle.formats import gguf, gguf_header, pytorch, rwkv, rwkv_cpp, safetensors
 from treadle.formats.checkpoint import Checkpoint
+from treadle.formats.choice import choose_files
+from treadle.formats.folder import open_folder, weight_files
 from treadle.weights import StoredMatrix
 
 __all__ = ["Checkpoint", "open_checkpoint", "read_matrix"]
 
+_READERS = {
+    gguf_header.MAGIC: gguf.read_tensors,
+    pytorch.MAGIC: pytorch.read_tensors,
+    rwkv_cpp.MAGIC: rwkv_cpp.read_tensors,
+}
+
 
 def open_checkpoint(path: Path) -> Checkpoint:
     """Read the headers of a model's folder or file."""
-    if path.is_file():
-        if path.suffix == ".safetensors" or path.name == "config.json":
-            return safetensors.open_folder(path.parent)
-        return gguf.open_model(path)
-    ggufs = sorted(file for file in path.glob("*.gguf") if not file.name.startswith("."))
-    if not ggufs or any(path.glob("*.safetensors")):
-        return safetensors.open_folder(path)
-    if len(ggufs) > 1:
-        names = ", ".join(file.name for file in ggufs)
-        raise TreadleError(f"{path} holds several GGUF files ({names}); give the path of one")
-    return gguf.open_model(ggufs[0])
+    if path.is_dir():
+        names = [file.name for file in path.glob("*")]
+        chosen = choose_files(str(path), names)
+        return open_checkpoint(path / chosen[0]) if chosen else open_folder(path)
+    if path.name == "config.json" or weight_files([path.name]):
+        return open_folder(path.parent)
+    match _magic(path):
+        case gguf_header.MAGIC:
+            return gguf.open_model(path)
+        case rwkv_cpp.MAGIC:
+            return rwkv_cpp.open_model(path)
+    return rwkv.from_authors(path, pytorch.read_tensors(path))
 
 
 def read_matrix(file: str | Path, prefix: str) -> StoredMatrix:
     """The linear layer stored under `prefix`; `.dequantize()` gives it as float32 `[out, in]`."""
     path = as_path(file)
-    is_safetensors = path.suffix == ".safetensors"
-    tensors = safetensors.read_tensors(path) if is_safetensors else gguf.read_tensors(path)
+    read = safetensors.read_tensors if path.suffix == ".safetensors" else _READERS[_magic(path)]
+    tensors = read(path)
     for name in (f"{prefix}.weight", prefix):
         if name in tensors:
             return tensors[name]
     raise TreadleError(f"{path} holds no layer named {prefix}; check the spelling")
+
+
+def _magic(path: Path) -> bytes:
+    with open_file(path) as file:
+        if (magic := file.read(4)) in _READERS:
+            return magic
+    raise TreadleError(
+        f"{path} is not a GGUF file, an rwkv.cpp file or a zipped PyTorch checkpoint; give one of "
+        "those, a model's folder or a hub id"
+    )

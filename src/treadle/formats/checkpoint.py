@@ -9,7 +9,7 @@ from treadle.weights import Weights
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A model as its headers describe it. Settings and tensors have their Hugging Face names."""
+    """A model as its headers describe it. Names are Hugging Face's, or for RWKV its authors'."""
 
     config: dict[str, Any]
     weights: Weights

@@ -8,6 +8,7 @@ import numpy as np
 
 from treadle.errors import TreadleError
 from treadle.files import damaged
+from treadle.formats import rwkv
 from treadle.formats.checkpoint import Checkpoint
 from treadle.formats.gguf_header import read_header
 from treadle.weights import Matrix, StoredMatrix, Weights
@@ -62,6 +63,8 @@ def open_model(path: Path) -> Checkpoint:
     if metadata.get("split.count") not in (None, 0, 1):
         raise TreadleError(f"{path} is one part of a split GGUF; merge it with llama-gguf-split")
     architecture = metadata.get("general.architecture")
+    if architecture in rwkv.GGUF_TYPES:
+        return rwkv.from_gguf(path, metadata, stored)
 
     def renamed(prefix: object, names: dict[str, str]) -> dict[str, Any]:
         keys = {f"{prefix}.{theirs}": ours for theirs, ours in names.items()}

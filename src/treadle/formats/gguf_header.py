@@ -8,9 +8,10 @@ from typing import Any
 from treadle.errors import TreadleError
 from treadle.files import damaged, open_file
 from treadle.formats.ggml_blocks import TYPES
-from treadle.formats.tensor_file import TensorType, stored_tensor
+from treadle.formats.tensor_file import MAX_TENSORS, TensorType, stored_tensor
 from treadle.weights import StoredMatrix
 
+MAGIC = b"GGUF"
 _SCALARS = {
     0: "B",
     1: "b",
@@ -25,7 +26,6 @@ _SCALARS = {
     12: "d",
 }
 _STRING, _ARRAY = 8, 9
-_MAX_ENTRIES = 1 << 16  # of keys, and of tensors
 _MAX_HEADER_BYTES = 100_000_000
 
 
@@ -61,10 +61,8 @@ class _Cursor:
 def read_header(path: Path) -> tuple[dict[str, Any], dict[str, StoredMatrix]]:
     """The file's metadata and tensors, under their GGUF names."""
     with open_file(path) as file:
-        if file.read(4) != b"GGUF":
-            raise TreadleError(
-                f"{path} is not a GGUF file; give a GGUF file, a folder of safetensors or a hub id"
-            )
+        if file.read(4) != MAGIC:
+            raise damaged(path, "it does not start as a GGUF file does")
         with (
             mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped,
             memoryview(mapped)[:_MAX_HEADER_BYTES] as data,
@@ -79,8 +77,8 @@ def _parse(path: Path, cursor: _Cursor) -> tuple[dict[str, Any], dict[str, Store
     version, tensor_count, key_count = cursor.numbers("4xIQQ")
     if version not in (2, 3):
         raise TreadleError(f"{path} is GGUF version {version}; convert it to version 2 or 3")
-    if max(tensor_count, key_count) > _MAX_ENTRIES:
-        raise damaged(path, f"it claims more than {_MAX_ENTRIES} keys or tensors")
+    if max(tensor_count, key_count) > MAX_TENSORS:
+        raise damaged(path, f"it claims more than {MAX_TENSORS} keys or tensors")
     metadata = {}
     for _ in range(key_count):
         [key], [kind] = cursor.strings(1), cursor.numbers("I")

@@ -1,28 +1,28 @@
 """Finding a model: on disk, in the Hugging Face cache, or on the hub."""
 
+import glob
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from treadle.errors import TreadleError
-from treadle.files import as_path
-from treadle.formats.safetensors import OTHER_WEIGHTS
+from treadle.files import as_path, first_line
+from treadle.formats.choice import WHOLE_MODELS, choose_files
+from treadle.formats.folder import weight_files
 
-_HUB_ID = re.compile(r"(?P<repo>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>\w[\w./-]*))?")
-_WANTED = [
-    "*.safetensors",
+_HUB_ID = re.compile(
+    r"(?P<repo>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>\w[\w./-]*))?(:(?P<tag>\w[\w./-]*))?"
+)
+_TOKENIZERS = {"tokenizer.json", "tokenizer.model", "rwkv_vocab_v20230424.txt"}
+_SETTINGS = {
     "config.json",
     "generation_config.json",
     "model.safetensors.index.json",
-    "tokenizer.json",
-    "tokenizer.model",
     "tokenizer_config.json",
     "added_tokens.json",
     "special_tokens_map.json",
     "chat_template.jinja",
-]
-_UNWANTED = ["*/*", *(f"{prefix}*" for prefix in OTHER_WEIGHTS)]
+}
 
 
 def locate(model: str | Path) -> Path:
@@ -32,34 +32,44 @@ def locate(model: str | Path) -> Path:
         if model != "" and path.exists():
             return path
     hub_id = _HUB_ID.fullmatch(model) if isinstance(model, str) else None
-    if not hub_id or path.suffix in (".gguf", ".safetensors"):
+    if not hub_id or hub_id["repo"].endswith((*WHOLE_MODELS, ".safetensors")):
+        raise TreadleError(f"there is no model at '{model}'; give a folder, a file or a hub id")
+    repo, revision, tag = hub_id["repo"], hub_id["revision"], hub_id["tag"] or ""
+    # A cached model starts without the network.
+    with suppress(Exception):
+        if cached := _cached(repo, revision, tag):
+            return cached
+    try:
+        return _download(repo, revision, tag)
+    except TreadleError:
+        raise
+    except Exception as error:  # the client raises its own errors, its transport's and the disk's
         raise TreadleError(
-            f"there is no model at '{model}'; give a folder, a GGUF file or a hub id"
-        )
+            f"'{model}' is no folder or file here, and downloading it failed "
+            f"({first_line(error)}); check the name and the network, and run `hf auth login` for "
+            "a gated model"
+        ) from error
 
+
+def _cached(repo: str, revision: str | None, tag: str) -> Path | None:
+    """Other programs may have cached only part of a model."""
     from huggingface_hub import snapshot_download
 
-    def snapshot(**options: Any) -> Path:
-        return Path(
-            snapshot_download(
-                hub_id["repo"],
-                revision=hub_id["revision"],
-                allow_patterns=_WANTED,
-                ignore_patterns=_UNWANTED,
-                **options,
-            )
-        )
+    wanted = {"allow_patterns": ["config.json"]} if not tag else {"ignore_patterns": ["*"]}
+    folder = Path(snapshot_download(repo, revision=revision, local_files_only=True, **wanted))  # type: ignore[call-overload]
+    names = [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
+    if tag:
+        parts = choose_files(repo, names, tag)
+        return folder / parts[0] if set(parts) <= set(names) else None
+    is_whole = "config.json" in names and weight_files(names) and _TOKENIZERS.intersection(names)
+    return folder if is_whole else None
 
-    # A cached model starts without the network. Other programs may have cached only part of it.
-    with suppress(Exception):
-        folder = snapshot(local_files_only=True)
-        if all(any(folder.glob(part)) for part in ("config.json", "*.safetensors", "tokenizer.*")):
-            return folder
-    try:
-        return snapshot()
-    except Exception as error:  # the client raises its own errors, its transport's and the disk's
-        reason = str(error).strip().partition("\n")[0]
-        raise TreadleError(
-            f"'{model}' is no folder or file here, and downloading it failed ({reason}); check "
-            "the name and the network, and run `hf auth login` for a gated model"
-        ) from error
+
+def _download(repo: str, revision: str | None, tag: str) -> Path:
+    from huggingface_hub import list_repo_files, snapshot_download
+
+    names = list_repo_files(repo, revision=revision)
+    parts = choose_files(repo, names, tag)
+    wanted = parts or [*weight_files(names), *_SETTINGS, *_TOKENIZERS]
+    patterns = list(map(glob.escape, wanted))
+    return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns), *parts[:1])

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from treadle.files import damaged, open_file
 from treadle.weights import Coding, Dense, FloatCoding, Matrix, StoredMatrix
 
+MAX_TENSORS = 1 << 16  # in a file
+
 
 @dataclass(frozen=True)
 class TensorType:

@@ -1,8 +1,9 @@
 """The ops. Each stands for its own result: one row of `width` float32 numbers a token."""
 
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self, dataclass_transform
+from typing import Any, Self, Union, dataclass_transform
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,11 +11,15 @@ from numpy.typing import NDArray
 from treadle.weights import StoredMatrix
 
 Vector = NDArray[np.float32]
+Term = Union["Op", Vector, float]
+# ("operand", index), ("number", value), or the name of a function and then its arguments.
+Formula = tuple[Any, ...]
 
 
 @dataclass_transform(frozen_default=True, eq_default=False)
 class Op:
     width: int
+    __array_ufunc__ = None  # so that NumPy leaves `vector * op` to the op
 
     def __init_subclass__(cls) -> None:
         dataclass(frozen=True, eq=False, repr=False)(cls)
@@ -23,26 +28,29 @@ class Op:
         object.__setattr__(self, "width", self._width())
 
     def _width(self) -> int:
-        return next(iter(self.inputs.values())).width
+        return self.inputs[0].width
 
     @cached_property
-    def inputs(self) -> dict[str, "Op"]:
-        values = {field.name: getattr(self, field.name) for field in fields(self)}  # type: ignore[arg-type]
-        return {name: value for name, value in values.items() if isinstance(value, Op)}
+    def inputs(self) -> tuple["Op", ...]:
+        return tuple(value for value in vars(self).values() if isinstance(value, Op))
 
-    def with_inputs(self, inputs: dict[str, "Op"]) -> Self:
+    def with_inputs(self, change: Callable[["Op"], "Op"]) -> Self:
+        inputs = {name: change(x) for name, x in vars(self).items() if isinstance(x, Op)}
         return replace(self, **inputs)  # type: ignore[type-var]
 
-    def __add__(self, other: "Op") -> "Op":
-        return Add(self, other)
+    def __add__(self, other: Term) -> "Op":
+        return apply("add", self, other)
 
+    def __sub__(self, other: Term) -> "Op":
+        return apply("subtract", self, other)
 
-@dataclass(frozen=True, eq=False)
-class Norm:
-    """Divide a row by its root mean square, then scale each feature."""
+    def __mul__(self, other: Term) -> "Op":
+        return apply("multiply", self, other)
 
-    weight: Vector
-    epsilon: float
+    def __neg__(self) -> "Op":
+        return self * -1
+
+    __radd__, __rmul__ = __add__, __mul__
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,20 +73,59 @@ class Embed(Op):
         return self.table.shape[1]
 
 
-class Normalize(Op):
-    x: Op
-    norm: Norm
+class Constant(Op):
+    """The same row for every token."""
+
+    values: Vector
+
+    def _width(self) -> int:
+        return len(self.values)
+
+
+class Map(Op):
+    """A formula for each feature. The reference back end defines the functions."""
+
+    formula: Formula
+    operands: tuple[Op, ...]
+    group: int = 0  # how many neighbouring features a "mean" spans, if there is one
+
+    @cached_property
+    def inputs(self) -> tuple[Op, ...]:
+        return self.operands
+
+    def with_inputs(self, change: Callable[[Op], Op]) -> Self:
+        return replace(self, operands=tuple(map(change, self.operands)))
+
+
+def operand(index: int) -> Formula:
+    return "operand", index
+
+
+IDENTITY = operand(0)
+GATE = ("multiply", ("silu", operand(0)), operand(1))
+
+
+def apply(function: str, *terms: Term) -> Op:
+    operands: list[Op] = []
+    arguments: list[Formula] = []
+    for term in terms:
+        if isinstance(term, int | float):
+            arguments.append(("number", float(term)))
+        else:
+            arguments.append(operand(len(operands)))
+            operands.append(term if isinstance(term, Op) else Constant(term))
+    return Map((function, *arguments), tuple(operands))
 
 
 class Linear(Op):
-    """x times the matrix, plus the bias. Only the fusing passes set the other fields."""
+    """x times the matrix, plus the bias. Only the fusing passes set `gated` and `residual`."""
 
     x: Op
     matrix: StoredMatrix
     bias: Vector | None = None
-    norm: Norm | None = None  # applied to x first
-    gated: bool = False  # the result is the Gate of the product's two halves
+    gated: bool = False  # the result is the GATE of the product's two halves
     residual: Op | None = None  # added last
+    delicate: bool = False  # small, and hurt by rounding, so not to be quantized
 
     def _width(self) -> int:
         return self.matrix.shape[0] // (2 if self.gated else 1)
@@ -103,16 +150,72 @@ class Attention(Op):
         return self.queries.width // self.keys.width
 
 
-class Gate(Op):
-    """silu(gate) * x"""
+class Stateful(Op):
+    """Keeps a fixed number of floats for each sequence. They start at zero."""
 
-    gate: Op
+    @property
+    def state_size(self) -> int:
+        raise NotImplementedError
+
+
+class Shift(Stateful):
+    """The row of the token before."""
+
     x: Op
 
+    @property
+    def state_size(self) -> int:
+        return self.width
 
-class Add(Op):
-    left: Op
-    right: Op
+
+class Recurrence(Stateful):
+    """Linear attention. Each head keeps a matrix S of keys by values, and for each token
+
+        S = decays * S + outer(revisions, probes @ S) + outer(keys, values)
+
+    The result is `queries @ S`, taken after that or before it.
+    """
+
+    queries: Op
+    keys: Op
+    values: Op
+    decays: Op  # one for each feature of the keys
+    heads: int
+    probes: Op | None = None
+    revisions: Op | None = None
+    reads_first: bool = False
+
+    def _width(self) -> int:
+        return self.values.width
+
+    @property
+    def key_size(self) -> int:
+        return self.keys.width // self.heads
+
+    @property
+    def value_size(self) -> int:
+        return self.values.width // self.heads
+
+    @property
+    def state_size(self) -> int:
+        return self.keys.width * self.value_size
+
+
+class FadingMean(Stateful):
+    """For each feature, the mean of its values so far, under weights of exp(key).
+
+    The present token's key is raised by `bonus`. With each token, the keys of those before the
+    last change by `fading`. The state is the two sums, both divided by exp(peak), and that peak.
+    """
+
+    keys: Op
+    values: Op
+    fading: Op
+    bonus: Op
+
+    @property
+    def state_size(self) -> int:
+        return 3 * self.width
 
 
 class Columns(Op):
@@ -135,7 +238,7 @@ def in_order(*results: Op) -> list[Op]:
     ordered: dict[Op, None] = {}
     pending = list(reversed(results))
     while pending:
-        waiting = [op for op in pending[-1].inputs.values() if op not in ordered]
+        waiting = [op for op in pending[-1].inputs if op not in ordered]
         if waiting:
             pending += reversed(waiting)
         else:
@@ -157,10 +260,33 @@ def on_output_rows(result: Op) -> set[Op]:
     """The ops that have a row only for each token whose logits are wanted."""
     narrow: set[Op] = set()
     for op in in_order(result):
-        if isinstance(op, OutputRows) or narrow.intersection(op.inputs.values()):
+        if isinstance(op, OutputRows) or narrow.intersection(op.inputs):
             narrow.add(op)
     return narrow
 
 
 def attention_layers(result: Op) -> list[Attention]:
     return [op for op in in_order(result) if isinstance(op, Attention)]
+
+
+def stateful_layers(result: Op) -> list[Stateful]:
+    return [op for op in in_order(result) if isinstance(op, Stateful)]
+
+
+def readers(result: Op) -> dict[Op, list[Op]]:
+    """For each op, in order, those that take it as an input, once for each time that they do."""
+    found: dict[Op, list[Op]] = {op: [] for op in in_order(result)}
+    for op in found:
+        for x in op.inputs:
+            found[x].append(op)
+    return found
+
+
+def product_inputs(result: Op) -> dict[Op, Linear]:
+    """The maps that only one product reads, so that they can be written in the form it wants."""
+    return {
+        op: users[0]
+        for op, users in readers(result).items()
+        if isinstance(op, Map) and len(users) == 1
+        if isinstance(users[0], Linear) and users[0].x is op
+    }

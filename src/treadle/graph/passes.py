@@ -1,6 +1,6 @@
 """Rewrites that keep a graph's result and make it cheaper to run."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
@@ -8,24 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from treadle.graph.ops import (
-    Add,
-    Columns,
-    Embed,
-    Gate,
-    Linear,
-    Normalize,
-    Op,
-    OutputRows,
-    attention_layers,
-    in_order,
-)
+from treadle.graph import ops
+from treadle.graph.ops import Columns, Embed, Formula, Linear, Map, Op, in_order, operand
 from treadle.weights import StoredMatrix, stack
+
+_SUM = ("add", operand(0), operand(1))
 
 
 def optimize(logits: Op) -> Op:
     """The fused graph. Its result has a row only for each token whose logits are wanted."""
-    for apply in (_narrow_to_outputs, _fuse_gates, _fuse_residuals, _merge_siblings, _fuse_norms):
+    for apply in (_fuse_maps, _narrow_to_outputs, _fuse_into_products, _merge_siblings):
         logits = apply(logits)
     return logits
 
@@ -45,31 +37,66 @@ def _rewrite(result: Op, rule: Callable[[Any, Any], Op]) -> Op:
     """Replace each op by `rule(the op on its new inputs, the op as it was)`."""
     new: dict[Op, Op] = {}
     for op in in_order(result):
-        new[op] = rule(op.with_inputs({name: new[x] for name, x in op.inputs.items()}), op)
+        new[op] = rule(op.with_inputs(new.__getitem__) if op.inputs else op, op)
     return new[result]
 
 
-def _use_counts(result: Op) -> Counter[Op]:
-    return Counter(x for op in in_order(result) for x in op.inputs.values())
+def _fuse_maps(result: Op) -> Op:
+    """A map whose readers all end up in one map becomes a part of its formula."""
+    readers = ops.readers(result)
+    hosts: dict[Op, Op] = {}
+    groups: dict[Op, int] = {}  # of each map that stays
+    for op in reversed(readers):
+        host, *others = {hosts[reader] for reader in readers[op]} or {op}
+        if isinstance(op, Map) and host in groups and not others:
+            group = groups[host] or op.group
+            if op.group in (0, group):
+                hosts[op], groups[host] = host, group
+                continue
+        hosts[op] = op
+        if isinstance(op, Map):
+            groups[op] = op.group
+
+    new: dict[Op, Op] = {}
+
+    def written_out(formula: Formula, op: Map, operands: dict[Op, int]) -> Formula:
+        match formula:
+            case "number", _:
+                return formula
+            case "operand", index:
+                if isinstance(x := op.operands[index], Map) and hosts[x] is not x:
+                    return written_out(x.formula, x, operands)
+                return operand(operands.setdefault(new[x], len(operands)))
+        return formula[0], *(written_out(part, op, operands) for part in formula[1:])
+
+    for op in readers:
+        if not isinstance(op, Map):
+            new[op] = op.with_inputs(new.__getitem__)
+        elif hosts[op] is op:
+            operands: dict[Op, int] = {}
+            new[op] = Map(written_out(op.formula, op, operands), tuple(operands), groups[op])
+    return new[result]
 
 
 def _narrow_to_outputs(logits: Op) -> Op:
-    """What follows the last attention feeds no other token, so most of a prompt can skip it."""
-    embeddings = [op for op in in_order(logits) if isinstance(op, Embed)]
-    every_token = set(in_order(*embeddings, *attention_layers(logits)))
-    narrowed = cache(OutputRows)
+    """What follows the last op with a memory feeds no other token, so a prompt can skip it."""
+    sources = (
+        op for op in in_order(logits) if isinstance(op, Embed | ops.Attention | ops.Stateful)
+    )
+    every_token = {op for op in in_order(*sources) if not isinstance(op, ops.Constant)}
+    narrowed = cache(ops.OutputRows)
 
     def rule(op: Op, old: Op) -> Op:
         if old in every_token:
             return op
-        wide = [name for name, x in old.inputs.items() if x in every_token]
-        return op.with_inputs({name: narrowed(op.inputs[name]) for name in wide})
+        wide = {new for new, x in zip(op.inputs, old.inputs, strict=True) if x in every_token}
+        return op.with_inputs(lambda x: narrowed(x) if x in wide else x)
 
     return _rewrite(logits, rule)
 
 
 def _is_plain(op: Op) -> bool:
-    return isinstance(op, Linear) and not (op.gated or op.residual or op.norm)
+    return isinstance(op, Linear) and not (op.gated or op.residual)
 
 
 def _stacked(x: Op, parts: Sequence[Linear], gated: bool = False) -> Linear:
@@ -78,28 +105,16 @@ def _stacked(x: Op, parts: Sequence[Linear], gated: bool = False) -> Linear:
     return Linear(x, stack([part.matrix for part in parts]), bias, gated=gated)
 
 
-def _fuse_gates(result: Op) -> Op:
-    uses = _use_counts(result)
+def _fuse_into_products(result: Op) -> Op:
+    readers = ops.readers(result)
 
     def rule(op: Op, old: Op) -> Op:
+        is_own = [_is_plain(x) and len(readers[x]) == 1 for x in old.inputs]
         match op:
-            case Gate(Linear() as gate, Linear() as up) if (
-                gate.x is up.x
-                and gate.matrix.coding == up.matrix.coding
-                and all(_is_plain(x) and uses[x] == 1 for x in old.inputs.values())
-            ):
-                return _stacked(gate.x, [gate, up], gated=True)
-        return op
-
-    return _rewrite(result, rule)
-
-
-def _fuse_residuals(result: Op) -> Op:
-    uses = _use_counts(result)
-
-    def rule(op: Op, old: Add) -> Op:
-        match op:
-            case Add(residual, Linear() as linear) if _is_plain(linear) and uses[old.right] == 1:
+            case Map(formula, (Linear() as gate, Linear() as up)) if formula == ops.GATE:
+                if all(is_own) and gate.x is up.x and gate.matrix.coding == up.matrix.coding:
+                    return _stacked(gate.x, [gate, up], gated=True)
+            case Map(formula, (residual, Linear() as linear)) if formula == _SUM and is_own[1]:
                 return replace(linear, residual=residual)
         return op
 
@@ -124,15 +139,5 @@ def _merge_siblings(result: Op) -> Op:
             merged[family[0]] = _stacked(op.x, family)
         start = sum(sibling.width for sibling in family[: family.index(old)])
         return Columns(merged[family[0]], start, start + op.width)
-
-    return _rewrite(result, rule)
-
-
-def _fuse_norms(result: Op) -> Op:
-    def rule(op: Op, _: Op) -> Op:
-        match op:
-            case Linear(Normalize(x, norm)):
-                return replace(op, x=x, norm=norm)
-        return op
 
     return _rewrite(result, rule)

@@ -23,15 +23,20 @@ def machine_facts(options: LoadOptions) -> dict[str, Any]:
 
 def model_facts(plan: Plan) -> dict[str, Any]:
     *layers, head = plan.products
+    paged = {
+        "cache_size": plan.resources.pages * PAGE,
+        "cache_bytes_per_token": plan.footprint.page // PAGE,
+    }
+    recurrent = {"states": plan.resources.states - 1, "bytes_per_state": plan.footprint.state}
     return {
         "architecture": plan.config.get("model_type"),
         "parameters": sum(matrix.size for matrix in ops.matrices(plan.graph)),
         "layer_bits_per_weight": _bits_per_weight(layers),
         "head_bits_per_weight": _bits_per_weight([head]),
         "length": plan.resources.length,
-        "cache_size": plan.resources.pages * PAGE,
         "weight_bytes": plan.footprint.weights,
-        "cache_bytes_per_token": plan.footprint.page // PAGE,
+        **(paged if plan.footprint.page else {}),
+        **(recurrent if plan.footprint.state else {}),
         "needed_bytes": plan.needed_bytes,
         "fits": plan.fits,
     }

@@ -7,7 +7,8 @@ from time import perf_counter
 import numpy as np
 
 from treadle.backends import PAGE
-from treadle.backends.base import pages_for
+from treadle.backends.base import BLANK, pages_for
+from treadle.engine.engine import Memory
 from treadle.engine.job import Job
 from treadle.engine.sampling import Sampling
 from treadle.engine.scheduler import Context
@@ -47,8 +48,8 @@ class Benchmark:
 
     @property
     def largest_batch(self) -> int:
-        fitting = self._plan.resources.pages // pages_for(self._decode_tokens + 1)
-        return min(self._plan.resources.outputs, fitting)
+        pages, most = self._plan.resources.pages, self._plan.resources.outputs
+        return min(most, pages // pages_for(self._decode_tokens + 1)) if pages else most
 
     def prefill(self, lengths: list[int]) -> Iterator[PrefillRate]:
         """A prompt starts with the same chunks as a shorter one, so those are timed just once."""
@@ -66,15 +67,17 @@ class Benchmark:
         """Over a cache of random values. At the model's limit, the context is a little shorter."""
         steps = self._decode_tokens
         cached = min(cached, self._runtime.length - steps - 1)
+        backend, footprint = self._engine.backend, self._plan.footprint
         contexts = [Context(self._random_tokens(cached + 1)) for _ in range(batch)]
         for context in contexts:
-            self._engine.restore(context, cached, self._engine.backend.random_page(self._rng))
+            memory = Memory(cached, backend.random_page(self._rng), backend.read_state(BLANK))
+            self._engine.restore(context, memory)
         greedy = Sampling(temperature=0, ignore_eos=True)
         seconds = self._time([self._runtime.job(context, greedy, steps) for context in contexts])
         for context in contexts:
             self._engine.abandon(context)
         weights = self._plan.bytes_per_token
-        cache = batch * (cached + steps / 2) * self._plan.footprint.page / PAGE
+        cache = batch * ((cached + steps / 2) * footprint.page / PAGE + footprint.state)
         rate = steps / seconds
         return DecodeRate(cached, batch, rate * batch, rate * (weights + cache) / 1e9)
 

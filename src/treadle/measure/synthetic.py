@@ -1,12 +1,15 @@
 """Well-known shapes with random weights, for timing without a download."""
 
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
 from treadle.checks import check_choice
 from treadle.formats import Checkpoint
+from treadle.formats.rwkv import LENGTH
 from treadle.weights import Coding, Dense, FloatCoding, Grouped, Matrix, StoredMatrix, Weights
+from treadle.weights.dense import F16
 from treadle.weights.rounding import QUANTS, symmetric_coding
 from treadle.weights.stored import in_memory, map_rows
 
@@ -21,7 +24,7 @@ _SETTINGS = (
     "max_position_embeddings",
     "tie_word_embeddings",
 )
-SHAPES = {
+_LLAMAS = {
     "smollm2-135m": (576, 1536, 30, 9, 3, 49152, 8192, True),
     "smollm2-1.7b": (2048, 8192, 24, 32, 32, 49152, 8192, True),
     "tinyllama-1.1b": (2048, 5632, 22, 32, 4, 32000, 2048, False),
@@ -31,14 +34,28 @@ SHAPES = {
     "llama-3.1-8b": (4096, 14336, 32, 32, 8, 128256, 131072, False),
     "llama-3.1-70b": (8192, 28672, 80, 64, 8, 128256, 131072, False),
 }
+_RWKV_SETTINGS = "hidden_size", "num_hidden_layers", "w_rank", "a_rank", "v_rank", "g_rank"
+_RWKVS = {
+    "rwkv7-0.1b": (768, 12, 64, 64, 32, 128),
+    "rwkv7-1.5b": (2048, 24, 96, 96, 64, 256),
+    "rwkv7-7.2b": (4096, 32, 128, 128, 96, 480),
+}
+SHAPES: dict[str, dict[str, Any]] = {
+    name: dict(zip(_SETTINGS, sizes, strict=True), model_type="llama")
+    for name, sizes in _LLAMAS.items()
+} | {
+    name: dict(zip(_RWKV_SETTINGS, sizes, strict=True), model_type="rwkv7", head_size=64)
+    | {"intermediate_size": 4 * sizes[0], "vocab_size": 65536, "max_position_embeddings": LENGTH}
+    for name, sizes in _RWKVS.items()
+}
 
 
 def synthetic_checkpoint(shape: str, quant: str | None = None) -> Checkpoint:
     """Coded as `--quant` would code it; q4 by default."""
     check_choice("the synthetic shape", shape, SHAPES)
-    config = dict(zip(_SETTINGS, SHAPES[shape], strict=True))
+    config = SHAPES[shape]
     weights = _RandomWeights(config["vocab_size"], *QUANTS[quant or "q4"])
-    return Checkpoint({"model_type": "llama", **config}, weights)
+    return Checkpoint(config, weights)
 
 
 class _RandomWeights(Weights):
@@ -51,6 +68,8 @@ class _RandomWeights(Weights):
     def matrix(self, name: str, rows: int, columns: int) -> StoredMatrix:
         if rows == 1:
             return in_memory(Dense(np.ones((1, columns), np.float32)))
+        if not name.endswith(".weight"):  # RWKV's low-rank matrices
+            return random_matrix(F16, rows, columns)
         bits = self._head_bits if rows == self._vocabulary else self._layer_bits
         return random_matrix(symmetric_coding(bits), rows, columns)
 

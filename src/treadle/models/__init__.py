@@ -6,9 +6,12 @@ from treadle.errors import TreadleError
 from treadle.graph.ops import Op
 from treadle.models.config import Config
 from treadle.models.llama import llama
+from treadle.models.rwkv import rwkv4, rwkv5, rwkv6, rwkv7
 from treadle.weights import Weights
 
-ARCHITECTURES: dict[str, Callable[[Config, Weights], Op]] = {"llama": llama}
+ARCHITECTURES: dict[str, Callable[[Config, Weights], Op]] = {
+    page.__name__: page for page in (llama, rwkv4, rwkv5, rwkv6, rwkv7)
+}
 
 
 def build_graph(config: Config, weights: Weights) -> Op:

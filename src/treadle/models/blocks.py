@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from treadle.graph.ops import Attention, Embed, Gate, Linear, Norm, Normalize, Op, Rope
+from treadle.graph import maths
+from treadle.graph.ops import Attention, Embed, Linear, Op, Rope
 from treadle.models.config import Config, invalid
 from treadle.weights import Weights
 
@@ -43,7 +44,13 @@ class Blocks:
 
     def rms_norm(self, name: str, x: Op) -> Op:
         weight = self.weights.vector(f"{name}.weight", x.width)
-        return Normalize(x, Norm(weight, self.config.number("rms_norm_eps", 1e-6)))
+        return maths.rms_norm(x, self.config.number("rms_norm_eps", 1e-6)) * weight
+
+    def layer_norm(self, name: str, x: Op) -> Op:
+        weight, bias = (
+            self.weights.vector(f"{name}.{part}", x.width) for part in ("weight", "bias")
+        )
+        return maths.standardize(x, self.config.number("layer_norm_epsilon", 1e-5)) * weight + bias
 
     def attention(self, name: str, x: Op, heads: Heads, rope: Rope) -> Op:
         biased = self.config.flag("attention_bias", False)
@@ -58,7 +65,7 @@ class Blocks:
         width, biased = self.config.count("intermediate_size"), self.config.flag("mlp_bias", False)
         gate = self.linear(f"{name}.gate_proj", x, width, biased)
         up = self.linear(f"{name}.up_proj", x, width, biased)
-        return self.linear(f"{name}.down_proj", Gate(gate, up), x.width, biased)
+        return self.linear(f"{name}.down_proj", maths.silu(gate) * up, x.width, biased)
 
     def head(self, name: str, x: Op, embedding: Embed) -> Op:
         if not self.config.flag("tie_word_embeddings", False):

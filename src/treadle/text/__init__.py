@@ -1,8 +1,15 @@
 """Between text and token ids: tokenizers, chat templates, streaming and stop strings."""
 
+from treadle.text.choice import choose_tokenizer
 from treadle.text.from_folder import tokenizer_from_folder
 from treadle.text.from_gguf import tokenizer_from_gguf
 from treadle.text.stream import TextStream
 from treadle.text.tokenizer import Tokenizer
 
-__all__ = ["TextStream", "Tokenizer", "tokenizer_from_folder", "tokenizer_from_gguf"]
+__all__ = [
+    "TextStream",
+    "Tokenizer",
+    "choose_tokenizer",
+    "tokenizer_from_folder",
+    "tokenizer_from_gguf",
+]

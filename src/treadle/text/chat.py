@@ -15,6 +15,7 @@ class ChatTemplates:
     tool_use: str | None
     # Variables such as `bos_token`, with the text that each stands for.
     named_tokens: Mapping[str, str]
+    stops: tuple[str, ...] = ()  # what ends a reply, in a format with no token for that
 
     def render(self, messages: Any, tools: Any, variables: Mapping[str, Any]) -> str:
         # The sandbox trusts the methods of whatever it is handed, so hand it plain data only.

@@ -14,12 +14,15 @@ from treadle.text.vocabulary import SPACE_MARK, Vocabulary, refusing
 
 def tokenizer_from_folder(folder: Path) -> Tokenizer | None:
     """Read tokenizer.json or, failing that, tokenizer.model. None if the folder has neither."""
-    for name, read in ("tokenizer.json", _read_pipeline), ("tokenizer.model", _read_sentencepiece):
-        path = folder / name
-        if path.exists():
-            with refusing(f"{path} or its settings are damaged", "download the model again"):
-                return read(path, TokenizerConfig(folder))
-    return None
+    paths = (folder / name for name in ("tokenizer.json", "tokenizer.model"))
+    return next((tokenizer_from_file(path) for path in paths if path.exists()), None)
+
+
+def tokenizer_from_file(path: Path) -> Tokenizer:
+    """With the settings that lie beside it."""
+    read = _read_sentencepiece if path.suffix == ".model" else _read_pipeline
+    with refusing(f"{path} or its settings are damaged", "download the model again"):
+        return read(path, TokenizerConfig(path.parent))
 
 
 def _read_pipeline(path: Path, config: TokenizerConfig) -> Tokenizer:

@@ -32,7 +32,7 @@ class Tokenizer:
         self.end_ids = end_ids
         self._expects_bos = expects_bos and bos_id is not None
         self._vocabulary = vocabulary
-        self._chat = chat
+        self.chat = chat
         # Spelling tokens as they are met keeps a pass over the whole vocabulary out of start-up.
         self._token_bytes = cache(vocabulary.token_bytes)
 
@@ -70,7 +70,7 @@ class Tokenizer:
     ) -> list[int]:
         """The ids of a conversation, up to where the assistant's next reply begins."""
         # A template writes the BOS itself if the model wants one.
-        return self.encode(self._chat.render(messages, tools, template_variables), add_bos=False)
+        return self.encode(self.chat.render(messages, tools, template_variables), add_bos=False)
 
     def decode(self, ids: Iterable[int], *, special: bool = True) -> str:
         """The text of `ids`, with special tokens spelled out unless `special` is false."""

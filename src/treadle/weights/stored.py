@@ -87,17 +87,19 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
-    def matrix(self, name: str, rows: int, columns: int) -> StoredMatrix:
+    def shape(self, name: str) -> tuple[int, int]:
         if name not in self._tensors:
             raise TreadleError(f"the model's files lack the tensor {name}; download them again")
-        matrix = self._tensors[name]
-        if matrix.shape != (rows, columns):
+        return self._tensors[name].shape
+
+    def matrix(self, name: str, rows: int, columns: int) -> StoredMatrix:
+        if (shape := self.shape(name)) != (rows, columns):
             raise TreadleError(
-                f"the tensor {name} has shape {matrix.shape}, but the config implies "
+                f"the tensor {name} has shape {shape}, but the config implies "
                 f"{(rows, columns)}; use the config that belongs to these weights"
             )
         self.unused.discard(name)
-        return matrix
+        return self._tensors[name]
 
     def vector(self, name: str, length: int) -> NDArray[np.float32]:
         return self.matrix(name, 1, length).dequantize().reshape(length)

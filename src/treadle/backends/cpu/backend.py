@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.backends.base import Backend, Footprint, Resources, Segment
+from treadle.backends.base import Backend, Footprint, Resources, Segment, state_layout
+from treadle.backends.buffers import row_floats
 from treadle.backends.cpu import packing
 from treadle.backends.cpu.batch import Batch
 from treadle.backends.cpu.isa import Isa, chosen_isa, host_machine, host_processor
@@ -35,8 +36,9 @@ class CpuBackend(Backend):
         weights = dict(zip(matrices, memory, strict=True))
         self._layers = ops.attention_layers(graph)
         self.cache = allocate((resources.pages, _page_words(graph)), np.int32, huge=True)
+        self.states = allocate((resources.states, state_layout(graph)[1]), np.float32, huge=True)
         self._batch = Batch(resources)
-        program = Program(graph, isa, self._batch, weights, self.cache)
+        self._program = program = Program(graph, isa, self._batch, weights, self.cache, self.states)
         self._logits, self._steps = program.result, len(program.steps)
         self._team = Team(program.steps, isa, resources.threads, program.scratch_words)
         try:
@@ -49,11 +51,9 @@ class CpuBackend(Backend):
     def footprint(logits: Op, rows: int, outputs: int) -> Footprint:
         graph = optimize(logits)
         weights = sum(matrix.words for matrix in _matrices(graph, chosen_isa()))
-        # An estimate: ops of one width share a few buffers.
-        row = 3 * sum({op.width for op in ops.in_order(graph)[:-1]})
-        return Footprint(
-            4 * weights, 4 * _page_words(graph), 4 * (rows * row + outputs * graph.width)
-        )
+        # Half as much again for what lives only within an op.
+        working = 6 * rows * row_floats(graph) + 4 * outputs * graph.width
+        return Footprint(4 * weights, 4 * _page_words(graph), 4 * state_layout(graph)[1], working)
 
     @staticmethod
     def facts() -> dict[str, Any]:
@@ -67,7 +67,7 @@ class CpuBackend(Backend):
         return self._logits[: self._batch.outputs.rows.item()]
 
     def random_page(self, rng: np.random.Generator) -> NDArray[np.int32]:
-        layers = []
+        layers = [np.zeros(0, np.int32)]
         for layer in self._layers:
             layout = head_layout(layer.head_size)
             limit = int(SHORT_LIMIT / layout.size**0.5)

@@ -1,11 +1,12 @@
 """The description of a step's ragged batch, in fixed memory that kernels read."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.backends.base import PAGE, Resources, Rows, Segment, pages_for
+from treadle.backends.base import PAGE, Resources, Rows, Run, Segment, pages_for
 from treadle.backends.cpu.layouts import ROWS_PER_ITEM, SPAN, Task
 from treadle.backends.cpu.memory import allocate
 from treadle.graph.ops import Rope
@@ -14,6 +15,10 @@ FEW_ROWS = 32  # up to here, a product unpacks weights in registers each time it
 _BLOCK_ROWS = 256  # more would save little unpacking, and leave fewer items to share out
 _TASK_TOKENS = 48
 _SPARE_SLOTS = 512  # partial results beyond one a token, for splitting long contexts
+
+
+def _fill(memory: NDArray[np.int64], values: Sequence[Any]) -> None:
+    memory[: len(values)] = values
 
 
 class RowCounts:
@@ -65,9 +70,11 @@ class Batch:
     def __init__(self, resources: Resources) -> None:
         rows, self._resources = resources.rows, resources
         self.every_token, self.outputs = RowCounts(), RowCounts()
-        self.tokens, self.positions, self.row_pages, self.output_rows = allocate(
-            (4, rows), np.int64
+        self.tokens, self.positions, self.row_pages, self.row_runs, self.output_rows = allocate(
+            (5, rows), np.int64
         )
+        self.runs = allocate((resources.outputs, len(Run._fields)), np.int64)
+        self.run_count = np.zeros(1, np.int64)
         self.page_tables = allocate(resources.outputs * pages_for(resources.length), np.int64)
         self.max_slots = rows + _SPARE_SLOTS
         self.slots = allocate(rows + 1, np.int64)  # where each row's partial results start
@@ -81,10 +88,21 @@ class Batch:
 
     def describe(self, batch: Sequence[Segment]) -> None:
         rows = Rows.of(batch)
+        _fill(self.tokens, rows.tokens)
+        _fill(self.output_rows, rows.output_rows)
+        _fill(self.row_runs, rows.row_runs)
+        _fill(self.runs, rows.runs)
+        self.run_count[0] = len(batch)
+        self.every_token.set(len(rows.tokens))
+        self.outputs.set(len(rows.output_rows))
+        if rows.page_tables:
+            self._describe_attention(batch, rows)
+
+    def _describe_attention(self, batch: Sequence[Segment], rows: Rows) -> None:
         slots = [0]
         singles: list[Task] = []
         chunks: list[Task] = []
-        for segment, row, place in zip(batch, rows.first_rows, rows.first_pages, strict=True):
+        for segment, (row, *_), place in zip(batch, rows.runs, rows.first_pages, strict=True):
             count, start, slot = len(segment.tokens), segment.start, slots[-1]
             spans = start // SPAN + 1
             if count > 1:
@@ -102,17 +120,10 @@ class Batch:
                 singles.append(Task(row, 1, start, place, 0, spans, slot))
                 slots.append(slot + 1)
 
-        for memory, values in (
-            (self.tokens, rows.tokens),
-            (self.positions, rows.positions),
-            (self.row_pages, rows.row_pages),
-            (self.output_rows, rows.output_rows),
-            (self.page_tables, rows.page_tables),
-            (self.slots, slots),
-        ):
-            memory[: len(values)] = values
-        self.every_token.set(len(rows.tokens))
-        self.outputs.set(len(rows.output_rows))
+        _fill(self.positions, rows.positions)
+        _fill(self.row_pages, rows.row_pages)
+        _fill(self.page_tables, rows.page_tables)
+        _fill(self.slots, slots)
         self.single_tasks.set(singles)
         self.chunk_tasks.set(chunks)
         for table in self._turn_tables.values():

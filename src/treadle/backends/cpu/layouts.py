@@ -12,6 +12,8 @@ from treadle.weights.dense import BF16, F32
 RUN = 32  # inputs are padded to whole runs, and codes are packed a run at a time
 STREAMS = 4  # a matrix has a multiple of this many panels, so that a tile can read as many
 ROWS_PER_ITEM = 4  # in kernels that work row by row
+MAX_MEANS = 16  # in a formula
+FADING_BLOCK = 256  # features in an item of a fading mean
 SPAN = 4 * PAGE  # positions under one softmax; spans are then folded together in order
 SHORT_LIMIT = 32000  # what int16 numbers are scaled to, with room for rounding
 # The largest value, times the sum of a span's softmax weights, fits in int32.

@@ -1,21 +1,23 @@
 """Turning a graph into steps: which kernel runs on which memory."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.backends.base import state_layout
 from treadle.backends.buffers import assign_buffers
 from treadle.backends.cpu.batch import Batch, RowCounts
 from treadle.backends.cpu.isa import Isa, TileShape
 from treadle.backends.cpu.jit import Spec
 from treadle.backends.cpu.layouts import (
+    FADING_BLOCK,
+    MAX_MEANS,
     RUN,
     STREAMS,
     DensePanels,
-    FloatInputs,
     Inputs,
     head_layout,
     panels_for,
@@ -26,7 +28,6 @@ from treadle.backends.cpu.team import Argument, Step, Streams
 from treadle.backends.packing import round_up
 from treadle.graph import ops
 from treadle.graph.ops import Op
-from treadle.weights.dense import F32
 
 _SPARE_ROWS = 8  # tiles run past the last row
 _ATTENTION_SCRATCH_WORDS = 8192
@@ -49,6 +50,24 @@ def _strided(**arrays: NDArray[Any] | None) -> dict[str, Argument]:
     return {**arrays, **strides}
 
 
+def _table(arrays: Iterable[NDArray[Any]]) -> NDArray[np.int64]:
+    """Any number of arrays as one argument. The table does not keep them alive."""
+    return np.array([(array.ctypes.data, array.strides[0] // 4) for array in arrays], np.int64)
+
+
+def _row_words(width: int, form: Inputs | None) -> int:
+    words = round_up(width, RUN) // form.group * form.words if form else width
+    # An odd number of cache lines keeps rows out of each other's cache sets, and takes any overrun.
+    return round_up(words, STREAMS * 16) + 48
+
+
+def _repeated(row: ops.Vector) -> NDArray[np.float32]:
+    memory = np.zeros(_row_words(len(row), None) + 16, np.float32)
+    aligned = memory[-memory.ctypes.data % 64 // 4 :]
+    aligned[: len(row)] = row
+    return np.broadcast_to(aligned, (2, len(aligned)))
+
+
 class Program:
     def __init__(
         self,
@@ -57,13 +76,21 @@ class Program:
         batch: Batch,
         weights: Mapping[PackedMatrix, Words],
         cache: NDArray[np.int32],
+        states: NDArray[np.float32],
     ) -> None:
         self.steps: list[Step] = []
         self.scratch_words = _ATTENTION_SCRATCH_WORDS
         self._isa, self._batch, self._weights, self._free_cache = isa, batch, weights, cache
         self._workspaces: dict[tuple[Any, ...], NDArray[np.int32]] = {}
         self._narrow = ops.on_output_rows(result)
-        self._values = assign_buffers(result, lambda op: (op.width,), self._buffer)
+        self._states = {op: states[:, start:] for op, start in state_layout(result)[0].items()}
+        self._forms = {
+            op: packed_matrix(product, isa).layout.inputs
+            for op, product in ops.product_inputs(result).items()
+        }
+        self._values = assign_buffers(
+            result, lambda op: (_row_words(op.width, self._forms.get(op)),), self._buffer, _repeated
+        )
         for op in ops.in_order(result):
             self._lower(op)
         self.result: NDArray[np.float32] = self._values[result][:, : result.width]
@@ -71,10 +98,8 @@ class Program:
     def _counts(self, op: Op) -> RowCounts:
         return self._batch.outputs if op in self._narrow else self._batch.every_token
 
-    def _buffer(self, width: int) -> NDArray[np.float32]:
-        # The odd cache line keeps rows out of each other's cache sets, and takes any overrun.
-        stride = round_up(width, STREAMS * 16) + 16
-        return allocate((len(self._batch.tokens) + _SPARE_ROWS, stride), np.float32, huge=True)
+    def _buffer(self, words: int) -> NDArray[np.float32]:
+        return allocate((len(self._batch.tokens) + _SPARE_ROWS, words), np.float32, huge=True)
 
     def _workspace(self, use: str, *shape: int) -> NDArray[np.int32]:
         """Memory that lives only between the steps of one op."""
@@ -96,43 +121,53 @@ class Program:
                 table = {"weights": self._weights[matrix], "panel_words": matrix.panel_words}
                 tokens = self._batch.tokens
                 self._each_row(op, "rows.embed", matrix.layout, tokens=tokens, **table, **out)
-            case ops.Normalize(x, norm):
-                self._prepare(x, norm, FloatInputs(F32), values[op])
+            case ops.Map():
+                self._map(op, op, self._forms.get(op), values[op])
             case ops.Linear():
                 self._linear(op)
             case ops.Attention():
                 self._attention(op)
-            case ops.Gate(left, right) | ops.Add(left, right):
-                both = _strided(left=values[left], right=values[right])
-                operation = "gate" if isinstance(op, ops.Gate) else "add"
-                self._each_row(op, "rows.combine", operation, **both, **out)
+            case ops.Stateful():
+                self._stateful(op)
             case ops.OutputRows(x):
                 sources = self._batch.output_rows
                 self._each_row(op, "rows.select", sources=sources, **_strided(x=values[x]), **out)
-            case ops.Columns():
+            case ops.Columns() | ops.Constant():
                 pass
             case _:
                 raise NotImplementedError(type(op))
 
-    def _prepare(self, x: Op, norm: ops.Norm | None, inputs: Inputs, out: NDArray[Any]) -> None:
-        depth = round_up(x.width, RUN)
-        self._each_row(
-            x,
-            "rows.prepare",
-            inputs,
-            width=x.width,
-            groups=depth // inputs.group,
-            norm=np.pad(norm.weight, (0, depth - x.width)) if norm else None,
-            epsilon=norm.epsilon if norm else 1.0,
-            **_strided(x=self._values[x], out=out),
-        )
+    def _map(self, user: Op, op: ops.Map, form: Inputs | None, out: NDArray[Any]) -> None:
+        constants = op.formula, len(op.operands), form
+        sizes = {"width": op.width, "group": op.group or op.width}
+        operands = _table(self._values[x] for x in op.operands)
+        arguments = {"operands": operands, **sizes, **_strided(out=out)}
+        self._each_row(user, "formulas.map_rows", *constants, **arguments)
+        self.scratch_words = max(self.scratch_words, 16 * MAX_MEANS + op.width + 2 * RUN)
+
+    def _stateful(self, op: ops.Stateful) -> None:
+        batch, operands = self._batch, _table(self._values[x] for x in op.inputs)
+        memory = _strided(states=self._states[op], out=self._values[op])
+        arguments: dict[str, Argument] = {"runs": batch.runs, "operands": operands, **memory}
+        if isinstance(op, ops.Shift):
+            row_runs = batch.row_runs
+            return self._each_row(op, "scans.shift", row_runs=row_runs, width=op.width, **arguments)
+        if isinstance(op, ops.Recurrence):
+            constants = op.key_size, op.value_size, op.probes is not None, op.reads_first
+            spec, items = Spec("scans.recur", constants), op.heads
+        else:
+            spec, items = Spec("scans.fading_mean"), -(-op.width // FADING_BLOCK)
+            arguments["width"] = op.width
+        self.steps.append(Step(spec, batch.run_count, items, arguments | {"parts": items}))
 
     def _linear(self, op: ops.Linear) -> None:
         matrix, counts = packed_matrix(op, self._isa), self._counts(op)
         layout, depth = matrix.layout, round_up(op.x.width, RUN)
-        row_words = round_up(depth // layout.inputs.group * layout.inputs.words, 32) + 16
-        prepared = self._workspace("inputs", len(self._values[op]), row_words)
-        self._prepare(op.x, op.norm, layout.inputs, prepared)
+        prepared: NDArray[Any] = self._values[op.x]
+        if op.x not in self._forms:
+            words = _row_words(op.x.width, layout.inputs)
+            prepared = self._workspace("inputs", len(self._values[op]), words)
+            self._map(op, ops.Map(ops.IDENTITY, (op.x,)), layout.inputs, prepared)
 
         residual = self._values[op.residual] if op.residual else None
         arguments: dict[str, Argument] = {

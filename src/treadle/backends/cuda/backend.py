@@ -10,7 +10,8 @@ import torch
 import triton
 from numpy.typing import NDArray
 
-from treadle.backends.base import Backend, Footprint, Resources, Segment
+from treadle.backends.base import Backend, Footprint, Resources, Segment, state_layout
+from treadle.backends.buffers import row_floats
 from treadle.backends.cuda.check import check_kernels
 from treadle.backends.cuda.device import current_device
 from treadle.backends.cuda.packing import PackedMatrix
@@ -55,10 +56,11 @@ class CudaBackend(Backend):
         scratch = max(expanded_bytes(matrix, rows) for matrix in layers)
         if isinstance(graph, ops.Linear):
             scratch = max(scratch, expanded_bytes(PackedMatrix.of(graph), outputs))
-        # An estimate: ops of one width share a few buffers, and drawing needs two more of logits.
-        buffers = 12 * (rows * sum({op.width for op in inner}) + outputs * graph.width)
+        # An estimate: twice the shared buffers, and drawing needs two more of logits.
+        buffers = 8 * rows * row_floats(graph) + 12 * outputs * graph.width
         weights = sum(matrix.nbytes for matrix in packed_matrices(graph))
-        return Footprint(weights, 2 * page_halves(graph), scratch + buffers + _RESERVE)
+        page, state = 2 * page_halves(graph), 4 * state_layout(graph)[1]
+        return Footprint(weights, page, state, scratch + buffers + _RESERVE)
 
     @staticmethod
     def free_memory() -> int:
@@ -109,6 +111,12 @@ class CudaBackend(Backend):
 
     def copy_page(self, source: int, target: int) -> None:
         self._runner.cache[target] = self._runner.cache[source]
+
+    def read_state(self, slot: int) -> NDArray[np.float32]:
+        return np.array(self._runner.states[slot].cpu().numpy())
+
+    def write_state(self, slot: int, content: NDArray[np.float32]) -> None:
+        self._runner.states[slot].copy_(torch.from_numpy(content))
 
     def close(self) -> None:
         if self._device.is_gpu:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from treadle.backends.base import Resources, Rows, Segment, pages_for
+from treadle.backends.base import Resources, Rows, Run, Segment, pages_for
 from treadle.backends.cuda.device import Device
 from treadle.backends.cuda.kernels.attention import TASK_CELLS
 from treadle.backends.cuda.kernels.sampling import DRAW_CELLS
@@ -23,6 +23,7 @@ class Shape(NamedTuple):
     outputs: int
     single_tasks: int
     chunk_tasks: int
+    runs: int
 
 
 class Mailbox:
@@ -53,6 +54,8 @@ class Batch:
             "tokens": self.max_rows,
             "positions": self.max_rows,
             "row_pages": self.max_rows,
+            "row_runs": self.max_rows,
+            "runs": self.max_outputs * len(Run._fields),
             "output_rows": self.max_outputs,
             "draws": self.max_outputs * DRAW_CELLS.value,
             "single_tasks": self.max_outputs * TASK_CELLS.value,
@@ -74,7 +77,7 @@ class Batch:
         rows = Rows.of(batch)
         singles: list[tuple[int, ...]] = []
         chunks: list[tuple[int, ...]] = []
-        for segment, row, pages_at in zip(batch, rows.first_rows, rows.first_pages, strict=True):
+        for segment, (row, *_), pages_at in zip(batch, rows.runs, rows.first_pages, strict=True):
             count = len(segment.tokens)
             # The latest tokens attend to the most, so they start first.
             for first in reversed(range(0, count, self._task_tokens)):
@@ -94,4 +97,5 @@ class Batch:
             staged[start : (end := start + len(part))] = part
         self._memory[:end].copy_(mailbox.description[:end], non_blocking=True)
         self.segments = batch
-        return Shape(len(rows.tokens), len(rows.output_rows), len(singles), len(chunks)), mailbox
+        counts = len(rows.tokens), len(rows.output_rows), len(singles), len(chunks), len(batch)
+        return Shape(*counts), mailbox

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
@@ -29,7 +30,7 @@ def check_kernels(graph: Op, device: Device, resources: Resources) -> None:
     sorts = {
         _describe(op): op
         for op in ops.in_order(graph)
-        if isinstance(op, ops.Embed | ops.Linear | ops.Attention)
+        if not isinstance(op, ops.Columns | ops.Constant | ops.OutputRows)
     }
     topics = {f"check {name} {resources.flash} {resources.graphs}": name for name in sorts}
     if not (
@@ -48,9 +49,11 @@ def _describe(op: Op) -> str:
         return f"attention of {op.kv_heads} x {op.group} heads of {op.head_size}"
     if isinstance(op, ops.Embed):
         return f"embedding {op.table.shape} in {op.table.coding}"
-    assert isinstance(op, ops.Linear)
+    if isinstance(op, ops.Map):
+        return f"formula {op.formula} over {op.width} features in groups of {op.group}"
+    if not isinstance(op, ops.Linear):
+        return f"{type(op).__name__} of the widths {[x.width for x in op.inputs]}"
     extras = {
-        "norm": op.norm,
         "gate": op.gated,
         "residual": op.residual,
         "bias": op.bias is not None,
@@ -63,7 +66,12 @@ def measure_error(op: Op, device: Device, resources: Resources) -> float:
     """The largest error of a step, relative to its size. A wrong draw counts as 1."""
     alone, judged = _isolate(op)
     length, rows = sum(_STEPS), max(_STEPS)
-    resources = replace(resources, pages=pages_for(length), length=length, rows=rows, outputs=rows)
+    sizes: dict[str, Any] = {
+        "pages": pages_for(length),
+        "states": 1 + len(_STEPS),
+        "length": length,
+    }
+    resources = replace(resources, **sizes, rows=rows, outputs=rows)
     runner, reference = (
         Runner(optimize(alone), device, resources),
         ReferenceBackend(judged, resources),
@@ -85,9 +93,9 @@ def measure_error(op: Op, device: Device, resources: Resources) -> float:
 
 def _batches(pages: int, vocabulary: int) -> Iterator[list[Segment]]:
     rng = np.random.default_rng(0)
-    for count, end in zip(_STEPS, accumulate(_STEPS), strict=True):
+    for step, (count, end) in enumerate(zip(_STEPS, accumulate(_STEPS), strict=True)):
         tokens = rng.integers(min(vocabulary, _TOKENS), size=count).tolist()
-        yield [Segment(tokens, end - count, range(pages)[::-1], count)]
+        yield [Segment(tokens, end - count, range(pages)[::-1], count, step, step + 1)]
 
 
 def _isolate(op: Op) -> tuple[Op, Op]:
@@ -96,8 +104,12 @@ def _isolate(op: Op) -> tuple[Op, Op]:
         first_rows = ops.Embed(row_range(op.table, 0, min(_TOKENS, op.table.shape[0])))
         return first_rows, first_rows
     rng = np.random.default_rng(0)
-    tables = {name: rng.standard_normal((_TOKENS, x.width), "f4") for name, x in op.inputs.items()}
-    alone = op.with_inputs({name: ops.Embed(in_memory(Dense(t))) for name, t in tables.items()})
+    size = 0.05 if isinstance(op, ops.Recurrence) else 1  # or its state would grow without end
+
+    def random_rows(x: Op) -> Op:
+        return ops.Embed(in_memory(Dense(size * rng.standard_normal((_TOKENS, x.width), "f4"))))
+
+    alone = op.with_inputs(random_rows)
     if not isinstance(alone, ops.Linear) or op.width <= _COMPARED:
         return alone, alone
     ends = range(op.width, alone.matrix.shape[0] + 1, op.width)  # of the gate and of the rest

@@ -25,6 +25,7 @@ from treadle.backends.cuda.kernels import weights as kernels
 from treadle.backends.packing import fill_slabs, planes, round_up
 from treadle.graph import ops
 from treadle.weights import Dense, FloatCoding, GroupCoding, Grouped, StoredMatrix
+from treadle.weights.dense import F32
 
 CHUNK: int = kernels.CHUNK.value
 FEATURE_BLOCK = 128  # the most output features in a tile
@@ -60,6 +61,10 @@ class PackedMatrix:
     @property
     def group_coding(self) -> GroupCoding | None:
         return self.stored.coding if isinstance(self.stored.coding, GroupCoding) else None
+
+    @property
+    def input_type(self) -> torch.dtype:
+        return torch.float if self.stored.coding == F32 else torch.half
 
     @property
     def nbytes(self) -> int:

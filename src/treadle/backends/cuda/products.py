@@ -27,7 +27,9 @@ class Tiling(NamedTuple):
 
 def expanded_bytes(matrix: PackedMatrix, rows: int) -> int:
     """The scratch memory that cuBLAS needs for this many rows."""
-    return 2 * matrix.features * (matrix.chunks * CHUNK + rows) if rows >= CUBLAS_ROWS else 0
+    if rows < CUBLAS_ROWS or matrix.input_type != torch.half:
+        return 0
+    return 2 * matrix.features * (matrix.chunks * CHUNK + rows)
 
 
 class Workspace:
@@ -49,9 +51,9 @@ class Product:
         matrix: PackedMatrix,
         arrays: Arrays,
         x: torch.Tensor,
-        ending: tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor],
+        ending: tuple[torch.Tensor | None, torch.Tensor | None, int, torch.Tensor],
     ) -> None:
-        """`ending` is the bias, the residual and the output."""
+        """`ending` is the bias, the residual, its stride, and the output."""
         self._device, self._workspace, self._matrix, self._x = device, workspace, matrix, x
         self._weights, self._ending = (*arrays, matrix.features, matrix.chunks), ending
         self._sizes = matrix.stored.shape[0] // matrix.parts, ending[-1].stride(0)
@@ -85,6 +87,8 @@ class Product:
         if self._device.capability == TURING:
             tokens = min(tokens, 4)
             tilings = [Tiling(tokens, 64 // tokens, 2, waves) for waves in (4, 2)]
+        elif self._x.dtype == torch.float:  # each product is made of three, which takes registers
+            return [Tiling(min(tokens, 16), 32, 4, waves) for waves in (2, 4)]
         else:
             # On Hopper, two warps multiply without waiting for a group of four.
             sizes = product((4, 8, 2) if tokens <= 16 else (4, 8), (2, 4, 1))
@@ -104,7 +108,7 @@ class Product:
     def _stages(self, tiling: Tiling) -> int:
         """How many chunks can be in shared memory, or on their way there."""
         row_bytes = self._matrix.nbytes // self._matrix.features // self._matrix.chunks + 8
-        stage = tiling.features * row_bytes + tiling.tokens * CHUNK * 2
+        stage = tiling.features * row_bytes + tiling.tokens * CHUNK * self._x.element_size()
         room = self._device.shared_bytes - tiling.features * CHUNK  # less some for changing layouts
         return min(room // stage, 4 if tiling.tokens <= 16 else 3)
 
@@ -113,17 +117,19 @@ class Product:
         grid = cdiv(rows, tiling.tokens), matrix.features // tiling.features
         wanted = tiling.waves * device.processors // (grid[0] * grid[1])
         splits = max(1, min(wanted, matrix.chunks // 2))
+        is_light = 8 <= tiling.tokens <= 16 and self._x.dtype == torch.half
         device.launch(
             matmul.product,
             (*grid, splits),
             *(self._x, *self._weights, *self._ending, rows, *self._sizes),
             *(self._workspace.partials, self._workspace.arrivals, splits),
             CODING=matrix.group_coding,
+            PRECISION="ieee" if device.capability == TURING else "tf32x3",
             GATED=self._gated,
             TOKENS=tiling.tokens,
             FEATURES=tiling.features,
             num_warps=tiling.warps,
-            maxnreg=128 if 8 <= tiling.tokens <= 16 else 255,  # unasked, ptxas spills to use fewer
+            maxnreg=128 if is_light else 255,  # unasked, ptxas spills to use fewer
             num_stages=self._stages(tiling),
         )
 

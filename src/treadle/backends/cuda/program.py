@@ -2,19 +2,18 @@
 
 from collections.abc import Callable, Mapping
 from operator import attrgetter
-from typing import Any
 
 import numpy as np
 import torch
 from triton import cdiv, next_power_of_2
 
-from treadle.backends.base import Resources
+from treadle.backends.base import Resources, state_layout
 from treadle.backends.buffers import assign_buffers
-from treadle.backends.cuda import attention, products
+from treadle.backends.cuda import attention, products, scans
 from treadle.backends.cuda.batch import Batch, Shape
 from treadle.backends.cuda.device import Device
+from treadle.backends.cuda.kernels import formulas, sampling
 from treadle.backends.cuda.kernels import rows as row_kernels
-from treadle.backends.cuda.kernels import sampling
 from treadle.backends.cuda.packing import CHUNK, Arrays, PackedMatrix
 from treadle.backends.packing import round_up
 from treadle.graph import ops
@@ -22,13 +21,22 @@ from treadle.graph.ops import Op
 
 _ROW_BLOCK = 128  # a product's tiles read past the last row
 _EMBED_TOKENS = 16
+_BLOCK = 1024
 
 
-def _is_half(op: Op) -> bool:
+def _half_ops(result: Op) -> set[Op]:
     """These results are made for a product, which then needs no launch to convert them."""
-    if isinstance(op, ops.OutputRows):
-        return _is_half(op.x)
-    return isinstance(op, ops.Attention) or (isinstance(op, ops.Linear) and op.gated)
+    inputs = ops.product_inputs(result).items()
+    halves = {op for op, user in inputs if PackedMatrix.of(user).input_type == torch.half}
+    for op in ops.in_order(result):
+        is_gated = isinstance(op, ops.Linear) and op.gated
+        if (
+            isinstance(op, ops.Attention)
+            or is_gated
+            or (isinstance(op, ops.OutputRows) and op.x in halves)
+        ):
+            halves.add(op)
+    return halves
 
 
 class Program:
@@ -39,6 +47,7 @@ class Program:
         resources: Resources,
         weights: Mapping[PackedMatrix, Arrays],
         cache: torch.Tensor,
+        states: torch.Tensor,
     ) -> None:
         self._device, self._resources, self._weights = device, resources, weights
         self._free_cache = cache
@@ -53,18 +62,22 @@ class Program:
         self._turns = {
             rope: device.upload(rope.turns(np.arange(resources.length))) for rope in ropes
         }
-        self._prepared: dict[int, torch.Tensor] = {}
+        self._states = {op: states[:, start:] for op, start in state_layout(result)[0].items()}
+        self._prepared: dict[tuple[int, torch.dtype], torch.Tensor] = {}
+        halves = _half_ops(result)
+
+        def sort_of(op: Op) -> tuple[int, int, torch.dtype]:
+            rows = round_up(self._capacity(op), 1 if op is result else _ROW_BLOCK)
+            return op.width, rows, torch.half if op in halves else torch.float
 
         self._values = assign_buffers(
-            result,
-            lambda op: (op.width, self._capacity(op), torch.half if _is_half(op) else torch.float),
-            self._buffer,
+            result, sort_of, self._buffer, lambda row: device.upload(row).expand(2, -1)
         )
         self.launches: list[Callable[[Shape], None]] = []
         for op in ops.in_order(result):
             self._lower(op)
         self.result = self._values[result][:, : result.width]
-        if not _is_half(result):
+        if result not in halves:
             self._draw()
 
     def _capacity(self, op: Op) -> int:
@@ -72,58 +85,63 @@ class Program:
 
     def _buffer(self, width: int, rows: int, dtype: torch.dtype) -> torch.Tensor:
         """The columns past the width stay zero, and products rely on that."""
-        rows = round_up(rows, _ROW_BLOCK) if dtype == torch.half else rows
         return self._device.zeros(rows, round_up(width, CHUNK), dtype=dtype)
 
     def _row_count(self, op: Op) -> Callable[[Shape], int]:
         return attrgetter("outputs" if op in self._narrow else "rows")
-
-    def _each_row(
-        self, op: Op, kernel: Any, blocks: int, *arguments: Any, **constants: Any
-    ) -> None:
-        rows, launch = self._row_count(op), self._device.launch
-        self.launches.append(
-            lambda shape: launch(kernel, (rows(shape), blocks), *arguments, **constants)
-        )
 
     def _lower(self, op: Op) -> None:
         values, out = self._values, self._values[op]
         match op:
             case ops.Embed():
                 self._embed(op)
-            case ops.Normalize(x, norm):
-                self._copy(op, x, out, norm)
-            case ops.OutputRows(x):
-                self._copy(op, x, out, sources=self.batch.parts["output_rows"])
+            case ops.Map():
+                self._map(op, op, out)
+            case ops.OutputRows():
+                self._select(op)
             case ops.Linear():
                 self._linear(op)
             case ops.Attention():
                 self._attention(op)
-            case ops.Gate(left, right) | ops.Add(left, right):
-                tensors = [
-                    each for x in (values[left], values[right], out) for each in (x, x.stride(0))
-                ]
-                constants = {"IS_GATE": isinstance(op, ops.Gate), "BLOCK": 1024}
-                self._each_row(
-                    op, row_kernels.combine, cdiv(op.width, 1024), *tensors, op.width, **constants
-                )
-            case ops.Columns():
+            case ops.Stateful():
+                memory = self._states[op], [values[x] for x in op.inputs], out
+                self.launches.append(scans.Scan(op, self._device, self.batch, *memory).launch)
+            case ops.Columns() | ops.Constant():
                 pass
             case _:
                 raise NotImplementedError(type(op))
 
-    def _copy(
-        self,
-        op: Op,
-        x: Op,
-        out: torch.Tensor,
-        norm: ops.Norm | None = None,
-        sources: torch.Tensor | None = None,
-    ) -> None:
-        scaling = (self._device.upload(norm.weight), norm.epsilon) if norm else (None, 0.0)
-        source, block = self._values[x], min(8192, next_power_of_2(x.width))
-        arguments = source, source.stride(0), sources, *scaling, out, out.stride(0), x.width
-        self._each_row(op, row_kernels.copy_rows, 1, *arguments, BLOCK=block, num_warps=8)
+    def _map(self, user: Op, op: ops.Map, out: torch.Tensor) -> None:
+        group, rows, launch = (
+            op.group or min(op.width, _BLOCK),
+            self._row_count(user),
+            self._device.launch,
+        )
+        padded = next_power_of_2(group)
+        groups = max(1, _BLOCK // padded)
+        operands = scans.operand_arguments([self._values[x] for x in op.operands])
+        self.launches.append(
+            lambda shape: launch(
+                formulas.map_rows,
+                (cdiv(rows(shape) * cdiv(op.width, group), groups),),
+                *(rows(shape), *operands, out, out.stride(0), op.width),
+                FORMULA=op.formula,
+                GROUP=group,
+                GROUPS=groups,
+                PADDED=padded,
+                num_warps=min(16, groups * padded // 256),
+            )
+        )
+
+    def _select(self, op: ops.OutputRows) -> None:
+        x, out, launch = self._values[op.x], self._values[op], self._device.launch
+        arguments = self.batch.parts["output_rows"], x, x.stride(0), out, out.stride(0), op.width
+        blocks = cdiv(op.width, _BLOCK)
+        self.launches.append(
+            lambda shape: launch(
+                row_kernels.select, (shape.outputs, blocks), *arguments, BLOCK=_BLOCK
+            )
+        )
 
     def _embed(self, op: ops.Embed) -> None:
         matrix, out, launch = PackedMatrix.of(op), self._values[op], self._device.launch
@@ -145,15 +163,15 @@ class Program:
 
     def _linear(self, op: ops.Linear) -> None:
         matrix, x, out = PackedMatrix.of(op), self._values[op.x], self._values[op]
-        if op.norm or not _is_half(op.x):
-            if op.x.width not in self._prepared:
-                self._prepared[op.x.width] = self._buffer(
-                    op.x.width, self._resources.rows, torch.half
-                )
-            x = self._prepared[op.x.width]
-            self._copy(op, op.x, x, op.norm)
+        if x.dtype != matrix.input_type or isinstance(op.x, ops.Columns | ops.Constant):
+            if (sort := (op.x.width, matrix.input_type)) not in self._prepared:
+                capacity = round_up(self._resources.rows, _ROW_BLOCK)
+                self._prepared[sort] = self._buffer(op.x.width, capacity, matrix.input_type)
+            x = self._prepared[sort]
+            self._map(op, ops.Map(ops.IDENTITY, (op.x,)), x)
         bias = None if op.bias is None else self._device.upload(matrix.placed(op.bias))
-        ending = bias, self._values[op.residual] if op.residual else None, out
+        residual = self._values[op.residual] if op.residual else None
+        ending = bias, residual, 0 if residual is None else residual.stride(0), out
         arrays, rows = self._weights[matrix], self._row_count(op)
         product = products.Product(self._device, self._for_products, matrix, arrays, x, ending)
         self.launches.append(lambda shape: product(rows(shape)))

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from triton import next_power_of_2
 
-from treadle.backends.base import PAGE, Resources, Segment
+from treadle.backends.base import BLANK, PAGE, Resources, Segment, state_layout
 from treadle.backends.cuda import packing
 from treadle.backends.cuda.attention import layer_halves
 from treadle.backends.cuda.batch import LAST_DRAWN, Mailbox, Shape
@@ -42,14 +42,16 @@ class Runner:
         """`graph` has been through the passes."""
         weights = {matrix: matrix.allocate(device) for matrix in packed_matrices(graph)}
         packing.load(list(weights.items()), device, resources.threads)
-        # A spare page takes the writes of the rows that fill up a bucket.
+        # A spare page and a spare state take the writes of the rows that fill up a bucket.
         shape = resources.pages + 1, page_halves(graph)
         self._cache = torch.empty(shape, dtype=torch.half, device=device.place)
-        self._filler = Segment([0], 0, [resources.pages], 1)
-        self._program = Program(graph, device, resources, weights, self._cache)
+        self.states = device.zeros(resources.states + 1, state_layout(graph)[1])
+        self._filler = Segment([0], 0, [resources.pages], 1, BLANK, resources.states)
+        self._program = Program(graph, device, resources, weights, self._cache, self.states)
         self._captures = resources.graphs and resources.flash and device.is_gpu
         self._graphs: dict[Shape, torch.cuda.CUDAGraph] = {}
-        self._device, self._runs_ahead = device, resources.graphs
+        # A step ahead would have no slot to write a recurrent state to.
+        self._device, self._runs_ahead = device, resources.graphs and not self.states.numel()
         self._ahead: _Ahead | None = None
 
     @property

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.backends.base import PAGE, Backend, Footprint, Resources, Segment
+from treadle.backends.base import PAGE, Backend, Footprint, Resources, Segment, state_layout
+from treadle.backends.reference import recurrences
+from treadle.backends.reference.formulas import evaluate
 from treadle.graph import ops
 from treadle.graph.ops import Op
 
@@ -25,12 +27,15 @@ class ReferenceBackend(Backend):
         layers = ops.attention_layers(logits)
         edges = np.cumsum([2 * layer.keys.width for layer in layers])
         self._layer_caches = dict(zip(layers, np.split(self.cache, edges, -1), strict=False))
+        self._state_starts, size = state_layout(logits)
+        self.states = np.zeros((resources.states, size), np.float32)
 
     @staticmethod
     def footprint(logits: Op, rows: int, outputs: int) -> Footprint:
         weights = sum(matrix.size for matrix in ops.matrices(logits))
         row = sum(op.width for op in ops.in_order(logits))
-        return Footprint(4 * weights, 4 * PAGE * _token_floats(logits), 4 * rows * row)
+        page, state = PAGE * _token_floats(logits), state_layout(logits)[1]
+        return Footprint(4 * weights, 4 * page, 4 * state, 4 * rows * row)
 
     @staticmethod
     def facts() -> dict[str, Any]:
@@ -42,6 +47,7 @@ class ReferenceBackend(Backend):
     def step(self, batch: Sequence[Segment]) -> Floats:
         wanted = []
         for segment in batch:
+            self.states[segment.next_state] = self.states[segment.state]
             values: dict[Op, Floats] = {}
             for op in self._ops:
                 values[op] = self._evaluate(op, values, segment)
@@ -53,20 +59,23 @@ class ReferenceBackend(Backend):
         match op:
             case ops.Embed(table):
                 return self._matrices[table][list(segment.tokens)]
-            case ops.Normalize(x, norm):
-                return _normalize(values[x], norm)
-            case ops.Linear(x, matrix, bias, norm, gated, residual):
-                y = (_normalize(values[x], norm) if norm else values[x]) @ self._matrices[matrix].T
+            case ops.Constant(row):
+                return row[None]
+            case ops.Map(formula, operands, group):
+                return evaluate(formula, [values[x] for x in operands], group)
+            case ops.Linear(x, matrix, bias, gated, residual):
+                y = values[x] @ self._matrices[matrix].T
                 y = y if bias is None else y + bias
-                y = _gate(*np.split(y, 2, -1)) if gated else y
+                y = evaluate(ops.GATE, np.split(y, 2, -1)) if gated else y
                 return y + values[residual] if residual else y
             case ops.Attention(queries, keys, mixed):
                 cache = self._layer_caches[op]
                 return _attend(op, values[queries], values[keys], values[mixed], cache, segment)
-            case ops.Gate(gate, x):
-                return _gate(values[gate], values[x])
-            case ops.Add(left, right):
-                return values[left] + values[right]
+            case ops.Stateful():
+                state = self.states[segment.next_state, self._state_starts[op] :][: op.state_size]
+                rows = len(segment.tokens)
+                inputs = [np.broadcast_to(values[x], (rows, x.width)) for x in op.inputs]
+                return recurrences.scan(op, state, inputs)
             case ops.Columns(x, start, stop):
                 return values[x][:, start:stop]
             case ops.OutputRows(x):
@@ -76,16 +85,6 @@ class ReferenceBackend(Backend):
 
 def _token_floats(logits: Op) -> int:
     return sum(2 * layer.keys.width for layer in ops.attention_layers(logits))
-
-
-def _normalize(x: Floats, norm: ops.Norm) -> Floats:
-    normed: Floats = x / np.sqrt((x * x).mean(-1, keepdims=True) + norm.epsilon) * norm.weight
-    return normed
-
-
-def _gate(gate: Floats, x: Floats) -> Floats:
-    sigmoid: Floats = np.exp(-np.logaddexp(0, -gate))
-    return gate * sigmoid * x
 
 
 def _attend(

@@ -128,3 +128,14 @@ define(
 def given(b: Any, result: Any, pointer: Any) -> Any:
     """Whether an optional argument is there."""
     return cgutils.is_not_null(b, pointer)
+
+
+@primitive(lambda table, count, row: types.UniTuple(types.CPointer(types.float32), count))
+def rows_at(b: Any, result: Any, table: Any, count: Any, row: Any) -> Any:
+    """A pointer to this row of each array, from a table of their addresses and strides."""
+
+    def pointer(index: int) -> Any:
+        address, stride = (b.load(b.gep(table, [I64(2 * index + n)])) for n in (0, 1))
+        return b.gep(b.inttoptr(address, F32.as_pointer()), [b.mul(row, stride)])
+
+    return cgutils.pack_array(b, [pointer(index) for index in range(result.count)])

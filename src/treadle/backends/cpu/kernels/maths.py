@@ -3,7 +3,7 @@
 import math
 
 from treadle.backends.cpu.kernels.language import Tile, inline
-from treadle.backends.cpu.kernels.tiles import as_bits, as_float, fma, maximum, row_max
+from treadle.backends.cpu.kernels.tiles import as_bits, as_float, fma, maximum, minimum, row_max
 
 LOG2_E = math.log2(math.e)
 TINY = 1e-30  # stands in for a divisor of zero
@@ -40,6 +40,16 @@ def exp2(x: Tile) -> Tile:
 
 
 @inline
-def gate(opening: Tile, x: Tile) -> Tile:
-    """silu(opening) * x"""
-    return opening / (exp2(maximum(opening, -60.0) * -LOG2_E) + 1.0) * x
+def exp(x: Tile) -> Tile:
+    """It stops at exp(69), short of infinity."""
+    return exp2(minimum(69.0, x) * LOG2_E)
+
+
+@inline
+def sigmoid(x: Tile) -> Tile:
+    return 1.0 / (exp2(maximum(-60.0, x) * -LOG2_E) + 1.0)
+
+
+@inline
+def silu(x: Tile) -> Tile:
+    return x / (exp2(maximum(x, -60.0) * -LOG2_E) + 1.0)

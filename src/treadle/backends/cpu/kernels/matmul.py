@@ -16,7 +16,7 @@ from treadle.backends.cpu.kernels.language import (
     given,
     inline,
 )
-from treadle.backends.cpu.kernels.maths import gate
+from treadle.backends.cpu.kernels.maths import silu
 from treadle.backends.cpu.kernels.panels import GroupReader, expansion, float_reader, packed_reader
 from treadle.backends.cpu.kernels.tiles import (
     as_bits,
@@ -160,7 +160,7 @@ def product(layout: Panels, tile: TileShape, many_rows: bool) -> Function:
                 if gated:
                     if col >= cols // 2:
                         break
-                    result = gate(result, column(total, col + cols // 2))
+                    result = silu(result) * column(total, col + cols // 2)
                 if given(residual):
                     source = residual + row * residual_stride + at
                     result = result + load_column(source, rows, residual_stride)

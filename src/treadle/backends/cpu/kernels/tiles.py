@@ -50,6 +50,11 @@ def _offset(b: Any, pointer: Any, stride: Any, index: int) -> Any:
     return b.gep(pointer, [b.mul(stride, I64(index))])
 
 
+def _within(b: Any, col: int, count: Any) -> Any:
+    places = INTS(list(range(col * LANES, (col + 1) * LANES)))
+    return b.icmp_signed("<", places, _splat(b, count, INTS))
+
+
 def _read(b: Any, pointer: Any, kind: Any) -> Any:
     return b.load(b.bitcast(pointer, kind.as_pointer()), align=1)
 
@@ -104,6 +109,15 @@ store, store_shorts, store_bytes = _storer(None), _storer(I16), _storer(I8)
 
 
 @primitive(types.void)
+def store_some(b: Any, _: Any, pointer: Any, cells: Cells, count: Any) -> None:
+    """The first `count` floats of a row."""
+    for c in range(cells.cols):
+        target = b.bitcast(b.gep(pointer, [I64(c * LANES)]), FLOATS.as_pointer())
+        name = f"llvm.masked.store.v{LANES}f32.p0"
+        call_llvm(b, name, ir.VoidType(), cells(0, c), target, I32(4), _within(b, c, count))
+
+
+@primitive(types.void)
 def prefetch(b: Any, _: Any, pointer: Any) -> None:
     address = b.bitcast(pointer, I8.as_pointer())
     call_llvm(b, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
@@ -129,13 +143,8 @@ def lane(b: Any, _: Any, cells: Cells, index: Any = _NO_STRIDE) -> Any:
 @primitive(lambda tile, count, fill: tile)
 def keep(b: Any, tile: TileType, cells: Cells, count: Any, fill: Any) -> Any:
     """The first `count` numbers of each row, and `fill` after them."""
-
-    def cell(r: int, c: int) -> Any:
-        places = INTS(list(range(c * LANES, (c + 1) * LANES)))
-        inside = b.icmp_signed("<", places, _splat(b, count, INTS))
-        return b.select(inside, cells(r, c), _splat(b, fill, tile.vector))
-
-    return tile.build(b, cell)
+    filler = _splat(b, fill, tile.vector)
+    return tile.build(b, lambda r, c: b.select(_within(b, c, count), cells(r, c), filler))
 
 
 def _lanewise(operation: Function, vector: Any) -> tuple[Function, Function]:
@@ -195,11 +204,16 @@ widen = lanewise()(lambda b, x, like: x)
 fma = lanewise()(lambda b, *xyz: call_llvm(b, f"llvm.fmuladd.v{LANES}f32", FLOATS, *xyz))
 
 
-@lanewise()
-def maximum(b: Any, x: Any, y: Any) -> Any:
-    """If either is NaN, the result is `y`."""
-    compare = b.fcmp_ordered if x.type == FLOATS else b.icmp_signed
-    return b.select(compare(">", x, y), x, y)
+def _choice(comparison: str) -> Function:
+    def choose(b: Any, x: Any, y: Any) -> Any:
+        compare = b.fcmp_ordered if x.type == FLOATS else b.icmp_signed
+        return b.select(compare(comparison, x, y), x, y)
+
+    return lanewise()(choose)
+
+
+# If either argument is NaN, the result is the second.
+maximum, minimum = _choice(">"), _choice("<")
 
 
 @lanewise(FLOATS)

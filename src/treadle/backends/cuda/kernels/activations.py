@@ -23,5 +23,5 @@ def write(pointers, values, mask):
 
 
 @triton.jit
-def gate(opening, x):
-    return opening * tl.sigmoid(tl.maximum(opening, -80.0)) * x
+def sigmoid(x):
+    return tl.sigmoid(tl.where(x < -80, -80.0, x))

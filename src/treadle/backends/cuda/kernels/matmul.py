@@ -3,26 +3,38 @@
 import triton
 import triton.language as tl
 
-from treadle.backends.cuda.kernels.activations import HALF_UNIT, gate, read, write
+from treadle.backends.cuda.kernels.activations import HALF_UNIT, read, sigmoid, write
 from treadle.backends.cuda.kernels.splits import is_last_to_arrive
 from treadle.backends.cuda.kernels.weights import CHUNK, weight_tile
 
 
 @triton.jit
-def _finish(total, tokens, block, bias, residual, out, rows, width, stride, GATED: tl.constexpr):
+def _finish(
+    total,
+    tokens,
+    block,
+    bias,
+    residual,
+    residual_stride,
+    out,
+    rows,
+    width,
+    stride,
+    GATED: tl.constexpr,
+):
     """`total` is `[tokens, features]`, for this block of features."""
     FEATURES: tl.constexpr = total.shape[1]
     if bias is not None:
         total += tl.load(bias + block * FEATURES + tl.arange(0, FEATURES))[None, :]
     if GATED:  # its rows alternate with their partners
         opening, x = tl.split(tl.reshape(total, (total.shape[0], FEATURES // 2, 2)))
-        total = gate(opening, x)
+        total = opening * sigmoid(opening) * x
     columns = block * total.shape[1] + tl.arange(0, total.shape[1])
-    places = tokens[:, None].to(tl.int64) * stride + columns[None, :]
+    row = tokens[:, None].to(tl.int64)
     inside = (tokens < rows)[:, None] & (columns < width)[None, :]
     if residual is not None:
-        total += read(residual + places, inside)
-    write(out + places, total, inside)
+        total += read(residual + row * residual_stride + columns[None, :], inside)
+    write(out + row * stride + columns[None, :], total, inside)
 
 
 @triton.jit(do_not_specialize=["rows", "splits"])
@@ -35,6 +47,7 @@ def product(
     chunks,
     bias,
     residual,
+    residual_stride,
     out,
     rows,
     width,
@@ -43,6 +56,7 @@ def product(
     arrivals,
     splits,
     CODING: tl.constexpr,
+    PRECISION: tl.constexpr,
     GATED: tl.constexpr,
     TOKENS: tl.constexpr,
     FEATURES: tl.constexpr,
@@ -57,8 +71,9 @@ def product(
     tl.assume(first < last)  # or Hopper would wait for each multiplication in turn
     for chunk in tl.range(first, last):
         weights = weight_tile(codes, scales, factors, chunk, features, outputs, CODING)
-        sums = tl.dot(weights.to(tl.float16), tl.load(inputs + chunk * CHUNK), sums)
-    total = tl.trans(sums) * HALF_UNIT
+        values = tl.load(inputs + chunk * CHUNK)
+        sums = tl.dot(weights.to(values.dtype), values, sums, input_precision=PRECISION)
+    total = tl.trans(sums) * (HALF_UNIT if x.dtype.element_ty == tl.float16 else 1.0)
 
     is_whole = splits == 1
     if not is_whole:
@@ -72,7 +87,9 @@ def product(
             for part in tl.range(splits, loop_unroll_factor=4):
                 total += tl.load(parts + part * TOKENS * FEATURES, live, 0.0, cache_modifier=".cg")
     if is_whole:
-        _finish(total, tokens, block, bias, residual, out, rows, width, stride, GATED)
+        _finish(
+            total, tokens, block, bias, residual, residual_stride, out, rows, width, stride, GATED
+        )
 
 
 @triton.jit
@@ -92,6 +109,7 @@ def finish_product(
     features,
     bias,
     residual,
+    residual_stride,
     out,
     rows,
     width,
@@ -104,4 +122,4 @@ def finish_product(
     block, tokens = tl.program_id(0), tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
     columns = block * FEATURES + tl.arange(0, FEATURES)
     total = read(plain + tokens[:, None] * features + columns[None, :], (tokens < rows)[:, None])
-    _finish(total, tokens, block, bias, residual, out, rows, width, stride, GATED)
+    _finish(total, tokens, block, bias, residual, residual_stride, out, rows, width, stride, GATED)

@@ -1,9 +1,9 @@
-"""Kernels that work on each token's row by itself."""
+"""Kernels that fetch a row for each token."""
 
 import triton
 import triton.language as tl
 
-from treadle.backends.cuda.kernels.activations import gate, read, write
+from treadle.backends.cuda.kernels.activations import write
 from treadle.backends.cuda.kernels.weights import CHUNK, weight_tile
 
 
@@ -33,44 +33,7 @@ def embed(
 
 
 @triton.jit
-def copy_rows(x, x_stride, sources, norm, epsilon, out, stride, width, BLOCK: tl.constexpr):
-    """Copy to the output's type; from the rows in `sources`, and normalized, if those are given."""
-    row, columns = tl.program_id(0), tl.arange(0, BLOCK)
-    out += row * stride
-    if sources is not None:
-        row = tl.load(sources + row)
-    x += row * x_stride
-    if norm is not None:
-        squares = tl.zeros((BLOCK,), tl.float32)
-        for at in tl.range(0, width, BLOCK):
-            values = read(x + at + columns, at + columns < width)
-            squares += values * values
-        factor = 1 / tl.sqrt(tl.sum(squares) / width + epsilon)
-    for at in tl.range(0, width, BLOCK):
-        inside = at + columns < width
-        values = read(x + at + columns, inside)
-        if norm is not None:
-            values *= factor * tl.load(norm + at + columns, inside, 0.0)
-        write(out + at + columns, values, inside)
-
-
-@triton.jit
-def combine(
-    left,
-    left_stride,
-    right,
-    right_stride,
-    out,
-    stride,
-    width,
-    IS_GATE: tl.constexpr,
-    BLOCK: tl.constexpr,
-):
-    """The ops of two inputs, where no product could take them in."""
+def select(sources, x, x_stride, out, stride, width, BLOCK: tl.constexpr):
     row, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = columns < width
-    x, y = (
-        read(left + row * left_stride + columns, inside),
-        read(right + row * right_stride + columns, inside),
-    )
-    write(out + row * stride + columns, gate(x, y) if IS_GATE else x + y, inside)
+    values = tl.load(x + tl.load(sources + row).to(tl.int64) * x_stride + columns, columns < width)
+    tl.store(out + row * stride + columns, values, columns < width)

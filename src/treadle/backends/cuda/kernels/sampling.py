@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-DRAW_CELLS = tl.constexpr(6)
+DRAW_CELLS = tl.constexpr(7)
 NOT_FINITE = tl.constexpr(-1)
 _ONE_AS_BITS = tl.constexpr(0x3F800000)
 
@@ -61,6 +61,18 @@ def _floor(weights, listed, wanted, BY_COUNT: tl.constexpr, BLOCK: tl.constexpr)
 
 
 @triton.jit
+def _sharpen(weights, listed, floor, sharpness, BLOCK: tl.constexpr):
+    """Raise the weights that reach the floor to a power, and zero the rest."""
+    lanes = tl.arange(0, BLOCK)
+    tl.debug_barrier()
+    for at in tl.range(0, listed, BLOCK):
+        weight = tl.load(weights + at + lanes, at + lanes < listed, 1.0)
+        raised = tl.where(weight == 1, 1.0, tl.exp(tl.log(weight) * sharpness))
+        tl.store(weights + at + lanes, tl.where(weight >= floor, raised, 0.0), at + lanes < listed)
+    tl.debug_barrier()
+
+
+@triton.jit
 def _pick(weights, listed, floor, fraction, BLOCK: tl.constexpr):
     """The last entry that starts at or before this fraction of the weight above the floor."""
     point = fraction * _amount(weights, listed, floor, False, BLOCK)
@@ -83,7 +95,8 @@ def draw(logits, stride, draws, weights, ids, drawn, BLOCK: tl.constexpr):
     logits, weights, ids = logits + row * stride, weights + row * stride, ids + row * stride
     cells = draws + row * DRAW_CELLS
     size, sharpness, top_k = tl.load(cells).to(tl.int32), tl.load(cells + 1), tl.load(cells + 2)
-    top_p, min_p, fraction = tl.load(cells + 3), tl.load(cells + 4), tl.load(cells + 5)
+    top_p, min_p = tl.load(cells + 3), tl.load(cells + 4)
+    late_sharpness, fraction = tl.load(cells + 5), tl.load(cells + 6)
     top, token = _best(logits, size, BLOCK)
     if tl.abs(top) == float("inf"):
         token = NOT_FINITE
@@ -102,5 +115,9 @@ def draw(logits, stride, draws, weights, ids, drawn, BLOCK: tl.constexpr):
             total = _amount(weights, listed, floor, False, BLOCK)
         if top_p < 1:
             floor = tl.maximum(floor, _floor(weights, listed, top_p * total, False, BLOCK))
-        token = tl.load(ids + _pick(weights, listed, tl.maximum(floor, min_p), fraction, BLOCK))
+        floor = tl.maximum(floor, min_p)
+        if late_sharpness != 1:
+            _sharpen(weights, listed, floor, late_sharpness, BLOCK)
+            floor = 0.0
+        token = tl.load(ids + _pick(weights, listed, floor, fraction, BLOCK))
     tl.store(drawn + row, token)

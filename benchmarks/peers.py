@@ -1,0 +1,91 @@
+"""The engines that treadle is timed against, each with the settings worth trying."""
+
+import ctypes
+import itertools
+import json
+import subprocess
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from statistics import median
+from time import perf_counter
+
+import numpy as np
+
+REPEATS = 3  # within a round
+
+
+@dataclass(frozen=True)
+class Work:
+    name: str
+    prompt: int
+    generated: int
+    sequences: int = 1  # of treadle's; a peer always runs one
+
+
+class Peer(ABC):
+    name: str
+    settings: list[list[str]]
+
+    @abstractmethod
+    def rate(self, model: str, work: Work, threads: int, settings: list[str]) -> float:
+        """Tokens a second."""
+
+    def settings_for(self, work: Work) -> list[list[str]]:
+        return self.settings
+
+    def best_settings(self, model: str, work: Work, threads: int) -> list[str]:
+        first, *others = choices = self.settings_for(work)
+        return max(choices, key=lambda s: self.rate(model, work, threads, s)) if others else first
+
+
+class LlamaBench(Peer):
+    def __init__(self, name: str, binary: str) -> None:
+        self.name, self._binary = name, binary
+        usage = subprocess.run([binary, "--help"], capture_output=True, text=True).stdout
+        spellings = {"--load-mode": "none", "--mmap": "0"}
+        no_mmap = next(([flag, value] for flag, value in spellings.items() if flag in usage), [])
+        switches = [flag for flag in ("--flash-attn", "--run-time-repack") if flag in usage]
+        choices = itertools.product(*([(flag, "0"), (flag, "1")] for flag in switches))
+        self.settings = [[*no_mmap, *itertools.chain(*choice)] for choice in choices]
+
+    def rate(self, model: str, work: Work, threads: int, settings: list[str]) -> float:
+        sizes = f"-p {work.prompt} -n {work.generated} -t {threads} -r {REPEATS} -o json".split()
+        command = [self._binary, "-m", model, *sizes, *settings]
+        output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        samples = json.JSONDecoder().raw_decode(output, output.index('"samples_ts": ') + 14)[0]
+        return float(median(samples))
+
+
+class RwkvCpp(Peer):
+    """Through its C interface, whose cost in Python is far below a token's."""
+
+    def __init__(self, name: str, library: str) -> None:
+        self.name, self._library = name, ctypes.CDLL(library)
+        self._library.rwkv_init_from_file.restype = ctypes.c_void_p
+
+    def settings_for(self, work: Work) -> list[list[str]]:
+        return [["chunks of", size] for size in (("16", "64", "256") if work.prompt else ("1",))]
+
+    def rate(self, model: str, work: Work, threads: int, settings: list[str]) -> float:
+        library, size = self._library, ctypes.c_size_t
+        context = ctypes.c_void_p(library.rwkv_init_from_file(model.encode(), threads, 0))
+        state = (ctypes.c_float * library.rwkv_get_state_len(context))()
+        logits = (ctypes.c_float * library.rwkv_get_logits_len(context))()
+        tokens = np.random.default_rng(0).integers(len(logits), size=work.prompt or work.generated)
+        prompt = (ctypes.c_uint32 * len(tokens))(*tokens), size(len(tokens)), size(int(settings[1]))
+        seconds = []
+        for _ in range(REPEATS):
+            library.rwkv_init_state(context, state)
+            started = perf_counter()
+            if work.prompt:
+                library.rwkv_eval_sequence_in_chunks(context, *prompt, state, state, logits)
+            for token in tokens[: work.generated].tolist():
+                library.rwkv_eval(context, token, state, state, logits)
+            seconds.append(perf_counter() - started)
+        library.rwkv_free(context)
+        return len(tokens) / median(seconds)
+
+
+def peer_from(argument: str) -> Peer:
+    name, _, path = argument.partition("=")
+    return (RwkvCpp if "librwkv" in path else LlamaBench)(name, path)

@@ -1,0 +1,148 @@
+"""The kernel of a map, put together from its formula."""
+
+from treadle.backends.cpu.kernels import maths
+from treadle.backends.cpu.kernels.language import (
+    LANES,
+    Floats,
+    Function,
+    Longs,
+    Tile,
+    Words,
+    floats_at,
+    inline,
+    rows_at,
+)
+from treadle.backends.cpu.kernels.records import record_writer
+from treadle.backends.cpu.kernels.rows import rows_of
+from treadle.backends.cpu.kernels.tiles import (
+    keep,
+    load,
+    maximum,
+    row_sum,
+    sqrt,
+    store,
+    widen,
+    zeros,
+)
+from treadle.backends.cpu.layouts import MAX_MEANS, RUN, Inputs
+from treadle.graph.ops import IDENTITY, Formula
+
+COLS = 2
+STRIDE = COLS * LANES
+
+_FUNCTIONS: dict[str, Function] = {
+    "add": inline(lambda x, y: x + y),
+    "subtract": inline(lambda x, y: x - y),
+    "multiply": inline(lambda x, y: x * y),
+    "maximum": inline(lambda x, y: maximum(y, x)),
+    "square": inline(lambda x: x * x),
+    "rsqrt": inline(lambda x: 1.0 / sqrt(x)),
+    "exp": maths.exp,
+    "tanh": inline(lambda x: maths.sigmoid(x + x) * 2.0 - 1.0),
+    "sigmoid": maths.sigmoid,
+    "silu": maths.silu,
+}
+
+
+def _group_wide(formula: Formula) -> bool:
+    """Whether it has one value for a whole group."""
+    name, *parts = formula
+    return name in ("mean", "number") or (name != "operand" and all(map(_group_wide, parts)))
+
+
+def _evaluator(formula: Formula, known: list[Formula], is_part: bool = True) -> Function:
+    """(rows of the operands, feature, values known for the group): the formula's tile.
+
+    `known` gains the parts that are to be worked out once for each group, in a workable order.
+    """
+    name, *parts = formula
+    if name == "operand":
+        index = parts[0]
+        return inline(lambda rows, at, values: load(rows[index] + at, COLS))
+    if name == "number":
+        number = parts[0]
+        return inline(lambda rows, at, values: number)
+    if is_part and _group_wide(formula):
+        if formula not in known:
+            _evaluator(formula, known, is_part=False)
+            known.append(formula)
+        place = known.index(formula) * LANES
+        return inline(lambda rows, at, values: load(values + place))
+    first, last = _evaluator(parts[0], known), _evaluator(parts[-1], known)
+    if name == "mean":
+        return first
+    function = _FUNCTIONS[name]
+    if len(parts) == 1:
+        return inline(lambda rows, at, values: function(first(rows, at, values)))
+    return inline(lambda rows, at, known: function(first(rows, at, known), last(rows, at, known)))
+
+
+def _surveyor(known: list[Formula]) -> Function:
+    """(rows of the operands, first feature, group, values): works out the known values."""
+    if not known:
+        return inline(lambda rows, start, group, values: None)
+    *earlier, formula = known
+    survey_earlier, evaluate = _surveyor(earlier), _evaluator(formula, earlier, is_part=False)
+    place = len(earlier) * LANES
+
+    @inline
+    def take_mean(rows: Tile, start: int, group: int, values: Floats) -> None:
+        survey_earlier(rows, start, group, values)
+        total = zeros(1, COLS)
+        for at in range(0, group, STRIDE):
+            total = total + keep(evaluate(rows, start + at, values), group - at, 0.0)
+        store(values + place, row_sum(total) / group)
+
+    @inline
+    def derive(rows: Tile, start: int, group: int, values: Floats) -> None:
+        survey_earlier(rows, start, group, values)
+        store(values + place, evaluate(rows, start, values))
+
+    return take_mean if formula[0] == "mean" else derive
+
+
+def map_rows(formula: Formula, operand_count: int, form: Inputs | None) -> Function:
+    """Writes floats, or the form that a product reads. Each group overruns into the next."""
+    known: list[Formula] = []
+    evaluate = _evaluator(formula, known)
+    survey = _surveyor(known)
+    assert len(known) <= MAX_MEANS
+
+    @inline
+    def compute(rows: Tile, width: int, group: int, values: Floats, target: Floats) -> Floats:
+        for start in range(0, width, group):
+            survey(rows, start, group, values)
+            for at in range(start, start + group, STRIDE):
+                store(target + at, widen(evaluate(rows, at, values), zeros(1, COLS)))
+        return target
+
+    @inline
+    def as_floats(rows: Tile, width: int, group: int, values: Floats, out: Words) -> None:
+        compute(rows, width, group, values, floats_at(out))
+
+    write_row = as_floats
+    if form:
+        write, size, words, cols = record_writer(form), form.group, form.words, form.group // LANES
+        stage = inline(lambda rows, w, g, v, t: rows[0]) if formula == IDENTITY else compute
+
+        @inline
+        def write_row(rows: Tile, width: int, group: int, values: Floats, out: Words) -> None:
+            floats = stage(rows, width, group, values, values + MAX_MEANS * LANES)
+            for at in range(0, width + -width % RUN, size):
+                write(out + at // size * words, keep(load(floats + at, cols), width - at, 0.0))
+
+    def kernel(
+        item: int,
+        scratch: Words,
+        rows: Longs,
+        operands: Longs,
+        width: int,
+        group: int,
+        out: Words,
+        out_stride: int,
+    ) -> None:
+        for row in rows_of(item, rows):
+            sources = rows_at(operands, operand_count, row)
+            write_row(sources, width, group, floats_at(scratch), out + row * out_stride)
+
+    return kernel

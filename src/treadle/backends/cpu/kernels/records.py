@@ -1,0 +1,46 @@
+"""Writing a group of activations in the form that a product reads."""
+
+from treadle.backends.cpu.kernels import maths
+from treadle.backends.cpu.kernels.language import Function, Tile, Words, floats_at, inline
+from treadle.backends.cpu.kernels.tiles import (
+    as_bits,
+    lane,
+    maximum,
+    row_sum,
+    store,
+    store_bytes,
+    store_shorts,
+    to_float,
+)
+from treadle.backends.cpu.layouts import ByteInputs, Inputs
+from treadle.weights.dense import BF16
+
+
+def record_writer(inputs: Inputs) -> Function:
+    @inline
+    def write_floats(record: Words, x: Tile) -> None:
+        store(record, x)
+
+    @inline
+    def write_bfloats(record: Words, x: Tile) -> None:
+        bits = as_bits(x)
+        store_shorts(record, (bits + (bits >> 16 & 1) + 0x7FFF) >> 16)  # to the nearest even
+
+    if not isinstance(inputs, ByteInputs):
+        return write_bfloats if inputs.coding == BF16 else write_floats
+    zero, has_sums = inputs.zero, inputs.has_sums
+    scale_at, start_at, sum_at = inputs.scale_at, inputs.start_at, inputs.sum_at
+
+    @inline
+    def write_bytes(record: Words, x: Tile) -> None:
+        scale = maximum(maths.TINY, maths.peak(x) * (1 / 127))
+        codes = maths.scale_and_round(x, 1.0 / scale)
+        store_bytes(record, codes)
+        floats_at(record)[scale_at] = lane(scale)
+        total = row_sum(codes)
+        if zero:
+            record[start_at] = -zero * lane(total)
+        if has_sums:
+            floats_at(record)[sum_at] = lane(to_float(total) * scale)
+
+    return write_bytes

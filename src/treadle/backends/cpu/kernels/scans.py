@@ -1,0 +1,163 @@
+"""The ops with a state. A run of tokens reads one slot of the states and writes another."""
+
+from treadle.backends.base import Run
+from treadle.backends.cpu.kernels.language import (
+    ISA,
+    LANES,
+    Floats,
+    Function,
+    Longs,
+    Tile,
+    Words,
+    inline,
+    rows_at,
+)
+from treadle.backends.cpu.kernels.maths import exp
+from treadle.backends.cpu.kernels.rows import rows_of
+from treadle.backends.cpu.kernels.tiles import (
+    fma,
+    keep,
+    load,
+    maximum,
+    prefetch,
+    spread,
+    store,
+    store_some,
+    zeros,
+)
+from treadle.backends.cpu.layouts import FADING_BLOCK
+
+RUN_CELLS = len(Run._fields)
+ROWS_AHEAD = 2
+
+
+@inline
+def _run(runs: Longs, index: int, states: Floats, stride: int) -> tuple[int, int, Floats, Floats]:
+    """A `Run`, with the addresses of its states."""
+    cells = runs + index * RUN_CELLS
+    return cells[0], cells[1], states + cells[2] * stride, states + cells[3] * stride
+
+
+def shift() -> Function:
+    def kernel(
+        item: int,
+        scratch: Words,
+        rows: Longs,
+        row_runs: Longs,
+        runs: Longs,
+        operands: Longs,
+        width: int,
+        states: Floats,
+        states_stride: int,
+        out: Floats,
+        out_stride: int,
+    ) -> None:
+        for row in rows_of(item, rows):
+            first, end, state, next_state = _run(runs, row_runs[row], states, states_stride)
+            before = state if row == first else rows_at(operands, 1, row - 1)[0]
+            for at in range(0, width, LANES):
+                store(out + row * out_stride + at, load(before + at))
+            x = rows_at(operands, 1, row)[0]
+            for at in range(0, width if row == end - 1 else 0, LANES):
+                store(next_state + at, keep(load(x + at), width - at, 0.0))
+
+    return kernel
+
+
+def recur(key_size: int, value_size: int, is_revised: bool, reads_first: bool) -> Function:
+    """An item is one head of one run. Values lie across lanes, so there are no horizontal sums."""
+    vectors = -(-value_size // LANES)
+    cols = next(cols for cols in (ISA.registers // 8, 2, 1) if vectors % cols == 0)
+    operand_count = 6 if is_revised else 4
+    probes, revisions = operand_count - 2, operand_count - 1
+    put: Function = (
+        store_some if value_size % LANES else inline(lambda to, tile, count: store(to, tile))
+    )
+
+    @inline
+    def advance(rows: Tile, first_key: int, values: Tile, old: Floats, new: Floats, n: int) -> Tile:
+        """Some columns of the matrix, `n` or more short of its edge. Gives their result."""
+        probed = result = zeros(1, cols)
+        for key in range(key_size if is_revised else 0):
+            probe = spread(rows[probes] + first_key + key)
+            probed = fma(probe, load(old + key * value_size, cols), probed)
+        for key in range(key_size):
+            at = first_key + key
+            before = load(old + key * value_size, cols)
+            after = fma(spread(rows[1] + at), values, before * spread(rows[3] + at))
+            if is_revised:
+                after = fma(spread(rows[revisions] + at), probed, after)
+            put(new + key * value_size, after, n)
+            result = fma(spread(rows[0] + at), before if reads_first else after, result)
+        return result
+
+    def kernel(
+        item: int,
+        scratch: Words,
+        runs: Longs,
+        parts: int,
+        operands: Longs,
+        states: Floats,
+        states_stride: int,
+        out: Floats,
+        out_stride: int,
+    ) -> None:
+        run, head = divmod(item, parts)
+        first, end, old, new = _run(runs, run, states + head * key_size * value_size, states_stride)
+        for row in range(first, end):
+            # A head's share of a row is too short for the processor to see the pattern.
+            coming = rows_at(operands, operand_count, min(row + ROWS_AHEAD, end - 1))
+            for index in range(operand_count):
+                size = value_size if index == 2 else key_size
+                for at in range(0, size, 16):
+                    prefetch(coming[index] + head * size + at)
+            rows = rows_at(operands, operand_count, row)
+            for at in range(0, value_size, cols * LANES):
+                feature, left = head * value_size + at, value_size - at
+                values = load(rows[2] + feature, cols)
+                result = advance(rows, head * key_size, values, old + at, new + at, left)
+                put(out + row * out_stride + feature, result, left)
+            old = new
+
+    return kernel
+
+
+@inline
+def _join(total: Tile, weight: Tile, peak: Tile, key: Tile, value: Tile) -> tuple[Tile, Tile, Tile]:
+    top = maximum(peak, key)
+    old, new = exp(peak - top), exp(key - top)
+    return fma(old, total, new * value), fma(old, weight, new), top
+
+
+def fading_mean() -> Function:
+    """An item is a block of features of one run."""
+
+    def kernel(
+        item: int,
+        scratch: Words,
+        runs: Longs,
+        parts: int,
+        operands: Longs,
+        width: int,
+        states: Floats,
+        states_stride: int,
+        out: Floats,
+        out_stride: int,
+    ) -> None:
+        run, part = divmod(item, parts)
+        first, end, old, new = _run(runs, run, states, states_stride)
+        for row in range(first, end):
+            keys, values, fading, bonus = rows_at(operands, 4, row)
+            for at in range(part * FADING_BLOCK, min((part + 1) * FADING_BLOCK, width), LANES):
+                key, value = load(keys + at), load(values + at)
+                total, weight = load(old + at), load(old + width + at)
+                # The weight is 1 or more, except in the blank state, whose peak must not count.
+                peak = load(old + 2 * width + at) - maximum(0.0, 1.0 - weight) * 1e30
+                above, below, _ = _join(total, weight, peak, key + load(bonus + at), value)
+                store(out + row * out_stride + at, above / below)
+                sums = _join(total, weight, peak + load(fading + at), key, value)
+                for index in range(3):
+                    store_some(new + index * width + at, sums[index], width - at)
+            old = new
+
+    return kernel

@@ -1,0 +1,79 @@
+"""The kernel of a map. Its formula is a constant, which the compiler unfolds."""
+
+import triton
+import triton.language as tl
+
+from treadle.backends.cuda.kernels.activations import read, sigmoid, write
+
+
+@triton.jit
+def _of_one(NAME: tl.constexpr, x, inside, group):
+    if NAME == "mean":
+        x = tl.sum(tl.where(inside, x, 0.0), 1, keep_dims=True) / group
+    elif NAME == "square":
+        x = x * x
+    elif NAME == "rsqrt":
+        x = 1 / tl.sqrt(x)
+    elif NAME == "exp":
+        x = tl.exp(tl.where(x > 69, 69.0, x))
+    elif NAME == "tanh":
+        x = 2 * sigmoid(2 * x) - 1
+    elif NAME == "sigmoid":
+        x = sigmoid(x)
+    else:
+        tl.static_assert(NAME == "silu")
+        x = x * sigmoid(x)
+    return x
+
+
+@triton.jit
+def _of_two(NAME: tl.constexpr, x, y):
+    if NAME == "add":
+        x = x + y
+    elif NAME == "subtract":
+        x = x - y
+    elif NAME == "multiply":
+        x = x * y
+    else:
+        tl.static_assert(NAME == "maximum")
+        x = tl.where(y > x, y, x)
+    return x
+
+
+@triton.jit
+def _value(FORMULA: tl.constexpr, operands, inside, group):
+    if FORMULA[0] == "operand":
+        value = operands[FORMULA[1]]
+    elif FORMULA[0] == "number":
+        value = tl.full((1, 1), FORMULA[1], tl.float32)
+    elif len(FORMULA) == 2:
+        value = _of_one(FORMULA[0], _value(FORMULA[1], operands, inside, group), inside, group)
+    else:
+        left = _value(FORMULA[1], operands, inside, group)
+        value = _of_two(FORMULA[0], left, _value(FORMULA[2], operands, inside, group))
+    return value
+
+
+@triton.jit(do_not_specialize=["rows"])
+def map_rows(
+    rows,
+    sources,
+    strides,
+    out,
+    stride,
+    width,
+    FORMULA: tl.constexpr,
+    GROUP: tl.constexpr,
+    GROUPS: tl.constexpr,
+    PADDED: tl.constexpr,
+):
+    """A program takes `GROUPS` groups of features, from one row or several."""
+    index = tl.program_id(0) * GROUPS + tl.arange(0, GROUPS)[:, None]
+    per_row, places = tl.cdiv(width, GROUP), tl.arange(0, PADDED)[None, :]
+    row, columns = (index // per_row).to(tl.int64), index % per_row * GROUP + places
+    inside = (row < rows) & (places < GROUP) & (columns < width)
+    operands = ()
+    for n in tl.static_range(len(sources)):
+        operands = operands + (read(sources[n] + row * strides[n] + columns, inside),)  # noqa: RUF005
+    value = _value(FORMULA, operands, inside, GROUP)
+    write(out + row * stride + columns, tl.broadcast_to(value, (GROUPS, PADDED)), inside)

@@ -1,0 +1,44 @@
+"""The functions that a map's formula is made of."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.graph.ops import Formula
+
+Floats = NDArray[np.float32]
+
+
+def _sigmoid(x: Floats) -> Any:
+    return np.exp(-np.logaddexp(0, -x))
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "subtract": np.subtract,
+    "multiply": np.multiply,
+    "maximum": np.maximum,
+    "square": np.square,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "exp": lambda x: np.exp(np.minimum(x, 69)),  # short of infinity
+    "tanh": np.tanh,
+    "sigmoid": _sigmoid,
+    "silu": lambda x: x * _sigmoid(x),
+}
+
+
+def evaluate(formula: Formula, operands: Sequence[Floats], group: int = 0) -> Floats:
+    def value(part: Formula) -> Any:
+        match part:
+            case "operand", index:
+                return operands[index]
+            case "number", number:
+                return number
+            case "mean", inner:
+                x = value(inner)
+                return x.reshape(len(x), x.shape[1] // group, group).mean(-1).repeat(group, -1)
+        return _FUNCTIONS[part[0]](*map(value, part[1:]))
+
+    return np.asarray(value(formula), np.float32)

@@ -1,0 +1,50 @@
+"""The ops with a state, one token at a time. Each changes its state in place."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from treadle.backends.reference.formulas import Floats
+from treadle.graph import ops
+
+
+def scan(op: ops.Stateful, state: Floats, inputs: Sequence[Floats]) -> Floats:
+    advance: Any = _STEPS[type(op)]
+    return np.stack([advance(op, state, *rows) for rows in zip(*inputs, strict=True)])
+
+
+def _shift(op: ops.Shift, state: Floats, x: Floats) -> Floats:
+    before, state[:] = state.copy(), x
+    return before
+
+
+def _recur(op: ops.Recurrence, state: Floats, *rows: Floats) -> Any:
+    queries, keys, values, decays, *delta = (row.reshape(op.heads, -1, 1) for row in rows)
+    matrices = state.reshape(op.heads, op.key_size, op.value_size)
+    new = decays * matrices + keys * values.mT
+    if delta:
+        probes, revisions = delta
+        new += revisions * (probes.mT @ matrices)
+    result = queries.mT @ (matrices if op.reads_first else new)
+    matrices[:] = new
+    return result.ravel()
+
+
+def _fading_mean(
+    op: ops.FadingMean, state: Floats, keys: Floats, values: Floats, fading: Floats, bonus: Floats
+) -> Any:
+    total, weight, peak = sums = state.reshape(3, -1)
+    peak = np.where(weight == 0, -1e30, peak)
+
+    def joined(old_peak: Floats, key: Floats) -> Any:
+        top = np.maximum(old_peak, key)
+        old, new = np.exp(old_peak - top), np.exp(key - top)
+        return old * total + new * values, old * weight + new, top
+
+    numerator, denominator, _ = joined(peak, keys + bonus)
+    sums[:] = joined(peak + fading, keys)
+    return numerator / denominator
+
+
+_STEPS = {ops.Shift: _shift, ops.Recurrence: _recur, ops.FadingMean: _fading_mean}

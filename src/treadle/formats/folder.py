@@ -1,0 +1,72 @@
+"""Hugging Face folders: `config.json` beside one or several files of weights."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from treadle.errors import TreadleError
+from treadle.files import read_json
+from treadle.formats import pytorch, rwkv, safetensors
+from treadle.formats.checkpoint import Checkpoint
+from treadle.weights import StoredMatrix, Weights
+
+_SHARD_NAME = re.compile(r"(?P<stem>.+)-(?P<number>\d+)-of-(?P<count>\d{1,5})(?P<suffix>\.\w+)")
+# Files that publishers put beside a model's weights.
+_OTHER_WEIGHTS = ("consolidated", "adapter_model", ".")
+
+
+def open_folder(folder: Path) -> Checkpoint:
+    config = read_json(folder / "config.json")
+    if config.get("quantization_config"):
+        raise TreadleError(
+            f"{folder} is quantized in a format that treadle does not read (see "
+            "quantization_config in its config.json); use the float checkpoint or a GGUF file"
+        )
+    tensors: dict[str, StoredMatrix] = {}
+    for shard in _shards(folder):
+        found = (pytorch if shard.suffix == ".bin" else safetensors).read_tensors(shard)
+        if repeated := found.keys() & tensors.keys():
+            raise TreadleError(
+                f"{shard} repeats the tensor {min(repeated)}; keep one set of weights in the folder"
+            )
+        tensors |= found
+    generation = folder / "generation_config.json"
+    sampling = read_json(generation) if generation.exists() else {}
+    model = Checkpoint(config, Weights(tensors))
+    if config.get("model_type") in rwkv.FOLDER_TYPES:
+        model = rwkv.from_folder(folder, config, tensors)
+    return replace(model, generation_config=sampling, vocabulary=folder)
+
+
+def weight_files(names: list[str]) -> set[str]:
+    """Among a folder's files, its safetensors or, failing those, its PyTorch files."""
+    own = {name for name in names if "/" not in name and not name.startswith(_OTHER_WEIGHTS)}
+    return {name for name in own if name.endswith(".safetensors")} or {
+        name for name in own if re.fullmatch(r"pytorch_model.*\.bin", name)
+    }
+
+
+def siblings(name: str) -> list[str]:
+    """All the parts of a file that was split, which may be just itself."""
+    if not (shard := _SHARD_NAME.fullmatch(name)):
+        return [name]
+    stem, digits, count = shard["stem"], len(shard["number"]), shard["count"]
+    numbers = range(1, int(count) + 1)
+    return [f"{stem}-{number:0{digits}}-of-{count}{shard['suffix']}" for number in numbers]
+
+
+def _shards(folder: Path) -> list[Path]:
+    """The weight files. Their names say which belong together; an index may be stale."""
+    present = weight_files([path.name for path in folder.iterdir()])
+    index = folder / "model.safetensors.index.json"
+    weight_map = read_json(index).get("weight_map") if index.exists() else None
+    indexed = set(map(str, weight_map.values())) if isinstance(weight_map, dict) else set()
+    if "model.safetensors" in present:
+        names = {"model.safetensors"}
+    elif indexed and (indexed <= present or present <= indexed):
+        names = {Path(name).name for name in indexed}
+    else:
+        names = present.union(*map(siblings, present))
+    if not names:
+        raise TreadleError(f"{folder} holds no model's weights; download them there")
+    return [folder / name for name in sorted(names)]

@@ -1,0 +1,141 @@
+"""Recurrent state under the engine: forks, files, interruptions and too few slots."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import rwkvs
+import tiny
+from safetensors.numpy import load_file
+
+from treadle import LLM, Sampling, TreadleError
+from treadle.backends.cpu.backend import CpuBackend
+from treadle.cli.main import main
+
+SEEDED = Sampling(temperature=1, seed=3)
+PROMPT = tiny.some_tokens(70)
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    return rwkvs.write_pth(tmp_path_factory.mktemp("rwkv") / "m.pth", rwkvs.checkpoint("7"))
+
+
+@pytest.fixture(scope="module")
+def world_path(tmp_path_factory):
+    tensors = rwkvs.checkpoint("7", layers=1, vocabulary=65536)
+    return rwkvs.write_pth(tmp_path_factory.mktemp("world") / "m.pth", tensors)
+
+
+@pytest.fixture
+def rows_run(monkeypatch):
+    counts, step = [], CpuBackend.step
+
+    def counted(self, batch):
+        counts.append(sum(len(segment.tokens) for segment in batch))
+        return step(self, batch)
+
+    monkeypatch.setattr(CpuBackend, "step", counted)
+    return counts
+
+
+def test_forks_and_saved_sessions_go_on_without_reading_again(path, tmp_path, rows_run):
+    with LLM(path, device="cpu") as llm:
+        expected = llm.generate(PROMPT, SEEDED, max_tokens=9).tokens
+        session = llm.session().feed(PROMPT)
+        session.save(tmp_path / "s")
+        rows_run.clear()
+        for each in (session.fork(), llm.session(tmp_path / "s"), session):
+            assert each.generate(SEEDED, max_tokens=9).tokens == expected
+        assert rows_run == [1] * 3 * 8
+    assert load_file(tmp_path / "s")["state"].size == 3 * (2 + 16) * 64
+
+
+def test_a_state_is_refused_when_damaged_or_from_another_model(path, tmp_path):
+    with LLM(path, device="cpu") as llm:
+        llm.session().feed(PROMPT).save(saved := tmp_path / "s")
+        content = bytearray(saved.read_bytes())
+        content[len(content) // 2] ^= 1
+        (tmp_path / "bad").write_bytes(content)
+        with pytest.raises(TreadleError, match="checksum"):
+            llm.session(tmp_path / "bad")
+    other = rwkvs.write_pth(tmp_path / "o.pth", rwkvs.checkpoint("7", layers=2))
+    with LLM(other, device="cpu") as llm, pytest.raises(TreadleError, match="another model"):
+        llm.session(saved)
+
+
+def test_the_fewest_slots_change_no_result(path):
+    prompts, results = [tiny.some_tokens(n, seed=n) for n in (5, 40, 1, 17)], []
+    for states in (3, None):
+        with LLM(path, device="cpu", states=states, chunk_size=16) as llm:
+            sessions = [llm.session().feed(prompt) for prompt in prompts]
+            replies = llm.generate(prompts, SEEDED, max_tokens=6, n=3)
+            replies += [each.feed([1]).generate(SEEDED, max_tokens=4) for each in sessions]
+        results.append([reply.tokens for reply in replies])
+    assert results[0] == results[1]
+
+
+def test_an_interrupted_feed_goes_back_without_reading_again(path, rows_run, monkeypatch):
+    with LLM(path, device="cpu", chunk_size=16) as llm:
+        expected = llm.session().feed([*PROMPT, 5]).logits
+        session, step = llm.session().feed(PROMPT), CpuBackend.step
+
+        def interrupted(self, batch):
+            logits = step(self, batch)
+            if batch[0].start == len(PROMPT) + 32:
+                raise KeyboardInterrupt
+            return logits
+
+        monkeypatch.setattr(CpuBackend, "step", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            session.feed(PROMPT)
+        rows_run.clear()
+        np.testing.assert_array_equal(session.feed([5]).logits, expected)
+        assert rows_run == [1]
+
+
+def test_a_long_sequence_takes_no_more_memory(path):
+    with LLM(path, device="cpu") as llm:
+        llm.session().feed(tiny.some_tokens(5000)).generate(max_tokens=200)
+        backend = llm._engine.backend
+        assert backend.cache.size == 0
+        assert np.count_nonzero(backend.states.any(1)) == 2
+
+
+def test_the_command_streams_choices_in_turn(world_path, capsys, rows_run):
+    assert (
+        main(
+            [
+                "generate",
+                "-m",
+                str(world_path),
+                "Hi there",
+                *["-n", "3", "--seed", "1", "--max-tokens", "5"],
+            ]
+        )
+        == 0
+    )
+    out, err = capsys.readouterr()
+    assert rows_run == [2, 3, 3, 3, 3]
+    with LLM(world_path) as llm:
+        results = llm.generate("Hi there", Sampling(seed=1), max_tokens=5, n=3)
+    assert out == "\n---\n".join(result.text for result in results) + "\n"
+    assert len({result.text for result in results}) == 3
+    assert "ms a token" in err
+
+
+def test_the_example_reads_its_prompt_once(world_path, capsys, monkeypatch, rows_run):
+    flags = ["-m", str(world_path), "--prompt", "Hi there", "--max-tokens", "3"]
+    monkeypatch.setattr(sys, "argv", ["completions.py", *flags])
+    runpy.run_path(str(Path(__file__).parents[1] / "examples/completions.py"))
+    assert capsys.readouterr().out.count("ms a token") == 3
+    assert rows_run == [2] + [1] * 6
+
+
+def test_a_chat_reply_ends_where_the_next_turn_starts(world_path, monkeypatch):
+    with LLM(world_path, device="cpu") as llm:
+        script = iter(llm.tokenizer.encode(" One.\n\nTwo.\n\nUser: more"))
+        monkeypatch.setattr(CpuBackend, "draw", lambda *_: [next(script)])
+        assert llm.chat([{"role": "user", "content": "Count"}]).text == " One.\n\nTwo."
