@@ -25,7 +25,7 @@ SAMPLING = Sampling(temperature=0.8, top_k=40, top_p=0.95, min_p=0.05, seed=1, i
 def treadle_rate(llm: LLM, work: Work) -> float:
     """Through `LLM.generate` with sampling and text on, which the peers' benchmark leaves out."""
     shape = work.sequences, work.prompt or 1
-    prompts = np.random.default_rng(0).integers(llm.tokenizer.size, size=shape)
+    prompts = np.random.default_rng(0).integers(llm.tokenizer.size, size=shape).tolist()
     seconds = []
     for _ in range(REPEATS):
         started = perf_counter()

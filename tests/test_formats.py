@@ -95,7 +95,7 @@ def test_a_missing_shard_is_named(sharded, has_index):
     [
         ("config.json", None, "config.json is missing"),
         ("config.json", lambda data: data[:50], "not valid JSON"),
-        ("model.safetensors", None, "no safetensors or GGUF"),
+        ("model.safetensors", None, "no model's weights"),
         ("model.safetensors", lambda _: LFS_POINTER, "Git LFS pointer"),
         ("model.safetensors", lambda _: b"", "damaged or incomplete"),
         ("model.safetensors", lambda data: data[:100], "damaged or incomplete"),
