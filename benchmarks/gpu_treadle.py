@@ -18,11 +18,11 @@ from treadle.formats.ggml_blocks import TYPES
 from treadle.graph import maths, ops
 from treadle.loading import Plan
 from treadle.measure.speed import Benchmark
-from treadle.measure.synthetic import random_matrix, synthetic_checkpoint
+from treadle.measure.synthetic import PACKED_CODINGS, random_matrix, synthetic_checkpoint
 from treadle.models import build_graph
 from treadle.models.config import Config
 from treadle.options import LoadOptions
-from treadle.weights.dense import BF16, F32
+from treadle.weights.dense import BF16, F8, F32
 
 PREFILL, LONG_CONTEXT, BATCH = 4096, 32768, 16
 _RESOURCES = Resources(pages=4, length=256, rows=256, outputs=256, threads=4)
@@ -37,11 +37,12 @@ def kernel_cases() -> Iterator[tuple[str, ops.Op]]:
         attention = ops.Attention(inputs(heads * size), kv, kv, size, rope)
         yield f"attention {heads}/{kv_heads} x {size}", attention
     x, ones = inputs(2048), np.ones(2048, np.float32)
-    for kind in TYPES.values():
-        if kind.coding == BF16 and not find_spec("ml_dtypes"):
-            print("skipped: bfloat16 weights, as ml_dtypes is not installed")
+    for coding in [*(kind.coding for kind in TYPES.values()), *PACKED_CODINGS]:
+        if coding in (BF16, F8) and not find_spec("ml_dtypes"):
+            print(f"skipped: {coding}, as ml_dtypes is not installed")
             continue
-        yield f"product in {kind.coding}", ops.Linear(x, random_matrix(kind.coding, 330, 2048))
+        yield f"product in {coding}", ops.Linear(x, random_matrix(coding, 384, 2048))
+    yield "rotation", maths.rotate(ops.Gather(x, np.arange(2048)[::-1]), 128)
     matrix = random_matrix(TYPES[2].coding, 330, 2048)
     yield (
         "fused product",

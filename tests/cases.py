@@ -1,13 +1,23 @@
 """Small graphs that between them use every kernel, each with its tolerance on the CPU."""
 
+import gguf
 import numpy as np
 import tiny
 
 from treadle.graph import maths, ops
+from treadle.measure.synthetic import PACKED_CODINGS, random_matrix
 from treadle.weights.rounding import quantized
+from treadle.weights.trellis import TrellisCoding
 
 MATRICES = {kind.name: tiny.random_matrix(kind, 90, 512) for kind in tiny.GGML_TYPES}
 MATRICES["6 bits"] = quantized(MATRICES["F32"], 6)
+MATRICES["IQ2_XS"] = tiny.random_matrix(gguf.GGMLQuantizationType.IQ2_XS, 90, 512)
+TRELLISES = {}
+for coding in [*PACKED_CODINGS, TrellisCoding(4, "3inst")]:
+    is_trellis = isinstance(coding, TrellisCoding)
+    (TRELLISES if is_trellis else MATRICES)[str(coding)] = random_matrix(
+        coding, 128 if is_trellis else 90, 512
+    )
 # The largest codes, against the largest inputs, are what would saturate a narrow sum.
 for name in ("Q4_1", "Q5_1", "Q6_K", "Q8_0"):
     matrix = MATRICES[name].read(0, 90)
@@ -24,7 +34,9 @@ def product(matrix):
     inputs = np.random.default_rng(0).integers(-127, 128, (90, 512)).astype(np.float32)
     inputs[:, ::16] = 127
     inputs[0], inputs[1] = 127, -127
-    return ops.Linear(ops.Embed(tiny.stored(inputs)), matrix, floats(90))
+    return ops.Linear(
+        ops.Embed(tiny.stored(inputs)), matrix, floats(90) if matrix.shape[0] == 90 else None
+    )
 
 
 def attention(heads, kv_heads, size):
@@ -66,6 +78,14 @@ def fading_mean():
 CASES = {
     **{f"product {name}": (product(matrix), 1e-5) for name, matrix in MATRICES.items()},
     **{f"rows of {name}": (ops.Embed(matrix), 1e-6) for name, matrix in MATRICES.items()},
+    # Kernels on the CPU do not round a trellis's weights to float16.
+    **{f"product {name}": (product(matrix), 5e-4) for name, matrix in TRELLISES.items()},
+    "rotation": (
+        maths.rotate(
+            maths.rotate(ops.Gather(rows(300, 1), np.arange(256) * 7 % 301), 256) * floats(256), 128
+        ),
+        1e-6,
+    ),
     "attention 3/3 x 64": (attention(3, 3, 64), 1e-3),
     "attention 6/2 x 20": (attention(6, 2, 20), 1e-3),
     "attention 7/1 x 80": (attention(7, 1, 80), 1e-3),

@@ -14,6 +14,7 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -25,12 +26,13 @@ from treadle.backends.cuda.device import Device
 from treadle.backends.cuda.program import Program
 from treadle.backends.cuda.runner import packed_matrices, page_halves
 from treadle.formats.ggml_blocks import TYPES
-from treadle.graph import ops
+from treadle.graph import maths, ops
 from treadle.graph.passes import optimize
-from treadle.measure.synthetic import synthetic_checkpoint
+from treadle.measure.synthetic import PACKED_CODINGS, synthetic_checkpoint
 from treadle.models import build_graph
 from treadle.models.config import Config
 from treadle.weights import StoredMatrix
+from treadle.weights.trellis import RowTrellisCoding
 
 # Processors, and the shared memory that a block may have.
 GPUS = {75: (40, 64 << 10), 86: (82, 99 << 10), 90: (132, 227 << 10), 120: (170, 99 << 10)}
@@ -65,8 +67,10 @@ def graphs():
         config = Config(checkpoint.config | {"num_hidden_layers": layers})
         yield build_graph(config, checkpoint.weights), with_prompts
     x = ops.Embed(StoredMatrix((4096, 4096), TYPES[0].coding, None))
-    for kind in TYPES.values():
-        yield ops.Linear(x, replace(x.table, coding=kind.coding)), False
+    for coding in [*(kind.coding for kind in TYPES.values()), *PACKED_CODINGS]:
+        yield ops.Linear(x, replace(x.table, coding=coding)), False
+    yield maths.rotate(ops.Gather(x, np.arange(4096)), 128), False
+    yield maths.rotate(ops.Embed(replace(x.table, coding=RowTrellisCoding(3))), 256), False
     yield ops.FadingMean(x, x, x, x), False
     yield ops.Recurrence(x, x, x, x, 32, reads_first=True), False
     for size, kv_width in ((64, 1024), (256, 4096)):

@@ -75,6 +75,14 @@ def test_bench_covers_lengths_and_batches(capsys, tiny_folder, tmp_path):
     assert (tmp_path / "b.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_bench_times_loading(capsys, tiny_folder):
+    report = json.loads(output_of(capsys, "bench", "-m", tiny_folder, "--load", "--json"))
+    [shard] = report["shards"]
+    assert shard.pop("shard") == "model.safetensors"
+    assert min(*shard.values(), report["cold_load_gb_per_second"]) > 0
+    assert "direct cold GB/s" in output_of(capsys, "bench", "-m", tiny_folder, "--load", "-fst")
+
+
 def test_bench_runs_a_synthetic_shape(capsys):
     flags = ["--synthetic", "smollm2-135m", "-max_length", 256, "-spf", "-swu", "--batch", 1]
     table = output_of(capsys, "bench", *flags)

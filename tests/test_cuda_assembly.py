@@ -13,7 +13,7 @@ pytest.importorskip("triton")
 from cuda_assembly import GPUS
 
 KERNELS = {"product", "expand", "finish_product", "attend", "write_heads", "draw"}
-KERNELS |= {"embed", "select", "map_rows", "shift", "recur", "fading_mean"}
+KERNELS |= {"embed", "select", "map_rows", "shift", "recur", "fading_mean", "gather", "embed_rings"}
 
 
 @pytest.fixture(scope="module")

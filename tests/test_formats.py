@@ -1,8 +1,10 @@
 import contextlib
 import json
 import shutil
+import struct
 
 import gguf
+import huggingface_hub
 import numpy as np
 import pytest
 import tiny
@@ -13,6 +15,11 @@ from safetensors.torch import load_file, save_file
 
 import treadle
 from treadle import LLM, TreadleError
+from treadle.formats.hub import locate
+from treadle.loading import Plan
+from treadle.measure.facts import model_facts
+from treadle.options import LoadOptions
+from treadle.spans import Span
 from treadle.weights.rounding import quantized
 
 Kind = gguf.GGMLQuantizationType
@@ -30,7 +37,9 @@ def sharded(tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize("kind", tiny.GGML_TYPES, ids=lambda kind: kind.name)
+@pytest.mark.parametrize(
+    "kind", sorted({*tiny.GGML_TYPES, *gguf.quants._type_traits}), ids=lambda kind: kind.name
+)
 def test_blocks_decode_as_the_gguf_package_decodes_them(kind):
     expected = gguf.dequantize(tiny.random_blocks(kind, 5, 512), kind)
     np.testing.assert_array_equal(tiny.random_matrix(kind, 5, 512).dequantize(), expected)
@@ -127,9 +136,57 @@ def test_a_broken_gguf_is_refused(tmp_path, change, message):
 
 
 def test_an_unsupported_block_type_is_named(tmp_path):
-    path = tiny.write_gguf(tmp_path / "m.gguf", tiny.llama(), lambda _: Kind.IQ4_NL)
-    with pytest.raises(TreadleError, match="as IQ4_NL"):
+    path = tiny.write_gguf(tmp_path / "m.gguf", tiny.llama(), lambda _: Kind.Q4_0)
+    entry = b"output.weight" + struct.pack("<IQQ", 2, 64, 203)
+    path.write_bytes(path.read_bytes().replace(entry + b"\x02", entry + b"\x09"))
+    with pytest.raises(TreadleError, match="as Q8_1"):
         LLM(path)
+
+
+def test_a_recoded_type_counts_at_its_larger_size(tmp_path):
+    model = tiny.llama(hidden_size=256, intermediate_size=256)
+    path = tiny.write_gguf(tmp_path / "m.gguf", model, lambda _: Kind.IQ2_XXS)
+    facts = model_facts(Plan(path, LoadOptions(device="cpu")))
+    assert 4 < facts["layer_bits_per_weight"] < 8 * facts["weight_bytes"] / facts["parameters"]
+
+
+def test_a_split_gguf_opens_by_any_part_and_names_a_missing_one(tmp_path, tiny_folder):
+    tiny.write_gguf(tmp_path / "m.gguf", tiny.llama(), split_max_tensors=8)
+    first, second, third = sorted(tmp_path.glob("*.gguf"))
+    for path in (first, second, tmp_path):
+        np.testing.assert_array_equal(logits(path), logits(tiny_folder))
+    shutil.copy(second, third)
+    with pytest.raises(TreadleError, match="not part 3"):
+        LLM(first)
+    third.unlink()
+    with pytest.raises(TreadleError, match=f"{third.name} is missing"):
+        LLM(second)
+    with pytest.raises(TreadleError, match="their names back"):
+        LLM(first.rename(tmp_path / "renamed.gguf"))
+
+
+@given(start=st.integers(0, 9000), length=st.integers(1, 9000))
+def test_direct_reads_give_the_same_bytes_at_any_offset(tiny_folder, start, length):
+    content = (path := tiny_folder / "model.safetensors").read_bytes()
+    span = Span(path, "end", len(content) - start - length, start + length, is_direct=True)
+    assert span.read(0, length).tobytes() == content[span.offset :][:length]
+
+
+def test_a_hub_id_fetches_only_its_tag_from_its_branch(tmp_path, monkeypatch):
+    asked = []
+
+    def download(repo, revision, local_files_only=False, **patterns):
+        asked.extend([] if local_files_only else [repo, revision, patterns])
+        return tmp_path
+
+    names = ["m-Q4_K_M.gguf", "m-Q8_0.gguf", "config.json"]
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda repo, revision: names)
+    assert locate("a/b@4.0bpw:Q4_K_M") == tmp_path / names[0]
+    assert asked == ["a/b", "4.0bpw", {"allow_patterns": names[:1]}]
+    (tmp_path / names[0]).touch()
+    assert locate("a/b@4.0bpw:q4_k_m") == tmp_path / names[0]
+    assert len(asked) == 3
 
 
 def test_a_folder_means_its_only_gguf(tmp_path):

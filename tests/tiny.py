@@ -11,6 +11,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from treadle.backends import Resources, Segment, backend_for
 from treadle.backends.base import BLANK, pages_for
 from treadle.formats.ggml_blocks import TYPES
+from treadle.formats.ggml_recoded import recoded_type
 from treadle.weights import Dense
 from treadle.weights.stored import in_memory
 
@@ -86,9 +87,16 @@ def random_blocks(kind, rows, columns, seed=0):
         values = rng.standard_normal((rows, columns), np.float32) / 8
         return gguf.quantize(values, kind).view(np.uint8)
     blocks = rng.integers(0, 256, (rows * columns // block, size), np.uint8)
-    scales = blocks[:, -2:] if kind.name == "Q6_K" else blocks[:, :4]
-    bound = 2e-4 if block == 256 else 1e-2
-    scales.view(np.float16)[:] = rng.uniform(-bound, bound, (len(blocks), scales.shape[1] // 2))
+    if kind.name == "MXFP4":
+        blocks[:, 0] = blocks[:, 0] % 4 + 118
+    elif kind.name == "IQ1_M":
+        blocks[:, -1] = blocks[:, -1] % 16 + 16
+    elif kind.name != "NVFP4":
+        count = 2 if kind.name in ("Q4_1", "Q5_1", "Q2_K", "Q4_K", "Q5_K") else 1
+        is_last = kind.name in ("Q2_K", "Q3_K", "Q6_K", "TQ1_0", "TQ2_0")
+        scales = blocks[:, -2 * count :] if is_last else blocks[:, : 2 * count]
+        bound = 2e-4 if block == 256 else 1e-2
+        scales.view(np.float16)[:] = rng.uniform(-bound, bound, (len(blocks), count))
     return blocks.reshape(rows, -1)
 
 
@@ -97,15 +105,15 @@ def stored(matrix):
 
 
 def random_matrix(kind, rows, columns, seed=0):
-    tensor_type = TYPES[kind.value]
+    tensor_type = TYPES.get(kind.value) or recoded_type(kind.value)
     data = random_blocks(kind, rows, columns, seed)
     return stored(tensor_type.decode(data.reshape(rows, -1, tensor_type.block_bytes)))
 
 
-def write_gguf(path, model, kind_of=lambda name: None, extra=lambda writer: None):
+def write_gguf(path, model, kind_of=lambda name: None, extra=lambda writer: None, **splitting):
     """Write the model as llama.cpp lays it out. A tensor given a kind gets random blocks of it,
     in the model too."""
-    config, writer = model.config, gguf.GGUFWriter(path, "llama")
+    config, writer = model.config, gguf.GGUFWriter(path, "llama", **splitting)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
     writer.add_feed_forward_length(config.intermediate_size)

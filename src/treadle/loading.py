@@ -33,6 +33,8 @@ class Plan:
             raise TreadleError("no model was given; name a hub id, folder or file, as with -m")
         self.options = options
         self.checkpoint = model if isinstance(model, Checkpoint) else open_checkpoint(locate(model))
+        for span in self.checkpoint.weights.spans:
+            span.is_direct = options.fast_safetensors
         overrides = Overrides(options.length, options.rope_scale, options.rope_alpha)
         self.config = Config(self.checkpoint.config, overrides)
         self.graph = build_graph(self.config, self.checkpoint.weights)

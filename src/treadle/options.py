@@ -69,6 +69,7 @@ class LoadOptions:
     rope_alpha: float | None = _factor("NTK RoPE scaling", "-ra")
 
     low_mem: bool = _switch("halve the default chunk size, for smaller buffers", "-lm")
+    fast_safetensors: bool = _switch("read weights with direct I/O, past the page cache", "-fst")
     no_graphs: bool = _switch("on a GPU, launch each kernel directly, for debugging")
     no_flash_attn: bool = _switch("on a GPU, use plain unfused attention, for debugging", "-nfa")
 

@@ -14,6 +14,7 @@ from treadle.cli.facts import print_facts
 from treadle.errors import TreadleError
 from treadle.loading import Plan
 from treadle.measure.facts import machine_facts, model_facts
+from treadle.measure.reading import load_rates, read_rates
 from treadle.measure.speed import Benchmark, DecodeRate, PrefillRate, doublings
 from treadle.measure.synthetic import SHAPES, synthetic_checkpoint
 from treadle.options import LoadOptions, keywords_from, spellings
@@ -34,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--batch", type=int, default=16, metavar="N", help="the largest batch (default: 16)")
     add(*spellings("skip_prefill", "-spf"), action="store_true", help="time only decode")
     add(*spellings("skip_warmup", "-swu"), action="store_true", help="time from a cold start")
+    add("--load", action="store_true", help="time reading the files instead, plainly and with -fst")
     add("--plot", type=Path, nargs="?", const="bench.png", metavar="FILE", help="draw the results")
 
 
@@ -49,6 +51,8 @@ def run(args: argparse.Namespace) -> None:
     options = LoadOptions.from_keywords(keywords_from(args))
     model = synthetic_checkpoint(args.synthetic, options.quant) if args.synthetic else args.model
     plan = Plan(model, options)
+    if args.load:
+        return _time_loading(plan, args.json)
     check_whole("the length of a benchmarked model", plan.resources.length, 2)
     report = {"model": args.synthetic or args.model, **machine_facts(options)}
     report |= model_facts(plan)
@@ -78,6 +82,21 @@ def run(args: argparse.Namespace) -> None:
         from treadle.measure.plot import plot_report
 
         plot_report(report, args.plot)
+
+
+def _time_loading(plan: Plan, as_json: bool) -> None:
+    shards = [
+        asdict(rate) for rate in read_rates(plan.checkpoint.weights.spans, plan.resources.threads)
+    ]
+    if not shards:
+        raise TreadleError("--load times a model's files; name one with -m")
+    report = {"every_tensor_equal": True, **load_rates(plan)}
+    if as_json:
+        return print(json.dumps({"shards": shards, **report}))
+    for shard in shards:
+        print_facts({f"{k}_gb_per_second" if k != "shard" else k: v for k, v in shard.items()})
+        print()
+    print_facts(report)
 
 
 def _print_latest(title: str, rows: list[dict[str, Any]], read_rate: float) -> None:

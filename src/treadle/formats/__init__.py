@@ -4,7 +4,7 @@ from pathlib import Path
 
 from treadle.errors import TreadleError
 from treadle.files import as_path, open_file
-from treadle.formats import gguf, gguf_header, pytorch, rwkv, rwkv_cpp, safetensors
+from treadle.formats import gguf, gguf_header, layers, pytorch, rwkv, rwkv_cpp, safetensors
 from treadle.formats.checkpoint import Checkpoint
 from treadle.formats.choice import choose_files
 from treadle.formats.folder import open_folder, weight_files
@@ -38,8 +38,13 @@ def open_checkpoint(path: Path) -> Checkpoint:
 def read_matrix(file: str | Path, prefix: str) -> StoredMatrix:
     """The linear layer stored under `prefix`; `.dequantize()` gives it as float32 `[out, in]`."""
     path = as_path(file)
-    read = safetensors.read_tensors if path.suffix == ".safetensors" else _READERS[_magic(path)]
-    tensors = read(path)
+    if path.suffix == ".safetensors":
+        metadata, raw = safetensors.read_header(path)
+        stem = prefix.removesuffix(".weight")
+        own = {n: t for n, t in raw.items() if f"{n}.".startswith((f"{stem}.", f"{stem}_"))}
+        tensors = layers.matrices(own, metadata | layers.quantization_settings(path.parent))
+    else:
+        tensors = _READERS[_magic(path)](path)
     for name in (f"{prefix}.weight", prefix):
         if name in tensors:
             return tensors[name]

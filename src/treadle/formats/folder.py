@@ -1,41 +1,52 @@
 """Hugging Face folders: `config.json` beside one or several files of weights."""
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from treadle.errors import TreadleError
 from treadle.files import read_json
-from treadle.formats import pytorch, rwkv, safetensors
+from treadle.formats import layers, pytorch, rwkv, safetensors
 from treadle.formats.checkpoint import Checkpoint
-from treadle.weights import StoredMatrix, Weights
+from treadle.weights import Weights
 
 _SHARD_NAME = re.compile(r"(?P<stem>.+)-(?P<number>\d+)-of-(?P<count>\d{1,5})(?P<suffix>\.\w+)")
 # Files that publishers put beside a model's weights.
-_OTHER_WEIGHTS = ("consolidated", "adapter_model", ".")
+_OTHER_WEIGHTS = ("consolidated", "adapter_model", "cal_data", "hidden_states", ".")
+_T = TypeVar("_T")
 
 
 def open_folder(folder: Path) -> Checkpoint:
     config = read_json(folder / "config.json")
-    if config.get("quantization_config"):
-        raise TreadleError(
-            f"{folder} is quantized in a format that treadle does not read (see "
-            "quantization_config in its config.json); use the float checkpoint or a GGUF file"
-        )
-    tensors: dict[str, StoredMatrix] = {}
-    for shard in _shards(folder):
-        found = (pytorch if shard.suffix == ".bin" else safetensors).read_tensors(shard)
-        if repeated := found.keys() & tensors.keys():
-            raise TreadleError(
-                f"{shard} repeats the tensor {min(repeated)}; keep one set of weights in the folder"
-            )
-        tensors |= found
+    settings, shards = layers.quantization_settings(folder), _shards(folder)
+    if shards[0].suffix == ".bin":
+        tensors = _joined(shards, pytorch.read_tensors)
+    else:  # a layer's tensors may lie in two shards
+        raw = _joined(shards, lambda shard: safetensors.read_header(shard)[1])
+        tensors = layers.matrices(raw, settings)
+        # Quantizers give a tied model a head of its own, and leave its config as it was.
+        if "lm_head.weight" in tensors.keys() - raw.keys():
+            config["tie_word_embeddings"] = False
     generation = folder / "generation_config.json"
     sampling = read_json(generation) if generation.exists() else {}
     model = Checkpoint(config, Weights(tensors))
     if config.get("model_type") in rwkv.FOLDER_TYPES:
         model = rwkv.from_folder(folder, config, tensors)
     return replace(model, generation_config=sampling, vocabulary=folder)
+
+
+def _joined(shards: list[Path], read: Callable[[Path], dict[str, _T]]) -> dict[str, _T]:
+    tensors: dict[str, _T] = {}
+    for shard in shards:
+        found = read(shard)
+        if repeated := found.keys() & tensors.keys():
+            raise TreadleError(
+                f"{shard} repeats the tensor {min(repeated)}; keep one set of weights in the folder"
+            )
+        tensors |= found
+    return tensors
 
 
 def weight_files(names: list[str]) -> set[str]:

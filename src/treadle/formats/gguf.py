@@ -10,6 +10,7 @@ from treadle.errors import TreadleError
 from treadle.files import damaged
 from treadle.formats import rwkv
 from treadle.formats.checkpoint import Checkpoint
+from treadle.formats.folder import siblings
 from treadle.formats.gguf_header import read_header
 from treadle.weights import Matrix, StoredMatrix, Weights
 from treadle.weights.stored import map_rows
@@ -55,13 +56,32 @@ _MODULES = {
 
 
 def read_tensors(path: Path) -> dict[str, StoredMatrix]:
-    return read_header(path)[1]
+    return _read_parts(path)[1]
+
+
+def _read_parts(path: Path) -> tuple[dict[str, Any], dict[str, StoredMatrix]]:
+    """A split file opens by any of its parts. The first has the metadata."""
+    header = read_header(path)
+    if (count := header[0].get("split.count")) in (None, 0, 1):
+        return header
+    if len(names := siblings(path.name)) != count:
+        raise TreadleError(
+            f"{path} is one of {count!r:.20} parts, but is not named like NAME-00001-of-00002.gguf;"
+            " give the parts their names back"
+        )
+    tensors: dict[str, StoredMatrix] = {}
+    parts = [header if name == path.name else read_header(path.with_name(name)) for name in names]
+    for number, (metadata, found) in enumerate(parts):
+        if metadata.get("split.no") != number or found.keys() & tensors.keys():
+            raise damaged(
+                path.with_name(names[number]), f"it is not part {number + 1} of this model"
+            )
+        tensors |= found
+    return parts[0][0], tensors
 
 
 def open_model(path: Path) -> Checkpoint:
-    metadata, stored = read_header(path)
-    if metadata.get("split.count") not in (None, 0, 1):
-        raise TreadleError(f"{path} is one part of a split GGUF; merge it with llama-gguf-split")
+    metadata, stored = _read_parts(path)
     architecture = metadata.get("general.architecture")
     if architecture in rwkv.GGUF_TYPES:
         return rwkv.from_gguf(path, metadata, stored)

@@ -8,6 +8,7 @@ from typing import Any
 from treadle.errors import TreadleError
 from treadle.files import damaged, open_file
 from treadle.formats.ggml_blocks import TYPES
+from treadle.formats.ggml_recoded import recoded_type
 from treadle.formats.tensor_file import MAX_TENSORS, TensorType, stored_tensor
 from treadle.weights import StoredMatrix
 
@@ -93,19 +94,22 @@ def _parse(path: Path, cursor: _Cursor) -> tuple[dict[str, Any], dict[str, Store
     if not isinstance(alignment, int) or alignment < 1:
         raise damaged(path, f"its alignment is {alignment!r}")
     start = cursor.at + -cursor.at % alignment
-    return metadata, {
+    tensors = {
         name: stored_tensor(path, name, _tensor_type(path, name, type_id), shape, start + offset)
         for name, shape, type_id, offset in entries
     }
+    if sum(tensor.spans[0].size for tensor in tensors.values()) > path.stat().st_size:
+        raise damaged(path, "its tensors overlap")
+    return metadata, tensors
 
 
 def _tensor_type(path: Path, name: str, type_id: int) -> TensorType:
-    if type_id in TYPES:
-        return TYPES[type_id]
+    if kind := TYPES.get(type_id) or recoded_type(type_id):
+        return kind
     from gguf import GGMLQuantizationType
 
     names = {kind.value: kind.name for kind in GGMLQuantizationType}
     raise TreadleError(
-        f"{path} stores {name} as {names.get(type_id, f'type {type_id}')}, which treadle does "
-        f"not read; use a file made of {', '.join(names[known] for known in TYPES)}"
+        f"{path} stores {name} as {names.get(type_id, f'type {type_id}')}, which the gguf "
+        "package cannot decode; upgrade that, or use a file of a common type such as Q4_K_M"
     )

@@ -17,6 +17,8 @@ _TOKENIZERS = {"tokenizer.json", "tokenizer.model", "rwkv_vocab_v20230424.txt"}
 _SETTINGS = {
     "config.json",
     "generation_config.json",
+    "quantize_config.json",
+    "quant_config.json",
     "model.safetensors.index.json",
     "tokenizer_config.json",
     "added_tokens.json",

@@ -98,4 +98,4 @@ def _strided(
 
         return map_rows(gather, storage.read(0, 1))
 
-    return StoredMatrix(tensor.shape, tensor.coding, read)
+    return StoredMatrix(tensor.shape, tensor.coding, read, storage.spans)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from treadle.errors import TreadleError
 from treadle.formats.checkpoint import Checkpoint
-from treadle.weights import Dense, Matrix, StoredMatrix, Weights
+from treadle.weights import Dense, Grouped, Matrix, StoredMatrix, Weights
 from treadle.weights.dense import F32
 from treadle.weights.stored import map_rows, row_range
 
@@ -102,9 +102,9 @@ def from_gguf(path: Path, metadata: dict[str, Any], stored: Tensors) -> Checkpoi
     # The converter shrinks later layers' outputs, for engines that halve the stream as they go.
     period = metadata.get(f"{architecture}.rescale_every_n_layers")
     for name in tensors:
-        layer = re.fullmatch(r"blocks\.(\d{1,3})\.(att\.output|ffn\.value)\.weight", name)
+        layer = re.fullmatch(r"blocks\.(\d{1,2})\.(att\.output|ffn\.value)\.weight", name)
         if layer and isinstance(period, int) and period > 0:
-            tensors[name] = _scaled(tensors[name], 2.0 ** (int(layer[1]) // period))
+            tensors[name] = _scaled(tensors[name], int(layer[1]) // period)
     settings = {
         "head_size": metadata.get(f"{architecture}.wkv.head_size"),
         "layer_norm_epsilon": metadata.get(f"{architecture}.attention.layer_norm_epsilon"),
@@ -185,7 +185,7 @@ def _mapped(
         with np.errstate(over="ignore"):
             return Dense(function(tensor.dequantize().ravel())[None])
 
-    return StoredMatrix((1, size or tensor.size), F32, read)
+    return StoredMatrix((1, size or tensor.size), F32, read, tensor.spans)
 
 
 def _transposed(tensor: StoredMatrix, count: int) -> StoredMatrix:
@@ -199,14 +199,19 @@ def _transposed(tensor: StoredMatrix, count: int) -> StoredMatrix:
 
         return map_rows(turn, tensor.read(0, count * rows))
 
-    return StoredMatrix((count * columns, rows), tensor.coding, read)
+    return StoredMatrix((count * columns, rows), tensor.coding, read, tensor.spans)
 
 
-def _scaled(tensor: StoredMatrix, power_of_two: float) -> StoredMatrix:
+def _scaled(tensor: StoredMatrix, exponent: int) -> StoredMatrix:
+    power_of_two = 2.0**exponent
+
     def read(start: int, stop: int) -> Matrix:
         rows = tensor.read(start, stop)
         if isinstance(rows, Dense):
             return Dense((rows.values * power_of_two).astype(rows.values.dtype))
+        assert isinstance(rows, Grouped)
+        if rows.scales is None:
+            return replace(rows, factors=np.add(rows.factors, np.uint8(exponent)))  # type: ignore[arg-type]
         return replace(rows, scales=rows.scales * np.float16(power_of_two))
 
     return replace(tensor, read=read)

@@ -48,7 +48,7 @@ def read_tensors(path: Path) -> dict[str, StoredMatrix]:
                 raise damaged(path, f"it repeats the tensor {name}")
             kind = _tensor_type(path, name, type_id, version)
             tensors[name] = tensor = stored_tensor(path, name, kind, shape, file.tell())
-            file.seek(tensor.size // kind.block_weights * kind.block_bytes, 1)
+            file.seek(tensor.spans[0].size, 1)
     if f"blocks.{layers - 1}.ln1.weight" not in tensors:
         raise damaged(path, f"it ends before the last of its {layers} layers")
     return tensors

@@ -3,40 +3,110 @@
 import json
 import math
 import operator
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 from treadle.errors import TreadleError
 from treadle.files import damaged, open_file
-from treadle.formats.tensor_file import float_type, stored_tensor
+from treadle.formats.tensor_file import MAX_TENSORS, float_type, stored_tensor
+from treadle.spans import Span
 from treadle.weights import StoredMatrix
-from treadle.weights.dense import BF16, F16, F32
+from treadle.weights.dense import BF16, F8, F16, F32
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-_TYPES = {"F32": float_type(F32), "F16": float_type(F16), "BF16": float_type(BF16)}
+FLOATS = {"F32": F32, "F16": F16, "BF16": BF16}
+# Signed and unsigned are alike where only the bits matter.
+_INTEGERS = {"U8": "u1", "I8": "u1", "F8_E8M0": "u1", "I16": "u2", "I32": "u4", "I64": "u8"}
+_SIZES = {"F32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1} | {
+    k: int(v[1]) for k, v in _INTEGERS.items()
+}
 
 
-def read_tensors(path: Path) -> dict[str, StoredMatrix]:
+@dataclass(frozen=True)
+class Tensor:
+    type: str
+    shape: tuple[int, ...]
+    span: Span
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        if self.type in _INTEGERS:
+            return np.dtype(_INTEGERS[self.type])
+        return FLOATS.get(self.type, F8).dtype
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def load(self) -> NDArray[Any]:
+        return self.span.read(0, self.span.size).view(self.dtype).reshape(self.shape)
+
+    def rows(self, start: int, stop: int) -> NDArray[Any]:
+        row_bytes = self.span.size // self.shape[0]
+        data = self.span.read(start * row_bytes, stop * row_bytes)
+        return data.view(self.dtype).reshape(-1, *self.shape[1:])
+
+    def scattered(self, start: int = 0, stop: int | None = None) -> Self:
+        """These rows, for reading by `columns`."""
+        span, count = self.span, (stop or self.shape[0]) - start
+        row_bytes = span.size // self.shape[0]
+        place = span.offset + start * row_bytes, count * row_bytes
+        part = Span(span.path, span.name, *place, is_scattered=True)
+        return replace(self, shape=(count, *self.shape[1:]), span=part)
+
+    def columns(self, start: int, stop: int) -> NDArray[Any]:
+        return self.span.whole().view(self.dtype).reshape(self.shape)[:, start:stop]
+
+    def as_matrix(self) -> StoredMatrix:
+        span = self.span
+        if self.type not in FLOATS:
+            raise _unread(span.path, span.name, self.type)
+        kind = float_type(FLOATS[self.type])
+        return stored_tensor(span.path, span.name, kind, self.shape, span.offset)
+
+    def invalid(self, problem: str = "") -> TreadleError:
+        problem = problem or f"is {self.type} {list(self.shape)}, which does not fit its layer"
+        return damaged(self.span.path, f"the tensor {self.span.name} {problem}")
+
+
+def read_header(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The file's metadata and tensors."""
     with open_file(path) as file:
         header_bytes = int.from_bytes(file.read(8), "little")
         if header_bytes > min(_MAX_HEADER_BYTES, path.stat().st_size - 8):
             raise damaged(path, "it does not start with a whole safetensors header")
         header = file.read(header_bytes)
-    tensors = {}
+    if header.count(b"data_offsets") > MAX_TENSORS:
+        raise damaged(path, f"it claims more than {MAX_TENSORS} tensors")
     try:
-        for name, entry in json.loads(header).items():
-            if name == "__metadata__":
-                continue
-            if entry["dtype"] not in _TYPES:
-                raise TreadleError(
-                    f"{path} stores {name} as {entry['dtype']}, which treadle does not read; "
-                    "use a float checkpoint or a GGUF file"
-                )
-            kind = _TYPES[entry["dtype"]]
-            shape = [operator.index(length) for length in entry["shape"]]
-            start, stop = map(operator.index, entry["data_offsets"])
-            if start < 0 or stop - start != math.prod(shape) * kind.block_bytes:
-                raise damaged(path, f"the size of {name} does not match its shape")
-            tensors[name] = stored_tensor(path, name, kind, shape, 8 + header_bytes + start)
+        entries = json.loads(header)
+        metadata = dict(entries.pop("__metadata__", None) or {})
+        tensors = {name: _tensor(path, name, e, 8 + header_bytes) for name, e in entries.items()}
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise damaged(path, "its header is malformed") from error
-    return tensors
+    # Tensors that shared bytes could make a small file ask for any amount of memory.
+    if sum(tensor.span.size for tensor in tensors.values()) > path.stat().st_size:
+        raise damaged(path, "its tensors overlap")
+    return metadata, tensors
+
+
+def _tensor(path: Path, name: str, entry: dict[str, Any], data_start: int) -> Tensor:
+    if entry["dtype"] not in _SIZES:
+        raise _unread(path, name, entry["dtype"])
+    shape = tuple(map(operator.index, entry["shape"]))
+    start, stop = map(operator.index, entry["data_offsets"])
+    is_possible = start >= 0 and len(shape) <= 8 and min(shape, default=1) > 0
+    if not is_possible or stop - start != math.prod(shape) * _SIZES[entry["dtype"]]:
+        raise damaged(path, f"the size of {name} does not match its shape")
+    return Tensor(entry["dtype"], shape, Span(path, name, data_start + start, stop - start))
+
+
+def _unread(path: Path, name: str, type_name: str) -> TreadleError:
+    return TreadleError(
+        f"{path} stores {name} as {type_name:.20}, in no format that treadle reads; use the float "
+        "checkpoint or a GGUF file"
+    )

@@ -18,6 +18,11 @@ def mean(x: Op, group: int = 0) -> Op:
     return Map(("mean", operand(0)), (x,), group or x.width)
 
 
+def rotate(x: Op, group: int) -> Op:
+    """Each group of features times the Hadamard matrix. A group of 0 leaves x as it is."""
+    return Map(("rotate", operand(0)), (x,), group) if group else x
+
+
 def lerp(start: Op, end: Op, share: Op | Vector) -> Op:
     return start + (end - start) * share
 

@@ -87,7 +87,7 @@ class Map(Op):
 
     formula: Formula
     operands: tuple[Op, ...]
-    group: int = 0  # how many neighbouring features a "mean" spans, if there is one
+    group: int = 0  # how many neighbouring features a "mean" or "rotate" spans, if there is one
 
     @cached_property
     def inputs(self) -> tuple[Op, ...]:
@@ -225,6 +225,16 @@ class Columns(Op):
 
     def _width(self) -> int:
         return self.stop - self.start
+
+
+class Gather(Op):
+    """These features of x. The one past its last is zero."""
+
+    x: Op
+    sources: NDArray[np.intp]
+
+    def _width(self) -> int:
+        return len(self.sources)
 
 
 class OutputRows(Op):

@@ -10,6 +10,7 @@ import numpy as np
 
 from treadle.graph import ops
 from treadle.graph.ops import Columns, Embed, Formula, Linear, Map, Op, in_order, operand
+from treadle.graph.unwrap import Unwrapper
 from treadle.weights import StoredMatrix, stack
 
 _SUM = ("add", operand(0), operand(1))
@@ -17,6 +18,8 @@ _SUM = ("add", operand(0), operand(1))
 
 def optimize(logits: Op) -> Op:
     """The fused graph. Its result has a row only for each token whose logits are wanted."""
+    unwrap = Unwrapper()
+    logits = _rewrite(logits, lambda op, _: unwrap(op))
     for apply in (_fuse_maps, _narrow_to_outputs, _fuse_into_products, _merge_siblings):
         logits = apply(logits)
     return logits

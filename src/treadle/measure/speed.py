@@ -15,8 +15,6 @@ from treadle.engine.scheduler import Context
 from treadle.loading import Plan
 from treadle.runtime import Runtime
 
-DECODE_TOKENS = 100
-
 
 @dataclass(frozen=True)
 class PrefillRate:
@@ -38,12 +36,12 @@ def doublings(first: int, last: int) -> list[int]:
 
 
 class Benchmark:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, decode_tokens: int = 100) -> None:
         started = perf_counter()
         self._plan, self._runtime = plan, Runtime(plan)
         self.load_seconds = perf_counter() - started
         self._engine, self._rng = self._runtime.engine, np.random.default_rng(0)
-        self._decode_tokens = min(DECODE_TOKENS, self._runtime.length - 1)
+        self._decode_tokens = min(decode_tokens, self._runtime.length - 1)
         self.warmup, self.close = self._runtime.warmup, self._engine.close
 
     @property

@@ -8,10 +8,20 @@ import numpy as np
 from treadle.checks import check_choice
 from treadle.formats import Checkpoint
 from treadle.formats.rwkv import LENGTH
-from treadle.weights import Coding, Dense, FloatCoding, Grouped, Matrix, StoredMatrix, Weights
-from treadle.weights.dense import F16
+from treadle.weights import (
+    Coding,
+    Dense,
+    FloatCoding,
+    GroupCoding,
+    Grouped,
+    Matrix,
+    StoredMatrix,
+    Weights,
+)
+from treadle.weights.dense import F8, F16, FLOAT8_GROUP
 from treadle.weights.rounding import QUANTS, symmetric_coding
 from treadle.weights.stored import in_memory, map_rows
+from treadle.weights.trellis import TILE, Trellis, TrellisCoding
 
 _PERIOD = 251
 _SETTINGS = (
@@ -78,10 +88,30 @@ def random_matrix(coding: Coding, rows: int, columns: int) -> StoredMatrix:
     """Its rows repeat, so that even a huge one takes no time to make."""
 
     def read(start: int, stop: int) -> Matrix:
+        if isinstance(coding, TrellisCoding):
+            shape = (stop - start) // TILE, columns // TILE, 4 * coding.pair_bits
+            return Trellis(
+                coding,
+                np.random.default_rng(0)
+                .integers(2**32, size=shape[1:], dtype="u4")[None]
+                .repeat(shape[0], 0),
+            )
         places = np.arange(start, stop) % _PERIOD
         return map_rows(lambda array: array[places], _random_rows(coding, columns))
 
     return StoredMatrix((rows, columns), coding, read)
+
+
+# One of each way that the safetensors formats code a matrix, beyond ggml's types.
+PACKED_CODINGS: list[Coding] = [
+    F8,
+    GroupCoding(4, zero=8, group=128, block=128),
+    GroupCoding(4, has_offsets=True, group=128, block=128, rule="zero point"),
+    GroupCoding(3, zero=4, group=64, block=64, rule="square", unit=2**-15),
+    TrellisCoding(8, "mul1"),
+    TrellisCoding(5, "mul1"),
+    TrellisCoding(14, "mcg"),
+]
 
 
 @lru_cache(maxsize=8)
@@ -89,10 +119,22 @@ def _random_rows(coding: Coding, columns: int) -> Matrix:
     """Weights that keep the size of their inputs."""
     rng = np.random.default_rng(0)
     if isinstance(coding, FloatCoding):
-        return Dense((rng.standard_normal((_PERIOD, columns)) / columns**0.5).astype(coding.dtype))
+        values = (rng.standard_normal((_PERIOD, columns)) / columns**0.5).astype(coding.dtype)
+        return Dense(
+            values, np.ones((_PERIOD, columns // FLOAT8_GROUP), "f4") if coding == F8 else None
+        )
+    assert isinstance(coding, GroupCoding)
     codes = rng.integers(1, 1 << coding.bits, (_PERIOD, columns), np.uint8)
     terms = _PERIOD, columns // coding.block, coding.terms
-    size = 4 / (1 << coding.bits + coding.factor_bits) / columns**0.5
+    size = 4 / (1 << coding.level_bits + coding.factor_bits) / columns**0.5
     factors = rng.integers(1 << coding.factor_bits, size=(*terms, coding.block // coding.group))
     scales = rng.uniform(-size, size, terms).astype(np.float16)
+    if coding.has_byte:
+        factors += {"power": 120, "zero point": 1 << coding.bits - 1}.get(coding.rule, 3)
+        return Grouped(
+            coding,
+            codes,
+            scales[..., :1] if coding.halves else None,
+            factors[:, :, :1].astype(np.uint8),
+        )
     return Grouped(coding, codes, scales, factors.astype(np.uint8) if coding.factor_bits else None)

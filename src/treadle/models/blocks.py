@@ -1,6 +1,9 @@
 """The parts that architectures are composed of, named as in Hugging Face checkpoints."""
 
 from dataclasses import dataclass
+from functools import reduce
+from itertools import count, takewhile
+from operator import add
 
 from treadle.graph import maths
 from treadle.graph.ops import Attention, Embed, Linear, Op, Rope
@@ -63,9 +66,24 @@ class Blocks:
     def gated_mlp(self, name: str, x: Op) -> Op:
         self.config.require("hidden_act", "silu", "swish")
         width, biased = self.config.count("intermediate_size"), self.config.flag("mlp_bias", False)
-        gate = self.linear(f"{name}.gate_proj", x, width, biased)
-        up = self.linear(f"{name}.up_proj", x, width, biased)
-        return self.linear(f"{name}.down_proj", maths.silu(gate) * up, x.width, biased)
+        slices = self._slices(f"{name}.up_proj", width)
+        return reduce(add, (self._mlp(name, x, *each, biased) for each in slices))
+
+    def _slices(self, name: str, width: int) -> list[tuple[str, int]]:
+        """A very wide MLP may be stored as several narrower ones: their suffixes and widths."""
+        suffixes = takewhile(
+            lambda s: f"{name}{s}.weight" in self.weights, map(".slice.{}".format, count())
+        )
+        slices = [(suffix, self.weights.shape(f"{name}{suffix}.weight")[0]) for suffix in suffixes]
+        if slices and sum(size for _, size in slices) < width:
+            self.weights.shape(f"{name}.slice.{len(slices)}.weight")  # names the missing one
+        return slices or [("", width)]
+
+    def _mlp(self, name: str, x: Op, suffix: str, width: int, biased: bool) -> Op:
+        gate = self.linear(f"{name}.gate_proj{suffix}", x, width, biased)
+        up = self.linear(f"{name}.up_proj{suffix}", x, width, biased)
+        hidden = maths.silu(gate) * up
+        return self.linear(f"{name}.down_proj{suffix}", hidden, x.width, biased and not suffix)
 
     def head(self, name: str, x: Op, embedding: Embed) -> Op:
         if not self.config.flag("tie_word_embeddings", False):

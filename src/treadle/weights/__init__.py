@@ -3,6 +3,7 @@
 from treadle.weights.dense import Dense, FloatCoding
 from treadle.weights.grouped import GroupCoding, Grouped
 from treadle.weights.stored import Coding, Matrix, StoredMatrix, Weights, stack
+from treadle.weights.wrapped import Wrapped
 
 __all__ = [
     "Coding",
@@ -13,5 +14,6 @@ __all__ = [
     "Matrix",
     "StoredMatrix",
     "Weights",
+    "Wrapped",
     "stack",
 ]

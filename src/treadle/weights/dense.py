@@ -1,4 +1,4 @@
-"""Matrices of plain floating-point numbers."""
+"""Matrices of floating-point numbers."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,32 +6,38 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+FLOAT8_GROUP = 128  # inputs that share a scale
+
 
 @dataclass(frozen=True)
 class FloatCoding:
     name: str
+    bits: int
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        if self.name == "bfloat16":
+        if self not in (F32, F16):
             import ml_dtypes  # noqa: F401  (teaches NumPy the name)
         return np.dtype(self.name)
 
     @property
-    def bits_per_weight(self) -> int:
-        return 32 if self.name == "float32" else 16
+    def bits_per_weight(self) -> float:
+        return self.bits + (32 / FLOAT8_GROUP if self == F8 else 0)
 
 
-F32, F16, BF16 = FloatCoding("float32"), FloatCoding("float16"), FloatCoding("bfloat16")
+F32, F16 = FloatCoding("float32", 32), FloatCoding("float16", 16)
+BF16, F8 = FloatCoding("bfloat16", 16), FloatCoding("float8_e4m3fn", 8)
 
 
 @dataclass(frozen=True)
 class Dense:
     values: NDArray[Any]
+    scales: NDArray[np.float32] | None = None  # of 8-bit floats, as [out, groups]
 
     @property
     def coding(self) -> FloatCoding:
-        return FloatCoding(self.values.dtype.name)
+        return FloatCoding(self.values.dtype.name, 8 * self.values.itemsize)
 
     def dequantize(self) -> NDArray[np.float32]:
-        return self.values.astype(np.float32)
+        values = self.values.astype(np.float32)
+        return values if self.scales is None else values * self.scales.repeat(FLOAT8_GROUP, 1)

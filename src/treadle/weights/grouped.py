@@ -1,6 +1,7 @@
 """Matrices of small integer codes, scaled in groups along each row."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,10 +9,15 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True)
 class GroupCoding:
-    """weight = scale * (code - zero) + offset, with a scale and offset for each group.
+    """weight = unit * scale * (level - zero) + offset. A code is a level, or indexes `table`.
 
-    A block stores one float16 scale (and offset). If it spans several groups, the coding has two
-    levels: each group multiplies the block's numbers by its own `factor - factor_zero`.
+    The rule says where a group's scale and offset come from:
+
+    - "halves": a block stores them as float16. If it spans several groups, the coding has two
+      levels: each group multiplies the block's numbers by its own `factor - factor_zero`.
+    - "zero point": a float16 scale, and a byte; the offset is `-scale * byte`.
+    - "square": the scale is `(byte + 1) ** 2`, for a byte below 16.
+    - "power": the scale is `2 ** (byte - 127)`.
     """
 
     bits: int
@@ -21,6 +27,9 @@ class GroupCoding:
     block: int = 32
     factor_bits: int = 0
     factor_zero: int = 0
+    rule: Literal["halves", "zero point", "square", "power"] = "halves"
+    table: tuple[int, ...] = ()  # 16 levels from 0 to 255
+    unit: float = 1.0  # a power of two
 
     @property
     def terms(self) -> int:
@@ -28,8 +37,26 @@ class GroupCoding:
         return 1 + self.has_offsets
 
     @property
+    def halves(self) -> int:
+        """How many float16 a block stores."""
+        return {"halves": self.terms, "zero point": 1}.get(self.rule, 0)
+
+    @property
+    def has_byte(self) -> bool:
+        return self.rule != "halves"
+
+    @property
+    def level_bits(self) -> int:
+        return max(self.table).bit_length() if self.table else self.bits
+
+    @property
+    def packed_table(self) -> int:
+        return int.from_bytes(self.table, "little")
+
+    @property
     def bits_per_weight(self) -> float:
-        return self.bits + self.terms * (16 / self.block + self.factor_bits / self.group)
+        per_group = self.terms * self.factor_bits + 8 * self.has_byte
+        return self.bits + 16 * self.halves / self.block + per_group / self.group
 
 
 @dataclass(frozen=True)
@@ -38,16 +65,28 @@ class Grouped:
 
     coding: GroupCoding
     codes: NDArray[np.uint8]  # [out, in]
-    scales: NDArray[np.float16]  # [out, blocks, terms]
-    factors: NDArray[np.uint8] | None = None  # [out, blocks, terms, groups in a block]
+    scales: NDArray[np.float16] | None  # [out, blocks, halves]
+    # [out, blocks, terms, groups in a block], or a rule's bytes as [out, blocks, 1, 1]
+    factors: NDArray[np.uint8] | None = None
 
     def dequantize(self) -> NDArray[np.float32]:
-        coding = self.coding
-        terms = self.scales.astype(np.float32)[..., None]
-        if self.factors is not None:
-            terms = terms * (self.factors.astype(np.float32) - coding.factor_zero)
-        codes = self.codes.reshape(*terms.shape[:2], -1, coding.group).astype(np.float32)
-        values = terms[:, :, 0, :, None] * (codes - coding.zero)
+        coding, terms = self.coding, self._terms()
+        levels = np.array(coding.table)[self.codes] if coding.table else self.codes
+        steps = levels.reshape(*terms.shape[:2], -1, coding.group).astype(np.float32) - coding.zero
+        values = terms[:, :, 0, :, None] * np.float32(coding.unit) * steps
         if coding.has_offsets:
             values += terms[:, :, 1, :, None]
         return values.reshape(self.codes.shape)
+
+    def _terms(self) -> NDArray[np.float32]:
+        one = np.ones((), np.float32)
+        scales = one if self.scales is None else self.scales.astype(np.float32)[..., None]
+        factors = one if self.factors is None else self.factors.astype(np.float32)
+        match self.coding.rule:
+            case "zero point":
+                return np.concatenate([scales, -scales * factors], 2)
+            case "square":
+                return np.square(factors + 1)
+            case "power":
+                return np.asarray(np.ldexp(one, factors.astype(np.int32) - 127))
+        return scales * (factors - self.coding.factor_zero)

@@ -1,11 +1,14 @@
 """Quantizing a float matrix without calibration, as it is read."""
 
+from dataclasses import replace
+
 import numpy as np
 from numpy.typing import NDArray
 
 from treadle.weights.dense import FloatCoding
 from treadle.weights.grouped import GroupCoding, Grouped
 from treadle.weights.stored import StoredMatrix
+from treadle.weights.wrapped import Wrapped
 
 # The bits of a code in the layers, and in the embedding and head, which suffer more.
 QUANTS = {"q8": (8, 8), "q4": (4, 6)}
@@ -18,12 +21,15 @@ def symmetric_coding(bits: int) -> GroupCoding:
 def quantized(matrix: StoredMatrix, bits: int) -> StoredMatrix:
     """The matrix at `bits` a code. One that is already coded, or fits no groups, is unchanged."""
     coding = symmetric_coding(bits)
+    if isinstance(matrix, Wrapped):
+        return replace(matrix, parts=[quantized(part, bits) for part in matrix.parts])
     if not isinstance(matrix.coding, FloatCoding) or matrix.shape[1] % coding.block:
         return matrix
     return StoredMatrix(
         matrix.shape,
         coding,
         lambda start, stop: _round(matrix.read(start, stop).dequantize(), coding),
+        matrix.spans,
     )
 
 

@@ -4,17 +4,21 @@ import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from itertools import accumulate
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from treadle.errors import TreadleError
+from treadle.spans import Span
 from treadle.weights.dense import Dense, FloatCoding
 from treadle.weights.grouped import GroupCoding, Grouped
+from treadle.weights.trellis import RowTrellis, RowTrellisCoding, Trellis, TrellisCoding
 
-Matrix = Dense | Grouped
-Coding = FloatCoding | GroupCoding
+Matrix = Dense | Grouped | Trellis | RowTrellis
+Coding = FloatCoding | GroupCoding | TrellisCoding | RowTrellisCoding
+
+_SAMPLE_BYTES = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +28,7 @@ class StoredMatrix:
     shape: tuple[int, int]
     coding: Coding
     read: Callable[[int, int], Matrix]
+    spans: tuple[Span, ...] = ()  # what it is read from
 
     @property
     def size(self) -> int:
@@ -34,7 +39,18 @@ class StoredMatrix:
         return round(self.size * self.coding.bits_per_weight / 8)
 
     def dequantize(self) -> NDArray[np.float32]:
-        return self.read(0, self.shape[0]).dequantize()
+        values = self.read(0, self.shape[0]).dequantize()
+        self.release()
+        return values
+
+    def release(self) -> None:
+        """Drop any bytes that are held for reading more rows."""
+        for span in self.spans:
+            span.release()
+
+    def as_shape(self, rows: int, columns: int) -> Self | None:
+        """The matrix less any padding, if it has this shape then."""
+        return self if self.shape == (rows, columns) else None
 
 
 def map_rows(operation: Callable[..., NDArray[Any]], *matrices: Matrix) -> Matrix:
@@ -45,7 +61,7 @@ def map_rows(operation: Callable[..., NDArray[Any]], *matrices: Matrix) -> Matri
     return replace(first, **arrays)
 
 
-def in_memory(matrix: Matrix) -> StoredMatrix:
+def in_memory(matrix: Dense | Grouped) -> StoredMatrix:
     def read(start: int, stop: int) -> Matrix:
         return map_rows(lambda rows: rows[start:stop], matrix)
 
@@ -57,7 +73,7 @@ def row_range(matrix: StoredMatrix, first: int, end: int) -> StoredMatrix:
     def read(start: int, stop: int) -> Matrix:
         return matrix.read(first + start, first + stop)
 
-    return StoredMatrix((end - first, matrix.shape[1]), matrix.coding, read)
+    return StoredMatrix((end - first, matrix.shape[1]), matrix.coding, read, matrix.spans)
 
 
 def stack(parts: Sequence[StoredMatrix]) -> StoredMatrix:
@@ -74,7 +90,8 @@ def stack(parts: Sequence[StoredMatrix]) -> StoredMatrix:
             map_rows(lambda *arrays: np.concatenate(arrays), *pieces) if pieces[1:] else pieces[0]
         )
 
-    return StoredMatrix((edges[-1], parts[0].shape[1]), parts[0].coding, read)
+    spans = tuple(span for part in parts for span in part.spans)
+    return StoredMatrix((edges[-1], parts[0].shape[1]), parts[0].coding, read, spans)
 
 
 class Weights:
@@ -93,20 +110,26 @@ class Weights:
         return self._tensors[name].shape
 
     def matrix(self, name: str, rows: int, columns: int) -> StoredMatrix:
-        if (shape := self.shape(name)) != (rows, columns):
+        shape = self.shape(name)
+        if not (matrix := self._tensors[name].as_shape(rows, columns)):
             raise TreadleError(
                 f"the tensor {name} has shape {shape}, but the config implies "
                 f"{(rows, columns)}; use the config that belongs to these weights"
             )
         self.unused.discard(name)
-        return self._tensors[name]
+        return matrix
 
     def vector(self, name: str, length: int) -> NDArray[np.float32]:
         return self.matrix(name, 1, length).dequantize().reshape(length)
 
+    @property
+    def spans(self) -> list[Span]:
+        return [span for name in sorted(self._tensors) for span in self._tensors[name].spans]
+
     def fingerprint(self) -> str:
-        """Tells checkpoints apart by each tensor's first row. Saved sessions depend on it."""
+        """Tells checkpoints apart by the start of each tensor. Saved sessions depend on it."""
         digest = hashlib.sha256()
-        for name, tensor in sorted(self._tensors.items()):
-            digest.update(name.encode(errors="replace") + tensor.read(0, 1).dequantize().tobytes())
+        for span in self.spans:
+            digest.update(span.name.encode(errors="replace"))
+            digest.update(span.read(0, min(span.size, _SAMPLE_BYTES)).data)
         return digest.hexdigest()

@@ -93,6 +93,7 @@ def _toolchain() -> bytes:
         here / "isa.py",
         here.parent / "base.py",
         here.parent / "packing.py",
+        *sorted((here.parents[1] / "weights").glob("*.py")),
     ]
     sources += sorted((here / "kernels").rglob("*.py"))
     tools = f"{version('numba')} {version('llvmlite')} {llvm.get_process_triple()}"

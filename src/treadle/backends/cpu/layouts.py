@@ -7,12 +7,14 @@ from treadle.backends.base import PAGE
 from treadle.backends.cpu.isa import Isa
 from treadle.backends.packing import planes, round_up
 from treadle.weights import Coding, FloatCoding, GroupCoding
-from treadle.weights.dense import BF16, F32
+from treadle.weights.dense import BF16, F8, F32, FLOAT8_GROUP
+from treadle.weights.trellis import RING, RowTrellisCoding, TrellisCoding
 
 RUN = 32  # inputs are padded to whole runs, and codes are packed a run at a time
 STREAMS = 4  # a matrix has a multiple of this many panels, so that a tile can read as many
 ROWS_PER_ITEM = 4  # in kernels that work row by row
-MAX_MEANS = 16  # in a formula
+# A formula may have this many means or rotations, each of which gets this many words.
+MAX_KNOWN, KNOWN_WORDS = 24, 256
 FADING_BLOCK = 256  # features in an item of a fading mean
 SPAN = 4 * PAGE  # positions under one softmax; spans are then folded together in order
 SHORT_LIMIT = 32000  # what int16 numbers are scaled to, with room for rounding
@@ -35,10 +37,11 @@ class ByteInputs:
     group: int
     zero: int
     has_sums: bool
+    code_bytes: int = 1  # 2 for products that multiply 16-bit numbers
 
     @property
     def scale_at(self) -> int:
-        return self.group // 4
+        return self.group * self.code_bytes // 4
 
     @property
     def start_at(self) -> int:
@@ -60,18 +63,30 @@ class FloatInputs:
 
     @property
     def words(self) -> int:
-        return RUN * self.coding.dtype.itemsize // 4
+        return RUN * self.coding.bits // 32
 
 
 Inputs = ByteInputs | FloatInputs
 
 
+class _ByLane:
+    """Panels with an output feature in each lane."""
+
+    lanes: int
+    multiple = STREAMS  # of panels in a matrix
+
+    @property
+    def height(self) -> int:
+        return self.lanes
+
+
 @dataclass(frozen=True)
-class GroupedPanels:
+class GroupedPanels(_ByLane):
     """A panel is `lanes` output features, one in each lane, over the whole input.
 
-    Each block holds a float16 vector a term, then the planes of the factors, then each run's
-    planes of codes. A lane's word of codes serves four consecutive inputs, one in each byte.
+    Each block holds its vectors of float16, then the planes of the factors or a vector of bytes,
+    then each run's planes of codes. A lane's word of codes serves four consecutive inputs, one in
+    each byte.
     """
 
     coding: GroupCoding
@@ -83,7 +98,9 @@ class GroupedPanels:
     @property
     def inputs(self) -> ByteInputs:
         coding = self.coding
-        return ByteInputs(coding.group, coding.zero - 128 * self.signed, coding.has_offsets)
+        return ByteInputs(
+            min(coding.group, RUN), coding.zero - 128 * self.signed, coding.has_offsets
+        )
 
     @property
     def factors(self) -> int:
@@ -91,12 +108,12 @@ class GroupedPanels:
 
     @property
     def factors_at(self) -> int:
-        return self.coding.terms * self.lanes // 2
+        return self.coding.halves * self.lanes // 2
 
     @property
     def codes_at(self) -> int:
         vectors = sum(plane_words(width, self.factors) for width in planes(self.coding.factor_bits))
-        return self.factors_at + vectors * self.lanes
+        return self.factors_at + vectors * self.lanes + self.coding.has_byte * self.lanes // 4
 
     @property
     def block_words(self) -> int:
@@ -111,8 +128,11 @@ class GroupedPanels:
 
 
 @dataclass(frozen=True)
-class DensePanels:
-    """Panels with a vector for each input, or for each pair where bfloat16 pairs multiply."""
+class DensePanels(_ByLane):
+    """Panels with a vector for each input, or for each pair where bfloat16 pairs multiply.
+
+    A block of 8-bit floats starts with a vector of their scales.
+    """
 
     coding: FloatCoding
     lanes: int
@@ -125,19 +145,68 @@ class DensePanels:
 
     @property
     def step_words(self) -> int:
-        return self.step * self.lanes * self.coding.dtype.itemsize // 4
+        return self.block_words * self.step // self.block
+
+    @property
+    def block(self) -> int:
+        return FLOAT8_GROUP if self.coding == F8 else self.step
+
+    @property
+    def block_words(self) -> int:
+        return (self.block * self.coding.bits // 32 + (self.coding == F8)) * self.lanes
 
     def panel_words(self, depth: int) -> int:
-        return round_up(depth, RUN) // self.step * self.step_words
+        return round_up(depth, RUN) // self.block * self.block_words
+
+
+@dataclass(frozen=True)
+class TrellisPanels:
+    """A panel is `lanes / 4` tiles of outputs, with an eighth of a tile's ring in each lane.
+
+    That eighth holds the weights of outputs c and c + 8. A block serves a run of inputs: a lane's
+    bits for its two rings follow one another, a word in each pair of vectors.
+    """
+
+    coding: TrellisCoding
+    lanes: int
+    multiple = 1
+    inputs = ByteInputs(128, 0, True, code_bytes=2)  # rotated inputs have no outliers
+
+    @property
+    def height(self) -> int:
+        return 4 * self.lanes
+
+    @property
+    def block_words(self) -> int:
+        return self.coding.pair_bits * 2 * self.lanes
+
+    def panel_words(self, depth: int) -> int:
+        return depth // RUN * self.block_words
+
+
+@dataclass(frozen=True)
+class RowRecords:
+    """A table's rows as they are stored."""
+
+    coding: RowTrellisCoding
+    height = multiple = 1
+
+    def panel_words(self, depth: int) -> int:
+        return depth // RING * (1 + 16 * self.coding.bits) // 2 + 1
 
 
 Panels = GroupedPanels | DensePanels
+Layout = Panels | TrellisPanels | RowRecords
 
 
-def panels_for(coding: Coding, isa: Isa) -> Panels:
+def panels_for(coding: Coding, isa: Isa) -> Layout:
     if isinstance(coding, FloatCoding):
         return DensePanels(coding, isa.lanes, paired=coding == BF16 and isa.has_bfloat16)
-    return GroupedPanels(coding, isa.lanes, signed=coding.bits == 8 and not isa.has_vnni)
+    if isinstance(coding, TrellisCoding):
+        return TrellisPanels(coding, isa.lanes)
+    if isinstance(coding, RowTrellisCoding):
+        return RowRecords(coding)
+    return GroupedPanels(coding, isa.lanes, signed=coding.level_bits == 8 and not isa.has_vnni)
 
 
 @dataclass(frozen=True)

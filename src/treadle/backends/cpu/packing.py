@@ -1,5 +1,6 @@
 """Repacking matrices into panels while they are read."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,14 +10,16 @@ from numpy.typing import NDArray
 
 from treadle.backends.cpu.layouts import (
     RUN,
-    STREAMS,
     DensePanels,
     GroupedPanels,
-    Panels,
+    Layout,
+    RowRecords,
+    TrellisPanels,
     plane_words,
 )
 from treadle.backends.packing import fill_slabs, planes, round_up
 from treadle.weights import Dense, Grouped, StoredMatrix
+from treadle.weights.trellis import RowTrellis, Trellis
 
 Words = NDArray[np.uint32]
 
@@ -28,7 +31,7 @@ class PackedMatrix:
     """The gate and the rest of a gated matrix are two parts, each starting on its own panel."""
 
     stored: StoredMatrix
-    layout: Panels
+    layout: Layout
     parts: int = 1
 
     @property
@@ -37,8 +40,7 @@ class PackedMatrix:
 
     @property
     def panels(self) -> int:
-        lanes = self.layout.lanes
-        return round_up(self.parts * round_up(self.part_rows, lanes), STREAMS * lanes) // lanes
+        return round_up(self.parts * -(-self.part_rows // self.layout.height), self.layout.multiple)
 
     @property
     def panel_words(self) -> int:
@@ -50,19 +52,19 @@ class PackedMatrix:
 
     def padded(self, bias: NDArray[np.float32]) -> NDArray[np.float32]:
         """A number for each row, placed as the rows are."""
-        padding = self.panels * self.layout.lanes // self.parts - self.part_rows
+        padding = self.panels * self.layout.height // self.parts - self.part_rows
         return np.pad(bias.reshape(self.parts, -1), ((0, 0), (0, padding)))
 
     def slabs(self, memory: Words) -> Iterator[tuple[int, int, Words]]:
         """Ranges of stored rows, each with the panels that it fills."""
-        lanes = self.layout.lanes
-        rows = round_up(_SLAB_WEIGHTS // self.stored.shape[1] + 1, lanes)
+        height = self.layout.height
+        rows = round_up(_SLAB_WEIGHTS // self.stored.shape[1] + 1, height)
         parts = memory[: self.panels * self.panel_words].reshape(self.parts, -1, self.panel_words)
         for index, part in enumerate(parts):
             first = index * self.part_rows
             for start in range(0, self.part_rows, rows):
                 stop = min(start + rows, self.part_rows)
-                yield first + start, first + stop, part[start // lanes : -(-stop // lanes)]
+                yield first + start, first + stop, part[start // height : -(-stop // height)]
 
 
 def load(placed: Sequence[tuple[PackedMatrix, Words]], threads: int) -> None:
@@ -74,8 +76,14 @@ def load(placed: Sequence[tuple[PackedMatrix, Words]], threads: int) -> None:
                 _pack_grouped(rows, layout, target)
             case Dense() as rows, DensePanels() as layout:
                 _pack_dense(rows, layout, target)
+            case Trellis() as rows, TrellisPanels():
+                _pack_trellis(rows, target)
+            case RowTrellis(_, records), RowRecords():
+                target.view(np.uint16)[:, : records[0].size] = records.reshape(len(records), -1)
 
-    slabs = [(matrix, *slab) for matrix, memory in placed for slab in matrix.slabs(memory)]
+    slabs: dict[StoredMatrix, list[Any]] = defaultdict(list)
+    for matrix, memory in placed:
+        slabs[matrix.stored] += [(matrix, *slab) for slab in matrix.slabs(memory)]
     fill_slabs(fill, slabs, threads)
 
 
@@ -91,23 +99,47 @@ def _pack_dense(matrix: Dense, layout: DensePanels, target: Words) -> None:
     if missing := -values.shape[1] % RUN:
         values = np.pad(values, ((0, 0), (0, missing)))
     panels = _by_panel(values.view(np.uint32) if layout.paired else values, layout.lanes)
-    target.view(panels.dtype).reshape(panels.shape)[:] = panels
+    blocks = target.reshape(len(target), -1, layout.block_words)
+    if matrix.scales is not None:
+        blocks[..., : layout.lanes].view(np.float32)[:] = _by_panel(matrix.scales, layout.lanes)
+        blocks = blocks[..., layout.lanes :]
+    shape = *blocks.shape[:2], -1, layout.lanes
+    blocks.view(panels.dtype).reshape(shape)[:] = panels.reshape(shape)
+
+
+def _pack_trellis(matrix: Trellis, target: Words) -> None:
+    panels, halves, blocks = len(target), matrix.coding.pair_bits, matrix.words.shape[1] // 2
+    tiles = len(matrix.words) // panels
+    if halves % 2:  # an eighth of a ring ends in mid-word, so join each lane's two by halves
+        pieces = (matrix.words << 16 | matrix.words >> 16).copy().view(np.uint16)
+        joined = pieces.reshape(-1, 2, 8, halves).swapaxes(1, 2).copy().reshape(-1).view(np.uint32)
+        words: NDArray[Any] = (joined << 16 | joined >> 16).reshape(
+            panels, tiles, blocks, 8, halves
+        )
+        target.reshape(panels, blocks, halves, tiles, 8)[:] = words.transpose(0, 2, 4, 1, 3)
+    else:
+        words = matrix.words.reshape(panels, tiles, blocks, 2, 8, halves // 2)
+        target.reshape(panels, blocks, 2, -1, tiles, 8)[:] = words.transpose(0, 2, 3, 5, 1, 4)
 
 
 def _pack_grouped(matrix: Grouped, layout: GroupedPanels, target: Words) -> None:
     coding, lanes = matrix.coding, layout.lanes
-    rows, blocks = matrix.scales.shape[:2]
+    rows, blocks = len(matrix.codes), matrix.codes.shape[1] // coding.block
     records = target.reshape(len(target), blocks, layout.block_words)
 
     def vectors(start: int, stop: int, *leading: int) -> Words:
         return records[..., start:stop].reshape(len(target), blocks, *leading, -1, lanes)
 
-    scales = records[..., : layout.factors_at].view(np.float16)
-    scales.reshape(len(target), blocks, -1, lanes)[:] = _by_panel(matrix.scales, lanes)
-    if matrix.factors is not None:
+    if matrix.scales is not None:
+        scales = records[..., : layout.factors_at].view(np.float16)
+        scales.reshape(len(target), blocks, -1, lanes)[:] = _by_panel(matrix.scales, lanes)
+    if matrix.factors is not None and coding.has_byte:
+        numbers = records[..., layout.factors_at : layout.codes_at].view(np.uint8)
+        numbers[:] = _by_panel(matrix.factors.reshape(rows, blocks), lanes)
+    elif matrix.factors is not None:
         factors = _by_panel(matrix.factors.reshape(rows, blocks, -1), lanes)
         _pack_fields(factors, coding.factor_bits, 32, vectors(layout.factors_at, layout.codes_at))
-    codes = matrix.codes ^ 128 if layout.signed else matrix.codes
+    codes = matrix.codes ^ 128 if layout.signed and not coding.table else matrix.codes
     runs = coding.block // RUN
     quads = _by_panel(codes.view(np.uint32).reshape(rows, blocks, runs, RUN // 4), lanes)
     _pack_fields(quads, coding.bits, 8, vectors(layout.codes_at, layout.block_words, runs))

@@ -14,11 +14,15 @@ from treadle.backends.cpu.isa import Isa, TileShape
 from treadle.backends.cpu.jit import Spec
 from treadle.backends.cpu.layouts import (
     FADING_BLOCK,
-    MAX_MEANS,
+    KNOWN_WORDS,
+    MAX_KNOWN,
     RUN,
     STREAMS,
     DensePanels,
     Inputs,
+    Panels,
+    RowRecords,
+    TrellisPanels,
     head_layout,
     panels_for,
 )
@@ -37,6 +41,12 @@ def packed_matrix(op: ops.Embed | ops.Linear, isa: Isa) -> PackedMatrix:
     if isinstance(op, ops.Embed):
         return PackedMatrix(op.table, panels_for(op.table.coding, isa))
     return PackedMatrix(op.matrix, panels_for(op.matrix.coding, isa), 2 if op.gated else 1)
+
+
+def _product_layout(op: ops.Linear, isa: Isa) -> Panels | TrellisPanels:
+    layout = panels_for(op.matrix.coding, isa)
+    assert not isinstance(layout, RowRecords)
+    return layout
 
 
 def layer_words(layer: ops.Attention) -> int:
@@ -85,7 +95,7 @@ class Program:
         self._narrow = ops.on_output_rows(result)
         self._states = {op: states[:, start:] for op, start in state_layout(result)[0].items()}
         self._forms = {
-            op: packed_matrix(product, isa).layout.inputs
+            op: _product_layout(product, isa).inputs
             for op, product in ops.product_inputs(result).items()
         }
         self._values = assign_buffers(
@@ -120,7 +130,8 @@ class Program:
                 matrix = packed_matrix(op, self._isa)
                 table = {"weights": self._weights[matrix], "panel_words": matrix.panel_words}
                 tokens = self._batch.tokens
-                self._each_row(op, "rows.embed", matrix.layout, tokens=tokens, **table, **out)
+                maker = "trellis.embed" if isinstance(matrix.layout, RowRecords) else "rows.embed"
+                self._each_row(op, maker, matrix.layout, tokens=tokens, **table, **out)
             case ops.Map():
                 self._map(op, op, self._forms.get(op), values[op])
             case ops.Linear():
@@ -132,6 +143,9 @@ class Program:
             case ops.OutputRows(x):
                 sources = self._batch.output_rows
                 self._each_row(op, "rows.select", sources=sources, **_strided(x=values[x]), **out)
+            case ops.Gather(x, sources):
+                source = {**_strided(x=values[x]), "x_width": x.width}
+                self._each_row(op, "rows.gather", sources=sources.astype(np.int32), **source, **out)
             case ops.Columns() | ops.Constant():
                 pass
             case _:
@@ -143,7 +157,7 @@ class Program:
         operands = _table(self._values[x] for x in op.operands)
         arguments = {"operands": operands, **sizes, **_strided(out=out)}
         self._each_row(user, "formulas.map_rows", *constants, **arguments)
-        self.scratch_words = max(self.scratch_words, 16 * MAX_MEANS + op.width + 2 * RUN)
+        self.scratch_words = max(self.scratch_words, MAX_KNOWN * KNOWN_WORDS + op.width + 2 * RUN)
 
     def _stateful(self, op: ops.Stateful) -> None:
         batch, operands = self._batch, _table(self._values[x] for x in op.inputs)
@@ -162,22 +176,34 @@ class Program:
 
     def _linear(self, op: ops.Linear) -> None:
         matrix, counts = packed_matrix(op, self._isa), self._counts(op)
-        layout, depth = matrix.layout, round_up(op.x.width, RUN)
+        layout, depth = _product_layout(op, self._isa), round_up(op.x.width, RUN)
         prepared: NDArray[Any] = self._values[op.x]
         if op.x not in self._forms:
             words = _row_words(op.x.width, layout.inputs)
             prepared = self._workspace("inputs", len(self._values[op]), words)
             self._map(op, ops.Map(ops.IDENTITY, (op.x,)), layout.inputs, prepared)
 
-        residual = self._values[op.residual] if op.residual else None
         arguments: dict[str, Argument] = {
             "row_count": counts.rows,
             "weights": self._weights[matrix],
             "panel_words": matrix.panel_words,
             "depth": depth,
+            **_strided(x=prepared, out=self._values[op]),
+        }
+        if isinstance(layout, TrellisPanels):  # a rotation follows, so nothing is fused
+            most = self._isa.tile.rows * self._isa.tile.cols // 4
+            for count, rows in ((counts.one, 1), (counts.few, min(4, most)), (counts.many, most)):
+                spec, columns = Spec("trellis.product", (layout, rows)), matrix.panels
+                self.steps.append(
+                    Step(
+                        spec, count, columns, arguments | {"row_blocks": count, "columns": columns}
+                    )
+                )
+            return
+        arguments |= {
             "bias": None if op.bias is None else matrix.padded(op.bias),
             "gated": op.gated,
-            **_strided(x=prepared, residual=residual, out=self._values[op]),
+            **_strided(residual=self._values[op.residual] if op.residual else None),
         }
         streams: Streams | None = Streams(
             self._weights[matrix], matrix.panels // 2, matrix.panel_words

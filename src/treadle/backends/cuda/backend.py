@@ -53,7 +53,7 @@ class CudaBackend(Backend):
         graph = optimize(logits)
         *inner, _ = ops.in_order(graph)
         layers = [PackedMatrix.of(op) for op in inner if isinstance(op, ops.Linear)]
-        scratch = max(expanded_bytes(matrix, rows) for matrix in layers)
+        scratch = max((expanded_bytes(matrix, rows) for matrix in layers), default=0)
         if isinstance(graph, ops.Linear):
             scratch = max(scratch, expanded_bytes(PackedMatrix.of(graph), outputs))
         # An estimate: twice the shared buffers, and drawing needs two more of logits.

@@ -52,7 +52,7 @@ def _describe(op: Op) -> str:
     if isinstance(op, ops.Map):
         return f"formula {op.formula} over {op.width} features in groups of {op.group}"
     if not isinstance(op, ops.Linear):
-        return f"{type(op).__name__} of the widths {[x.width for x in op.inputs]}"
+        return f"{type(op).__name__} from the widths {[x.width for x in op.inputs]}"
     extras = {
         "gate": op.gated,
         "residual": op.residual,

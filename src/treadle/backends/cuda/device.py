@@ -60,7 +60,12 @@ class Device:
         return torch.zeros(shape, dtype=dtype, device=self.place)
 
     def upload(self, array: Any) -> torch.Tensor:
-        return torch.tensor(array, device=self.place)
+        """Through pinned memory, which torch reuses once the copy has ended."""
+        staged = torch.empty(
+            array.shape, dtype=getattr(torch, array.dtype.name), pin_memory=self.is_gpu
+        )
+        staged.numpy()[...] = array
+        return staged.to(self.place, non_blocking=True)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         if all(grid):

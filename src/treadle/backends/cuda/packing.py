@@ -6,11 +6,15 @@ for each chunk of 128 inputs:
 - `codes`, by chunk: the planes of the codes, one after the other. The two halves of a word hold
   the codes of neighbouring inputs, field by field, so one mask yields two float16 at once.
   The words of 32 inputs take their pairs in turn, as the threads of a tensor core do.
-  For a float matrix, the weights themselves.
-- `scales`, by chunk and term: the groups' float16. Under two levels, by block: its two terms.
-- `factors`, by chunk and term: the groups' bytes, paired like codes.
+  For a float matrix, the weights themselves. For a trellis, each 16 features' eight rings.
+- `scales`, by chunk or larger block, and then by term: the float16. For 8-bit floats, a float32.
+- `factors`, by chunk and term: the groups' factors, paired like codes; or a rule's bytes, in order
+  and narrowed where they can be.
+
+A trellis table is only looked up, and stays as it is stored.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
@@ -24,13 +28,25 @@ from treadle.backends.cuda.device import Device
 from treadle.backends.cuda.kernels import weights as kernels
 from treadle.backends.packing import fill_slabs, planes, round_up
 from treadle.graph import ops
-from treadle.weights import Dense, FloatCoding, GroupCoding, Grouped, StoredMatrix
-from treadle.weights.dense import F32
+from treadle.weights import Coding, Dense, FloatCoding, GroupCoding, Grouped, StoredMatrix
+from treadle.weights.dense import F8, F32
+from treadle.weights.trellis import RING, TILE, RowTrellis, RowTrellisCoding, Trellis, TrellisCoding
 
 CHUNK: int = kernels.CHUNK.value
 FEATURE_BLOCK = 128  # the most output features in a tile
 _SLAB_WEIGHTS = 1 << 22
-_FLOAT_TYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.int16}
+_FLOAT_TYPES = {
+    "float32": torch.float32,
+    "float16": torch.float16,
+    "bfloat16": torch.int16,
+    F8.name: torch.int8,
+}
+
+
+def _factor_width(coding: GroupCoding) -> int:
+    if coding.factor_bits == 4 or (coding.rule == "square" and coding.group < CHUNK):
+        return 4
+    return 8 if coding.has_byte or coding.factor_bits else 0
 
 
 class Arrays(NamedTuple):
@@ -59,8 +75,9 @@ class PackedMatrix:
         return round_up(self.stored.shape[1], CHUNK) // CHUNK
 
     @property
-    def group_coding(self) -> GroupCoding | None:
-        return self.stored.coding if isinstance(self.stored.coding, GroupCoding) else None
+    def kernel_coding(self) -> Coding | None:
+        """Floats are told by the types of their arrays."""
+        return None if isinstance(self.stored.coding, FloatCoding) else self.stored.coding
 
     @property
     def input_type(self) -> torch.dtype:
@@ -68,24 +85,36 @@ class PackedMatrix:
 
     @property
     def nbytes(self) -> int:
-        return sum(self.features * prod(shape) * kind.itemsize for shape, kind in self._shapes())
+        return sum(prod(shape) * kind.itemsize for shape, kind in self._shapes().values())
 
-    def _shapes(self) -> list[tuple[tuple[int, int], torch.dtype]]:
-        """Each array's indices and words for one feature, and its type."""
-        coding, chunks = self.stored.coding, self.chunks
+    def _shapes(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+        coding, chunks, features = self.stored.coding, self.chunks, self.features
         if isinstance(coding, FloatCoding):
-            return [((chunks, CHUNK), _FLOAT_TYPES[coding.name])]
-        groups, term_chunks = CHUNK // coding.group, chunks * coding.terms
-        shapes = [(chunks, coding.bits * CHUNK // 32)]
-        if coding.factor_bits:
-            shapes += [(chunks * CHUNK // coding.block, 1), (term_chunks, groups // 4)]
-        else:
-            shapes += [(term_chunks, groups // 2)]
-        return [(shape, torch.int32) for shape in shapes]
+            scales = {"scales": ((chunks, features, 1), torch.float32)} if coding == F8 else {}
+            return {"codes": ((chunks, features, CHUNK), _FLOAT_TYPES[coding.name]), **scales}
+        if isinstance(coding, TrellisCoding):
+            return {"codes": ((chunks, features, 2 * coding.pair_bits), torch.int32)}
+        if isinstance(coding, RowTrellisCoding):
+            rows, rings = self.stored.shape[0], self.stored.shape[1] // RING
+            return {"codes": ((rows, rings, 1 + 16 * coding.bits), torch.int16)}
+        groups, stretch = CHUNK // coding.group, max(CHUNK, coding.block)
+        steps = chunks * CHUNK // stretch * coding.halves
+        factor_bytes = groups * _factor_width(coding) // 8
+        sizes = {
+            "codes": (chunks, coding.bits * CHUNK // 8),
+            "scales": (steps, 2 * stretch // coding.block),
+            "factors": (chunks * (coding.terms if coding.factor_bits else 1), factor_bytes),
+        }
+        # A feature's bytes may be less than a word.
+        return {
+            name: ((n, features * size // 4), torch.int32)
+            for name, (n, size) in sizes.items()
+            if n * size
+        }
 
     def allocate(self, device: Device) -> Arrays:
-        shapes = self._shapes()
-        return Arrays(*(device.zeros(n, self.features, w, dtype=kind) for (n, w), kind in shapes))
+        shapes = self._shapes().items()
+        return Arrays(**{name: device.zeros(*shape, dtype=kind) for name, (shape, kind) in shapes})
 
     def placed(self, bias: NDArray[np.float32]) -> NDArray[np.float32]:
         """A number for each row, placed as the rows are."""
@@ -93,7 +122,8 @@ class PackedMatrix:
 
     def slabs(self) -> Iterator[tuple[int, int, slice]]:
         """Ranges of stored rows, each with the features that it fills."""
-        part_rows, rows = self.stored.shape[0] // self.parts, _SLAB_WEIGHTS // self.stored.shape[1]
+        part_rows = self.stored.shape[0] // self.parts
+        rows = round_up(_SLAB_WEIGHTS // self.stored.shape[1] + 1, TILE)
         for part in range(self.parts):
             for start in range(0, part_rows, rows):
                 stop, first = min(start + rows, part_rows), part * part_rows
@@ -104,13 +134,25 @@ class PackedMatrix:
 def load(placed: Sequence[tuple[PackedMatrix, Arrays]], device: Device, threads: int) -> None:
     def fill(matrix: PackedMatrix, arrays: Arrays, start: int, stop: int, features: slice) -> None:
         match matrix.stored.read(start, stop):
-            case Dense(values):
+            case Dense(values, scales):
                 bits = device.upload(values.view(f"i{values.itemsize}"))
                 arrays.codes[:, features] = _by_chunk(bits.view(arrays.codes.dtype), CHUNK)
+                if arrays.scales is not None:
+                    arrays.scales[:, features] = _by_chunk(device.upload(scales), 1)
             case Grouped() as rows:
-                _pack_grouped(rows, arrays, features, device)
+                _pack_grouped(rows, matrix.features, arrays, features, device)
+            case Trellis(_, words):
+                rings = device.upload(words.view(np.int32)).reshape(len(words), matrix.chunks, -1)
+                arrays.codes[:, features] = rings.swapaxes(0, 1).reshape(
+                    matrix.chunks, stop - start, -1
+                )
+            case RowTrellis(_, records):
+                arrays.codes[features] = device.upload(records.view(np.int16))
 
-    fill_slabs(fill, [(m, arrays, *slab) for m, arrays in placed for slab in m.slabs()], threads)
+    slabs: dict[StoredMatrix, list[Any]] = defaultdict(list)
+    for matrix, arrays in placed:
+        slabs[matrix.stored] += [(matrix, arrays, *slab) for slab in matrix.slabs()]
+    fill_slabs(fill, slabs, threads)
 
 
 def _by_chunk(rows: torch.Tensor, length: int) -> torch.Tensor:
@@ -128,24 +170,31 @@ def _words(fields: torch.Tensor, width: int, run: int = 1) -> torch.Tensor:
     return halves[..., 0] | halves[..., 1] << 16
 
 
-def _pack_grouped(matrix: Grouped, arrays: Arrays, features: slice, device: Device) -> None:
+def _pack_grouped(
+    matrix: Grouped, height: int, arrays: Arrays, features: slice, device: Device
+) -> None:
+    """`height` is how many features the arrays have."""
     coding, rows = matrix.coding, len(matrix.codes)
+
+    def put(array: torch.Tensor | None, values: torch.Tensor) -> None:
+        assert array is not None
+        array.view(values.dtype).view(len(values), height, -1)[:, features] = values
+
+    def by_term(numbers: NDArray[Any], length: int) -> torch.Tensor:
+        terms = device.upload(numbers).transpose(1, 2).reshape(rows, numbers.shape[2], -1)
+        return _by_chunk(terms, length)
+
     codes, low = _by_chunk(device.upload(matrix.codes), CHUNK), 0
     for width in planes(coding.bits):
-        plane = arrays.codes.flatten(1).view(len(codes), coding.bits, -1)[:, low : low + width]
-        target = plane.view(len(codes), -1, width * CHUNK // 32)
-        target[:, features] = _words(codes >> low & (1 << width) - 1, width, run=width)
+        plane = arrays.codes.view(len(codes), coding.bits, -1)[:, low : low + width]
+        put(plane, _words(codes >> low & (1 << width) - 1, width, run=width))
         low += width
-
-    def terms(array: NDArray[Any]) -> torch.Tensor:
-        by_term = device.upload(array).transpose(1, 2).reshape(rows, coding.terms, -1)
-        return _by_chunk(by_term, CHUNK // coding.group)
-
-    assert arrays.scales is not None
-    scale_bits = matrix.scales.view(np.uint16).astype(np.int32)
-    if matrix.factors is None or arrays.factors is None:
-        arrays.scales[:, features] = _words(terms(scale_bits), 16)
-    else:
-        both = np.pad(scale_bits, ((0, 0), (0, 0), (0, 2 - coding.terms))).swapaxes(0, 1)
-        arrays.scales[:, features] = _words(device.upload(both), 16)
-        arrays.factors[:, features] = _words(terms(matrix.factors), 8)
+    if matrix.scales is not None:
+        put(arrays.scales, by_term(matrix.scales, max(1, CHUNK // coding.block)))
+    if matrix.factors is not None:
+        factors = by_term(matrix.factors, CHUNK // coding.group)
+        if not coding.has_byte:
+            factors = _words(factors, _factor_width(coding))
+        elif _factor_width(coding) == 4:
+            factors = factors[..., ::2] | factors[..., 1::2] << 4
+        put(arrays.factors, factors)

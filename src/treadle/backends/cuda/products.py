@@ -11,10 +11,12 @@ from triton import cdiv, next_power_of_2
 from treadle.backends.cuda.device import HOPPER, TURING, Device, Run
 from treadle.backends.cuda.kernels import matmul
 from treadle.backends.cuda.packing import CHUNK, FEATURE_BLOCK, Arrays, PackedMatrix
+from treadle.weights.trellis import TrellisCoding
 
 CUBLAS_ROWS = 128  # from here, expanding the weights once may pay
 _MAX_TOKENS = 128
 _MAX_WAVES = 4
+_SPARE_BYTES = 32  # narrow fields are fetched as whole words
 _COMPARED_ROWS = 128
 
 
@@ -107,7 +109,11 @@ class Product:
 
     def _stages(self, tiling: Tiling) -> int:
         """How many chunks can be in shared memory, or on their way there."""
-        row_bytes = self._matrix.nbytes // self._matrix.features // self._matrix.chunks + 8
+        row_bytes = (
+            self._matrix.nbytes // self._matrix.features // self._matrix.chunks + _SPARE_BYTES
+        )
+        if isinstance(self._matrix.stored.coding, TrellisCoding):  # each run fetches its own words
+            row_bytes = 3 * CHUNK
         stage = tiling.features * row_bytes + tiling.tokens * CHUNK * self._x.element_size()
         room = self._device.shared_bytes - tiling.features * CHUNK  # less some for changing layouts
         return min(room // stage, 4 if tiling.tokens <= 16 else 3)
@@ -123,7 +129,7 @@ class Product:
             (*grid, splits),
             *(self._x, *self._weights, *self._ending, rows, *self._sizes),
             *(self._workspace.partials, self._workspace.arrivals, splits),
-            CODING=matrix.group_coding,
+            CODING=matrix.kernel_coding,
             PRECISION="ieee" if device.capability == TURING else "tf32x3",
             GATED=self._gated,
             TOKENS=tiling.tokens,
@@ -139,7 +145,7 @@ class Product:
         weights = scratch[:size].view(features, -1)
         plain = scratch[size : size + rows * features].view(rows, features)
         grid = matrix.chunks, features // 64
-        coding = matrix.group_coding
+        coding = matrix.kernel_coding
         device.launch(matmul.expand, grid, *self._weights, weights, CODING=coding, FEATURES=64)
         torch.mm(self._x[:rows], weights.T, out=plain)
         device.launch(

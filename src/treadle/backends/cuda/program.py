@@ -12,12 +12,14 @@ from treadle.backends.buffers import assign_buffers
 from treadle.backends.cuda import attention, products, scans
 from treadle.backends.cuda.batch import Batch, Shape
 from treadle.backends.cuda.device import Device
-from treadle.backends.cuda.kernels import formulas, sampling
+from treadle.backends.cuda.kernels import formulas, sampling, trellis
 from treadle.backends.cuda.kernels import rows as row_kernels
 from treadle.backends.cuda.packing import CHUNK, Arrays, PackedMatrix
 from treadle.backends.packing import round_up
 from treadle.graph import ops
 from treadle.graph.ops import Op
+from treadle.weights import StoredMatrix
+from treadle.weights.trellis import RowTrellisCoding
 
 _ROW_BLOCK = 128  # a product's tiles read past the last row
 _EMBED_TOKENS = 16
@@ -93,12 +95,16 @@ class Program:
     def _lower(self, op: Op) -> None:
         values, out = self._values, self._values[op]
         match op:
+            case ops.Embed(StoredMatrix(coding=RowTrellisCoding(bits))):
+                self._embed_rings(op, bits)
             case ops.Embed():
                 self._embed(op)
             case ops.Map():
                 self._map(op, op, out)
             case ops.OutputRows():
                 self._select(op)
+            case ops.Gather():
+                self._gather(op)
             case ops.Linear():
                 self._linear(op)
             case ops.Attention():
@@ -143,6 +149,27 @@ class Program:
             )
         )
 
+    def _gather(self, op: ops.Gather) -> None:
+        x, out, rows = self._values[op.x], self._values[op], self._row_count(op)
+        sources, launch = self._device.upload(op.sources.astype(np.int32)), self._device.launch
+        arguments = sources, x, x.stride(0), op.x.width, out, out.stride(0), op.width
+        blocks = cdiv(op.width, _BLOCK)
+        self.launches.append(
+            lambda shape: launch(
+                row_kernels.gather, (rows(shape), blocks), *arguments, BLOCK=_BLOCK
+            )
+        )
+
+    def _embed_rings(self, op: ops.Embed, bits: int) -> None:
+        batch, out, launch = self.batch, self._values[op], self._device.launch
+        records = self._weights[PackedMatrix.of(op)].codes
+        arguments = batch.parts["tokens"], batch.drawn, records, out, out.stride(0)
+        self.launches.append(
+            lambda shape: launch(
+                trellis.embed_rings, (shape.rows, records.shape[1]), *arguments, BITS=bits
+            )
+        )
+
     def _embed(self, op: ops.Embed) -> None:
         matrix, out, launch = PackedMatrix.of(op), self._values[op], self._device.launch
         inputs = (
@@ -156,7 +183,7 @@ class Program:
                 row_kernels.embed,
                 (matrix.chunks, cdiv(shape.rows, _EMBED_TOKENS)),
                 *(*inputs, out, shape.rows, op.width, out.stride(0)),
-                CODING=matrix.group_coding,
+                CODING=matrix.kernel_coding,
                 TOKENS=_EMBED_TOKENS,
             )
         )

@@ -78,6 +78,8 @@ class ReferenceBackend(Backend):
                 return recurrences.scan(op, state, inputs)
             case ops.Columns(x, start, stop):
                 return values[x][:, start:stop]
+            case ops.Gather(x, sources):
+                return np.pad(values[x], ((0, 0), (0, 1)))[:, sources]
             case ops.OutputRows(x):
                 return values[x][len(segment.tokens) - segment.outputs :]
         raise NotImplementedError(type(op))

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.graph.ops import Formula
+from treadle.weights.wrapped import rotated
 
 Floats = NDArray[np.float32]
 
@@ -39,6 +40,8 @@ def evaluate(formula: Formula, operands: Sequence[Floats], group: int = 0) -> Fl
             case "mean", inner:
                 x = value(inner)
                 return x.reshape(len(x), x.shape[1] // group, group).mean(-1).repeat(group, -1)
+            case "rotate", inner:
+                return rotated(value(inner), group)
         return _FUNCTIONS[part[0]](*map(value, part[1:]))
 
     return np.asarray(value(formula), np.float32)

@@ -14,12 +14,19 @@ from treadle.backends.cpu.kernels.language import (
     ISA,
     LANES,
     Function,
+    TileType,
     call_llvm,
+    primitive,
 )
 from treadle.backends.cpu.kernels.tiles import lanewise
 
 _BYTES, _SHORTS = ir.VectorType(I8, 4 * LANES), ir.VectorType(I16, 2 * LANES)
 _VNNI = f"llvm.x86.avx512.{{}}.{32 * LANES}"
+_LOOKUPS = {
+    16: "llvm.x86.avx512.pshuf.b.512",
+    8: "llvm.x86.avx2.pshuf.b",
+    4: "llvm.aarch64.neon.tbl1.v16i8",
+}
 
 
 class _BFloat(ir.Type):  # type: ignore[misc]
@@ -104,6 +111,52 @@ def dot_shorts(b: Any, sums: Any, x: Any, y: Any) -> Any:
     if ISA.name == "avx2":
         return b.add(sums, call_llvm(b, "llvm.x86.avx2.pmadd.wd", INTS, x, y))
     return b.add(sums, _widening_dot(b, x, y))
+
+
+NARROW_ONES = 0x01010101 if ISA.has_vnni else 0x00010001
+
+
+@primitive(TileType(INTS, 1, 1))
+def spread_narrow(b: Any, tile: TileType, pointer: Any) -> Any:
+    """An int16 within the range of int8, repeated as `dot_byte_sums` wants it."""
+    vector = _BYTES if ISA.has_vnni else _SHORTS
+    number = b.load(b.bitcast(pointer, vector.element.as_pointer()))
+    first = b.insert_element(vector(None), number, I32(0))
+    repeated = b.shuffle_vector(first, first, ir.VectorType(I32, vector.count)(None))
+    return tile.build(b, lambda r, c: b.bitcast(repeated, INTS))
+
+
+@lanewise()
+def dot_byte_sums(b: Any, sums: Any, words: Any, x: Any) -> Any:
+    """Add the sum of each word's four unsigned bytes, times x."""
+    if ISA.has_vnni:
+        return _add_quads(b, sums, words, x)
+    if ISA.name == "avx2":
+        unsigned = b.bitcast(words, _BYTES)
+        pairs = call_llvm(b, "llvm.x86.avx2.pmadd.ub.sw", _SHORTS, unsigned, _BYTES(1))
+        return _in_order(b, dot_shorts(b, sums, pairs, x))
+    shorts = b.bitcast(words, _SHORTS)
+    return dot_shorts(b, sums, b.add(b.and_(shorts, _SHORTS(255)), b.lshr(shorts, _SHORTS(8))), x)
+
+
+def table_lookup(table: list[int]) -> Function:
+    """A primitive that replaces each byte below 16 by its entry."""
+    entries = _BYTES(table * (LANES // 4))
+
+    @lanewise()
+    def look_up(b: Any, codes: Any) -> Any:
+        codes = b.bitcast(codes, _BYTES)
+        if ISA.machine:
+            found = call_llvm(b, _LOOKUPS[LANES], _BYTES, entries, codes)
+        else:
+            found = _BYTES(table[0])
+            for code in range(1, 16):
+                found = b.select(
+                    b.icmp_signed("==", codes, _BYTES(code)), _BYTES(table[code]), found
+                )
+        return b.bitcast(found, INTS)
+
+    return look_up
 
 
 @lanewise()

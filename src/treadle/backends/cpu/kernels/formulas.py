@@ -14,6 +14,7 @@ from treadle.backends.cpu.kernels.language import (
 )
 from treadle.backends.cpu.kernels.records import record_writer
 from treadle.backends.cpu.kernels.rows import rows_of
+from treadle.backends.cpu.kernels.shuffles import butterflies
 from treadle.backends.cpu.kernels.tiles import (
     keep,
     load,
@@ -24,7 +25,7 @@ from treadle.backends.cpu.kernels.tiles import (
     widen,
     zeros,
 )
-from treadle.backends.cpu.layouts import MAX_MEANS, RUN, Inputs
+from treadle.backends.cpu.layouts import KNOWN_WORDS, MAX_KNOWN, RUN, Inputs
 from treadle.graph.ops import IDENTITY, Formula
 
 COLS = 2
@@ -47,58 +48,84 @@ _FUNCTIONS: dict[str, Function] = {
 def _group_wide(formula: Formula) -> bool:
     """Whether it has one value for a whole group."""
     name, *parts = formula
-    return name in ("mean", "number") or (name != "operand" and all(map(_group_wide, parts)))
+    return name in ("mean", "number") or (
+        name not in ("operand", "rotate") and all(map(_group_wide, parts))
+    )
 
 
 def _evaluator(formula: Formula, known: list[Formula], is_part: bool = True) -> Function:
-    """(rows of the operands, feature, values known for the group): the formula's tile.
+    """(rows of the operands, start of the group, feature in it, values known for the group).
 
     `known` gains the parts that are to be worked out once for each group, in a workable order.
     """
     name, *parts = formula
     if name == "operand":
         index = parts[0]
-        return inline(lambda rows, at, values: load(rows[index] + at, COLS))
+        return inline(lambda rows, start, at, values: load(rows[index] + start + at, COLS))
     if name == "number":
         number = parts[0]
-        return inline(lambda rows, at, values: number)
-    if is_part and _group_wide(formula):
+        return inline(lambda rows, start, at, values: number)
+    if is_part and (name == "rotate" or _group_wide(formula)):
         if formula not in known:
             _evaluator(formula, known, is_part=False)
             known.append(formula)
-        place = known.index(formula) * LANES
-        return inline(lambda rows, at, values: load(values + place))
+        place = known.index(formula) * KNOWN_WORDS
+        if name == "rotate":
+            return inline(lambda rows, start, at, values: load(values + place + at, COLS))
+        return inline(lambda rows, start, at, values: load(values + place))
     first, last = _evaluator(parts[0], known), _evaluator(parts[-1], known)
-    if name == "mean":
+    if name in ("mean", "rotate"):
         return first
     function = _FUNCTIONS[name]
-    if len(parts) == 1:
-        return inline(lambda rows, at, values: function(first(rows, at, values)))
-    return inline(lambda rows, at, known: function(first(rows, at, known), last(rows, at, known)))
+
+    @inline
+    def of_one(rows: Tile, start: int, at: int, values: Floats) -> Tile:
+        return function(first(rows, start, at, values))
+
+    @inline
+    def of_two(rows: Tile, start: int, at: int, values: Floats) -> Tile:
+        return function(first(rows, start, at, values), last(rows, start, at, values))
+
+    return of_one if len(parts) == 1 else of_two
 
 
 def _surveyor(known: list[Formula]) -> Function:
-    """(rows of the operands, first feature, group, values): works out the known values."""
+    """(rows of the operands, start of the group, its size, values): works out the known values."""
     if not known:
         return inline(lambda rows, start, group, values: None)
     *earlier, formula = known
     survey_earlier, evaluate = _surveyor(earlier), _evaluator(formula, earlier, is_part=False)
-    place = len(earlier) * LANES
+    place = len(earlier) * KNOWN_WORDS
 
     @inline
     def take_mean(rows: Tile, start: int, group: int, values: Floats) -> None:
         survey_earlier(rows, start, group, values)
         total = zeros(1, COLS)
         for at in range(0, group, STRIDE):
-            total = total + keep(evaluate(rows, start + at, values), group - at, 0.0)
+            total = total + keep(evaluate(rows, start, at, values), group - at, 0.0)
         store(values + place, row_sum(total) / group)
+
+    @inline
+    def rotate(rows: Tile, start: int, group: int, values: Floats) -> None:
+        survey_earlier(rows, start, group, values)
+        own, scale = values + place, 1.0 / sqrt(zeros(1, 1) + group)
+        for at in range(0, group, STRIDE):
+            store(own + at, butterflies(evaluate(rows, start, at, values) * scale))
+        gap = STRIDE
+        while gap < group:
+            for index in range(0, group // 2, STRIDE):
+                at = index + (index & -gap)
+                low, high = load(own + at, COLS), load(own + at + gap, COLS)
+                store(own + at, low + high)
+                store(own + at + gap, low - high)
+            gap *= 2
 
     @inline
     def derive(rows: Tile, start: int, group: int, values: Floats) -> None:
         survey_earlier(rows, start, group, values)
-        store(values + place, evaluate(rows, start, values))
+        store(values + place, evaluate(rows, start, 0, values))
 
-    return take_mean if formula[0] == "mean" else derive
+    return {"mean": take_mean, "rotate": rotate}.get(formula[0], derive)
 
 
 def map_rows(formula: Formula, operand_count: int, form: Inputs | None) -> Function:
@@ -106,14 +133,14 @@ def map_rows(formula: Formula, operand_count: int, form: Inputs | None) -> Funct
     known: list[Formula] = []
     evaluate = _evaluator(formula, known)
     survey = _surveyor(known)
-    assert len(known) <= MAX_MEANS
+    assert len(known) <= MAX_KNOWN
 
     @inline
     def compute(rows: Tile, width: int, group: int, values: Floats, target: Floats) -> Floats:
         for start in range(0, width, group):
             survey(rows, start, group, values)
-            for at in range(start, start + group, STRIDE):
-                store(target + at, widen(evaluate(rows, at, values), zeros(1, COLS)))
+            for at in range(0, group, STRIDE):
+                store(target + start + at, widen(evaluate(rows, start, at, values), zeros(1, COLS)))
         return target
 
     @inline
@@ -127,7 +154,7 @@ def map_rows(formula: Formula, operand_count: int, form: Inputs | None) -> Funct
 
         @inline
         def write_row(rows: Tile, width: int, group: int, values: Floats, out: Words) -> None:
-            floats = stage(rows, width, group, values, values + MAX_MEANS * LANES)
+            floats = stage(rows, width, group, values, values + MAX_KNOWN * KNOWN_WORDS)
             for at in range(0, width + -width % RUN, size):
                 write(out + at // size * words, keep(load(floats + at, cols), width - at, 0.0))
 

@@ -36,10 +36,18 @@ from treadle.backends.cpu.layouts import RUN, DensePanels, GroupedPanels, Panels
 LOOKAHEAD = 768  # words by which prefetches lead a single pass over the weights
 
 
+@inline
+def share_of_tiles(rows: int, tile_rows: int, block: int, blocks: int) -> tuple[int, int]:
+    """The first tile of this block of rows, and how many it has."""
+    tiles = (rows + tile_rows - 1) // tile_rows
+    first = tiles * block // blocks
+    return first, tiles * (block + 1) // blocks - first
+
+
 def _grouped_step(layout: GroupedPanels, tile: TileShape, reader: GroupReader) -> Function:
     rows, cols = tile
     codes, term = reader.codes, reader.term
-    start, add, finish, capacity = byte_dot(layout.coding.bits, layout.signed)
+    start, add, finish, capacity = byte_dot(layout.coding.level_bits, layout.signed)
     inputs = layout.inputs
     groups, quads, record_words = RUN // inputs.group, inputs.group // 4, inputs.words
     at_once = min(quads, capacity)
@@ -78,7 +86,8 @@ def _dense_step(layout: DensePanels, tile: TileShape) -> Function:
     def add_floats(
         total: Tile, w: Words, w_stride: int, x: Words, x_stride: int, step: int
     ) -> Tile:
-        for at in range(features):
+        for offset in range(features):
+            at = step * features + offset
             total = fma(read(w, w_stride, at), spread(floats_at(x) + at, rows, x_stride), total)
         return total
 
@@ -101,7 +110,8 @@ def product(layout: Panels, tile: TileShape, many_rows: bool) -> Function:
     rows, cols = tile
     stage: Function = inline(lambda panel, stride, depth, scratch: panel)
     if isinstance(layout, DensePanels):
-        add_step, steps, block_words = _dense_step(layout, tile), 1, layout.step_words
+        add_step = _dense_step(layout, tile)
+        steps, block_words = layout.block // layout.step, layout.block_words
     else:
         reader = packed_reader(layout, cols)
         if many_rows:
@@ -131,9 +141,7 @@ def product(layout: Panels, tile: TileShape, many_rows: bool) -> Function:
         out_stride: int,
     ) -> None:
         row_block, first_panel = divmod(item, columns)
-        tiles = (row_count[0] + rows - 1) // rows
-        first_tile = tiles * row_block // row_blocks[0]
-        passes = tiles * (row_block + 1) // row_blocks[0] - first_tile
+        first_tile, passes = share_of_tiles(row_count[0], rows, row_block, row_blocks[0])
         panel, w_stride = weights + first_panel * panel_words, columns * panel_words
         w = stage(panel, w_stride, depth, scratch)
         # One pass prefetches just ahead of itself. Several share out the next item's weights.

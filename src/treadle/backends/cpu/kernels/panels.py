@@ -2,11 +2,14 @@
 
 from typing import NamedTuple
 
+from treadle.backends.cpu.kernels.dots import table_lookup
 from treadle.backends.cpu.kernels.language import LANES, Function, Tile, Words, floats_at, inline
 from treadle.backends.cpu.kernels.tiles import (
     as_float,
     from_half,
     load,
+    load_bytes,
+    load_float8s,
     load_shorts,
     store,
     to_float,
@@ -19,7 +22,7 @@ from treadle.backends.cpu.layouts import (
     plane_words,
 )
 from treadle.backends.packing import planes
-from treadle.weights.dense import BF16, F16, F32
+from treadle.weights.dense import BF16, F8, F16, F32
 
 QUADS = RUN // 4  # vectors of codes in a run
 
@@ -60,34 +63,59 @@ def packed_reader(layout: GroupedPanels, cols: int) -> GroupReader:
     coding = layout.coding
     codes_at, run_words = layout.codes_at, coding.bits * LANES
     read_quad = _field_reader(coding.bits, QUADS, 8, cols)
+    table = [level ^ 128 * layout.signed for level in coding.table]
+    levels: Function = table_lookup(table) if table else inline(lambda codes: codes)
 
     @inline
     def codes(block: Words, stride: int, run: int, quad: int) -> Tile:
-        return read_quad(block + codes_at + run * run_words, stride, quad)
+        return levels(read_quad(block + codes_at + run * run_words, stride, quad))
+
+    return GroupReader(codes, _term_reader(layout, cols), coding.block // RUN, layout.block_words)
+
+
+def _term_reader(layout: GroupedPanels, cols: int) -> Function:
+    coding, factors_at = layout.coding, layout.factors_at
+    unit, factor_zero, groups = coding.unit, coding.factor_zero, coding.block // coding.group
 
     @inline
-    def block_term(block: Words, stride: int, group: int, which: int) -> Tile:
-        return from_half(load_shorts(block + which * (LANES // 2), cols, stride))
+    def half(block: Words, stride: int, group: int, which: int) -> Tile:
+        return from_half(load_shorts(block + which * (LANES // 2), cols, stride)) * unit
 
-    reader = GroupReader(codes, block_term, coding.block // RUN, layout.block_words)
+    @inline
+    def zero_point(block: Words, stride: int, group: int, which: int) -> Tile:
+        scale = half(block, stride, 0, 0)
+        return (
+            scale * -1.0 * to_float(load_bytes(block + factors_at, cols, stride))
+            if which
+            else scale
+        )
+
+    @inline
+    def square(block: Words, stride: int, group: int, which: int) -> Tile:
+        root = to_float(load_bytes(block, cols, stride) + 1)
+        return root * root * unit
+
+    @inline
+    def power(block: Words, stride: int, group: int, which: int) -> Tile:
+        return as_float(load_bytes(block, cols, stride) << 23) * unit
+
     if not coding.factor_bits:
-        return reader
+        rules = {"halves": half, "zero point": zero_point, "square": square, "power": power}
+        return rules[coding.rule]
     read_factor = _field_reader(coding.factor_bits, layout.factors, 32, cols)
-    factors_at, factor_zero = layout.factors_at, coding.factor_zero
-    groups = coding.block // coding.group
 
     @inline
-    def group_term(block: Words, stride: int, group: int, which: int) -> Tile:
+    def two_levels(block: Words, stride: int, group: int, which: int) -> Tile:
         factor = read_factor(block + factors_at, stride, which * groups + group) - factor_zero
-        return block_term(block, stride, group, which) * to_float(factor)
+        return half(block, stride, group, which) * to_float(factor)
 
-    return reader._replace(term=group_term)
+    return two_levels
 
 
 def expansion(layout: GroupedPanels, cols: int) -> tuple[Function, GroupReader]:
     """Unpacks panels to whole bytes and float32 terms, once for many rows; and reads that."""
     packed_codes, packed_term, runs, block_words = packed_reader(layout, cols)
-    terms, groups = layout.coding.terms, RUN // layout.coding.group
+    terms, groups = layout.coding.terms, RUN // layout.inputs.group
     row_words = cols * LANES
     run_words = (QUADS + groups * terms) * row_words
 
@@ -121,7 +149,7 @@ def expansion(layout: GroupedPanels, cols: int) -> tuple[Function, GroupReader]:
 
 
 def float_reader(layout: DensePanels, cols: int) -> Function:
-    """(panel, stride, input feature): the weights as float32."""
+    """(block, stride, input feature within it): the weights as float32."""
 
     @inline
     def singles(panel: Words, stride: int, feature: int) -> Tile:
@@ -139,14 +167,20 @@ def float_reader(layout: DensePanels, cols: int) -> Function:
     def paired(panel: Words, stride: int, feature: int) -> Tile:
         return as_float(load(panel + feature // 2 * LANES, cols, stride) >> feature % 2 * 16 << 16)
 
-    return paired if layout.paired else {F32: singles, F16: halves, BF16: bfloats}[layout.coding]
+    @inline
+    def float8s(block: Words, stride: int, feature: int) -> Tile:
+        values = from_half(load_float8s(block + LANES + feature * (LANES // 4), cols, stride))
+        return values * (load(floats_at(block), cols, stride) * 256.0)
+
+    readers = {F32: singles, F16: halves, BF16: bfloats, F8: float8s}
+    return paired if layout.paired else readers[layout.coding]
 
 
 def weight_reader(layout: Panels) -> Function:
     """(panel, input feature): one panel's weights as float32, whatever their kind."""
     if isinstance(layout, DensePanels):
-        read = float_reader(layout, 1)
-        return inline(lambda panel, feature: read(panel, 0, feature))
+        read, size, words = float_reader(layout, 1), layout.block, layout.block_words
+        return inline(lambda panel, at: read(panel + at // size * words, 0, at % size))
     codes, term, runs, block_words = packed_reader(layout, 1)
     group, zero, has_offsets = layout.coding.group, layout.coding.zero, layout.coding.has_offsets
     sign_flip = 128 * layout.signed

@@ -28,6 +28,7 @@ def record_writer(inputs: Inputs) -> Function:
 
     if not isinstance(inputs, ByteInputs):
         return write_bfloats if inputs.coding == BF16 else write_floats
+    store_codes = store_bytes if inputs.code_bytes == 1 else store_shorts
     zero, has_sums = inputs.zero, inputs.has_sums
     scale_at, start_at, sum_at = inputs.scale_at, inputs.start_at, inputs.sum_at
 
@@ -35,7 +36,7 @@ def record_writer(inputs: Inputs) -> Function:
     def write_bytes(record: Words, x: Tile) -> None:
         scale = maximum(maths.TINY, maths.peak(x) * (1 / 127))
         codes = maths.scale_and_round(x, 1.0 / scale)
-        store_bytes(record, codes)
+        store_codes(record, codes)
         floats_at(record)[scale_at] = lane(scale)
         total = row_sum(codes)
         if zero:

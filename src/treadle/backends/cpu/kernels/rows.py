@@ -1,6 +1,14 @@
-"""Kernels that fetch a row for each token."""
+"""Kernels that fetch a row, or some of a row, for each token."""
 
-from treadle.backends.cpu.kernels.language import LANES, Floats, Function, Longs, Words, inline
+from treadle.backends.cpu.kernels.language import (
+    LANES,
+    Floats,
+    Function,
+    Longs,
+    Words,
+    inline,
+    words_at,
+)
 from treadle.backends.cpu.kernels.panels import weight_reader
 from treadle.backends.cpu.kernels.tiles import lane, load, store
 from treadle.backends.cpu.layouts import ROWS_PER_ITEM, Panels
@@ -50,5 +58,26 @@ def select() -> Function:
         for row in rows_of(item, rows):
             for at in range(0, width, LANES):
                 store(out + row * out_stride + at, load(x + sources[row] * x_stride + at))
+
+    return kernel
+
+
+def gather() -> Function:
+    def kernel(
+        item: int,
+        scratch: Words,
+        rows: Longs,
+        sources: Words,
+        x: Floats,
+        x_stride: int,
+        x_width: int,
+        out: Floats,
+        out_stride: int,
+        width: int,
+    ) -> None:
+        for row in rows_of(item, rows):
+            source, target = words_at(x + row * x_stride), words_at(out + row * out_stride)
+            for at in range(width):
+                target[at] = source[sources[at]] * (sources[at] < x_width)
 
     return kernel

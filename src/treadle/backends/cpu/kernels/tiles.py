@@ -1,6 +1,6 @@
 """Register tiles: loads, stores and lane-wise arithmetic. LLVM lowers these for any processor.
 
-The operators + - * / & | << >> work on tiles and scalars. Strides count the pointer's elements.
+The operators + - * / & | ^ << >> work on tiles and scalars. Strides count the pointer's elements.
 """
 
 import operator
@@ -75,13 +75,30 @@ def load_column(b: Any, tile: TileType, pointer: Any, rows: Any, stride: Any) ->
     return tile.build(b, lambda r, c: _read(b, _offset(b, pointer, stride, r), tile.vector))
 
 
+def _loader(narrow: Any) -> Function:
+    def emit(b: Any, tile: TileType, pointer: Any, cols: Any, stride: Any) -> Any:
+        kind = ir.VectorType(narrow, LANES)
+        return tile.build(
+            b, lambda r, c: b.zext(_read(b, _offset(b, pointer, stride, c), kind), INTS)
+        )
+
+    return primitive(lambda pointer, cols, stride: TileType(INTS, 1, cols))(emit)
+
+
+# (pointer, cols, stride): one row of narrow numbers, each widened to a lane.
+load_shorts, load_bytes = _loader(I16), _loader(I8)
+
+
 @primitive(lambda pointer, cols, stride: TileType(INTS, 1, cols))
-def load_shorts(b: Any, tile: TileType, pointer: Any, cols: Any, stride: Any) -> Any:
-    """One row of 16-bit numbers, each in the low half of its lane."""
+def load_float8s(b: Any, tile: TileType, pointer: Any, cols: Any, stride: Any) -> Any:
+    """One row of 8-bit floats, each as the float16 of a 256th of it."""
     shorts = ir.VectorType(I16, LANES)
-    return tile.build(
-        b, lambda r, c: b.zext(_read(b, _offset(b, pointer, stride, c), shorts), INTS)
-    )
+
+    def cell(r: int, c: int) -> Any:
+        signed = b.sext(_read(b, _offset(b, pointer, stride, c), ir.VectorType(I8, LANES)), shorts)
+        return b.zext(b.and_(b.shl(signed, shorts(7)), shorts(~0x4000)), INTS)
+
+    return tile.build(b, cell)
 
 
 @primitive(lambda pointer, rows=1, stride=0: TileType(_vector_of(pointer), rows, 1))
@@ -185,6 +202,7 @@ for _operator, _operation in {
     operator.truediv: _instruction("", "fdiv"),
     operator.and_: _instruction("and_"),
     operator.or_: _instruction("or_"),
+    operator.xor: _instruction("xor"),
     operator.lshift: _instruction("shl"),
     operator.rshift: _instruction("lshr"),
 }.items():

@@ -7,9 +7,23 @@ from treadle.backends.cuda.kernels.activations import read, sigmoid, write
 
 
 @triton.jit
+def _rotated(x):
+    """Each round takes the sums and differences of neighbours, and deals them to the two halves."""
+    GROUPS: tl.constexpr = x.shape[0]
+    SIZE: tl.constexpr = x.shape[1]
+    for bit in tl.static_range(10):
+        if 1 << bit < SIZE:
+            even, odd = tl.split(tl.reshape(x, (GROUPS, SIZE // 2, 2)))
+            x = tl.reshape(tl.permute(tl.join(even + odd, even - odd), (0, 2, 1)), (GROUPS, SIZE))
+    return x * SIZE**-0.5
+
+
+@triton.jit
 def _of_one(NAME: tl.constexpr, x, inside, group):
     if NAME == "mean":
         x = tl.sum(tl.where(inside, x, 0.0), 1, keep_dims=True) / group
+    elif NAME == "rotate":
+        x = _rotated(x)
     elif NAME == "square":
         x = x * x
     elif NAME == "rsqrt":

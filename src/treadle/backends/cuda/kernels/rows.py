@@ -1,9 +1,9 @@
-"""Kernels that fetch a row for each token."""
+"""Kernels that fetch a row, or some of a row, for each token."""
 
 import triton
 import triton.language as tl
 
-from treadle.backends.cuda.kernels.activations import write
+from treadle.backends.cuda.kernels.activations import read, write
 from treadle.backends.cuda.kernels.weights import CHUNK, weight_tile
 
 
@@ -37,3 +37,11 @@ def select(sources, x, x_stride, out, stride, width, BLOCK: tl.constexpr):
     row, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     values = tl.load(x + tl.load(sources + row).to(tl.int64) * x_stride + columns, columns < width)
     tl.store(out + row * stride + columns, values, columns < width)
+
+
+@triton.jit
+def gather(sources, x, x_stride, x_width, out, stride, width, BLOCK: tl.constexpr):
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    places = tl.load(sources + columns, columns < width, x_width)
+    values = read(x + row * x_stride + places, places < x_width)
+    write(out + row * stride + columns, values, columns < width)

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from treadle.backends.cuda.kernels.trellis import trellis_tile
+
 CHUNK = tl.constexpr(128)  # inputs
 
 
@@ -60,34 +62,89 @@ def _plane(codes, features, rows, BITS: tl.constexpr, WIDTH: tl.constexpr):
 
 
 @triton.jit
+def _narrow(array, index, features, rows, COUNT: tl.constexpr, BITS: tl.constexpr):
+    """As `_load` of `COUNT` narrow fields for each row. Only whole words can be fetched ahead."""
+    places = rows[:, None] * COUNT + tl.arange(0, COUNT)[None, :]
+    first = array + tl.cast(index, tl.int64) * (features * COUNT * BITS // 32)
+    return tl.load(first + places * BITS // 32) >> places * BITS % 32 & (1 << BITS) - 1
+
+
+@triton.jit
+def _stored_half(scales, chunk, features, rows, CODING: tl.constexpr, WHICH: tl.constexpr):
+    """One of the float16 of each block in the chunk."""
+    if CODING.block < CHUNK:
+        WORDS: tl.constexpr = CHUNK // CODING.block // 2
+        return _halves(_load(scales, chunk * CODING.halves + WHICH, features, rows, WORDS))
+    else:
+        index = chunk // (CODING.block // CHUNK) * CODING.halves + WHICH
+        return (
+            _narrow(scales, index, features, rows, 1, 16).to(tl.int16).to(tl.float16, bitcast=True)
+        )
+
+
+@triton.jit
 def _term(scales, factors, chunk, features, rows, CODING: tl.constexpr, WHICH: tl.constexpr):
     """The chunk's scales (0) or offsets (1), one for each group."""
     GROUPS: tl.constexpr = CHUNK // CODING.group
-    if CODING.factor_bits:
-        block = _load(scales, chunk // (CODING.block // CHUNK), features, rows, 1)
-        shared = (block >> 16 * WHICH).to(tl.int16).to(tl.float16, bitcast=True)
-        words = _load(factors, chunk * CODING.terms + WHICH, features, rows, GROUPS // 4)
-        return shared * _counts(_pairs(words, 8, 1), CODING.factor_zero, features)
+    if CODING.rule == "square":
+        root = _narrow(factors, chunk, features, rows, GROUPS, 4 if GROUPS > 1 else 8) + 1
+        term = ((root * root).to(tl.float32) * CODING.unit).to(tl.float16)
+    elif CODING.rule == "power":
+        power = _narrow(factors, chunk, features, rows, GROUPS, 8) << 23
+        term = (power.to(tl.float32, bitcast=True) * CODING.unit).to(tl.float16)
     else:
-        return _halves(_load(scales, chunk * CODING.terms + WHICH, features, rows, GROUPS // 2))
+        term = _stored_half(scales, chunk, features, rows, CODING, WHICH)
+        if CODING.factor_bits:
+            BITS: tl.constexpr = 4 if CODING.factor_bits == 4 else 8
+            words = _load(
+                factors, chunk * CODING.terms + WHICH, features, rows, GROUPS * BITS // 32
+            )
+            counts = _counts(_pairs(words, BITS, 1), CODING.factor_zero, features)
+            term *= counts if CODING.unit == 1 else counts * CODING.unit
+    return term
+
+
+@triton.jit
+def _level(codes, TABLE: tl.constexpr):
+    low, high = tl.full((), TABLE % (1 << 64), tl.uint64), tl.full((), TABLE >> 64, tl.uint64)
+    return (tl.where(codes < 8, low, high) >> (codes % 8 * 8).to(tl.uint64)).to(tl.int32) & 255
+
+
+@triton.jit
+def _grouped_tile(codes, scales, factors, chunk, features, rows, CODING: tl.constexpr):
+    GROUPS: tl.constexpr = CHUNK // CODING.group
+    pairs = _code_pairs(codes, chunk, features, rows, CODING.bits)
+    if CODING.packed_table:
+        pairs = (
+            _level(pairs & 15, CODING.packed_table) | _level(pairs >> 16, CODING.packed_table) << 16
+        )
+    weights = tl.reshape(
+        _counts(pairs, CODING.zero, features), (rows.shape[0], GROUPS, CODING.group)
+    )
+    scale = _term(scales, factors, chunk, features, rows, CODING, 0)[:, :, None]
+    if CODING.rule == "zero point":
+        points = _narrow(factors, chunk, features, rows, GROUPS, 8).to(tl.float16)
+        weights = (weights - points[:, :, None]) * scale
+    elif CODING.has_offsets:
+        offset = _term(scales, factors, chunk, features, rows, CODING, 1)[:, :, None]
+        weights = tl.fma(weights, scale, offset)
+    else:
+        weights *= scale
+    return tl.reshape(weights, (rows.shape[0], CHUNK))
 
 
 @triton.jit
 def weight_tile(codes, scales, factors, chunk, features, rows, CODING: tl.constexpr):
-    """`[rows, CHUNK]` weights: float16 if they were grouped, and otherwise exact."""
-    if scales is None:
+    """`[rows, CHUNK]` weights: float16 if they were coded, and otherwise exact."""
+    if CODING is None:
         weights = _load(codes, chunk, features, rows, CHUNK)
         if weights.dtype == tl.int16:  # bfloat16, which Turing lacks
             weights = (weights.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+        elif weights.dtype == tl.int8:  # so do all before Ada; these bits make a 256th of the value
+            halves = (weights.to(tl.int16) << 7 & ~0x4000).to(tl.float16, bitcast=True)
+            weights = halves.to(tl.float32) * (_load(scales, chunk, features, rows, 1) * 256)
+    elif scales is None and factors is None:
+        weights = trellis_tile(codes, chunk, features, rows, CODING)
     else:
-        pairs = _code_pairs(codes, chunk, features, rows, CODING.bits)
-        weights = _counts(pairs, CODING.zero, features)
-        weights = tl.reshape(weights, (rows.shape[0], CHUNK // CODING.group, CODING.group))
-        scale = _term(scales, factors, chunk, features, rows, CODING, 0)[:, :, None]
-        if CODING.has_offsets:
-            offset = _term(scales, factors, chunk, features, rows, CODING, 1)[:, :, None]
-            weights = tl.fma(weights, scale, offset)
-        else:
-            weights *= scale
-        weights = tl.reshape(weights, (rows.shape[0], CHUNK))
+        weights = _grouped_tile(codes, scales, factors, chunk, features, rows, CODING)
     return weights

@@ -1,0 +1,51 @@
+"""Primitives that move numbers between the lanes of a tile's rows."""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+
+from treadle.backends.cpu.kernels.language import I32, LANES, Cells, Function, TileType, primitive
+
+
+def _pick(b: Any, x: Any, y: Any, places: list[int]) -> Any:
+    return b.shuffle_vector(x, y, ir.VectorType(I32, len(places))(places))
+
+
+def _along_rows(operation: Function) -> Function:
+    """Decorate `operation(builder, row)`, which sees a row of 1, 2 or 4 vectors as one."""
+
+    def emit(b: Any, tile: TileType, cells: Cells) -> Any:
+        def whole(r: int) -> Any:
+            parts = [cells(r, c) for c in range(cells.cols)]
+            while parts[1:]:
+                both = list(range(2 * parts[0].type.count))
+                parts = [_pick(b, x, y, both) for x, y in zip(parts[::2], parts[1::2], strict=True)]
+            return operation(b, parts[0])
+
+        rows = [whole(r) for r in range(cells.rows)]
+        return tile.build(
+            b, lambda r, c: _pick(b, rows[r], rows[r], list(range(c * LANES, (c + 1) * LANES)))
+        )
+
+    return primitive(lambda tile: tile)(emit)
+
+
+def rearranger(source_of: Callable[[int, int], int]) -> Function:
+    """A primitive that fills each place of a row from `source_of(place, length of the row)`."""
+
+    def move(b: Any, row: Any) -> Any:
+        length = row.type.count
+        return _pick(b, row, row, [source_of(place, length) for place in range(length)])
+
+    return _along_rows(move)
+
+
+@_along_rows
+def butterflies(b: Any, row: Any) -> Any:
+    """Each row times Sylvester's matrix of ones and minus ones."""
+    places = range(row.type.count)
+    for bit in (1 << n for n in range(len(places).bit_length() - 1)):
+        signs = row.type([-1.0 if place & bit else 1.0 for place in places])
+        row = b.fadd(b.fmul(row, signs), _pick(b, row, row, [place ^ bit for place in places]))
+    return row

@@ -1,0 +1,239 @@
+"""Products with a trellis, which is decoded on the way. `TrellisPanels` describes the layout.
+
+Both kernels add up the same integers, so the bits do not depend on the batch.
+"""
+
+from treadle.backends.cpu.kernels import dots
+from treadle.backends.cpu.kernels.language import (
+    LANES,
+    Floats,
+    Function,
+    Longs,
+    Tile,
+    Words,
+    floats_at,
+    inline,
+    shorts_at,
+)
+from treadle.backends.cpu.kernels.maths import scale_and_round
+from treadle.backends.cpu.kernels.matmul import LOOKAHEAD, share_of_tiles
+from treadle.backends.cpu.kernels.rows import rows_of
+from treadle.backends.cpu.kernels.shuffles import rearranger
+from treadle.backends.cpu.kernels.tiles import (
+    as_bits,
+    column,
+    fma,
+    from_half,
+    lane,
+    load,
+    load_column,
+    prefetch,
+    spread,
+    store,
+    to_float,
+    zeros,
+)
+from treadle.backends.cpu.layouts import RUN, RowRecords, TrellisPanels
+from treadle.weights import trellis
+from treadle.weights.trellis import FOLD_FLIP, FOLD_MASK, MUL1_SLOPE, MUL1_START, RING
+
+WIDTH = 2 * LANES  # of a panel's words; each lane serves two outputs
+FOLD_UNIT = 2.0**-13  # all sums of two folded halves are whole multiples of this
+
+# The ring goes on from the lane before, and from a tile's last lane to its first.
+_from_lane_before = rearranger(lambda place, _: place & ~7 | (place - 1) & 7)
+# From all tiles' first eight outputs and then their last eight, to the outputs in order.
+_in_output_order = rearranger(lambda at, length: at // 16 * 8 + at % 8 + at // 8 % 2 * length // 2)
+
+
+def _hasher(layout: TrellisPanels) -> Function:
+    """(block, tile row, position in a lane's 32): the hash of its state."""
+    halves = layout.coding.pair_bits  # 16-bit pieces that a lane has of each tile row
+    multiplier, addend = layout.coding.multiplier, layout.coding.addend
+
+    @inline
+    def half(block: Words, index: int) -> Tile:
+        return load(block + index // 2 * WIDTH, 2) >> (1 - index % 2) * 16 & 0xFFFF
+
+    @inline
+    def hashed(block: Words, row: int, position: int) -> Tile:
+        at, last_bit = divmod((position + 1) * halves // 2 - 1, 16)
+        earlier = half(block, row * halves + (at - 1) % halves)
+        if at == 0:
+            earlier = _from_lane_before(earlier)
+        window = earlier << 16 | half(block, row * halves + at)
+        return (window >> 15 - last_bit & 0xFFFF) * multiplier + addend
+
+    return hashed
+
+
+@inline
+def _byte_sum(hashes: Tile) -> Tile:
+    return dots.dot_byte_sums(as_bits(zeros(1, 2)), hashes, dots.NARROW_ONES)
+
+
+@inline
+def _folded(hashes: Tile) -> Tile:
+    halves = hashes & FOLD_MASK ^ FOLD_FLIP
+    return scale_and_round(from_half(halves) + from_half(halves >> 16), 1 / FOLD_UNIT) & 0xFFFF
+
+
+def _adder(layout: TrellisPanels, rows: int) -> Function:
+    """Adds a group's integer sums to the outputs so far."""
+    is_linear = layout.coding.codebook == "mul1"
+    slope, start = (MUL1_SLOPE, MUL1_START) if is_linear else (FOLD_UNIT, 0.0)
+    scale_at, sum_at = layout.inputs.scale_at, layout.inputs.sum_at
+
+    @inline
+    def add(sums: Tile, record: Words, x_stride: int, out: Floats, stride: int, group: int) -> None:
+        scales = spread(floats_at(record) + scale_at, rows, x_stride) * slope
+        offsets = spread(floats_at(record) + sum_at, rows, x_stride) * start
+        values = fma(to_float(_in_output_order(sums)), scales, offsets)
+        for col in range(4):
+            total = column(values, col)
+            if group:
+                total = total + load_column(out + col * LANES, rows, stride)
+            store(out + col * LANES, total, stride)
+
+    return add
+
+
+def _group_summers(layout: TrellisPanels, rows: int) -> tuple[Function, Function]:
+    """Two stages for a group of inputs: one for each panel, and one for each tile of rows."""
+    hashed, block_words = _hasher(layout), layout.block_words
+    level: Function = _byte_sum if layout.coding.codebook == "mul1" else _folded
+    blocks, lines = layout.inputs.group // RUN, -(-block_words // 16)
+
+    @inline
+    def fetch_ahead(block: Words) -> None:
+        for line in range(lines):
+            prefetch(block + LOOKAHEAD + 16 * line)
+
+    @inline
+    def expand(words: Words, scratch: Words) -> None:
+        """To pairs of 16-bit levels, for two neighbouring inputs."""
+        for index in range(blocks):
+            block = words + index * block_words
+            fetch_ahead(block)
+            for row in range(2):
+                for pair in range(8):
+                    target = scratch + ((2 * index + row) * 8 + pair) * 2 * WIDTH
+                    for side in range(2):
+                        position = pair % 4 * 8 + side * 4 + pair // 4 * 2
+                        first, second = (
+                            hashed(block, row, position),
+                            hashed(block, row, position + 1),
+                        )
+                        store(target + side * WIDTH, level(first) | level(second) << 16)
+
+    @inline
+    def sum_expanded(words: Words, scratch: Words, record: Words, x_stride: int) -> Tile:
+        sums = as_bits(zeros(rows, 4))
+        for pair in range(blocks * RUN // 2):
+            levels = load(scratch + pair * 2 * WIDTH, 4)
+            sums = dots.dot_shorts(sums, levels, spread(record + pair, rows, x_stride))
+        return sums
+
+    @inline
+    def sum_hashes(words: Words, scratch: Words, record: Words, x_stride: int) -> Tile:
+        """A level is the sum of a hash's bytes, so one dot product decodes and multiplies."""
+        low = high = as_bits(zeros(1, 2))
+        for index in range(blocks):
+            block = words + index * block_words
+            fetch_ahead(block)
+            for row in range(2):
+                for quarter in range(4):
+                    for step in range(4):
+                        at = (2 * index + row) * 16 + step % 2 + 2 * quarter + step // 2 * 8
+                        x, position = dots.spread_narrow(shorts_at(record) + at), 8 * quarter + step
+                        low = dots.dot_byte_sums(low, hashed(block, row, position), x)
+                        high = dots.dot_byte_sums(high, hashed(block, row, position + 4), x)
+        store(scratch, low)
+        store(scratch + WIDTH, high)
+        return load(scratch, 4)
+
+    if rows == 1 and layout.coding.codebook == "mul1":
+        return inline(lambda words, scratch: None), sum_hashes
+    return expand, sum_expanded
+
+
+def product(layout: TrellisPanels, rows: int) -> Function:
+    """An item is one block of rows by one panel."""
+    (stage, sum_group), add = _group_summers(layout, rows), _adder(layout, rows)
+    size, record_words = layout.inputs.group, layout.inputs.words
+    group_words = size // RUN * layout.block_words
+
+    def kernel(
+        item: int,
+        scratch: Words,
+        row_count: Longs,
+        row_blocks: Longs,
+        x: Words,
+        x_stride: int,
+        weights: Words,
+        panel_words: int,
+        depth: int,
+        columns: int,
+        out: Floats,
+        out_stride: int,
+    ) -> None:
+        row_block, panel = divmod(item, columns)
+        first_tile, tiles = share_of_tiles(row_count[0], rows, row_block, row_blocks[0])
+        for group in range(depth // size):
+            words = weights + panel * panel_words + group * group_words
+            stage(words, scratch)
+            for row in range(first_tile * rows, (first_tile + tiles) * rows, rows):
+                record = x + row * x_stride + group * record_words
+                for coming in range(rows, 2 * rows if tiles > 1 else 0):
+                    for line in range(0, record_words + 15, 16):
+                        prefetch(record + coming * x_stride + line)
+                sums = sum_group(words, scratch, record, x_stride)
+                add(
+                    sums,
+                    record,
+                    x_stride,
+                    out + row * out_stride + panel * 2 * WIDTH,
+                    out_stride,
+                    group,
+                )
+
+    return kernel
+
+
+def embed(layout: RowRecords) -> Function:
+    bits, (multiplier, _) = layout.coding.bits, trellis.HASHES["mul1"]
+
+    @inline
+    def fresh_bits(stream: Words, position: int) -> int:
+        at, shift = divmod(position * bits, 16)
+        both: int = stream[at] & 0xFFFF | stream[at + 1] << 16
+        return both >> shift & (1 << bits) - 1
+
+    def kernel(
+        item: int,
+        scratch: Words,
+        rows: Longs,
+        tokens: Longs,
+        weights: Words,
+        panel_words: int,
+        out: Floats,
+        out_stride: int,
+        width: int,
+    ) -> None:
+        for row in rows_of(item, rows):
+            for ring in range(width // RING):
+                record = shorts_at(weights + tokens[row] * panel_words) + ring * (1 + 16 * bits)
+                scale, state = lane(from_half(as_bits(zeros(1, 1)) + record[0])), 0
+                for position in range(-16, RING):
+                    state = (state << bits | fresh_bits(record + 1, position % RING)) & 0xFFFF
+                    hashed = state * multiplier
+                    level = (
+                        (hashed & 255)
+                        + (hashed >> 8 & 255)
+                        + (hashed >> 16 & 255)
+                        + (hashed >> 24 & 255)
+                    )
+                    value = (level * MUL1_SLOPE + MUL1_START) * scale
+                    out[row * out_stride + ring * RING + position % RING] = value
+
+    return kernel

@@ -1,0 +1,81 @@
+"""Matrices that are stored reordered, rescaled, rotated, padded or in pieces."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.weights.dense import F32, Dense
+from treadle.weights.stored import Coding, Matrix, StoredMatrix
+
+Floats = NDArray[np.float32]
+
+
+@cache
+def hadamard(size: int) -> Floats:
+    """Sylvester's matrix, scaled to be its own inverse."""
+    index = np.arange(size)
+    signs = 1 - 2 * (np.bitwise_count(index[:, None] & index) % 2).astype(np.float32)
+    return np.asarray(signs / size**0.5, np.float32)
+
+
+def rotated(rows: Floats, size: int) -> Floats:
+    """Each run of `size` numbers along the rows, times the Hadamard matrix."""
+    return (rows.reshape(-1, size) @ hadamard(size)).reshape(rows.shape) if size else rows
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Wrapped(StoredMatrix):
+    """A product with it takes these steps, in the order of the fields. Kernels see only the parts.
+
+    Reading it gives plain floats.
+    """
+
+    order: NDArray[np.intp] | None = None  # each stored input's source; past the width is a zero
+    input_scales: Floats | None = None
+    input_rotation: int = 0
+    parts: Sequence[StoredMatrix]  # side by side, each on its stretch of the stored inputs
+    output_rotation: int = 0
+    output_scales: Floats | None = None
+    # The true numbers of outputs and inputs may have been rounded up to multiples of these.
+    granules: tuple[int, int] = (1, 1)
+
+    coding: Coding = field(default=F32, init=False)
+    read: Any = field(init=False)
+    spans: Any = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "read", self._read)
+        object.__setattr__(self, "spans", tuple(s for part in self.parts for s in part.spans))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts)
+
+    @property
+    def sources(self) -> NDArray[np.intp]:
+        """`order` written out, with the width itself for each zero."""
+        stored = np.arange(sum(part.shape[1] for part in self.parts))
+        return np.minimum(stored if self.order is None else self.order, self.shape[1])
+
+    def as_shape(self, rows: int, columns: int) -> Self | None:
+        padded = (
+            n + -n % granule for n, granule in zip((rows, columns), self.granules, strict=True)
+        )
+        return replace(self, shape=(rows, columns)) if tuple(padded) == self.shape else None
+
+    def _read(self, start: int, stop: int) -> Matrix:
+        block = self.output_rotation or 1
+        first, end = start - start % block, stop + -stop % block
+        stored = np.hstack([part.read(first, end).dequantize() for part in self.parts])
+        stored = rotated(rotated(stored, self.input_rotation).T, self.output_rotation).T
+        if self.input_scales is not None:
+            stored = stored * self.input_scales
+        if self.output_scales is not None:
+            stored = stored * self.output_scales[first:end, None]
+        values = np.zeros((stop - start, self.shape[1] + 1), np.float32)
+        values[:, self.sources] = stored[start - first : stop - first]
+        return Dense(values[:, :-1])
