@@ -16,7 +16,6 @@ from treadle.weights.trellis import TrellisCoding
 CUBLAS_ROWS = 128  # from here, expanding the weights once may pay
 _MAX_TOKENS = 128
 _MAX_WAVES = 4
-_SPARE_BYTES = 32  # narrow fields are fetched as whole words
 _COMPARED_ROWS = 128
 
 
@@ -110,7 +109,7 @@ class Product:
     def _stages(self, tiling: Tiling) -> int:
         """How many chunks can be in shared memory, or on their way there."""
         row_bytes = (
-            self._matrix.nbytes // self._matrix.features // self._matrix.chunks + _SPARE_BYTES
+            self._matrix.nbytes // self._matrix.features // self._matrix.chunks + 8
         )
         if isinstance(self._matrix.stored.coding, TrellisCoding):  # each run fetches its own words
             row_bytes = 3 * CHUNK

@@ -63,10 +63,18 @@ def _plane(codes, features, rows, BITS: tl.constexpr, WIDTH: tl.constexpr):
 
 @triton.jit
 def _narrow(array, index, features, rows, COUNT: tl.constexpr, BITS: tl.constexpr):
-    """As `_load` of `COUNT` narrow fields for each row. Only whole words can be fetched ahead."""
-    places = rows[:, None] * COUNT + tl.arange(0, COUNT)[None, :]
-    first = array + tl.cast(index, tl.int64) * (features * COUNT * BITS // 32)
-    return tl.load(first + places * BITS // 32) >> places * BITS % 32 & (1 << BITS) - 1
+    """As `_load` of `COUNT` fields, which together are 8, 16 or 32 bits.
+
+    Any shift but a constant one would send the weights through shared memory.
+    """
+    if COUNT * BITS < 32:
+        array = array.to(tl.pointer_type(tl.int8 if COUNT * BITS == 8 else tl.int16))
+    fields = _load(array, index, features, rows, 1).to(tl.int32)
+    if COUNT == 4:
+        fields = tl.interleave(fields, fields >> 2 * BITS)
+    if COUNT > 1:
+        fields = tl.interleave(fields, fields >> BITS)
+    return fields & (1 << BITS) - 1
 
 
 @triton.jit
