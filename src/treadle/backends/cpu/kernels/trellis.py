@@ -51,18 +51,17 @@ def _hasher(layout: TrellisPanels) -> Function:
     halves = layout.coding.pair_bits  # 16-bit pieces that a lane has of each tile row
     multiplier, addend = layout.coding.multiplier, layout.coding.addend
 
+    # Shifts stand for divisions here, whose longer code would stop LLVM from unrolling the loops.
     @inline
     def half(block: Words, index: int) -> Tile:
-        return load(block + index // 2 * WIDTH, 2) >> (1 - index % 2) * 16 & 0xFFFF
+        return load(block + (index >> 1) * WIDTH, 2) >> (~index & 1) * 16 & 0xFFFF
 
     @inline
     def hashed(block: Words, row: int, position: int) -> Tile:
-        at, last_bit = divmod((position + 1) * halves // 2 - 1, 16)
-        earlier = half(block, row * halves + (at - 1) % halves)
-        if at == 0:
-            earlier = _from_lane_before(earlier)
-        window = earlier << 16 | half(block, row * halves + at)
-        return (window >> 15 - last_bit & 0xFFFF) * multiplier + addend
+        last_bit = ((position + 1) * halves >> 1) - 1
+        at = row * halves + (last_bit >> 4)
+        earlier = half(block, at - 1) if last_bit >> 4 else _from_lane_before(half(block, at + halves - 1))
+        return ((earlier << 16 | half(block, at)) >> (~last_bit & 15) & 0xFFFF) * multiplier + addend
 
     return hashed
 
@@ -116,15 +115,11 @@ def _group_summers(layout: TrellisPanels, rows: int) -> tuple[Function, Function
             block = words + index * block_words
             fetch_ahead(block)
             for row in range(2):
-                for pair in range(8):
-                    target = scratch + ((2 * index + row) * 8 + pair) * 2 * WIDTH
-                    for side in range(2):
-                        position = pair % 4 * 8 + side * 4 + pair // 4 * 2
-                        first, second = (
-                            hashed(block, row, position),
-                            hashed(block, row, position + 1),
-                        )
-                        store(target + side * WIDTH, level(first) | level(second) << 16)
+                for quarter in range(4):
+                    for step in range(4):
+                        at, pair = 8 * quarter + 2 * step, quarter + 4 * (step & 1)
+                        levels = level(hashed(block, row, at)) | level(hashed(block, row, at + 1)) << 16
+                        store(scratch + ((2 * index + row) * 16 + 2 * pair + (step >> 1)) * WIDTH, levels)
 
     @inline
     def sum_expanded(words: Words, scratch: Words, record: Words, x_stride: int) -> Tile:
