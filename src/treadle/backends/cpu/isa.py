@@ -68,6 +68,11 @@ def host_processor() -> str:
     return str(llvm.get_host_cpu_name())
 
 
+def has_spare_adders(isa: Isa) -> bool:
+    """Zen adds vectors in twice as many units as it multiplies them in."""
+    return isa.lanes == 16 and host_processor().startswith("znver")
+
+
 @cache
 def runnable_isas() -> list[Isa]:
     if llvm.get_process_triple().startswith(("arm64-apple", "aarch64-apple")):

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from treadle.backends.base import state_layout
 from treadle.backends.buffers import assign_buffers
 from treadle.backends.cpu.batch import Batch, RowCounts
-from treadle.backends.cpu.isa import Isa, TileShape
+from treadle.backends.cpu.isa import Isa, TileShape, has_spare_adders
 from treadle.backends.cpu.jit import Spec
 from treadle.backends.cpu.layouts import (
     FADING_BLOCK,
@@ -191,14 +191,11 @@ class Program:
             **_strided(x=prepared, out=self._values[op]),
         }
         if isinstance(layout, TrellisPanels):  # a rotation follows, so nothing is fused
-            most = self._isa.tile.rows * self._isa.tile.cols // 4
-            for count, rows in ((counts.one, 1), (counts.few, min(4, most)), (counts.many, most)):
-                spec, columns = Spec("trellis.product", (layout, rows)), matrix.panels
-                self.steps.append(
-                    Step(
-                        spec, count, columns, arguments | {"row_blocks": count, "columns": columns}
-                    )
-                )
+            tile, trades = 2 + self._isa.registers // 16, has_spare_adders(self._isa)
+            for count, rows in ((counts.one, 1), (counts.few, tile), (counts.many, tile)):
+                spec = Spec("trellis.product", (layout, rows, trades and rows > 1))
+                work: dict[str, Argument] = {"row_blocks": count, "columns": matrix.panels}
+                self.steps.append(Step(spec, count, matrix.panels, arguments | work))
             return
         arguments |= {
             "bias": None if op.bias is None else matrix.padded(op.bias),

@@ -108,9 +108,7 @@ class Product:
 
     def _stages(self, tiling: Tiling) -> int:
         """How many chunks can be in shared memory, or on their way there."""
-        row_bytes = (
-            self._matrix.nbytes // self._matrix.features // self._matrix.chunks + 8
-        )
+        row_bytes = self._matrix.nbytes // self._matrix.features // self._matrix.chunks + 8
         if isinstance(self._matrix.stored.coding, TrellisCoding):  # each run fetches its own words
             row_bytes = 3 * CHUNK
         stage = tiling.features * row_bytes + tiling.tokens * CHUNK * self._x.element_size()

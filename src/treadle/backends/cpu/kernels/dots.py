@@ -113,6 +113,13 @@ def dot_shorts(b: Any, sums: Any, x: Any, y: Any) -> Any:
     return b.add(sums, _widening_dot(b, x, y))
 
 
+@lanewise()
+def dot_of_sums(b: Any, sums: Any, *terms: Any) -> Any:
+    """`dot_shorts` of the first two terms' sum and the last two's."""
+    w, x, y, z = (b.bitcast(term, _SHORTS) for term in terms)
+    return dot_shorts(b, sums, b.add(w, x), b.add(y, z))
+
+
 NARROW_ONES = 0x01010101 if ISA.has_vnni else 0x00010001
 
 

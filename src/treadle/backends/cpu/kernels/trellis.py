@@ -28,6 +28,7 @@ from treadle.backends.cpu.kernels.tiles import (
     load,
     load_column,
     prefetch,
+    row_sum,
     spread,
     store,
     to_float,
@@ -38,7 +39,7 @@ from treadle.weights import trellis
 from treadle.weights.trellis import FOLD_FLIP, FOLD_MASK, MUL1_SLOPE, MUL1_START, RING
 
 WIDTH = 2 * LANES  # of a panel's words; each lane serves two outputs
-FOLD_UNIT = 2.0**-13  # all sums of two folded halves are whole multiples of this
+FOLD_UNIT = 2.0**-12  # leaves room in 16 bits to add an input
 
 # The ring goes on from the lane before, and from a tile's last lane to its first.
 _from_lane_before = rearranger(lambda place, _: place & ~7 | (place - 1) & 7)
@@ -60,8 +61,14 @@ def _hasher(layout: TrellisPanels) -> Function:
     def hashed(block: Words, row: int, position: int) -> Tile:
         last_bit = ((position + 1) * halves >> 1) - 1
         at = row * halves + (last_bit >> 4)
-        earlier = half(block, at - 1) if last_bit >> 4 else _from_lane_before(half(block, at + halves - 1))
-        return ((earlier << 16 | half(block, at)) >> (~last_bit & 15) & 0xFFFF) * multiplier + addend
+        earlier = (
+            half(block, at - 1)
+            if last_bit >> 4
+            else _from_lane_before(half(block, at + halves - 1))
+        )
+        return (
+            (earlier << 16 | half(block, at)) >> (~last_bit & 15) & 0xFFFF
+        ) * multiplier + addend
 
     return hashed
 
@@ -97,11 +104,15 @@ def _adder(layout: TrellisPanels, rows: int) -> Function:
     return add
 
 
-def _group_summers(layout: TrellisPanels, rows: int) -> tuple[Function, Function]:
+def _group_summers(
+    layout: TrellisPanels, rows: int, trades_products: bool
+) -> tuple[Function, Function]:
     """Two stages for a group of inputs: one for each panel, and one for each tile of rows."""
     hashed, block_words = _hasher(layout), layout.block_words
     level: Function = _byte_sum if layout.coding.codebook == "mul1" else _folded
     blocks, lines = layout.inputs.group // RUN, -(-block_words // 16)
+    pairs = layout.inputs.group // 8  # in a quarter of a group
+    later = pairs * 2 * WIDTH  # where the second quarter's levels start
 
     @inline
     def fetch_ahead(block: Words) -> None:
@@ -118,8 +129,13 @@ def _group_summers(layout: TrellisPanels, rows: int) -> tuple[Function, Function
                 for quarter in range(4):
                     for step in range(4):
                         at, pair = 8 * quarter + 2 * step, quarter + 4 * (step & 1)
-                        levels = level(hashed(block, row, at)) | level(hashed(block, row, at + 1)) << 16
-                        store(scratch + ((2 * index + row) * 16 + 2 * pair + (step >> 1)) * WIDTH, levels)
+                        levels = (
+                            level(hashed(block, row, at)) | level(hashed(block, row, at + 1)) << 16
+                        )
+                        store(
+                            scratch + ((2 * index + row) * 16 + 2 * pair + (step >> 1)) * WIDTH,
+                            levels,
+                        )
 
     @inline
     def sum_expanded(words: Words, scratch: Words, record: Words, x_stride: int) -> Tile:
@@ -127,6 +143,41 @@ def _group_summers(layout: TrellisPanels, rows: int) -> tuple[Function, Function
         for pair in range(blocks * RUN // 2):
             levels = load(scratch + pair * 2 * WIDTH, 4)
             sums = dots.dot_shorts(sums, levels, spread(record + pair, rows, x_stride))
+        return sums
+
+    @inline
+    def expand_and_cross(words: Words, scratch: Words) -> None:
+        expand(words, scratch)
+        crossed = as_bits(zeros(1, 4))
+        for at in range(0, later, 2 * WIDTH):
+            crossed = dots.dot_shorts(crossed, load(scratch + at, 4), load(scratch + later + at, 4))
+        store(scratch + 4 * later, crossed)
+
+    @inline
+    def sum_traded(words: Words, scratch: Words, record: Words, x_stride: int) -> Tile:
+        """The first half goes Winograd's way: a x + b y = (a + y)(b + x) - a b - x y.
+
+        That trades a product for two sums, and so keeps both the multipliers and the adders busy.
+        """
+        crossed = as_bits(zeros(rows, 1))
+        for at in range(0, pairs, LANES):
+            x, y = (
+                load_column(record + at, rows, x_stride),
+                load_column(record + pairs + at, rows, x_stride),
+            )
+            crossed = dots.dot_shorts(crossed, x, y)
+        sums = 0 - row_sum(crossed) - load(scratch + 4 * later, 4)
+        for pair in range(pairs):
+            a, b = load(scratch + pair * 2 * WIDTH, 4), load(scratch + later + pair * 2 * WIDTH, 4)
+            x, y = (
+                spread(record + pair, rows, x_stride),
+                spread(record + pairs + pair, rows, x_stride),
+            )
+            sums = dots.dot_of_sums(sums, a, y, b, x)
+            for quarter in range(2, 4):
+                at = quarter * pairs + pair
+                levels = load(scratch + at * 2 * WIDTH, 4)
+                sums = dots.dot_shorts(sums, levels, spread(record + at, rows, x_stride))
         return sums
 
     @inline
@@ -149,12 +200,12 @@ def _group_summers(layout: TrellisPanels, rows: int) -> tuple[Function, Function
 
     if rows == 1 and layout.coding.codebook == "mul1":
         return inline(lambda words, scratch: None), sum_hashes
-    return expand, sum_expanded
+    return (expand_and_cross, sum_traded) if trades_products else (expand, sum_expanded)
 
 
-def product(layout: TrellisPanels, rows: int) -> Function:
+def product(layout: TrellisPanels, rows: int, trades_products: bool) -> Function:
     """An item is one block of rows by one panel."""
-    (stage, sum_group), add = _group_summers(layout, rows), _adder(layout, rows)
+    (stage, sum_group), add = _group_summers(layout, rows, trades_products), _adder(layout, rows)
     size, record_words = layout.inputs.group, layout.inputs.words
     group_words = size // RUN * layout.block_words
 
