@@ -7,6 +7,7 @@ import tiny
 from treadle.graph import maths, ops
 from treadle.measure.synthetic import PACKED_CODINGS, random_matrix
 from treadle.weights.rounding import quantized
+from treadle.weights.stored import unpacked
 from treadle.weights.trellis import TrellisCoding
 
 MATRICES = {kind.name: tiny.random_matrix(kind, 90, 512) for kind in tiny.GGML_TYPES}
@@ -20,7 +21,7 @@ for coding in [*PACKED_CODINGS, TrellisCoding(4, "3inst")]:
     )
 # The largest codes, against the largest inputs, are what would saturate a narrow sum.
 for name in ("Q4_1", "Q5_1", "Q6_K", "Q8_0"):
-    matrix = MATRICES[name].read(0, 90)
+    matrix = unpacked(MATRICES[name].read(0, 90))
     matrix.codes[:2], matrix.codes[2] = (1 << matrix.coding.bits) - 1, 0
     MATRICES[name] = tiny.stored(matrix)
 

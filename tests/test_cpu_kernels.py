@@ -18,6 +18,7 @@ from treadle.backends.cpu.isa import ISA_VARIABLE, ISAS, runnable_isas
 from treadle.backends.cpu.layouts import GroupedPanels
 from treadle.backends.cpu.program import Program
 from treadle.files import CACHE_VARIABLE
+from treadle.graph import ops
 from treadle.graph.passes import optimize
 
 TOKENS = tiny.some_tokens(300, 90)
@@ -26,7 +27,7 @@ CUTS = [1, 2, 5, 22, 63, 64, 65, 255, 257, 258, 259]
 
 
 def compile_cases(isa):
-    specs = {jit.Spec("walk.lead"), jit.Spec("walk.follow")}
+    specs = {jit.Spec("walk.lead"), jit.Spec("walk.follow"), jit.Spec("repack.move_bits")}
     for graph, _ in CASES.values():
         batch, cache = Batch(Resources(1, 1, 1, 1, 1)), np.zeros((1, 1), np.int32)
         program = Program(optimize(graph), isa, batch, defaultdict(lambda: None), cache, cache)
@@ -48,6 +49,14 @@ def test_kernels_match_the_reference_in_any_steps(forced_isa, case):
     whole = tiny.run_graph(graph, TOKENS, threads=1)
     assert tiny.error(whole, tiny.run_graph(graph, TOKENS, "reference")) < tolerance
     np.testing.assert_array_equal(tiny.run_graph(graph, TOKENS, cuts=CUTS, threads=3), whole)
+
+
+@pytest.mark.parametrize("kind", tiny.GGML_TYPES, ids=lambda kind: kind.name)
+def test_whole_panels_of_blocks_are_repacked_exactly(forced_isa, kind):
+    matrix = tiny.random_matrix(kind, 48, 512)
+    np.testing.assert_allclose(
+        tiny.run_graph(ops.Embed(matrix), list(range(48))), matrix.dequantize(), atol=1e-7
+    )
 
 
 @pytest.mark.parametrize("name", [name for name in ISAS if ISAS[name] not in runnable_isas()])

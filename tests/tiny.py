@@ -12,7 +12,7 @@ from treadle.backends import Resources, Segment, backend_for
 from treadle.backends.base import BLANK, pages_for
 from treadle.formats.ggml_blocks import TYPES
 from treadle.formats.ggml_recoded import recoded_type
-from treadle.weights import Dense
+from treadle.weights import Dense, StoredMatrix
 from treadle.weights.stored import in_memory
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -107,7 +107,12 @@ def stored(matrix):
 def random_matrix(kind, rows, columns, seed=0):
     tensor_type = TYPES.get(kind.value) or recoded_type(kind.value)
     data = random_blocks(kind, rows, columns, seed)
-    return stored(tensor_type.decode(data.reshape(rows, -1, tensor_type.block_bytes)))
+    blocks = data.reshape(rows, -1, tensor_type.block_bytes)
+    return StoredMatrix(
+        (rows, columns),
+        tensor_type.coding,
+        lambda *range: tensor_type.decode(blocks[slice(*range)]),
+    )
 
 
 def write_gguf(path, model, kind_of=lambda name: None, extra=lambda writer: None, **splitting):

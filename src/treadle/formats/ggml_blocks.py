@@ -9,6 +9,7 @@ from treadle.formats.tensor_file import TensorType, float_type
 from treadle.spans import Bytes
 from treadle.weights import GroupCoding, Grouped
 from treadle.weights.dense import BF16, F16, F32
+from treadle.weights.grouped import GroupedBlocks
 
 # Codes, the bytes of the float16 scales, and the factors or the bytes of a rule.
 Parts = tuple[Bytes, Bytes | None, Bytes | None]
@@ -100,14 +101,13 @@ def _q6_k(data: Bytes) -> Parts:
 
 
 def _block_type(split: Callable[[Bytes], Parts], coding: GroupCoding) -> TensorType:
-    def decode(data: Bytes) -> Grouped:
+    def unpack(data: Bytes) -> Grouped:
         codes, scales, factors = split(data)
         halves = None if scales is None else scales.view(np.float16)
         return Grouped(coding, codes.reshape(len(data), -1), halves, factors)
 
-    return TensorType(
-        coding, coding.block, round(coding.bits_per_weight * coding.block / 8), decode
-    )
+    size = round(coding.bits_per_weight * coding.block / 8)
+    return TensorType(coding, coding.block, size, lambda data: GroupedBlocks(coding, data, unpack))
 
 
 # By ggml's type id.

@@ -17,7 +17,7 @@ from treadle.errors import TreadleError
 from treadle.formats.checkpoint import Checkpoint
 from treadle.weights import Dense, Grouped, Matrix, StoredMatrix, Weights
 from treadle.weights.dense import F32
-from treadle.weights.stored import map_rows, row_range
+from treadle.weights.stored import map_rows, row_range, unpacked
 
 Tensors = dict[str, StoredMatrix]
 
@@ -206,7 +206,7 @@ def _scaled(tensor: StoredMatrix, exponent: int) -> StoredMatrix:
     power_of_two = 2.0**exponent
 
     def read(start: int, stop: int) -> Matrix:
-        rows = tensor.read(start, stop)
+        rows = unpacked(tensor.read(start, stop))
         if isinstance(rows, Dense):
             return Dense((rows.values * power_of_two).astype(rows.values.dtype))
         assert isinstance(rows, Grouped)

@@ -1,5 +1,6 @@
 """Matrices of small integer codes, scaled in groups along each row."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -90,3 +91,15 @@ class Grouped:
             case "power":
                 return np.asarray(np.ldexp(one, factors.astype(np.int32) - 127))
         return scales * (factors - self.coding.factor_zero)
+
+
+@dataclass(frozen=True)
+class GroupedBlocks:
+    """A grouped matrix still in its file's blocks, which `unpack` only moves and flips bits of."""
+
+    coding: GroupCoding
+    data: NDArray[np.uint8]  # [out, blocks, bytes]
+    unpack: Callable[[NDArray[np.uint8]], Grouped]
+
+    def dequantize(self) -> NDArray[np.float32]:
+        return self.unpack(self.data).dequantize()

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from treadle.errors import TreadleError
 from treadle.spans import Span
 from treadle.weights.dense import Dense, FloatCoding
-from treadle.weights.grouped import GroupCoding, Grouped
+from treadle.weights.grouped import GroupCoding, Grouped, GroupedBlocks
 from treadle.weights.trellis import RowTrellis, RowTrellisCoding, Trellis, TrellisCoding
 
-Matrix = Dense | Grouped | Trellis | RowTrellis
+Matrix = Dense | Grouped | GroupedBlocks | Trellis | RowTrellis
 Coding = FloatCoding | GroupCoding | TrellisCoding | RowTrellisCoding
 
 _SAMPLE_BYTES = 4096
@@ -61,6 +61,10 @@ def map_rows(operation: Callable[..., NDArray[Any]], *matrices: Matrix) -> Matri
     return replace(first, **arrays)
 
 
+def unpacked(matrix: Matrix) -> Matrix:
+    return matrix.unpack(matrix.data) if isinstance(matrix, GroupedBlocks) else matrix
+
+
 def in_memory(matrix: Dense | Grouped) -> StoredMatrix:
     def read(start: int, stop: int) -> Matrix:
         return map_rows(lambda rows: rows[start:stop], matrix)
@@ -86,9 +90,9 @@ def stack(parts: Sequence[StoredMatrix]) -> StoredMatrix:
             for part, low, high in zip(parts, edges, edges[1:], strict=False)
             if low < stop and start < high
         ]
-        return (
-            map_rows(lambda *arrays: np.concatenate(arrays), *pieces) if pieces[1:] else pieces[0]
-        )
+        if len(pieces) == 1:
+            return pieces[0]
+        return map_rows(lambda *arrays: np.concatenate(arrays), *map(unpacked, pieces))
 
     spans = tuple(span for part in parts for span in part.spans)
     return StoredMatrix((edges[-1], parts[0].shape[1]), parts[0].coding, read, spans)

@@ -42,7 +42,7 @@ class CpuBackend(Backend):
         self._logits, self._steps = program.result, len(program.steps)
         self._team = Team(program.steps, isa, resources.threads, program.scratch_words)
         try:
-            packing.load(list(weights.items()), resources.threads)
+            packing.load(list(weights.items()), isa, resources.threads)
         except BaseException:
             self.close()
             raise

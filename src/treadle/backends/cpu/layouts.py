@@ -126,6 +126,12 @@ class GroupedPanels(_ByLane):
     def panel_words(self, depth: int) -> int:
         return depth // self.coding.block * self.block_words
 
+    def fields(self) -> list[tuple[int, int]]:
+        """Where each of a block's vectors starts, and the size of its numbers, both in bytes."""
+        sizes = [2] * self.coding.halves + [1] * self.coding.has_byte
+        sizes += [4] * (self.block_words // self.lanes - sum(sizes) // 4)
+        return [(self.lanes * sum(sizes[:index]), size) for index, size in enumerate(sizes)]
+
 
 @dataclass(frozen=True)
 class DensePanels(_ByLane):

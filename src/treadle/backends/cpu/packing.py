@@ -1,13 +1,16 @@
 """Repacking matrices into panels while they are read."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.backends.cpu.bit_moves import BitMoves, Words
+from treadle.backends.cpu.isa import Isa
 from treadle.backends.cpu.layouts import (
     RUN,
     DensePanels,
@@ -18,12 +21,13 @@ from treadle.backends.cpu.layouts import (
     plane_words,
 )
 from treadle.backends.packing import fill_slabs, planes, round_up
+from treadle.spans import Bytes
 from treadle.weights import Dense, Grouped, StoredMatrix
+from treadle.weights.grouped import GroupedBlocks
+from treadle.weights.stored import unpacked
 from treadle.weights.trellis import RowTrellis, Trellis
 
-Words = NDArray[np.uint32]
-
-_SLAB_WEIGHTS = 1 << 19  # small enough for NumPy's passes over a slab to stay in cache
+_SLAB_WEIGHTS = 1 << 21  # small enough for the passes over a slab to stay in cache
 
 
 @dataclass(frozen=True)
@@ -67,11 +71,14 @@ class PackedMatrix:
                 yield first + start, first + stop, part[start // height : -(-stop // height)]
 
 
-def load(placed: Sequence[tuple[PackedMatrix, Words]], threads: int) -> None:
+def load(placed: Sequence[tuple[PackedMatrix, Words]], isa: Isa, threads: int) -> None:
     """Read each matrix into its memory."""
 
     def fill(matrix: PackedMatrix, start: int, stop: int, target: Words) -> None:
-        match matrix.stored.read(start, stop), matrix.layout:
+        stored = matrix.stored.read(start, stop)
+        match unpacked(stored) if (stop - start) % isa.lanes else stored, matrix.layout:
+            case GroupedBlocks(_, data, unpack), GroupedPanels() as layout:
+                _bit_moves(unpack, data.shape[2], layout, isa)(np.ascontiguousarray(data), target)
             case Grouped() as rows, GroupedPanels() as layout:
                 _pack_grouped(rows, layout, target)
             case Dense() as rows, DensePanels() as layout:
@@ -85,6 +92,15 @@ def load(placed: Sequence[tuple[PackedMatrix, Words]], threads: int) -> None:
     for matrix, memory in placed:
         slabs[matrix.stored] += [(matrix, *slab) for slab in matrix.slabs(memory)]
     fill_slabs(fill, slabs, threads)
+
+
+@cache
+def _bit_moves(
+    unpack: Callable[[Bytes], Grouped], block_bytes: int, layout: GroupedPanels, isa: Isa
+) -> BitMoves:
+    return BitMoves(
+        lambda data, to: _pack_grouped(unpack(data), layout, to), block_bytes, layout, isa
+    )
 
 
 def _by_panel(rows: NDArray[Any], lanes: int) -> NDArray[Any]:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from treadle.backends.base import state_layout
 from treadle.backends.buffers import assign_buffers
 from treadle.backends.cpu.batch import Batch, RowCounts
+from treadle.backends.cpu.bit_moves import Words
 from treadle.backends.cpu.isa import Isa, TileShape, has_spare_adders
 from treadle.backends.cpu.jit import Spec
 from treadle.backends.cpu.layouts import (
@@ -27,7 +28,7 @@ from treadle.backends.cpu.layouts import (
     panels_for,
 )
 from treadle.backends.cpu.memory import allocate
-from treadle.backends.cpu.packing import PackedMatrix, Words
+from treadle.backends.cpu.packing import PackedMatrix
 from treadle.backends.cpu.team import Argument, Step, Streams
 from treadle.backends.packing import round_up
 from treadle.graph import ops
@@ -191,8 +192,8 @@ class Program:
             **_strided(x=prepared, out=self._values[op]),
         }
         if isinstance(layout, TrellisPanels):  # a rotation follows, so nothing is fused
-            tile, trades = 2 + self._isa.registers // 16, has_spare_adders(self._isa)
-            for count, rows in ((counts.one, 1), (counts.few, tile), (counts.many, tile)):
+            most, trades = 2 + self._isa.registers // 16, has_spare_adders(self._isa)
+            for count, rows in ((counts.one, 1), (counts.few, most), (counts.many, most)):
                 spec = Spec("trellis.product", (layout, rows, trades and rows > 1))
                 work: dict[str, Argument] = {"row_blocks": count, "columns": matrix.panels}
                 self.steps.append(Step(spec, count, matrix.panels, arguments | work))

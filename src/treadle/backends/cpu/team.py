@@ -85,6 +85,18 @@ class Team:
         self._lead()
 
 
+def single_call(spec: Spec, isa: Isa) -> Callable[..., None]:
+    """`call(scratch, **arguments)` does a kernel's first item on this thread, without the GIL."""
+    kernel = load_kernels([spec], isa)[spec]
+    entry = _ENTRY(kernel.address)
+
+    def call(scratch: NDArray[Any], **arguments: Argument) -> None:
+        cells = np.array(_bind(kernel, arguments))
+        entry(_encode(cells), 0, _encode(scratch))
+
+    return call
+
+
 class _Follower(threading.Thread):
     def __init__(self, follow: Callable[[], None], board: NDArray[np.int64]) -> None:
         super().__init__(name="treadle-cpu", daemon=True)

@@ -30,6 +30,7 @@ from treadle.backends.packing import fill_slabs, planes, round_up
 from treadle.graph import ops
 from treadle.weights import Coding, Dense, FloatCoding, GroupCoding, Grouped, StoredMatrix
 from treadle.weights.dense import F8, F32
+from treadle.weights.stored import unpacked
 from treadle.weights.trellis import RING, TILE, RowTrellis, RowTrellisCoding, Trellis, TrellisCoding
 
 CHUNK: int = kernels.CHUNK.value
@@ -133,7 +134,7 @@ class PackedMatrix:
 
 def load(placed: Sequence[tuple[PackedMatrix, Arrays]], device: Device, threads: int) -> None:
     def fill(matrix: PackedMatrix, arrays: Arrays, start: int, stop: int, features: slice) -> None:
-        match matrix.stored.read(start, stop):
+        match unpacked(matrix.stored.read(start, stop)):
             case Dense(values, scales):
                 bits = device.upload(values.view(f"i{values.itemsize}"))
                 arrays.codes[:, features] = _by_chunk(bits.view(arrays.codes.dtype), CHUNK)

@@ -139,3 +139,8 @@ def rows_at(b: Any, result: Any, table: Any, count: Any, row: Any) -> Any:
         return b.gep(b.inttoptr(address, F32.as_pointer()), [b.mul(row, stride)])
 
     return cgutils.pack_array(b, [pointer(index) for index in range(result.count)])
+
+
+@primitive(types.int32)
+def unaligned_word(b: Any, _: Any, address: Any) -> Any:
+    return b.load(b.inttoptr(address, I32.as_pointer()), align=1)
