@@ -189,6 +189,31 @@ def test_a_hub_id_fetches_only_its_tag_from_its_branch(tmp_path, monkeypatch):
     assert len(asked) == 3
 
 
+def test_a_named_safetensors_file_is_the_one_loaded(folder, tiny_folder):
+    tensors = load_file(folder / "model.safetensors")
+    save_file(
+        tensors | {"lm_head.weight": 2 * tensors["lm_head.weight"]}, folder / "other.safetensors"
+    )
+    np.testing.assert_array_equal(logits(folder / "other.safetensors"), 2 * logits(tiny_folder))
+
+
+def test_a_download_that_was_cut_short_goes_on(sharded, monkeypatch):
+    listed = []
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: sharded)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: listed.append(1) or [])
+    (sharded / "tokenizer.json").touch()
+    assert (locate("a/b"), listed) == (sharded, [])
+    max(sharded.glob("*.safetensors")).unlink()
+    assert (locate("a/b"), listed) == (sharded, [1])
+
+
+def test_a_header_of_too_many_values_is_refused(tmp_path):
+    header = b"GGUF" + struct.pack("<IQQQ1sIIQ", 3, 0, 1, 1, b"k", 9, 1, 5_000_000)
+    (tmp_path / "m.gguf").write_bytes(header + bytes(5_000_000))
+    with pytest.raises(TreadleError, match="more than 4194304 values"):
+        LLM(tmp_path / "m.gguf")
+
+
 def test_a_folder_means_its_only_gguf(tmp_path):
     path = tiny.write_gguf(tmp_path / "a.gguf", tiny.llama())
     np.testing.assert_array_equal(logits(tmp_path), logits(path))
@@ -212,6 +237,11 @@ def test_a_folder_means_its_only_gguf(tmp_path):
         ({"rope_parameters": {"rope_theta": 10**400}}, "rope_theta"),
         ({"frequency_divisors": ["a"] * 8}, "frequency_divisors"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"quantization_config": "fp8"}, "quantization_config"),
+        (
+            {"quantization_config": {"quant_method": "compressed-tensors", "format": "nvfp4-pack"}},
+            "nvfp4",
+        ),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quantization_config"),
     ],
 )

@@ -29,7 +29,7 @@ FORMATS = {
     "exl2": (packed.exl2, partial(packed.exl2, mix=[(0.1, 8, 32), (1, 6, 128)]), None),
     "gptq": (packed.gptq, None, None),
     "awq": (packed.awq, None, None),
-    "fp8": (packed.fp8, None, None),
+    "fp8": (packed.fp8, packed.fp8, None),
     "mxfp4": (packed.mxfp4, None, None),
 }
 
@@ -151,6 +151,25 @@ def test_another_packing_is_refused_by_name(tmp_path, method, setting):
     (tmp_path / "m/quantize_config.json").write_text(json.dumps(setting))
     with pytest.raises(TreadleError, match=f"packed for {min(setting.values())}"):
         LLM(tmp_path / "m")
+
+
+@pytest.mark.parametrize("device", [device for device in ROUNDING if device != "reference"])
+def test_a_wrapped_head_needs_room_only_for_the_outputs(tmp_path, device):
+    def working(method):
+        write(tmp_path / method, method, vocab_size=8192, num_hidden_layers=1)
+        return Plan(
+            tmp_path / method, LoadOptions(device=device, chunk_size=4096, max_batch=8)
+        ).footprint.working
+
+    assert working("exl3") - working("awq") < 4 * 4096 * 8192 / 2
+
+
+@pytest.mark.parametrize("device", ROUNDING)
+def test_exl3_keeps_small_and_large_inputs(tmp_path, device):
+    matrix = packed.matrix(tmp_path, packed.exl3, 128, 2048)
+    x = np.random.default_rng(0).standard_normal((2, 2048), "f4") * np.float32([[1e-3], [1e4]])
+    ours = tiny.run_graph(ops.Linear(ops.Embed(tiny.stored(x)), matrix), [0, 1], device)
+    assert tiny.error(ours, x @ matrix.dequantize().T) < min(ROUNDING[device], 0.012)
 
 
 @pytest.fixture(scope="module", params=FORMATS)

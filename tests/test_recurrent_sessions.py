@@ -2,8 +2,11 @@
 
 import runpy
 import sys
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
+import huggingface_hub
 import numpy as np
 import pytest
 import rwkvs
@@ -94,6 +97,46 @@ def test_an_interrupted_feed_goes_back_without_reading_again(path, rows_run, mon
         rows_run.clear()
         np.testing.assert_array_equal(session.feed([5]).logits, expected)
         assert rows_run == [1]
+
+
+@pytest.mark.parametrize("is_recurrent", [True, False])
+def test_ctrl_c_at_any_line_of_the_scheduler_harms_nothing(path, tiny_folder, is_recurrent):
+    def work():
+        return [each.tokens for each in llm.generate(PROMPT[:9], SEEDED, max_tokens=3, n=2)]
+
+    def trace(frame, event, _):
+        if not frame.f_code.co_filename.endswith("scheduler.py"):
+            return None
+        if event == "line" and next(lines) == victim:
+            raise KeyboardInterrupt
+        return trace
+
+    with LLM(path if is_recurrent else tiny_folder, device="cpu", states=4, cache_size=192) as llm:
+        expected, logits = work(), llm.session().feed([*PROMPT, 5]).logits
+        for victim in count():
+            bystander, lines = llm.session().feed(PROMPT), count()
+            sys.settrace(trace)
+            with suppress(KeyboardInterrupt):
+                work()
+            sys.settrace(None)
+            assert work() == expected
+            np.testing.assert_array_equal(bystander.feed([5]).logits, logits)
+            if next(lines) <= victim:
+                break
+        del bystander
+        llm.session().fork()
+        scheduler = llm._engine.scheduler
+        assert (victim > 100, scheduler.pool.users, list(scheduler.states.users)) == (True, {}, [0])
+
+
+def test_token_ids_work_when_the_20b_tokenizer_cannot_be_had(tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: None)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_: 1 / 0)
+    tensors = rwkvs.checkpoint("4", width=4, layers=1, vocabulary=50277)
+    with LLM(rwkvs.write_pth(tmp_path / "m.pth", tensors), device="reference") as llm:
+        assert len(llm.generate([1], max_tokens=2).tokens) == 2
+        with pytest.raises(TreadleError, match="downloading the 20B tokenizer"):
+            llm.generate("Hi")
 
 
 def test_a_long_sequence_takes_no_more_memory(path):

@@ -25,6 +25,10 @@ Model = str | Path | Checkpoint
 
 _RESERVE = 100_000_000  # bytes for the tokenizer, the kernels and reading
 _CACHE_SHARE = 0.8  # of the memory left, for a cache whose size was not given
+_NO_TOKENIZER = (
+    "the model has no tokenizer; put its tokenizer.json or tokenizer.model in its folder, name one "
+    "with --tokenizer, or pass token ids"
+)
 
 
 class Plan:
@@ -97,12 +101,16 @@ class Plan:
         """Of stored weights, which a decode step has to read."""
         return sum(matrix.nbytes for matrix in self.products)
 
-    def load_tokenizer(self) -> "Tokenizer | None":
-        from treadle.text import choose_tokenizer
-
-        is_rwkv = self.config.get("model_type").startswith("rwkv")
+    def load_tokenizer(self) -> "tuple[Tokenizer | None, str]":
+        """The tokenizer, or why there is none. Token ids work without it."""
         source, named = self.checkpoint.vocabulary, self.options.tokenizer
-        return choose_tokenizer(source, named, self.graph.width, is_rwkv)
+        is_rwkv = self.config.get("model_type").startswith("rwkv")
+        from treadle.text.choice import UnavailableError, choose_tokenizer
+
+        try:
+            return choose_tokenizer(source, named, self.graph.width, is_rwkv), _NO_TOKENIZER
+        except UnavailableError as error:
+            return None, str(error)
 
     def load_backend(self) -> Backend:
         if not self.fits:

@@ -29,7 +29,7 @@ class Runtime:
         self._limiting_flag = (
             "--cache-size" if self.length == plan.options.cache_size else "--length"
         )
-        self._tokenizer = plan.load_tokenizer()
+        self._tokenizer, self._why_no_tokenizer = plan.load_tokenizer()
         self._generation_config = plan.checkpoint.generation_config
         self._end_ids = set(self._tokenizer.end_ids if self._tokenizer else ())
         for config in (plan.checkpoint.config, self._generation_config):
@@ -44,10 +44,7 @@ class Runtime:
     @property
     def tokenizer(self) -> "Tokenizer":
         if not self._tokenizer:
-            raise TreadleError(
-                "the model has no tokenizer; put its tokenizer.json or tokenizer.model in its "
-                "folder, name one with --tokenizer, or pass token ids"
-            )
+            raise TreadleError(self._why_no_tokenizer)
         return self._tokenizer
 
     def tokens(self, prompt: Any, add_bos: bool | None = None, after: int = 0) -> list[int]:

@@ -41,13 +41,15 @@ def assign_buffers(
     return buffers
 
 
-def row_floats(result: Op) -> int:
-    """How many floats a row takes in the buffers that come before the result's."""
-    widths: list[int] = []
+def buffer_floats(result: Op, rows: int, outputs: int) -> int:
+    """How many floats the buffers take, for this many rows and outputs."""
+    narrow, sizes = ops.on_output_rows(result), []
 
-    def count(width: int) -> ops.Vector:
-        widths.append(width)
+    def count(width: int, height: int) -> ops.Vector:
+        sizes.append(width * height)
         return np.empty((0, 0), np.float32)
 
-    assign_buffers(result, lambda op: (op.width * (op is not result),), count, np.atleast_2d)
-    return sum(widths)
+    assign_buffers(
+        result, lambda op: (op.width, outputs if op in narrow else rows), count, np.atleast_2d
+    )
+    return sum(sizes)

@@ -39,6 +39,7 @@ class Engine:
         # The garbage collector reports these at any moment, so they wait for a safe one.
         self._abandoned: deque[Job | Context] = deque()
         self.abandon = self._abandoned.append
+        self._is_torn = False  # whether the last change to the scheduler was cut short
         self._lock, self._process = RLock(), os.getpid()
 
     @property
@@ -134,6 +135,9 @@ class Engine:
             raise TreadleError("the model was loaded before this process forked; load it again")
         with self._lock:
             backend = self.backend
+            if self._is_torn:
+                self.scheduler.recount()
+            self._is_torn = True
             self._settle()
             while self._abandoned:
                 gone = self._abandoned[0]
@@ -145,6 +149,7 @@ class Engine:
                 self._abandoned.popleft()
             yield backend
             self._settle()
+            self._is_torn = False
 
     def _check_idle(self, context: Context) -> None:
         if context in self._jobs:

@@ -31,6 +31,12 @@ class Context:
     next_state: int = BLANK
     snapshot: Snapshot = field(default_factory=Snapshot)  # to go back to
 
+    @property
+    def slots(self) -> list[int]:
+        return [
+            slot for slot in (self.state, self.next_state, self.snapshot.state) if slot != BLANK
+        ]
+
     def extend(self, tokens: Iterable[int]) -> None:
         self.logits = None
         self.tokens += tokens
@@ -52,6 +58,10 @@ class Pool:
         page = self._freed.pop() if self._freed else len(self.users)
         self.users[page] = 1
         return page
+
+    def recount(self, held: Iterable[int]) -> None:
+        self.users = Counter(held)
+        self._freed = [page for page in range(max(self.users, default=0)) if page not in self.users]
 
     def give_back(self, page: int) -> None:
         self.users[page] -= 1
@@ -97,17 +107,24 @@ class Scheduler:
         self._active: dict[Context, None] = {}
         self._idle: dict[Context, None] = {}
 
+    def recount(self) -> None:
+        """Mend the accounts after Ctrl-C. At every moment, all that holds memory is listed."""
+        self._idle = {context: None for context in self._idle if context not in self._active}
+        contexts = [*self._active, *self._idle]
+        self.pool.recount(page for context in contexts for page in context.pages)
+        self.states.recount([BLANK, *(slot for context in contexts for slot in context.slots)])
+
     def start(self, context: Context) -> None:
-        self._idle.pop(context, None)
         self._active[context] = None
+        self._idle.pop(context, None)
 
     def stop(self, context: Context) -> None:
         """Unless it is temporary, the context keeps its memory until that is needed."""
         if context.is_temporary:
             self.forget(context)
         else:
-            self._active.pop(context, None)
             self._idle[context] = None
+            self._active.pop(context, None)
             self._drop_next_state(context)
 
     def advance(self, context: Context, count: int) -> None:
@@ -132,8 +149,8 @@ class Scheduler:
         self._shorten(context, min(context.cached, max(0, length - (logits is None))))
 
     def forget(self, context: Context) -> None:
-        self._active.pop(context, None)
         self._evict(context)
+        self._active.pop(context, None)
 
     def fork(self, context: Context) -> Context:
         pages = context.pages[: pages_for(context.cached)]
@@ -180,8 +197,7 @@ class Scheduler:
 
     def _victim(self, needy: Context, for_slot: bool) -> Context | None:
         def held(context: Context) -> list[int]:
-            slots = context.state, context.next_state, context.snapshot.state
-            return [slot for slot in slots if slot != BLANK] if for_slot else context.pages[-1:]
+            return context.slots if for_slot else context.pages[-1:]
 
         users = (self.states if for_slot else self.pool).users
         younger = takewhile(lambda context: context is not needy, reversed(self._active))
@@ -193,9 +209,9 @@ class Scheduler:
         return holders[0] if holders and needy is next(iter(self._active)) else None
 
     def _evict(self, context: Context) -> None:
-        self._idle.pop(context, None)
         self._shorten(context, 0)
         self._drop_next_state(context)
+        self._idle.pop(context, None)
 
     def _drop_next_state(self, context: Context) -> None:
         dropped, context.next_state = context.next_state, BLANK

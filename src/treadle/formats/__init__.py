@@ -7,7 +7,7 @@ from treadle.files import as_path, open_file
 from treadle.formats import gguf, gguf_header, layers, pytorch, rwkv, rwkv_cpp, safetensors
 from treadle.formats.checkpoint import Checkpoint
 from treadle.formats.choice import choose_files
-from treadle.formats.folder import open_folder, weight_files
+from treadle.formats.folder import open_folder, siblings, weight_files
 from treadle.weights import StoredMatrix
 
 __all__ = ["Checkpoint", "open_checkpoint", "read_matrix"]
@@ -25,8 +25,10 @@ def open_checkpoint(path: Path) -> Checkpoint:
         names = [file.name for file in path.glob("*")]
         chosen = choose_files(str(path), names)
         return open_checkpoint(path / chosen[0]) if chosen else open_folder(path)
-    if path.name == "config.json" or weight_files([path.name]):
+    if path.name == "config.json":
         return open_folder(path.parent)
+    if weight_files([path.name]):
+        return open_folder(path.parent, siblings(path.name))
     match _magic(path):
         case gguf_header.MAGIC:
             return gguf.open_model(path)

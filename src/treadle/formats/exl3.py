@@ -38,13 +38,16 @@ def read_layer(layer: Layer) -> StoredMatrix:
         return Trellis(coding, tiles.swapaxes(0, 1))
 
     layer.ignore(".scale")
+    # The inputs' scales are about as small as weights, and would take them below float16's range.
+    input_scales = _scales(layer, ".su", inputs)
+    moved = np.ldexp(np.float32(4), np.frexp(np.median(np.abs(input_scales)))[1])
     return Wrapped(
         (outputs, inputs),
-        input_scales=_scales(layer, ".su", inputs),
+        input_scales=input_scales / moved,
         input_rotation=ROTATION,
         parts=[StoredMatrix((outputs, inputs), coding, read, (rings.span,))],
         output_rotation=ROTATION,
-        output_scales=_scales(layer, ".sv", outputs),
+        output_scales=_scales(layer, ".sv", outputs) * moved,
         granules=(ROTATION, ROTATION),
     )
 

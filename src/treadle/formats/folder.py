@@ -1,7 +1,7 @@
 """Hugging Face folders: `config.json` beside one or several files of weights."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
@@ -18,16 +18,19 @@ _OTHER_WEIGHTS = ("consolidated", "adapter_model", "cal_data", "hidden_states", 
 _T = TypeVar("_T")
 
 
-def open_folder(folder: Path) -> Checkpoint:
+def open_folder(folder: Path, names: Sequence[str] = ()) -> Checkpoint:
+    """With these files of weights, or with the folder's own."""
     config = read_json(folder / "config.json")
-    settings, shards = layers.quantization_settings(folder), _shards(folder)
+    settings = layers.quantization_settings(folder)
+    shards = [folder / name for name in names] or _shards(folder)
     if shards[0].suffix == ".bin":
         tensors = _joined(shards, pytorch.read_tensors)
     else:  # a layer's tensors may lie in two shards
         raw = _joined(shards, lambda shard: safetensors.read_header(shard)[1])
         tensors = layers.matrices(raw, settings)
         # Quantizers give a tied model a head of its own, and leave its config as it was.
-        if "lm_head.weight" in tensors.keys() - raw.keys():
+        head = raw.get("lm_head.weight")
+        if "lm_head.weight" in tensors and not (head and head.type in safetensors.FLOATS):
             config["tie_word_embeddings"] = False
     generation = folder / "generation_config.json"
     sampling = read_json(generation) if generation.exists() else {}

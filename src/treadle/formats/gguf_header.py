@@ -27,12 +27,12 @@ _SCALARS = {
     12: "d",
 }
 _STRING, _ARRAY = 8, 9
-_MAX_HEADER_BYTES = 100_000_000
+_MAX_HEADER_BYTES, _MAX_VALUES = 100_000_000, 1 << 22
 
 
 class _Cursor:
     def __init__(self, data: memoryview) -> None:
-        self.data, self.at = data, 0
+        self.data, self.at, self._values = data, 0, 0
 
     def numbers(self, layout: str) -> tuple[Any, ...]:
         values = struct.unpack_from("<" + layout, self.data, self.at)
@@ -52,6 +52,9 @@ class _Cursor:
         return strings
 
     def values(self, kind: int, count: int) -> list[Any]:
+        self._values += count
+        if self._values > _MAX_VALUES:
+            raise OverflowError
         if kind == _STRING:
             return self.strings(count)
         if kind == _ARRAY:
@@ -70,6 +73,8 @@ def read_header(path: Path) -> tuple[dict[str, Any], dict[str, StoredMatrix]]:
         ):
             try:
                 return _parse(path, _Cursor(data))
+            except OverflowError:
+                raise damaged(path, f"its header claims more than {_MAX_VALUES} values") from None
             except (struct.error, ValueError, KeyError, RecursionError) as error:
                 raise damaged(path, "its header is cut short or malformed") from error
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from treadle.errors import TreadleError
 from treadle.files import as_path, first_line
 from treadle.formats.choice import WHOLE_MODELS, choose_files
-from treadle.formats.folder import weight_files
+from treadle.formats.folder import siblings, weight_files
 
 _HUB_ID = re.compile(
     r"(?P<repo>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>\w[\w./-]*))?(:(?P<tag>\w[\w./-]*))?"
@@ -63,7 +63,8 @@ def _cached(repo: str, revision: str | None, tag: str) -> Path | None:
     if tag:
         parts = choose_files(repo, names, tag)
         return folder / parts[0] if set(parts) <= set(names) else None
-    is_whole = "config.json" in names and weight_files(names) and _TOKENIZERS.intersection(names)
+    parts = [part for name in weight_files(names) for part in siblings(name)]
+    is_whole = parts and {"config.json", *parts} <= set(names) and _TOKENIZERS.intersection(names)
     return folder if is_whole else None
 
 

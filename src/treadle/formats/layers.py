@@ -39,7 +39,10 @@ def quantization_settings(folder: Path) -> dict[str, Any]:
         settings |= read_json(folder / name) if (folder / name).exists() else {}
     config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
     section = config.get("quantization_config") or {}
-    method = section.get("quant_method", "gptq") if isinstance(section, dict) else section
+    section = section if isinstance(section, dict) else {"quant_method": [section]}
+    method = section.get("quant_method", "gptq")
+    if "nvfp4" in str(section.get("format")):
+        method = "nvfp4"
     if method not in _METHODS or section.get("transform_config") or section.get("load_in_4bit"):
         raise TreadleError(
             f"{folder} is quantized by {method!r:.40} in a way that treadle does not read (see "

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.errors import TreadleError
+from treadle.files import damaged
 from treadle.formats.checkpoint import Checkpoint
 from treadle.weights import Dense, Grouped, Matrix, StoredMatrix, Weights
 from treadle.weights.dense import F32
@@ -149,6 +150,15 @@ def checkpoint(path: Path, tensors: Tensors, **settings: Any) -> Checkpoint:
         config["decay_rank"] = shape("blocks.0.att.time_decay_w2")[1]
     for role in ("wagv" if layers > 1 else "wag") if version == 7 else "":
         config[f"{role}_rank"] = shape(f"blocks.{layers - 1}.att.{role}2")[1]
+
+    if not all(config.values()):
+        raise damaged(path, "the shapes of its tensors do not fit together")
+    for name in tensors:
+        if name.endswith(("time_state", "s_emb.weight")):
+            raise TreadleError(
+                f"{path} has {name}: tuned states and DeepEmbed are not supported; "
+                "use a plain model"
+            )
 
     standard: Tensors = {}
     for name, tensor in tensors.items():

@@ -23,7 +23,11 @@ _RWKV_CHAT = ChatTemplates(
     {%- for message in messages -%}
         {%- set text = message.content.strip() -%}
         {%- if message.role != "assistant" -%}
-            {%- set text = text.splitlines() | select | join("\n") -%}
+            {%- set text -%}
+                {%- for line in text.splitlines() if line.strip() -%}
+                    {{- line ~ ("" if loop.last else "\n") -}}
+                {%- endfor -%}
+            {%- endset -%}
         {%- endif -%}
         {{- message.role | capitalize ~ ": " ~ text ~ "\n\n" -}}
     {%- endfor -%}
@@ -33,6 +37,10 @@ _RWKV_CHAT = ChatTemplates(
     {},
     stops=("\n\nUser:", "\n\nSystem:", "\n\nAssistant:"),
 )
+
+
+class UnavailableError(TreadleError):
+    """A tokenizer could not be fetched, which need not stop a user who has token ids."""
 
 
 def choose_tokenizer(
@@ -104,7 +112,7 @@ def _neox_file() -> Path:
             else hf_hub_download(_NEOX_REPOSITORY, "tokenizer.json")
         )
     except Exception as error:  # the client raises its own errors, its transport's and the disk's
-        raise TreadleError(
+        raise UnavailableError(
             f"downloading the 20B tokenizer from {_NEOX_REPOSITORY} failed ({first_line(error)}); "
             "check the network, or give its tokenizer.json with --tokenizer"
         ) from error

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.backends.base import Backend, Footprint, Resources, Segment, state_layout
-from treadle.backends.buffers import row_floats
+from treadle.backends.buffers import buffer_floats
 from treadle.backends.cpu import packing
 from treadle.backends.cpu.batch import Batch
 from treadle.backends.cpu.isa import Isa, chosen_isa, host_machine, host_processor
@@ -52,7 +52,7 @@ class CpuBackend(Backend):
         graph = optimize(logits)
         weights = sum(matrix.words for matrix in _matrices(graph, chosen_isa()))
         # Half as much again for what lives only within an op.
-        working = 6 * rows * row_floats(graph) + 4 * outputs * graph.width
+        working = 6 * buffer_floats(graph, rows, outputs)
         return Footprint(4 * weights, 4 * _page_words(graph), 4 * state_layout(graph)[1], working)
 
     @staticmethod

@@ -11,7 +11,7 @@ import triton
 from numpy.typing import NDArray
 
 from treadle.backends.base import Backend, Footprint, Resources, Segment, state_layout
-from treadle.backends.buffers import row_floats
+from treadle.backends.buffers import buffer_floats
 from treadle.backends.cuda.check import check_kernels
 from treadle.backends.cuda.device import current_device
 from treadle.backends.cuda.packing import PackedMatrix
@@ -51,13 +51,17 @@ class CudaBackend(Backend):
     @staticmethod
     def footprint(logits: Op, rows: int, outputs: int) -> Footprint:
         graph = optimize(logits)
-        *inner, _ = ops.in_order(graph)
-        layers = [PackedMatrix.of(op) for op in inner if isinstance(op, ops.Linear)]
-        scratch = max((expanded_bytes(matrix, rows) for matrix in layers), default=0)
-        if isinstance(graph, ops.Linear):
-            scratch = max(scratch, expanded_bytes(PackedMatrix.of(graph), outputs))
+        narrow = ops.on_output_rows(graph)
+        linears = [op for op in ops.in_order(graph) if isinstance(op, ops.Linear)]
+        scratch = max(
+            (
+                expanded_bytes(PackedMatrix.of(op), outputs if op in narrow else rows)
+                for op in linears
+            ),
+            default=0,
+        )
         # An estimate: twice the shared buffers, and drawing needs two more of logits.
-        buffers = 8 * rows * row_floats(graph) + 12 * outputs * graph.width
+        buffers = 8 * (buffer_floats(graph, rows, outputs) + outputs * graph.width)
         weights = sum(matrix.nbytes for matrix in packed_matrices(graph))
         page, state = 2 * page_halves(graph), 4 * state_layout(graph)[1]
         return Footprint(weights, page, state, scratch + buffers + _RESERVE)

@@ -131,7 +131,7 @@ class Program:
                 formulas.map_rows,
                 (cdiv(rows(shape) * cdiv(op.width, group), groups),),
                 *(rows(shape), *operands, out, out.stride(0), op.width),
-                FORMULA=op.formula,
+                FORMULA=repr(op.formula),
                 GROUP=group,
                 GROUPS=groups,
                 PADDED=padded,

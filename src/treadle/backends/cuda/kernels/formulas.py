@@ -1,5 +1,7 @@
 """The kernel of a map. Its formula is a constant, which the compiler unfolds."""
 
+import ast
+
 import triton
 import triton.language as tl
 
@@ -54,17 +56,26 @@ def _of_two(NAME: tl.constexpr, x, y):
     return x
 
 
+@triton.constexpr_function
+def _part(formula, index):
+    """A formula travels as its text, since Triton 3.6 cannot pass strings within tuples."""
+    part = (*ast.literal_eval(formula), "")[index]
+    return repr(part) if isinstance(part, tuple) else part
+
+
 @triton.jit
 def _value(FORMULA: tl.constexpr, operands, inside, group):
-    if FORMULA[0] == "operand":
-        value = operands[FORMULA[1]]
-    elif FORMULA[0] == "number":
-        value = tl.full((1, 1), FORMULA[1], tl.float32)
-    elif len(FORMULA) == 2:
-        value = _of_one(FORMULA[0], _value(FORMULA[1], operands, inside, group), inside, group)
+    NAME: tl.constexpr = _part(FORMULA, 0)
+    if NAME == "operand":
+        value = operands[_part(FORMULA, 1)]
+    elif NAME == "number":
+        value = tl.full((1, 1), _part(FORMULA, 1), tl.float32)
     else:
-        left = _value(FORMULA[1], operands, inside, group)
-        value = _of_two(FORMULA[0], left, _value(FORMULA[2], operands, inside, group))
+        value = _value(_part(FORMULA, 1), operands, inside, group)
+        if _part(FORMULA, 2) == "":
+            value = _of_one(NAME, value, inside, group)
+        else:
+            value = _of_two(NAME, value, _value(_part(FORMULA, 2), operands, inside, group))
     return value
 
 
