@@ -31,7 +31,7 @@ SCORED = slice(WINDOW // 2, WINDOW - 1)
 def treadle_scores(model: str, windows: list[list[int]]) -> Iterator[torch.Tensor]:
     backend = Plan(model, LoadOptions(length=WINDOW, max_batch=WINDOW)).load_backend()
     for window in windows:
-        logits = backend.step([Segment(window, 0, range(pages_for(WINDOW)), WINDOW)])
+        logits = backend.step([Segment(window, 0, [range(pages_for(WINDOW))], WINDOW)])
         yield torch.tensor(logits[SCORED]).log_softmax(-1)
     backend.close()
 

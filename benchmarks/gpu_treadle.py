@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,7 +26,7 @@ from treadle.options import LoadOptions
 from treadle.weights.dense import BF16, F8, F32
 
 PREFILL, LONG_CONTEXT, BATCH = 4096, 32768, 16
-_RESOURCES = Resources(pages=4, length=256, rows=256, outputs=256, threads=4)
+_RESOURCES = Resources(pages=(4, 4), length=256, rows=256, outputs=256, threads=4)
 
 
 def kernel_cases() -> Iterator[tuple[str, ops.Op]]:
@@ -36,6 +37,7 @@ def kernel_cases() -> Iterator[tuple[str, ops.Op]]:
         rope, kv = ops.Rope(1e4 ** -np.linspace(0, 1, size // 2)), inputs(kv_heads * size)
         attention = ops.Attention(inputs(heads * size), kv, kv, size, rope)
         yield f"attention {heads}/{kv_heads} x {size}", attention
+    yield "sliding, capped attention", replace(attention, window=50, cap=5.0)
     x, ones = inputs(2048), np.ones(2048, np.float32)
     for coding in [*(kind.coding for kind in TYPES.values()), *PACKED_CODINGS]:
         if coding in (BF16, F8) and not find_spec("ml_dtypes"):
@@ -54,7 +56,7 @@ def kernel_cases() -> Iterator[tuple[str, ops.Op]]:
     yield "fading mean", ops.FadingMean(x, x, x, x)
 
 
-def model_error(**switches: bool) -> float:
+def model_error(**switches: Any) -> float:
     """A prompt, then a mixed batch, then decode of two sequences, against the reference."""
     checkpoint = synthetic_checkpoint("smollm2-135m")
     config = checkpoint.config | {"num_hidden_layers": 2, "vocab_size": 300}
@@ -65,9 +67,9 @@ def model_error(**switches: bool) -> float:
     ours, reference = (backend_for(device)(graph, resources) for device in ("cuda", "reference"))
     first, second = [3, 0, 1], [2]
     batches = [
-        [Segment(range(140), 0, first, 140)],
-        [Segment([5], 140, first, 1), Segment(range(200, 209), 0, second, 1)],
-        *([Segment([n], 141 + n, first, 1), Segment([7], 9 + n, second, 1)] for n in range(3)),
+        [Segment(range(140), 0, [first], 140)],
+        [Segment([5], 140, [first], 1), Segment(range(200, 209), 0, [second], 1)],
+        *([Segment([n], 141 + n, [first], 1), Segment([7], 9 + n, [second], 1)] for n in range(3)),
     ]
     pairs = [(ours.step(batch).copy(), reference.step(batch)) for batch in batches]
     ours.close()

@@ -1,5 +1,7 @@
 """Small graphs that between them use every kernel, each with its tolerance on the CPU."""
 
+from dataclasses import replace
+
 import gguf
 import numpy as np
 import tiny
@@ -61,7 +63,9 @@ def row_ops():
 def formulas():
     x, y = rows(70, 1, 3), ops.Columns(ops.Columns(rows(100, 2), 3, 90), 5, 75)
     bounded = maths.exp(-maths.exp(x * 30)) + maths.tanh(y) * maths.square(maths.maximum(x, 0))
-    return maths.standardize(maths.standardize(bounded, 1e-3, 14) - maths.sigmoid(x), 1e-5)
+    return maths.standardize(
+        maths.standardize(bounded, 1e-3, 14) - maths.sigmoid(x) * maths.softplus(y * 9), 1e-5
+    )
 
 
 def recurrence(heads, key_size, value_size, is_revised):
@@ -90,6 +94,14 @@ CASES = {
     "attention 3/3 x 64": (attention(3, 3, 64), 1e-3),
     "attention 6/2 x 20": (attention(6, 2, 20), 1e-3),
     "attention 7/1 x 80": (attention(7, 1, 80), 1e-3),
+    "attention, sliding and capped": (
+        replace(attention(4, 2, 40), window=9, cap=1.5, scale=0.3),
+        1e-3,
+    ),
+    "attention, sliding and partly turning": (
+        replace(attention(2, 1, 40), window=70, rope=ops.Rope(np.ones(3))),
+        1e-3,
+    ),
     "row ops": (row_ops(), 1e-5),
     "formulas": (formulas(), 1e-5),
     "shift": (ops.Shift(ops.Shift(rows(70, 1))), 1e-7),

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import settings
 
 from treadle import LLM
+from treadle.backends.cpu.backend import CpuBackend
 
 if find_spec("triton") and not ctypes.util.find_library("cuda"):
     interpreter.turn_on()
@@ -45,3 +46,16 @@ def folder(tiny_folder, tmp_path):
 def smol():
     with LLM(tiny.SMOL, device="cpu") as llm:
         yield llm
+
+
+@pytest.fixture
+def rows_run(monkeypatch):
+    """How many tokens each of the CPU's steps has had."""
+    counts, step = [], CpuBackend.step
+
+    def counted(self, batch):
+        counts.append(sum(len(segment.tokens) for segment in batch))
+        return step(self, batch)
+
+    monkeypatch.setattr(CpuBackend, "step", counted)
+    return counts

@@ -20,11 +20,12 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from treadle.backends import Resources
-from treadle.backends.base import state_layout
+from treadle.backends.base import page_layout, state_layout
+from treadle.backends.cuda.attention import layer_halves
 from treadle.backends.cuda.batch import Shape
 from treadle.backends.cuda.device import Device
 from treadle.backends.cuda.program import Program
-from treadle.backends.cuda.runner import packed_matrices, page_halves
+from treadle.backends.cuda.runner import packed_matrices
 from treadle.formats.ggml_blocks import TYPES
 from treadle.graph import maths, ops
 from treadle.graph.passes import optimize
@@ -73,9 +74,9 @@ def graphs():
     yield maths.rotate(ops.Embed(replace(x.table, coding=RowTrellisCoding(3))), 256), False
     yield ops.FadingMean(x, x, x, x), False
     yield ops.Recurrence(x, x, x, x, 32, reads_first=True), False
-    for size, kv_width in ((64, 1024), (256, 4096)):
+    for size, kv_width, window, cap in ((64, 1024, 0, 0), (256, 4096, 50, 30.0), (512, 512, 0, 0)):
         kv = ops.Embed(replace(x.table, shape=(4096, kv_width)))
-        yield ops.Attention(x, kv, kv, size, ops.Rope(torch.ones(size // 2).numpy())), True
+        yield ops.Attention(x, kv, kv, size, ops.Rope(np.ones(32)), window, cap=cap), True
 
 
 def describe(compiled, constants, folder):
@@ -122,9 +123,11 @@ def main():
     for graph, with_prompts in graphs():
         graph = optimize(graph)
         weights = {matrix: matrix.allocate(device) for matrix in packed_matrices(graph)}
-        cache = device.zeros(1, page_halves(graph), dtype=torch.half)
+        caches = [device.zeros(1, n, dtype=torch.half) for n in page_layout(graph, layer_halves)[1]]
         states = device.zeros(1, state_layout(graph)[1])
-        program = Program(graph, device, Resources(1, 64, 2048, 16, 1), weights, cache, states)
+        program = Program(
+            graph, device, Resources([1, 1], 64, 2048, 16, 1), weights, caches, states
+        )
         for shape in (DECODE, BATCH, PROMPT) if with_prompts else (DECODE,):
             for launch in program.launches:
                 launch(shape)

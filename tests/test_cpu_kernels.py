@@ -29,8 +29,10 @@ CUTS = [1, 2, 5, 22, 63, 64, 65, 255, 257, 258, 259]
 def compile_cases(isa):
     specs = {jit.Spec("walk.lead"), jit.Spec("walk.follow"), jit.Spec("repack.move_bits")}
     for graph, _ in CASES.values():
-        batch, cache = Batch(Resources(1, 1, 1, 1, 1)), np.zeros((1, 1), np.int32)
-        program = Program(optimize(graph), isa, batch, defaultdict(lambda: None), cache, cache)
+        batch, cache = Batch(Resources([1, 1], 1, 1, 1, 1)), np.zeros((1, 1), np.int32)
+        program = Program(
+            optimize(graph), isa, batch, defaultdict(lambda: None), [cache] * 2, cache
+        )
         specs |= {step.spec for step in program.steps}
     return jit.compile_kernels(specs, isa)
 

@@ -71,8 +71,9 @@ def test_every_way_to_launch_a_product_is_right(monkeypatch, rows, gated):
     assert ("cuBLAS" in names) == (rows >= products.CUBLAS_ROWS)
 
 
-def test_plain_attention_matches_the_reference():
-    assert error_of(CASES["attention 6/2 x 20"][0], 80, cuts=[70, 71], flash=False) < FLOAT16
+@pytest.mark.parametrize("case", ["attention 6/2 x 20", "attention, sliding and capped"])
+def test_plain_attention_matches_the_reference(case):
+    assert error_of(CASES[case][0], 80, cuts=[70, 71], flash=False) < FLOAT16
 
 
 @pytest.mark.parametrize(
@@ -114,8 +115,8 @@ def test_draws_on_the_device_equal_those_on_the_host(settings):
     logits[:, -1], logits[3, 77] = 99, np.nan  # padding, and a broken row
     logits[1, 2500:-1] = logits[1, :2499]  # ties
     draws = [Draw(4999, **settings, fraction=fraction) for fraction in (0, 0.37, 0.93, 0.5)]
-    backend = backend_for("cuda")(ops.Embed(tiny.stored(logits)), Resources(4, 64, 4, 4, 1))
-    tokens = backend.draw([Segment([n], 0, [n], 1) for n in range(4)], draws)
+    backend = backend_for("cuda")(ops.Embed(tiny.stored(logits)), Resources([0, 0], 64, 4, 4, 1))
+    tokens = backend.draw([Segment([n], 0, [], 1) for n in range(4)], draws)
     assert tokens == list(map(draw_token, logits, draws))
     assert tokens[3] == NOT_FINITE
 
@@ -181,8 +182,8 @@ def test_the_cache_is_sized_from_free_memory(tiny_folder, monkeypatch):
         monkeypatch.setattr(Device, "free_memory", lambda self: free)
         return Plan(tiny_folder, LoadOptions(device="cuda"))
 
-    least, page = plan(0).needed_bytes, plan(0).footprint.page
-    assert plan(least + 99 * page).resources.pages == 80
+    least, page = plan(0).needed_bytes, plan(0).footprint.pages[0]
+    assert plan(least + 99 * page).resources.pages == (80, 0)
     with pytest.raises(TreadleError, match=r"needs 0\.7 GB of memory .* 0\.5 GB is free"):
         plan(500_000_000).load_backend()
 
@@ -211,7 +212,7 @@ def test_a_tiling_that_disagrees_is_refused_when_it_is_chosen(monkeypatch):
 
 def test_the_first_use_check_remembers_a_pass_and_refuses_a_mismatch(tmp_path, monkeypatch):
     tiny.llama(num_hidden_layers=1, mlp_bias=True).save_pretrained(tmp_path)
-    resources = Resources(1, 64, 64, 1, 1)
+    resources = Resources([1, 1], 64, 64, 1, 1)
     q8, q4 = (optimize(Plan(tmp_path, LoadOptions(quant=q)).graph) for q in ("q8", "q4"))
     monkeypatch.setattr(check, "_STEPS", (20, 1))
     check.check_kernels(q8, current_device(), resources)

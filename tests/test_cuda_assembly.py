@@ -40,7 +40,9 @@ def test_hot_loops_use_wide_loads_and_tensor_cores(reports, capability):
     for report in reports[capability]:
         if report["kernel"] in ("product", "attend"):
             loop = report["loop"]
-            assert any(name.startswith("LDG") and ".128" in name for name in loop), report
+            is_wide = any(name.startswith("LDG") and ".128" in name for name in loop)
+            # Each run of a trellis's positions fetches its own words.
+            assert is_wide or "Trellis" in report["constants"].get("CODING", ""), report
             assert any("MMA" in name for name in loop) == (capability > 75), report
 
 

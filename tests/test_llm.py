@@ -74,11 +74,11 @@ def test_streams_interleave_and_an_abandoned_one_frees_its_pages(llm):
     assert np.transpose(pairs).tolist() == [tokens for tokens, _ in outcomes(llm, [0, 1])]
     stream = llm.stream(PROMPTS[4])
     next(stream)
-    assert llm._engine.scheduler.pool.users
+    assert llm._engine.scheduler.pools[0].users
     stream.close()
     gc.collect()
     llm.session().fork()  # any use of the engine tidies up
-    assert not llm._engine.scheduler.pool.users
+    assert not llm._engine.scheduler.pools[0].users
 
 
 def test_a_session_continues_as_one_long_prompt_would(llm):
@@ -127,7 +127,7 @@ def test_a_batch_holds_pages_only_for_what_runs_and_choices_share_theirs(tiny_fo
         CpuBackend,
         "step",
         lambda self, batch: (
-            steps.append([(len(s.tokens), max(s.pages)) for s in batch]) or step(self, batch)
+            steps.append([(len(s.tokens), max(s.pages[0])) for s in batch]) or step(self, batch)
         ),
     )
     with LLM(tiny_folder, device="cpu", max_batch=4) as llm:

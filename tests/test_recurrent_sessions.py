@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import rwkvs
 import tiny
+from families import model_of
 from safetensors.numpy import load_file
 
 from treadle import LLM, Sampling, TreadleError
@@ -30,18 +31,6 @@ def path(tmp_path_factory):
 def world_path(tmp_path_factory):
     tensors = rwkvs.checkpoint("7", layers=1, vocabulary=65536)
     return rwkvs.write_pth(tmp_path_factory.mktemp("world") / "m.pth", tensors)
-
-
-@pytest.fixture
-def rows_run(monkeypatch):
-    counts, step = [], CpuBackend.step
-
-    def counted(self, batch):
-        counts.append(sum(len(segment.tokens) for segment in batch))
-        return step(self, batch)
-
-    monkeypatch.setattr(CpuBackend, "step", counted)
-    return counts
 
 
 def test_forks_and_saved_sessions_go_on_without_reading_again(path, tmp_path, rows_run):
@@ -99,10 +88,12 @@ def test_an_interrupted_feed_goes_back_without_reading_again(path, rows_run, mon
         assert rows_run == [1]
 
 
-@pytest.mark.parametrize("is_recurrent", [True, False])
-def test_ctrl_c_at_any_line_of_the_scheduler_harms_nothing(path, tiny_folder, is_recurrent):
+@pytest.mark.parametrize("family", ["lfm2", "qwen2"])
+def test_ctrl_c_at_any_line_of_the_scheduler_harms_nothing(tmp_path, family):
+    model_of(family, sliding_window=8).save_pretrained(tmp_path)
+
     def work():
-        return [each.tokens for each in llm.generate(PROMPT[:9], SEEDED, max_tokens=3, n=2)]
+        return [each.tokens for each in llm.generate(PROMPT, SEEDED, max_tokens=3, n=2)]
 
     def trace(frame, event, _):
         if not frame.f_code.co_filename.endswith("scheduler.py"):
@@ -111,7 +102,7 @@ def test_ctrl_c_at_any_line_of_the_scheduler_harms_nothing(path, tiny_folder, is
             raise KeyboardInterrupt
         return trace
 
-    with LLM(path if is_recurrent else tiny_folder, device="cpu", states=4, cache_size=192) as llm:
+    with LLM(tmp_path, device="cpu", states=4, cache_size=256) as llm:
         expected, logits = work(), llm.session().feed([*PROMPT, 5]).logits
         for victim in count():
             bystander, lines = llm.session().feed(PROMPT), count()
@@ -126,7 +117,8 @@ def test_ctrl_c_at_any_line_of_the_scheduler_harms_nothing(path, tiny_folder, is
         del bystander
         llm.session().fork()
         scheduler = llm._engine.scheduler
-        assert (victim > 100, scheduler.pool.users, list(scheduler.states.users)) == (True, {}, [0])
+        assert (victim > 100, list(scheduler.states.users)) == (True, [0])
+        assert not any(pool.users for pool in scheduler.pools.values())
 
 
 def test_token_ids_work_when_the_20b_tokenizer_cannot_be_had(tmp_path, monkeypatch):
@@ -143,7 +135,7 @@ def test_a_long_sequence_takes_no_more_memory(path):
     with LLM(path, device="cpu") as llm:
         llm.session().feed(tiny.some_tokens(5000)).generate(max_tokens=200)
         backend = llm._engine.backend
-        assert backend.cache.size == 0
+        assert not any(cache.size for cache in backend.caches)
         assert np.count_nonzero(backend.states.any(1)) == 2
 
 

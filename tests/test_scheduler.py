@@ -1,29 +1,32 @@
 """The scheduler alone, over pages and states that hold token ids."""
 
 from collections import Counter
+from itertools import product
 
 import numpy as np
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from treadle.backends.base import BLANK, PAGE
+from treadle.backends.base import BLANK, GONE, PAGE, WINDOWED
 from treadle.engine.scheduler import Context, Scheduler
 
-PAGES, ROWS, MAX_BATCH = 5, 100, 3
+PAGES, ROWS, MAX_BATCH, WINDOW = 5, 100, 3, 20
 
 
 class Scheduling(RuleBasedStateMachine):
-    pages, slots = PAGES, 1
+    pages, slots = (PAGES, 0), 1
 
     def __init__(self):
         super().__init__()
-        self.cache = np.zeros((PAGES, PAGE), int)
+        self.cache = np.zeros((2, PAGES, PAGE), int)
         self.states = [[] for _ in range(self.slots)]
-        self.scheduler = Scheduler(self.pages, self.slots, ROWS, MAX_BATCH, self.copy_page)
+        self.scheduler = Scheduler(
+            self.pages, WINDOW * bool(self.pages[1]), self.slots, ROWS, MAX_BATCH, self.copy_page
+        )
         self.contexts, self.active, self.serial = [Context()], [], 0
 
-    def copy_page(self, source, target):
-        self.cache[target] = self.cache[source]
+    def copy_page(self, kind, source, target):
+        self.cache[kind, target] = self.cache[kind, source]
 
     def pick(self, index):
         return self.contexts[index % len(self.contexts)]
@@ -66,8 +69,9 @@ class Scheduling(RuleBasedStateMachine):
         assert sum(count for _, count in planned) <= ROWS
         for context, count in planned:
             places = range(context.cached, context.cached + count)
-            for place in places if self.pages else ():
-                self.cache[context.pages[place // PAGE], place % PAGE] = context.tokens[place]
+            for kind, place in product(self.scheduler.pools, places):
+                page = context.pages[kind][place // PAGE]
+                self.cache[kind, page, place % PAGE] = context.tokens[place]
             if self.slots > 1:
                 new = [context.tokens[place] for place in places]
                 self.states[context.next_state] = self.states[context.state] + new
@@ -78,9 +82,10 @@ class Scheduling(RuleBasedStateMachine):
 
     @invariant()
     def pages_balance(self):
-        held = Counter(page for context in self.contexts for page in context.pages)
-        assert held == self.scheduler.pool.users
-        assert self.scheduler.pool.free == self.pages - len(held)
+        for kind, pool in self.scheduler.pools.items():
+            held = Counter(page for context in self.contexts for page in context.held(kind))
+            assert held == pool.users
+            assert pool.free == self.pages[kind] - len(held)
 
     @invariant()
     def slots_balance(self):
@@ -91,17 +96,25 @@ class Scheduling(RuleBasedStateMachine):
     @invariant()
     def each_context_sees_its_own_tokens(self):
         for context in self.contexts:
-            seen = self.cache[context.pages].ravel()[: context.cached]
-            assert not self.pages or seen.tolist() == context.tokens[: context.cached]
+            for kind in self.scheduler.pools:
+                first = max(0, context.cached + 1 - WINDOW) if kind == WINDOWED else 0
+                assert GONE not in context.pages[kind][first // PAGE :]
+                seen = self.cache[kind, context.pages[kind]].ravel()[first : context.cached]
+                assert seen.tolist() == context.tokens[first : context.cached]
             assert self.slots == 1 or self.states[context.state] == context.tokens[: context.cached]
 
 
 class Recurrent(Scheduling):
-    pages, slots = 0, 4
+    pages, slots = (0, 0), 4
+
+
+class Sliding(Scheduling):
+    pages = (0, 4)
 
 
 class Hybrid(Scheduling):
-    slots = 6
+    pages, slots = (PAGES, 4), 6
 
 
+TestSliding = Sliding.TestCase
 TestScheduling, TestRecurrent, TestHybrid = Scheduling.TestCase, Recurrent.TestCase, Hybrid.TestCase

@@ -30,14 +30,19 @@ SETTINGS = {
 
 
 def llama(**settings):
-    """Every tensor matters: none keeps its initial zeros or ones."""
     torch.manual_seed(0)
-    model = LlamaForCausalLM(LlamaConfig(**SETTINGS | settings)).eval().requires_grad_(False)
-    for name, tensor in model.named_parameters():
-        if tensor.ndim == 2:
-            tensor.normal_(0, 1 / tensor.shape[1] ** 0.5)
+    return randomized(LlamaForCausalLM(LlamaConfig(**SETTINGS | settings)))
+
+
+def randomized(model):
+    """Every tensor matters: none keeps its initial zeros or ones."""
+    model = model.eval().requires_grad_(False)
+    scalars = [(name, each) for name, each in model.named_buffers() if name.endswith("scalar")]
+    for name, tensor in (*model.named_parameters(), *scalars):
+        if tensor.ndim > 1:
+            tensor.normal_(0, 1 / tensor.shape[-1] ** 0.5)
         else:
-            tensor.normal_(1.0 if "norm" in name else 0.0, 0.3)
+            tensor.normal_(-2.0 if "A_log" in name else tensor.mean().item(), 0.3)
     return model
 
 
@@ -69,11 +74,12 @@ def run_graph(graph, tokens, device="cpu", cuts=(), threads=2, **switches):
     edges = list(pairwise([0, *cuts, len(tokens)]))
     rows = max(stop - start for start, stop in edges)
     backend = backend_for(device)(
-        graph, Resources(len(pages), len(tokens), rows, rows, threads, 3, **switches)
+        graph, Resources([len(pages)] * 2, len(tokens), rows, rows, threads, 3, **switches)
     )
     slots = pairwise(chain([BLANK], cycle([2, 1])))
     results = [
-        backend.step([Segment(tokens[a:b], a, pages, b - a, *next(slots))]).copy() for a, b in edges
+        backend.step([Segment(tokens[a:b], a, [pages, pages], b - a, *next(slots))]).copy()
+        for a, b in edges
     ]
     backend.close()
     return np.concatenate(results)

@@ -1,12 +1,13 @@
 """What loading a model will take, worked out from its headers."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from treadle import machine
 from treadle.backends import PAGE, Backend, Resources, backend_for
-from treadle.backends.base import pages_for
+from treadle.backends.base import pages_for, window_of
 from treadle.errors import TreadleError
 from treadle.formats import Checkpoint, open_checkpoint
 from treadle.formats.hub import locate
@@ -29,6 +30,22 @@ _NO_TOKENIZER = (
     "the model has no tokenizer; put its tokenizer.json or tokenizer.model in its folder, name one "
     "with --tokenizer, or pass token ids"
 )
+
+
+class _Demand(NamedTuple):
+    size: int  # in bytes; 0 if the model has no use for it
+    least: int
+    useful: int
+
+
+def _shared_out(spare: int, demands: Sequence[_Demand]) -> list[int]:
+    """How many of each. One after the other, they may take an equal share of what is left."""
+    counts = []
+    for index, (size, least, useful) in enumerate(demands):
+        takers = sum(demand.size > 0 for demand in demands[index:])
+        counts.append(max(least, min(spare // takers // size, useful)) if size else 0)
+        spare -= counts[-1] * size
+    return counts
 
 
 class Plan:
@@ -56,27 +73,39 @@ class Plan:
         self.footprint = self.backend.footprint(self.graph, rows, outputs)
         self.free_bytes = self.backend.free_memory()
         fixed = self.footprint.weights + self.footprint.working + _RESERVE
-        page, state = self.footprint.page, self.footprint.state
-        pages = pages_for(options.cache_size or options.length or 1) if page else 0
-        states = (options.states or LEAST_STATES) if state else 0
-        self.needed_bytes = fixed + pages * page + states * state
-        spare = int((self.free_bytes - fixed) * _CACHE_SHARE)
-        if state and not options.states:
-            states = max(states, min(spare // (2 if page else 1) // state, 4 * options.max_batch))
-        if page and not options.cache_size:
-            useful = options.max_batch * pages_for(self.config.length)
-            pages = max(pages, min((spare - states * state) // page, useful))
-        held = options.cache_size or pages * PAGE
+        demands = self._demands(rows)
+        self.needed_bytes = fixed + sum(demand.least * demand.size for demand in demands)
+        states, windowed, full = _shared_out(int((self.free_bytes - fixed) * _CACHE_SHARE), demands)
+        held = options.cache_size or full * PAGE or self.config.length
+        state = self.footprint.state
         self.resources = Resources(
-            pages=pages,
+            pages=(full, windowed),
             states=1 + states,
-            length=min(self.config.length, held) if page else self.config.length,
+            length=min(self.config.length, held),
             rows=rows,
             outputs=min(outputs, states // 2) if state else outputs,  # a step reads one, writes one
             threads=options.threads or machine.usable_cores(),
             graphs=not options.no_graphs,
             flash=not options.no_flash_attn,
         )
+
+    def _demands(self, rows: int) -> "list[_Demand]":
+        """For states, for pages of a window and for full pages."""
+        options, (full, windowed) = self.options, self.footprint.pages
+        sequence = pages_for(options.cache_size or self.config.length)
+        asked = pages_for(options.cache_size or options.length or 1)
+        useful = asked if options.cache_size else options.max_batch * sequence
+        # A window may start and end in mid-page, and a shared page is copied before it is written.
+        window = min(sequence, pages_for(window_of(self.graph) + rows) + 2)
+        return [
+            _Demand(
+                self.footprint.state,
+                options.states or LEAST_STATES,
+                options.states or 4 * options.max_batch,
+            ),
+            _Demand(windowed, window, min(useful, options.max_batch * window)),
+            _Demand(full, asked, useful),
+        ]
 
     @property
     def fits(self) -> bool:
@@ -88,7 +117,13 @@ class Plan:
         ropes = dict.fromkeys(layer.rope for layer in ops.attention_layers(self.graph))
         turns = [[*rope.frequencies.tolist(), rope.magnitude] for rope in ropes]
         return json.dumps(
-            [self.backend.page_format, self.options.quant, self.checkpoint.config, turns]
+            [
+                self.backend.page_format,
+                self.options.quant,
+                self.checkpoint.config,
+                turns,
+                window_of(self.graph),
+            ]
         )
 
     @property

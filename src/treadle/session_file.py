@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.backends.base import BLANK, pages_for
+from treadle.backends.base import BLANK
 from treadle.engine.engine import Memory
 from treadle.engine.scheduler import Context
 from treadle.errors import TreadleError
@@ -15,6 +15,7 @@ from treadle.files import replacing
 from treadle.runtime import Runtime
 
 FORMAT, VERSION = "treadle-session", "1"
+_PAGE_NAMES = "pages", "window_pages"
 
 
 def save(runtime: Runtime, context: Context, path: Path) -> None:
@@ -25,7 +26,7 @@ def save(runtime: Runtime, context: Context, path: Path) -> None:
     tensors = {
         "tokens": np.array(context.tokens, np.int32),
         "cached": np.array([memory.cached], np.int32),
-        "pages": memory.pages,
+        **dict(zip(_PAGE_NAMES, memory.pages, strict=True)),
         "state": memory.state,
     }
     if context.logits is not None:
@@ -59,7 +60,9 @@ def load(runtime: Runtime, path: Path) -> Context:
         if metadata["settings"] != runtime.state_settings:
             return context
         context.logits = tensors.get("logits")
-        memory = Memory(int(tensors["cached"].item()), tensors["pages"], tensors["state"])
+        memory = Memory(
+            int(tensors["cached"].item()), [tensors[name] for name in _PAGE_NAMES], tensors["state"]
+        )
         _check_fit(runtime, context, memory)
     except (OSError, SafetensorError, ValueError, TypeError, KeyError) as error:
         raise TreadleError(f"cannot load the session {path} ({error}); save it again") from error
@@ -69,9 +72,10 @@ def load(runtime: Runtime, path: Path) -> Context:
 
 def _check_fit(runtime: Runtime, context: Context, memory: Memory) -> None:
     backend, cached, logits = runtime.engine.backend, memory.cached, context.logits
-    pages = pages_for(cached) if backend.resources.pages else 0
+    counts = runtime.engine.page_counts(cached)
+    shapes = [(n, *backend.read_pages(kind, []).shape[1:]) for kind, n in enumerate(counts)]
     fits = 0 <= cached <= len(context.tokens) - (logits is None and cached > 0)
-    if not fits or memory.pages.shape != (pages, *backend.read_pages([]).shape[1:]):
+    if not fits or [pages.shape for pages in memory.pages] != shapes:
         raise ValueError("its pages do not match its tokens")
     if memory.state.shape != backend.read_state(BLANK).shape:
         raise ValueError("its state does not match the model")

@@ -1,7 +1,7 @@
 """What the engine asks of a back end."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, ClassVar, NamedTuple
@@ -12,14 +12,47 @@ from numpy.typing import NDArray
 from treadle import machine
 from treadle.backends.drawing import Draw, draw_token
 from treadle.backends.packing import round_up
-from treadle.graph.ops import Op, stateful_layers
+from treadle.graph.ops import Attention, Op, attention_layers, stateful_layers
 
 PAGE = 64  # tokens in a page of the cache
+# Layers that see a whole sequence and layers that see a window have pages of their own kinds.
+KINDS = FULL, WINDOWED = 0, 1
+GONE = -1  # in place of a page that the window has passed
 BLANK = 0  # the slot of the recurrent state that every sequence starts from
 
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE)
+
+
+def first_seen(position: int, window: int) -> int:
+    return max(0, position + 1 - window) if window else 0
+
+
+def kind_of(layer: Attention) -> int:
+    return WINDOWED if layer.window else FULL
+
+
+def window_of(graph: Op) -> int:
+    """All of a model's sliding layers have the same."""
+    [window] = {layer.window for layer in attention_layers(graph) if layer.window} or {0}
+    return window
+
+
+def page_layout(
+    graph: Op, size_of: Callable[[Attention], int]
+) -> tuple[dict[Op, slice], list[int]]:
+    """Each attention layer's share of a page of its kind, and the size of each kind."""
+    sizes = [0 for _ in KINDS]
+    shares: dict[Op, slice] = {}
+    known: dict[tuple[Any, ...], slice] = {}
+    for layer in attention_layers(graph):
+        kind = kind_of(layer)
+        if (content := (layer.keys, layer.values, layer.rope, kind)) not in known:
+            known[content] = slice(sizes[kind], sizes[kind] + size_of(layer))
+            sizes[kind] += size_of(layer)
+        shares[layer] = known[content]
+    return shares, sizes
 
 
 def state_layout(graph: Op) -> tuple[dict[Op, int], int]:
@@ -34,7 +67,7 @@ class Segment(NamedTuple):
 
     tokens: Sequence[int]
     start: int  # the position of the first token
-    pages: Sequence[int]  # of the whole sequence, through the last token
+    pages: Sequence[Sequence[int]]  # for each kind, the sequence's through the last token
     outputs: int  # how many of the last tokens want logits
     # The slots of its recurrent state. A step only reads the one, so it can be repeated or dropped.
     state: int = BLANK
@@ -55,32 +88,44 @@ class Rows(NamedTuple):
 
     tokens: list[int]
     positions: list[int]
-    row_pages: list[int]  # the page that each row's key and value go to
     output_rows: list[int]
-    page_tables: list[int]
     row_runs: list[int]  # each row's index in `runs`
     runs: list[Run]
-    first_pages: list[int]  # where each segment's page table starts
 
     @classmethod
     def of(cls, batch: Sequence[Segment]) -> "Rows":
-        rows = cls([], [], [], [], [], [], [], [])
-        for tokens, start, pages, outputs, *states in batch:
-            positions, first = range(start, start + len(tokens)), len(rows.tokens)
+        rows = cls([], [], [], [], [])
+        for tokens, start, _, outputs, *states in batch:
+            first, end = len(rows.tokens), len(rows.tokens) + len(tokens)
             rows.row_runs.extend([len(rows.runs)] * len(tokens))
-            rows.runs.append(Run(first, first + len(tokens), *states))
-            rows.first_pages.append(len(rows.page_tables))
+            rows.runs.append(Run(first, end, *states))
             rows.tokens.extend(tokens)
-            rows.positions.extend(positions)
-            rows.row_pages.extend(pages[position // PAGE] for position in positions if pages)
-            rows.output_rows.extend(range(len(rows.tokens) - outputs, len(rows.tokens)))
-            rows.page_tables.extend(pages)
+            rows.positions.extend(range(start, start + len(tokens)))
+            rows.output_rows.extend(range(end - outputs, end))
         return rows
+
+
+class PageTables(NamedTuple):
+    """A batch's pages of one kind."""
+
+    row_pages: list[int]  # the page that each row's key and value go to
+    pages: list[int]
+    starts: list[int]  # where each segment's table would start, had the window passed none of it
+
+    @classmethod
+    def of(cls, batch: Sequence[Segment], kind: int, window: int) -> "PageTables":
+        tables = cls([], [], [])
+        for tokens, start, by_kind, *_ in batch:
+            pages, passed = by_kind[kind], first_seen(start, window) // PAGE
+            tables.row_pages.extend(pages[n // PAGE] for n in range(start, start + len(tokens)))
+            tables.starts.append(len(tables.pages) - passed)
+            tables.pages.extend(pages[passed : pages_for(start + len(tokens))])
+        return tables
 
 
 @dataclass(frozen=True)
 class Resources:
-    pages: int
+    pages: Sequence[int]  # of each kind
     length: int  # the most tokens in a sequence
     rows: int  # the most tokens in a step
     outputs: int  # the most sequences in a step, and rows of logits from it
@@ -95,7 +140,7 @@ class Footprint(NamedTuple):
     """Bytes of memory."""
 
     weights: int
-    page: int
+    pages: Sequence[int]  # one of each kind
     state: int
     working: int
 
@@ -104,14 +149,14 @@ class Backend(ABC):
     # Names the way that a page stores keys and values. Change it when that changes.
     page_format: ClassVar[str]
     default_rows: ClassVar[int] = 512
-    # One row for each page and for each state, if they are in the host's memory.
-    cache: NDArray[Any]
+    # One row for each page of each kind and for each state, if they are in the host's memory.
+    caches: list[NDArray[Any]]
     states: NDArray[np.float32]
 
     def __init__(self, logits: Op, resources: Resources) -> None:
         """Load the graph's weights."""
         self.resources = resources
-        self.vocabulary = logits.width
+        self.vocabulary, self.window = logits.width, window_of(logits)
 
     @staticmethod
     @abstractmethod
@@ -143,17 +188,21 @@ class Backend(ABC):
         return list(map(draw_token, self.step(batch), draws))
 
     @abstractmethod
-    def random_page(self, rng: np.random.Generator) -> NDArray[Any]:
+    def random_page(self, kind: int, rng: np.random.Generator) -> NDArray[Any]:
         """Plausible keys and values, to time long contexts without computing them."""
 
-    def read_pages(self, pages: Sequence[int]) -> NDArray[Any]:
-        return self.cache[list(pages)]
+    @abstractmethod
+    def erase(self, kind: int, page: NDArray[Any], kept: int) -> None:
+        """Zero all but the first tokens in a page's content. The rest is other sequences' keys."""
 
-    def write_pages(self, pages: Sequence[int], content: NDArray[Any]) -> None:
-        self.cache[list(pages)] = content
+    def read_pages(self, kind: int, pages: Sequence[int]) -> NDArray[Any]:
+        return self.caches[kind][list(pages)]
 
-    def copy_page(self, source: int, target: int) -> None:
-        self.cache[target] = self.cache[source]
+    def write_pages(self, kind: int, pages: Sequence[int], content: NDArray[Any]) -> None:
+        self.caches[kind][list(pages)] = content
+
+    def copy_page(self, kind: int, source: int, target: int) -> None:
+        self.caches[kind][target] = self.caches[kind][source]
 
     def read_state(self, slot: int) -> NDArray[np.float32]:
         return np.array(self.states[slot])

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.backends.base import BLANK, PAGE, Backend, Segment, pages_for
+from treadle.backends.base import KINDS, PAGE, Backend, Segment, pages_for
 from treadle.engine.job import Job, Piece
 from treadle.engine.scheduler import Context, Scheduler
 from treadle.errors import TreadleError
@@ -21,7 +21,7 @@ class Memory(NamedTuple):
     """What a back end holds of a context's first `cached` tokens."""
 
     cached: int
-    pages: NDArray[Any]
+    pages: Sequence[NDArray[Any]]  # for each kind, those that the next token sees
     state: NDArray[np.float32]
 
 
@@ -32,7 +32,12 @@ class Engine:
         self._backend: Backend | None = backend
         resources = backend.resources
         self.scheduler = Scheduler(
-            resources.pages, resources.states, resources.rows, resources.outputs, backend.copy_page
+            resources.pages,
+            backend.window,
+            resources.states,
+            resources.rows,
+            resources.outputs,
+            backend.copy_page,
         )
         self._jobs: dict[Context, Job] = {}
         self._unsettled: list[Job] = []  # of the last step; Ctrl-C may have cut that short
@@ -108,26 +113,36 @@ class Engine:
             return self.scheduler.fork(context)
 
     def export(self, context: Context) -> tuple[Context, Memory]:
-        """A copy of the context, and of its memory. A page that is not full holds others' keys."""
+        """A copy of the context, and of its memory."""
         with self._exclusive() as backend:
-            cached = context.cached - context.cached % PAGE * self.scheduler.is_paged
-            if self.scheduler.is_recurrent and cached < context.cached:
-                cached = 0
-            pages = backend.read_pages(context.pages[: cached // PAGE])
-            state = backend.read_state(context.state if cached else BLANK)
-            return Context(context.tokens.copy(), logits=context.logits), Memory(
-                cached, pages, state
-            )
+            cached = context.cached
+            pages = [backend.read_pages(kind, self._seen(context, kind, cached)) for kind in KINDS]
+            for kind in self.scheduler.pools if cached % PAGE else ():
+                backend.erase(kind, pages[kind][-1], cached % PAGE)
+            copy = Context(context.tokens.copy(), logits=context.logits)
+            return copy, Memory(cached, pages, backend.read_state(context.state))
+
+    def page_counts(self, cached: int) -> list[int]:
+        """How many of each kind the memory of this many tokens has."""
+        with self._exclusive():
+            pools, first = self.scheduler.pools, self.scheduler.first_page
+            return [pages_for(cached) - first(k, cached) if k in pools else 0 for k in KINDS]
 
     def restore(self, context: Context, memory: Memory) -> None:
-        """Give a new context its memory. One page's content may stand for all."""
+        """Give a new context its memory. One page's content may stand for all of its kind."""
         with self._exclusive() as backend:
             self.scheduler.start(context)
-            if memory.cached and self.scheduler.reserve(context):
-                backend.write_pages(context.pages[: pages_for(memory.cached)], memory.pages)
+            if memory.cached and self.scheduler.make_room(context, memory.cached):
+                for kind in self.scheduler.pools:
+                    backend.write_pages(
+                        kind, self._seen(context, kind, memory.cached), memory.pages[kind]
+                    )
                 backend.write_state(context.next_state, memory.state)
                 self.scheduler.advance(context, memory.cached)
             self.scheduler.stop(context)
+
+    def _seen(self, context: Context, kind: int, cached: int) -> list[int]:
+        return context.pages[kind][self.scheduler.first_page(kind, cached) : pages_for(cached)]
 
     @contextmanager
     def _exclusive(self) -> Iterator[Backend]:

@@ -1,15 +1,16 @@
 """Which tokens run next, and in which pages and slots. It works on integers and knows no model."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
+from operator import methodcaller
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.backends.base import BLANK, PAGE, pages_for
+from treadle.backends.base import BLANK, GONE, KINDS, PAGE, WINDOWED, first_seen, pages_for
 
 
 class Snapshot(NamedTuple):
@@ -22,7 +23,7 @@ class Context:
     """A sequence of tokens. Its memory can be taken away at any time, and is then recomputed."""
 
     tokens: list[int] = field(default_factory=list)
-    pages: list[int] = field(default_factory=list)
+    pages: list[list[int]] = field(default_factory=lambda: [[] for _ in KINDS])
     cached: int = 0  # how many of the tokens are in the pages and the state
     logits: NDArray[np.float32] | None = None  # after the last token, if they were kept
     is_temporary: bool = False  # nobody wants it once its job has ended
@@ -36,6 +37,9 @@ class Context:
         return [
             slot for slot in (self.state, self.next_state, self.snapshot.state) if slot != BLANK
         ]
+
+    def held(self, kind: int) -> list[int]:
+        return [page for page in self.pages[kind] if page != GONE]
 
     def extend(self, tokens: Iterable[int]) -> None:
         self.logits = None
@@ -94,14 +98,15 @@ class Scheduler:
 
     def __init__(
         self,
-        pages: int,
+        pages: Sequence[int],
+        window: int,
         states: int,
         rows: int,
         max_batch: int,
-        copy_page: Callable[[int, int], None],
+        copy_page: Callable[[int, int, int], None],
     ) -> None:
-        self.pool, self.states = Pool(pages), StatePool(states)
-        self.is_paged, self.is_recurrent = pages > 0, states > 1
+        self.pools = {kind: Pool(count) for kind, count in enumerate(pages) if count}
+        self.states, self._is_recurrent, self._window = StatePool(states), states > 1, window
         self._rows, self._max_batch, self._copy_page = rows, max_batch, copy_page
         # Ordered sets, oldest first.
         self._active: dict[Context, None] = {}
@@ -111,7 +116,11 @@ class Scheduler:
         """Mend the accounts after Ctrl-C. At every moment, all that holds memory is listed."""
         self._idle = {context: None for context in self._idle if context not in self._active}
         contexts = [*self._active, *self._idle]
-        self.pool.recount(page for context in contexts for page in context.pages)
+        for context in contexts:
+            if GONE in context.pages[WINDOWED][self.first_page(WINDOWED, context.cached) :]:
+                context.pages[WINDOWED] = []  # cut short while it was emptied or first filled
+        for kind, pool in self.pools.items():
+            pool.recount(page for context in contexts for page in context.held(kind))
         self.states.recount([BLANK, *(slot for context in contexts for slot in context.slots)])
 
     def start(self, context: Context) -> None:
@@ -132,6 +141,16 @@ class Scheduler:
         spent, state = context.state, context.next_state
         context.cached, context.state, context.next_state = context.cached + count, state, BLANK
         self.states.give_back(spent)
+        pages = context.pages[WINDOWED]
+        for index in reversed(range(self.first_page(WINDOWED, context.cached))):
+            if pages[index] == GONE:
+                break
+            passed, pages[index] = pages[index], GONE
+            self.pools[WINDOWED].give_back(passed)
+
+    def first_page(self, kind: int, cached: int) -> int:
+        """The first that the next token sees."""
+        return first_seen(cached, self._window) // PAGE if kind == WINDOWED else 0
 
     def take_snapshot(self, context: Context) -> None:
         """A state cannot be shortened, so a rewind that is to be cheap needs this first."""
@@ -153,9 +172,10 @@ class Scheduler:
         self._active.pop(context, None)
 
     def fork(self, context: Context) -> Context:
-        pages = context.pages[: pages_for(context.cached)]
-        self.pool.users.update(pages)
+        pages = [each[: pages_for(context.cached)] for each in context.pages]
         twin = Context(context.tokens.copy(), pages, context.cached, context.logits)
+        for kind, pool in self.pools.items():
+            pool.users.update(twin.held(kind))
         twin.state = self.states.share(context.state)
         self._idle[twin] = None
         return twin
@@ -165,48 +185,65 @@ class Scheduler:
         planned: list[tuple[Context, int]] = []
         rows = self._rows
         for context in self._active:
-            if not rows or len(planned) == self._max_batch or not self.reserve(context):
-                break
             count = min(rows, len(context.tokens) - context.cached)
+            if (
+                not rows
+                or len(planned) == self._max_batch
+                or not self._reserve(context, context.cached + count)
+            ):
+                break
             planned.append((context, count))
             rows -= count
         return planned
 
-    def reserve(self, context: Context) -> bool:
-        """Get a slot and pages of its own for all of a context's new tokens, or none of them."""
-        pages, writing = context.pages, context.cached // PAGE
+    def make_room(self, context: Context, cached: int) -> bool:
+        """Get a new context its first tokens' memory, for the caller to fill and `advance`."""
+        context.pages[WINDOWED] = [GONE] * self.first_page(WINDOWED, cached)
+        if not (has_room := self._reserve(context, cached)):
+            context.pages[WINDOWED] = []
+        return has_room
 
-        def shares_page() -> bool:
-            return writing < len(pages) and self.pool.users[pages[writing]] > 1
+    def _reserve(self, context: Context, end: int) -> bool:
+        """Get what a step to `end` needs, and full pages for all later tokens; or nothing."""
+        writing = context.cached // PAGE
 
-        missing = pages_for(len(context.tokens)) - len(pages) if self.is_paged else 0
-        lacks_slot = self.is_recurrent and context.next_state == BLANK
-        while missing + shares_page() > self.pool.free or lacks_slot > self.states.free:
-            if not (victim := self._victim(context, for_slot=lacks_slot > self.states.free)):
+        def missing(kind: int) -> int:
+            tokens = end if kind == WINDOWED else len(context.tokens)
+            return max(0, pages_for(tokens) - len(context.pages[kind]))
+
+        def shares_page(kind: int) -> bool:
+            pages = context.pages[kind]
+            return writing < len(pages) and self.pools[kind].users[pages[writing]] > 1
+
+        lacks_slot = self._is_recurrent and context.next_state == BLANK
+        while lacks_slot > self.states.free:
+            if not self._evict_for(context, self.states, lambda other: other.slots):
                 return False
-            self._evict(victim)
-        if shares_page():
-            shared, own = pages[writing], self.pool.take()
-            self._copy_page(shared, own)
-            pages[writing] = own
-            self.pool.give_back(shared)
-        pages += (self.pool.take() for _ in range(missing))
+        for kind, pool in self.pools.items():
+            while missing(kind) + shares_page(kind) > pool.free:
+                if not self._evict_for(context, pool, methodcaller("held", kind)):
+                    return False
+        for kind, pool in self.pools.items():
+            pages = context.pages[kind]
+            if shares_page(kind):
+                shared, own = pages[writing], pool.take()
+                self._copy_page(kind, shared, own)
+                pages[writing] = own
+                pool.give_back(shared)
+            pages += (pool.take() for _ in range(missing(kind)))
         if lacks_slot:
             context.next_state = self.states.take()
         return True
 
-    def _victim(self, needy: Context, for_slot: bool) -> Context | None:
-        def held(context: Context) -> list[int]:
-            return context.slots if for_slot else context.pages[-1:]
-
-        users = (self.states if for_slot else self.pool).users
+    def _evict_for(self, needy: Context, pool: Pool, held: Callable[[Context], list[int]]) -> bool:
         younger = takewhile(lambda context: context is not needy, reversed(self._active))
         holders = list(filter(held, (*self._idle, *younger)))
-        for context in holders:
-            if any(users[each] == 1 for each in held(context)):
-                return context
+        owners = (context for context in holders if any(pool.users[n] == 1 for n in held(context)))
         # Evicting the rest frees nothing until the last sharer goes; only the oldest cannot wait.
-        return holders[0] if holders and needy is next(iter(self._active)) else None
+        sharer = holders[0] if holders and needy is next(iter(self._active)) else None
+        if victim := next(owners, sharer):
+            self._evict(victim)
+        return victim is not None
 
     def _evict(self, context: Context) -> None:
         self._shorten(context, 0)
@@ -218,13 +255,18 @@ class Scheduler:
         self.states.give_back(dropped)
 
     def _shorten(self, context: Context, cached: int) -> None:
-        """To this many cached tokens or, for lack of their state, to fewer."""
+        """To this many cached tokens or, for lack of their state or their window, to fewer."""
         if context.snapshot.cached > cached:
             self.drop_snapshot(context)
-        if self.is_recurrent and cached < context.cached:
-            dropped, (cached, state) = context.state, context.snapshot
+        if self._is_recurrent and cached < context.cached:
+            cached = context.snapshot.cached
+        if cached and GONE in context.pages[WINDOWED][self.first_page(WINDOWED, cached) :]:
+            return self._shorten(context, 0)
+        if cached < context.cached:
+            dropped, state = context.state, context.snapshot.state if cached else BLANK
             context.cached, context.state = cached, self.states.share(state)
             self.states.give_back(dropped)
-        context.cached = cached
-        while len(context.pages) > pages_for(cached):
-            self.pool.give_back(context.pages.pop())
+        for kind, pool in self.pools.items():
+            while len(context.pages[kind]) > pages_for(cached):
+                if (page := context.pages[kind].pop()) != GONE:
+                    pool.give_back(page)

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from treadle.errors import TreadleError
 from treadle.files import read_json
-from treadle.formats import layers, pytorch, rwkv, safetensors
+from treadle.formats import families, layers, pytorch, rwkv, safetensors
 from treadle.formats.checkpoint import Checkpoint
 from treadle.weights import Weights
 
@@ -20,13 +20,14 @@ _T = TypeVar("_T")
 
 def open_folder(folder: Path, names: Sequence[str] = ()) -> Checkpoint:
     """With these files of weights, or with the folder's own."""
-    config = read_json(folder / "config.json")
+    config = families.text_config(read_json(folder / "config.json"))
     settings = layers.quantization_settings(folder)
     shards = [folder / name for name in names] or _shards(folder)
     if shards[0].suffix == ".bin":
-        tensors = _joined(shards, pytorch.read_tensors)
+        tensors = families.text_tensors(config, _joined(shards, pytorch.read_tensors))
     else:  # a layer's tensors may lie in two shards
         raw = _joined(shards, lambda shard: safetensors.read_header(shard)[1])
+        raw = families.text_tensors(config, raw)
         tensors = layers.matrices(raw, settings)
         # Quantizers give a tied model a head of its own, and leave its config as it was.
         head = raw.get("lm_head.weight")
@@ -34,7 +35,7 @@ def open_folder(folder: Path, names: Sequence[str] = ()) -> Checkpoint:
             config["tie_word_embeddings"] = False
     generation = folder / "generation_config.json"
     sampling = read_json(generation) if generation.exists() else {}
-    model = Checkpoint(config, Weights(tensors))
+    model = Checkpoint(config, Weights(families.turned(config, tensors)))
     if config.get("model_type") in rwkv.FOLDER_TYPES:
         model = rwkv.from_folder(folder, config, tensors)
     return replace(model, generation_config=sampling, vocabulary=folder)

@@ -1,5 +1,6 @@
 """GGUF models, translated back to the names and conventions of Hugging Face checkpoints."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,47 +12,16 @@ from treadle.files import damaged
 from treadle.formats import rwkv
 from treadle.formats.checkpoint import Checkpoint
 from treadle.formats.folder import siblings
+from treadle.formats.gguf_families import PAIRED_ROPE, config_of, picked, tensor_name
 from treadle.formats.gguf_header import read_header
 from treadle.weights import Matrix, StoredMatrix, Weights
 from treadle.weights.stored import map_rows
 
-_SETTINGS = {
-    "context_length": "max_position_embeddings",
-    "embedding_length": "hidden_size",
-    "feed_forward_length": "intermediate_size",
-    "block_count": "num_hidden_layers",
-    "expert_count": "num_local_experts",
-    "attention.head_count": "num_attention_heads",
-    "attention.head_count_kv": "num_key_value_heads",
-    "attention.key_length": "head_dim",
-    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
-    "rope.dimension_count": "rotary_dim",
-}
-_ROPE_SETTINGS = {
-    "rope.freq_base": "rope_theta",
-    "rope.scale_linear": "factor",
-    "rope.scaling.type": "rope_type",
-    "rope.scaling.factor": "factor",
-    "rope.scaling.original_context_length": "original_max_position_embeddings",
-    "rope.scaling.yarn_attn_factor": "attention_factor",
-    "rope.scaling.yarn_beta_fast": "beta_fast",
-    "rope.scaling.yarn_beta_slow": "beta_slow",
-}
 _SAMPLING_SETTINGS = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
-_MODULES = {
-    "token_embd": "model.embed_tokens",
-    "output_norm": "model.norm",
-    "output": "lm_head",
-    "blk": "model.layers",
-    "attn_norm": "input_layernorm",
-    "attn_q": "self_attn.q_proj",
-    "attn_k": "self_attn.k_proj",
-    "attn_v": "self_attn.v_proj",
-    "attn_output": "self_attn.o_proj",
-    "ffn_norm": "post_attention_layernorm",
-    "ffn_gate": "mlp.gate_proj",
-    "ffn_up": "mlp.up_proj",
-    "ffn_down": "mlp.down_proj",
+_ROPE_TENSORS = {
+    "rope_freqs.weight": "frequency_divisors",  # Llama-3 scaling and its like, worked out already
+    "rope_factors_long.weight": "long_factor",
+    "rope_factors_short.weight": "short_factor",
 }
 
 
@@ -82,36 +52,42 @@ def _read_parts(path: Path) -> tuple[dict[str, Any], dict[str, StoredMatrix]]:
 
 def open_model(path: Path) -> Checkpoint:
     metadata, stored = _read_parts(path)
-    architecture = metadata.get("general.architecture")
+    architecture = str(metadata.get("general.architecture"))
     if architecture in rwkv.GGUF_TYPES:
         return rwkv.from_gguf(path, metadata, stored)
 
-    def renamed(prefix: object, names: dict[str, str]) -> dict[str, Any]:
-        keys = {f"{prefix}.{theirs}": ours for theirs, ours in names.items()}
-        return {ours: metadata[key] for key, ours in keys.items() if key in metadata}
+    def under(prefix: str) -> dict[str, Any]:
+        return {k.removeprefix(prefix): v for k, v in metadata.items() if k.startswith(prefix)}
 
-    rope = renamed(architecture, _ROPE_SETTINGS)
-    if rope.setdefault("rope_type", "linear" if rope.get("factor") else "none") == "none":
-        rope["rope_type"] = "default"
-    if divisors := stored.pop("rope_freqs.weight", None):  # Llama-3 scaling, worked out already
-        rope["frequency_divisors"] = divisors.dequantize().ravel().tolist()
-    config = renamed(architecture, _SETTINGS) | {
-        "model_type": architecture,
-        "rope_parameters": rope,
-        "tie_word_embeddings": "output.weight" not in stored,
+    rope: dict[str, Any] = {
+        setting: stored.pop(name).dequantize().ravel().tolist()
+        for name, setting in _ROPE_TENSORS.items()
+        if name in stored
     }
+    if "long_factor" in rope:
+        rope["rope_type"] = "longrope"
+    config = config_of(architecture, own := under(f"{architecture}."), rope, list(stored))
     if embedding := stored.get("token_embd.weight"):
         config["vocab_size"] = embedding.shape[0]
 
     tensors = {}
     for name, tensor in stored.items():
-        if architecture == "llama" and (".attn_q." in name or ".attn_k." in name):
+        layer = re.match(r"blk\.(\d{1,9})\.", name)
+        if (
+            layer
+            and own.get("nextn_predict_layers")
+            and int(layer[1]) >= config["num_hidden_layers"]
+        ):
+            continue  # it guesses further tokens
+        if architecture in PAIRED_ROPE and (".attn_q." in name or ".attn_k." in name):
             heads = config.get("num_attention_heads")
             if ".attn_k." in name:
                 heads = config.get("num_key_value_heads", heads)
             tensor = _unpaired(path, tensor, heads, is_bias=name.endswith(".bias"))
-        tensors[".".join(_MODULES.get(part, part) for part in name.split("."))] = tensor
-    sampling = renamed("general.sampling", _SAMPLING_SETTINGS)
+        elif architecture in PAIRED_ROPE and ".attn_qkv." in name:
+            raise TreadleError(f"{path} fuses queries, keys and values; convert it without that")
+        tensors[tensor_name(architecture, name)] = tensor
+    sampling = picked(under("general.sampling."), _SAMPLING_SETTINGS)
     return Checkpoint(config, Weights(tensors), sampling, metadata)
 
 

@@ -16,9 +16,10 @@ from numpy.typing import NDArray
 from treadle.errors import TreadleError
 from treadle.files import damaged
 from treadle.formats.checkpoint import Checkpoint
+from treadle.formats.names import renamed, transposed
 from treadle.weights import Dense, Grouped, Matrix, StoredMatrix, Weights
 from treadle.weights.dense import F32
-from treadle.weights.stored import map_rows, row_range, unpacked
+from treadle.weights.stored import row_range, unpacked
 
 Tensors = dict[str, StoredMatrix]
 
@@ -81,7 +82,7 @@ def from_authors(path: Path, tensors: Tensors, is_transposed: bool = True) -> Ch
 
     def converted(name: str, tensor: StoredMatrix) -> StoredMatrix:
         if _LOW_RANK.search(name) and is_transposed:
-            return _transposed(tensor, 5 if name.endswith("time_maa_w2") else 1)
+            return transposed(tensor, 5 if name.endswith("time_maa_w2") else 1)
         if name.endswith(".time_decay") and version < 6:
             return _mapped(tensor, lambda t: -np.exp(t) if version == 4 else np.exp(-np.exp(t)))
         return _mapped(tensor, np.exp) if name.endswith(".time_first") and version == 5 else tensor
@@ -91,7 +92,7 @@ def from_authors(path: Path, tensors: Tensors, is_transposed: bool = True) -> Ch
 
 def from_folder(folder: Path, config: Mapping[str, Any], tensors: Tensors) -> Checkpoint:
     is_transposed = not any("_lora." in name for name in tensors)
-    model = from_authors(folder, _renamed(tensors, _FOLDER_NAMES), is_transposed)
+    model = from_authors(folder, renamed(tensors, _FOLDER_NAMES), is_transposed)
     kept = {name: config.get(name) for name in ("eos_token_id", "tie_word_embeddings")}
     kept["layer_norm_epsilon"] = config.get("layer_norm_epsilon", config.get("norm_eps"))
     return replace(model, config=model.config | kept)
@@ -99,7 +100,7 @@ def from_folder(folder: Path, config: Mapping[str, Any], tensors: Tensors) -> Ch
 
 def from_gguf(path: Path, metadata: dict[str, Any], stored: Tensors) -> Checkpoint:
     architecture = metadata["general.architecture"]
-    tensors = _renamed(stored, _GGUF_NAMES | _GGUF_VERSION_NAMES[architecture])
+    tensors = renamed(stored, _GGUF_NAMES | _GGUF_VERSION_NAMES[architecture])
     # The converter shrinks later layers' outputs, for engines that halve the stream as they go.
     period = metadata.get(f"{architecture}.rescale_every_n_layers")
     for name in tensors:
@@ -177,15 +178,6 @@ def checkpoint(path: Path, tensors: Tensors, **settings: Any) -> Checkpoint:
     return Checkpoint(config | settings, Weights(standard))
 
 
-def _renamed(tensors: Tensors, rules: dict[str, str]) -> Tensors:
-    def new_name(name: str) -> str:
-        for pattern, replacement in rules.items():
-            name = re.sub(pattern, replacement, name)
-        return name
-
-    return {new_name(name): tensor for name, tensor in tensors.items()}
-
-
 def _mapped(
     tensor: StoredMatrix, function: Callable[..., NDArray[Any]], size: int = 0
 ) -> StoredMatrix:
@@ -196,20 +188,6 @@ def _mapped(
             return Dense(function(tensor.dequantize().ravel())[None])
 
     return StoredMatrix((1, size or tensor.size), F32, read, tensor.spans)
-
-
-def _transposed(tensor: StoredMatrix, count: int) -> StoredMatrix:
-    """Each of `count` float matrices that lie one after the other."""
-    rows, columns = tensor.shape[0] // count, tensor.shape[1]
-
-    def read(start: int, stop: int) -> Matrix:
-        def turn(values: NDArray[Any]) -> NDArray[Any]:
-            turned = values.reshape(count, rows, columns).mT.reshape(count * columns, rows)
-            return np.ascontiguousarray(turned[start:stop])
-
-        return map_rows(turn, tensor.read(0, count * rows))
-
-    return StoredMatrix((count * columns, rows), tensor.coding, read, tensor.spans)
 
 
 def _scaled(tensor: StoredMatrix, exponent: int) -> StoredMatrix:

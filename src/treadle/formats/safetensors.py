@@ -20,7 +20,15 @@ from treadle.weights.dense import BF16, F8, F16, F32
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 FLOATS = {"F32": F32, "F16": F16, "BF16": BF16}
 # Signed and unsigned are alike where only the bits matter.
-_INTEGERS = {"U8": "u1", "I8": "u1", "F8_E8M0": "u1", "I16": "u2", "I32": "u4", "I64": "u8"}
+_INTEGERS = {
+    "BOOL": "u1",
+    "U8": "u1",
+    "I8": "u1",
+    "F8_E8M0": "u1",
+    "I16": "u2",
+    "I32": "u4",
+    "I64": "u8",
+}
 _SIZES = {"F32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1} | {
     k: int(v[1]) for k, v in _INTEGERS.items()
 }

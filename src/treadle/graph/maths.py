@@ -1,13 +1,18 @@
 """Functions of each token's row, to write models with. `Op` has the operators + - * itself."""
 
+import math
 from functools import partial
 
-from treadle.graph.ops import Map, Op, Vector, apply, operand
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.graph.ops import Gather, Map, Op, Vector, apply, operand
 
 exp = partial(apply, "exp")
 rsqrt = partial(apply, "rsqrt")
 sigmoid = partial(apply, "sigmoid")
 silu = partial(apply, "silu")
+softplus = partial(apply, "softplus")
 square = partial(apply, "square")
 tanh = partial(apply, "tanh")
 maximum = partial(apply, "maximum")
@@ -21,6 +26,27 @@ def mean(x: Op, group: int = 0) -> Op:
 def rotate(x: Op, group: int) -> Op:
     """Each group of features times the Hadamard matrix. A group of 0 leaves x as it is."""
     return Map(("rotate", operand(0)), (x,), group) if group else x
+
+
+def pick_groups(x: Op, size: int, chosen: NDArray[np.intp]) -> Op:
+    """These groups of `size` features, in this order."""
+    sources = (chosen[:, None] * size + np.arange(size)).ravel()
+    return x if np.array_equal(sources, np.arange(x.width)) else Gather(x, sources)
+
+
+def repeat(x: Op, count: int) -> Op:
+    """Each feature `count` times."""
+    return Gather(x, np.arange(x.width).repeat(count))
+
+
+def gelu(x: Op) -> Op:
+    """In its approximation by tanh."""
+    slope = math.sqrt(8 / math.pi)
+    return x * sigmoid(x * (square(x) * (0.044715 * slope) + slope))
+
+
+def soft_cap(x: Op, cap: float) -> Op:
+    return tanh(x * (1 / cap)) * cap
 
 
 def lerp(start: Op, end: Op, share: Op | Vector) -> Op:

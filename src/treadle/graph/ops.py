@@ -55,7 +55,10 @@ class Op:
 
 @dataclass(frozen=True, eq=False)
 class Rope:
-    """Features i and i + half of a head turn together, by position * frequencies[i]."""
+    """Features i and i + half of a head turn together, by position * frequencies[i].
+
+    `half` is how many frequencies there are. Any further features stay as they are.
+    """
 
     frequencies: NDArray[np.float64]
     magnitude: float = 1.0
@@ -68,6 +71,7 @@ class Rope:
 
 class Embed(Op):
     table: StoredMatrix
+    by_position: bool = False  # rather than by token
 
     def _width(self) -> int:
         return self.table.shape[1]
@@ -132,13 +136,23 @@ class Linear(Op):
 
 
 class Attention(Op):
-    """Causal grouped-query attention over the cache, to which it adds its keys and values."""
+    """Causal grouped-query attention over the cache, to which it adds its keys and values.
+
+    Layers with the very same keys and values share their part of the cache.
+    """
 
     queries: Op
     keys: Op
     values: Op
     head_size: int
     rope: Rope
+    window: int = 0  # how many tokens a query sees, its own included; 0 is all
+    scale: float = 0  # of the scores; 0 is one over the root of the head size
+    cap: float = 0  # that scores approach along tanh; 0 is none
+
+    @property
+    def score_scale(self) -> float:
+        return float(self.scale or self.head_size**-0.5)
 
     @property
     def kv_heads(self) -> int:

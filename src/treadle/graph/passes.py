@@ -30,7 +30,7 @@ def map_matrices(result: Op, change: Callable[[StoredMatrix], StoredMatrix]) -> 
 
     def rule(op: Op, _: Op) -> Op:
         if isinstance(op, Embed):
-            return Embed(once(op.table))
+            return replace(op, table=once(op.table))
         return replace(op, matrix=once(op.matrix)) if isinstance(op, Linear) else op
 
     return _rewrite(result, rule)
@@ -117,6 +117,10 @@ def _fuse_into_products(result: Op) -> Op:
             case Map(formula, (Linear() as gate, Linear() as up)) if formula == ops.GATE:
                 if all(is_own) and gate.x is up.x and gate.matrix.coding == up.matrix.coding:
                     return _stacked(gate.x, [gate, up], gated=True)
+            case Map(formula, (Columns(Linear() as both, 0, half), Columns(other, start, stop))):
+                is_whole = other is both and (start, stop) == (half, both.width) == (half, 2 * half)
+                if formula == ops.GATE and is_whole and _is_plain(both):
+                    return replace(both, gated=True)
             case Map(formula, (residual, Linear() as linear)) if formula == _SUM and is_own[1]:
                 return replace(linear, residual=residual)
         return op

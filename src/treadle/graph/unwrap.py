@@ -20,8 +20,8 @@ class Unwrapper:
             case Linear(x, Wrapped() as matrix, bias):
                 product = self._product(x, matrix)
                 return product if bias is None or not bias.any() else product + bias
-            case Embed(Wrapped() as table):
-                return _rows(table)
+            case Embed(Wrapped() as table, by_position):
+                return _rows(table, by_position)
         return op
 
     def _product(self, x: Op, matrix: Wrapped) -> Op:
@@ -44,11 +44,11 @@ class Unwrapper:
         return _columns(total, 0, matrix.shape[0])
 
 
-def _rows(table: Wrapped) -> Op:
+def _rows(table: Wrapped, by_position: bool) -> Op:
     part = table.parts[0]
     if table.order is not None or isinstance(part.coding, TrellisCoding):
         raise _misplaced("a quantized layer in place of its embedding table")
-    rows = rotate(Embed(part), table.input_rotation)
+    rows = rotate(Embed(part, by_position), table.input_rotation)
     scaled = rows if table.input_scales is None else rows * table.input_scales
     return _columns(scaled, 0, table.shape[1])
 

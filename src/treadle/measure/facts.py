@@ -5,6 +5,7 @@ from typing import Any
 
 from treadle import machine
 from treadle.backends import PAGE, backend_for
+from treadle.backends.base import FULL, WINDOWED, window_of
 from treadle.files import cache_folder
 from treadle.graph import ops
 from treadle.loading import Plan
@@ -24,8 +25,12 @@ def machine_facts(options: LoadOptions) -> dict[str, Any]:
 def model_facts(plan: Plan) -> dict[str, Any]:
     *layers, head = plan.products
     paged = {
-        "cache_size": plan.resources.pages * PAGE,
-        "cache_bytes_per_token": plan.footprint.page // PAGE,
+        "cache_size": plan.resources.pages[FULL] * PAGE,
+        "cache_bytes_per_token": plan.footprint.pages[FULL] // PAGE,
+    }
+    windowed = {
+        "window": window_of(plan.graph),
+        "window_bytes_per_token": plan.footprint.pages[WINDOWED] // PAGE,
     }
     recurrent = {"states": plan.resources.states - 1, "bytes_per_state": plan.footprint.state}
     return {
@@ -35,7 +40,8 @@ def model_facts(plan: Plan) -> dict[str, Any]:
         "head_bits_per_weight": _bits_per_weight([head]),
         "length": plan.resources.length,
         "weight_bytes": plan.footprint.weights,
-        **(paged if plan.footprint.page else {}),
+        **(paged if plan.footprint.pages[FULL] else {}),
+        **(windowed if plan.footprint.pages[WINDOWED] else {}),
         **(recurrent if plan.footprint.state else {}),
         "needed_bytes": plan.needed_bytes,
         "fits": plan.fits,

@@ -7,7 +7,7 @@ from time import perf_counter
 import numpy as np
 
 from treadle.backends import PAGE
-from treadle.backends.base import BLANK, pages_for
+from treadle.backends.base import BLANK, KINDS, pages_for
 from treadle.engine.engine import Memory
 from treadle.engine.job import Job
 from treadle.engine.sampling import Sampling
@@ -46,8 +46,8 @@ class Benchmark:
 
     @property
     def largest_batch(self) -> int:
-        pages, most = self._plan.resources.pages, self._plan.resources.outputs
-        return min(most, pages // pages_for(self._decode_tokens + 1)) if pages else most
+        resources, each = self._plan.resources, pages_for(self._decode_tokens + 1)
+        return min([resources.outputs, *(pages // each for pages in resources.pages if pages)])
 
     def prefill(self, lengths: list[int]) -> Iterator[PrefillRate]:
         """A prompt starts with the same chunks as a shorter one, so those are timed just once."""
@@ -68,14 +68,20 @@ class Benchmark:
         backend, footprint = self._engine.backend, self._plan.footprint
         contexts = [Context(self._random_tokens(cached + 1)) for _ in range(batch)]
         for context in contexts:
-            memory = Memory(cached, backend.random_page(self._rng), backend.read_state(BLANK))
+            memory = Memory(
+                cached,
+                [backend.random_page(kind, self._rng) for kind in KINDS],
+                backend.read_state(BLANK),
+            )
             self._engine.restore(context, memory)
         greedy = Sampling(temperature=0, ignore_eos=True)
         seconds = self._time([self._runtime.job(context, greedy, steps) for context in contexts])
         for context in contexts:
             self._engine.abandon(context)
         weights = self._plan.bytes_per_token
-        cache = batch * ((cached + steps / 2) * footprint.page / PAGE + footprint.state)
+        tokens, (full, windowed) = cached + steps / 2, footprint.pages
+        pages = (tokens * full + min(tokens, backend.window) * windowed) / PAGE
+        cache = batch * (pages + footprint.state)
         rate = steps / seconds
         return DecodeRate(cached, batch, rate * batch, rate * (weights + cache) / 1e9)
 

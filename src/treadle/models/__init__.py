@@ -5,13 +5,20 @@ from collections.abc import Callable
 from treadle.errors import TreadleError
 from treadle.graph.ops import Op
 from treadle.models.config import Config
-from treadle.models.llama import llama
+from treadle.models.gemma import gemma2, gemma3_text, gemma4_text
+from treadle.models.gpt2 import gpt2
+from treadle.models.lfm2 import lfm2
+from treadle.models.llama import llama, mistral, phi3, qwen2, qwen3, smollm3
+from treadle.models.nemotron_h import nemotron_h
+from treadle.models.qwen3_5 import qwen3_5_text
 from treadle.models.rwkv import rwkv4, rwkv5, rwkv6, rwkv7
 from treadle.weights import Weights
 
-ARCHITECTURES: dict[str, Callable[[Config, Weights], Op]] = {
-    page.__name__: page for page in (llama, rwkv4, rwkv5, rwkv6, rwkv7)
-}
+_PAGES = (
+    *(llama, mistral, phi3, qwen2, qwen3, smollm3, gemma2, gemma3_text, gemma4_text, gpt2),
+    *(qwen3_5_text, lfm2, nemotron_h, rwkv4, rwkv5, rwkv6, rwkv7),
+)
+ARCHITECTURES: dict[str, Callable[[Config, Weights], Op]] = {page.__name__: page for page in _PAGES}
 
 
 def build_graph(config: Config, weights: Weights) -> Op:

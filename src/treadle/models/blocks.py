@@ -1,34 +1,28 @@
 """The parts that architectures are composed of, named as in Hugging Face checkpoints."""
 
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from itertools import count, takewhile
+from itertools import accumulate, count, takewhile
 from operator import add
 
+import numpy as np
+
 from treadle.graph import maths
-from treadle.graph.ops import Attention, Embed, Linear, Op, Rope
+from treadle.graph.ops import Columns, Embed, Linear, Op, Shift, Vector
 from treadle.models.config import Config, invalid
 from treadle.weights import Weights
 
 MAX_HEAD_SIZE = 512
-
-
-@dataclass(frozen=True)
-class Heads:
-    queries: int
-    kv: int
-    size: int
-
-    @classmethod
-    def from_config(cls, config: Config) -> "Heads":
-        queries = config.count("num_attention_heads")
-        kv = config.count("num_key_value_heads", queries)
-        size = config.count("head_dim", config.count("hidden_size") // queries)
-        if queries % kv:
-            raise invalid("num_key_value_heads", kv, f"a divisor of {queries}")
-        if size > MAX_HEAD_SIZE:
-            raise invalid("head_dim", size, f"{MAX_HEAD_SIZE} or less")
-        return cls(queries, kv, size)
+_MAX_TAPS = 8
+_ACTIVATIONS: dict[str, Callable[[Op], Op]] = {
+    "silu": maths.silu,
+    "swish": maths.silu,
+    "gelu_new": maths.gelu,
+    "gelu_pytorch_tanh": maths.gelu,
+    "relu2": lambda x: maths.square(maths.maximum(x, 0)),
+}
 
 
 @dataclass(frozen=True)
@@ -36,8 +30,12 @@ class Blocks:
     config: Config
     weights: Weights
 
-    def embedding(self, name: str) -> Embed:
-        shape = self.config.count("vocab_size"), self.config.count("hidden_size")
+    def layers(self) -> Iterator[tuple[int, str]]:
+        """Each layer's index and name."""
+        return ((n, f"model.layers.{n}") for n in range(self.config.count("num_hidden_layers")))
+
+    def embedding(self, name: str = "model.embed_tokens", width: int = 0) -> Embed:
+        shape = self.config.count("vocab_size"), width or self.config.count("hidden_size")
         return Embed(self.weights.matrix(f"{name}.weight", *shape))
 
     def linear(self, name: str, x: Op, width: int, biased: bool = False) -> Op:
@@ -45,48 +43,88 @@ class Blocks:
         bias = self.weights.vector(f"{name}.bias", width) if biased else None
         return Linear(x, self.weights.matrix(f"{name}.weight", width, x.width), bias)
 
-    def rms_norm(self, name: str, x: Op) -> Op:
-        weight = self.weights.vector(f"{name}.weight", x.width)
-        return maths.rms_norm(x, self.config.number("rms_norm_eps", 1e-6)) * weight
+    def linears(
+        self, module: str, joined: str, x: Op, widths: dict[str, int], biased: bool = False
+    ) -> list[Op]:
+        """Several products of x, stored apart under their names or together as `joined`."""
+        if f"{module}.{joined}.weight" not in self.weights:
+            return [self.linear(f"{module}.{name}", x, n, biased) for name, n in widths.items()]
+        whole = self.linear(f"{module}.{joined}", x, sum(widths.values()), biased)
+        return split(whole, *widths.values())
+
+    def rms_norm(self, name: str, x: Op, group: int = 0) -> Op:
+        """With one weight for all groups. Some families store each weight less one."""
+        weight = self.weights.vector(f"{name}.weight", group or x.width)
+        weight = weight + np.float32(self.config.flag("norms_add_one", False))
+        return self.plain_norm(x, group) * np.resize(weight, x.width)
+
+    def plain_norm(self, x: Op, group: int = 0) -> Op:
+        return maths.rms_norm(x, self.config.number("rms_norm_eps", 1e-6), group)
 
     def layer_norm(self, name: str, x: Op) -> Op:
-        weight, bias = (
-            self.weights.vector(f"{name}.{part}", x.width) for part in ("weight", "bias")
-        )
+        weight, bias = (self.weights.vector(f"{name}.{n}", x.width) for n in ("weight", "bias"))
         return maths.standardize(x, self.config.number("layer_norm_epsilon", 1e-5)) * weight + bias
 
-    def attention(self, name: str, x: Op, heads: Heads, rope: Rope) -> Op:
-        biased = self.config.flag("attention_bias", False)
-        queries = self.linear(f"{name}.q_proj", x, heads.queries * heads.size, biased)
-        keys = self.linear(f"{name}.k_proj", x, heads.kv * heads.size, biased)
-        values = self.linear(f"{name}.v_proj", x, heads.kv * heads.size, biased)
-        mixed = Attention(queries, keys, values, heads.size, rope)
-        return self.linear(f"{name}.o_proj", mixed, x.width, biased)
+    def activation(self, x: Op) -> Op:
+        self.config.require("hidden_act", *_ACTIVATIONS)
+        return _ACTIVATIONS[self.config.get("hidden_act", "silu")](x)
 
-    def gated_mlp(self, name: str, x: Op) -> Op:
-        self.config.require("hidden_act", "silu", "swish")
-        width, biased = self.config.count("intermediate_size"), self.config.flag("mlp_bias", False)
-        slices = self._slices(f"{name}.up_proj", width)
-        return reduce(add, (self._mlp(name, x, *each, biased) for each in slices))
+    def mlp(self, name: str, x: Op, width: int) -> Op:
+        hidden = self.activation(self.linear(f"{name}.up_proj", x, width))
+        return self.linear(f"{name}.down_proj", hidden, x.width)
+
+    def gated_mlp(self, name: str, x: Op, width: int = 0) -> Op:
+        biased = self.config.flag("mlp_bias", False)
+
+        def part(suffix: str, width: int) -> Op:
+            widths = {f"gate_proj{suffix}": width, f"up_proj{suffix}": width}
+            gate, up = self.linears(name, "gate_up_proj", x, widths, biased)
+            hidden = self.activation(gate) * up
+            return self.linear(f"{name}.down_proj{suffix}", hidden, x.width, biased and not suffix)
+
+        slices = self._slices(f"{name}.up_proj", width or self.config.count("intermediate_size"))
+        return reduce(add, (part(*each) for each in slices))
+
+    def stored_width(self, mlp: str) -> int:
+        """For MLPs whose width varies by layer, or by a rule that not every file records."""
+        return self.weights.shape(f"{mlp}.down_proj.weight")[1]
 
     def _slices(self, name: str, width: int) -> list[tuple[str, int]]:
         """A very wide MLP may be stored as several narrower ones: their suffixes and widths."""
-        suffixes = takewhile(
-            lambda s: f"{name}{s}.weight" in self.weights, map(".slice.{}".format, count())
-        )
-        slices = [(suffix, self.weights.shape(f"{name}{suffix}.weight")[0]) for suffix in suffixes]
+        suffixes = map(".slice.{}".format, count())
+        present = takewhile(lambda suffix: f"{name}{suffix}.weight" in self.weights, suffixes)
+        slices = [(suffix, self.weights.shape(f"{name}{suffix}.weight")[0]) for suffix in present]
         if slices and sum(size for _, size in slices) < width:
             self.weights.shape(f"{name}.slice.{len(slices)}.weight")  # names the missing one
         return slices or [("", width)]
 
-    def _mlp(self, name: str, x: Op, suffix: str, width: int, biased: bool) -> Op:
-        gate = self.linear(f"{name}.gate_proj{suffix}", x, width, biased)
-        up = self.linear(f"{name}.up_proj{suffix}", x, width, biased)
-        hidden = maths.silu(gate) * up
-        return self.linear(f"{name}.down_proj{suffix}", hidden, x.width, biased and not suffix)
+    def convolution(self, name: str, x: Op, setting: str, default: int) -> Op:
+        """Each feature's weighted sum over the last few tokens. The setting says how many."""
+        if (taps := self.config.count(setting, default)) > _MAX_TAPS:
+            raise invalid(setting, taps, f"{_MAX_TAPS} or less")
+        weights = self.weights.matrix(f"{name}.weight", x.width, taps).dequantize()
+        rows = accumulate(range(1, taps), lambda row, _: Shift(row), initial=x)
+        total: Op = reduce(
+            add, (row * tap.copy() for row, tap in zip(rows, weights.T[::-1], strict=True))
+        )
+        is_biased = f"{name}.bias" in self.weights
+        return total + self.weights.vector(f"{name}.bias", x.width) if is_biased else total
 
-    def head(self, name: str, x: Op, embedding: Embed) -> Op:
+    def flat(self, name: str, length: int) -> Vector:
+        """A tensor of this many numbers, in whatever shape."""
+        shape = self.weights.shape(name)
+        shape = shape if math.prod(shape) == length else (1, length)
+        return self.weights.matrix(name, *shape).dequantize().ravel()
+
+    def head(self, x: Op, embedding: Embed, name: str = "lm_head") -> Op:
         if not self.config.flag("tie_word_embeddings", False):
             return self.linear(name, x, embedding.table.shape[0])
-        self.weights.unused.discard(f"{name}.weight")  # some tied checkpoints store a copy
+        self.ignore([name])  # some tied checkpoints store a copy
         return Linear(x, embedding.table)
+
+    def ignore(self, modules: Sequence[str]) -> None:
+        self.weights.unused -= {f"{name}.{part}" for name in modules for part in ("weight", "bias")}
+
+
+def split(x: Op, *widths: int) -> list[Op]:
+    return [Columns(x, end - n, end) for n, end in zip(widths, accumulate(widths), strict=True)]

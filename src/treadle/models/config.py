@@ -1,7 +1,7 @@
 """A model's settings, checked as they are read."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from treadle.errors import TreadleError
@@ -24,6 +24,13 @@ class Config:
     def get(self, name: str, default: Any = None) -> Any:
         value = self.settings.get(name)
         return default if value is None else value
+
+    def with_defaults(self, **defaults: Any) -> "Config":
+        """A setting that is there as null stays so."""
+        return replace(self, settings={**defaults, **self.settings})
+
+    def with_settings(self, **settings: Any) -> "Config":
+        return replace(self, settings={**self.settings, **settings})
 
     def count(self, name: str, default: int | None = None) -> int:
         value = self.get(name, default)

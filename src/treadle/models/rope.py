@@ -12,13 +12,33 @@ from treadle.models.config import Config, invalid
 Frequencies = NDArray[np.float64]
 
 
-def rope_from(config: Config, size: int) -> Rope:
-    if size % 2 or size < 4:
-        raise invalid("the head size", size, "an even number from 4 up")
+NO_ROPE = Rope(np.zeros(0))
+
+
+def settings_for(config: Config, layer_type: str) -> Config:
+    """For families whose sliding layers have RoPE settings of their own."""
+    sections = config.get("rope_parameters")
+    if isinstance(sections, dict) and layer_type in sections:
+        return config.with_settings(rope_parameters=sections[layer_type], rope_scaling=None)
+    if layer_type == "sliding_attention" and (theta := config.get("rope_local_base_freq")):
+        return config.with_settings(rope_parameters={"rope_theta": theta}, rope_scaling=None)
+    return config
+
+
+def rope_from(config: Config, size: int, may_turn_a_part: bool = False) -> Rope:
+    """`size` is a head's. In some families, only its first features turn."""
     rope = _parameters(config)
-    rope.require("partial_rotary_factor", 1)
-    config.require("rotary_dim", size)
     kind = rope.get("rope_type", rope.get("type", "default"))
+    share = rope.number("partial_rotary_factor", 1)
+    if may_turn_a_part:
+        whole, size = size, config.count("rotary_dim", max(1, int(size * share)))
+        if size > whole:
+            raise invalid("the number of features that turn", size, f"{whole} or less")
+    elif kind != "proportional":
+        rope.require("partial_rotary_factor", 1)
+    config.require("rotary_dim", size)
+    if size % 2 or size < 4:
+        raise invalid("the number of features that turn", size, "an even number from 4 up")
     length, overrides = config.length, config.overrides
 
     alpha = overrides.rope_alpha or 1.0
@@ -33,6 +53,15 @@ def rope_from(config: Config, size: int) -> Rope:
         scale = rope.number("factor")
     elif kind == "llama3":
         frequencies = _llama3(frequencies, rope)
+    elif kind == "proportional":
+        frequencies[int(share * size // 2) :] = 0
+        scale = rope.number("factor", 1)
+    elif kind in ("longrope", "su") or (kind == "yarn" and rope.get("long_factor")):
+        original = rope.count("original_max_position_embeddings")
+        frequencies /= _divisors(rope, "long_factor" if length > original else "short_factor", size)
+        stretch = max(1, rope.number("factor", config.trained_length / original))
+        usual = math.sqrt(1 + math.log(stretch) / math.log(max(2, original)))
+        magnitude = rope.number("attention_factor", usual)
     elif kind == "yarn":
         original = rope.count("original_max_position_embeddings", config.trained_length)
         if overrides.length is None or length > original:
@@ -42,13 +71,19 @@ def rope_from(config: Config, size: int) -> Rope:
     elif kind not in ("default", "dynamic"):
         raise TreadleError(
             f"RoPE scaling of the kind {kind!r} is not supported; "
-            "treadle has linear, dynamic, llama3 and yarn"
+            "treadle has linear, dynamic, llama3, yarn, longrope and proportional"
         )
-    divisors = rope.get("frequency_divisors", [1.0] * len(frequencies))
-    is_whole = isinstance(divisors, list) and len(divisors) == len(frequencies)
-    if not is_whole or not all(type(each) is float and each > 0 for each in divisors):
-        raise invalid("frequency_divisors", divisors, f"{len(frequencies)} positive numbers")
-    return Rope(frequencies / divisors / (overrides.rope_scale or scale), magnitude)
+    if rope.get("frequency_divisors"):
+        frequencies /= _divisors(rope, "frequency_divisors", size)
+    return Rope(frequencies / (overrides.rope_scale or scale), magnitude)
+
+
+def _divisors(rope: Config, name: str, size: int) -> Frequencies:
+    divisors = rope.get(name)
+    is_whole = isinstance(divisors, list) and len(divisors) == size // 2
+    if not is_whole or not all(type(n) in (int, float) and 0 < n < 1e38 for n in divisors):
+        raise invalid(name, divisors, f"{size // 2} positive numbers")
+    return np.array(divisors, float)
 
 
 def _parameters(config: Config) -> Config:

@@ -98,7 +98,7 @@ def _model(blocks: Blocks, shares: str, time_mix: Callable[["_Mix"], Op]) -> Op:
         x = x + blocks.linear(f"{layer}.att.output", mixed, x.width)
         normed = blocks.layer_norm(f"{layer}.ln2", x)
         x = x + _channel_mix(_Mix(blocks, f"{layer}.ffn", shares, normed, Shift(normed)))
-    return blocks.head("head", blocks.layer_norm("ln_out", x), embedding)
+    return blocks.head(blocks.layer_norm("ln_out", x), embedding, "head")
 
 
 def _channel_mix(mix: "_Mix") -> Op:

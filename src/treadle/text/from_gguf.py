@@ -8,7 +8,7 @@ from tokenizers import AddedToken
 from treadle.errors import TreadleError
 from treadle.text.chat import ChatTemplates
 from treadle.text.fields import Fields
-from treadle.text.gguf_byte_level import byte_level_vocabulary, word_rule
+from treadle.text.gguf_merges import byte_level_vocabulary, whole_text_vocabulary, word_rule
 from treadle.text.gguf_sentence_pieces import sentencepiece_vocabulary
 from treadle.text.sentencepiece_file import Kind
 from treadle.text.tokenizer import Tokenizer
@@ -24,6 +24,8 @@ _END_TOKENS = (
     "<|end_of_text|>",
     "<|endoftext|>",
     "<end_of_turn>",
+    "<turn|>",
+    "<eos>",
     "<|EOT|>",
 )
 _ADDED_KINDS = {Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED}
@@ -35,20 +37,20 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer | None:
     model = fields.get("tokenizer.ggml.model", str)
     if model in (None, "none", "no_vocab"):
         return None
-    if model not in ("gpt2", "llama"):
+    if model not in ("gpt2", "llama", "gemma4"):
         raise TreadleError(
-            f"the GGUF's tokenizer {model!r} is not supported, only 'gpt2' and 'llama'; "
+            f"the GGUF's tokenizer {model!r} is not supported, only gpt2, llama and gemma4; "
             "use the model's Hugging Face folder"
         )
     with refusing("the GGUF's vocabulary is damaged", "download the model again"):
-        return _build(fields, is_byte_level=model == "gpt2")
+        return _build(fields, str(model))
 
 
-def _build(metadata: Fields, is_byte_level: bool) -> Tokenizer:
+def _build(metadata: Fields, model: str) -> Tokenizer:
     pieces = metadata.list_of("tokenizer.ggml.tokens", str)
     if not pieces:
         raise metadata.invalid("tokenizer.ggml.tokens", "is missing or empty")
-    roles = _read_roles(metadata, pieces, is_byte_level)
+    roles = _read_roles(metadata, pieces, has_usual_names=model == "llama")
     kinds = _read_kinds(metadata, pieces, roles.get("unknown"))
     named_ids = set(roles.values())
     added = {
@@ -65,7 +67,9 @@ def _build(metadata: Fields, is_byte_level: bool) -> Tokenizer:
             end_ids.add(token)
 
     vocabulary: Vocabulary
-    if is_byte_level:
+    if model == "gemma4":
+        vocabulary, usually_expects_bos = whole_text_vocabulary(metadata, pieces, added), True
+    elif model == "gpt2":
         rule = word_rule(metadata)
         vocabulary = byte_level_vocabulary(metadata, pieces, added, rule)
         usually_expects_bos = rule.expects_bos
@@ -87,9 +91,9 @@ def _build(metadata: Fields, is_byte_level: bool) -> Tokenizer:
     )
 
 
-def _read_roles(metadata: Fields, pieces: list[str], is_byte_level: bool) -> dict[str, int]:
+def _read_roles(metadata: Fields, pieces: list[str], has_usual_names: bool) -> dict[str, int]:
     """The ids of the BOS, the EOS and their like."""
-    usual = {} if is_byte_level else {"unknown": "<unk>", "bos": "<s>", "eos": "</s>"}
+    usual = {"unknown": "<unk>", "bos": "<s>", "eos": "</s>"} if has_usual_names else {}
     roles = {role: pieces.index(piece) for role, piece in usual.items() if piece in pieces}
     for role in "unknown", "bos", "eos", "eot", "eom":
         token = metadata.token_id(f"tokenizer.ggml.{role}_token_id", len(pieces))

@@ -1,18 +1,27 @@
 """The CPU back end."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.backends.base import Backend, Footprint, Resources, Segment, state_layout
+from treadle.backends.base import (
+    PAGE,
+    Backend,
+    Footprint,
+    Resources,
+    Segment,
+    kind_of,
+    page_layout,
+    state_layout,
+)
 from treadle.backends.buffers import buffer_floats
 from treadle.backends.cpu import packing
 from treadle.backends.cpu.batch import Batch
 from treadle.backends.cpu.isa import Isa, chosen_isa, host_machine, host_processor
-from treadle.backends.cpu.layouts import SHORT_LIMIT, head_layout
+from treadle.backends.cpu.layouts import SHORT_LIMIT, HeadLayout, head_layout
 from treadle.backends.cpu.memory import allocate
 from treadle.backends.cpu.program import Program, layer_words, packed_matrix
 from treadle.backends.cpu.team import Team
@@ -35,10 +44,14 @@ class CpuBackend(Backend):
         memory = np.split(allocate(edges[-1], np.uint32, huge=True), edges[:-1])
         weights = dict(zip(matrices, memory, strict=True))
         self._layers = ops.attention_layers(graph)
-        self.cache = allocate((resources.pages, _page_words(graph)), np.int32, huge=True)
+        self._shares, sizes = page_layout(graph, layer_words)
+        shapes = zip(resources.pages, sizes, strict=True)
+        self.caches = [allocate(shape, np.int32, huge=True) for shape in shapes]
         self.states = allocate((resources.states, state_layout(graph)[1]), np.float32, huge=True)
         self._batch = Batch(resources)
-        self._program = program = Program(graph, isa, self._batch, weights, self.cache, self.states)
+        self._program = program = Program(
+            graph, isa, self._batch, weights, self.caches, self.states
+        )
         self._logits, self._steps = program.result, len(program.steps)
         self._team = Team(program.steps, isa, resources.threads, program.scratch_words)
         try:
@@ -53,7 +66,8 @@ class CpuBackend(Backend):
         weights = sum(matrix.words for matrix in _matrices(graph, chosen_isa()))
         # Half as much again for what lives only within an op.
         working = 6 * buffer_floats(graph, rows, outputs)
-        return Footprint(4 * weights, 4 * _page_words(graph), 4 * state_layout(graph)[1], working)
+        pages = [4 * words for words in page_layout(graph, layer_words)[1]]
+        return Footprint(4 * weights, pages, 4 * state_layout(graph)[1], working)
 
     @staticmethod
     def facts() -> dict[str, Any]:
@@ -66,15 +80,29 @@ class CpuBackend(Backend):
             self._team.run(first, min(first + stride, self._steps))
         return self._logits[: self._batch.outputs.rows.item()]
 
-    def random_page(self, rng: np.random.Generator) -> NDArray[np.int32]:
-        layers = [np.zeros(0, np.int32)]
-        for layer in self._layers:
-            layout = head_layout(layer.head_size)
+    def random_page(self, kind: int, rng: np.random.Generator) -> NDArray[np.int32]:
+        page = np.zeros(self.caches[kind].shape[1], np.int32)
+        for layout, heads in self._heads(kind, page):
             limit = int(SHORT_LIMIT / layout.size**0.5)
-            heads = rng.integers(-limit, limit, (layer.kv_heads, 2 * layout.words), np.int16)
+            heads[:] = rng.integers(-limit, limit, (len(heads), 2 * layout.words), "i2").view("i4")
             heads.view(np.float32)[:, layout.key_scales_at : layout.values_at] = 1 / limit
-            layers.append(heads.view(np.int32))
-        return np.concatenate(layers, axis=None)
+        return page
+
+    def erase(self, kind: int, page: NDArray[Any], kept: int) -> None:
+        for layout, heads in self._heads(kind, page):
+            heads[:, : layout.values_at].reshape(len(heads), -1, PAGE)[..., kept:] = 0
+            values = (
+                heads[:, layout.values_at :].view(np.int16).reshape(len(heads), -1, layout.size, 2)
+            )
+            values[:, (kept + 1) // 2 :, :, 0] = values[:, kept // 2 :, :, 1] = 0
+
+    def _heads(self, kind: int, page: NDArray[Any]) -> Iterator[tuple[HeadLayout, NDArray[Any]]]:
+        for layer in self._layers:
+            if kind_of(layer) == kind:
+                yield (
+                    head_layout(layer.head_size),
+                    page[self._shares[layer]].reshape(layer.kv_heads, -1),
+                )
 
     def close(self) -> None:
         self._team.close()
@@ -82,7 +110,3 @@ class CpuBackend(Backend):
 
 def _matrices(graph: Op, isa: Isa) -> list[packing.PackedMatrix]:
     return list(dict.fromkeys(packed_matrix(op, isa) for op in ops.matrix_users(graph)))
-
-
-def _page_words(graph: Op) -> int:
-    return sum(map(layer_words, ops.attention_layers(graph)))

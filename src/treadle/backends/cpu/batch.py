@@ -6,10 +6,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.backends.base import PAGE, Resources, Rows, Run, Segment, pages_for
+from treadle.backends.base import (
+    PAGE,
+    PageTables,
+    Resources,
+    Rows,
+    Run,
+    Segment,
+    first_seen,
+    kind_of,
+    pages_for,
+)
 from treadle.backends.cpu.layouts import ROWS_PER_ITEM, SPAN, Task
 from treadle.backends.cpu.memory import allocate
-from treadle.graph.ops import Rope
+from treadle.graph.ops import Attention, Rope
 
 FEW_ROWS = 32  # up to here, a product unpacks weights in registers each time it needs them
 _BLOCK_ROWS = 256  # more would save little unpacking, and leave fewer items to share out
@@ -66,20 +76,66 @@ class TurnTable:
             self._filled += SPAN
 
 
-class Batch:
-    def __init__(self, resources: Resources) -> None:
-        rows, self._resources = resources.rows, resources
-        self.every_token, self.outputs = RowCounts(), RowCounts()
-        self.tokens, self.positions, self.row_pages, self.row_runs, self.output_rows = allocate(
-            (5, rows), np.int64
-        )
-        self.runs = allocate((resources.outputs, len(Run._fields)), np.int64)
-        self.run_count = np.zeros(1, np.int64)
+class AttentionWork:
+    """The tasks of the layers that have one kind of page."""
+
+    def __init__(self, resources: Resources, kind: int, window: int) -> None:
+        rows, self._kind, self._window = resources.rows, kind, window
+        self.row_pages = allocate(rows, np.int64)
         self.page_tables = allocate(resources.outputs * pages_for(resources.length), np.int64)
         self.max_slots = rows + _SPARE_SLOTS
         self.slots = allocate(rows + 1, np.int64)  # where each row's partial results start
         self.single_tasks, self.chunk_tasks = TaskList(self.max_slots), TaskList(rows)
+
+    def describe(self, batch: Sequence[Segment], runs: Sequence[Run]) -> None:
+        tables = PageTables.of(batch, self._kind, self._window)
+        slots = [0]
+        singles: list[Task] = []
+        chunks: list[Task] = []
+        for segment, (row, end, *_), place in zip(batch, runs, tables.starts, strict=True):
+            count, start, slot = end - row, segment.start, slots[-1]
+            spans = self._spans(start, 1)
+            if count > 1:
+                for first in range(0, count, _TASK_TOKENS):
+                    size = min(_TASK_TOKENS, count - first)
+                    spans = self._spans(start + first, size)
+                    where = row + first, size, start + first, place
+                    chunks.append(Task(*where, spans.start, spans.stop, slot + first))
+                slots += range(slot + 1, slot + count + 1)
+            elif slot - row + len(spans) <= _SPARE_SLOTS:  # a lone token has too few heads to share
+                singles += (
+                    Task(row, 1, start, place, n, n + 1, at) for at, n in enumerate(spans, slot)
+                )
+                slots.append(slot + len(spans))
+            else:
+                singles.append(Task(row, 1, start, place, spans.start, spans.stop, slot))
+                slots.append(slot + 1)
+
+        _fill(self.row_pages, tables.row_pages)
+        _fill(self.page_tables, tables.pages)
+        _fill(self.slots, slots)
+        self.single_tasks.set(singles)
+        self.chunk_tasks.set(chunks)
+
+    def _spans(self, position: int, count: int) -> range:
+        return range(first_seen(position, self._window) // SPAN, (position + count - 1) // SPAN + 1)
+
+
+class Batch:
+    def __init__(self, resources: Resources) -> None:
+        self._resources = resources
+        self.every_token, self.outputs = RowCounts(), RowCounts()
+        by_row = allocate((4, resources.rows), np.int64)
+        self.tokens, self.positions, self.row_runs, self.output_rows = by_row
+        self.runs = allocate((resources.outputs, len(Run._fields)), np.int64)
+        self.run_count = np.zeros(1, np.int64)
+        self._attention: dict[int, AttentionWork] = {}
         self._turn_tables: dict[Rope, TurnTable] = {}
+
+    def attention(self, layer: Attention) -> AttentionWork:
+        if (kind := kind_of(layer)) not in self._attention:
+            self._attention[kind] = AttentionWork(self._resources, kind, layer.window)
+        return self._attention[kind]
 
     def turns(self, rope: Rope) -> NDArray[np.float32]:
         if rope not in self._turn_tables:
@@ -88,43 +144,12 @@ class Batch:
 
     def describe(self, batch: Sequence[Segment]) -> None:
         rows = Rows.of(batch)
-        _fill(self.tokens, rows.tokens)
-        _fill(self.output_rows, rows.output_rows)
-        _fill(self.row_runs, rows.row_runs)
-        _fill(self.runs, rows.runs)
+        for name, values in rows._asdict().items():
+            _fill(getattr(self, name), values)
         self.run_count[0] = len(batch)
         self.every_token.set(len(rows.tokens))
         self.outputs.set(len(rows.output_rows))
-        if rows.page_tables:
-            self._describe_attention(batch, rows)
-
-    def _describe_attention(self, batch: Sequence[Segment], rows: Rows) -> None:
-        slots = [0]
-        singles: list[Task] = []
-        chunks: list[Task] = []
-        for segment, (row, *_), place in zip(batch, rows.runs, rows.first_pages, strict=True):
-            count, start, slot = len(segment.tokens), segment.start, slots[-1]
-            spans = start // SPAN + 1
-            if count > 1:
-                for first in range(0, count, _TASK_TOKENS):
-                    size = min(_TASK_TOKENS, count - first)
-                    spans = (start + first + size - 1) // SPAN + 1
-                    chunks.append(
-                        Task(row + first, size, start + first, place, 0, spans, slot + first)
-                    )
-                slots += range(slot + 1, slot + count + 1)
-            elif slot - row + spans <= _SPARE_SLOTS:  # a lone token has too few heads to share out
-                singles += (Task(row, 1, start, place, n, n + 1, slot + n) for n in range(spans))
-                slots.append(slot + spans)
-            else:
-                singles.append(Task(row, 1, start, place, 0, spans, slot))
-                slots.append(slot + 1)
-
-        _fill(self.positions, rows.positions)
-        _fill(self.row_pages, rows.row_pages)
-        _fill(self.page_tables, rows.page_tables)
-        _fill(self.slots, slots)
-        self.single_tasks.set(singles)
-        self.chunk_tasks.set(chunks)
+        for work in self._attention.values():
+            work.describe(batch, rows.runs)
         for table in self._turn_tables.values():
             table.reach(max(rows.positions) + 1)

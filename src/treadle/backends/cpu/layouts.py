@@ -267,7 +267,7 @@ class _Step(NamedTuple):
     items: int = 2
     upcoming: int = 3  # three cells: the next weights that any step streams, as a `Streams`
     arguments: int = 6
-    length: int = 24
+    length: int = 32
 
 
 class _Board(NamedTuple):

@@ -1,13 +1,13 @@
 """Turning a graph into steps: which kernel runs on which memory."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.backends.base import state_layout
+from treadle.backends.base import kind_of, page_layout, state_layout
 from treadle.backends.buffers import assign_buffers
 from treadle.backends.cpu.batch import Batch, RowCounts
 from treadle.backends.cpu.bit_moves import Words
@@ -36,6 +36,7 @@ from treadle.graph.ops import Op
 
 _SPARE_ROWS = 8  # tiles run past the last row
 _ATTENTION_SCRATCH_WORDS = 8192
+_NO_WINDOW = (1 << 31) - 1
 
 
 def packed_matrix(op: ops.Embed | ops.Linear, isa: Isa) -> PackedMatrix:
@@ -86,12 +87,13 @@ class Program:
         isa: Isa,
         batch: Batch,
         weights: Mapping[PackedMatrix, Words],
-        cache: NDArray[np.int32],
+        caches: Sequence[NDArray[np.int32]],
         states: NDArray[np.float32],
     ) -> None:
         self.steps: list[Step] = []
         self.scratch_words = _ATTENTION_SCRATCH_WORDS
-        self._isa, self._batch, self._weights, self._free_cache = isa, batch, weights, cache
+        self._isa, self._batch, self._weights, self._caches = isa, batch, weights, caches
+        self._shares = page_layout(result, layer_words)[0]
         self._workspaces: dict[tuple[Any, ...], NDArray[np.int32]] = {}
         self._narrow = ops.on_output_rows(result)
         self._states = {op: states[:, start:] for op, start in state_layout(result)[0].items()}
@@ -130,7 +132,7 @@ class Program:
             case ops.Embed():
                 matrix = packed_matrix(op, self._isa)
                 table = {"weights": self._weights[matrix], "panel_words": matrix.panel_words}
-                tokens = self._batch.tokens
+                tokens = self._batch.positions if op.by_position else self._batch.tokens
                 maker = "trellis.embed" if isinstance(matrix.layout, RowRecords) else "rows.embed"
                 self._each_row(op, maker, matrix.layout, tokens=tokens, **table, **out)
             case ops.Map():
@@ -223,9 +225,9 @@ class Program:
     def _attention(self, op: ops.Attention) -> None:
         batch, values, layout = self._batch, self._values, head_layout(op.head_size)
         counts, heads = batch.every_token, op.kv_heads
-        cache, self._free_cache = np.hsplit(self._free_cache, [layer_words(op)])
+        cache, work = self._caches[kind_of(op)][:, self._shares[op]], batch.attention(op)
         query_words = len(values[op]) * op.group * layout.query_words
-        partial_words = batch.max_slots * op.group * layout.partial_words
+        partial_words = work.max_slots * op.group * layout.partial_words
         queries = _strided(queries=self._workspace("queries", heads, round_up(query_words, 32)))
         partials = _strided(partials=self._workspace("partials", heads, partial_words))
         shape = {"head_size": op.head_size, "group": op.group}
@@ -235,22 +237,25 @@ class Program:
             "rows": counts.rows,
             "row_blocks": counts.pages,
             "positions": batch.positions,
-            "row_pages": batch.row_pages,
+            "row_pages": work.row_pages,
             "turns": batch.turns(op.rope),
-            "score_scale": math.log2(math.e) / math.sqrt(op.head_size),
+            "score_scale": math.log2(math.e) * op.score_scale,
+            "half": len(op.rope.frequencies),
             **_strided(q=values[op.queries], k=values[op.keys], v=values[op.values]),
         }
         write = Spec("cache_write.write_heads", (layout,))
         self.steps.append(Step(write, counts.pages, heads, shared | writing))
         most = self._isa.tile.rows
         even_share = math.ceil(op.group / math.ceil(op.group / most))
-        for tasks, rows in ((batch.single_tasks, even_share), (batch.chunk_tasks, most)):
-            spec = Spec("attention.attend", (layout, rows, tasks is batch.single_tasks))
-            work = {
+        for tasks, rows in ((work.single_tasks, even_share), (work.chunk_tasks, most)):
+            spec = Spec("attention.attend", (layout, rows, tasks is work.single_tasks, op.cap > 0))
+            listed: dict[str, Argument] = {
                 "tasks": tasks.table,
                 "task_count": tasks.count,
-                "page_tables": batch.page_tables,
+                "page_tables": work.page_tables,
+                "window": op.window or _NO_WINDOW,
+                "cap": op.cap * math.log2(math.e),
             }
-            self.steps.append(Step(spec, tasks.count, heads, shared | partials | work))
-        finishing = {"slots": batch.slots, "kv_heads": heads, **_strided(out=values[op])}
+            self.steps.append(Step(spec, tasks.count, heads, shared | partials | listed))
+        finishing = {"slots": work.slots, "kv_heads": heads, **_strided(out=values[op])}
         self._each_row(op, "attention.finish", layout, **shape, **partials, **finishing)

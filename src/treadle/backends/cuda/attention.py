@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from triton import next_power_of_2
 
-from treadle.backends.base import PAGE, pages_for
+from treadle.backends.base import PAGE, first_seen, kind_of, pages_for
 from treadle.backends.cuda.batch import Batch, Shape
 from treadle.backends.cuda.device import HOPPER, TURING, Device
 from treadle.backends.cuda.kernels import attention as kernels
@@ -81,13 +81,14 @@ class AttentionLayer(NamedTuple):
         }
 
     def write(self, shape: Shape) -> None:
-        parts = self.batch.parts
+        parts, kind = self.batch.parts, kind_of(self.op)
         self.device.launch(
             kernels.write_heads,
             (shape.rows, self.op.kv_heads),
             *(each for x in self.inputs for each in (x, x.stride(0))),
-            *(parts["positions"], parts["row_pages"], self.turns, self.workspace.queries),
+            *(parts["positions"], parts[f"row_pages {kind}"], self.turns, self.workspace.queries),
             *(self.cache, self.cache.stride(0)),
+            HALF=len(self.op.rope.frequencies),
             MEMBERS=next_power_of_2(self.op.group),
             num_warps=1,
             **self._geometry,
@@ -95,6 +96,7 @@ class AttentionLayer(NamedTuple):
 
     def attend(self, shape: Shape) -> None:
         op, device, workspace = self.op, self.device, self.workspace
+        parts, kind = self.batch.parts, kind_of(op)
         for name, count in ("single_tasks", shape.single_tasks), ("chunk_tasks", shape.chunk_tasks):
             if not count:
                 continue
@@ -105,12 +107,14 @@ class AttentionLayer(NamedTuple):
             device.launch(
                 kernels.attend,
                 (count, op.kv_heads, splits),
-                *(self.batch.parts[name], self.batch.parts["page_tables"], workspace.queries),
-                *(self.cache, self.cache.stride(0), math.log2(math.e) / math.sqrt(op.head_size)),
+                *(parts[f"{name} {kind}"], parts[f"pages {kind}"], workspace.queries),
+                *(self.cache, self.cache.stride(0), math.log2(math.e) * op.score_scale),
                 *(self.out, self.out.stride(0), workspace.partials, workspace.arrivals),
                 QUERIES=queries,
                 KEYS=keys,
                 SPLITS=splits,
+                WINDOW=op.window,
+                CAP=op.cap * math.log2(math.e),
                 num_warps=8 if queries * _padded(op) > 64 * 128 or queries > 64 else 4,
                 num_stages=stages,
                 **self._geometry,
@@ -124,14 +128,17 @@ class AttentionLayer(NamedTuple):
         )
         for segment in self.batch.segments:
             count, end = len(segment.tokens), segment.start + len(segment.tokens)
-            pages = self.cache[list(segment.pages[: pages_for(end)]), : layer_halves(op)]
+            passed = first_seen(segment.start, op.window) // PAGE
+            pages = self.cache[list(segment.pages[kind_of(op)][passed : pages_for(end)])]
             stored = pages.view(-1, 2, op.kv_heads, PAGE, size).movedim(0, 2).flatten(2, 3)
-            seen = torch.arange(end, device=self.device.place)
-            future = seen > seen[segment.start :, None, None]
+            seen = torch.arange(passed * PAGE, end, device=self.device.place)
+            ages = seen[-count:, None, None] - seen
+            unseen = (ages < 0) | (ages >= (op.window or end))
             outputs = self.out[row : row + count, : op.width].view(count, op.kv_heads, -1)
             for head in range(op.kv_heads):
-                keys, values = stored[:, head, :end].float()
-                scores = queries[row : row + count, head].float() @ keys.T / math.sqrt(size)
-                mixed = scores.masked_fill(future, -math.inf).softmax(-1) @ values
+                keys, values = stored[:, head, : len(seen)].float()
+                scores = queries[row : row + count, head].float() @ keys.T * op.score_scale
+                scores = (scores / op.cap).tanh() * op.cap if op.cap else scores
+                mixed = scores.masked_fill(unseen, -math.inf).softmax(-1) @ values
                 outputs[:, head] = mixed.flatten(1) / HALF_UNIT.value
             row += count

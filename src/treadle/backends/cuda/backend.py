@@ -10,13 +10,23 @@ import torch
 import triton
 from numpy.typing import NDArray
 
-from treadle.backends.base import Backend, Footprint, Resources, Segment, state_layout
+from treadle.backends.base import (
+    PAGE,
+    Backend,
+    Footprint,
+    Resources,
+    Segment,
+    kind_of,
+    page_layout,
+    state_layout,
+)
 from treadle.backends.buffers import buffer_floats
+from treadle.backends.cuda.attention import layer_halves
 from treadle.backends.cuda.check import check_kernels
 from treadle.backends.cuda.device import current_device
 from treadle.backends.cuda.packing import PackedMatrix
 from treadle.backends.cuda.products import expanded_bytes
-from treadle.backends.cuda.runner import Runner, packed_matrices, page_halves
+from treadle.backends.cuda.runner import Runner, packed_matrices
 from treadle.backends.drawing import Draw
 from treadle.errors import TreadleError
 from treadle.graph import ops
@@ -33,6 +43,10 @@ class CudaBackend(Backend):
     def __init__(self, logits: Op, resources: Resources) -> None:
         super().__init__(logits, resources)
         graph, self._device = optimize(logits), current_device()
+        self._layers, self._shares = (
+            ops.attention_layers(graph),
+            page_layout(graph, layer_halves)[0],
+        )
         try:
             if self._device.is_gpu:
                 check_kernels(graph, self._device, resources)
@@ -63,8 +77,8 @@ class CudaBackend(Backend):
         # An estimate: twice the shared buffers, and drawing needs two more of logits.
         buffers = 8 * (buffer_floats(graph, rows, outputs) + outputs * graph.width)
         weights = sum(matrix.nbytes for matrix in packed_matrices(graph))
-        page, state = 2 * page_halves(graph), 4 * state_layout(graph)[1]
-        return Footprint(weights, page, state, scratch + buffers + _RESERVE)
+        pages = [2 * halves for halves in page_layout(graph, layer_halves)[1]]
+        return Footprint(weights, pages, 4 * state_layout(graph)[1], scratch + buffers + _RESERVE)
 
     @staticmethod
     def free_memory() -> int:
@@ -98,23 +112,32 @@ class CudaBackend(Backend):
     def draw(self, batch: Sequence[Segment], draws: Sequence[Draw]) -> list[int]:
         return self._runner.draw(batch, draws)
 
-    def random_page(self, rng: np.random.Generator) -> NDArray[np.float16]:
-        return rng.standard_normal(self._runner.cache.shape[1], np.float32).astype(np.float16)
+    def random_page(self, kind: int, rng: np.random.Generator) -> NDArray[np.float16]:
+        return rng.standard_normal(self._runner.caches[kind].shape[1], np.float32).astype(
+            np.float16
+        )
+
+    def erase(self, kind: int, page: NDArray[Any], kept: int) -> None:
+        for layer in self._layers:
+            if kind_of(layer) == kind:
+                page[self._shares[layer]].reshape(-1, PAGE, layer.head_size)[:, kept:] = 0
 
     # Page by page, as the GPU may have no room for a second copy of a long sequence.
-    def read_pages(self, pages: Sequence[int]) -> NDArray[Any]:
-        content = np.empty((len(pages), self._runner.cache.shape[1]), np.float16)
+    def read_pages(self, kind: int, pages: Sequence[int]) -> NDArray[Any]:
+        cache = self._runner.caches[kind]
+        content = np.empty((len(pages), cache.shape[1]), np.float16)
         for page, target in zip(pages, content, strict=True):
-            torch.from_numpy(target).copy_(self._runner.cache[page])
+            torch.from_numpy(target).copy_(cache[page])
         return content
 
-    def write_pages(self, pages: Sequence[int], content: NDArray[Any]) -> None:
+    def write_pages(self, kind: int, pages: Sequence[int], content: NDArray[Any]) -> None:
         sources = torch.from_numpy(content).expand(len(pages), -1)
         for page, source in zip(pages, sources, strict=True):
-            self._runner.cache[page].copy_(source)
+            self._runner.caches[kind][page].copy_(source)
 
-    def copy_page(self, source: int, target: int) -> None:
-        self._runner.cache[target] = self._runner.cache[source]
+    def copy_page(self, kind: int, source: int, target: int) -> None:
+        cache = self._runner.caches[kind]
+        cache[target] = cache[source]
 
     def read_state(self, slot: int) -> NDArray[np.float32]:
         return np.array(self._runner.states[slot].cpu().numpy())

@@ -1,13 +1,13 @@
 """The description of a step's batch, in one block of GPU memory whose address never changes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate, cycle
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from treadle.backends.base import Resources, Rows, Run, Segment, pages_for
+from treadle.backends.base import PAGE, PageTables, Resources, Rows, Run, Segment, pages_for
 from treadle.backends.cuda.device import Device
 from treadle.backends.cuda.kernels.attention import TASK_CELLS
 from treadle.backends.cuda.kernels.sampling import DRAW_CELLS
@@ -47,21 +47,32 @@ class Mailbox:
 
 
 class Batch:
-    def __init__(self, resources: Resources, device: Device, task_tokens: int) -> None:
+    def __init__(
+        self, resources: Resources, device: Device, task_tokens: int, windows: Mapping[int, int]
+    ) -> None:
+        """`windows` has the window of each kind of page that is in use."""
         self.max_rows, self.max_outputs = resources.rows, resources.outputs
-        self._task_tokens = task_tokens
+        self._task_tokens, self._windows = task_tokens, windows
         sizes = {
             "tokens": self.max_rows,
             "positions": self.max_rows,
-            "row_pages": self.max_rows,
             "row_runs": self.max_rows,
             "runs": self.max_outputs * len(Run._fields),
             "output_rows": self.max_outputs,
             "draws": self.max_outputs * DRAW_CELLS.value,
-            "single_tasks": self.max_outputs * TASK_CELLS.value,
-            "chunk_tasks": (self.max_rows // task_tokens + self.max_outputs) * TASK_CELLS.value,
-            "page_tables": self.max_outputs * pages_for(resources.length),
         }
+        # The longest tables come last, so that their unused part is not copied.
+        for kind, window in sorted(windows.items(), reverse=True):
+            tokens = (
+                min(resources.length, window + self.max_rows + PAGE) if window else resources.length
+            )
+            sizes |= {
+                f"row_pages {kind}": self.max_rows,
+                f"single_tasks {kind}": self.max_outputs * TASK_CELLS.value,
+                f"chunk_tasks {kind}": (self.max_rows // task_tokens + self.max_outputs)
+                * TASK_CELLS.value,
+                f"pages {kind}": self.max_outputs * pages_for(tokens),
+            }
         # Triton compiles a kernel anew for a pointer that is not aligned.
         *starts, cells = accumulate((size + -size % 4 for size in sizes.values()), initial=0)
         self._starts = dict(zip(sizes, starts, strict=True))
@@ -75,19 +86,15 @@ class Batch:
 
     def describe(self, batch: Sequence[Segment], draws: Sequence[Draw]) -> tuple[Shape, Mailbox]:
         rows = Rows.of(batch)
+        settings = np.array([draw[: DRAW_CELLS.value] for draw in draws], np.float32)
+        values = rows._asdict() | {"draws": settings.view(np.int32)}
         singles: list[tuple[int, ...]] = []
         chunks: list[tuple[int, ...]] = []
-        for segment, (row, *_), pages_at in zip(batch, rows.runs, rows.first_pages, strict=True):
-            count = len(segment.tokens)
-            # The latest tokens attend to the most, so they start first.
-            for first in reversed(range(0, count, self._task_tokens)):
-                size = min(self._task_tokens, count - first)
-                (chunks if count > 1 else singles).append(
-                    (row + first, size, segment.start + first, pages_at)
-                )
-        settings = np.array([draw[: DRAW_CELLS.value] for draw in draws], np.float32)
-        values = rows._asdict() | {"single_tasks": singles, "chunk_tasks": chunks}
-        values["draws"] = settings.view(np.int32)
+        for kind, window in self._windows.items():
+            tables = PageTables.of(batch, kind, window)
+            singles, chunks = self._tasks(batch, rows.runs, tables.starts)
+            own = tables._asdict() | {"single_tasks": singles, "chunk_tasks": chunks}
+            values |= {f"{name} {kind}": part for name, part in own.items()}
 
         mailbox = next(self._mailboxes)
         mailbox.collect(0)
@@ -99,3 +106,15 @@ class Batch:
         self.segments = batch
         counts = len(rows.tokens), len(rows.output_rows), len(singles), len(chunks), len(batch)
         return Shape(*counts), mailbox
+
+    def _tasks(
+        self, batch: Sequence[Segment], runs: Sequence[Run], table_starts: Sequence[int]
+    ) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]]]:
+        """Those of single tokens, and those of chunks."""
+        tasks: tuple[list[tuple[int, ...]], list[tuple[int, ...]]] = [], []
+        for segment, (row, end, *_), pages_at in zip(batch, runs, table_starts, strict=True):
+            # The latest tokens attend to the most, so they start first.
+            for first in reversed(range(0, end - row, self._task_tokens)):
+                size = min(self._task_tokens, end - row - first)
+                tasks[end - row > 1].append((row + first, size, segment.start + first, pages_at))
+        return tasks

@@ -46,7 +46,8 @@ def check_kernels(graph: Op, device: Device, resources: Resources) -> None:
 
 def _describe(op: Op) -> str:
     if isinstance(op, ops.Attention):
-        return f"attention of {op.kv_heads} x {op.group} heads of {op.head_size}"
+        manner = f"{2 * len(op.rope.frequencies)} turning, window {op.window}, cap {op.cap}"
+        return f"attention of {op.kv_heads} x {op.group} heads of {op.head_size}, {manner}"
     if isinstance(op, ops.Embed):
         return f"embedding {op.table.shape} in {op.table.coding}"
     if isinstance(op, ops.Map):
@@ -67,7 +68,7 @@ def measure_error(op: Op, device: Device, resources: Resources) -> float:
     alone, judged = _isolate(op)
     length, rows = sum(_STEPS), max(_STEPS)
     sizes: dict[str, Any] = {
-        "pages": pages_for(length),
+        "pages": [pages_for(length)] * 2,
         "states": 1 + len(_STEPS),
         "length": length,
     }
@@ -78,7 +79,7 @@ def measure_error(op: Op, device: Device, resources: Resources) -> float:
     )
     errors = []
     for batch in _batches(
-        resources.pages, op.table.shape[0] if isinstance(op, ops.Embed) else _TOKENS
+        pages_for(length), op.table.shape[0] if isinstance(op, ops.Embed) else _TOKENS
     ):
         result, expected = runner.step(batch), reference.step(batch)
         if np.isfinite(expected).all():  # or the weights are damaged, which generating reports
@@ -95,7 +96,7 @@ def _batches(pages: int, vocabulary: int) -> Iterator[list[Segment]]:
     rng = np.random.default_rng(0)
     for step, (count, end) in enumerate(zip(_STEPS, accumulate(_STEPS), strict=True)):
         tokens = rng.integers(min(vocabulary, _TOKENS), size=count).tolist()
-        yield [Segment(tokens, end - count, range(pages)[::-1], count, step, step + 1)]
+        yield [Segment(tokens, end - count, [range(pages)[::-1]] * 2, count, step, step + 1)]
 
 
 def _isolate(op: Op) -> tuple[Op, Op]:
@@ -104,6 +105,8 @@ def _isolate(op: Op) -> tuple[Op, Op]:
         first_rows = ops.Embed(row_range(op.table, 0, min(_TOKENS, op.table.shape[0])))
         return first_rows, first_rows
     rng = np.random.default_rng(0)
+    if isinstance(op, ops.Attention):  # a family's own scale suits only its normalized inputs
+        op = replace(op, scale=0)
     size = 0.05 if isinstance(op, ops.Recurrence) else 1  # or its state would grow without end
 
     def random_rows(x: Op) -> Op:

@@ -1,13 +1,13 @@
 """Turning a graph into launches: which kernel runs on which memory."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 
 import numpy as np
 import torch
 from triton import cdiv, next_power_of_2
 
-from treadle.backends.base import Resources, state_layout
+from treadle.backends.base import Resources, kind_of, page_layout, state_layout
 from treadle.backends.buffers import assign_buffers
 from treadle.backends.cuda import attention, products, scans
 from treadle.backends.cuda.batch import Batch, Shape
@@ -48,14 +48,15 @@ class Program:
         device: Device,
         resources: Resources,
         weights: Mapping[PackedMatrix, Arrays],
-        cache: torch.Tensor,
+        caches: Sequence[torch.Tensor],
         states: torch.Tensor,
     ) -> None:
         self._device, self._resources, self._weights = device, resources, weights
-        self._free_cache = cache
+        self._caches, self._shares = caches, page_layout(result, attention.layer_halves)[0]
         layers, self._narrow = ops.attention_layers(result), ops.on_output_rows(result)
         task_tokens = [attention.tiling(op, device, False).queries // op.group for op in layers]
-        self.batch = Batch(resources, device, min(task_tokens, default=resources.rows))
+        windows = {kind_of(op): op.window for op in layers}
+        self.batch = Batch(resources, device, min(task_tokens, default=resources.rows), windows)
         linears = [op for op in ops.in_order(result) if isinstance(op, ops.Linear)]
         uses = [(PackedMatrix.of(op), self._capacity(op)) for op in linears]
         self._for_products = products.Workspace(device, uses)
@@ -163,7 +164,13 @@ class Program:
     def _embed_rings(self, op: ops.Embed, bits: int) -> None:
         batch, out, launch = self.batch, self._values[op], self._device.launch
         records = self._weights[PackedMatrix.of(op)].codes
-        arguments = batch.parts["tokens"], batch.drawn, records, out, out.stride(0)
+        arguments = (
+            batch.parts["positions" if op.by_position else "tokens"],
+            batch.drawn,
+            records,
+            out,
+            out.stride(0),
+        )
         self.launches.append(
             lambda shape: launch(
                 trellis.embed_rings, (shape.rows, records.shape[1]), *arguments, BITS=bits
@@ -173,7 +180,7 @@ class Program:
     def _embed(self, op: ops.Embed) -> None:
         matrix, out, launch = PackedMatrix.of(op), self._values[op], self._device.launch
         inputs = (
-            self.batch.parts["tokens"],
+            self.batch.parts["positions" if op.by_position else "tokens"],
             self.batch.drawn,
             *self._weights[matrix],
             matrix.features,
@@ -209,11 +216,10 @@ class Program:
             self._for_attention,
             inputs,
             self._turns[op.rope],
-            self._free_cache,
+            self._caches[kind_of(op)][:, self._shares[op]],
             self._values[op],
         )
         layer = attention.AttentionLayer(op, self._device, self.batch, *memory)
-        self._free_cache = self._free_cache[:, attention.layer_halves(op) :]
         self.launches += (
             layer.write,
             layer.attend if self._resources.flash else layer.attend_plainly,

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from triton import next_power_of_2
 
-from treadle.backends.base import BLANK, PAGE, Resources, Segment, state_layout
+from treadle.backends.base import BLANK, PAGE, Resources, Segment, page_layout, state_layout
 from treadle.backends.cuda import packing
 from treadle.backends.cuda.attention import layer_halves
 from treadle.backends.cuda.batch import LAST_DRAWN, Mailbox, Shape
@@ -33,21 +33,22 @@ def packed_matrices(graph: Op) -> list[packing.PackedMatrix]:
     return list(dict.fromkeys(map(packing.PackedMatrix.of, ops.matrix_users(graph))))
 
 
-def page_halves(graph: Op) -> int:
-    return sum(map(layer_halves, ops.attention_layers(graph)))
-
-
 class Runner:
     def __init__(self, graph: Op, device: Device, resources: Resources) -> None:
         """`graph` has been through the passes."""
         weights = {matrix: matrix.allocate(device) for matrix in packed_matrices(graph)}
         packing.load(list(weights.items()), device, resources.threads)
         # A spare page and a spare state take the writes of the rows that fill up a bucket.
-        shape = resources.pages + 1, page_halves(graph)
-        self._cache = torch.empty(shape, dtype=torch.half, device=device.place)
+        shapes = zip(resources.pages, page_layout(graph, layer_halves)[1], strict=True)
+        self._caches = [
+            torch.empty(pages + 1, halves, dtype=torch.half, device=device.place)
+            for pages, halves in shapes
+        ]
         self.states = device.zeros(resources.states + 1, state_layout(graph)[1])
-        self._filler = Segment([0], 0, [resources.pages], 1, BLANK, resources.states)
-        self._program = Program(graph, device, resources, weights, self._cache, self.states)
+        self._filler = Segment(
+            [0], 0, [[pages] for pages in resources.pages], 1, BLANK, resources.states
+        )
+        self._program = Program(graph, device, resources, weights, self._caches, self.states)
         self._captures = resources.graphs and resources.flash and device.is_gpu
         self._graphs: dict[Shape, torch.cuda.CUDAGraph] = {}
         # A step ahead would have no slot to write a recurrent state to.
@@ -55,10 +56,10 @@ class Runner:
         self._ahead: _Ahead | None = None
 
     @property
-    def cache(self) -> torch.Tensor:
+    def caches(self) -> list[torch.Tensor]:
         """Whoever takes this may change what a step launched ahead has read."""
         self._ahead = None
-        return self._cache
+        return self._caches
 
     def step(self, batch: Sequence[Segment]) -> NDArray[np.float32]:
         outputs = sum(segment.outputs for segment in batch)
@@ -76,7 +77,7 @@ class Runner:
         mailbox = ahead.mailbox if ahead and is_launched else self._launch(batch, draws)
         self._ahead = None
         goes_on = all(draw.next_fraction is not None for draw in draws)
-        has_room = all(segment.start + 1 < len(segment.pages) * PAGE for segment in batch)
+        has_room = all((segment.start + 1) % PAGE for segment in batch)
         if not (self._runs_ahead and _is_decode(batch) and goes_on and has_room):
             return mailbox.collect(len(draws))
 
@@ -119,5 +120,6 @@ def _advanced(batch: Sequence[Segment], tokens: Sequence[int]) -> list[Segment]:
 
 def _request(batch: Sequence[Segment], draws: Sequence[Draw]) -> list[Any]:
     """A copy of all that decides a step's tokens."""
-    segments = [(list(each.tokens), each.start, list(each.pages), each.outputs) for each in batch]
+    # A page that the window has passed changes nothing, but it is rare enough to count as a change.
+    segments = [(list(s.tokens), s.start, list(map(list, s.pages)), s.outputs) for s in batch]
     return [segments, [draw._replace(next_fraction=None) for draw in draws]]

@@ -7,7 +7,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.backends.base import PAGE, Backend, Footprint, Resources, Segment, state_layout
+from treadle.backends.base import (
+    PAGE,
+    Backend,
+    Footprint,
+    Resources,
+    Segment,
+    first_seen,
+    kind_of,
+    page_layout,
+    state_layout,
+)
 from treadle.backends.reference import recurrences
 from treadle.backends.reference.formulas import evaluate
 from treadle.graph import ops
@@ -23,10 +33,9 @@ class ReferenceBackend(Backend):
         super().__init__(logits, resources)
         self._ops = ops.in_order(logits)
         self._matrices = {matrix: matrix.dequantize() for matrix in ops.matrices(logits)}
-        self.cache = np.zeros((resources.pages, PAGE, _token_floats(logits)), np.float32)
-        layers = ops.attention_layers(logits)
-        edges = np.cumsum([2 * layer.keys.width for layer in layers])
-        self._layer_caches = dict(zip(layers, np.split(self.cache, edges, -1), strict=False))
+        self._shares, sizes = page_layout(logits, _token_floats)
+        shapes = zip(resources.pages, sizes, strict=True)
+        self.caches = [np.zeros((pages, PAGE, size), np.float32) for pages, size in shapes]
         self._state_starts, size = state_layout(logits)
         self.states = np.zeros((resources.states, size), np.float32)
 
@@ -34,15 +43,18 @@ class ReferenceBackend(Backend):
     def footprint(logits: Op, rows: int, outputs: int) -> Footprint:
         weights = sum(matrix.size for matrix in ops.matrices(logits))
         row = sum(op.width for op in ops.in_order(logits))
-        page, state = PAGE * _token_floats(logits), state_layout(logits)[1]
-        return Footprint(4 * weights, 4 * page, 4 * state, 4 * rows * row)
+        pages = [4 * PAGE * size for size in page_layout(logits, _token_floats)[1]]
+        return Footprint(4 * weights, pages, 4 * state_layout(logits)[1], 4 * rows * row)
 
     @staticmethod
     def facts() -> dict[str, Any]:
         return {"processor": platform.machine(), "kernels": f"NumPy {np.__version__}"}
 
-    def random_page(self, rng: np.random.Generator) -> Floats:
-        return rng.standard_normal(self.cache.shape[1:], np.float32)
+    def random_page(self, kind: int, rng: np.random.Generator) -> Floats:
+        return rng.standard_normal(self.caches[kind].shape[1:], np.float32)
+
+    def erase(self, kind: int, page: NDArray[Any], kept: int) -> None:
+        page[kept:] = 0
 
     def step(self, batch: Sequence[Segment]) -> Floats:
         wanted = []
@@ -57,6 +69,8 @@ class ReferenceBackend(Backend):
 
     def _evaluate(self, op: Op, values: dict[Op, Floats], segment: Segment) -> Floats:
         match op:
+            case ops.Embed(table, by_position=True):
+                return self._matrices[table][segment.start :][: len(segment.tokens)]
             case ops.Embed(table):
                 return self._matrices[table][list(segment.tokens)]
             case ops.Constant(row):
@@ -69,7 +83,7 @@ class ReferenceBackend(Backend):
                 y = evaluate(ops.GATE, np.split(y, 2, -1)) if gated else y
                 return y + values[residual] if residual else y
             case ops.Attention(queries, keys, mixed):
-                cache = self._layer_caches[op]
+                cache = self.caches[kind_of(op)][..., self._shares[op]]
                 return _attend(op, values[queries], values[keys], values[mixed], cache, segment)
             case ops.Stateful():
                 state = self.states[segment.next_state, self._state_starts[op] :][: op.state_size]
@@ -85,30 +99,32 @@ class ReferenceBackend(Backend):
         raise NotImplementedError(type(op))
 
 
-def _token_floats(logits: Op) -> int:
-    return sum(2 * layer.keys.width for layer in ops.attention_layers(logits))
+def _token_floats(layer: ops.Attention) -> int:
+    return 2 * layer.keys.width
 
 
 def _attend(
     op: ops.Attention, q: Floats, k: Floats, v: Floats, cache: Floats, segment: Segment
 ) -> Floats:
     count, size = len(q), op.head_size
-    seen = np.arange(segment.start + count)
-    positions = seen[segment.start :]
+    seen = np.arange(first_seen(segment.start, op.window), segment.start + count)
+    positions, half = seen[-count:], len(op.rope.frequencies)
     cos, sin = op.rope.turns(positions).transpose(1, 0, 2)[:, :, None]
 
     def rotate(x: Floats) -> Floats:
-        low, high = np.split(x.reshape(count, -1, size), 2, -1)
-        return np.concatenate([low * cos - high * sin, high * cos + low * sin], -1)
+        low, high, rest = np.split(x.reshape(count, -1, size), [half, 2 * half], -1)
+        return np.concatenate([low * cos - high * sin, high * cos + low * sin, rest], -1)
 
-    pages, offsets = np.array(segment.pages)[seen // PAGE], seen % PAGE
-    cache[pages[positions], offsets[positions]] = np.hstack([rotate(k).reshape(count, -1), v])
+    pages, offsets = np.array(segment.pages[kind_of(op)])[seen // PAGE], seen % PAGE
+    cache[pages[-count:], offsets[-count:]] = np.hstack([rotate(k).reshape(count, -1), v])
     stored = cache[pages, offsets].reshape(len(seen), 2, op.kv_heads, 1, size)
     keys, values = stored.transpose(1, 2, 3, 0, 4)  # each [kv head, 1, position, size]
     queries = rotate(q).reshape(count, op.kv_heads, op.group, size).transpose(1, 2, 0, 3)
 
-    scores = queries @ keys.swapaxes(-1, -2) / size**0.5
-    scores[..., seen > positions[:, None]] = -np.inf
+    scores = queries @ keys.swapaxes(-1, -2) * op.score_scale
+    scores = np.tanh(scores / op.cap) * op.cap if op.cap else scores
+    ages = positions[:, None] - seen
+    scores[..., (ages < 0) | (ages >= (op.window or np.inf))] = -np.inf
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     mixed: Floats = weights @ values / weights.sum(-1, keepdims=True)
     return mixed.transpose(2, 0, 1, 3).reshape(count, -1)

@@ -26,6 +26,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "exp": lambda x: np.exp(np.minimum(x, 69)),  # short of infinity
     "tanh": np.tanh,
     "sigmoid": _sigmoid,
+    "softplus": lambda x: np.logaddexp(0, x),
     "silu": lambda x: x * _sigmoid(x),
 }
 

@@ -18,7 +18,7 @@ from treadle.backends.cpu.kernels.language import (
     inline,
     words_at,
 )
-from treadle.backends.cpu.kernels.maths import TINY, exp2, scale_and_round
+from treadle.backends.cpu.kernels.maths import TINY, exp2, scale_and_round, tanh
 from treadle.backends.cpu.kernels.rows import rows_of
 from treadle.backends.cpu.kernels.tiles import (
     as_bits,
@@ -60,7 +60,7 @@ def _folder(size: int) -> Function:
     return fold
 
 
-def attend(layout: HeadLayout, rows: int, streaming: bool) -> Function:
+def attend(layout: HeadLayout, rows: int, streaming: bool, is_capped: bool) -> Function:
     """An item is a task for one key and value head, in tiles of `rows` queries.
 
     `streaming` is for single tokens, which read each page just once.
@@ -74,7 +74,9 @@ def attend(layout: HeadLayout, rows: int, streaming: bool) -> Function:
     keys_at_once, features_at_once = key_cols * LANES, value_cols * LANES
 
     @inline
-    def score(query: Words, stored: Words, token: int, scores: Floats, pairs: int) -> None:
+    def score(
+        query: Words, stored: Words, token: int, scores: Floats, pairs: int, cap: float
+    ) -> None:
         sums = as_bits(zeros(rows, key_cols))
         for pair in range(pairs):
             at = pair * PAGE + token
@@ -86,27 +88,42 @@ def attend(layout: HeadLayout, rows: int, streaming: bool) -> Function:
             )
         key_scales = load(floats_at(stored) + key_scales_at + token, key_cols)
         query_scales = spread(floats_at(query) + size // 2, rows, query_words)
-        store(scores, to_float(sums) * key_scales * query_scales, SPAN)
+        plain = to_float(sums) * key_scales * query_scales
+        store(scores, tanh(plain * (1 / cap)) * cap if is_capped else plain, SPAN)
 
     @inline
     def soften(
-        scores: Floats, value_scales: Floats, visible: int, reach: int, weights: Words, part: Floats
+        scores: Floats,
+        value_scales: Floats,
+        begin: int,
+        hidden: int,
+        visible: int,
+        reach: int,
+        weights: Words,
+        part: Floats,
     ) -> Tile:
-        """Turn a query's scores into int16 weights of a bounded sum, and give their scale."""
+        """Turn a query's scores into int16 weights of a bounded sum, and give their scale.
+
+        The tile has scores from `begin` to `reach`. This query sees from `hidden` to `visible`.
+        """
+        for key in range(begin, min(hidden, reach)):
+            scores[key] = LOWEST
         tops = zeros(1, key_cols) + LOWEST
-        for key in range(0, visible, keys_at_once):
+        for key in range(begin, visible, keys_at_once):
             tops = maximum(tops, keep(load(scores + key, key_cols), visible - key, LOWEST))
         top = row_max(tops)
         total = mass = heaviest = zeros(1, key_cols)
-        for key in range(0, reach, keys_at_once):
+        for key in range(begin, reach, keys_at_once):
             share = keep(exp2(load(scores + key, key_cols) - top), visible - key, 0.0)
+            if hidden > key:
+                share = share - keep(share, hidden - key, 0.0)
             weight = keep(share * load(value_scales + key, key_cols), visible - key, 0.0)
             store(scores + key, weight)
             total, mass, heaviest = total + share, mass + weight, maximum(heaviest, weight)
         scale = maximum(TINY, row_max(heaviest) * (1 / SHORT_LIMIT))
         scale = maximum(scale, row_sum(mass) * (1 / WEIGHT_SUM_LIMIT))
         inverse = 1.0 / scale
-        for key in range(0, reach, keys_at_once):
+        for key in range(begin, reach, keys_at_once):
             store_shorts(weights + key // 2, scale_and_round(load(scores + key, key_cols), inverse))
         part[size], part[size + 1] = lane(top), lane(row_sum(total))
         return scale
@@ -127,6 +144,8 @@ def attend(layout: HeadLayout, rows: int, streaming: bool) -> Function:
         tasks: Longs,
         task_count: Longs,
         page_tables: Longs,
+        window: int,
+        cap: float,
         head_size: int,
         group: int,
         queries: Words,
@@ -155,22 +174,35 @@ def attend(layout: HeadLayout, rows: int, streaming: bool) -> Function:
             for first in range(0, count, rows):
                 live = min(rows, count - first)
                 reach = min(SPAN, seen + (first + live - 1) // group)
-                for key in range(0, reach, keys_at_once):
+                begin = max(0, seen + first // group - window) // PAGE * PAGE
+                for key in range(begin, reach, keys_at_once):
                     page, token = stored + pages[first_page + key // PAGE] * page_words, key % PAGE
                     score(
-                        first_query + first * query_words, page, token, scores + key, head_size // 2
+                        first_query + first * query_words,
+                        page,
+                        token,
+                        scores + key,
+                        head_size // 2,
+                        cap,
                     )
                     store(value_scales + key, load(page + value_scales_at + token, key_cols))
                 for r in range(live):
-                    visible = min(SPAN, seen + (first + r) // group)
+                    end = seen + (first + r) // group
                     own_weights, part = weights + r * SPAN // 2, parts + r * partial_words
                     scale = soften(
-                        scores + r * SPAN, value_scales, visible, reach, own_weights, part
+                        scores + r * SPAN,
+                        value_scales,
+                        begin,
+                        end - window,
+                        min(SPAN, end),
+                        reach,
+                        own_weights,
+                        part,
                     )
                     weight_scales[r] = lane(scale)
                 for feature in range(0, size, features_at_once):
                     sums = as_bits(zeros(rows, value_cols))
-                    for key in range(0, reach, PAGE):
+                    for key in range(begin, reach, PAGE):
                         number = first_page + key // PAGE
                         values = stored + pages[number] * page_words + values_at + feature
                         next_span = pages[min(number + SPAN // PAGE, last_page)] * page_words
@@ -184,9 +216,10 @@ def attend(layout: HeadLayout, rows: int, streaming: bool) -> Function:
                         partial_words,
                     )
                 for r in range(live):
-                    if seen + (first + r) // group > 0:
+                    end = seen + (first + r) // group
+                    if 0 < end < SPAN + window:
                         result = results + (first + r) * partial_words
-                        fold(result, parts + r * partial_words, span == first_span)
+                        fold(result, parts + r * partial_words, span == first_span or end >= window)
 
     return kernel
 

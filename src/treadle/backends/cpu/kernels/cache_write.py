@@ -44,8 +44,9 @@ def write_heads(layout: HeadLayout) -> Function:
         return scale
 
     @inline
-    def rotate(head: Floats, turns: Floats, head_size: int, work: Floats, target: Words) -> Tile:
-        half = head_size // 2
+    def rotate(
+        head: Floats, turns: Floats, head_size: int, half: int, work: Floats, target: Words
+    ) -> Tile:
         # The last vector of a half may run over, so the lower half is written first.
         for at in range(0, half, LANES):
             sine = load(turns + half + at) * load(head + half + at)
@@ -53,6 +54,8 @@ def write_heads(layout: HeadLayout) -> Function:
         for at in range(0, half, LANES):
             sine = load(turns + half + at) * load(head + at)
             store(work + half + at, fma(load(turns + at), load(head + half + at), sine))
+        for at in range(2 * half, head_size, LANES):
+            store(work + at, load(head + at))
         x = keep(load(work, vectors), head_size, 0.0)
         return quantize(x, sqrt(row_sum(x * x)) * (1 / SHORT_LIMIT), target)
 
@@ -73,6 +76,7 @@ def write_heads(layout: HeadLayout) -> Function:
         head_size: int,
         group: int,
         score_scale: float,
+        half: int,
         queries: Words,
         queries_stride: int,
         cache: Words,
@@ -81,7 +85,7 @@ def write_heads(layout: HeadLayout) -> Function:
         head, block = divmod(item, row_blocks[0])
         codes, work = scratch, floats_at(scratch) + size
         for row in range(block * PAGE, min((block + 1) * PAGE, rows[0])):
-            turn, token = turns + positions[row] * head_size, positions[row] % PAGE
+            turn, token = turns + positions[row] * 2 * half, positions[row] % PAGE
             # A head's inputs lie too far from row to row for the processor to foresee.
             for at in range(head * head_size, (head + 1) * head_size, 16):
                 prefetch(k + (row + 2) * k_stride + at)
@@ -91,11 +95,13 @@ def write_heads(layout: HeadLayout) -> Function:
             for member in range(group):
                 source = q + row * q_stride + (head * group + member) * head_size
                 query = queries + head * queries_stride + (row * group + member) * query_words
-                scale = rotate(source, turn, head_size, work, query)
+                scale = rotate(source, turn, head_size, half, work, query)
                 floats_at(query)[size // 2] = lane(scale * score_scale)
 
             stored = cache + row_pages[row] * page_words + head * head_words
-            scale = rotate(k + row * k_stride + head * head_size, turn, head_size, work, codes)
+            scale = rotate(
+                k + row * k_stride + head * head_size, turn, head_size, half, work, codes
+            )
             floats_at(stored)[key_scales_at + token] = lane(scale)
             for pair in range(size // 2):
                 stored[pair * PAGE + token] = codes[pair]

@@ -39,8 +39,9 @@ _FUNCTIONS: dict[str, Function] = {
     "square": inline(lambda x: x * x),
     "rsqrt": inline(lambda x: 1.0 / sqrt(x)),
     "exp": maths.exp,
-    "tanh": inline(lambda x: maths.sigmoid(x + x) * 2.0 - 1.0),
+    "tanh": maths.tanh,
     "sigmoid": maths.sigmoid,
+    "softplus": maths.softplus,
     "silu": maths.silu,
 }
 

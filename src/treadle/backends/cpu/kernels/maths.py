@@ -53,3 +53,19 @@ def sigmoid(x: Tile) -> Tile:
 @inline
 def silu(x: Tile) -> Tile:
     return x / (exp2(maximum(x, -60.0) * -LOG2_E) + 1.0)
+
+
+@inline
+def tanh(x: Tile) -> Tile:
+    return sigmoid(x + x) * 2.0 - 1.0
+
+
+@inline
+def softplus(x: Tile) -> Tile:
+    """max(x, 0) + log(1 + z) for z = exp(-|x|), by the series of 2 atanh(z / (2 + z))."""
+    z = exp2(as_float(magnitudes(x)) * -LOG2_E)
+    u = z / (z + 2.0)
+    series = u * 0.0
+    for power in range(13, 0, -2):
+        series = fma(series, u * u, 2 / power)
+    return fma(series, u, maximum(0.0, x))

@@ -103,21 +103,26 @@ def recur(key_size: int, value_size: int, is_revised: bool, reads_first: bool) -
         out_stride: int,
     ) -> None:
         run, head = divmod(item, parts)
-        first, end, old, new = _run(runs, run, states + head * key_size * value_size, states_stride)
-        for row in range(first, end):
-            # A head's share of a row is too short for the processor to see the pattern.
-            coming = rows_at(operands, operand_count, min(row + ROWS_AHEAD, end - 1))
-            for index in range(operand_count):
-                size = value_size if index == 2 else key_size
-                for at in range(0, size, 16):
-                    prefetch(coming[index] + head * size + at)
-            rows = rows_at(operands, operand_count, row)
-            for at in range(0, value_size, cols * LANES):
-                feature, left = head * value_size + at, value_size - at
-                values = load(rows[2] + feature, cols)
-                result = advance(rows, head * key_size, values, old + at, new + at, left)
+        own = states + head * key_size * value_size
+        first, end, state, next_state = _run(runs, run, own, states_stride)
+        # Columns are independent, and a block of them stays in the first-level cache.
+        for at in range(0, value_size, cols * LANES):
+            feature, left = head * value_size + at, value_size - at
+            old, new = state + at, next_state + at
+            for row in range(first, end):
+                # A head's share of a row is too short for the processor to see the pattern.
+                coming = rows_at(operands, operand_count, min(row + ROWS_AHEAD, end - 1))
+                for index in range(operand_count):
+                    for line in range(0, cols * LANES if index == 2 else key_size, 16):
+                        prefetch(
+                            coming[index] + line + (feature if index == 2 else head * key_size)
+                        )
+                rows = rows_at(operands, operand_count, row)
+                result = advance(
+                    rows, head * key_size, load(rows[2] + feature, cols), old, new, left
+                )
                 put(out + row * out_stride + feature, result, left)
-            old = new
+                old = new
 
     return kernel
 

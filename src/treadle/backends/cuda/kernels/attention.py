@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from treadle.backends import base
-from treadle.backends.cuda.kernels.activations import read, write
+from treadle.backends.cuda.kernels.activations import read, sigmoid, write
 from treadle.backends.cuda.kernels.splits import is_last_to_arrive
 
 PAGE = tl.constexpr(base.PAGE)
@@ -13,10 +13,18 @@ LOWEST = tl.constexpr(-1e30)
 
 
 @triton.jit
-def _rotate(source, target, cos, sin, mask, HALF: tl.constexpr):
-    low, high = read(source, mask), read(source + HALF, mask)
-    tl.store(target, (low * cos - high * sin).to(tl.float16), mask)
-    tl.store(target + HALF, (high * cos + low * sin).to(tl.float16), mask)
+def _rotate(
+    source, target, turns, live, SIZE: tl.constexpr, HALF: tl.constexpr, PADDED: tl.constexpr
+):
+    features = tl.arange(0, PADDED)[None, :]
+    x = read(source + features, live & (features < SIZE))
+    if HALF:
+        is_low, turning = features < HALF, features < 2 * HALF
+        pairs = tl.where(is_low, features, features - HALF)
+        partners = read(source + tl.where(is_low, features + HALF, pairs), live & turning)
+        cos, sin = tl.load(turns + pairs, turning, 1.0), tl.load(turns + HALF + pairs, turning, 0.0)
+        x = x * cos + partners * tl.where(is_low, -sin, sin)
+    tl.store(target + features, x.to(tl.float16), live & (features < SIZE))
 
 
 @triton.jit
@@ -36,24 +44,21 @@ def write_heads(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
+    HALF: tl.constexpr,
     MEMBERS: tl.constexpr,
     PADDED: tl.constexpr,
 ):
     """Rotate one token's key and the queries that share it, and add key and value to the cache."""
-    HALF: tl.constexpr = SIZE // 2
     row, head = tl.program_id(0), tl.program_id(1)
-    position, pairs = tl.load(positions + row), tl.arange(0, PADDED // 2)[None, :]
-    cos = tl.load(turns + position * SIZE + pairs, pairs < HALF)
-    sin = tl.load(turns + position * SIZE + HALF + pairs, pairs < HALF)
-
-    members = tl.arange(0, MEMBERS)[:, None]
-    places, live = (head * GROUP + members) * SIZE + pairs, (members < GROUP) & (pairs < HALF)
+    position, members = tl.load(positions + row), tl.arange(0, MEMBERS)[:, None]
+    turns += position * 2 * HALF
+    places = (head * GROUP + members) * SIZE
     rotated = queries + row * (KV_HEADS * GROUP * SIZE) + places
-    _rotate(q + row * q_stride + places, rotated, cos, sin, live, HALF)
+    _rotate(q + row * q_stride + places, rotated, turns, members < GROUP, SIZE, HALF, PADDED)
 
     page = cache + tl.load(row_pages + row).to(tl.int64) * page_stride
     key = page + (head * PAGE + position % PAGE) * SIZE
-    _rotate(k + row * k_stride + head * SIZE + pairs, key + pairs, cos, sin, pairs < HALF, HALF)
+    _rotate(k + row * k_stride + head * SIZE, key, turns, True, SIZE, HALF, PADDED)
     features = tl.arange(0, PADDED)
     value = read(v + row * v_stride + head * SIZE + features, features < SIZE)
     tl.store(key + KV_HEADS * PAGE * SIZE + features, value.to(tl.float16), features < SIZE)
@@ -78,6 +83,8 @@ def attend(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     SPLITS: tl.constexpr,
+    WINDOW: tl.constexpr,
+    CAP: tl.constexpr,
 ):
     """A task is some consecutive tokens of a sequence, whose queries for one head fill a tile.
 
@@ -87,7 +94,8 @@ def attend(
     cells = tasks + task * TASK_CELLS
     row, count, start = tl.load(cells), tl.load(cells + 1), tl.load(cells + 2)
     pages, end = page_tables + tl.load(cells + 3), start + count
-    blocks = tl.cdiv(end, KEYS)
+    passed = tl.maximum(start + 1 - WINDOW, 0) // KEYS if WINDOW else 0
+    blocks = tl.cdiv(end, KEYS) - passed
     share = tl.maximum(tl.cdiv(blocks, SPLITS), 2)  # less would not repay the joining
     if split * share >= blocks:
         return
@@ -102,12 +110,16 @@ def attend(
     offsets = tl.arange(0, KEYS)
     places = (head * PAGE + offsets[:, None]) * SIZE + features
     for block in tl.range(split * share, tl.minimum((split + 1) * share, blocks)):
-        key = block * KEYS
+        key = (passed + block) * KEYS
         page = tl.load(pages + key // PAGE).to(tl.int64)
         keys = cache + page * page_stride + key % PAGE * SIZE + places
         written = (key + offsets[:, None] < end) & (features < SIZE)
         scores = tl.dot(q, tl.trans(tl.load(keys, written, 0.0))) * score_scale
+        if CAP:
+            scores = CAP * (2 * sigmoid(scores * (2 / CAP)) - 1)
         scores = tl.where(key + offsets[None, :] <= start + tokens, scores, LOWEST)
+        if WINDOW:
+            scores = tl.where(key + offsets[None, :] > start + tokens - WINDOW, scores, LOWEST)
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, kept = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
         values = tl.load(keys + KV_HEADS * PAGE * SIZE, written, 0.0)

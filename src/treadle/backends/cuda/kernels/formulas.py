@@ -34,6 +34,8 @@ def _of_one(NAME: tl.constexpr, x, inside, group):
         x = tl.exp(tl.where(x > 69, 69.0, x))
     elif NAME == "tanh":
         x = 2 * sigmoid(2 * x) - 1
+    elif NAME == "softplus":
+        x = tl.where(x < -7, tl.exp(x), tl.maximum(x, 0) + tl.log(1 + tl.exp(-tl.abs(x))))
     elif NAME == "sigmoid":
         x = sigmoid(x)
     else:

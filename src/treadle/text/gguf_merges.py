@@ -1,7 +1,8 @@
-"""A GGUF's byte-level BPE vocabulary. The file only names the rule that splits text into words."""
+"""A GGUF's BPE vocabulary. The file only names the rule that splits text into words."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
@@ -9,6 +10,7 @@ from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tok
 from treadle.errors import TreadleError
 from treadle.text.fields import Fields
 from treadle.text.pipeline import PipelineVocabulary
+from treadle.text.vocabulary import SPACE_MARK
 
 
 @dataclass(frozen=True)
@@ -33,8 +35,9 @@ _THREE_DIGITS = r"\p{N}{1,3}"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
-def _uncased(number: str) -> tuple[str]:
-    return (rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}",)
+def _uncased(number: str, letters: str = r"\p{L}") -> tuple[str]:
+    signs = rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"
+    return (rf"{_CONTRACTION}|{_LEAD}[{letters}]+|{number}|{signs}|{_SPACES}",)
 
 
 def _cased(word: str, number: str) -> tuple[str]:
@@ -47,8 +50,11 @@ _FAMILIES = {
     ("mpt", "olmo"): WordRule((_GPT2,), nfc=True),
     ("smollm", "starcoder", "refact", "command-r"): WordRule((_DIGIT, _GPT2)),
     ("dbrx", "smaug-bpe"): _CL100K,
-    ("llama-bpe", "llama3", "llama-v3"): replace(_CL100K, ignore_merges=True, expects_bos=True),
+    ("llama-bpe", "llama3", "llama-v3", "lfm2"): replace(
+        _CL100K, ignore_merges=True, expects_bos=True
+    ),
     ("qwen2", "deepseek-r1-qwen"): WordRule(_uncased(_DIGIT), nfc=True),
+    ("qwen35",): WordRule(_uncased(_DIGIT, r"\p{L}\p{M}"), nfc=True),
     ("tekken", "pixtral"): WordRule(
         _cased(_CASED_WORD, _DIGIT), ignore_merges=True, expects_bos=True
     ),
@@ -73,9 +79,7 @@ def word_rule(metadata: Fields) -> WordRule:
     return _RULES[name]
 
 
-def byte_level_vocabulary(
-    metadata: Fields, pieces: list[str], added: Mapping[int, AddedToken], rule: WordRule
-) -> PipelineVocabulary:
+def merging_pipeline(metadata: Fields, pieces: list[str], **options: Any) -> tokenizers.Tokenizer:
     ids = dict(zip(pieces, range(len(pieces)), strict=True))
     key = "tokenizer.ggml.merges"
     merges = metadata.list_of(key, str)
@@ -85,7 +89,25 @@ def byte_level_vocabulary(
     if not all(merge.replace(" ", "") in ids for merge in merges):
         raise metadata.invalid(key, "makes a token that is not in the vocabulary")
     pairs = [merge.partition(" ")[::2] for merge in merges]
-    pipeline = tokenizers.Tokenizer(models.BPE(ids, pairs, ignore_merges=rule.ignore_merges))
+    return tokenizers.Tokenizer(models.BPE(ids, pairs, **options))
+
+
+def whole_text_vocabulary(
+    metadata: Fields, pieces: list[str], added: Mapping[int, AddedToken]
+) -> PipelineVocabulary:
+    """Gemma 4 merges characters without cutting words, and spells unknown ones in bytes."""
+    pipeline = merging_pipeline(metadata, pieces, byte_fallback=True)
+    pipeline.normalizer = normalizers.Replace(" ", SPACE_MARK)
+    spaces = decoders.Replace(SPACE_MARK, " ")
+    pipeline.decoder = decoders.Sequence([spaces, decoders.ByteFallback(), decoders.Fuse()])
+    pipeline.add_tokens(list(added.values()))
+    return PipelineVocabulary(pipeline, len(pieces))
+
+
+def byte_level_vocabulary(
+    metadata: Fields, pieces: list[str], added: Mapping[int, AddedToken], rule: WordRule
+) -> PipelineVocabulary:
+    pipeline = merging_pipeline(metadata, pieces, ignore_merges=rule.ignore_merges)
     if rule.nfc:
         pipeline.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns]

@@ -1,0 +1,107 @@
+"""Bringing each family's folder to the names that Llama's has, and to its text model alone."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from treadle.formats.names import renamed, transposed
+from treadle.weights import StoredMatrix
+
+_T = TypeVar("_T")
+
+# Multimodal types, each with the type of its text model.
+_TEXT_TYPES = {
+    "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "qwen3_5": "qwen3_5_text",
+    "mistral3": "mistral",
+    "lfm2_vl": "lfm2",
+}
+# Other senses, heads that guess further tokens, and GPT-2's stored masks.
+_NOT_TEXT = re.compile(
+    r"(model\.)?(visual|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector|mtp)\."
+    r"|.*\.attn\.(masked_)?bias$"
+)
+_TEXT_NAMES = {
+    r"^(model\.language_model|language_model\.model)\.": "model.",
+    r"^language_model\.": "",
+}
+_NAMES = {
+    "gpt2": {
+        r"^transformer\.": "",
+        r"^wte\.": "model.embed_tokens.",
+        r"^wpe\.": "model.embed_positions.",
+        r"^ln_f\.": "model.norm.",
+        r"^h\.": "model.layers.",
+        r"\.ln_1\.": ".input_layernorm.",
+        r"\.ln_2\.": ".post_attention_layernorm.",
+        r"\.attn\.c_attn\.": ".self_attn.qkv_proj.",
+        r"\.attn\.c_proj\.": ".self_attn.o_proj.",
+        r"\.c_fc\.": ".up_proj.",
+        r"\.c_proj\.": ".down_proj.",
+    },
+    "lfm2": {
+        r"\.embedding_norm\.": ".norm.",
+        r"\.operator_norm\.": ".input_layernorm.",
+        r"\.ffn_norm\.": ".post_attention_layernorm.",
+        r"\.([qk])_layernorm\.": r".\1_norm.",
+        r"\.self_attn\.out_proj\.": ".self_attn.o_proj.",
+        r"\.feed_forward\.w1\.": ".mlp.gate_proj.",
+        r"\.feed_forward\.w3\.": ".mlp.up_proj.",
+        r"\.feed_forward\.w2\.": ".mlp.down_proj.",
+    },
+    "nemotron_h": {
+        r"^backbone\.": "model.",
+        r"\.embeddings?\.": ".embed_tokens.",
+        r"\.norm_f\.": ".norm.",
+        r"(\d)\.norm\.": r"\1.input_layernorm.",
+        r"\.mixer\.(?=[qkvo]_proj)": ".self_attn.",
+        r"\.mixer\.(?=(up|down)_proj)": ".mlp.",
+        r"\.mixer\.": ".linear_attn.",
+    },
+}
+_SETTINGS = {
+    "gpt2": {
+        "n_embd": "hidden_size",
+        "n_head": "num_attention_heads",
+        "n_layer": "num_hidden_layers",
+        "n_positions": "max_position_embeddings",
+        "activation_function": "hidden_act",
+    },
+    "lfm2": {"norm_eps": "rms_norm_eps", "tie_embedding": "tie_word_embeddings"},
+    "nemotron_h": {
+        "layers_block_type": "layer_types",
+        "mlp_hidden_act": "hidden_act",
+        "layer_norm_epsilon": "rms_norm_eps",
+        "attention_head_dim": "head_dim",
+        "mamba_n_groups": "n_groups",
+        "mamba_d_conv": "conv_kernel",
+        "mamba_dt_limit": "time_step_limit",
+    },
+}
+
+
+def text_config(config: dict[str, Any]) -> dict[str, Any]:
+    family, inner = str(config.get("model_type")), config.get("text_config")
+    if family in _TEXT_TYPES:
+        outer: dict[str, Any] = {
+            k: config[k] for k in ("tie_word_embeddings", "eos_token_id") if k in config
+        }
+        inner = inner if isinstance(inner, dict) else config | {"model_type": _TEXT_TYPES[family]}
+        config = {"model_type": _TEXT_TYPES[family], **inner, **outer}
+    spellings = _SETTINGS.get(str(config.get("model_type")), {})
+    return config | {
+        ours: config[theirs] for theirs, ours in spellings.items() if config.get(theirs) is not None
+    }
+
+
+def text_tensors(config: Mapping[str, Any], tensors: Mapping[str, _T]) -> dict[str, _T]:
+    kept = {name: tensor for name, tensor in tensors.items() if not _NOT_TEXT.match(name)}
+    return renamed(kept, _TEXT_NAMES | _NAMES.get(str(config.get("model_type")), {}))
+
+
+def turned(config: Mapping[str, Any], tensors: dict[str, StoredMatrix]) -> dict[str, StoredMatrix]:
+    """GPT-2 stores its layers as `[in, out]`."""
+    if config.get("model_type") != "gpt2":
+        return tensors
+    return {n: transposed(t) if n.endswith("_proj.weight") else t for n, t in tensors.items()}

@@ -1,0 +1,200 @@
+"""What llama.cpp's converter does to each family's names and settings, undone."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from treadle.errors import TreadleError
+
+Settings = dict[str, Any]
+
+_SETTINGS = {
+    "context_length": "max_position_embeddings",
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "block_count": "num_hidden_layers",
+    "expert_count": "num_local_experts",
+    "attention.head_count": "num_attention_heads",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.key_length": "head_dim",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "attention.layer_norm_epsilon": "layer_norm_epsilon",
+    "attention.sliding_window": "sliding_window",
+    "attn_logit_softcapping": "attn_logit_softcapping",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "rope.dimension_count": "rotary_dim",
+}
+_ROPE_SETTINGS = {
+    "rope.freq_base": "rope_theta",
+    "rope.scale_linear": "factor",
+    "rope.scaling.type": "rope_type",
+    "rope.scaling.factor": "factor",
+    "rope.scaling.original_context_length": "original_max_position_embeddings",
+    "rope.scaling.attn_factor": "attention_factor",
+    "rope.scaling.yarn_attn_factor": "attention_factor",
+    "rope.scaling.yarn_beta_fast": "beta_fast",
+    "rope.scaling.yarn_beta_slow": "beta_slow",
+}
+_MODULES = {
+    "token_embd": "model.embed_tokens",
+    "position_embd": "model.embed_positions",
+    "output_norm": "model.norm",
+    "token_embd_norm": "model.norm",
+    "output": "lm_head",
+    "blk": "model.layers",
+    "attn_norm": "input_layernorm",
+    **{f"attn_{part}": f"self_attn.{part}_proj" for part in ("q", "k", "v", "qkv")},
+    **{f"attn_{part}_norm": f"self_attn.{part}_norm" for part in "qk"},
+    "attn_output": "self_attn.o_proj",
+    "ffn_norm": "post_attention_layernorm",
+    "post_attention_norm": "post_attention_layernorm",
+    **{f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
+    "shortconv": "conv",
+    **{f"ssm_{part}": f"linear_attn.{part}_proj" for part in ("in", "out")},
+    **{f"ssm_{part}": f"linear_attn.{part}" for part in ("conv1d", "norm", "dt")},
+    **{f"ssm_{part}": f"linear_attn.{part.upper()}" for part in "ad"},
+}
+_GEMMA_MODULES = {
+    "ffn_norm": "pre_feedforward_layernorm",
+    "post_ffw_norm": "post_feedforward_layernorm",
+    "per_layer_token_embd": "model.embed_tokens_per_layer",
+    "per_layer_model_proj": "model.per_layer_model_projection",
+    "per_layer_proj_norm": "model.per_layer_projection_norm",
+    "inp_gate": "per_layer_input_gate",
+    "proj": "per_layer_projection",
+    "post_norm": "post_per_layer_input_norm",
+    "layer_output_scale": "layer_scalar",
+}
+_OWN_MODULES = {
+    **dict.fromkeys(("gemma2", "gemma3", "gemma4"), _GEMMA_MODULES),
+    "phi3": {"ffn_up": "mlp.gate_up_proj"},
+    "qwen35": {
+        "attn_qkv": "linear_attn.in_proj_qkv",
+        "attn_gate": "linear_attn.in_proj_z",
+        "attn_qkv_gate": "linear_attn.in_proj_qkv_z",
+        "ssm_beta": "linear_attn.in_proj_b",
+        "ssm_alpha": "linear_attn.in_proj_a",
+        "ssm_beta_alpha": "linear_attn.in_proj_b_a",
+    },
+}
+_MODEL_TYPES = {"gemma3": "gemma3_text", "gemma4": "gemma4_text", "qwen35": "qwen3_5_text", "nemotron_h_moe": "nemotron_h"}
+PAIRED_ROPE = ("llama", "smollm3")  # their queries' and keys' rows are interleaved
+
+
+def tensor_name(architecture: str, name: str) -> str:
+    modules = _MODULES | _OWN_MODULES.get(architecture, {})
+    name = ".".join(modules.get(part, part) for part in name.split("."))
+    return name.replace(".dt.bias", ".dt_bias").replace("layer_scalar.weight", "layer_scalar")
+
+
+def picked(values: Mapping[str, Any], names: Mapping[str, str]) -> Settings:
+    return {ours: values[theirs] for theirs, ours in names.items() if theirs in values}
+
+
+def config_of(architecture: str, own: Settings, rope: Settings, names: list[str]) -> Settings:
+    """`own` is the metadata under the architecture's name, and `rope` what tensors said of RoPE."""
+    rope = picked(own, _ROPE_SETTINGS) | rope
+    if rope.setdefault("rope_type", "linear" if rope.get("factor") else "none") == "none":
+        rope["rope_type"] = "default"
+    config = {"sliding_window": None} | picked(own, _SETTINGS)
+    config |= {
+        "model_type": _MODEL_TYPES.get(architecture, architecture),
+        "rope_parameters": rope,
+        "tie_word_embeddings": "output.weight" not in names,
+        "norms_add_one": False,  # the converter has
+    }
+    try:
+        config["num_hidden_layers"] -= own.get("nextn_predict_layers", 0)
+        extras = _EXTRAS.get(architecture)
+        return config | (extras(own, config, names) if extras else {})
+    except (LookupError, TypeError, ValueError, ZeroDivisionError) as error:
+        raise TreadleError(
+            f"the GGUF's {architecture:.40} settings are missing or malformed ({error}); "
+            "convert the model again"
+        ) from error
+
+
+def _gemma(own: Settings, config: Settings, names: list[str]) -> Settings:
+    """The files lack the queries' scale, which differs only in the 27B models."""
+    is_largest = config["num_hidden_layers"] in (46, 62)
+    plain = config["hidden_size"] // config["num_attention_heads"]
+    return {"query_pre_attn_scalar": plain if is_largest else config["head_dim"]} | picked(
+        own, {"rope.freq_base_swa": "rope_local_base_freq"}
+    )
+
+
+def _gemma4(own: Settings, config: Settings, names: list[str]) -> Settings:
+    slides, kv_heads = own["attention.sliding_window_pattern"], config["num_key_value_heads"]
+    layers = {
+        str(index): {
+            "head_dim": own["attention.key_length" + "_swa" * bool(is_sliding)],
+            "num_key_value_heads": kv_heads[index] if isinstance(kv_heads, list) else kv_heads,
+        }
+        for index, is_sliding in enumerate(slides)
+    }
+    return {
+        "layer_types": [("sliding" if each else "full") + "_attention" for each in slides],
+        "per_layer_config": layers,
+        "rotary_dim": None,
+        "rope_local_base_freq": own.get("rope.freq_base_swa", 1e4),
+        "attention_k_eq_v": f"blk.{slides.index(False)}.attn_v.weight" not in names,
+        "num_kv_shared_layers": own.get("attention.shared_kv_layers"),
+        "hidden_size_per_layer_input": own.get("embedding_length_per_layer_input", 0),
+        "enable_moe_block": bool(own.get("expert_count")),
+    }
+
+
+def _qwen35(own: Settings, config: Settings, names: list[str]) -> Settings:
+    heads = own["ssm.time_step_rank"]
+    return {
+        "layer_types": _layer_types(config, names, {"ssm_out": "linear_attention"}),
+        "linear_num_value_heads": heads,
+        "linear_num_key_heads": own["ssm.group_count"],
+        "linear_key_head_dim": own["ssm.state_size"],
+        "linear_value_head_dim": own["ssm.inner_size"] // heads,
+        "linear_conv_kernel_dim": own["ssm.conv_kernel"],
+        "value_heads_in_turn": True,
+    }
+
+
+def _lfm2(own: Settings, config: Settings, names: list[str]) -> Settings:
+    return {
+        "layer_types": _layer_types(config, names, {"shortconv.conv": "conv"}),
+        "num_key_value_heads": max(config["num_key_value_heads"]),
+        "conv_L_cache": own["shortconv.l_cache"],
+    }
+
+
+def _nemotron_h(own: Settings, config: Settings, names: list[str]) -> Settings:
+    heads = own["ssm.time_step_rank"]
+    return {
+        "layer_types": _layer_types(config, names, {"ssm_out": "mamba", "ffn_up": "mlp", "ffn_gate_inp": "moe"}),
+        "num_key_value_heads": max(config["num_key_value_heads"]),
+        "mamba_num_heads": heads,
+        "mamba_head_dim": own["ssm.inner_size"] // heads,
+        "n_groups": own["ssm.group_count"],
+        "ssm_state_size": own["ssm.state_size"],
+        "conv_kernel": own["ssm.conv_kernel"],
+    }
+
+
+def _layer_types(config: Settings, names: list[str], signs: dict[str, str]) -> list[str]:
+    """Told by a module that only one type of layer has."""
+    present = set(names)
+    return [
+        next(
+            (kind for sign, kind in signs.items() if f"blk.{n}.{sign}.weight" in present),
+            "full_attention",
+        )
+        for n in range(min(config["num_hidden_layers"], len(names)))
+    ]
+
+
+_EXTRAS: dict[str, Callable[[Settings, Settings, list[str]], Settings]] = {
+    "gemma2": _gemma,
+    "gemma3": _gemma,
+    "gemma4": _gemma4,
+    "qwen35": _qwen35,
+    "lfm2": _lfm2,
+    "nemotron_h": _nemotron_h,
+    "nemotron_h_moe": _nemotron_h,  # the converter may call a dense model that
+}

@@ -1,0 +1,42 @@
+"""Renaming and turning tensors, for formats that bring a family to the usual conventions."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.weights import Matrix, StoredMatrix, Wrapped
+from treadle.weights.dense import BF16, F16, F32
+from treadle.weights.stored import map_rows
+
+_T = TypeVar("_T")
+
+
+def renamed(tensors: Mapping[str, _T], rules: Mapping[str, str]) -> dict[str, _T]:
+    """Each rule is a pattern and its replacement. They apply in order."""
+    patterns = [(re.compile(pattern), replacement) for pattern, replacement in rules.items()]
+
+    def new_name(name: str) -> str:
+        for pattern, replacement in patterns:
+            name = pattern.sub(replacement, name)
+        return name
+
+    return {new_name(name): tensor for name, tensor in tensors.items()}
+
+
+def transposed(tensor: StoredMatrix, count: int = 1) -> StoredMatrix:
+    """Each of `count` float matrices that lie one after the other."""
+    if isinstance(tensor, Wrapped) or tensor.coding not in (F32, F16, BF16):
+        return tensor  # quantizers store every layer the usual way round
+    rows, columns = tensor.shape[0] // count, tensor.shape[1]
+
+    def read(start: int, stop: int) -> Matrix:
+        def turn(values: NDArray[Any]) -> NDArray[Any]:
+            turned = values.reshape(count, rows, columns).mT.reshape(count * columns, rows)
+            return np.ascontiguousarray(turned[start:stop])
+
+        return map_rows(turn, tensor.read(0, count * rows))
+
+    return StoredMatrix((count * columns, rows), tensor.coding, read, tensor.spans)

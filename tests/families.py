@@ -1,0 +1,79 @@
+"""A small random model of each transformer and hybrid family, made by transformers."""
+
+import tiny
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+LENGTH, WINDOW = 600, 70
+_SLIDING = {"sliding_window": WINDOW}
+_GEMMA = _SLIDING | {"head_dim": 24, "query_pre_attn_scalar": 24}
+_GEMMA4 = _SLIDING | {"head_dim": 16, "global_head_dim": 32, "final_logit_softcapping": 3.0}
+_GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_hidden_layers": 4}
+_LONG_ROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5],
+    "long_factor": [1.0, 2.0, 3.0, 5.0, 8.0, 13.0],
+}
+# A name is the model type, and perhaps a word for the variant.
+FAMILIES = {
+    "mistral": _SLIDING | {"head_dim": 24},
+    "qwen2": _SLIDING | {"use_sliding_window": True, "max_window_layers": 1},
+    "qwen3": {"head_dim": 24, "tie_word_embeddings": True},
+    "phi3": _SLIDING | {"original_max_position_embeddings": 32, "rope_parameters": _LONG_ROPE},
+    "smollm3": {"num_hidden_layers": 4},
+    "gpt2": {"n_ctx": LENGTH, "intermediate_size": None, "num_key_value_heads": None},
+    "gemma2": _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "gemma3_text": _GEMMA
+    | {
+        "num_hidden_layers": 6,
+        "rope_parameters": {
+            "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+        },
+    },
+    "gemma4_text small": _GEMMA4
+    | {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 203}
+    | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    "gemma4_text large": _GEMMA4
+    | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    "qwen3_5_text": {
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        "num_hidden_layers": 3,
+        "head_dim": 32,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 6,
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 24,
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 1e4,
+            "partial_rotary_factor": 0.25,
+        }
+        | {"mrope_section": [2, 1, 1], "mrope_interleaved": True},
+    },
+    "lfm2": {"layer_types": ["conv", "full_attention"], "block_multiple_of": 32},
+    "nemotron_h": {
+        "hybrid_override_pattern": "M*-M",
+        "num_hidden_layers": 4,
+        "head_dim": 24,
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 16,
+        "n_groups": 2,
+        "ssm_state_size": 12,
+    },
+}
+
+
+def config_of(family, **changes):
+    settings = tiny.SETTINGS | {"max_position_embeddings": LENGTH} | FAMILIES[family] | changes
+    settings = {name: value for name, value in settings.items() if value is not None}
+    ids = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"])
+    return AutoConfig.for_model(family.split()[0], **settings | ids)
+
+
+def model_of(family, **changes):
+    torch.manual_seed(0)
+    config = config_of(family, **changes)
+    return tiny.randomized(AutoModelForCausalLM.from_config(config, attn_implementation="eager"))

@@ -1,0 +1,184 @@
+"""Every family against transformers, and under the engine."""
+
+import json
+import os
+import subprocess
+import sys
+import unicodedata
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny
+from families import FAMILIES, WINDOW, config_of, model_of
+from safetensors.numpy import load_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+from treadle import LLM, Sampling, TreadleError
+from treadle.backends.base import PAGE
+from treadle.formats.gguf_header import read_header
+from treadle.loading import Plan
+from treadle.options import LoadOptions
+from treadle.text import tokenizer_from_gguf
+
+TOKENS = tiny.some_tokens(340)  # past a window, a page, and a span of the softmax
+ROUNDING = {"reference": 1e-4, "cpu": 5e-3} | ({"cuda": 0.02} if find_spec("triton") else {})
+SEEDED = Sampling(temperature=1, seed=2)
+
+
+def logits_of(path, tokens=TOKENS, device="reference", **options):
+    return tiny.run_graph(Plan(path, LoadOptions()).graph, tokens, device, **options)
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def saved(request, tmp_path_factory):
+    model, folder = model_of(request.param), tmp_path_factory.mktemp("family")
+    model.save_pretrained(folder)
+    return folder, tiny.judged(model, TOKENS)
+
+
+@pytest.mark.parametrize("device", ROUNDING)
+def test_a_family_matches_transformers(saved, device):
+    folder, expected = saved
+    count = 150 if device == "cuda" else len(TOKENS)  # the interpreter is slow
+    ours = logits_of(folder, TOKENS[:count], device, cuts=[count - 12, count - 11])
+    assert tiny.error(ours, expected[:count]) < ROUNDING[device]
+
+
+def test_any_steps_give_the_same_bits_on_the_cpu(saved):
+    prompts, results = [TOKENS, TOKENS[:1], TOKENS[100:180]], []
+    for options in ({"chunk_size": 1, "threads": 1}, {"chunk_size": 50}, {"cache_size": 384}):
+        with LLM(saved[0], device="cpu", length=384, **options) as llm:
+            replies = [each.tokens for each in llm.generate(prompts, SEEDED, max_tokens=9, n=2)]
+            results.append((replies, llm.session().feed(TOKENS).logits.tolist()))
+    assert results[0] == results[1] == results[2]
+
+
+def test_forks_and_saved_sessions_go_on_without_reading_again(saved, tmp_path, rows_run):
+    with LLM(saved[0], device="cpu", chunk_size=64) as llm:
+        expected = llm.generate(TOKENS, SEEDED, max_tokens=60).tokens
+        session = llm.session().feed(TOKENS)
+        session.save(tmp_path / "s")
+        rows_run.clear()
+        for each in (session.fork(), llm.session(tmp_path / "s"), session):
+            assert each.generate(SEEDED, max_tokens=60).tokens == expected
+        assert set(rows_run) == {1}
+
+
+@pytest.mark.parametrize("device", ROUNDING)
+def test_a_saved_page_holds_nothing_of_other_sequences(tmp_path, device):
+    model_of("qwen2").save_pretrained(tmp_path)
+    files = []
+    for earlier in ([1] * 40, [2] * 60):
+        with LLM(tmp_path, device=device, chunk_size=64) as llm:
+            llm.generate(earlier, max_tokens=1)
+            llm.session().feed(TOKENS[:7]).save(tmp_path / "s")
+            assert llm.session(tmp_path / "s").generate(max_tokens=1).cached_tokens == 7
+        files.append({name: each.tobytes() for name, each in load_file(tmp_path / "s").items()})
+    assert files[0] == files[1]
+
+
+def test_sliding_layers_keep_only_their_window(tmp_path):
+    model_of("mistral", max_position_embeddings=8192).save_pretrained(tmp_path)
+    with LLM(tmp_path, device="cpu", chunk_size=64) as llm:
+        llm.session().feed(tiny.some_tokens(5000)).generate(max_tokens=200)
+        full, windowed = llm._engine.backend.caches
+        assert full.size == 0
+        assert np.count_nonzero(windowed.any(1)) <= (WINDOW + 64) // PAGE + 2
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_5_text"])
+def test_a_multimodal_checkpoint_loads_as_its_text_model(tmp_path, family):
+    eyes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "depth": 1}
+    eyes |= {"num_attention_heads": 2, "num_heads": 2, "out_hidden_size": 64}
+    text = config_of(family).to_dict()
+    config = AutoConfig.for_model(
+        family.removesuffix("_text"), text_config=text, vision_config=eyes
+    )
+    model = tiny.randomized(AutoModelForImageTextToText.from_config(config))
+    model.save_pretrained(tmp_path)
+    assert tiny.error(logits_of(tmp_path), tiny.judged(model, TOKENS)) < 1e-4
+
+
+def test_gemma_3_as_it_was_first_published(tmp_path):
+    (model := model_of("gemma3_text")).save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    for name in ("rope_parameters", "layer_types", "hidden_activation", "tie_word_embeddings"):
+        del config[name]
+    config["rope_scaling"] = {"rope_type": "linear", "factor": 8.0}
+    (tmp_path / "config.json").write_text(
+        json.dumps({"model_type": "gemma3", "text_config": config})
+    )
+    assert tiny.error(logits_of(tmp_path), tiny.judged(model, TOKENS)) < 1e-4
+
+
+def test_gpt2_with_its_real_weights():
+    name, text = "openai-community/gpt2", "The capital of France is Paris, and the capital of"
+    with LLM(name, device="cpu") as llm:
+        session = llm.session().feed(text)
+        expected = tiny.judged(AutoModelForCausalLM.from_pretrained(name), session.tokens)[-1]
+        assert abs(session.logits - expected).max() < 0.02
+
+
+@pytest.mark.parametrize(
+    ("family", "setting", "value"),
+    [
+        ("gemma4_text large", "enable_moe_block", True),
+        ("gemma3_text", "use_bidirectional_attention", True),
+        ("gpt2", "scale_attn_by_inverse_layer_idx", True),
+        ("qwen3", "layer_types", ["chunked_attention"] * 2),
+        ("nemotron_h", "time_step_limit", [0.1, 1.0]),
+        ("lfm2", "conv_L_cache", 10**6),
+    ],
+)
+def test_a_setting_that_is_not_implemented_is_refused_by_name(tmp_path, family, setting, value):
+    model_of(family).save_pretrained(tmp_path)
+    tiny.edit_json(tmp_path / "config.json", **{setting: value})
+    with pytest.raises(TreadleError, match=setting):
+        LLM(tmp_path)
+
+
+# The random models have no tokenizer for the converter to read.
+CONVERT = """
+import runpy, sys, conversion
+def without_tokenizer(*arguments, get=conversion.get_model_class, **keywords):
+    model = get(*arguments, **keywords)
+    model.set_vocab = lambda self: self._set_vocab_none()
+    return model
+conversion.get_model_class = without_tokenizer
+runpy.run_module("convert_hf_to_gguf", run_name="__main__")
+"""
+
+
+@pytest.fixture
+def llama_cpp():
+    if "LLAMA_CPP" not in os.environ:
+        pytest.skip("set LLAMA_CPP to the folder of llama.cpp's source")
+    return Path(os.environ["LLAMA_CPP"])
+
+
+@pytest.mark.parametrize(
+    "name", ["gemma-4", "qwen35", "qwen2", "phi-3", "gpt-2", "llama-bpe", "llama-spm"]
+)
+def test_a_ggufs_vocabulary_gives_the_originals_ids(llama_cpp, name):
+    path = llama_cpp / f"models/ggml-vocab-{name}.gguf"
+    tokenizer = tokenizer_from_gguf(read_header(path)[0])
+    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
+    for text, ids in zip(texts, Path(f"{path}.out").read_text().splitlines(), strict=False):
+        if unicodedata.is_normalized("NFC", text):  # llama.cpp's cases leave that step out
+            assert tokenizer.encode(text, add_bos=False) == list(map(int, ids.split()))
+        assert tokenizer.decode(map(int, ids.split())) == text
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_converters_gguf_gives_the_same_logits(llama_cpp, tmp_path, family):
+    # The converter records no window for these.
+    changes = {"sliding_window": 10**5} if family in ("mistral", "qwen2") else {}
+    (model := model_of(family, **changes)).save_pretrained(tmp_path)
+    words = {"model": {"vocab": dict.fromkeys(range(203))}, "added_tokens": []}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(words))
+    flags = [tmp_path, "--outtype", "f32", "--outfile", tmp_path / "m.gguf"]
+    flags += ["--no-mtp"] * family.startswith("qwen3_5")
+    subprocess.run([sys.executable, "-c", CONVERT, *flags], cwd=llama_cpp, check=True)
+    assert tiny.error(logits_of(tmp_path / "m.gguf"), tiny.judged(model, TOKENS)) < 1e-4
