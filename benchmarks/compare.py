@@ -19,13 +19,14 @@ from treadle.backends.cpu.bandwidth import read_bandwidth
 from treadle.loading import Plan
 from treadle.options import LoadOptions
 
+_TOKEN_IDS = 30000  # of prompts; any vocabulary worth timing has as many
 SAMPLING = Sampling(temperature=0.8, top_k=40, top_p=0.95, min_p=0.05, seed=1, ignore_eos=True)
 
 
 def treadle_rate(llm: LLM, work: Work) -> float:
     """Through `LLM.generate` with sampling and text on, which the peers' benchmark leaves out."""
     shape = work.sequences, work.prompt or 1
-    prompts = np.random.default_rng(0).integers(llm.tokenizer.size, size=shape).tolist()
+    prompts = np.random.default_rng(0).integers(_TOKEN_IDS, size=shape).tolist()
     seconds = []
     for _ in range(REPEATS):
         started = perf_counter()

@@ -40,9 +40,12 @@ def test_hot_loops_use_wide_loads_and_tensor_cores(reports, capability):
     for report in reports[capability]:
         if report["kernel"] in ("product", "attend"):
             loop = report["loop"]
-            is_wide = any(name.startswith("LDG") and ".128" in name for name in loop)
-            # Each run of a trellis's positions fetches its own words.
-            assert is_wide or "Trellis" in report["constants"].get("CODING", ""), report
+            # Each run of a trellis fetches its own words, and one tiling of 8-bit floats 8 bytes.
+            coding = report["constants"].get("CODING", "")
+            widths = ("",) if "Trellis" in coding else (".128", ".64")[: 1 + (coding == "None")]
+            assert any(
+                width in name for name in loop if name.startswith("LDG") for width in widths
+            ), report
             assert any("MMA" in name for name in loop) == (capability > 75), report
 
 

@@ -76,7 +76,12 @@ _OWN_MODULES = {
         "ssm_beta_alpha": "linear_attn.in_proj_b_a",
     },
 }
-_MODEL_TYPES = {"gemma3": "gemma3_text", "gemma4": "gemma4_text", "qwen35": "qwen3_5_text", "nemotron_h_moe": "nemotron_h"}
+_MODEL_TYPES = {
+    "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "qwen35": "qwen3_5_text",
+    "nemotron_h_moe": "nemotron_h",
+}
 PAIRED_ROPE = ("llama", "smollm3")  # their queries' and keys' rows are interleaved
 
 
@@ -167,7 +172,9 @@ def _lfm2(own: Settings, config: Settings, names: list[str]) -> Settings:
 def _nemotron_h(own: Settings, config: Settings, names: list[str]) -> Settings:
     heads = own["ssm.time_step_rank"]
     return {
-        "layer_types": _layer_types(config, names, {"ssm_out": "mamba", "ffn_up": "mlp", "ffn_gate_inp": "moe"}),
+        "layer_types": _layer_types(
+            config, names, {"ssm_out": "mamba", "ffn_up": "mlp", "ffn_gate_inp": "moe"}
+        ),
         "num_key_value_heads": max(config["num_key_value_heads"]),
         "mamba_num_heads": heads,
         "mamba_head_dim": own["ssm.inner_size"] // heads,

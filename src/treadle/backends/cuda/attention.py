@@ -14,6 +14,7 @@ from treadle.backends.cuda.kernels.activations import HALF_UNIT
 from treadle.graph import ops
 
 _MAX_SPLITS = 64
+_JOINED = 64 * 128  # numbers of all splits together, which must fit in registers
 _WAVES = 2  # a lone token's context is split until there are this many programs a processor
 
 
@@ -38,7 +39,7 @@ def tiling(op: ops.Attention, device: Device, is_single: bool) -> Tiling:
     if device.capability > HOPPER:  # its assembler would spill
         queries = min(queries, 64)
     if is_turing:  # Triton uses no tensor cores there, so padding costs
-        queries = 1 if is_single else 16
+        queries = 1 if is_single else min(16, 16 * 256 // padded)
     queries = max(queries, next_power_of_2(op.group))
     # Only Hopper multiplies from shared memory; elsewhere, wide tiles leave few registers for keys.
     key_halves = PAGE * (128 if is_single or device.capability == HOPPER else 64)
@@ -103,7 +104,7 @@ class AttentionLayer(NamedTuple):
             is_single = name == "single_tasks"
             queries, keys, stages = tiling(op, device, is_single)
             wanted = _WAVES * device.processors // (count * op.kv_heads) if is_single else 1
-            splits = min(_MAX_SPLITS, 1 << max(wanted, 1).bit_length() - 1)
+            splits = min(_MAX_SPLITS, _JOINED // _padded(op), 1 << max(wanted, 1).bit_length() - 1)
             device.launch(
                 kernels.attend,
                 (count, op.kv_heads, splits),

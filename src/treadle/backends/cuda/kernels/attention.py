@@ -115,7 +115,7 @@ def attend(
         keys = cache + page * page_stride + key % PAGE * SIZE + places
         written = (key + offsets[:, None] < end) & (features < SIZE)
         scores = tl.dot(q, tl.trans(tl.load(keys, written, 0.0))) * score_scale
-        if CAP:
+        if CAP > 0:
             scores = CAP * (2 * sigmoid(scores * (2 / CAP)) - 1)
         scores = tl.where(key + offsets[None, :] <= start + tokens, scores, LOWEST)
         if WINDOW:

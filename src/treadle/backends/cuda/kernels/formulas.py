@@ -1,7 +1,5 @@
 """The kernel of a map. Its formula is a constant, which the compiler unfolds."""
 
-import ast
-
 import triton
 import triton.language as tl
 
@@ -61,6 +59,8 @@ def _of_two(NAME: tl.constexpr, x, y):
 @triton.constexpr_function
 def _part(formula, index):
     """A formula travels as its text, since Triton 3.6 cannot pass strings within tuples."""
+    import ast  # Triton refuses a global that it cannot hash
+
     part = (*ast.literal_eval(formula), "")[index]
     return repr(part) if isinstance(part, tuple) else part
 
