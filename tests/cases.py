@@ -74,6 +74,16 @@ def recurrence(heads, key_size, value_size, is_revised):
     return ops.Recurrence(*inputs, heads, *delta * is_revised, reads_first=not is_revised)
 
 
+def mixture(**routing):
+    route = ops.Route(maths.sigmoid(rows(24, 1)), 3, **routing)
+    gate, up = (
+        ops.Linear(rows(40, 2), tiny.stored(floats(24 * 20, 40, seed=n)), route=route)
+        for n in (3, 4)
+    )
+    hidden = maths.silu(gate) * up + ops.Lookup(route, floats(24, 20))
+    return ops.Combine(ops.Linear(hidden, tiny.stored(floats(24 * 50, 20)), route=route), route)
+
+
 def fading_mean():
     """Its keys are past what exp can take."""
     constants = ops.Constant(-np.exp(floats(300))), ops.Constant(floats(300))
@@ -101,6 +111,14 @@ CASES = {
     "attention, sliding and partly turning": (
         replace(attention(2, 1, 40), window=70, rope=ops.Rope(np.ones(3))),
         1e-3,
+    ),
+    "attention with sinks": (replace(attention(4, 2, 16), sinks=floats(4) * 3), 1e-3),
+    "experts by softmax": (mixture(normalizes=False), 1e-5),
+    "experts from groups": (
+        mixture(
+            normalizes=True, takes_softmax=False, bias=floats(24) / 9, groups=4, chosen_groups=2
+        ),
+        1e-5,
     ),
     "row ops": (row_ops(), 1e-5),
     "formulas": (formulas(), 1e-5),

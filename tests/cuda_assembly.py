@@ -72,11 +72,26 @@ def graphs():
         yield ops.Linear(x, replace(x.table, coding=coding)), False
     yield maths.rotate(ops.Gather(x, np.arange(4096)), 128), False
     yield maths.rotate(ops.Embed(replace(x.table, coding=RowTrellisCoding(3))), 256), False
+    route = ops.Route(ops.Columns(x, 0, 256), 8, True, False, np.zeros(256, "f4"), 8, 4)
+    stack = replace(x.table, shape=(256 * 512, 4096), coding=TYPES[2].coding)
+    yield ops.Combine(ops.Linear(x, stack, gated=True, route=route), route), True
     yield ops.FadingMean(x, x, x, x), False
     yield ops.Recurrence(x, x, x, x, 32, reads_first=True), False
     for size, kv_width, window, cap in ((64, 1024, 0, 0), (256, 4096, 50, 30.0), (512, 512, 0, 0)):
         kv = ops.Embed(replace(x.table, shape=(4096, kv_width)))
-        yield ops.Attention(x, kv, kv, size, ops.Rope(np.ones(32)), window, cap=cap), True
+        yield (
+            ops.Attention(
+                x,
+                kv,
+                kv,
+                size,
+                ops.Rope(np.ones(32)),
+                window,
+                cap=cap,
+                sinks=np.ones(64, "f4") if size == 64 else None,
+            ),
+            True,
+        )
 
 
 def describe(compiled, constants, folder):

@@ -16,6 +16,19 @@ _LONG_ROPE = {
     "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5],
     "long_factor": [1.0, 2.0, 3.0, 5.0, 8.0, 13.0],
 }
+_DELTA = {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "num_hidden_layers": 3,
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+}
+_MROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25}
+_MROPE |= {"mrope_section": [2, 1, 1], "mrope_interleaved": True}
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+_SHARED = _EXPERTS | {"shared_expert_intermediate_size": 48}
 # A name is the model type, and perhaps a word for the variant.
 FAMILIES = {
     "mistral": _SLIDING | {"head_dim": 24},
@@ -38,21 +51,18 @@ FAMILIES = {
     | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
     "gemma4_text large": _GEMMA4
     | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
-    "qwen3_5_text": {
-        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
-        "num_hidden_layers": 3,
-        "head_dim": 32,
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 6,
-        "linear_key_head_dim": 16,
-        "linear_value_head_dim": 24,
-        "rope_parameters": {
-            "rope_type": "default",
-            "rope_theta": 1e4,
-            "partial_rotary_factor": 0.25,
-        }
-        | {"mrope_section": [2, 1, 1], "mrope_interleaved": True},
-    },
+    "gemma4_text experts": _GEMMA4
+    | {"hidden_size_per_layer_input": 0, "enable_moe_block": True, "top_k_experts": 2}
+    | {"num_experts": 5, "moe_intermediate_size": 32},
+    "mixtral": {"num_local_experts": 4},
+    "qwen3_moe": _EXPERTS | {"mlp_only_layers": [0], "num_hidden_layers": 3},
+    "glm4_moe": {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+    | {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5, "head_dim": 16}
+    | {"use_qk_norm": True, "attention_bias": True, "num_nextn_predict_layers": 0},
+    "gpt_oss": _SLIDING | {"num_local_experts": 6, "head_dim": 16, "intermediate_size": 96},
+    "qwen3_5_text": _DELTA | {"rope_parameters": _MROPE},
+    "qwen3_5_moe_text": _DELTA | _SHARED | {"rope_parameters": _MROPE},
+    "qwen3_next": _DELTA | _SHARED,
     "lfm2": {"layer_types": ["conv", "full_attention"], "block_multiple_of": 32},
     "nemotron_h": {
         "hybrid_override_pattern": "M*-M",

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tiny
 from cases import CASES, floats, product
+from families import model_of
 
 from treadle import LLM, Sampling, TreadleError
 from treadle.backends import Resources, Segment, backend_for
@@ -71,7 +72,9 @@ def test_every_way_to_launch_a_product_is_right(monkeypatch, rows, gated):
     assert ("cuBLAS" in names) == (rows >= products.CUBLAS_ROWS)
 
 
-@pytest.mark.parametrize("case", ["attention 6/2 x 20", "attention, sliding and capped"])
+@pytest.mark.parametrize(
+    "case", ["attention 6/2 x 20", "attention, sliding and capped", "attention with sinks"]
+)
 def test_plain_attention_matches_the_reference(case):
     assert error_of(CASES[case][0], 80, cuts=[70, 71], flash=False) < FLOAT16
 
@@ -208,6 +211,21 @@ def test_a_tiling_that_disagrees_is_refused_when_it_is_chosen(monkeypatch):
     assert error_of(graph, 12) < FLOAT16
     with pytest.raises(TreadleError, match=r"tokens=32.* is off by .* --device cpu"):
         error_of(graph, 20)
+
+
+def test_the_first_use_check_passes_every_sort_of_op(tmp_path, monkeypatch):
+    monkeypatch.setattr(check, "_STEPS", (5, 1))
+    model_of(
+        "qwen3_next", num_hidden_layers=2, layer_types=["linear_attention", "full_attention"]
+    ).save_pretrained(tmp_path)
+    errors, require = [], Device.require_close
+    monkeypatch.setattr(
+        Device, "require_close", lambda *given: errors.append(given[1]) or require(*given)
+    )
+    graph = optimize(Plan(tmp_path, LoadOptions(quant="q8")).graph)
+    check.check_kernels(graph, current_device(), Resources([1, 1], 64, 64, 1, 1))
+    for sort in ("experts", "Recurrence", "Shift", "Gather", "formula", "attention"):
+        assert any(sort in name for name in errors), sort
 
 
 def test_the_first_use_check_remembers_a_pass_and_refuses_a_mismatch(tmp_path, monkeypatch):

@@ -14,6 +14,7 @@ from cuda_assembly import GPUS
 
 KERNELS = {"product", "expand", "finish_product", "attend", "write_heads", "draw"}
 KERNELS |= {"embed", "select", "map_rows", "shift", "recur", "fading_mean", "gather", "embed_rings"}
+KERNELS |= {"choose", "place", "combine"}
 
 
 @pytest.fixture(scope="module")

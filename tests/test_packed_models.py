@@ -10,9 +10,10 @@ import packed
 import pytest
 import tiny
 import torch
+from families import model_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 from treadle import LLM, Sampling, TreadleError, read_matrix
 from treadle.backends import backend_for
@@ -90,6 +91,34 @@ def test_a_checkpoint_generates_as_its_twin_and_the_same_in_any_steps(tmp_path, 
     assert tokens("m", device="cpu", chunk_size=1) == tokens(
         "m", device="cpu", fast_safetensors=True
     )
+
+
+@pytest.mark.parametrize("device", ROUNDING)
+@pytest.mark.parametrize("method", FORMATS)
+def test_quantized_experts_match_their_twins(tmp_path, method, device):
+    rng, model = (
+        np.random.default_rng(0),
+        model_of("mixtral", num_hidden_layers=1, intermediate_size=96),
+    )
+    model.save_pretrained(tmp_path / "twin")
+    floats = load_file(tmp_path / "twin/model.safetensors")
+    tensors = {name: tensor for name, tensor in floats.items() if ".experts." not in name}
+    for name in sorted(floats.keys() - tensors.keys()):
+        prefix, shape = name.removesuffix(".weight"), floats[name].shape
+        layer = FORMATS[method][0](rng, *shape)
+        layer |= {
+            key: rng.permutation(layer[key]) for key in (".g_idx", ".q_invperm") if key in layer
+        }
+        save_file(own := packed.named(prefix, layer), tmp_path / "layer.safetensors")
+        floats[name] = (
+            read_matrix(tmp_path / "layer.safetensors", prefix).as_shape(*shape).dequantize()
+        )
+        tensors |= own
+    save_file(floats, tmp_path / "twin/model.safetensors")
+    packed.write_checkpoint(tmp_path / "m", model.config.to_dict(), tensors)
+    expected = tiny.run_graph(Plan(tmp_path / "twin", LoadOptions()).graph, TOKENS, "reference")
+    ours = tiny.run_graph(Plan(tmp_path / "m", LoadOptions()).graph, TOKENS, device, cuts=[36, 37])
+    assert np.quantile(tiny.errors(ours, expected), 0.9) < ROUNDING[device]
 
 
 def test_a_sliced_mlp_is_the_sum_of_its_slices(tmp_path):

@@ -37,7 +37,11 @@ def llama(**settings):
 def randomized(model):
     """Every tensor matters: none keeps its initial zeros or ones."""
     model = model.eval().requires_grad_(False)
-    scalars = [(name, each) for name, each in model.named_buffers() if name.endswith("scalar")]
+    scalars = [
+        (name, each)
+        for name, each in model.named_buffers()
+        if name.endswith(("scalar", "correction_bias"))
+    ]
     for name, tensor in (*model.named_parameters(), *scalars):
         if tensor.ndim > 1:
             tensor.normal_(0, 1 / tensor.shape[-1] ** 0.5)

@@ -56,7 +56,9 @@ class Plan:
         self.checkpoint = model if isinstance(model, Checkpoint) else open_checkpoint(locate(model))
         for span in self.checkpoint.weights.spans:
             span.is_direct = options.fast_safetensors
-        overrides = Overrides(options.length, options.rope_scale, options.rope_alpha)
+        overrides = Overrides(
+            options.length, options.rope_scale, options.rope_alpha, options.experts_per_token
+        )
         self.config = Config(self.checkpoint.config, overrides)
         self.graph = build_graph(self.config, self.checkpoint.weights)
         if options.quant:
@@ -123,18 +125,22 @@ class Plan:
                 self.checkpoint.config,
                 turns,
                 window_of(self.graph),
+                self.options.experts_per_token,
             ]
         )
 
     @property
     def products(self) -> list[StoredMatrix]:
-        """The matrices that every token is multiplied by; the head is the last."""
+        """The matrices that tokens are multiplied by; the head is the last."""
         return [op.matrix for op in ops.in_order(self.graph) if isinstance(op, ops.Linear)]
 
     @property
     def bytes_per_token(self) -> int:
         """Of stored weights, which a decode step has to read."""
-        return sum(matrix.nbytes for matrix in self.products)
+        linears = [op for op in ops.in_order(self.graph) if isinstance(op, ops.Linear)]
+        return sum(
+            op.matrix.nbytes // op.experts * (op.route.chosen if op.route else 1) for op in linears
+        )
 
     def load_tokenizer(self) -> "tuple[Tokenizer | None, str]":
         """The tokenizer, or why there is none. Token ids work without it."""

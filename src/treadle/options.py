@@ -67,6 +67,9 @@ class LoadOptions:
     threads: int | None = _whole("CPU threads (default: the usable physical cores)", 1024)
     rope_scale: float | None = _factor("divide positions by this: linear RoPE scaling", "-rs")
     rope_alpha: float | None = _factor("NTK RoPE scaling", "-ra")
+    experts_per_token: int | None = _whole(
+        "in a mixture of experts (default: the model's)", 1024, short="-ept"
+    )
 
     low_mem: bool = _switch("halve the default chunk size, for smaller buffers", "-lm")
     fast_safetensors: bool = _switch("read weights with direct I/O, past the page cache", "-fst")

@@ -8,6 +8,7 @@ import numpy as np
 
 from treadle.graph import ops
 from treadle.graph.ops import Op
+from treadle.graph.spaces import spaces
 
 
 def assign_buffers(
@@ -43,13 +44,13 @@ def assign_buffers(
 
 def buffer_floats(result: Op, rows: int, outputs: int) -> int:
     """How many floats the buffers take, for this many rows and outputs."""
-    narrow, sizes = ops.on_output_rows(result), []
+    space, sizes = spaces(result), []
 
     def count(width: int, height: int) -> ops.Vector:
         sizes.append(width * height)
         return np.empty((0, 0), np.float32)
 
     assign_buffers(
-        result, lambda op: (op.width, outputs if op in narrow else rows), count, np.atleast_2d
+        result, lambda op: (op.width, space[op].rows(rows, outputs)), count, np.atleast_2d
     )
     return sum(sizes)

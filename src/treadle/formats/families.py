@@ -14,6 +14,7 @@ _TEXT_TYPES = {
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
     "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
     "mistral3": "mistral",
     "lfm2_vl": "lfm2",
 }
@@ -40,6 +41,15 @@ _NAMES = {
         r"\.c_fc\.": ".up_proj.",
         r"\.c_proj\.": ".down_proj.",
     },
+    "mixtral": {
+        r"\.block_sparse_moe\.": ".mlp.",
+        r"\.w1\.": ".gate_proj.",
+        r"\.w3\.": ".up_proj.",
+        r"\.w2\.": ".down_proj.",
+    },
+    "glm4_moe": {r"\.shared_experts\.": ".shared_expert."},
+    "gpt_oss": {r"\.router\.": ".gate."},
+    "gemma4_text": {r"\.router\.(proj\.)?": ".mlp.gate.", r"(\d)\.experts\.": r"\1.mlp.experts."},
     "lfm2": {
         r"\.embedding_norm\.": ".norm.",
         r"\.operator_norm\.": ".input_layernorm.",
@@ -68,6 +78,7 @@ _SETTINGS = {
         "n_positions": "max_position_embeddings",
         "activation_function": "hidden_act",
     },
+    "gemma4_text": {"top_k_experts": "num_experts_per_tok"},
     "lfm2": {"norm_eps": "rms_norm_eps", "tie_embedding": "tie_word_embeddings"},
     "nemotron_h": {
         "layers_block_type": "layer_types",
@@ -96,12 +107,17 @@ def text_config(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def text_tensors(config: Mapping[str, Any], tensors: Mapping[str, _T]) -> dict[str, _T]:
-    kept = {name: tensor for name, tensor in tensors.items() if not _NOT_TEXT.match(name)}
+    layers, guessing = config.get("num_hidden_layers"), config.get("num_nextn_predict_layers")
+    extra = f"model.layers.{layers}." if guessing else "\0"
+    kept = {n: t for n, t in tensors.items() if not (_NOT_TEXT.match(n) or n.startswith(extra))}
     return renamed(kept, _TEXT_NAMES | _NAMES.get(str(config.get("model_type")), {}))
 
 
 def turned(config: Mapping[str, Any], tensors: dict[str, StoredMatrix]) -> dict[str, StoredMatrix]:
-    """GPT-2 stores its layers as `[in, out]`."""
-    if config.get("model_type") != "gpt2":
-        return tensors
-    return {n: transposed(t) if n.endswith("_proj.weight") else t for n, t in tensors.items()}
+    """GPT-2 stores its layers as `[in, out]`, and gpt-oss its experts."""
+    family, experts = config.get("model_type"), config.get("num_local_experts")
+    if family == "gpt2":
+        return {n: transposed(t) if n.endswith("_proj.weight") else t for n, t in tensors.items()}
+    if family == "gpt_oss" and isinstance(experts, int) and experts > 0:
+        return {n: transposed(t, experts) if n.endswith("_proj") else t for n, t in tensors.items()}
+    return tensors

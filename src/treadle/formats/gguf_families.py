@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from treadle.errors import TreadleError
+from treadle.formats.names import renamed
 
 Settings = dict[str, Any]
 
@@ -13,6 +14,12 @@ _SETTINGS = {
     "feed_forward_length": "intermediate_size",
     "block_count": "num_hidden_layers",
     "expert_count": "num_local_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "expert_feed_forward_length": "moe_intermediate_size",
+    "expert_weights_scale": "routed_scaling_factor",
+    "expert_weights_norm": "norm_topk_prob",
+    "expert_group_count": "n_group",
+    "expert_group_used_count": "topk_group",
     "attention.head_count": "num_attention_heads",
     "attention.head_count_kv": "num_key_value_heads",
     "attention.key_length": "head_dim",
@@ -48,6 +55,14 @@ _MODULES = {
     "ffn_norm": "post_attention_layernorm",
     "post_attention_norm": "post_attention_layernorm",
     **{f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
+    **{
+        f"ffn_{part}_exps": f"mlp.experts.{part}_proj" for part in ("gate", "up", "down", "gate_up")
+    },
+    **{f"ffn_{part}_shexp": f"mlp.shared_expert.{part}_proj" for part in ("gate", "up", "down")},
+    "ffn_gate_inp": "mlp.gate",
+    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+    "exp_probs_b": "mlp.gate.e_score_correction",
+    "attn_sinks": "self_attn.sinks",
     "shortconv": "conv",
     **{f"ssm_{part}": f"linear_attn.{part}_proj" for part in ("in", "out")},
     **{f"ssm_{part}": f"linear_attn.{part}" for part in ("conv1d", "norm", "dt")},
@@ -63,23 +78,39 @@ _GEMMA_MODULES = {
     "proj": "per_layer_projection",
     "post_norm": "post_per_layer_input_norm",
     "layer_output_scale": "layer_scalar",
+    "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+    **{f"post_ffw_norm_{n}": f"post_feedforward_layernorm_{n}" for n in (1, 2)},
+}
+_DELTA_MODULES = {
+    "attn_qkv": "linear_attn.in_proj_qkv",
+    "attn_gate": "linear_attn.in_proj_z",
+    "attn_qkv_gate": "linear_attn.in_proj_qkv_z",
+    "ssm_in": "linear_attn.in_proj_qkvz",
+    "ssm_beta": "linear_attn.in_proj_b",
+    "ssm_alpha": "linear_attn.in_proj_a",
+    "ssm_beta_alpha": "linear_attn.in_proj_b_a",
+    "ssm_ba": "linear_attn.in_proj_ba",
+}
+# Tensors that are no module's weight or bias in a checkpoint.
+_ENDINGS = {
+    r"(\.dt|_correction|\.experts\.\w+)\.bias$": r"\1_bias",
+    r"(layer_scalar|sinks|\.experts\.\w+)\.weight$": r"\1",
+    r"experts\.down_proj\.scale$": "gate.per_expert_scale",
 }
 _OWN_MODULES = {
     **dict.fromkeys(("gemma2", "gemma3", "gemma4"), _GEMMA_MODULES),
     "phi3": {"ffn_up": "mlp.gate_up_proj"},
-    "qwen35": {
-        "attn_qkv": "linear_attn.in_proj_qkv",
-        "attn_gate": "linear_attn.in_proj_z",
-        "attn_qkv_gate": "linear_attn.in_proj_qkv_z",
-        "ssm_beta": "linear_attn.in_proj_b",
-        "ssm_alpha": "linear_attn.in_proj_a",
-        "ssm_beta_alpha": "linear_attn.in_proj_b_a",
-    },
+    **dict.fromkeys(("qwen35", "qwen35moe", "qwen3next"), _DELTA_MODULES),
 }
 _MODEL_TYPES = {
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
     "qwen35": "qwen3_5_text",
+    "qwen35moe": "qwen3_5_moe_text",
+    "qwen3next": "qwen3_next",
+    "qwen3moe": "qwen3_moe",
+    "glm4moe": "glm4_moe",
+    "gpt-oss": "gpt_oss",
     "nemotron_h_moe": "nemotron_h",
 }
 PAIRED_ROPE = ("llama", "smollm3")  # their queries' and keys' rows are interleaved
@@ -87,8 +118,8 @@ PAIRED_ROPE = ("llama", "smollm3")  # their queries' and keys' rows are interlea
 
 def tensor_name(architecture: str, name: str) -> str:
     modules = _MODULES | _OWN_MODULES.get(architecture, {})
-    name = ".".join(modules.get(part, part) for part in name.split("."))
-    return name.replace(".dt.bias", ".dt_bias").replace("layer_scalar.weight", "layer_scalar")
+    [name] = renamed({".".join(modules.get(part, part) for part in name.split(".")): 0}, _ENDINGS)
+    return name
 
 
 def picked(values: Mapping[str, Any], names: Mapping[str, str]) -> Settings:
@@ -100,7 +131,7 @@ def config_of(architecture: str, own: Settings, rope: Settings, names: list[str]
     rope = picked(own, _ROPE_SETTINGS) | rope
     if rope.setdefault("rope_type", "linear" if rope.get("factor") else "none") == "none":
         rope["rope_type"] = "default"
-    config = {"sliding_window": None} | picked(own, _SETTINGS)
+    config = {"sliding_window": None, "norm_topk_prob": True} | picked(own, _SETTINGS)
     config |= {
         "model_type": _MODEL_TYPES.get(architecture, architecture),
         "rope_parameters": rope,
@@ -200,7 +231,14 @@ _EXTRAS: dict[str, Callable[[Settings, Settings, list[str]], Settings]] = {
     "gemma2": _gemma,
     "gemma3": _gemma,
     "gemma4": _gemma4,
+    "llama": lambda own, *_: {"model_type": "mixtral"} if own.get("expert_count") else {},
+    "glm4moe": lambda own, config, names: {"use_qk_norm": "blk.0.attn_q_norm.weight" in names},
+    "gpt-oss": lambda own, config, _: {
+        "rope_parameters": config["rope_parameters"] | {"truncate": False}
+    },
     "qwen35": _qwen35,
+    "qwen35moe": _qwen35,
+    "qwen3next": lambda *arguments: _qwen35(*arguments) | {"value_heads_in_turn": False},
     "lfm2": _lfm2,
     "nemotron_h": _nemotron_h,
     "nemotron_h_moe": _nemotron_h,  # the converter may call a dense model that

@@ -28,15 +28,21 @@ def renamed(tensors: Mapping[str, _T], rules: Mapping[str, str]) -> dict[str, _T
 
 def transposed(tensor: StoredMatrix, count: int = 1) -> StoredMatrix:
     """Each of `count` float matrices that lie one after the other."""
-    if isinstance(tensor, Wrapped) or tensor.coding not in (F32, F16, BF16):
+    if (
+        isinstance(tensor, Wrapped)
+        or tensor.coding not in (F32, F16, BF16)
+        or tensor.shape[0] < count
+    ):
         return tensor  # quantizers store every layer the usual way round
     rows, columns = tensor.shape[0] // count, tensor.shape[1]
 
     def read(start: int, stop: int) -> Matrix:
-        def turn(values: NDArray[Any]) -> NDArray[Any]:
-            turned = values.reshape(count, rows, columns).mT.reshape(count * columns, rows)
-            return np.ascontiguousarray(turned[start:stop])
+        first, end = start // columns, -(-stop // columns)
 
-        return map_rows(turn, tensor.read(0, count * rows))
+        def turn(values: NDArray[Any]) -> NDArray[Any]:
+            turned = values.reshape(-1, rows, columns).mT.reshape(-1, rows)
+            return np.ascontiguousarray(turned[start - first * columns :][: stop - start])
+
+        return map_rows(turn, tensor.read(first * rows, end * rows))
 
     return StoredMatrix((count * columns, rows), tensor.coding, read, tensor.spans)

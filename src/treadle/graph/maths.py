@@ -15,6 +15,7 @@ silu = partial(apply, "silu")
 softplus = partial(apply, "softplus")
 square = partial(apply, "square")
 tanh = partial(apply, "tanh")
+minimum = partial(apply, "minimum")
 maximum = partial(apply, "maximum")
 
 

@@ -121,8 +121,59 @@ def apply(function: str, *terms: Term) -> Op:
     return Map((function, *arguments), tuple(operands))
 
 
+class Route(Op):
+    """Each token's best experts, and then their weights, which are their scores.
+
+    An op that takes a route has a row for each of those experts, as has all that follows from it
+    up to a `Combine`. The order of these rows is the back end's own.
+    """
+
+    scores: Op
+    chosen: int
+    normalizes: bool  # the weights, to a sum of one
+    takes_softmax: bool = True  # of the scores, first
+    bias: Vector | None = None  # counts in the choice, but not in the weights
+    # Only experts from the groups with the best two are chosen.
+    groups: int = 1
+    chosen_groups: int = 1
+
+    def _width(self) -> int:
+        return 2 * self.chosen
+
+    @property
+    def experts(self) -> int:
+        return self.scores.width
+
+
+class Dispatch(Op):
+    """A token's row, for each of its experts."""
+
+    x: Op
+    route: Route
+
+
+class Lookup(Op):
+    """Each expert's own row of a table."""
+
+    route: Route
+    table: NDArray[np.float32]
+
+    def _width(self) -> int:
+        return int(self.table.shape[1])
+
+
+class Combine(Op):
+    """The weighted sum of each token's experts' rows."""
+
+    x: Op
+    route: Route
+
+
 class Linear(Op):
-    """x times the matrix, plus the bias. Only the fusing passes set `gated` and `residual`."""
+    """x times the matrix, plus the bias. Only the fusing passes set `gated` and `residual`.
+
+    Under a route, the matrix is a stack with no bias, and x is dispatched if it has not been.
+    """
 
     x: Op
     matrix: StoredMatrix
@@ -130,9 +181,14 @@ class Linear(Op):
     gated: bool = False  # the result is the GATE of the product's two halves
     residual: Op | None = None  # added last
     delicate: bool = False  # small, and hurt by rounding, so not to be quantized
+    route: Route | None = None
 
     def _width(self) -> int:
-        return self.matrix.shape[0] // (2 if self.gated else 1)
+        return self.matrix.shape[0] // self.experts // (2 if self.gated else 1)
+
+    @property
+    def experts(self) -> int:
+        return self.route.experts if self.route else 1
 
 
 class Attention(Op):
@@ -149,6 +205,7 @@ class Attention(Op):
     window: int = 0  # how many tokens a query sees, its own included; 0 is all
     scale: float = 0  # of the scores; 0 is one over the root of the head size
     cap: float = 0  # that scores approach along tanh; 0 is none
+    sinks: Vector | None = None  # for each head, the score of a token whose value is zero
 
     @property
     def score_scale(self) -> float:
@@ -246,9 +303,10 @@ class Gather(Op):
 
     x: Op
     sources: NDArray[np.intp]
+    route: Route | None = None  # if each expert has a row of sources
 
     def _width(self) -> int:
-        return len(self.sources)
+        return int(self.sources.shape[-1])
 
 
 class OutputRows(Op):
@@ -278,15 +336,6 @@ def matrices(result: Op) -> list[StoredMatrix]:
     """Each matrix of a graph once, in order of first use."""
     found = (op.table if isinstance(op, Embed) else op.matrix for op in matrix_users(result))
     return list(dict.fromkeys(found))
-
-
-def on_output_rows(result: Op) -> set[Op]:
-    """The ops that have a row only for each token whose logits are wanted."""
-    narrow: set[Op] = set()
-    for op in in_order(result):
-        if isinstance(op, OutputRows) or narrow.intersection(op.inputs):
-            narrow.add(op)
-    return narrow
 
 
 def attention_layers(result: Op) -> list[Attention]:

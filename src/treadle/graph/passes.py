@@ -12,6 +12,7 @@ from treadle.graph import ops
 from treadle.graph.ops import Columns, Embed, Formula, Linear, Map, Op, in_order, operand
 from treadle.graph.unwrap import Unwrapper
 from treadle.weights import StoredMatrix, stack
+from treadle.weights.stored import row_range
 
 _SUM = ("add", operand(0), operand(1))
 
@@ -105,7 +106,12 @@ def _is_plain(op: Op) -> bool:
 def _stacked(x: Op, parts: Sequence[Linear], gated: bool = False) -> Linear:
     biases = [np.zeros(p.width, np.float32) if p.bias is None else p.bias for p in parts]
     bias = None if all(part.bias is None for part in parts) else np.concatenate(biases)
-    return Linear(x, stack([part.matrix for part in parts]), bias, gated=gated)
+    # Under a route, each expert's rows stay together.
+    experts, route = parts[0].experts, parts[0].route
+    pieces = [
+        row_range(p.matrix, n * p.width, (n + 1) * p.width) for n in range(experts) for p in parts
+    ]
+    return Linear(x, stack(pieces), bias, gated=gated, route=route)
 
 
 def _fuse_into_products(result: Op) -> Op:
@@ -115,7 +121,11 @@ def _fuse_into_products(result: Op) -> Op:
         is_own = [_is_plain(x) and len(readers[x]) == 1 for x in old.inputs]
         match op:
             case Map(formula, (Linear() as gate, Linear() as up)) if formula == ops.GATE:
-                if all(is_own) and gate.x is up.x and gate.matrix.coding == up.matrix.coding:
+                if (
+                    all(is_own)
+                    and (gate.x, gate.route) == (up.x, up.route)
+                    and gate.matrix.coding == up.matrix.coding
+                ):
                     return _stacked(gate.x, [gate, up], gated=True)
             case Map(formula, (Columns(Linear() as both, 0, half), Columns(other, start, stop))):
                 is_whole = other is both and (start, stop) == (half, both.width) == (half, 2 * half)
@@ -132,12 +142,12 @@ def _merge_siblings(result: Op) -> Op:
     """Products of one input with matrices of one coding become one product."""
     families = defaultdict(list)
     for op in in_order(result):
-        if isinstance(op, Linear) and _is_plain(op):
+        if isinstance(op, Linear) and _is_plain(op) and not op.route:
             families[op.x, op.matrix.coding].append(op)
     merged: dict[Op, Op] = {}
 
     def rule(op: Op, old: Linear) -> Op:
-        if not isinstance(op, Linear) or not _is_plain(op):
+        if not isinstance(op, Linear) or not _is_plain(op) or op.route:
             return op
         family = families[old.x, old.matrix.coding]
         if len(family) == 1:

@@ -6,7 +6,18 @@ import numpy as np
 
 from treadle.errors import TreadleError
 from treadle.graph.maths import rotate
-from treadle.graph.ops import Columns, Embed, Gather, Linear, Op
+from treadle.graph.ops import (
+    Columns,
+    Dispatch,
+    Embed,
+    Gather,
+    Linear,
+    Lookup,
+    Map,
+    Op,
+    Route,
+    Vector,
+)
 from treadle.weights import Wrapped
 from treadle.weights.trellis import RowTrellisCoding, TrellisCoding
 
@@ -17,31 +28,45 @@ class Unwrapper:
 
     def __call__(self, op: Op) -> Op:
         match op:
-            case Linear(x, Wrapped() as matrix, bias):
-                product = self._product(x, matrix)
+            case Linear(x, Wrapped() as matrix, bias, route=route):
+                product = self._product(x, matrix, route)
                 return product if bias is None or not bias.any() else product + bias
             case Embed(Wrapped() as table, by_position):
                 return _rows(table, by_position)
         return op
 
-    def _product(self, x: Op, matrix: Wrapped) -> Op:
+    def _product(self, x: Op, matrix: Wrapped, route: Route | None) -> Op:
         if isinstance(matrix.parts[0].coding, RowTrellisCoding):
             raise _misplaced("a trellis table in place of a layer")
+
+        def times(y: Op, scales: Vector | None, start: int = 0) -> Op:
+            if scales is None:
+                return y
+            own = scales[..., start : start + y.width]
+            return y * (Lookup(route, own) if route and own.ndim > 1 else own)
+
+        if route and not _is_routed(x):
+            x = Dispatch(x, route)
         if not np.array_equal(sources := matrix.sources, np.arange(x.width)):
-            x = self._gathers.setdefault((x, sources.tobytes()), Gather(x, sources))
+            gather = Gather(x, sources, route if sources.ndim > 1 else None)
+            x = self._gathers.setdefault((x, sources.tobytes()), gather)
         total: Op | None = None
         ends = accumulate(part.shape[1] for part in matrix.parts)
         for part, end in zip(matrix.parts, ends, strict=True):
             start = end - part.shape[1]
-            stretch = _columns(x, start, end)
-            if matrix.input_scales is not None:
-                stretch = stretch * matrix.input_scales[start:end]
-            total = Linear(rotate(stretch, matrix.input_rotation), part, residual=total)
+            stretch = rotate(
+                times(_columns(x, start, end), matrix.input_scales, start), matrix.input_rotation
+            )
+            total = Linear(stretch, part, residual=total, route=route)
         assert total
-        total = rotate(total, matrix.output_rotation)
-        if matrix.output_scales is not None:
-            total = total * matrix.output_scales
-        return _columns(total, 0, matrix.shape[0])
+        total = times(rotate(total, matrix.output_rotation), matrix.output_scales)
+        return _columns(total, 0, matrix.shape[0] // (len(matrix.experts) or 1))
+
+
+def _is_routed(x: Op) -> bool:
+    while isinstance(x, Map | Columns) or (isinstance(x, Gather) and not x.route):
+        x = x.inputs[0]
+    return isinstance(x, Linear | Gather | Dispatch) and x.route is not None
 
 
 def _rows(table: Wrapped, by_position: bool) -> Op:

@@ -38,10 +38,14 @@ class Blocks:
         shape = self.config.count("vocab_size"), width or self.config.count("hidden_size")
         return Embed(self.weights.matrix(f"{name}.weight", *shape))
 
-    def linear(self, name: str, x: Op, width: int, biased: bool = False) -> Op:
+    def linear(
+        self, name: str, x: Op, width: int, biased: bool = False, delicate: bool = False
+    ) -> Op:
         biased = biased or f"{name}.bias" in self.weights
         bias = self.weights.vector(f"{name}.bias", width) if biased else None
-        return Linear(x, self.weights.matrix(f"{name}.weight", width, x.width), bias)
+        return Linear(
+            x, self.weights.matrix(f"{name}.weight", width, x.width), bias, delicate=delicate
+        )
 
     def linears(
         self, module: str, joined: str, x: Op, widths: dict[str, int], biased: bool = False

@@ -9,11 +9,12 @@ from treadle.errors import TreadleError
 
 @dataclass(frozen=True)
 class Overrides:
-    """What the user may change about how positions are encoded."""
+    """What the user may change about a model."""
 
     length: int | None = None
     rope_scale: float | None = None
     rope_alpha: float | None = None
+    experts_per_token: int | None = None
 
 
 @dataclass(frozen=True)

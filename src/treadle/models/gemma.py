@@ -4,10 +4,11 @@ from functools import cache, partial
 from typing import Any
 
 from treadle.graph.maths import soft_cap
-from treadle.graph.ops import Attention, Embed, Op
+from treadle.graph.ops import Attention, Embed, Lookup, Op
 from treadle.models.attention import FULL, SLIDING, Heads, layer_type, self_attention, window_of
 from treadle.models.blocks import Blocks, split
 from treadle.models.config import Config, invalid
+from treadle.models.experts import Experts, softmax_route
 from treadle.models.rope import rope_from, settings_for
 from treadle.weights import Weights
 
@@ -54,7 +55,6 @@ def _second_or_third(blocks: Blocks, norms: bool) -> Op:
 
 
 def gemma4_text(config: Config, weights: Weights) -> Op:
-    config.require("enable_moe_block", False)
     blocks = _blocks(config.with_defaults(sliding_window=512, global_head_dim=512), weights)
     config, count = blocks.config, blocks.config.count("num_hidden_layers")
     borrowers = config.count("num_kv_shared_layers") if config.get("num_kv_shared_layers") else 0
@@ -144,7 +144,22 @@ def _feed_forward(blocks: Blocks, layer: str, x: Op, mixed: Op, width: int = 0) 
     x = x + blocks.rms_norm(f"{layer}.post_attention_layernorm", mixed)
     normed = blocks.rms_norm(f"{layer}.pre_feedforward_layernorm", x)
     fed = blocks.gated_mlp(f"{layer}.mlp", normed, width)
+    if blocks.config.flag("enable_moe_block", False):
+        fed = blocks.rms_norm(f"{layer}.post_feedforward_layernorm_1", fed) + _mixture(
+            blocks, layer, x
+        )
     return x + blocks.rms_norm(f"{layer}.post_feedforward_layernorm", fed)
+
+
+def _mixture(blocks: Blocks, layer: str, x: Op) -> Op:
+    heard = blocks.plain_norm(x) * (blocks.flat(f"{layer}.mlp.gate.scale", x.width) * x.width**-0.5)
+    route = softmax_route(blocks, f"{layer}.mlp", heard)
+    scales = blocks.flat(f"{layer}.mlp.gate.per_expert_scale", route.experts)[:, None].repeat(
+        x.width, 1
+    )
+    normed = blocks.rms_norm(f"{layer}.pre_feedforward_layernorm_2", x)
+    mixed = Experts(blocks, f"{layer}.mlp.experts", route).gated_mlp(normed, Lookup(route, scales))
+    return blocks.rms_norm(f"{layer}.post_feedforward_layernorm_2", mixed)
 
 
 def _head(blocks: Blocks, x: Op, embedding: Embed) -> Op:

@@ -1,4 +1,4 @@
-"""Llama 1 to 3, and the families that differ from it only in their attention."""
+"""Llama 1 to 3, and the families that differ from it only in their attention or by experts."""
 
 from collections.abc import Callable
 
@@ -6,6 +6,7 @@ from treadle.graph.ops import Op
 from treadle.models.attention import FULL, SLIDING, Heads, layer_type, self_attention, window_of
 from treadle.models.blocks import Blocks
 from treadle.models.config import Config, invalid
+from treadle.models.experts import feed_forward
 from treadle.models.rope import NO_ROPE, rope_from
 from treadle.weights import Weights
 
@@ -31,6 +32,25 @@ def qwen2(config: Config, weights: Weights) -> Op:
 def qwen3(config: Config, weights: Weights) -> Op:
     blocks = Blocks(config.with_defaults(head_dim=128), weights)
     return _model(blocks, _qwen_layers(config), norms=True)
+
+
+def qwen3_moe(config: Config, weights: Weights) -> Op:
+    blocks = Blocks(config.with_defaults(norm_topk_prob=False), weights)
+    kind = SLIDING if config.flag("use_sliding_window", False) else FULL
+    return _model(blocks, lambda index: kind, norms=True)
+
+
+def mixtral(config: Config, weights: Weights) -> Op:
+    config = config.with_defaults(rope_theta=1e6, rms_norm_eps=1e-5, num_experts_per_tok=2)
+    config = config.with_settings(moe_intermediate_size=config.get("intermediate_size"))
+    return _model(Blocks(config, weights), lambda index: SLIDING)
+
+
+def glm4_moe(config: Config, weights: Weights) -> Op:
+    blocks = Blocks(config.with_defaults(rms_norm_eps=1e-5, partial_rotary_factor=0.5), weights)
+    return _model(
+        blocks, lambda index: FULL, norms=config.flag("use_qk_norm", False), may_turn_a_part=True
+    )
 
 
 def smollm3(config: Config, weights: Weights) -> Op:
@@ -62,7 +82,6 @@ def _model(
     may_turn_a_part: bool = False,
 ) -> Op:
     config = blocks.config
-    config.require("num_local_experts", 0)
     rope = rope_from(config, Heads.from_config(config).size, may_turn_a_part)
 
     embedding = blocks.embedding()
@@ -73,5 +92,5 @@ def _model(
         positions = rope if turns(index) else NO_ROPE
         x = x + self_attention(blocks, f"{layer}.self_attn", normed, positions, window, norms)
         normed = blocks.rms_norm(f"{layer}.post_attention_layernorm", x)
-        x = x + blocks.gated_mlp(f"{layer}.mlp", normed)
+        x = x + feed_forward(blocks, f"{layer}.mlp", normed)
     return blocks.head(blocks.rms_norm("model.norm", x), embedding)

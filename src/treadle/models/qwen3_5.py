@@ -1,4 +1,6 @@
-"""Qwen3.5: the gated delta rule, with gated attention in every fourth layer."""
+"""Qwen3-Next and Qwen3.5: the gated delta rule, with gated attention in every fourth layer."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -8,6 +10,7 @@ from treadle.graph.ops import Attention, Op, Recurrence, Rope
 from treadle.models.attention import FULL, Heads, layer_type, project
 from treadle.models.blocks import Blocks, split
 from treadle.models.config import Config
+from treadle.models.experts import feed_forward
 from treadle.models.rope import rope_from
 from treadle.models.state_space import decay_rates, head_size, sharers, time_steps
 from treadle.weights import Weights
@@ -30,7 +33,7 @@ def qwen3_5_text(config: Config, weights: Weights) -> Op:
         else:
             x = x + _gated_delta(blocks, f"{layer}.linear_attn", normed)
         normed = blocks.rms_norm(f"{layer}.post_attention_layernorm", x)
-        x = x + blocks.gated_mlp(f"{layer}.mlp", normed)
+        x = x + feed_forward(blocks, f"{layer}.mlp", normed)
     return blocks.head(blocks.rms_norm("model.norm", x), embedding)
 
 
@@ -52,9 +55,26 @@ def _gated_delta(blocks: Blocks, name: str, x: Op) -> Op:
     key_size, value_size = (head_size(config, f"linear_{n}_head_dim") for n in ("key", "value"))
     key_width, value_width = heads // share * key_size, heads * value_size
 
-    widths = {"in_proj_qkv": 2 * key_width + value_width, "in_proj_z": value_width}
-    joined, gates = blocks.linears(name, "in_proj_qkv_z", x, widths)
-    rates, steps = blocks.linears(name, "in_proj_b_a", x, {"in_proj_b": heads, "in_proj_a": heads})
+    sizes = key_size, key_size, share * value_size, share * value_size
+    if f"{name}.in_proj_qkvz.weight" in blocks.weights:
+        joined, gates = split(
+            _regrouped(blocks, f"{name}.in_proj_qkvz", x, heads // share, sizes),
+            2 * key_width + value_width,
+            value_width,
+        )
+    else:
+        widths = {"in_proj_qkv": 2 * key_width + value_width, "in_proj_z": value_width}
+        joined, gates = blocks.linears(name, "in_proj_qkv_z", x, widths)
+    if f"{name}.in_proj_ba.weight" in blocks.weights:
+        rates, steps = split(
+            _regrouped(blocks, f"{name}.in_proj_ba", x, heads // share, (share, share)),
+            heads,
+            heads,
+        )
+    else:
+        rates, steps = blocks.linears(
+            name, "in_proj_b_a", x, {"in_proj_b": heads, "in_proj_a": heads}
+        )
     mixed = blocks.activation(
         blocks.convolution(f"{name}.conv1d", joined, "linear_conv_kernel_dim", 4)
     )
@@ -78,3 +98,10 @@ def _gated_delta(blocks: Blocks, name: str, x: Op) -> Op:
     weight = np.resize(blocks.flat(f"{name}.norm.weight", value_size), value_width)
     gated = blocks.plain_norm(y, value_size) * weight * maths.silu(gates)
     return blocks.linear(f"{name}.out_proj", gated, x.width)
+
+
+def _regrouped(blocks: Blocks, name: str, x: Op, key_heads: int, sizes: Sequence[int]) -> Op:
+    """Qwen3-Next stores a product's parts for one key head after another. This joins each part."""
+    whole = blocks.linear(name, x, key_heads * sum(sizes))
+    parts = np.hsplit(np.arange(whole.width).reshape(key_heads, -1), np.cumsum(sizes)[:-1])
+    return pick_groups(whole, 1, np.concatenate(parts, None))

@@ -1,6 +1,7 @@
 """Matrices that are known by their shape and coding, and read only when rows are asked for."""
 
 import hashlib
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from itertools import accumulate
@@ -86,15 +87,16 @@ def stack(parts: Sequence[StoredMatrix]) -> StoredMatrix:
 
     def read(start: int, stop: int) -> Matrix:
         pieces = [
-            part.read(max(start, low) - low, min(stop, high) - low)
-            for part, low, high in zip(parts, edges, edges[1:], strict=False)
-            if low < stop and start < high
+            parts[n].read(max(start, edges[n]) - edges[n], min(stop, edges[n + 1]) - edges[n])
+            for n in range(bisect_right(edges, start) - 1, bisect_left(edges, stop))
         ]
         if len(pieces) == 1:
             return pieces[0]
         return map_rows(lambda *arrays: np.concatenate(arrays), *map(unpacked, pieces))
 
-    spans = tuple(span for part in parts for span in part.spans)
+    # Ranges of one matrix share their tuple of spans.
+    distinct = {id(part.spans): part.spans for part in parts}.values()
+    spans = tuple(span for each in distinct for span in each)
     return StoredMatrix((edges[-1], parts[0].shape[1]), parts[0].coding, read, spans)
 
 

@@ -8,8 +8,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.errors import TreadleError
 from treadle.weights.dense import F32, Dense
-from treadle.weights.stored import Coding, Matrix, StoredMatrix
+from treadle.weights.stored import Coding, Matrix, StoredMatrix, stack
 
 Floats = NDArray[np.float32]
 
@@ -42,6 +43,8 @@ class Wrapped(StoredMatrix):
     output_scales: Floats | None = None
     # The true numbers of outputs and inputs may have been rounded up to multiples of these.
     granules: tuple[int, int] = (1, 1)
+    # The matrices that this is a stack of. Arrays then have a row for each, and parts are stacks.
+    experts: Sequence["Wrapped"] = ()
 
     coding: Coding = field(default=F32, init=False)
     read: Any = field(init=False)
@@ -68,6 +71,8 @@ class Wrapped(StoredMatrix):
         return replace(self, shape=(rows, columns)) if tuple(padded) == self.shape else None
 
     def _read(self, start: int, stop: int) -> Matrix:
+        if self.experts:
+            return stack(self.experts).read(start, stop)
         block = self.output_rotation or 1
         first, end = start - start % block, stop + -stop % block
         stored = np.hstack([part.read(first, end).dequantize() for part in self.parts])
@@ -79,3 +84,30 @@ class Wrapped(StoredMatrix):
         values = np.zeros((stop - start, self.shape[1] + 1), np.float32)
         values[:, self.sources] = stored[start - first : stop - first]
         return Dense(values[:, :-1])
+
+
+def stack_experts(matrices: Sequence[StoredMatrix]) -> StoredMatrix:
+    wrapped = [m if isinstance(m, Wrapped) else Wrapped(m.shape, parts=[m]) for m in matrices]
+    if len({(m.input_rotation, *((p.shape, p.coding) for p in m.parts)) for m in wrapped}) > 1:
+        raise TreadleError(
+            "the experts of a layer are quantized in different ways, which is not supported; use "
+            "a checkpoint in which they are alike"
+        )
+    if not any(isinstance(matrix, Wrapped) for matrix in matrices):
+        return stack(matrices)
+
+    def stacked(name: str) -> Any:
+        rows = [getattr(matrix, name) for matrix in wrapped]
+        if rows[0] is None or all(np.array_equal(rows[0], row) for row in rows):
+            return rows[0]
+        return np.stack(rows)
+
+    return replace(
+        wrapped[0],
+        shape=(len(wrapped) * wrapped[0].shape[0], wrapped[0].shape[1]),
+        order=stacked("sources"),
+        input_scales=stacked("input_scales"),
+        parts=[stack(each) for each in zip(*(matrix.parts for matrix in wrapped), strict=True)],
+        output_scales=stacked("output_scales"),
+        experts=wrapped,
+    )

@@ -17,12 +17,15 @@ from treadle.backends.base import (
     kind_of,
     pages_for,
 )
-from treadle.backends.cpu.layouts import ROWS_PER_ITEM, SPAN, Task
+from treadle.backends.cpu.layouts import JOB_CELLS, ROWS_PER_ITEM, SPAN, Task
 from treadle.backends.cpu.memory import allocate
 from treadle.graph.ops import Attention, Rope
+from treadle.graph.spaces import Space
 
 FEW_ROWS = 32  # up to here, a product unpacks weights in registers each time it needs them
 _BLOCK_ROWS = 256  # more would save little unpacking, and leave fewer items to share out
+_FEW_EXPERT_ROWS = 24  # the same, on average for an expert
+_TILE_MULTIPLE = 12  # of every tile's rows
 _TASK_TOKENS = 48
 _SPARE_SLOTS = 512  # partial results beyond one a token, for splitting long contexts
 
@@ -32,22 +35,31 @@ def _fill(memory: NDArray[np.int64], values: Sequence[Any]) -> None:
 
 
 class RowCounts:
-    """How many rows there are, and how many items that makes for each sort of kernel."""
+    """How many rows there are, and how many items or jobs that makes for each sort of kernel."""
 
-    def __init__(self) -> None:
-        self._cells = np.zeros((6, 1), np.int64)
-        self.rows, self.row_items, self.pages, self.one, self.few, self.many = self._cells
+    def __init__(self, capacity: int, chosen: int = 1, experts: int = 0) -> None:
+        self._cells, self._chosen, self._experts = np.zeros((7, 1), np.int64), chosen, experts
+        self.rows, self.row_items, self.pages, self.any, self.one, self.few, self.many = self._cells
+        self.jobs = np.zeros((capacity // _BLOCK_ROWS + 1, JOB_CELLS), np.int64)  # with no experts
 
-    def set(self, rows: int) -> None:
-        if rows != self.rows[0]:
-            self._cells[:, 0] = (
-                rows,
-                -(-rows // ROWS_PER_ITEM),
-                -(-rows // PAGE),
-                rows == 1,
-                1 < rows <= FEW_ROWS,
-                -(-rows // _BLOCK_ROWS) if rows > FEW_ROWS else 0,
-            )
+    def set(self, tokens: int) -> None:
+        if (rows := tokens * self._chosen) == self.rows[0]:
+            return
+        if self._experts:  # how many have any rows is not known yet, so some jobs will be empty
+            jobs, is_few = min(rows, self._experts), rows <= _FEW_EXPERT_ROWS * self._experts
+        else:
+            jobs, is_few = -(-rows // _BLOCK_ROWS), rows <= FEW_ROWS
+            tiles = -(-rows // _TILE_MULTIPLE) * np.arange(jobs + 1) // max(jobs, 1)
+            edges = np.minimum(tiles * _TILE_MULTIPLE, rows)
+            self.jobs[:jobs, 1], self.jobs[:jobs, 2] = edges[:-1], np.diff(edges)
+        sorts = tokens == 1, tokens > 1 and is_few, not is_few
+        self._cells[:, 0] = (
+            rows,
+            -(-rows // ROWS_PER_ITEM),
+            -(-rows // PAGE),
+            rows > 0,
+            *(jobs * n for n in sorts),
+        )
 
 
 class TaskList:
@@ -124,13 +136,18 @@ class AttentionWork:
 class Batch:
     def __init__(self, resources: Resources) -> None:
         self._resources = resources
-        self.every_token, self.outputs = RowCounts(), RowCounts()
+        self._counts: dict[tuple[bool, int, int], RowCounts] = {}
+        self.every_token, self.outputs = self.counts(Space()), self.counts(Space(is_narrow=True))
         by_row = allocate((4, resources.rows), np.int64)
         self.tokens, self.positions, self.row_runs, self.output_rows = by_row
         self.runs = allocate((resources.outputs, len(Run._fields)), np.int64)
         self.run_count = np.zeros(1, np.int64)
         self._attention: dict[int, AttentionWork] = {}
         self._turn_tables: dict[Rope, TurnTable] = {}
+
+    def counts(self, space: Space) -> RowCounts:
+        key = space.is_narrow, space.per_token, space.route.experts if space.route else 0
+        return self._counts.setdefault(key, RowCounts(self._resources.rows, *key[1:]))
 
     def attention(self, layer: Attention) -> AttentionWork:
         if (kind := kind_of(layer)) not in self._attention:
@@ -147,8 +164,8 @@ class Batch:
         for name, values in rows._asdict().items():
             _fill(getattr(self, name), values)
         self.run_count[0] = len(batch)
-        self.every_token.set(len(rows.tokens))
-        self.outputs.set(len(rows.output_rows))
+        for (is_narrow, *_), counts in self._counts.items():
+            counts.set(len(rows.output_rows if is_narrow else rows.tokens))
         for work in self._attention.values():
             work.describe(batch, rows.runs)
         for table in self._turn_tables.values():

@@ -15,6 +15,7 @@ STREAMS = 4  # a matrix has a multiple of this many panels, so that a tile can r
 ROWS_PER_ITEM = 4  # in kernels that work row by row
 # A formula may have this many means or rotations, each of which gets this many words.
 MAX_KNOWN, KNOWN_WORDS = 24, 256
+JOB_CELLS = 3  # a product's job is an expert, its first row, and how many rows it has
 FADING_BLOCK = 256  # features in an item of a fading mean
 SPAN = 4 * PAGE  # positions under one softmax; spans are then folded together in order
 SHORT_LIMIT = 32000  # what int16 numbers are scaled to, with room for rounding

@@ -37,13 +37,15 @@ class PackedMatrix:
     stored: StoredMatrix
     layout: Layout
     parts: int = 1
+    experts: int = 1
 
     @property
     def part_rows(self) -> int:
-        return self.stored.shape[0] // self.parts
+        return self.stored.shape[0] // self.parts // self.experts
 
     @property
     def panels(self) -> int:
+        """Of one expert."""
         return round_up(self.parts * -(-self.part_rows // self.layout.height), self.layout.multiple)
 
     @property
@@ -52,7 +54,9 @@ class PackedMatrix:
 
     @property
     def words(self) -> int:
-        return round_up(self.panels * self.panel_words, 16)  # the next starts on a cache line
+        return round_up(
+            self.experts * self.panels * self.panel_words, 16
+        )  # the next starts on a cache line
 
     def padded(self, bias: NDArray[np.float32]) -> NDArray[np.float32]:
         """A number for each row, placed as the rows are."""
@@ -63,7 +67,8 @@ class PackedMatrix:
         """Ranges of stored rows, each with the panels that it fills."""
         height = self.layout.height
         rows = round_up(_SLAB_WEIGHTS // self.stored.shape[1] + 1, height)
-        parts = memory[: self.panels * self.panel_words].reshape(self.parts, -1, self.panel_words)
+        used = memory[: self.experts * self.panels * self.panel_words]
+        parts = used.reshape(self.experts * self.parts, -1, self.panel_words)
         for index, part in enumerate(parts):
             first = index * self.part_rows
             for start in range(0, self.part_rows, rows):

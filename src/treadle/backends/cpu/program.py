@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ from treadle.backends.cpu.isa import Isa, TileShape, has_spare_adders
 from treadle.backends.cpu.jit import Spec
 from treadle.backends.cpu.layouts import (
     FADING_BLOCK,
+    JOB_CELLS,
     KNOWN_WORDS,
     MAX_KNOWN,
     RUN,
@@ -33,6 +34,7 @@ from treadle.backends.cpu.team import Argument, Step, Streams
 from treadle.backends.packing import round_up
 from treadle.graph import ops
 from treadle.graph.ops import Op
+from treadle.graph.spaces import spaces
 
 _SPARE_ROWS = 8  # tiles run past the last row
 _ATTENTION_SCRATCH_WORDS = 8192
@@ -42,7 +44,7 @@ _NO_WINDOW = (1 << 31) - 1
 def packed_matrix(op: ops.Embed | ops.Linear, isa: Isa) -> PackedMatrix:
     if isinstance(op, ops.Embed):
         return PackedMatrix(op.table, panels_for(op.table.coding, isa))
-    return PackedMatrix(op.matrix, panels_for(op.matrix.coding, isa), 2 if op.gated else 1)
+    return PackedMatrix(op.matrix, panels_for(op.matrix.coding, isa), 1 + op.gated, op.experts)
 
 
 def _product_layout(op: ops.Linear, isa: Isa) -> Panels | TrellisPanels:
@@ -80,6 +82,15 @@ def _repeated(row: ops.Vector) -> NDArray[np.float32]:
     return np.broadcast_to(aligned, (2, len(aligned)))
 
 
+class _Routing(NamedTuple):
+    """What a route's steps leave for those of its experts."""
+
+    jobs: NDArray[np.int64]
+    places: NDArray[np.int64]  # the row of each token's each choice
+    row_tokens: NDArray[np.int64]
+    row_experts: NDArray[np.int64]
+
+
 class Program:
     def __init__(
         self,
@@ -95,24 +106,30 @@ class Program:
         self._isa, self._batch, self._weights, self._caches = isa, batch, weights, caches
         self._shares = page_layout(result, layer_words)[0]
         self._workspaces: dict[tuple[Any, ...], NDArray[np.int32]] = {}
-        self._narrow = ops.on_output_rows(result)
+        self._spaces = spaces(result)
+        self._routings: dict[Op, _Routing] = {}
         self._states = {op: states[:, start:] for op, start in state_layout(result)[0].items()}
         self._forms = {
             op: _product_layout(product, isa).inputs
             for op, product in ops.product_inputs(result).items()
         }
         self._values = assign_buffers(
-            result, lambda op: (_row_words(op.width, self._forms.get(op)),), self._buffer, _repeated
+            result,
+            lambda op: (_row_words(op.width, self._forms.get(op)), self._spaces[op].per_token),
+            self._buffer,
+            _repeated,
         )
         for op in ops.in_order(result):
             self._lower(op)
         self.result: NDArray[np.float32] = self._values[result][:, : result.width]
 
     def _counts(self, op: Op) -> RowCounts:
-        return self._batch.outputs if op in self._narrow else self._batch.every_token
+        return self._batch.counts(self._spaces[op])
 
-    def _buffer(self, words: int) -> NDArray[np.float32]:
-        return allocate((len(self._batch.tokens) + _SPARE_ROWS, words), np.float32, huge=True)
+    def _buffer(self, words: int, per_token: int) -> NDArray[np.float32]:
+        return allocate(
+            (len(self._batch.tokens) * per_token + _SPARE_ROWS, words), np.float32, huge=True
+        )
 
     def _workspace(self, use: str, *shape: int) -> NDArray[np.int32]:
         """Memory that lives only between the steps of one op."""
@@ -144,15 +161,62 @@ class Program:
             case ops.Stateful():
                 self._stateful(op)
             case ops.OutputRows(x):
-                sources = self._batch.output_rows
-                self._each_row(op, "rows.select", sources=sources, **_strided(x=values[x]), **out)
-            case ops.Gather(x, sources):
-                source = {**_strided(x=values[x]), "x_width": x.width}
-                self._each_row(op, "rows.gather", sources=sources.astype(np.int32), **source, **out)
+                self._select(op, self._batch.output_rows, values[x], values[op], op.width)
+            case ops.Gather(x, sources, route):
+                tables: dict[str, Argument] = {
+                    "sources": np.ascontiguousarray(sources, np.int32),
+                    "x_width": x.width,
+                }
+                experts = self._routings[route].row_experts if route else None
+                self._each_row(
+                    op, "rows.gather", **tables, row_experts=experts, **_strided(x=values[x]), **out
+                )
+            case ops.Route():
+                self._route(op)
+            case ops.Dispatch(x, route):
+                self._select(op, self._routings[route].row_tokens, values[x], values[op], op.width)
+            case ops.Lookup(route, rows):
+                padded = np.pad(rows, ((0, 0), (0, RUN)))
+                self._select(op, self._routings[route].row_experts, padded, values[op], op.width)
+            case ops.Combine(x, route):
+                tables = {"places": self._routings[route].places, "chosen": route.chosen}
+                inputs = _strided(x=values[x], choices=values[route])
+                self._each_row(op, "experts.combine", **tables, **inputs, **out)
             case ops.Columns() | ops.Constant():
                 pass
             case _:
                 raise NotImplementedError(type(op))
+
+    def _select(
+        self, op: Op, sources: NDArray[np.int64], x: NDArray[Any], out: NDArray[Any], width: int
+    ) -> None:
+        self._each_row(op, "rows.select", sources=sources, width=width, **_strided(x=x, out=out))
+
+    def _route(self, op: ops.Route) -> None:
+        sizes = {"experts": op.experts, "chosen": op.chosen}
+        self._each_row(
+            op,
+            "experts.choose",
+            op.takes_softmax,
+            bias=None if op.bias is None else np.pad(op.bias, (0, RUN)),
+            groups=op.groups,
+            chosen_groups=op.chosen_groups,
+            normalizes=op.normalizes,
+            **sizes,
+            **_strided(x=self._values[op.scores], out=self._values[op]),
+        )
+        tables = allocate((3, len(self._batch.tokens) * op.chosen), np.int64)
+        self._routings[op] = routing = _Routing(
+            np.zeros((op.experts, JOB_CELLS), np.int64), *tables
+        )
+        counts = self._batch.counts(self._spaces[op]._replace(route=op))
+        arguments = {
+            "rows": counts.rows,
+            **sizes,
+            **routing._asdict(),
+            **_strided(choices=self._values[op]),
+        }
+        self.steps.append(Step(Spec("experts.sort"), counts.any, 1, arguments))
 
     def _map(self, user: Op, op: ops.Map, form: Inputs | None, out: NDArray[Any]) -> None:
         constants = op.formula, len(op.operands), form
@@ -183,11 +247,16 @@ class Program:
         prepared: NDArray[Any] = self._values[op.x]
         if op.x not in self._forms:
             words = _row_words(op.x.width, layout.inputs)
-            prepared = self._workspace("inputs", len(self._values[op]), words)
-            self._map(op, ops.Map(ops.IDENTITY, (op.x,)), layout.inputs, prepared)
+            prepared = self._workspace("inputs", len(self._values[op.x]), words)
+            self._map(op.x, ops.Map(ops.IDENTITY, (op.x,)), layout.inputs, prepared)
+        if op.route and not self._spaces[op.x].route:  # rounded once, and then handed out
+            used = depth // layout.inputs.group * layout.inputs.words
+            copies = self._workspace("dispatched", len(self._values[op]), prepared.shape[1])
+            self._select(op, self._routings[op.route].row_tokens, prepared, copies, used)
+            prepared = copies
 
         arguments: dict[str, Argument] = {
-            "row_count": counts.rows,
+            "jobs": self._routings[op.route].jobs if op.route else counts.jobs,
             "weights": self._weights[matrix],
             "panel_words": matrix.panel_words,
             "depth": depth,
@@ -197,7 +266,7 @@ class Program:
             most, trades = 2 + self._isa.registers // 16, has_spare_adders(self._isa)
             for count, rows in ((counts.one, 1), (counts.few, most), (counts.many, most)):
                 spec = Spec("trellis.product", (layout, rows, trades and rows > 1))
-                work: dict[str, Argument] = {"row_blocks": count, "columns": matrix.panels}
+                work: dict[str, Argument] = {"columns": matrix.panels}
                 self.steps.append(Step(spec, count, matrix.panels, arguments | work))
             return
         arguments |= {
@@ -208,6 +277,7 @@ class Program:
         streams: Streams | None = Streams(
             self._weights[matrix], matrix.panels // 2, matrix.panel_words
         )
+        streams = None if op.route else streams  # its experts are not known in time
         large = self._isa.tile if isinstance(layout, DensePanels) else self._isa.scaled_tile
         for count, tile in (
             (counts.one, TileShape(1, 2)),
@@ -216,7 +286,7 @@ class Program:
         ):
             spec = Spec("matmul.product", (layout, tile, count is counts.many))
             columns = matrix.panels // tile.cols
-            sizes: dict[str, Argument] = {"row_blocks": count, "columns": columns}
+            sizes: dict[str, Argument] = {"columns": columns}
             self.steps.append(Step(spec, count, columns, arguments | sizes, streams))
             streams = None
         # Expanded weights take a byte each, and at most half as much again for their terms.
@@ -257,5 +327,10 @@ class Program:
                 "cap": op.cap * math.log2(math.e),
             }
             self.steps.append(Step(spec, tasks.count, heads, shared | partials | listed))
-        finishing = {"slots": work.slots, "kv_heads": heads, **_strided(out=values[op])}
+        finishing = {
+            "slots": work.slots,
+            "kv_heads": heads,
+            "sinks": None if op.sinks is None else op.sinks * np.float32(math.log2(math.e)),
+            **_strided(out=values[op]),
+        }
         self._each_row(op, "attention.finish", layout, **shape, **partials, **finishing)

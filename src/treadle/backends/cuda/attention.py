@@ -70,6 +70,7 @@ class AttentionLayer(NamedTuple):
     turns: torch.Tensor
     cache: torch.Tensor
     out: torch.Tensor
+    sinks: torch.Tensor | None  # in base 2
 
     @property
     def _geometry(self) -> dict[str, Any]:
@@ -109,7 +110,7 @@ class AttentionLayer(NamedTuple):
                 kernels.attend,
                 (count, op.kv_heads, splits),
                 *(parts[f"{name} {kind}"], parts[f"pages {kind}"], workspace.queries),
-                *(self.cache, self.cache.stride(0), math.log2(math.e) * op.score_scale),
+                *(self.cache, self.cache.stride(0), math.log2(math.e) * op.score_scale, self.sinks),
                 *(self.out, self.out.stride(0), workspace.partials, workspace.arrivals),
                 QUERIES=queries,
                 KEYS=keys,
@@ -140,6 +141,10 @@ class AttentionLayer(NamedTuple):
                 keys, values = stored[:, head, : len(seen)].float()
                 scores = queries[row : row + count, head].float() @ keys.T * op.score_scale
                 scores = (scores / op.cap).tanh() * op.cap if op.cap else scores
-                mixed = scores.masked_fill(unseen, -math.inf).softmax(-1) @ values
+                scores = scores.masked_fill(unseen, -math.inf)
+                total = scores.logsumexp(-1, keepdim=True)
+                if self.sinks is not None:
+                    total = total.logaddexp(self.sinks.view(op.kv_heads, -1, 1)[head] * math.log(2))
+                mixed = (scores - total).exp() @ values
                 outputs[:, head] = mixed.flatten(1) / HALF_UNIT.value
             row += count

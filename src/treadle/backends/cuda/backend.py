@@ -32,6 +32,7 @@ from treadle.errors import TreadleError
 from treadle.graph import ops
 from treadle.graph.ops import Op
 from treadle.graph.passes import optimize
+from treadle.graph.spaces import spaces
 
 _RESERVE = 600_000_000  # bytes for tuning, cuBLAS, CUDA graphs and the kernels' own code
 
@@ -65,13 +66,10 @@ class CudaBackend(Backend):
     @staticmethod
     def footprint(logits: Op, rows: int, outputs: int) -> Footprint:
         graph = optimize(logits)
-        narrow = ops.on_output_rows(graph)
+        space = spaces(graph)
         linears = [op for op in ops.in_order(graph) if isinstance(op, ops.Linear)]
         scratch = max(
-            (
-                expanded_bytes(PackedMatrix.of(op), outputs if op in narrow else rows)
-                for op in linears
-            ),
+            (expanded_bytes(PackedMatrix.of(op), space[op].rows(rows, outputs)) for op in linears),
             default=0,
         )
         # An estimate: twice the shared buffers, and drawing needs two more of logits.

@@ -17,11 +17,13 @@ from treadle.graph import ops
 from treadle.graph.ops import Op
 from treadle.graph.passes import optimize
 from treadle.progress import progress_bar
-from treadle.weights import Dense, StoredMatrix, stack
+from treadle.weights import Dense, stack
 from treadle.weights.stored import in_memory, row_range
 
 _STEPS = (2 * CUBLAS_ROWS, 5, 1, 1)  # tokens; the last replays a CUDA graph
 _TOKENS = 64
+_EXPERTS = 4  # of a stack
+_COPIES = ops.Columns | ops.Constant | ops.OutputRows | ops.Dispatch | ops.Lookup
 _COMPARED = 64  # of a product's last outputs; the reference would take long over them all
 
 
@@ -30,7 +32,8 @@ def check_kernels(graph: Op, device: Device, resources: Resources) -> None:
     sorts = {
         _describe(op): op
         for op in ops.in_order(graph)
-        if not isinstance(op, ops.Columns | ops.Constant | ops.OutputRows)
+        if not isinstance(op, _COPIES | ops.Route | ops.Combine)
+        and not (isinstance(op, ops.Gather) and op.route)
     }
     topics = {f"check {name} {resources.flash} {resources.graphs}": name for name in sorts}
     if not (
@@ -47,6 +50,7 @@ def check_kernels(graph: Op, device: Device, resources: Resources) -> None:
 def _describe(op: Op) -> str:
     if isinstance(op, ops.Attention):
         manner = f"{2 * len(op.rope.frequencies)} turning, window {op.window}, cap {op.cap}"
+        manner += "" if op.sinks is None else ", with sinks"
         return f"attention of {op.kv_heads} x {op.group} heads of {op.head_size}, {manner}"
     if isinstance(op, ops.Embed):
         return f"embedding {op.table.shape} in {op.table.coding}"
@@ -56,6 +60,7 @@ def _describe(op: Op) -> str:
         return f"{type(op).__name__} from the widths {[x.width for x in op.inputs]}"
     extras = {
         "gate": op.gated,
+        "experts": op.route,
         "residual": op.residual,
         "bias": op.bias is not None,
     }
@@ -85,7 +90,7 @@ def measure_error(op: Op, device: Device, resources: Resources) -> float:
         if np.isfinite(expected).all():  # or the weights are damaged, which generating reports
             difference = result[:, -judged.width :] - expected
             errors.append(np.linalg.norm(difference) / (np.linalg.norm(expected) + 1e-30))
-    if errors and isinstance(op, ops.Linear) and not op.gated:
+    if errors and isinstance(op, ops.Linear) and not (op.gated or op.route):
         draws = [Draw(op.width), Draw(op.width, 0.5, top_k=20, top_p=0.9, min_p=0.01, fraction=0.6)]
         logits = result[0].copy()
         errors += [runner.draw(batch, [draw]) != [draw_token(logits, draw)] for draw in draws]
@@ -112,11 +117,19 @@ def _isolate(op: Op) -> tuple[Op, Op]:
     def random_rows(x: Op) -> Op:
         return ops.Embed(in_memory(Dense(size * rng.standard_normal((_TOKENS, x.width), "f4"))))
 
+    if isinstance(op, ops.Linear) and op.route:  # with routing, and so without a residual
+        experts = min(_EXPERTS, op.experts)
+        route = ops.Route(random_rows(ops.Columns(op.x, 0, experts)), min(2, experts), True)
+        matrix = row_range(op.matrix, 0, op.matrix.shape[0] // op.experts * experts)
+        mixed = ops.Combine(
+            ops.Linear(random_rows(op.x), matrix, gated=op.gated, route=route), route
+        )
+        return mixed, mixed
     alone = op.with_inputs(random_rows)
     if not isinstance(alone, ops.Linear) or op.width <= _COMPARED:
         return alone, alone
     ends = range(op.width, alone.matrix.shape[0] + 1, op.width)  # of the gate and of the rest
-    matrix: StoredMatrix = stack([row_range(alone.matrix, end - _COMPARED, end) for end in ends])
+    matrix = stack([row_range(alone.matrix, end - _COMPARED, end) for end in ends])
     bias = None if alone.bias is None else alone.bias.reshape(len(ends), -1)[:, -_COMPARED:].ravel()
     residual = alone.residual and ops.Columns(alone.residual, op.width - _COMPARED, op.width)
     return alone, replace(alone, matrix=matrix, bias=bias, residual=residual)

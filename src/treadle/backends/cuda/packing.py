@@ -62,14 +62,22 @@ class PackedMatrix:
 
     stored: StoredMatrix
     parts: int = 1
+    experts: int = 1
 
     @classmethod
     def of(cls, op: ops.Embed | ops.Linear) -> "PackedMatrix":
-        return cls(op.table) if isinstance(op, ops.Embed) else cls(op.matrix, 1 + op.gated)
+        return (
+            cls(op.table) if isinstance(op, ops.Embed) else cls(op.matrix, 1 + op.gated, op.experts)
+        )
+
+    @property
+    def part_rows(self) -> int:
+        return self.stored.shape[0] // self.parts // self.experts
 
     @property
     def features(self) -> int:
-        return round_up(self.stored.shape[0], FEATURE_BLOCK)
+        """Each expert's fill whole blocks."""
+        return self.experts * round_up(self.parts * self.part_rows, FEATURE_BLOCK)
 
     @property
     def chunks(self) -> int:
@@ -123,13 +131,16 @@ class PackedMatrix:
 
     def slabs(self) -> Iterator[tuple[int, int, slice]]:
         """Ranges of stored rows, each with the features that it fills."""
-        part_rows = self.stored.shape[0] // self.parts
         rows = round_up(_SLAB_WEIGHTS // self.stored.shape[1] + 1, TILE)
-        for part in range(self.parts):
-            for start in range(0, part_rows, rows):
-                stop, first = min(start + rows, part_rows), part * part_rows
-                features = slice(start * self.parts + part, stop * self.parts, self.parts)
-                yield first + start, first + stop, features
+        for index in range(self.experts * self.parts):
+            expert, part = divmod(index, self.parts)
+            first_row, first = index * self.part_rows, expert * self.features // self.experts
+            for start in range(0, self.part_rows, rows):
+                stop = min(start + rows, self.part_rows)
+                features = slice(
+                    first + start * self.parts + part, first + stop * self.parts, self.parts
+                )
+                yield first_row + start, first_row + stop, features
 
 
 def load(placed: Sequence[tuple[PackedMatrix, Arrays]], device: Device, threads: int) -> None:

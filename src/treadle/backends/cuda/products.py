@@ -9,6 +9,7 @@ import torch
 from triton import cdiv, next_power_of_2
 
 from treadle.backends.cuda.device import HOPPER, TURING, Device, Run
+from treadle.backends.cuda.experts import Routing
 from treadle.backends.cuda.kernels import matmul
 from treadle.backends.cuda.packing import CHUNK, FEATURE_BLOCK, Arrays, PackedMatrix
 from treadle.weights.trellis import TrellisCoding
@@ -28,7 +29,7 @@ class Tiling(NamedTuple):
 
 def expanded_bytes(matrix: PackedMatrix, rows: int) -> int:
     """The scratch memory that cuBLAS needs for this many rows."""
-    if rows < CUBLAS_ROWS or matrix.input_type != torch.half:
+    if rows < CUBLAS_ROWS or matrix.input_type != torch.half or matrix.experts > 1:
         return 0
     return 2 * matrix.features * (matrix.chunks * CHUNK + rows)
 
@@ -53,17 +54,27 @@ class Product:
         arrays: Arrays,
         x: torch.Tensor,
         ending: tuple[torch.Tensor | None, torch.Tensor | None, int, torch.Tensor],
+        routing: Routing | None = None,
+        dispatches: bool = False,
     ) -> None:
         """`ending` is the bias, the residual, its stride, and the output."""
+        tables = (
+            (routing.starts, routing.row_tokens if dispatches else None)
+            if routing
+            else (None, None)
+        )
+        self._routing, self._tables = routing, tables
         self._device, self._workspace, self._matrix, self._x = device, workspace, matrix, x
         self._weights, self._ending = (*arrays, matrix.features, matrix.chunks), ending
-        self._sizes = matrix.stored.shape[0] // matrix.parts, ending[-1].stride(0)
+        self._sizes = matrix.part_rows, ending[-1].stride(0)
         self._gated = matrix.parts == 2
-        self._name = f"product {matrix.stored.coding} {matrix.stored.shape} {matrix.parts}"
+        self._name = (
+            f"product {matrix.stored.coding} {matrix.stored.shape} {matrix.parts} {matrix.experts}"
+        )
 
     def __call__(self, rows: int) -> None:
         if rows:
-            work = f"{self._name} x {self._bucket(rows)}"
+            work = f"{self._name} x {max(self._bucket(1), next_power_of_2(rows))}"
             self._device.fastest(work, self.candidates(rows), partial(self._error, rows))()
 
     def _error(self, rows: int, run: Run) -> float:
@@ -84,7 +95,8 @@ class Product:
         return int(max(1 if self._device.capability == TURING else 8, next_power_of_2(rows)))
 
     def _tilings(self, rows: int) -> list[Tiling]:
-        tokens = self._bucket(rows)
+        experts = self._matrix.experts
+        tokens = self._bucket(rows if experts == 1 else cdiv(2 * rows, experts))  # some get more
         if self._device.capability == TURING:
             tokens = min(tokens, 4)
             tilings = [Tiling(tokens, 64 // tokens, 2, waves) for waves in (4, 2)]
@@ -117,7 +129,9 @@ class Product:
 
     def _fused(self, tiling: Tiling, rows: int) -> None:
         device, matrix = self._device, self._matrix
-        grid = cdiv(rows, tiling.tokens), matrix.features // tiling.features
+        # Each expert may end in a tile that is not full.
+        tiles = min(rows, cdiv(rows, tiling.tokens) + matrix.experts - 1)
+        grid = tiles, matrix.features // matrix.experts // tiling.features
         wanted = tiling.waves * device.processors // (grid[0] * grid[1])
         splits = max(1, min(wanted, matrix.chunks // 2))
         is_light = 8 <= tiling.tokens <= 16 and self._x.dtype == torch.half
@@ -125,7 +139,8 @@ class Product:
             matmul.product,
             (*grid, splits),
             *(self._x, *self._weights, *self._ending, rows, *self._sizes),
-            *(self._workspace.partials, self._workspace.arrivals, splits),
+            *(self._workspace.partials, self._workspace.arrivals, splits, *self._tables),
+            EXPERTS=self._routing.padded if self._routing else 0,
             CODING=matrix.kernel_coding,
             PRECISION="ieee" if device.capability == TURING else "tf32x3",
             GATED=self._gated,

@@ -1,7 +1,6 @@
 """Turning a graph into launches: which kernel runs on which memory."""
 
 from collections.abc import Callable, Mapping, Sequence
-from operator import attrgetter
 
 import numpy as np
 import torch
@@ -12,12 +11,14 @@ from treadle.backends.buffers import assign_buffers
 from treadle.backends.cuda import attention, products, scans
 from treadle.backends.cuda.batch import Batch, Shape
 from treadle.backends.cuda.device import Device
+from treadle.backends.cuda.experts import Routing
 from treadle.backends.cuda.kernels import formulas, sampling, trellis
 from treadle.backends.cuda.kernels import rows as row_kernels
 from treadle.backends.cuda.packing import CHUNK, Arrays, PackedMatrix
 from treadle.backends.packing import round_up
 from treadle.graph import ops
 from treadle.graph.ops import Op
+from treadle.graph.spaces import spaces
 from treadle.weights import StoredMatrix
 from treadle.weights.trellis import RowTrellisCoding
 
@@ -53,7 +54,8 @@ class Program:
     ) -> None:
         self._device, self._resources, self._weights = device, resources, weights
         self._caches, self._shares = caches, page_layout(result, attention.layer_halves)[0]
-        layers, self._narrow = ops.attention_layers(result), ops.on_output_rows(result)
+        layers, self._spaces = ops.attention_layers(result), spaces(result)
+        self._routings: dict[Op, Routing] = {}
         task_tokens = [attention.tiling(op, device, False).queries // op.group for op in layers]
         windows = {kind_of(op): op.window for op in layers}
         self.batch = Batch(resources, device, min(task_tokens, default=resources.rows), windows)
@@ -66,11 +68,11 @@ class Program:
             rope: device.upload(rope.turns(np.arange(resources.length))) for rope in ropes
         }
         self._states = {op: states[:, start:] for op, start in state_layout(result)[0].items()}
-        self._prepared: dict[tuple[int, torch.dtype], torch.Tensor] = {}
+        self._prepared: dict[tuple[int, int, torch.dtype], torch.Tensor] = {}
         halves = _half_ops(result)
 
         def sort_of(op: Op) -> tuple[int, int, torch.dtype]:
-            rows = round_up(self._capacity(op), 1 if op is result else _ROW_BLOCK)
+            rows = self._capacity(op) + _ROW_BLOCK * (op is not result)
             return op.width, rows, torch.half if op in halves else torch.float
 
         self._values = assign_buffers(
@@ -84,14 +86,15 @@ class Program:
             self._draw()
 
     def _capacity(self, op: Op) -> int:
-        return self._resources.outputs if op in self._narrow else self._resources.rows
+        return self._spaces[op].rows(self._resources.rows, self._resources.outputs)
 
     def _buffer(self, width: int, rows: int, dtype: torch.dtype) -> torch.Tensor:
         """The columns past the width stay zero, and products rely on that."""
         return self._device.zeros(rows, round_up(width, CHUNK), dtype=dtype)
 
     def _row_count(self, op: Op) -> Callable[[Shape], int]:
-        return attrgetter("outputs" if op in self._narrow else "rows")
+        space = self._spaces[op]
+        return lambda shape: space.rows(shape.rows, shape.outputs)
 
     def _lower(self, op: Op) -> None:
         values, out = self._values, self._values[op]
@@ -102,8 +105,19 @@ class Program:
                 self._embed(op)
             case ops.Map():
                 self._map(op, op, out)
-            case ops.OutputRows():
-                self._select(op)
+            case ops.OutputRows(x):
+                self._select(op, self.batch.parts["output_rows"], values[x])
+            case ops.Route():
+                self._route(op)
+            case ops.Dispatch(x, route):
+                self._select(op, self._routings[route].row_tokens, values[x])
+            case ops.Lookup(route, table):
+                self._select(op, self._routings[route].row_experts, self._device.upload(table))
+            case ops.Combine(x, route):
+                routing, rows = self._routings[route], self._row_count(op)
+                self.launches.append(
+                    lambda shape: routing.combine(rows(shape), values[x], out, op.width)
+                )
             case ops.Gather():
                 self._gather(op)
             case ops.Linear():
@@ -140,20 +154,28 @@ class Program:
             )
         )
 
-    def _select(self, op: ops.OutputRows) -> None:
-        x, out, launch = self._values[op.x], self._values[op], self._device.launch
-        arguments = self.batch.parts["output_rows"], x, x.stride(0), out, out.stride(0), op.width
+    def _route(self, op: ops.Route) -> None:
+        values, rows = self._values, self._row_count(op)
+        self._routings[op] = routing = Routing(
+            op, self._device, self._capacity(op), values[op.scores], values[op]
+        )
+        self.launches.append(lambda shape: routing.choose(rows(shape)))
+
+    def _select(self, op: Op, sources: torch.Tensor, x: torch.Tensor) -> None:
+        out, rows, launch = self._values[op], self._row_count(op), self._device.launch
+        arguments = sources, x, x.stride(0), out, out.stride(0), op.width
         blocks = cdiv(op.width, _BLOCK)
         self.launches.append(
             lambda shape: launch(
-                row_kernels.select, (shape.outputs, blocks), *arguments, BLOCK=_BLOCK
+                row_kernels.select, (rows(shape), blocks), *arguments, BLOCK=_BLOCK
             )
         )
 
     def _gather(self, op: ops.Gather) -> None:
         x, out, rows = self._values[op.x], self._values[op], self._row_count(op)
         sources, launch = self._device.upload(op.sources.astype(np.int32)), self._device.launch
-        arguments = sources, x, x.stride(0), op.x.width, out, out.stride(0), op.width
+        experts = self._routings[op.route].row_experts if op.route else None
+        arguments = sources, experts, x, x.stride(0), op.x.width, out, out.stride(0), op.width
         blocks = cdiv(op.width, _BLOCK)
         self.launches.append(
             lambda shape: launch(
@@ -198,16 +220,19 @@ class Program:
     def _linear(self, op: ops.Linear) -> None:
         matrix, x, out = PackedMatrix.of(op), self._values[op.x], self._values[op]
         if x.dtype != matrix.input_type or isinstance(op.x, ops.Columns | ops.Constant):
-            if (sort := (op.x.width, matrix.input_type)) not in self._prepared:
-                capacity = round_up(self._resources.rows, _ROW_BLOCK)
-                self._prepared[sort] = self._buffer(op.x.width, capacity, matrix.input_type)
+            sort = op.x.width, self._capacity(op.x) + _ROW_BLOCK, matrix.input_type
+            if sort not in self._prepared:
+                self._prepared[sort] = self._buffer(*sort)
             x = self._prepared[sort]
-            self._map(op, ops.Map(ops.IDENTITY, (op.x,)), x)
+            self._map(op.x, ops.Map(ops.IDENTITY, (op.x,)), x)
         bias = None if op.bias is None else self._device.upload(matrix.placed(op.bias))
         residual = self._values[op.residual] if op.residual else None
         ending = bias, residual, 0 if residual is None else residual.stride(0), out
         arrays, rows = self._weights[matrix], self._row_count(op)
-        product = products.Product(self._device, self._for_products, matrix, arrays, x, ending)
+        routed = self._routings[op.route] if op.route else None, not self._spaces[op.x].route
+        product = products.Product(
+            self._device, self._for_products, matrix, arrays, x, ending, *routed
+        )
         self.launches.append(lambda shape: product(rows(shape)))
 
     def _attention(self, op: ops.Attention) -> None:
@@ -218,6 +243,7 @@ class Program:
             self._turns[op.rope],
             self._caches[kind_of(op)][:, self._shares[op]],
             self._values[op],
+            None if op.sinks is None else self._device.upload(op.sinks / np.log(np.float32(2))),
         )
         layer = attention.AttentionLayer(op, self._device, self.batch, *memory)
         self.launches += (

@@ -18,7 +18,7 @@ from treadle.backends.base import (
     page_layout,
     state_layout,
 )
-from treadle.backends.reference import recurrences
+from treadle.backends.reference import experts, recurrences
 from treadle.backends.reference.formulas import evaluate
 from treadle.graph import ops
 from treadle.graph.ops import Op
@@ -77,8 +77,13 @@ class ReferenceBackend(Backend):
                 return row[None]
             case ops.Map(formula, operands, group):
                 return evaluate(formula, [values[x] for x in operands], group)
-            case ops.Linear(x, matrix, bias, gated, residual):
-                y = values[x] @ self._matrices[matrix].T
+            case ops.Linear(x, matrix, bias, gated, residual, route=route):
+                weights = self._matrices[matrix]
+                y = (
+                    experts.product(route, values[x], weights, values[route])
+                    if route
+                    else values[x] @ weights.T
+                )
                 y = y if bias is None else y + bias
                 y = evaluate(ops.GATE, np.split(y, 2, -1)) if gated else y
                 return y + values[residual] if residual else y
@@ -92,8 +97,17 @@ class ReferenceBackend(Backend):
                 return recurrences.scan(op, state, inputs)
             case ops.Columns(x, start, stop):
                 return values[x][:, start:stop]
-            case ops.Gather(x, sources):
-                return np.pad(values[x], ((0, 0), (0, 1)))[:, sources]
+            case ops.Gather(x, sources, route):
+                own = sources[experts.row_experts(values[route])] if route else sources[None]
+                return np.take_along_axis(np.pad(values[x], ((0, 0), (0, 1))), own, 1)
+            case ops.Route(scores):
+                return experts.choose(op, values[scores])
+            case ops.Dispatch(x, route):
+                return experts.dispatch(route, values[x], values[route])
+            case ops.Lookup(route, table):
+                return table[experts.row_experts(values[route])]
+            case ops.Combine(x, route):
+                return experts.combine(values[x], values[route])
             case ops.OutputRows(x):
                 return values[x][len(segment.tokens) - segment.outputs :]
         raise NotImplementedError(type(op))
@@ -125,6 +139,8 @@ def _attend(
     scores = np.tanh(scores / op.cap) * op.cap if op.cap else scores
     ages = positions[:, None] - seen
     scores[..., (ages < 0) | (ages >= (op.window or np.inf))] = -np.inf
-    weights = np.exp(scores - scores.max(-1, keepdims=True))
-    mixed: Floats = weights @ values / weights.sum(-1, keepdims=True)
+    top = scores.max(-1, keepdims=True)
+    weights = np.exp(scores - top)
+    sunk = 0 if op.sinks is None else np.exp(op.sinks.reshape(op.kv_heads, -1, 1, 1) - top)
+    mixed: Floats = weights @ values / (weights.sum(-1, keepdims=True) + sunk)
     return mixed.transpose(2, 0, 1, 3).reshape(count, -1)

@@ -21,6 +21,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "subtract": np.subtract,
     "multiply": np.multiply,
     "maximum": np.maximum,
+    "minimum": np.minimum,
     "square": np.square,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "exp": lambda x: np.exp(np.minimum(x, 69)),  # short of infinity

@@ -15,6 +15,7 @@ from treadle.backends.cpu.kernels.language import (
     Tile,
     Words,
     floats_at,
+    given,
     inline,
     words_at,
 )
@@ -27,6 +28,7 @@ from treadle.backends.cpu.kernels.tiles import (
     lane,
     load,
     maximum,
+    minimum,
     prefetch,
     row_max,
     row_sum,
@@ -236,6 +238,7 @@ def finish(layout: HeadLayout) -> Function:
         head_size: int,
         group: int,
         kv_heads: int,
+        sinks: Floats,
         partials: Floats,
         partials_stride: int,
         out: Floats,
@@ -249,7 +252,12 @@ def finish(layout: HeadLayout) -> Function:
                 result = floats_at(scratch)
                 for slot in range(slots[row], slots[row + 1]):
                     fold(result, own + slot * slot_words, slot == slots[row])
-                inverse = 1.0 / spread(result + size + 1)
+                total = spread(result + size + 1)
+                if given(sinks):
+                    total = total + exp2(
+                        minimum(100.0, spread(sinks + head) - spread(result + size))
+                    )
+                inverse = 1.0 / total
                 for at in range(0, head_size, LANES):
                     store(
                         out + row * out_stride + head * head_size + at, load(result + at) * inverse

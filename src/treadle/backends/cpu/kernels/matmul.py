@@ -26,22 +26,22 @@ from treadle.backends.cpu.kernels.tiles import (
     load_column,
     prefetch,
     spread,
-    store,
+    store_rows,
     to_float,
     widen,
     zeros,
 )
-from treadle.backends.cpu.layouts import RUN, DensePanels, GroupedPanels, Panels
+from treadle.backends.cpu.layouts import JOB_CELLS, RUN, DensePanels, GroupedPanels, Panels
 
 LOOKAHEAD = 768  # words by which prefetches lead a single pass over the weights
 
 
 @inline
-def share_of_tiles(rows: int, tile_rows: int, block: int, blocks: int) -> tuple[int, int]:
-    """The first tile of this block of rows, and how many it has."""
-    tiles = (rows + tile_rows - 1) // tile_rows
-    first = tiles * block // blocks
-    return first, tiles * (block + 1) // blocks - first
+def job_of(item: int, jobs: Longs, columns: int) -> tuple[int, int, int, int]:
+    """An item's place among its job's, and the job's expert, first row and end of rows."""
+    index, place = divmod(item, columns)
+    job = jobs + index * JOB_CELLS
+    return place, job[0], job[1], job[1] + job[2]
 
 
 def _grouped_step(layout: GroupedPanels, tile: TileShape, reader: GroupReader) -> Function:
@@ -102,7 +102,7 @@ def _dense_step(layout: DensePanels, tile: TileShape) -> Function:
 
 
 def product(layout: Panels, tile: TileShape, many_rows: bool) -> Function:
-    """An item is one block of rows by `tile.cols` panels, taken from across the whole matrix.
+    """An item is one job's rows by `tile.cols` panels, taken from across the whole matrix.
 
     A thread's successive items thus read several long streams, which is what memory does best;
     and in a gated matrix, each panel of the gate meets its partner.
@@ -125,8 +125,7 @@ def product(layout: Panels, tile: TileShape, many_rows: bool) -> Function:
     def kernel(
         item: int,
         scratch: Words,
-        row_count: Longs,
-        row_blocks: Longs,
+        jobs: Longs,
         x: Words,
         x_stride: int,
         weights: Words,
@@ -140,15 +139,16 @@ def product(layout: Panels, tile: TileShape, many_rows: bool) -> Function:
         out: Floats,
         out_stride: int,
     ) -> None:
-        row_block, first_panel = divmod(item, columns)
-        first_tile, passes = share_of_tiles(row_count[0], rows, row_block, row_blocks[0])
-        panel, w_stride = weights + first_panel * panel_words, columns * panel_words
+        first_panel, expert, first_row, end_row = job_of(item, jobs, columns)
+        passes, w_stride = (end_row - first_row + rows - 1) // rows, columns * panel_words
+        if not passes:
+            return
+        panel = weights + expert * cols * w_stride + first_panel * panel_words
         w = stage(panel, w_stride, depth, scratch)
         # One pass prefetches just ahead of itself. Several share out the next item's weights.
         pace = (step_words + passes - 1) // passes
         ahead = panel + (LOOKAHEAD if passes == 1 and not many_rows else panel_words)
-        for tile_index in range(first_tile, first_tile + passes):
-            row = tile_index * rows
+        for row in range(first_row, end_row, rows):
             total = zeros(rows, cols)
             if given(bias):
                 total = widen(load(bias + first_panel * LANES, cols, columns * LANES), total)
@@ -172,6 +172,6 @@ def product(layout: Panels, tile: TileShape, many_rows: bool) -> Function:
                 if given(residual):
                     source = residual + row * residual_stride + at
                     result = result + load_column(source, rows, residual_stride)
-                store(out + row * out_stride + at, result, out_stride)
+                store_rows(out + row * out_stride + at, result, out_stride, end_row - row)
 
     return kernel

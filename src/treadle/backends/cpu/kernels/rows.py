@@ -6,6 +6,7 @@ from treadle.backends.cpu.kernels.language import (
     Function,
     Longs,
     Words,
+    given,
     inline,
     words_at,
 )
@@ -68,6 +69,7 @@ def gather() -> Function:
         scratch: Words,
         rows: Longs,
         sources: Words,
+        row_experts: Longs,
         x: Floats,
         x_stride: int,
         x_width: int,
@@ -77,7 +79,8 @@ def gather() -> Function:
     ) -> None:
         for row in rows_of(item, rows):
             source, target = words_at(x + row * x_stride), words_at(out + row * out_stride)
+            own = sources + (row_experts[row] * width if given(row_experts) else 0)
             for at in range(width):
-                target[at] = source[sources[at]] * (sources[at] < x_width)
+                target[at] = source[own[at]] * (own[at] < x_width)
 
     return kernel

@@ -126,6 +126,14 @@ store, store_shorts, store_bytes = _storer(None), _storer(I16), _storer(I8)
 
 
 @primitive(types.void)
+def store_rows(b: Any, _: Any, pointer: Any, cells: Cells, stride: Any, count: Any) -> None:
+    """The first `count` rows of a column, which are at least one. Spare rows go to the first."""
+    for r in reversed(range(cells.rows)):
+        offset = b.select(b.icmp_signed("<", I64(r), count), b.mul(stride, I64(r)), I64(0))
+        b.store(cells(r, 0), b.bitcast(b.gep(pointer, [offset]), FLOATS.as_pointer()), align=1)
+
+
+@primitive(types.void)
 def store_some(b: Any, _: Any, pointer: Any, cells: Cells, count: Any) -> None:
     """The first `count` floats of a row."""
     for c in range(cells.cols):

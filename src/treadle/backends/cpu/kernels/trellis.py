@@ -16,7 +16,7 @@ from treadle.backends.cpu.kernels.language import (
     shorts_at,
 )
 from treadle.backends.cpu.kernels.maths import scale_and_round
-from treadle.backends.cpu.kernels.matmul import LOOKAHEAD, share_of_tiles
+from treadle.backends.cpu.kernels.matmul import LOOKAHEAD, job_of
 from treadle.backends.cpu.kernels.rows import rows_of
 from treadle.backends.cpu.kernels.shuffles import rearranger
 from treadle.backends.cpu.kernels.tiles import (
@@ -31,6 +31,7 @@ from treadle.backends.cpu.kernels.tiles import (
     row_sum,
     spread,
     store,
+    store_rows,
     to_float,
     zeros,
 )
@@ -91,7 +92,9 @@ def _adder(layout: TrellisPanels, rows: int) -> Function:
     scale_at, sum_at = layout.inputs.scale_at, layout.inputs.sum_at
 
     @inline
-    def add(sums: Tile, record: Words, x_stride: int, out: Floats, stride: int, group: int) -> None:
+    def add(
+        sums: Tile, record: Words, x_stride: int, out: Floats, stride: int, group: int, live: int
+    ) -> None:
         scales = spread(floats_at(record) + scale_at, rows, x_stride) * slope
         offsets = spread(floats_at(record) + sum_at, rows, x_stride) * start
         values = fma(to_float(_in_output_order(sums)), scales, offsets)
@@ -99,7 +102,7 @@ def _adder(layout: TrellisPanels, rows: int) -> Function:
             total = column(values, col)
             if group:
                 total = total + load_column(out + col * LANES, rows, stride)
-            store(out + col * LANES, total, stride)
+            store_rows(out + col * LANES, total, stride, live)
 
     return add
 
@@ -204,7 +207,7 @@ def _group_summers(
 
 
 def product(layout: TrellisPanels, rows: int, trades_products: bool) -> Function:
-    """An item is one block of rows by one panel."""
+    """An item is one job's rows by one panel."""
     (stage, sum_group), add = _group_summers(layout, rows, trades_products), _adder(layout, rows)
     size, record_words = layout.inputs.group, layout.inputs.words
     group_words = size // RUN * layout.block_words
@@ -212,8 +215,7 @@ def product(layout: TrellisPanels, rows: int, trades_products: bool) -> Function
     def kernel(
         item: int,
         scratch: Words,
-        row_count: Longs,
-        row_blocks: Longs,
+        jobs: Longs,
         x: Words,
         x_stride: int,
         weights: Words,
@@ -223,14 +225,13 @@ def product(layout: TrellisPanels, rows: int, trades_products: bool) -> Function
         out: Floats,
         out_stride: int,
     ) -> None:
-        row_block, panel = divmod(item, columns)
-        first_tile, tiles = share_of_tiles(row_count[0], rows, row_block, row_blocks[0])
-        for group in range(depth // size):
-            words = weights + panel * panel_words + group * group_words
+        panel, expert, first_row, end_row = job_of(item, jobs, columns)
+        for group in range(depth // size if end_row > first_row else 0):
+            words = weights + (expert * columns + panel) * panel_words + group * group_words
             stage(words, scratch)
-            for row in range(first_tile * rows, (first_tile + tiles) * rows, rows):
+            for row in range(first_row, end_row, rows):
                 record = x + row * x_stride + group * record_words
-                for coming in range(rows, 2 * rows if tiles > 1 else 0):
+                for coming in range(rows, 2 * rows if row + rows < end_row else 0):
                     for line in range(0, record_words + 15, 16):
                         prefetch(record + coming * x_stride + line)
                 sums = sum_group(words, scratch, record, x_stride)
@@ -241,6 +242,7 @@ def product(layout: TrellisPanels, rows: int, trades_products: bool) -> Function
                     out + row * out_stride + panel * 2 * WIDTH,
                     out_stride,
                     group,
+                    end_row - row,
                 )
 
     return kernel

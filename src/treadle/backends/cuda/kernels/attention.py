@@ -72,6 +72,7 @@ def attend(
     cache,
     page_stride,
     score_scale,
+    sinks,
     out,
     stride,
     partials,
@@ -106,6 +107,9 @@ def attend(
     live = (tokens < count) & (features < SIZE)
     q = tl.load(queries + (row + tokens) * (KV_HEADS * GROUP * SIZE) + columns, live, 0.0)
     top, total = tl.full((QUERIES,), LOWEST, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    if sinks is not None:  # the first split starts as if it had seen that token
+        top = tl.where(split == 0, tl.load(sinks + head * GROUP + numbers % GROUP), top)
+        total = tl.where(split == 0, 1.0, total)
     mixed = tl.zeros((QUERIES, PADDED), tl.float32)
     offsets = tl.arange(0, KEYS)
     places = (head * PAGE + offsets[:, None]) * SIZE + features

@@ -50,6 +50,8 @@ def _of_two(NAME: tl.constexpr, x, y):
         x = x - y
     elif NAME == "multiply":
         x = x * y
+    elif NAME == "minimum":
+        x = tl.where(y < x, y, x)
     else:
         tl.static_assert(NAME == "maximum")
         x = tl.where(y > x, y, x)

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from treadle.backends.cuda.kernels.activations import HALF_UNIT, read, sigmoid, write
+from treadle.backends.cuda.kernels.experts import expert_tile
 from treadle.backends.cuda.kernels.splits import is_last_to_arrive
 from treadle.backends.cuda.kernels.weights import CHUNK, weight_tile
 
@@ -55,17 +56,30 @@ def product(
     partials,
     arrivals,
     splits,
+    starts,
+    row_tokens,
+    EXPERTS: tl.constexpr,
     CODING: tl.constexpr,
     PRECISION: tl.constexpr,
     GATED: tl.constexpr,
     TOKENS: tl.constexpr,
     FEATURES: tl.constexpr,
 ):
-    """Weights are the left operand, which tensor cores take from registers and in any height."""
+    """Weights are the left operand, which tensor cores take from registers and in any height.
+
+    Under a route, `starts` has where each expert's rows start, and `row_tokens` any rows' sources.
+    """
     token_block, block, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    tokens = token_block * TOKENS + tl.arange(0, TOKENS)
-    outputs = block * FEATURES + tl.arange(0, FEATURES)
-    inputs = x + tokens[None, :] * (chunks * CHUNK) + tl.arange(0, CHUNK)[:, None]
+    first_row, first_block = token_block * TOKENS, 0
+    if starts is not None:
+        expert, first_row, rows = expert_tile(starts, token_block, TOKENS, EXPERTS)
+        first_block = expert * tl.num_programs(1)
+        if rows == 0:
+            return
+    tokens = first_row + tl.arange(0, TOKENS)
+    outputs = (first_block + block) * FEATURES + tl.arange(0, FEATURES)
+    sources = tokens if row_tokens is None else tl.load(row_tokens + tokens, tokens < rows, 0)
+    inputs = x + sources[None, :] * (chunks * CHUNK) + tl.arange(0, CHUNK)[:, None]
     sums = tl.zeros((FEATURES, TOKENS), tl.float32)
     first, last = chunks * split // splits, chunks * (split + 1) // splits
     tl.assume(first < last)  # or Hopper would wait for each multiplication in turn

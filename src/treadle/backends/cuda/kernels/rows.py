@@ -35,13 +35,15 @@ def embed(
 @triton.jit
 def select(sources, x, x_stride, out, stride, width, BLOCK: tl.constexpr):
     row, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    values = tl.load(x + tl.load(sources + row).to(tl.int64) * x_stride + columns, columns < width)
-    tl.store(out + row * stride + columns, values, columns < width)
+    values = read(x + tl.load(sources + row).to(tl.int64) * x_stride + columns, columns < width)
+    write(out + row.to(tl.int64) * stride + columns, values, columns < width)
 
 
 @triton.jit
-def gather(sources, x, x_stride, x_width, out, stride, width, BLOCK: tl.constexpr):
+def gather(sources, row_experts, x, x_stride, x_width, out, stride, width, BLOCK: tl.constexpr):
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    if row_experts is not None:
+        sources += tl.load(row_experts + row) * width
     places = tl.load(sources + columns, columns < width, x_width)
     values = read(x + row * x_stride + places, places < x_width)
     write(out + row * stride + columns, values, columns < width)

@@ -1,0 +1,47 @@
+"""Routing. Here, the rows of a token's experts follow one another."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.backends.reference.formulas import Floats
+from treadle.graph import ops
+
+
+def choose(op: ops.Route, scores: Floats) -> Floats:
+    if op.takes_softmax:
+        scores = np.exp(scores - scores.max(-1, keepdims=True))
+        scores /= scores.sum(-1, keepdims=True)
+    merits = scores if op.bias is None else scores + op.bias
+    if op.groups > 1:
+        by_group = merits.reshape(len(merits), op.groups, op.experts // op.groups)
+        places = (-np.sort(by_group)[..., -2:].sum(-1)).argsort(kind="stable").argsort()
+        merits = np.where(places[..., None] < op.chosen_groups, by_group, -np.inf).reshape(
+            merits.shape
+        )
+    experts = (-merits).argsort(kind="stable")[:, : op.chosen]
+    weights = np.take_along_axis(scores, experts, -1)
+    if op.normalizes:
+        weights /= weights.sum(-1, keepdims=True) + 1e-20
+    return np.hstack([experts, weights]).astype(np.float32)
+
+
+def row_experts(choices: Floats) -> NDArray[np.intp]:
+    return np.hsplit(choices, 2)[0].ravel().astype(np.intp)
+
+
+def dispatch(route: ops.Route, x: Floats, choices: Floats) -> Floats:
+    """A row for each expert of each token, unless x has those already."""
+    return x.repeat(route.chosen, 0) if len(x) == len(choices) else x
+
+
+def product(route: ops.Route, x: Floats, stack: Floats, choices: Floats) -> Floats:
+    matrices, experts = stack.reshape(route.experts, -1, stack.shape[1]), row_experts(choices)
+    x, y = dispatch(route, x, choices), np.empty((len(experts), matrices.shape[1]), np.float32)
+    for expert in np.unique(experts):
+        y[experts == expert] = x[experts == expert] @ matrices[expert].T
+    return y
+
+
+def combine(x: Floats, choices: Floats) -> Floats:
+    weights = np.hsplit(choices, 2)[1]
+    return np.asarray((x.reshape(*weights.shape, x.shape[1]) * weights[..., None]).sum(1))

@@ -1,0 +1,51 @@
+"""gpt-oss: attention with sinks, sliding in every other layer, and clamped experts."""
+
+from functools import partial
+
+import numpy as np
+
+from treadle.graph.maths import maximum, minimum, pick_groups, sigmoid
+from treadle.graph.ops import Attention, Op
+from treadle.models.attention import FULL, SLIDING, Heads, layer_type, self_attention, window_of
+from treadle.models.blocks import Blocks
+from treadle.models.config import Config
+from treadle.models.experts import Experts, softmax_route
+from treadle.models.rope import rope_from
+from treadle.weights import Weights
+
+
+def gpt_oss(config: Config, weights: Weights) -> Op:
+    config = config.with_defaults(
+        rope_theta=150000, rms_norm_eps=1e-5, head_dim=64, sliding_window=128
+    )
+    blocks, heads = Blocks(config, weights), Heads.from_config(config)
+    rope = rope_from(config, heads.size)
+
+    embedding = blocks.embedding()
+    x: Op = embedding
+    for index, layer in blocks.layers():
+        window = window_of(config, layer_type(config, index, FULL if index % 2 else SLIDING))
+        attend = partial(Attention, sinks=blocks.flat(f"{layer}.self_attn.sinks", heads.queries))
+        normed = blocks.rms_norm(f"{layer}.input_layernorm", x)
+        x = x + self_attention(blocks, f"{layer}.self_attn", normed, rope, window, attend=attend)
+        x = x + _mixture(
+            blocks, f"{layer}.mlp", blocks.rms_norm(f"{layer}.post_attention_layernorm", x)
+        )
+    return blocks.head(blocks.rms_norm("model.norm", x), embedding)
+
+
+def _mixture(blocks: Blocks, name: str, x: Op) -> Op:
+    config, experts = (
+        blocks.config,
+        Experts(blocks, f"{name}.experts", softmax_route(blocks, name, x)),
+    )
+    width, limit = config.count("intermediate_size"), config.number("swiglu_limit", 7)
+    if f"{experts.name}.gate_up_proj" in blocks.weights:  # here, their features alternate
+        both = experts.linear("gate_up_proj", x, 2 * width)
+        gate, up = (pick_groups(both, 1, 2 * np.arange(width) + n) for n in (0, 1))
+    else:
+        gate, up = experts.gate_and_up(x, width)
+    gate, up = minimum(gate, limit), maximum(minimum(up, limit), -limit)
+    return experts.finish(
+        gate * sigmoid(gate * config.number("swiglu_alpha", 1.702)) * (up + 1), x.width
+    )
