@@ -5,6 +5,7 @@ import gc
 import os
 import shutil
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -79,6 +80,13 @@ def test_streams_interleave_and_an_abandoned_one_frees_its_pages(llm):
     gc.collect()
     llm.session().fork()  # any use of the engine tidies up
     assert not llm._engine.scheduler.pools[0].users
+
+
+def test_a_stream_keeps_no_piece_that_it_has_given(llm):
+    stream = llm.stream([1], SEEDED, max_tokens=20)
+    first = weakref.ref(next(stream))
+    next(stream)
+    assert first() is None
 
 
 def test_a_session_continues_as_one_long_prompt_would(llm):

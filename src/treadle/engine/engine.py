@@ -75,21 +75,20 @@ class Engine:
         # Other callers' steps must not add tokens to a kept context that its reader never takes.
         for job in jobs:
             job.allowance = math.inf if job.context.is_temporary else 1
-        sent = dict.fromkeys(jobs, 0)
+        going = dict.fromkeys(jobs)
         with self._submitted(jobs):
-            while sent:
-                for job in list(sent):
+            while going:
+                for job in list(going):
                     is_over = job.finished  # before the pieces, which another thread may add to
-                    while sent[job] < len(job.pieces):
-                        yield job.pieces[sent[job]]
-                        sent[job] += 1
+                    while job.pieces:
+                        yield job.pieces.popleft()
                         job.allowance += 1
                     if job.error:
                         raise job.error
                     if is_over:
-                        del sent[job]
-                if sent:
-                    self._step(next(iter(sent)))
+                        del going[job]
+                if going:
+                    self._step(next(iter(going)))
 
     def feed(self, context: Context, tokens: Sequence[int]) -> None:
         """Add all of the tokens, or none."""

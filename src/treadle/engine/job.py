@@ -1,6 +1,7 @@
 """A request to continue one context, and what it yields."""
 
 import math
+from collections import deque
 from collections.abc import Collection
 from dataclasses import dataclass
 from time import perf_counter
@@ -59,7 +60,8 @@ class Job:
 
     def __init__(self, context: Context, generation: Generation | None = None) -> None:
         self.context, self._generation = context, generation
-        self.pieces: list[Piece] = []
+        self.pieces: deque[Piece] = deque()  # but those that a stream has taken
+        self._piece_count = 0
         self.index = 0
         self.allowance = math.inf  # how many pieces it may have before it pauses
         self.error: TreadleError | None = None
@@ -69,7 +71,7 @@ class Job:
 
     @property
     def is_paused(self) -> bool:
-        return len(self.pieces) >= self.allowance
+        return self._piece_count >= self.allowance
 
     def follow(self, prefill: "Job") -> None:
         """Count the job that read this one's prompt as a part of it."""
@@ -78,7 +80,7 @@ class Job:
     def next_draw(self) -> Draw | None:
         if not (generation := self._generation):
             return None
-        is_last = len(self.pieces) + 1 == generation.max_tokens
+        is_last = self._piece_count + 1 == generation.max_tokens
         return generation.sampler.draw(len(self.context.tokens), is_last)
 
     def accept_logits(self, logits: Floats) -> None:
@@ -107,14 +109,15 @@ class Job:
         reason: FinishReason | None = None
         if is_end or (stream and stream.stopped):
             reason = "stop"
-        elif len(self.pieces) + 1 == generation.max_tokens:
+        elif self._piece_count + 1 == generation.max_tokens:
             reason = "length"
         if stream and reason:
             text += stream.finish()
         self._last = perf_counter()
-        if not self.pieces:
+        if not self._piece_count:
             self._first = self._last
         self.pieces.append(Piece(text, token, reason, self.index))
+        self._piece_count += 1
         self.finished = reason is not None
 
     def result(self) -> Result:

@@ -64,9 +64,10 @@ class Unwrapper:
 
 
 def _is_routed(x: Op) -> bool:
+    """Whether x has a row for each expert. All operands of a map have the same rows."""
     while isinstance(x, Map | Columns) or (isinstance(x, Gather) and not x.route):
         x = x.inputs[0]
-    return isinstance(x, Linear | Gather | Dispatch) and x.route is not None
+    return isinstance(x, Linear | Gather | Dispatch | Lookup) and x.route is not None
 
 
 def _rows(table: Wrapped, by_position: bool) -> Op:

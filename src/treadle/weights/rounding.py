@@ -22,10 +22,8 @@ def quantized(matrix: StoredMatrix, bits: int) -> StoredMatrix:
     """The matrix at `bits` a code. One that is already coded, or fits no groups, is unchanged."""
     coding = symmetric_coding(bits)
     if isinstance(matrix, Wrapped):
-        parts, experts = (
-            [quantized(m, bits) for m in each] for each in (matrix.parts, matrix.experts)
-        )
-        return replace(matrix, parts=parts, experts=experts)  # type: ignore[arg-type]
+        parts = [quantized(part, bits) for part in matrix.parts]
+        return replace(matrix, parts=parts, experts=[quantized(m, bits) for m in matrix.experts])
     if not isinstance(matrix.coding, FloatCoding) or matrix.shape[1] % coding.block:
         return matrix
     return StoredMatrix(

@@ -44,7 +44,7 @@ class Wrapped(StoredMatrix):
     # The true numbers of outputs and inputs may have been rounded up to multiples of these.
     granules: tuple[int, int] = (1, 1)
     # The matrices that this is a stack of. Arrays then have a row for each, and parts are stacks.
-    experts: Sequence["Wrapped"] = ()
+    experts: Sequence[StoredMatrix] = ()
 
     coding: Coding = field(default=F32, init=False)
     read: Any = field(init=False)

@@ -23,8 +23,8 @@ from treadle.graph.ops import Attention, Rope
 from treadle.graph.spaces import Space
 
 FEW_ROWS = 32  # up to here, a product unpacks weights in registers each time it needs them
-_BLOCK_ROWS = 256  # more would save little unpacking, and leave fewer items to share out
 _FEW_EXPERT_ROWS = 24  # the same, on average for an expert
+_BLOCK_ROWS = 256  # more would save little unpacking, and leave fewer items to share out
 _TILE_MULTIPLE = 12  # of every tile's rows
 _TASK_TOKENS = 48
 _SPARE_SLOTS = 512  # partial results beyond one a token, for splitting long contexts

@@ -54,9 +54,8 @@ class PackedMatrix:
 
     @property
     def words(self) -> int:
-        return round_up(
-            self.experts * self.panels * self.panel_words, 16
-        )  # the next starts on a cache line
+        used = self.experts * self.panels * self.panel_words
+        return round_up(used, 16)  # the next starts on a cache line
 
     def padded(self, bias: NDArray[np.float32]) -> NDArray[np.float32]:
         """A number for each row, placed as the rows are."""
