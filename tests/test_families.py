@@ -104,6 +104,12 @@ def test_a_multimodal_checkpoint_loads_as_its_text_model(tmp_path, family):
     assert tiny.error(logits_of(tmp_path), tiny.judged(model, TOKENS)) < 1e-4
 
 
+def test_experts_one_group_wide_are_quantized_while_loading(tmp_path):
+    (model := model_of("qwen3_moe")).save_pretrained(tmp_path)
+    ours = tiny.run_graph(Plan(tmp_path, LoadOptions(quant="q8")).graph, TOKENS)
+    assert np.median(tiny.errors(ours, tiny.judged(model, TOKENS))) < 0.05
+
+
 def test_the_number_of_experts_can_be_changed(tmp_path):
     model_of("mixtral").save_pretrained(tmp_path)
     expected = tiny.judged(model_of("mixtral", num_experts_per_tok=3), TOKENS)[-1]

@@ -14,6 +14,7 @@ from families import model_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from treadle import LLM, Sampling, TreadleError, read_matrix
 from treadle.backends import backend_for
@@ -96,10 +97,8 @@ def test_a_checkpoint_generates_as_its_twin_and_the_same_in_any_steps(tmp_path, 
 @pytest.mark.parametrize("device", ROUNDING)
 @pytest.mark.parametrize("method", FORMATS)
 def test_quantized_experts_match_their_twins(tmp_path, method, device):
-    rng, model = (
-        np.random.default_rng(0),
-        model_of("mixtral", num_hidden_layers=1, intermediate_size=96),
-    )
+    rng = np.random.default_rng(0)
+    model = model_of("mixtral", num_hidden_layers=1, intermediate_size=96)
     model.save_pretrained(tmp_path / "twin")
     floats = load_file(tmp_path / "twin/model.safetensors")
     tensors = {name: tensor for name, tensor in floats.items() if ".experts." not in name}
@@ -119,6 +118,25 @@ def test_quantized_experts_match_their_twins(tmp_path, method, device):
     expected = tiny.run_graph(Plan(tmp_path / "twin", LoadOptions()).graph, TOKENS, "reference")
     ours = tiny.run_graph(Plan(tmp_path / "m", LoadOptions()).graph, TOKENS, device, cuts=[36, 37])
     assert np.quantile(tiny.errors(ours, expected), 0.9) < ROUNDING[device]
+
+
+@pytest.mark.parametrize("device", ROUNDING)
+def test_gpt_oss_as_it_is_published_matches_transformers(tmp_path, device):
+    rng, model = (
+        np.random.default_rng(0),
+        model_of("gpt_oss", num_hidden_layers=1, layer_types=None),
+    )
+    tensors = {name: tensor.numpy() for name, tensor in model.state_dict().items()}
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        experts, inputs, outputs = tensors[name].shape
+        codes, scales = packed.mxfp4(rng, experts * outputs, inputs).values()
+        stored = codes.reshape(experts, outputs, -1, 16), scales.reshape(experts, outputs, -1)
+        tensors.pop(name)[:] = convert_moe_packed_tensors(*map(torch.tensor, stored)).float()
+        tensors[f"{name}_blocks"], tensors[f"{name}_scales"] = stored
+    config = model.config.to_dict() | {"quantization_config": {"quant_method": "mxfp4"}}
+    graph = Plan(packed.write_checkpoint(tmp_path, config, tensors), LoadOptions()).graph
+    errors = tiny.errors(tiny.run_graph(graph, TOKENS, device), tiny.judged(model, TOKENS))
+    assert np.quantile(errors, 0.9) < ROUNDING[device]
 
 
 def test_a_sliced_mlp_is_the_sum_of_its_slices(tmp_path):

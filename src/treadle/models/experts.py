@@ -23,9 +23,8 @@ def expert_count(config: Config) -> int:
 
 def softmax_route(blocks: Blocks, name: str, x: Op) -> Route:
     scores = _scores(blocks, name, x)
-    return Route(
-        scores, _chosen(blocks.config, scores.width), blocks.config.flag("norm_topk_prob", True)
-    )
+    normalizes = blocks.config.flag("norm_topk_prob", True)
+    return Route(scores, _chosen(blocks.config, scores.width), normalizes)
 
 
 def sigmoid_route(blocks: Blocks, name: str, x: Op) -> Route:
@@ -35,10 +34,8 @@ def sigmoid_route(blocks: Blocks, name: str, x: Op) -> Route:
     if scores.width % groups or (groups > 1 and scores.width < 2 * groups):
         raise invalid("n_group", groups, f"a smaller divisor of {scores.width}")
     kept = min(groups, config.count("topk_group", 1))
-    chosen, normalizes = (
-        _chosen(config, scores.width // groups * kept),
-        config.flag("norm_topk_prob", True),
-    )
+    chosen = _chosen(config, scores.width // groups * kept)
+    normalizes = config.flag("norm_topk_prob", True)
     bias = blocks.flat(f"{name}.gate.e_score_correction_bias", scores.width)
     return Route(scores, chosen, normalizes, False, bias, groups, kept)
 

@@ -28,17 +28,14 @@ def gpt_oss(config: Config, weights: Weights) -> Op:
         attend = partial(Attention, sinks=blocks.flat(f"{layer}.self_attn.sinks", heads.queries))
         normed = blocks.rms_norm(f"{layer}.input_layernorm", x)
         x = x + self_attention(blocks, f"{layer}.self_attn", normed, rope, window, attend=attend)
-        x = x + _mixture(
-            blocks, f"{layer}.mlp", blocks.rms_norm(f"{layer}.post_attention_layernorm", x)
-        )
+        normed = blocks.rms_norm(f"{layer}.post_attention_layernorm", x)
+        x = x + _mixture(blocks, f"{layer}.mlp", normed)
     return blocks.head(blocks.rms_norm("model.norm", x), embedding)
 
 
 def _mixture(blocks: Blocks, name: str, x: Op) -> Op:
-    config, experts = (
-        blocks.config,
-        Experts(blocks, f"{name}.experts", softmax_route(blocks, name, x)),
-    )
+    config = blocks.config
+    experts = Experts(blocks, f"{name}.experts", softmax_route(blocks, name, x))
     width, limit = config.count("intermediate_size"), config.number("swiglu_limit", 7)
     if f"{experts.name}.gate_up_proj" in blocks.weights:  # here, their features alternate
         both = experts.linear("gate_up_proj", x, 2 * width)
@@ -46,6 +43,5 @@ def _mixture(blocks: Blocks, name: str, x: Op) -> Op:
     else:
         gate, up = experts.gate_and_up(x, width)
     gate, up = minimum(gate, limit), maximum(minimum(up, limit), -limit)
-    return experts.finish(
-        gate * sigmoid(gate * config.number("swiglu_alpha", 1.702)) * (up + 1), x.width
-    )
+    hidden = gate * sigmoid(gate * config.number("swiglu_alpha", 1.702)) * (up + 1)
+    return experts.finish(hidden, x.width)

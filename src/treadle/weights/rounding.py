@@ -44,5 +44,5 @@ def _round(values: NDArray[np.float32], coding: GroupCoding) -> Grouped:
     np.minimum(steps, coding.zero - 1, out=steps)
     # Given the codes, the least-squares scale loses less than the one that chose them.
     scales = np.einsum("ij,ij->j", groups, steps) / np.einsum("ij,ij->j", steps, steps).clip(1)
-    codes = (steps + coding.zero).astype(np.uint8).T.reshape(values.shape)
+    codes = np.ascontiguousarray((steps + coding.zero).astype(np.uint8).T).reshape(values.shape)
     return Grouped(coding, codes, scales.astype(np.float16).reshape(len(values), -1, 1))
