@@ -182,7 +182,7 @@ def test_a_saved_session_resumes(llm, tiny_folder, tmp_path, generated):
     session.generate(SEEDED, max_tokens=generated)
     session.save(path)
     resumed = llm.session(path).generate(SEEDED, max_tokens=9)
-    assert resumed.cached_tokens == 192
+    assert resumed.cached_tokens == 250 + max(generated - 1, 0)
     assert resumed.tokens == session.generate(SEEDED, max_tokens=9).tokens
     with LLM(tiny_folder, device="cpu", rope_scale=2) as other:
         recomputed = other.session(path)
