@@ -1,5 +1,7 @@
 """Launching a route, and the tables that it leaves for the ops on its experts' rows."""
 
+from functools import partial
+
 import torch
 from triton import cdiv, next_power_of_2
 
@@ -21,16 +23,11 @@ class Routing:
     ) -> None:
         self.op, self._device, self._scores, self._choices = op, device, scores, choices
         self.padded = int(next_power_of_2(op.experts))
-        sizes = [tokens * op.chosen] * 3 + [self.padded, self.padded + 1, 1]
-        tables = (device.zeros(size, dtype=torch.int32) for size in sizes)
-        (
-            self._places,
-            self.row_tokens,
-            self.row_experts,
-            self._counts,
-            self.starts,
-            self._arrivals,
-        ) = tables
+        zeros = partial(device.zeros, dtype=torch.int32)
+        self._places, self.row_tokens, self.row_experts = (
+            zeros(tokens * op.chosen) for _ in range(3)
+        )
+        self._counts, self.starts, self._arrivals = map(zeros, (self.padded, self.padded + 1, 1))
         self._bias = None if op.bias is None else device.upload(op.bias)
 
     def choose(self, tokens: int) -> None:
@@ -50,10 +47,8 @@ class Routing:
             ROWS=rows,
             PADDED=self.padded,
         )
-        count, tables = (
-            tokens * op.chosen,
-            (self.starts, self._places, self.row_tokens, self.row_experts),
-        )
+        count = tokens * op.chosen
+        tables = self.starts, self._places, self.row_tokens, self.row_experts
         launch(
             kernels.place,
             (cdiv(count, _BLOCK),),

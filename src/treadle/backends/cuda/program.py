@@ -1,6 +1,7 @@
 """Turning a graph into launches: which kernel runs on which memory."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -133,11 +134,8 @@ class Program:
                 raise NotImplementedError(type(op))
 
     def _map(self, user: Op, op: ops.Map, out: torch.Tensor) -> None:
-        group, rows, launch = (
-            op.group or min(op.width, _BLOCK),
-            self._row_count(user),
-            self._device.launch,
-        )
+        rows, launch = self._row_count(user), self._device.launch
+        group = op.group or min(op.width, _BLOCK)
         padded = next_power_of_2(group)
         groups = max(1, _BLOCK // padded)
         operands = scans.operand_arguments([self._values[x] for x in op.operands])
@@ -161,27 +159,21 @@ class Program:
         )
         self.launches.append(lambda shape: routing.choose(rows(shape)))
 
-    def _select(self, op: Op, sources: torch.Tensor, x: torch.Tensor) -> None:
+    def _each_row(self, op: Op, kernel: Any, *inputs: Any) -> None:
+        """Launch a kernel that takes these and then the op's output, for blocks of each row."""
         out, rows, launch = self._values[op], self._row_count(op), self._device.launch
-        arguments = sources, x, x.stride(0), out, out.stride(0), op.width
-        blocks = cdiv(op.width, _BLOCK)
+        arguments, blocks = (*inputs, out, out.stride(0), op.width), cdiv(op.width, _BLOCK)
         self.launches.append(
-            lambda shape: launch(
-                row_kernels.select, (rows(shape), blocks), *arguments, BLOCK=_BLOCK
-            )
+            lambda shape: launch(kernel, (rows(shape), blocks), *arguments, BLOCK=_BLOCK)
         )
 
+    def _select(self, op: Op, sources: torch.Tensor, x: torch.Tensor) -> None:
+        self._each_row(op, row_kernels.select, sources, x, x.stride(0))
+
     def _gather(self, op: ops.Gather) -> None:
-        x, out, rows = self._values[op.x], self._values[op], self._row_count(op)
-        sources, launch = self._device.upload(op.sources.astype(np.int32)), self._device.launch
+        x, sources = self._values[op.x], self._device.upload(op.sources.astype(np.int32))
         experts = self._routings[op.route].row_experts if op.route else None
-        arguments = sources, experts, x, x.stride(0), op.x.width, out, out.stride(0), op.width
-        blocks = cdiv(op.width, _BLOCK)
-        self.launches.append(
-            lambda shape: launch(
-                row_kernels.gather, (rows(shape), blocks), *arguments, BLOCK=_BLOCK
-            )
-        )
+        self._each_row(op, row_kernels.gather, sources, experts, x, x.stride(0), op.x.width)
 
     def _embed_rings(self, op: ops.Embed, bits: int) -> None:
         batch, out, launch = self.batch, self._values[op], self._device.launch
