@@ -120,6 +120,8 @@ CASES = {
         ),
         1e-5,
     ),
+    "blocks": (ops.Linear(rows(3 * 40, 1), tiny.stored(floats(3 * 70, 40)), blocks=3), 1e-5),
+    "join": (ops.Join(rows(37, 1), rows(70, 2)), 1e-7),
     "row ops": (row_ops(), 1e-5),
     "formulas": (formulas(), 1e-5),
     "shift": (ops.Shift(ops.Shift(rows(70, 1))), 1e-7),

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from treadle.engine.job import Piece as Piece
+    from treadle.engine.generation import Piece as Piece
     from treadle.engine.job import Result as Result
     from treadle.engine.sampling import Sampling as Sampling
     from treadle.errors import TreadleError as TreadleError
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 # Imported on first use, so that the command is ready for Ctrl-C, and compilers start sooner.
 _HOMES = {
     "LLM": "llm",
-    "Piece": "engine.job",
+    "Piece": "engine.generation",
     "Result": "engine.job",
     "Sampling": "engine.sampling",
     "Session": "session",

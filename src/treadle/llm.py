@@ -11,7 +11,8 @@ import numpy as np
 
 from treadle import session_file
 from treadle.checks import check_whole
-from treadle.engine.job import Job, Piece, Result
+from treadle.engine.generation import Piece
+from treadle.engine.job import Job, Result
 from treadle.engine.sampling import Sampling, checked
 from treadle.engine.scheduler import Context
 from treadle.files import as_path
@@ -40,7 +41,7 @@ class LLM:
 
     @property
     def tokenizer(self) -> "Tokenizer":
-        return self._runtime.tokenizer
+        return self._runtime.generations.tokenizer
 
     @property
     def length(self) -> int:

@@ -12,10 +12,10 @@ from treadle.errors import TreadleError
 from treadle.formats import Checkpoint, open_checkpoint
 from treadle.formats.hub import locate
 from treadle.graph import ops
-from treadle.graph.passes import map_matrices
+from treadle.graph.passes import map_matrices, with_cache_bits
 from treadle.models import build_graph
 from treadle.models.config import Config, Overrides
-from treadle.options import LEAST_STATES, LoadOptions
+from treadle.options import LEAST_STATES, LoadOptions, cache_bits_of
 from treadle.weights import StoredMatrix
 from treadle.weights.rounding import QUANTS, quantized
 
@@ -63,6 +63,7 @@ class Plan:
         self.graph = build_graph(self.config, self.checkpoint.weights)
         if options.quant:
             self.graph = _quantize(self.graph, *QUANTS[options.quant])
+        self.graph = with_cache_bits(self.graph, cache_bits_of(options.cache_bits))
         if options.length and options.cache_size and options.cache_size < options.length:
             raise TreadleError(
                 f"a cache of {options.cache_size} tokens cannot hold a length of "
@@ -122,6 +123,7 @@ class Plan:
             [
                 self.backend.page_format,
                 self.options.quant,
+                cache_bits_of(self.options.cache_bits),
                 self.checkpoint.config,
                 turns,
                 window_of(self.graph),

@@ -17,7 +17,7 @@ LEAST_STATES = 3  # one to read, one to write, and one to go back to
 
 
 def _option(
-    help: str, check: Callable[..., None], default: Any = None, short: str = "", **argument: Any
+    help: str, check: Callable[..., object], default: Any = None, short: str = "", **argument: Any
 ) -> Any:
     argument["help"] = help + (f" (default: {default})" if default else "")
     return field(default=default, metadata={"check": check, "short": short, "argument": argument})
@@ -40,6 +40,22 @@ def _name(help: str) -> Any:
     return _option(help, check_path, metavar="NAME")
 
 
+def _cache_bits() -> Any:
+    help = "8, 6 or 4 bits for cached keys and values, or each their own as in 8,4 (default: 16)"
+    return _option(help, lambda _, value: cache_bits_of(value), short="-cq", metavar="K[,V]")
+
+
+def cache_bits_of(value: object) -> tuple[int, int]:
+    """Those of the keys and those of the values."""
+    parts = (
+        value if isinstance(value, tuple | list) else str(16 if value is None else value).split(",")
+    )
+    names = [str(part).strip() for part in parts]
+    if len(names) not in (1, 2) or not set(names) <= {"16", "8", "6", "4"}:
+        raise TreadleError(f"cache_bits is {value!r:.60}; use 16, 8, 6 or 4, or two such as 8,4")
+    return int(names[0]), int(names[-1])
+
+
 def _switch(help: str, short: str = "") -> Any:
     return _option(help, check_flag, False, short, action="store_true")
 
@@ -55,6 +71,7 @@ class LoadOptions:
     cache_size: int | None = _whole(
         "tokens in the cache of all sequences (default: what fits)", MAX_TOKENS, short="-cs"
     )
+    cache_bits: int | str | tuple[int, int] | None = _cache_bits()
     states: int | None = _whole(
         "recurrent states in memory (default: what fits, up to 4 for each of --max-batch)",
         1 << 20,
@@ -98,6 +115,7 @@ def add_args(parser: argparse.ArgumentParser) -> None:
     group.add_argument(*model_flags, help="a hub id, hub id@branch, folder or file")
     for option in fields(LoadOptions):
         flags = spellings(option.name, option.metadata["short"])
+        flags += spellings("cache_quant") if option.name == "cache_bits" else []
         group.add_argument(*flags, default=option.default, **option.metadata["argument"])
 
 

@@ -2,20 +2,18 @@
 
 from collections.abc import Sequence
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from treadle.checks import check_whole
 from treadle.engine.engine import Engine
-from treadle.engine.job import Generation, Job
-from treadle.engine.sampling import Sampler, Sampling, checked
+from treadle.engine.job import Job
+from treadle.engine.sampling import Sampling
 from treadle.engine.scheduler import Context
 from treadle.errors import TreadleError
+from treadle.generating import Generations
 from treadle.loading import Plan
-
-if TYPE_CHECKING:
-    from treadle.text import Tokenizer
 
 Prompt = str | Sequence[int]
 
@@ -29,23 +27,10 @@ class Runtime:
         self._limiting_flag = (
             "--cache-size" if self.length == plan.options.cache_size else "--length"
         )
-        self._tokenizer, self._why_no_tokenizer = plan.load_tokenizer()
-        self._generation_config = plan.checkpoint.generation_config
-        self._end_ids = set(self._tokenizer.end_ids if self._tokenizer else ())
-        for config in (plan.checkpoint.config, self._generation_config):
-            ids = config.get("eos_token_id")
-            self._end_ids |= {
-                n for n in (ids if isinstance(ids, list) else [ids]) if type(n) is int
-            }
+        self.generations = Generations(plan)
         self.fingerprint = plan.checkpoint.weights.fingerprint()
         self.state_settings = plan.state_settings
         self.engine = Engine(plan.load_backend())
-
-    @property
-    def tokenizer(self) -> "Tokenizer":
-        if not self._tokenizer:
-            raise TreadleError(self._why_no_tokenizer)
-        return self._tokenizer
 
     def tokens(self, prompt: Any, add_bos: bool | None = None, after: int = 0) -> list[int]:
         """The ids of a prompt that is to follow `after` tokens. Kernels trust them."""
@@ -58,7 +43,7 @@ class Runtime:
         if isinstance(prompt, str):
             if len(prompt) > self.length * _CHARACTERS_PER_TOKEN:
                 raise self._too_long(f"{len(prompt)} characters")
-            prompt = self.tokenizer.encode(prompt, add_bos, continues=after > 0)
+            prompt = self.generations.tokenizer.encode(prompt, add_bos, continues=after > 0)
             return self.tokens(prompt, after=after)
         if after + len(prompt) > self.length:
             raise self._too_long(f"{after + len(prompt)} tokens")
@@ -82,16 +67,10 @@ class Runtime:
         room = self.length - len(context.tokens)
         if not room:
             raise self._too_long(f"{self.length} tokens, with no room for a reply")
-        sampling = checked(sampling).completed(self._generation_config, choices)
-        tokenizer = self.tokenizer if sampling.stop else self._tokenizer
-        vocabulary = min(tokenizer.size, self.vocabulary) if tokenizer else self.vocabulary
-        generation = Generation(
-            sampler=Sampler(sampling, vocabulary, choice),
-            max_tokens=room if max_tokens is None else min(max_tokens, room),
-            end_ids=() if sampling.ignore_eos else self._end_ids,
-            text=tokenizer.stream(context.tokens, sampling.stop) if tokenizer else None,
+        max_tokens = room if max_tokens is None else min(max_tokens, room)
+        return Job(
+            context, self.generations.start(context.tokens, sampling, max_tokens, choice, choices)
         )
-        return Job(context, generation)
 
     def warmup(self) -> None:
         context = Context([0] * min(_WARMUP_TOKENS, self.length - 1), is_temporary=True)

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle import session_file
-from treadle.engine.job import Job, Piece, Result
+from treadle.engine.generation import Piece
+from treadle.engine.job import Job, Result
 from treadle.engine.sampling import Sampling
 from treadle.engine.scheduler import Context
 from treadle.errors import TreadleError

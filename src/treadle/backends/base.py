@@ -72,6 +72,7 @@ class Segment(NamedTuple):
     # The slots of its recurrent state. A step only reads the one, so it can be repeated or dropped.
     state: int = BLANK
     next_state: int = BLANK
+    adapter: int = 0  # the number of its LoRA adapter; 0 is none
 
 
 class Run(NamedTuple):
@@ -88,19 +89,21 @@ class Rows(NamedTuple):
 
     tokens: list[int]
     positions: list[int]
+    adapters: list[int]
     output_rows: list[int]
     row_runs: list[int]  # each row's index in `runs`
     runs: list[Run]
 
     @classmethod
     def of(cls, batch: Sequence[Segment]) -> "Rows":
-        rows = cls([], [], [], [], [])
-        for tokens, start, _, outputs, *states in batch:
+        rows = cls([], [], [], [], [], [])
+        for tokens, start, _, outputs, *states, adapter in batch:
             first, end = len(rows.tokens), len(rows.tokens) + len(tokens)
             rows.row_runs.extend([len(rows.runs)] * len(tokens))
             rows.runs.append(Run(first, end, *states))
             rows.tokens.extend(tokens)
             rows.positions.extend(range(start, start + len(tokens)))
+            rows.adapters.extend([adapter] * len(tokens))
             rows.output_rows.extend(range(end - outputs, end))
         return rows
 

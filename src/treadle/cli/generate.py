@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, fields
 from time import perf_counter
 
-from treadle.engine.job import Piece
+from treadle.engine.generation import Piece
 from treadle.engine.sampling import Sampling
 from treadle.errors import TreadleError
 from treadle.llm import LLM

@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.backends.base import KINDS, PAGE, Backend, Segment, pages_for
-from treadle.engine.job import Job, Piece
+from treadle.engine.generation import Piece
+from treadle.engine.job import Job
 from treadle.engine.scheduler import Context, Scheduler
 from treadle.errors import TreadleError
 

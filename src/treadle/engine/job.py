@@ -2,32 +2,17 @@
 
 import math
 from collections import deque
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from time import perf_counter
-from typing import TYPE_CHECKING, Literal
+from typing import Any
 
 import numpy as np
 
-from treadle.backends.drawing import NOT_FINITE, Draw, Floats, draw_token
-from treadle.engine.sampling import Sampler
+from treadle.backends.drawing import Draw, Floats
+from treadle.engine.generation import FinishReason, Generation, Piece, not_finite
 from treadle.engine.scheduler import Context
 from treadle.errors import TreadleError
-
-if TYPE_CHECKING:
-    from treadle.text import TextStream
-
-FinishReason = Literal["stop", "length"]
-
-
-@dataclass(frozen=True)
-class Piece:
-    """One token, and the text that it settles. That may be empty, or include held-back text."""
-
-    text: str
-    token: int
-    finish_reason: FinishReason | None = None
-    index: int = 0  # which of several completions it belongs to
 
 
 @dataclass(frozen=True)
@@ -47,14 +32,6 @@ class Result:
         return (len(self.tokens) - 1) / self.decode_seconds if self.decode_seconds else 0.0
 
 
-@dataclass(frozen=True)
-class Generation:
-    sampler: Sampler
-    max_tokens: int
-    end_ids: Collection[int]
-    text: "TextStream | None"
-
-
 class Job:
     """Without a generation, it only runs the context's tokens and keeps the logits."""
 
@@ -65,7 +42,7 @@ class Job:
         self.index = 0
         self.allowance = math.inf  # how many pieces it may have before it pauses
         self.error: TreadleError | None = None
-        self.finished = generation is not None and generation.max_tokens == 0
+        self.finished = generation is not None and generation.finished
         self._prompt_tokens, self._cached_tokens = len(context.tokens), context.cached
         self._started = self._first = self._last = perf_counter()
 
@@ -78,47 +55,37 @@ class Job:
         self._started, self._cached_tokens = prefill._started, prefill._cached_tokens
 
     def next_draw(self) -> Draw | None:
-        if not (generation := self._generation):
-            return None
-        is_last = self._piece_count + 1 == generation.max_tokens
-        return generation.sampler.draw(len(self.context.tokens), is_last)
+        return self._generation.draw() if self._generation else None
 
     def accept_logits(self, logits: Floats) -> None:
         """Take the logits that follow the context's last token."""
-        if draw := self.next_draw():
-            self.accept_token(draw_token(logits, draw))
+        if self._generation:
+            self._accept(self._generation.accept_logits, logits)
         elif np.isfinite(logits).all():
             self.context.logits, self.finished = logits.copy(), True
         else:
-            self.accept_token(NOT_FINITE)
+            self.error, self.finished = not_finite(), True
 
     def accept_token(self, token: int) -> None:
-        if token == NOT_FINITE:  # one bad job stops no other
-            self.error = TreadleError(
-                "the model's logits are not finite numbers; its weights are probably damaged, so "
-                "download or convert them again"
-            )
-            self.finished = True
-        elif self._generation:
-            self._add_token(self._generation, token)
+        assert self._generation
+        self._accept(self._generation.accept_token, token)
 
-    def _add_token(self, generation: Generation, token: int) -> None:
-        self.context.extend([token])
-        stream, is_end = generation.text, token in generation.end_ids
-        text = stream.push(token) if stream and not is_end else ""
-        reason: FinishReason | None = None
-        if is_end or (stream and stream.stopped):
-            reason = "stop"
-        elif self._piece_count + 1 == generation.max_tokens:
-            reason = "length"
-        if stream and reason:
-            text += stream.finish()
+    def _accept(self, accept: Callable[[Any], list[Piece]], outcome: Any) -> None:
+        assert self._generation
+        try:
+            pieces = accept(outcome)
+        except TreadleError as error:  # one bad job stops no other
+            self.error, self.finished = error, True
+            return
+        tokens, context = self._generation.tokens, self.context
+        del context.tokens[len(tokens) :]
+        context.extend(tokens[len(context.tokens) :])
         self._last = perf_counter()
         if not self._piece_count:
             self._first = self._last
-        self.pieces.append(Piece(text, token, reason, self.index))
-        self._piece_count += 1
-        self.finished = reason is not None
+        self.pieces += (replace(piece, index=self.index) for piece in pieces)
+        self._piece_count += len(pieces)
+        self.finished = self._generation.finished
 
     def result(self) -> Result:
         return Result(

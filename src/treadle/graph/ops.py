@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self, Union, dataclass_transform
+from typing import Any, Literal, Self, Union, dataclass_transform
 
 import numpy as np
 from numpy.typing import NDArray
@@ -71,7 +71,7 @@ class Rope:
 
 class Embed(Op):
     table: StoredMatrix
-    by_position: bool = False  # rather than by token
+    by: Literal["tokens", "positions", "adapters"] = "tokens"
 
     def _width(self) -> int:
         return self.table.shape[1]
@@ -182,6 +182,7 @@ class Linear(Op):
     residual: Op | None = None  # added last
     delicate: bool = False  # small, and hurt by rounding, so not to be quantized
     route: Route | None = None
+    blocks: int = 1  # in a stack, also with no bias, each of which takes its own share of x
 
     def _width(self) -> int:
         return self.matrix.shape[0] // self.experts // (2 if self.gated else 1)
@@ -189,6 +190,10 @@ class Linear(Op):
     @property
     def experts(self) -> int:
         return self.route.experts if self.route else 1
+
+    @property
+    def stacked(self) -> int:
+        return self.experts * self.blocks
 
 
 class Attention(Op):
@@ -206,6 +211,7 @@ class Attention(Op):
     scale: float = 0  # of the scores; 0 is one over the root of the head size
     cap: float = 0  # that scores approach along tanh; 0 is none
     sinks: Vector | None = None  # for each head, the score of a token whose value is zero
+    cache_bits: tuple[int, int] = (16, 16)  # of keys and of values
 
     @property
     def score_scale(self) -> float:
@@ -298,6 +304,16 @@ class Columns(Op):
         return self.stop - self.start
 
 
+class Join(Op):
+    """The features of one, and then those of the other."""
+
+    first: Op
+    second: Op
+
+    def _width(self) -> int:
+        return self.first.width + self.second.width
+
+
 class Gather(Op):
     """These features of x. The one past its last is zero."""
 
@@ -361,5 +377,5 @@ def product_inputs(result: Op) -> dict[Op, Linear]:
         op: users[0]
         for op, users in readers(result).items()
         if isinstance(op, Map) and len(users) == 1
-        if isinstance(users[0], Linear) and users[0].x is op
+        if isinstance(users[0], Linear) and users[0].x is op and users[0].blocks == 1
     }

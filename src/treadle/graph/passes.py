@@ -20,7 +20,7 @@ _SUM = ("add", operand(0), operand(1))
 def optimize(logits: Op) -> Op:
     """The fused graph. Its result has a row only for each token whose logits are wanted."""
     unwrap = Unwrapper()
-    logits = _rewrite(logits, lambda op, _: unwrap(op))
+    logits = rewrite(logits, lambda op, _: unwrap(op))
     for apply in (_fuse_maps, _narrow_to_outputs, _fuse_into_products, _merge_siblings):
         logits = apply(logits)
     return logits
@@ -34,10 +34,16 @@ def map_matrices(result: Op, change: Callable[[StoredMatrix], StoredMatrix]) -> 
             return replace(op, table=once(op.table))
         return replace(op, matrix=once(op.matrix)) if isinstance(op, Linear) else op
 
-    return _rewrite(result, rule)
+    return rewrite(result, rule)
 
 
-def _rewrite(result: Op, rule: Callable[[Any, Any], Op]) -> Op:
+def with_cache_bits(result: Op, bits: tuple[int, int]) -> Op:
+    return rewrite(
+        result, lambda op, _: replace(op, cache_bits=bits) if isinstance(op, ops.Attention) else op
+    )
+
+
+def rewrite(result: Op, rule: Callable[[Any, Any], Op]) -> Op:
     """Replace each op by `rule(the op on its new inputs, the op as it was)`."""
     new: dict[Op, Op] = {}
     for op in in_order(result):
@@ -96,11 +102,11 @@ def _narrow_to_outputs(logits: Op) -> Op:
         wide = {new for new, x in zip(op.inputs, old.inputs, strict=True) if x in every_token}
         return op.with_inputs(lambda x: narrowed(x) if x in wide else x)
 
-    return _rewrite(logits, rule)
+    return rewrite(logits, rule)
 
 
 def _is_plain(op: Op) -> bool:
-    return isinstance(op, Linear) and not (op.gated or op.residual)
+    return isinstance(op, Linear) and not (op.gated or op.residual or op.blocks > 1)
 
 
 def _stacked(x: Op, parts: Sequence[Linear], gated: bool = False) -> Linear:
@@ -135,7 +141,7 @@ def _fuse_into_products(result: Op) -> Op:
                 return replace(linear, residual=residual)
         return op
 
-    return _rewrite(result, rule)
+    return rewrite(result, rule)
 
 
 def _merge_siblings(result: Op) -> Op:
@@ -157,4 +163,4 @@ def _merge_siblings(result: Op) -> Op:
         start = sum(sibling.width for sibling in family[: family.index(old)])
         return Columns(merged[family[0]], start, start + op.width)
 
-    return _rewrite(result, rule)
+    return rewrite(result, rule)

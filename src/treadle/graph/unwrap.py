@@ -31,8 +31,10 @@ class Unwrapper:
             case Linear(x, Wrapped() as matrix, bias, route=route):
                 product = self._product(x, matrix, route)
                 return product if bias is None or not bias.any() else product + bias
-            case Embed(Wrapped() as table, by_position):
-                return _rows(table, by_position)
+            case Embed(
+                Wrapped() as table,
+            ):
+                return _rows(op, table)
         return op
 
     def _product(self, x: Op, matrix: Wrapped, route: Route | None) -> Op:
@@ -70,11 +72,11 @@ def _is_routed(x: Op) -> bool:
     return isinstance(x, Linear | Gather | Dispatch | Lookup) and x.route is not None
 
 
-def _rows(table: Wrapped, by_position: bool) -> Op:
+def _rows(op: Embed, table: Wrapped) -> Op:
     part = table.parts[0]
     if table.order is not None or isinstance(part.coding, TrellisCoding):
         raise _misplaced("a quantized layer in place of its embedding table")
-    rows = rotate(Embed(part, by_position), table.input_rotation)
+    rows = rotate(Embed(part, op.by), table.input_rotation)
     scaled = rows if table.input_scales is None else rows * table.input_scales
     return _columns(scaled, 0, table.shape[1])
 

@@ -19,7 +19,7 @@ def gpt2(config: Config, weights: Weights) -> Op:
 
     embedding = blocks.embedding()
     places = weights.matrix("model.embed_positions.weight", config.trained_length, embedding.width)
-    x = embedding + Embed(places, by_position=True)
+    x = embedding + Embed(places, by="positions")
     for _, layer in blocks.layers():
         normed = blocks.layer_norm(f"{layer}.input_layernorm", x)
         x = x + self_attention(blocks, f"{layer}.self_attn", normed, NO_ROPE)

@@ -138,8 +138,8 @@ class Batch:
         self._resources = resources
         self._counts: dict[tuple[bool, int, int], RowCounts] = {}
         self.every_token, self.outputs = self.counts(Space()), self.counts(Space(is_narrow=True))
-        by_row = allocate((4, resources.rows), np.int64)
-        self.tokens, self.positions, self.row_runs, self.output_rows = by_row
+        by_row = allocate((5, resources.rows), np.int64)
+        self.tokens, self.positions, self.adapters, self.row_runs, self.output_rows = by_row
         self.runs = allocate((resources.outputs, len(Run._fields)), np.int64)
         self.run_count = np.zeros(1, np.int64)
         self._attention: dict[int, AttentionWork] = {}

@@ -44,7 +44,7 @@ _NO_WINDOW = (1 << 31) - 1
 def packed_matrix(op: ops.Embed | ops.Linear, isa: Isa) -> PackedMatrix:
     if isinstance(op, ops.Embed):
         return PackedMatrix(op.table, panels_for(op.table.coding, isa))
-    return PackedMatrix(op.matrix, panels_for(op.matrix.coding, isa), 1 + op.gated, op.experts)
+    return PackedMatrix(op.matrix, panels_for(op.matrix.coding, isa), 1 + op.gated, op.stacked)
 
 
 def _product_layout(op: ops.Linear, isa: Isa) -> Panels | TrellisPanels:
@@ -72,7 +72,7 @@ def _table(arrays: Iterable[NDArray[Any]]) -> NDArray[np.int64]:
 def _row_words(width: int, form: Inputs | None) -> int:
     words = round_up(width, RUN) // form.group * form.words if form else width
     # An odd number of cache lines keeps rows out of each other's cache sets, and takes any overrun.
-    return round_up(words, STREAMS * 16) + 48
+    return round_up(words, STREAMS * 16) + 80
 
 
 def _repeated(row: ops.Vector) -> NDArray[np.float32]:
@@ -149,13 +149,18 @@ class Program:
             case ops.Embed():
                 matrix = packed_matrix(op, self._isa)
                 table = {"weights": self._weights[matrix], "panel_words": matrix.panel_words}
-                tokens = self._batch.positions if op.by_position else self._batch.tokens
+                tokens = getattr(self._batch, op.by)
                 maker = "trellis.embed" if isinstance(matrix.layout, RowRecords) else "rows.embed"
                 self._each_row(op, maker, matrix.layout, tokens=tokens, **table, **out)
             case ops.Map():
                 self._map(op, op, self._forms.get(op), values[op])
+            case ops.Linear(blocks=blocks) if blocks > 1:
+                self._blocks(op)
             case ops.Linear():
                 self._linear(op)
+            case ops.Join(first, second):  # in order, as each may run over
+                self._map(op, ops.Map(ops.IDENTITY, (first,)), None, values[op])
+                self._map(op, ops.Map(ops.IDENTITY, (second,)), None, values[op][:, first.width :])
             case ops.Attention():
                 self._attention(op)
             case ops.Stateful():
@@ -242,7 +247,7 @@ class Program:
         self.steps.append(Step(spec, batch.run_count, items, arguments | {"parts": items}))
 
     def _linear(self, op: ops.Linear) -> None:
-        matrix, counts = packed_matrix(op, self._isa), self._counts(op)
+        matrix = packed_matrix(op, self._isa)
         layout, depth = _product_layout(op, self._isa), round_up(op.x.width, RUN)
         prepared: NDArray[Any] = self._values[op.x]
         if op.x not in self._forms:
@@ -254,13 +259,32 @@ class Program:
             copies = self._workspace("dispatched", len(self._values[op]), prepared.shape[1])
             self._select(op, self._routings[op.route].row_tokens, prepared, copies, used)
             prepared = copies
+        self._product(op, self._weights[matrix], depth, prepared, self._values[op])
 
+    def _blocks(self, op: ops.Linear) -> None:
+        """In order, as each block's results may run over."""
+        matrix, form = packed_matrix(op, self._isa), _product_layout(op, self._isa).inputs
+        depth, x = matrix.stored.shape[1], self._values[op.x]
+        prepared = self._workspace("inputs", len(x), _row_words(depth, form))
+        for index in range(op.blocks):
+            share = ops.Columns(op.x, index * depth, (index + 1) * depth)
+            self._values[share] = x[:, share.start :]
+            self._map(op, ops.Map(ops.IDENTITY, (share,)), form, prepared)
+            weights = self._weights[matrix][index * matrix.panels * matrix.panel_words :]
+            out = self._values[op][:, index * matrix.part_rows :]
+            self._product(op, weights, round_up(depth, RUN), prepared, out)
+
+    def _product(
+        self, op: ops.Linear, weights: Words, depth: int, x: NDArray[Any], out: NDArray[Any]
+    ) -> None:
+        matrix, counts = packed_matrix(op, self._isa), self._counts(op)
+        layout = _product_layout(op, self._isa)
         arguments: dict[str, Argument] = {
             "jobs": self._routings[op.route].jobs if op.route else counts.jobs,
-            "weights": self._weights[matrix],
+            "weights": weights,
             "panel_words": matrix.panel_words,
             "depth": depth,
-            **_strided(x=prepared, out=self._values[op]),
+            **_strided(x=x, out=out),
         }
         if isinstance(layout, TrellisPanels):  # a rotation follows, so nothing is fused
             most, trades = 2 + self._isa.registers // 16, has_spare_adders(self._isa)
@@ -274,10 +298,8 @@ class Program:
             "gated": op.gated,
             **_strided(residual=self._values[op.residual] if op.residual else None),
         }
-        streams: Streams | None = Streams(
-            self._weights[matrix], matrix.panels // 2, matrix.panel_words
-        )
-        streams = None if op.route else streams  # its experts are not known in time
+        # A route's experts are not known in time.
+        streams = None if op.route else Streams(weights, matrix.panels // 2, matrix.panel_words)
         large = self._isa.tile if isinstance(layout, DensePanels) else self._isa.scaled_tile
         for count, tile in (
             (counts.one, TileShape(1, 2)),

@@ -56,6 +56,7 @@ class Batch:
         sizes = {
             "tokens": self.max_rows,
             "positions": self.max_rows,
+            "adapters": self.max_rows,
             "row_runs": self.max_rows,
             "runs": self.max_outputs * len(Run._fields),
             "output_rows": self.max_outputs,

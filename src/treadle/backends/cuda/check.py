@@ -23,7 +23,7 @@ from treadle.weights.stored import in_memory, row_range
 _STEPS = (2 * CUBLAS_ROWS, 5, 1, 1)  # tokens; the last replays a CUDA graph
 _TOKENS = 64
 _EXPERTS = 4  # of a stack
-_COPIES = ops.Columns | ops.Constant | ops.OutputRows | ops.Dispatch | ops.Lookup
+_COPIES = ops.Columns | ops.Join | ops.Constant | ops.OutputRows | ops.Dispatch | ops.Lookup
 _COMPARED = 64  # of a product's last outputs; the reference would take long over them all
 
 
@@ -61,6 +61,7 @@ def _describe(op: Op) -> str:
     extras = {
         "gate": op.gated,
         "experts": op.route,
+        "blocks": op.blocks > 1,
         "residual": op.residual,
         "bias": op.bias is not None,
     }
@@ -126,7 +127,7 @@ def _isolate(op: Op) -> tuple[Op, Op]:
         )
         return mixed, mixed
     alone = op.with_inputs(random_rows)
-    if not isinstance(alone, ops.Linear) or op.width <= _COMPARED:
+    if not isinstance(alone, ops.Linear) or op.width <= _COMPARED or alone.blocks > 1:
         return alone, alone
     ends = range(op.width, alone.matrix.shape[0] + 1, op.width)  # of the gate and of the rest
     matrix = stack([row_range(alone.matrix, end - _COMPARED, end) for end in ends])

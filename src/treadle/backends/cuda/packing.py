@@ -67,7 +67,7 @@ class PackedMatrix:
     @classmethod
     def of(cls, op: ops.Embed | ops.Linear) -> "PackedMatrix":
         return (
-            cls(op.table) if isinstance(op, ops.Embed) else cls(op.matrix, 1 + op.gated, op.experts)
+            cls(op.table) if isinstance(op, ops.Embed) else cls(op.matrix, 1 + op.gated, op.stacked)
         )
 
     @property

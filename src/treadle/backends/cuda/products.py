@@ -67,6 +67,7 @@ class Product:
         self._device, self._workspace, self._matrix, self._x = device, workspace, matrix, x
         self._weights, self._ending = (*arrays, matrix.features, matrix.chunks), ending
         self._sizes = matrix.part_rows, ending[-1].stride(0)
+        self._experts, self._blocks = (matrix.experts, 1) if routing else (1, matrix.experts)
         self._gated = matrix.parts == 2
         self._name = (
             f"product {matrix.stored.coding} {matrix.stored.shape} {matrix.parts} {matrix.experts}"
@@ -95,7 +96,7 @@ class Product:
         return int(max(1 if self._device.capability == TURING else 8, next_power_of_2(rows)))
 
     def _tilings(self, rows: int) -> list[Tiling]:
-        experts = self._matrix.experts
+        experts = self._experts
         tokens = self._bucket(rows if experts == 1 else cdiv(2 * rows, experts))  # some get more
         if self._device.capability == TURING:
             tokens = min(tokens, 4)
@@ -130,8 +131,8 @@ class Product:
     def _fused(self, tiling: Tiling, rows: int) -> None:
         device, matrix = self._device, self._matrix
         # Each expert may end in a tile that is not full.
-        tiles = min(rows, cdiv(rows, tiling.tokens) + matrix.experts - 1)
-        grid = tiles, matrix.features // matrix.experts // tiling.features
+        tiles = min(rows, cdiv(rows, tiling.tokens) + self._experts - 1)
+        grid = tiles, matrix.features // self._experts // tiling.features
         wanted = tiling.waves * device.processors // (grid[0] * grid[1])
         splits = max(1, min(wanted, matrix.chunks // 2))
         is_light = 8 <= tiling.tokens <= 16 and self._x.dtype == torch.half
@@ -141,6 +142,8 @@ class Product:
             *(self._x, *self._weights, *self._ending, rows, *self._sizes),
             *(self._workspace.partials, self._workspace.arrivals, splits, *self._tables),
             EXPERTS=self._routing.padded if self._routing else 0,
+            BLOCKS=self._blocks,
+            SHARE=matrix.stored.shape[1] if self._blocks > 1 else 0,
             CODING=matrix.kernel_coding,
             PRECISION="ieee" if device.capability == TURING else "tf32x3",
             GATED=self._gated,

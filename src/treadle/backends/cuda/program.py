@@ -119,6 +119,9 @@ class Program:
                 self.launches.append(
                     lambda shape: routing.combine(rows(shape), values[x], out, op.width)
                 )
+            case ops.Join(first, second):
+                self._map(op, ops.Map(ops.IDENTITY, (first,)), out)
+                self._map(op, ops.Map(ops.IDENTITY, (second,)), out[:, first.width :])
             case ops.Gather():
                 self._gather(op)
             case ops.Linear():
@@ -179,7 +182,7 @@ class Program:
         batch, out, launch = self.batch, self._values[op], self._device.launch
         records = self._weights[PackedMatrix.of(op)].codes
         arguments = (
-            batch.parts["positions" if op.by_position else "tokens"],
+            batch.parts[op.by],
             batch.drawn,
             records,
             out,
@@ -194,7 +197,7 @@ class Program:
     def _embed(self, op: ops.Embed) -> None:
         matrix, out, launch = PackedMatrix.of(op), self._values[op], self._device.launch
         inputs = (
-            self.batch.parts["positions" if op.by_position else "tokens"],
+            self.batch.parts[op.by],
             self.batch.drawn,
             *self._weights[matrix],
             matrix.features,

@@ -12,6 +12,7 @@ from treadle.backends.base import (
     Backend,
     Footprint,
     Resources,
+    Rows,
     Segment,
     first_seen,
     kind_of,
@@ -69,10 +70,18 @@ class ReferenceBackend(Backend):
 
     def _evaluate(self, op: Op, values: dict[Op, Floats], segment: Segment) -> Floats:
         match op:
-            case ops.Embed(table, by_position=True):
-                return self._matrices[table][segment.start :][: len(segment.tokens)]
-            case ops.Embed(table):
-                return self._matrices[table][list(segment.tokens)]
+            case ops.Embed(table, by):
+                rows: list[int] = getattr(Rows.of([segment]), by)
+                return self._matrices[table][rows]
+            case ops.Linear(x, matrix, blocks=blocks) if blocks > 1:
+                pairs = zip(
+                    np.hsplit(values[x], blocks),
+                    np.split(self._matrices[matrix], blocks),
+                    strict=True,
+                )
+                return np.hstack([share @ block.T for share, block in pairs])
+            case ops.Join(first, second):
+                return np.hstack([values[first], values[second]])
             case ops.Constant(row):
                 return row[None]
             case ops.Map(formula, operands, group):
@@ -92,8 +101,8 @@ class ReferenceBackend(Backend):
                 return _attend(op, values[queries], values[keys], values[mixed], cache, segment)
             case ops.Stateful():
                 state = self.states[segment.next_state, self._state_starts[op] :][: op.state_size]
-                rows = len(segment.tokens)
-                inputs = [np.broadcast_to(values[x], (rows, x.width)) for x in op.inputs]
+                count = len(segment.tokens)
+                inputs = [np.broadcast_to(values[x], (count, x.width)) for x in op.inputs]
                 return recurrences.scan(op, state, inputs)
             case ops.Columns(x, start, stop):
                 return values[x][:, start:stop]

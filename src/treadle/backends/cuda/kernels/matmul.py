@@ -59,6 +59,8 @@ def product(
     starts,
     row_tokens,
     EXPERTS: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    SHARE: tl.constexpr,
     CODING: tl.constexpr,
     PRECISION: tl.constexpr,
     GATED: tl.constexpr,
@@ -68,6 +70,7 @@ def product(
     """Weights are the left operand, which tensor cores take from registers and in any height.
 
     Under a route, `starts` has where each expert's rows start, and `row_tokens` any rows' sources.
+    Each of several `BLOCKS` takes its own `SHARE` of a row of x.
     """
     token_block, block, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     first_row, first_block = token_block * TOKENS, 0
@@ -79,13 +82,21 @@ def product(
     tokens = first_row + tl.arange(0, TOKENS)
     outputs = (first_block + block) * FEATURES + tl.arange(0, FEATURES)
     sources = tokens if row_tokens is None else tl.load(row_tokens + tokens, tokens < rows, 0)
-    inputs = x + sources[None, :] * (chunks * CHUNK) + tl.arange(0, CHUNK)[:, None]
+    places, x_stride, own_block = tl.arange(0, CHUNK)[:, None], chunks * CHUNK, block
+    if BLOCKS > 1:
+        each = tl.num_programs(1) // BLOCKS
+        x, out, own_block = x + block // each * SHARE, out + block // each * width, block % each
+        x_stride = tl.cdiv(BLOCKS * SHARE, CHUNK) * CHUNK
+    inputs = x + sources[None, :] * x_stride + places
     sums = tl.zeros((FEATURES, TOKENS), tl.float32)
     first, last = chunks * split // splits, chunks * (split + 1) // splits
     tl.assume(first < last)  # or Hopper would wait for each multiplication in turn
     for chunk in tl.range(first, last):
         weights = weight_tile(codes, scales, factors, chunk, features, outputs, CODING)
-        values = tl.load(inputs + chunk * CHUNK)
+        if SHARE % CHUNK:
+            values = tl.load(inputs + chunk * CHUNK, chunk * CHUNK + places < SHARE, 0.0)
+        else:
+            values = tl.load(inputs + chunk * CHUNK)
         sums = tl.dot(weights.to(values.dtype), values, sums, input_precision=PRECISION)
     total = tl.trans(sums) * (HALF_UNIT if x.dtype.element_ty == tl.float16 else 1.0)
 
@@ -102,7 +113,17 @@ def product(
                 total += tl.load(parts + part * TOKENS * FEATURES, live, 0.0, cache_modifier=".cg")
     if is_whole:
         _finish(
-            total, tokens, block, bias, residual, residual_stride, out, rows, width, stride, GATED
+            total,
+            tokens,
+            own_block,
+            bias,
+            residual,
+            residual_stride,
+            out,
+            rows,
+            width,
+            stride,
+            GATED,
         )
 
 
