@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from treadle.backends.drawing import NOT_FINITE, Draw, Floats, draw_token
+from treadle.engine.logprobs import Logprobs
 from treadle.engine.sampling import Sampler
 from treadle.errors import TreadleError
 
@@ -22,6 +23,7 @@ class Piece:
     token: int
     finish_reason: FinishReason | None = None
     index: int = 0  # which of several completions it belongs to
+    logprobs: Logprobs | None = None
 
 
 def not_finite() -> TreadleError:
