@@ -42,8 +42,8 @@ def product(matrix):
     )
 
 
-def attention(heads, kv_heads, size):
-    widths = heads * size, kv_heads * size, kv_heads * size
+def attention(heads, kv_heads, size, value_size=0):
+    widths = heads * size, kv_heads * size, kv_heads * (value_size or size)
     inputs = [ops.Embed(tiny.stored(floats(90, n, seed=seed))) for seed, n in enumerate(widths)]
     return ops.Attention(*inputs, size, ops.Rope(1e4 ** -np.linspace(0, 1, size // 2), 1.2))
 
@@ -110,6 +110,11 @@ CASES = {
     ),
     "attention, sliding and partly turning": (
         replace(attention(2, 1, 40), window=70, rope=ops.Rope(np.ones(3))),
+        1e-3,
+    ),
+    "attention 4/2 x 40 and 24": (attention(4, 2, 40, 24), 1e-3),
+    "attention, latent": (
+        replace(attention(48, 1, 576, 512), rope=ops.Rope(np.ones(32)), scale=0.07),
         1e-3,
     ),
     "attention with sinks": (replace(attention(4, 2, 16), sinks=floats(4) * 3), 1e-3),

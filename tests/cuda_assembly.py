@@ -77,21 +77,16 @@ def graphs():
     yield ops.Combine(ops.Linear(x, stack, gated=True, route=route), route), True
     yield ops.FadingMean(x, x, x, x), False
     yield ops.Recurrence(x, x, x, x, 32, reads_first=True), False
-    for size, kv_width, window, cap in ((64, 1024, 0, 0), (256, 4096, 50, 30.0), (512, 512, 0, 0)):
-        kv = ops.Embed(replace(x.table, shape=(4096, kv_width)))
-        yield (
-            ops.Attention(
-                x,
-                kv,
-                kv,
-                size,
-                ops.Rope(np.ones(32)),
-                window,
-                cap=cap,
-                sinks=np.ones(64, "f4") if size == 64 else None,
-            ),
-            True,
-        )
+    yield attention(64, 16, 64, sinks=np.ones(64, "f4")), True
+    yield attention(16, 16, 256, window=50, cap=30.0), True
+    yield attention(8, 1, 512), True
+    yield attention(128, 1, 576, 512), True
+
+
+def attention(heads, kv_heads, size, value_size=0, **manner):
+    widths = heads * size, kv_heads * size, kv_heads * (value_size or size)
+    inputs = [ops.Embed(StoredMatrix((4096, n), TYPES[0].coding, None)) for n in widths]
+    return ops.Attention(*inputs, size, ops.Rope(np.ones(32)), **manner)
 
 
 def describe(compiled, constants, folder):

@@ -73,7 +73,7 @@ def test_every_way_to_launch_a_product_is_right(monkeypatch, rows, gated):
 
 
 @pytest.mark.parametrize(
-    "case", ["attention 6/2 x 20", "attention, sliding and capped", "attention with sinks"]
+    "case", ["attention 4/2 x 40 and 24", "attention, sliding and capped", "attention with sinks"]
 )
 def test_plain_attention_matches_the_reference(case):
     assert error_of(CASES[case][0], 80, cuts=[70, 71], flash=False) < FLOAT16

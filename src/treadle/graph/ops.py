@@ -213,6 +213,14 @@ class Attention(Op):
     sinks: Vector | None = None  # for each head, the score of a token whose value is zero
     cache_bits: tuple[int, int] = (16, 16)  # of keys and of values
 
+    def _width(self) -> int:
+        return self.kv_heads * self.group * self.value_size
+
+    @property
+    def value_size(self) -> int:
+        """Of a head's values and results, while `head_size` is that of its queries and keys."""
+        return self.values.width // self.kv_heads
+
     @property
     def score_scale(self) -> float:
         return float(self.scale or self.head_size**-0.5)

@@ -19,11 +19,12 @@ from treadle.backends.base import (
 )
 from treadle.backends.buffers import buffer_floats
 from treadle.backends.cpu import packing
+from treadle.backends.cpu.attention import head_layout, layer_words
 from treadle.backends.cpu.batch import Batch
 from treadle.backends.cpu.isa import Isa, chosen_isa, host_machine, host_processor
-from treadle.backends.cpu.layouts import SHORT_LIMIT, HeadLayout, head_layout
+from treadle.backends.cpu.layouts import SHORT_LIMIT, HeadLayout
 from treadle.backends.cpu.memory import allocate
-from treadle.backends.cpu.program import Program, layer_words, packed_matrix
+from treadle.backends.cpu.program import Program, packed_matrix
 from treadle.backends.cpu.team import Team
 from treadle.graph import ops
 from treadle.graph.ops import Op
@@ -83,7 +84,7 @@ class CpuBackend(Backend):
     def random_page(self, kind: int, rng: np.random.Generator) -> NDArray[np.int32]:
         page = np.zeros(self.caches[kind].shape[1], np.int32)
         for layout, heads in self._heads(kind, page):
-            limit = int(SHORT_LIMIT / layout.size**0.5)
+            limit = int(SHORT_LIMIT / layout.key_size**0.5)
             heads[:] = rng.integers(-limit, limit, (len(heads), 2 * layout.words), "i2").view("i4")
             heads.view(np.float32)[:, layout.key_scales_at : layout.values_at] = 1 / limit
         return page
@@ -92,7 +93,9 @@ class CpuBackend(Backend):
         for layout, heads in self._heads(kind, page):
             heads[:, : layout.values_at].reshape(len(heads), -1, PAGE)[..., kept:] = 0
             values = (
-                heads[:, layout.values_at :].view(np.int16).reshape(len(heads), -1, layout.size, 2)
+                heads[:, layout.values_at :]
+                .view(np.int16)
+                .reshape(len(heads), -1, layout.value_size, 2)
             )
             values[:, (kept + 1) // 2 :, :, 0] = values[:, kept // 2 :, :, 1] = 0
 
@@ -100,7 +103,7 @@ class CpuBackend(Backend):
         for layer in self._layers:
             if kind_of(layer) == kind:
                 yield (
-                    head_layout(layer.head_size),
+                    head_layout(layer),
                     page[self._shares[layer]].reshape(layer.kv_heads, -1),
                 )
 

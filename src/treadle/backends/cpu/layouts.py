@@ -224,11 +224,12 @@ class HeadLayout:
     so both of attention's products run across lanes with no horizontal sums.
     """
 
-    size: int  # padded to whole runs
+    key_size: int  # both padded to whole runs
+    value_size: int
 
     @property
     def key_scales_at(self) -> int:
-        return self.size * PAGE // 2
+        return self.key_size * PAGE // 2
 
     @property
     def value_scales_at(self) -> int:
@@ -240,21 +241,17 @@ class HeadLayout:
 
     @property
     def words(self) -> int:
-        return self.values_at + self.size * PAGE // 2
+        return self.values_at + self.value_size * PAGE // 2
 
     @property
     def query_words(self) -> int:
         """Pairs of int16, then their scale."""
-        return self.size // 2 + 1
+        return self.key_size // 2 + 1
 
     @property
     def partial_words(self) -> int:
         """A softmax so far: the weighted sum of values, the top score, and the sum of weights."""
-        return self.size + 16
-
-
-def head_layout(head_size: int) -> HeadLayout:
-    return HeadLayout(round_up(head_size, RUN))
+        return self.value_size + 16
 
 
 LINE = 16  # int64 cells between counters that threads write: prefetchers pair cache lines

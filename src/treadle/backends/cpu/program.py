@@ -1,6 +1,5 @@
 """Turning a graph into steps: which kernel runs on which memory."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ from numpy.typing import NDArray
 
 from treadle.backends.base import kind_of, page_layout, state_layout
 from treadle.backends.buffers import assign_buffers
+from treadle.backends.cpu.attention import SCRATCH_WORDS, attention_steps, layer_words
 from treadle.backends.cpu.batch import Batch, RowCounts
 from treadle.backends.cpu.bit_moves import Words
 from treadle.backends.cpu.isa import Isa, TileShape, has_spare_adders
@@ -25,11 +25,11 @@ from treadle.backends.cpu.layouts import (
     Panels,
     RowRecords,
     TrellisPanels,
-    head_layout,
     panels_for,
 )
 from treadle.backends.cpu.memory import allocate
 from treadle.backends.cpu.packing import PackedMatrix
+from treadle.backends.cpu.steps import each_row, strided
 from treadle.backends.cpu.team import Argument, Step, Streams
 from treadle.backends.packing import round_up
 from treadle.graph import ops
@@ -37,8 +37,6 @@ from treadle.graph.ops import Op
 from treadle.graph.spaces import spaces
 
 _SPARE_ROWS = 8  # tiles run past the last row
-_ATTENTION_SCRATCH_WORDS = 8192
-_NO_WINDOW = (1 << 31) - 1
 
 
 def packed_matrix(op: ops.Embed | ops.Linear, isa: Isa) -> PackedMatrix:
@@ -51,17 +49,6 @@ def _product_layout(op: ops.Linear, isa: Isa) -> Panels | TrellisPanels:
     layout = panels_for(op.matrix.coding, isa)
     assert not isinstance(layout, RowRecords)
     return layout
-
-
-def layer_words(layer: ops.Attention) -> int:
-    """An attention layer's share of a page."""
-    return layer.kv_heads * head_layout(layer.head_size).words
-
-
-def _strided(**arrays: NDArray[Any] | None) -> dict[str, Argument]:
-    """Each array as two arguments: where it starts, and how many words apart its rows are."""
-    strides = {f"{n}_stride": 0 if a is None else a.strides[0] // 4 for n, a in arrays.items()}
-    return {**arrays, **strides}
 
 
 def _table(arrays: Iterable[NDArray[Any]]) -> NDArray[np.int64]:
@@ -102,7 +89,7 @@ class Program:
         states: NDArray[np.float32],
     ) -> None:
         self.steps: list[Step] = []
-        self.scratch_words = _ATTENTION_SCRATCH_WORDS
+        self.scratch_words = SCRATCH_WORDS
         self._isa, self._batch, self._weights, self._caches = isa, batch, weights, caches
         self._shares = page_layout(result, layer_words)[0]
         self._workspaces: dict[tuple[Any, ...], NDArray[np.int32]] = {}
@@ -138,13 +125,11 @@ class Program:
         return self._workspaces[use, shape]
 
     def _each_row(self, op: Op, maker: str, *constants: Any, **arguments: Any) -> None:
-        counts = self._counts(op)
-        spec = Spec(maker, constants)
-        self.steps.append(Step(spec, counts.row_items, 1, {"rows": counts.rows, **arguments}))
+        self.steps.append(each_row(self._counts(op), Spec(maker, constants), arguments))
 
     def _lower(self, op: Op) -> None:
         values = self._values
-        out = {**_strided(out=values[op]), "width": op.width}
+        out = {**strided(out=values[op]), "width": op.width}
         match op:
             case ops.Embed():
                 matrix = packed_matrix(op, self._isa)
@@ -174,7 +159,7 @@ class Program:
                 }
                 experts = self._routings[route].row_experts if route else None
                 self._each_row(
-                    op, "rows.gather", **tables, row_experts=experts, **_strided(x=values[x]), **out
+                    op, "rows.gather", **tables, row_experts=experts, **strided(x=values[x]), **out
                 )
             case ops.Route():
                 self._route(op)
@@ -185,7 +170,7 @@ class Program:
                 self._select(op, self._routings[route].row_experts, padded, values[op], op.width)
             case ops.Combine(x, route):
                 tables = {"places": self._routings[route].places, "chosen": route.chosen}
-                inputs = _strided(x=values[x], choices=values[route])
+                inputs = strided(x=values[x], choices=values[route])
                 self._each_row(op, "experts.combine", **tables, **inputs, **out)
             case ops.Columns() | ops.Constant():
                 pass
@@ -195,7 +180,7 @@ class Program:
     def _select(
         self, op: Op, sources: NDArray[np.int64], x: NDArray[Any], out: NDArray[Any], width: int
     ) -> None:
-        self._each_row(op, "rows.select", sources=sources, width=width, **_strided(x=x, out=out))
+        self._each_row(op, "rows.select", sources=sources, width=width, **strided(x=x, out=out))
 
     def _route(self, op: ops.Route) -> None:
         sizes = {"experts": op.experts, "chosen": op.chosen}
@@ -208,7 +193,7 @@ class Program:
             chosen_groups=op.chosen_groups,
             normalizes=op.normalizes,
             **sizes,
-            **_strided(x=self._values[op.scores], out=self._values[op]),
+            **strided(x=self._values[op.scores], out=self._values[op]),
         )
         tables = allocate((3, len(self._batch.tokens) * op.chosen), np.int64)
         self._routings[op] = routing = _Routing(
@@ -219,7 +204,7 @@ class Program:
             "rows": counts.rows,
             **sizes,
             **routing._asdict(),
-            **_strided(choices=self._values[op]),
+            **strided(choices=self._values[op]),
         }
         self.steps.append(Step(Spec("experts.sort"), counts.any, 1, arguments))
 
@@ -227,13 +212,13 @@ class Program:
         constants = op.formula, len(op.operands), form
         sizes = {"width": op.width, "group": op.group or op.width}
         operands = _table(self._values[x] for x in op.operands)
-        arguments = {"operands": operands, **sizes, **_strided(out=out)}
+        arguments = {"operands": operands, **sizes, **strided(out=out)}
         self._each_row(user, "formulas.map_rows", *constants, **arguments)
         self.scratch_words = max(self.scratch_words, MAX_KNOWN * KNOWN_WORDS + op.width + 2 * RUN)
 
     def _stateful(self, op: ops.Stateful) -> None:
         batch, operands = self._batch, _table(self._values[x] for x in op.inputs)
-        memory = _strided(states=self._states[op], out=self._values[op])
+        memory = strided(states=self._states[op], out=self._values[op])
         arguments: dict[str, Argument] = {"runs": batch.runs, "operands": operands, **memory}
         if isinstance(op, ops.Shift):
             row_runs = batch.row_runs
@@ -284,7 +269,7 @@ class Program:
             "weights": weights,
             "panel_words": matrix.panel_words,
             "depth": depth,
-            **_strided(x=x, out=out),
+            **strided(x=x, out=out),
         }
         if isinstance(layout, TrellisPanels):  # a rotation follows, so nothing is fused
             most, trades = 2 + self._isa.registers // 16, has_spare_adders(self._isa)
@@ -296,7 +281,7 @@ class Program:
         arguments |= {
             "bias": None if op.bias is None else matrix.padded(op.bias),
             "gated": op.gated,
-            **_strided(residual=self._values[op.residual] if op.residual else None),
+            **strided(residual=self._values[op.residual] if op.residual else None),
         }
         # A route's experts are not known in time.
         streams = None if op.route else Streams(weights, matrix.panels // 2, matrix.panel_words)
@@ -315,44 +300,7 @@ class Program:
         self.scratch_words = max(self.scratch_words, depth * large.cols * layout.lanes * 3 // 8)
 
     def _attention(self, op: ops.Attention) -> None:
-        batch, values, layout = self._batch, self._values, head_layout(op.head_size)
-        counts, heads = batch.every_token, op.kv_heads
-        cache, work = self._caches[kind_of(op)][:, self._shares[op]], batch.attention(op)
-        query_words = len(values[op]) * op.group * layout.query_words
-        partial_words = work.max_slots * op.group * layout.partial_words
-        queries = _strided(queries=self._workspace("queries", heads, round_up(query_words, 32)))
-        partials = _strided(partials=self._workspace("partials", heads, partial_words))
-        shape = {"head_size": op.head_size, "group": op.group}
-        shared = {"cache": cache, "page_words": cache.strides[0] // 4, **queries, **shape}
-
-        writing = {
-            "rows": counts.rows,
-            "row_blocks": counts.pages,
-            "positions": batch.positions,
-            "row_pages": work.row_pages,
-            "turns": batch.turns(op.rope),
-            "score_scale": math.log2(math.e) * op.score_scale,
-            "half": len(op.rope.frequencies),
-            **_strided(q=values[op.queries], k=values[op.keys], v=values[op.values]),
-        }
-        write = Spec("cache_write.write_heads", (layout,))
-        self.steps.append(Step(write, counts.pages, heads, shared | writing))
-        most = self._isa.tile.rows
-        even_share = math.ceil(op.group / math.ceil(op.group / most))
-        for tasks, rows in ((work.single_tasks, even_share), (work.chunk_tasks, most)):
-            spec = Spec("attention.attend", (layout, rows, tasks is work.single_tasks, op.cap > 0))
-            listed: dict[str, Argument] = {
-                "tasks": tasks.table,
-                "task_count": tasks.count,
-                "page_tables": work.page_tables,
-                "window": op.window or _NO_WINDOW,
-                "cap": op.cap * math.log2(math.e),
-            }
-            self.steps.append(Step(spec, tasks.count, heads, shared | partials | listed))
-        finishing = {
-            "slots": work.slots,
-            "kv_heads": heads,
-            "sinks": None if op.sinks is None else op.sinks * np.float32(math.log2(math.e)),
-            **_strided(out=values[op]),
-        }
-        self._each_row(op, "attention.finish", layout, **shape, **partials, **finishing)
+        cache = self._caches[kind_of(op)][:, self._shares[op]]
+        self.steps += attention_steps(
+            op, self._isa, self._batch, self._values, cache, self._workspace
+        )

@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 import torch
-from triton import next_power_of_2
+from triton import cdiv, next_power_of_2
 
 from treadle.backends.base import PAGE, first_seen, kind_of, pages_for
 from treadle.backends.cuda.batch import Batch, Shape
@@ -15,6 +15,7 @@ from treadle.graph import ops
 
 _MAX_SPLITS = 64
 _JOINED = 64 * 128  # numbers of all splits together, which must fit in registers
+_WRITTEN = 2048  # features of queries that one warp rotates
 _WAVES = 2  # a lone token's context is split until there are this many programs a processor
 
 
@@ -22,31 +23,52 @@ class Tiling(NamedTuple):
     queries: int
     keys: int
     stages: int
+    members: int  # of a group, in one program
 
 
 def layer_halves(op: ops.Attention) -> int:
     """An attention layer's share of a page."""
-    return 2 * PAGE * op.keys.width
+    return PAGE * (op.keys.width + op.values.width)
 
 
-def _padded(op: ops.Attention) -> int:
-    return int(max(16, next_power_of_2(op.head_size)))
+def keys_and_values(op: ops.Attention, shares: Any) -> list[Any]:
+    """Views of the layer's shares of pages, each `[page, head, token, feature]`."""
+    edge = PAGE * op.keys.width
+    parts = shares[:, :edge], shares[:, edge:]
+    return [part.reshape(len(shares), op.kv_heads, PAGE, -1) for part in parts]
+
+
+def _padded(size: int) -> int:
+    return int(max(16, next_power_of_2(size)))
+
+
+def _key_parts(op: ops.Attention) -> tuple[int, int]:
+    """Two tiles' widths that cover a key, where that takes less padding than one."""
+    half = _padded(op.head_size) // 2
+    rest = _padded(max(1, op.head_size - half))
+    return (half, rest) if rest < half else (2 * half, 0)
+
+
+def _widest(op: ops.Attention) -> int:
+    return max(_key_parts(op)[0], _padded(op.value_size))
 
 
 def tiling(op: ops.Attention, device: Device, is_single: bool) -> Tiling:
-    padded, is_turing = _padded(op), device.capability == TURING
-    queries = 16 if is_single else min(128, 128 * 128 // padded)
+    widest, is_turing = _widest(op), device.capability == TURING
+    queries = min(16, 16 * 256 // widest) if is_turing else min(128, 128 * 128 // widest)
     if device.capability > HOPPER:  # its assembler would spill
         queries = min(queries, 64)
-    if is_turing:  # Triton uses no tensor cores there, so padding costs
-        queries = 1 if is_single else min(16, 16 * 256 // padded)
-    queries = max(queries, next_power_of_2(op.group))
+    members = max(n for n in range(1, queries + 1) if op.group % n == 0)
+    if is_single:  # Triton uses no tensor cores on Turing, so padding costs there
+        queries = max(1 if is_turing else 16, next_power_of_2(members))
     # Only Hopper multiplies from shared memory; elsewhere, wide tiles leave few registers for keys.
     key_halves = PAGE * (128 if is_single or device.capability == HOPPER else 64)
-    keys = 16 if is_turing else max(16, min(PAGE, key_halves // padded))
-    buffers = min(2, (device.shared_bytes - 2 * queries * (padded + keys)) // (4 * keys * padded))
+    keys = 16 if is_turing else max(16, min(PAGE, key_halves // widest))
+    key_width = sum(_key_parts(op))
+    spare_bytes = device.shared_bytes - 2 * queries * (key_width + keys)
+    buffers = min(2, spare_bytes // (2 * keys * (key_width + _padded(op.value_size))))
     # Keys are loaded through the page table, so each buffer of them takes two stages.
-    return Tiling(queries, keys, 1 + 2 * max(0, buffers))
+    return Tiling(queries, keys, 1 + 2 * max(0, buffers), members)
 
 
 class Workspace:
@@ -54,10 +76,10 @@ class Workspace:
 
     def __init__(self, device: Device, layers: list[ops.Attention], rows: int) -> None:
         programs = _WAVES * device.processors
-        record = max((op.group * (_padded(op) + 4) for op in layers), default=0)
+        record = max((op.group * (_padded(op.value_size) + 4) for op in layers), default=0)
         self.partials = device.zeros(programs * record)
         self.arrivals = device.zeros(programs, dtype=torch.int32)
-        width = max((op.width for op in layers), default=0)
+        width = max((op.queries.width for op in layers), default=0)
         self.queries = device.zeros(rows * width, dtype=torch.float16)
 
 
@@ -77,21 +99,24 @@ class AttentionLayer(NamedTuple):
         op = self.op
         return {
             "KV_HEADS": op.kv_heads,
-            "GROUP": op.group,
             "SIZE": op.head_size,
-            "PADDED": _padded(op),
+            "VALUE_SIZE": op.value_size,
+            "VALUE_PADDED": _padded(op.value_size),
         }
 
     def write(self, shape: Shape) -> None:
-        parts, kind = self.batch.parts, kind_of(self.op)
+        op, parts, kind = self.op, self.batch.parts, kind_of(self.op)
+        members = min(next_power_of_2(op.group), _WRITTEN // _padded(op.head_size))
         self.device.launch(
             kernels.write_heads,
-            (shape.rows, self.op.kv_heads),
+            (shape.rows, op.kv_heads, cdiv(op.group, members)),
             *(each for x in self.inputs for each in (x, x.stride(0))),
             *(parts["positions"], parts[f"row_pages {kind}"], self.turns, self.workspace.queries),
             *(self.cache, self.cache.stride(0)),
-            HALF=len(self.op.rope.frequencies),
-            MEMBERS=next_power_of_2(self.op.group),
+            GROUP=op.group,
+            HALF=len(op.rope.frequencies),
+            MEMBERS=members,
+            PADDED=_padded(op.head_size),
             num_warps=1,
             **self._geometry,
         )
@@ -103,21 +128,26 @@ class AttentionLayer(NamedTuple):
             if not count:
                 continue
             is_single = name == "single_tasks"
-            queries, keys, stages = tiling(op, device, is_single)
-            wanted = _WAVES * device.processors // (count * op.kv_heads) if is_single else 1
-            splits = min(_MAX_SPLITS, _JOINED // _padded(op), 1 << max(wanted, 1).bit_length() - 1)
+            queries, keys, stages, members = tiling(op, device, is_single)
+            heads, (most, rest) = op.kv_heads * op.group // members, _key_parts(op)
+            wanted = _WAVES * device.processors // (count * heads) if is_single else 1
+            splits = min(_MAX_SPLITS, _JOINED // _widest(op), 1 << max(wanted, 1).bit_length() - 1)
             device.launch(
                 kernels.attend,
-                (count, op.kv_heads, splits),
+                (count, heads, splits),
                 *(parts[f"{name} {kind}"], parts[f"pages {kind}"], workspace.queries),
                 *(self.cache, self.cache.stride(0), math.log2(math.e) * op.score_scale, self.sinks),
                 *(self.out, self.out.stride(0), workspace.partials, workspace.arrivals),
+                GROUP=members,
+                SHARES=op.group // members,
+                MOST=most,
+                REST=rest,
                 QUERIES=queries,
                 KEYS=keys,
                 SPLITS=splits,
                 WINDOW=op.window,
                 CAP=op.cap * math.log2(math.e),
-                num_warps=8 if queries * _padded(op) > 64 * 128 or queries > 64 else 4,
+                num_warps=8 if queries * _widest(op) > 64 * 128 or queries > 64 else 4,
                 num_stages=stages,
                 **self._geometry,
             )
@@ -125,20 +155,20 @@ class AttentionLayer(NamedTuple):
     def attend_plainly(self, shape: Shape) -> None:
         """Matrix products and a softmax in torch, a sequence and a head at a time."""
         op, size, row = self.op, self.op.head_size, 0
-        queries = self.workspace.queries[: shape.rows * op.width].view(
+        queries = self.workspace.queries[: shape.rows * op.queries.width].view(
             -1, op.kv_heads, op.group, size
         )
         for segment in self.batch.segments:
             count, end = len(segment.tokens), segment.start + len(segment.tokens)
             passed = first_seen(segment.start, op.window) // PAGE
             pages = self.cache[list(segment.pages[kind_of(op)][passed : pages_for(end)])]
-            stored = pages.view(-1, 2, op.kv_heads, PAGE, size).movedim(0, 2).flatten(2, 3)
+            stored = [part.movedim(0, 1).flatten(1, 2) for part in keys_and_values(op, pages)]
             seen = torch.arange(passed * PAGE, end, device=self.device.place)
             ages = seen[-count:, None, None] - seen
             unseen = (ages < 0) | (ages >= (op.window or end))
             outputs = self.out[row : row + count, : op.width].view(count, op.kv_heads, -1)
             for head in range(op.kv_heads):
-                keys, values = stored[:, head, : len(seen)].float()
+                keys, values = (part[head, : len(seen)].float() for part in stored)
                 scores = queries[row : row + count, head].float() @ keys.T * op.score_scale
                 scores = (scores / op.cap).tanh() * op.cap if op.cap else scores
                 scores = scores.masked_fill(unseen, -math.inf)

@@ -11,7 +11,6 @@ import triton
 from numpy.typing import NDArray
 
 from treadle.backends.base import (
-    PAGE,
     Backend,
     Footprint,
     Resources,
@@ -21,7 +20,7 @@ from treadle.backends.base import (
     state_layout,
 )
 from treadle.backends.buffers import buffer_floats
-from treadle.backends.cuda.attention import layer_halves
+from treadle.backends.cuda.attention import keys_and_values, layer_halves
 from treadle.backends.cuda.check import check_kernels
 from treadle.backends.cuda.device import current_device
 from treadle.backends.cuda.packing import PackedMatrix
@@ -118,7 +117,8 @@ class CudaBackend(Backend):
     def erase(self, kind: int, page: NDArray[Any], kept: int) -> None:
         for layer in self._layers:
             if kind_of(layer) == kind:
-                page[self._shares[layer]].reshape(-1, PAGE, layer.head_size)[:, kept:] = 0
+                for part in keys_and_values(layer, page[None, self._shares[layer]]):
+                    part[:, :, kept:] = 0
 
     # Page by page, as the GPU may have no room for a second copy of a long sequence.
     def read_pages(self, kind: int, pages: Sequence[int]) -> NDArray[Any]:

@@ -51,7 +51,8 @@ def _describe(op: Op) -> str:
     if isinstance(op, ops.Attention):
         manner = f"{2 * len(op.rope.frequencies)} turning, window {op.window}, cap {op.cap}"
         manner += "" if op.sinks is None else ", with sinks"
-        return f"attention of {op.kv_heads} x {op.group} heads of {op.head_size}, {manner}"
+        sizes = f"{op.head_size} and {op.value_size}"
+        return f"attention of {op.kv_heads} x {op.group} heads of {sizes}, {manner}"
     if isinstance(op, ops.Embed):
         return f"embedding {op.table.shape} in {op.table.coding}"
     if isinstance(op, ops.Map):

@@ -57,7 +57,8 @@ class Program:
         self._caches, self._shares = caches, page_layout(result, attention.layer_halves)[0]
         layers, self._spaces = ops.attention_layers(result), spaces(result)
         self._routings: dict[Op, Routing] = {}
-        task_tokens = [attention.tiling(op, device, False).queries // op.group for op in layers]
+        tilings = [attention.tiling(op, device, False) for op in layers]
+        task_tokens = [tiling.queries // tiling.members for tiling in tilings]
         windows = {kind_of(op): op.window for op in layers}
         self.batch = Batch(resources, device, min(task_tokens, default=resources.rows), windows)
         linears = [op for op in ops.in_order(result) if isinstance(op, ops.Linear)]

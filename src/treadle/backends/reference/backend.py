@@ -123,7 +123,7 @@ class ReferenceBackend(Backend):
 
 
 def _token_floats(layer: ops.Attention) -> int:
-    return 2 * layer.keys.width
+    return layer.keys.width + layer.values.width
 
 
 def _attend(
@@ -140,8 +140,10 @@ def _attend(
 
     pages, offsets = np.array(segment.pages[kind_of(op)])[seen // PAGE], seen % PAGE
     cache[pages[-count:], offsets[-count:]] = np.hstack([rotate(k).reshape(count, -1), v])
-    stored = cache[pages, offsets].reshape(len(seen), 2, op.kv_heads, 1, size)
-    keys, values = stored.transpose(1, 2, 3, 0, 4)  # each [kv head, 1, position, size]
+    keys, values = (  # each [kv head, 1, position, feature]
+        part.reshape(len(seen), op.kv_heads, 1, -1).transpose(1, 2, 0, 3)
+        for part in np.hsplit(cache[pages, offsets], [op.keys.width])
+    )
     queries = rotate(q).reshape(count, op.kv_heads, op.group, size).transpose(1, 2, 0, 3)
 
     scores = queries @ keys.swapaxes(-1, -2) * op.score_scale

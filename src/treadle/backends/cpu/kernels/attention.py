@@ -67,7 +67,7 @@ def attend(layout: HeadLayout, rows: int, streaming: bool, is_capped: bool) -> F
 
     `streaming` is for single tokens, which read each page just once.
     """
-    size, head_words = layout.size, layout.words
+    size, head_words = layout.value_size, layout.words
     query_words, partial_words = layout.query_words, layout.partial_words
     key_scales_at, value_scales_at = layout.key_scales_at, layout.value_scales_at
     values_at, fold = layout.values_at, _folder(size)
@@ -89,7 +89,7 @@ def attend(layout: HeadLayout, rows: int, streaming: bool, is_capped: bool) -> F
                 sums, load(stored + at, key_cols), spread(query + pair, rows, query_words)
             )
         key_scales = load(floats_at(stored) + key_scales_at + token, key_cols)
-        query_scales = spread(floats_at(query) + size // 2, rows, query_words)
+        query_scales = spread(floats_at(query) + (query_words - 1), rows, query_words)
         plain = to_float(sums) * key_scales * query_scales
         store(scores, tanh(plain * (1 / cap)) * cap if is_capped else plain, SPAN)
 
@@ -228,14 +228,14 @@ def attend(layout: HeadLayout, rows: int, streaming: bool, is_capped: bool) -> F
 
 def finish(layout: HeadLayout) -> Function:
     """Fold each token's partial results, and divide by the sum of the weights."""
-    size, partial_words, fold = layout.size, layout.partial_words, _folder(layout.size)
+    size, partial_words, fold = layout.value_size, layout.partial_words, _folder(layout.value_size)
 
     def kernel(
         item: int,
         scratch: Words,
         rows: Longs,
         slots: Longs,
-        head_size: int,
+        value_size: int,
         group: int,
         kv_heads: int,
         sinks: Floats,
@@ -258,9 +258,9 @@ def finish(layout: HeadLayout) -> Function:
                         minimum(100.0, spread(sinks + head) - spread(result + size))
                     )
                 inverse = 1.0 / total
-                for at in range(0, head_size, LANES):
+                for at in range(0, value_size, LANES):
                     store(
-                        out + row * out_stride + head * head_size + at, load(result + at) * inverse
+                        out + row * out_stride + head * value_size + at, load(result + at) * inverse
                     )
 
     return kernel

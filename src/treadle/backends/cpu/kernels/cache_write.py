@@ -33,9 +33,10 @@ from treadle.backends.cpu.layouts import SHORT_LIMIT, VALUE_LIMIT, HeadLayout
 
 def write_heads(layout: HeadLayout) -> Function:
     """An item is one key and value head, with its query heads, over a page's worth of rows."""
-    size, head_words, query_words = layout.size, layout.words, layout.query_words
+    size, head_words, query_words = layout.key_size, layout.words, layout.query_words
     key_scales_at, value_scales_at = layout.key_scales_at, layout.value_scales_at
     values_at, vectors = layout.values_at, size // LANES
+    features, value_vectors = layout.value_size, layout.value_size // LANES
 
     @inline
     def quantize(x: Tile, step: Tile, target: Words) -> Tile:
@@ -74,6 +75,7 @@ def write_heads(layout: HeadLayout) -> Function:
         v: Floats,
         v_stride: int,
         head_size: int,
+        value_size: int,
         group: int,
         score_scale: float,
         half: int,
@@ -83,12 +85,13 @@ def write_heads(layout: HeadLayout) -> Function:
         page_words: int,
     ) -> None:
         head, block = divmod(item, row_blocks[0])
-        codes, work = scratch, floats_at(scratch) + size
+        codes, work = scratch, floats_at(scratch) + size + features
         for row in range(block * PAGE, min((block + 1) * PAGE, rows[0])):
             turn, token = turns + positions[row] * 2 * half, positions[row] % PAGE
             # A head's inputs lie too far from row to row for the processor to foresee.
             for at in range(head * head_size, (head + 1) * head_size, 16):
                 prefetch(k + (row + 2) * k_stride + at)
+            for at in range(head * value_size, (head + 1) * value_size, 16):
                 prefetch(v + (row + 2) * v_stride + at)
             for at in range(head * group * head_size, (head + 1) * group * head_size, 16):
                 prefetch(q + (row + 2) * q_stride + at)
@@ -106,11 +109,13 @@ def write_heads(layout: HeadLayout) -> Function:
             for pair in range(size // 2):
                 stored[pair * PAGE + token] = codes[pair]
 
-            value = keep(load(v + row * v_stride + head * head_size, vectors), head_size, 0.0)
+            value = keep(
+                load(v + row * v_stride + head * value_size, value_vectors), value_size, 0.0
+            )
             scale = quantize(value, peak(value) * (1 / VALUE_LIMIT), codes)
             floats_at(stored)[value_scales_at + token] = lane(scale)
-            pairs = shorts_at(stored + values_at + token // 2 * size) + token % 2
-            for feature in range(size):
+            pairs = shorts_at(stored + values_at + token // 2 * features) + token % 2
+            for feature in range(features):
                 pairs[2 * feature] = shorts_at(codes)[feature]
 
     return kernel

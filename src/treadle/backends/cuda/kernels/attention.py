@@ -1,4 +1,4 @@
-"""Paged attention. A layer's share of a page is float16 `[key or value, head, token, feature]`."""
+"""Paged attention. A layer's share of a page is keys and then values, `[head, token, feature]`."""
 
 import triton
 import triton.language as tl
@@ -44,24 +44,36 @@ def write_heads(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    VALUE_PADDED: tl.constexpr,
     HALF: tl.constexpr,
     MEMBERS: tl.constexpr,
     PADDED: tl.constexpr,
 ):
-    """Rotate one token's key and the queries that share it, and add key and value to the cache."""
-    row, head = tl.program_id(0), tl.program_id(1)
-    position, members = tl.load(positions + row), tl.arange(0, MEMBERS)[:, None]
+    """Rotate some of a token's queries. A group's first part also caches key and value."""
+    row, head, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    position, members = tl.load(positions + row), part * MEMBERS + tl.arange(0, MEMBERS)[:, None]
     turns += position * 2 * HALF
     places = (head * GROUP + members) * SIZE
     rotated = queries + row * (KV_HEADS * GROUP * SIZE) + places
     _rotate(q + row * q_stride + places, rotated, turns, members < GROUP, SIZE, HALF, PADDED)
+    if part > 0:
+        return
 
     page = cache + tl.load(row_pages + row).to(tl.int64) * page_stride
-    key = page + (head * PAGE + position % PAGE) * SIZE
-    _rotate(k + row * k_stride + head * SIZE, key, turns, True, SIZE, HALF, PADDED)
-    features = tl.arange(0, PADDED)
-    value = read(v + row * v_stride + head * SIZE + features, features < SIZE)
-    tl.store(key + KV_HEADS * PAGE * SIZE + features, value.to(tl.float16), features < SIZE)
+    slot = head * PAGE + position % PAGE
+    _rotate(k + row * k_stride + head * SIZE, page + slot * SIZE, turns, True, SIZE, HALF, PADDED)
+    features = tl.arange(0, VALUE_PADDED)
+    value = read(v + row * v_stride + head * VALUE_SIZE + features, features < VALUE_SIZE)
+    target = page + KV_HEADS * PAGE * SIZE + slot * VALUE_SIZE + features
+    tl.store(target, value.to(tl.float16), features < VALUE_SIZE)
+
+
+@triton.jit
+def _features(rows, live, FIRST: tl.constexpr, COUNT: tl.constexpr, SIZE: tl.constexpr):
+    """Some columns of these rows of float16, with zeros past their size."""
+    features = FIRST + tl.arange(0, COUNT)[None, :]
+    return tl.load(rows + features, live & (features < SIZE), 0.0)
 
 
 @triton.jit
@@ -80,7 +92,11 @@ def attend(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
-    PADDED: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    VALUE_PADDED: tl.constexpr,
+    SHARES: tl.constexpr,
+    MOST: tl.constexpr,
+    REST: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     SPLITS: tl.constexpr,
@@ -89,7 +105,9 @@ def attend(
 ):
     """A task is some consecutive tokens of a sequence, whose queries for one head fill a tile.
 
-    Only tasks of one token may be split along the context. Scores are in base 2.
+    A key and value head counts as SHARES heads here, with GROUP queries each. A score is a product
+    over MOST features plus one over the REST. Only tasks of one token may be split along the
+    context. Scores are in base 2.
     """
     task, head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     cells = tasks + task * TASK_CELLS
@@ -101,24 +119,28 @@ def attend(
     if split * share >= blocks:
         return
 
-    numbers, features = tl.arange(0, QUERIES), tl.arange(0, PADDED)[None, :]
-    tokens = (numbers // GROUP)[:, None]
-    columns = (head * GROUP + numbers % GROUP)[:, None] * SIZE + features
-    live = (tokens < count) & (features < SIZE)
-    q = tl.load(queries + (row + tokens) * (KV_HEADS * GROUP * SIZE) + columns, live, 0.0)
+    HEADS: tl.constexpr = KV_HEADS * SHARES
+    numbers, features = tl.arange(0, QUERIES), tl.arange(0, VALUE_PADDED)[None, :]
+    tokens, members = (numbers // GROUP)[:, None], (head * GROUP + numbers % GROUP)[:, None]
+    queries += ((row + tokens) * (HEADS * GROUP) + members) * SIZE
+    q = _features(queries, tokens < count, 0, MOST, SIZE)
+    if REST:
+        q_rest = _features(queries, tokens < count, MOST, REST, SIZE)
     top, total = tl.full((QUERIES,), LOWEST, tl.float32), tl.zeros((QUERIES,), tl.float32)
     if sinks is not None:  # the first split starts as if it had seen that token
         top = tl.where(split == 0, tl.load(sinks + head * GROUP + numbers % GROUP), top)
         total = tl.where(split == 0, 1.0, total)
-    mixed = tl.zeros((QUERIES, PADDED), tl.float32)
+    mixed = tl.zeros((QUERIES, VALUE_PADDED), tl.float32)
     offsets = tl.arange(0, KEYS)
-    places = (head * PAGE + offsets[:, None]) * SIZE + features
     for block in tl.range(split * share, tl.minimum((split + 1) * share, blocks)):
         key = (passed + block) * KEYS
-        page = tl.load(pages + key // PAGE).to(tl.int64)
-        keys = cache + page * page_stride + key % PAGE * SIZE + places
-        written = (key + offsets[:, None] < end) & (features < SIZE)
-        scores = tl.dot(q, tl.trans(tl.load(keys, written, 0.0))) * score_scale
+        page = cache + tl.load(pages + key // PAGE).to(tl.int64) * page_stride
+        slots = head // SHARES * PAGE + key % PAGE + offsets[:, None]
+        keys, written = page + slots * SIZE, key + offsets[:, None] < end
+        scores = tl.dot(q, tl.trans(_features(keys, written, 0, MOST, SIZE)))
+        if REST:
+            scores = tl.dot(q_rest, tl.trans(_features(keys, written, MOST, REST, SIZE)), scores)
+        scores *= score_scale
         if CAP > 0:
             scores = CAP * (2 * sigmoid(scores * (2 / CAP)) - 1)
         scores = tl.where(key + offsets[None, :] <= start + tokens, scores, LOWEST)
@@ -126,24 +148,26 @@ def attend(
             scores = tl.where(key + offsets[None, :] > start + tokens - WINDOW, scores, LOWEST)
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, kept = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-        values = tl.load(keys + KV_HEADS * PAGE * SIZE, written, 0.0)
+        value_rows = page + KV_HEADS * PAGE * SIZE + slots * VALUE_SIZE
+        values = _features(value_rows, written, 0, VALUE_PADDED, VALUE_SIZE)
         mixed = tl.dot(weights.to(tl.float16), values, mixed * kept[:, None])
         top, total = new_top, total * kept + tl.sum(weights, 1)
     mixed /= total[:, None]
 
     used = tl.cdiv(blocks, share)
     if SPLITS == 1 or used == 1:
-        write(out + (row + tokens) * stride + columns, mixed, live)
+        target = out + (row + tokens) * stride + members * VALUE_SIZE + features
+        write(target, mixed, (tokens < count) & (features < VALUE_SIZE))
     else:
         # For each query and split: its mix of values, then the logarithm of its weight.
-        RECORD: tl.constexpr = PADDED + 4
-        partials += (task * KV_HEADS + head) * (GROUP * SPLITS * RECORD)
+        RECORD: tl.constexpr = VALUE_PADDED + 4
+        partials += (task * HEADS + head) * (GROUP * SPLITS * RECORD)
         own = partials + (numbers * SPLITS + split) * RECORD
         tl.store(own[:, None] + features, mixed, tokens < count)
-        tl.store(own + PADDED, top + tl.log2(total), numbers < GROUP)
-        if is_last_to_arrive(arrivals + task * KV_HEADS + head, used):
-            target = out + row * stride + head * GROUP * SIZE
-            _join_splits(partials, used, target, GROUP, SIZE, PADDED, SPLITS)
+        tl.store(own + VALUE_PADDED, top + tl.log2(total), numbers < GROUP)
+        if is_last_to_arrive(arrivals + task * HEADS + head, used):
+            first = out + row * stride + head * GROUP * VALUE_SIZE
+            _join_splits(partials, used, first, GROUP, VALUE_SIZE, VALUE_PADDED, SPLITS)
 
 
 @triton.jit

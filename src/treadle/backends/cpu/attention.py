@@ -1,0 +1,84 @@
+"""The steps of an attention layer."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.backends.cpu.batch import Batch
+from treadle.backends.cpu.isa import Isa
+from treadle.backends.cpu.jit import Spec
+from treadle.backends.cpu.layouts import RUN, HeadLayout
+from treadle.backends.cpu.steps import each_row, strided
+from treadle.backends.cpu.team import Argument, Step
+from treadle.backends.packing import round_up
+from treadle.graph.ops import Attention, Op
+
+SCRATCH_WORDS = 8192
+_NO_WINDOW = (1 << 31) - 1
+_LOG2_E = math.log2(math.e)  # the kernels' scores are in base 2
+
+
+def head_layout(layer: Attention) -> HeadLayout:
+    return HeadLayout(round_up(layer.head_size, RUN), round_up(layer.value_size, RUN))
+
+
+def layer_words(layer: Attention) -> int:
+    """An attention layer's share of a page."""
+    return layer.kv_heads * head_layout(layer).words
+
+
+def attention_steps(
+    op: Attention,
+    isa: Isa,
+    batch: Batch,
+    values: Mapping[Op, NDArray[Any]],
+    cache: NDArray[np.int32],
+    workspace: Callable[[str, int, int], NDArray[np.int32]],
+) -> Iterator[Step]:
+    """Write the cache, attend to it, and join the partial results."""
+    layout, work = head_layout(op), batch.attention(op)
+    counts, heads = batch.every_token, op.kv_heads
+    query_words = len(values[op]) * op.group * layout.query_words
+    partial_words = work.max_slots * op.group * layout.partial_words
+    queries = strided(queries=workspace("queries", heads, round_up(query_words, 32)))
+    partials = strided(partials=workspace("partials", heads, partial_words))
+    shape = {"head_size": op.head_size, "group": op.group}
+    shared = {"cache": cache, "page_words": cache.strides[0] // 4, **queries, **shape}
+
+    writing = {
+        "rows": counts.rows,
+        "row_blocks": counts.pages,
+        "positions": batch.positions,
+        "row_pages": work.row_pages,
+        "turns": batch.turns(op.rope),
+        "score_scale": _LOG2_E * op.score_scale,
+        "half": len(op.rope.frequencies),
+        "value_size": op.value_size,
+        **strided(q=values[op.queries], k=values[op.keys], v=values[op.values]),
+    }
+    yield Step(Spec("cache_write.write_heads", (layout,)), counts.pages, heads, shared | writing)
+
+    even_share = math.ceil(op.group / math.ceil(op.group / isa.tile.rows))
+    for tasks, rows in ((work.single_tasks, even_share), (work.chunk_tasks, isa.tile.rows)):
+        spec = Spec("attention.attend", (layout, rows, tasks is work.single_tasks, op.cap > 0))
+        listed: dict[str, Argument] = {
+            "tasks": tasks.table,
+            "task_count": tasks.count,
+            "page_tables": work.page_tables,
+            "window": op.window or _NO_WINDOW,
+            "cap": op.cap * _LOG2_E,
+        }
+        yield Step(spec, tasks.count, heads, shared | partials | listed)
+
+    finishing = {
+        "slots": work.slots,
+        "value_size": op.value_size,
+        "group": op.group,
+        "kv_heads": heads,
+        "sinks": None if op.sinks is None else op.sinks * np.float32(_LOG2_E),
+        **strided(out=values[op]),
+    }
+    yield each_row(counts, Spec("attention.finish", (layout,)), partials | finishing)
