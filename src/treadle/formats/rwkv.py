@@ -28,7 +28,7 @@ _LOW_RANK = re.compile(r"\.att\.([wavg][12]|time_(maa|decay)_w[12])$")
 _MATRIX = re.compile(r"(emb|head|key|value|receptance|gate|output)\.weight$")
 _FUSED_SHARES = {"x_rwkvag": ("x_", "rwkvag"), "time_maa_wkvrg": ("time_maa_", "wkvrg")}
 # Applied in order, to the names of transformers and of flash-linear-attention.
-_FOLDER_NAMES = {
+FOLDER_NAMES = {
     r"^(rwkv|model)\.": "",
     r"^layers\.": "blocks.",
     r"^embeddings\.": "emb.",
@@ -78,8 +78,16 @@ FOLDER_TYPES, GGUF_TYPES = ("rwkv", "rwkv5", "rwkv6", "rwkv7"), tuple(_GGUF_VERS
 
 
 def from_authors(path: Path, tensors: Tensors, is_transposed: bool = True) -> Checkpoint:
-    version = version_of(path, tensors)
+    return checkpoint(path, _converted(tensors, version_of(path, tensors), is_transposed))
 
+
+def replacements(config: Mapping[str, Any], tensors: Tensors) -> Tensors:
+    """Some of a model's tensors, from the authors' conventions to those of a checkpoint here."""
+    version = int(config["model_type"].removeprefix("rwkv"))
+    return _standard(_converted(tensors, version, True), version, config["attention_hidden_size"])
+
+
+def _converted(tensors: Tensors, version: int, is_transposed: bool) -> Tensors:
     def converted(name: str, tensor: StoredMatrix) -> StoredMatrix:
         if _LOW_RANK.search(name) and is_transposed:
             return transposed(tensor, 5 if name.endswith("time_maa_w2") else 1)
@@ -87,12 +95,12 @@ def from_authors(path: Path, tensors: Tensors, is_transposed: bool = True) -> Ch
             return _mapped(tensor, lambda t: -np.exp(t) if version == 4 else np.exp(-np.exp(t)))
         return _mapped(tensor, np.exp) if name.endswith(".time_first") and version == 5 else tensor
 
-    return checkpoint(path, {name: converted(name, tensor) for name, tensor in tensors.items()})
+    return {name: converted(name, tensor) for name, tensor in tensors.items()}
 
 
 def from_folder(folder: Path, config: Mapping[str, Any], tensors: Tensors) -> Checkpoint:
     is_transposed = not any("_lora." in name for name in tensors)
-    model = from_authors(folder, renamed(tensors, _FOLDER_NAMES), is_transposed)
+    model = from_authors(folder, renamed(tensors, FOLDER_NAMES), is_transposed)
     kept = {name: config.get(name) for name in ("eos_token_id", "tie_word_embeddings")}
     kept["layer_norm_epsilon"] = config.get("layer_norm_epsilon", config.get("norm_eps"))
     return replace(model, config=model.config | kept)
@@ -141,8 +149,7 @@ def checkpoint(path: Path, tensors: Tensors, **settings: Any) -> Checkpoint:
         "attention_hidden_size": width,
         "intermediate_size": shape("blocks.0.ffn.key.weight")[0],
     }
-    is_by_head = version == 5 and "blocks.0.att.time_first" in tensors
-    if is_by_head:
+    if version == 5 and "blocks.0.att.time_first" in tensors:
         config["head_size"] = width // shape("blocks.0.att.time_first")[1]
     elif version > 4:
         config["head_size"] = shape(f"blocks.0.att.{'r_k' if version == 7 else 'time_faaaa'}")[1]
@@ -160,7 +167,11 @@ def checkpoint(path: Path, tensors: Tensors, **settings: Any) -> Checkpoint:
                 f"{path} has {name}: tuned states and DeepEmbed are not supported; "
                 "use a plain model"
             )
+    return Checkpoint(config | settings, Weights(_standard(tensors, version, width)))
 
+
+def _standard(tensors: Tensors, version: int, width: int) -> Tensors:
+    """With fused vectors apart, and each vector as one row with a number for each feature."""
     standard: Tensors = {}
     for name, tensor in tensors.items():
         module, _, last = name.rpartition(".")
@@ -168,14 +179,14 @@ def checkpoint(path: Path, tensors: Tensors, **settings: Any) -> Checkpoint:
             prefix, roles = _FUSED_SHARES[last]
             for row, role in enumerate(roles[: tensor.shape[0]]):
                 standard[f"{module}.{prefix}{role}"] = row_range(tensor, row, row + 1)
-        elif is_by_head and last in ("time_first", "time_decay"):
+        elif version == 5 and last in ("time_first", "time_decay"):  # perhaps one for each head
             repeats = width // tensor.size
             spread = _mapped(tensor, lambda t, n=repeats: t.repeat(n), tensor.size * repeats)
             standard[name.replace("time_first", "time_faaaa")] = spread
         elif not re.fullmatch(r"blocks\.0\.att\.v[012]", name):  # the first layer has no use for it
             is_matrix = _MATRIX.search(name) or _LOW_RANK.search(name)
             standard[name] = tensor if is_matrix else _mapped(tensor, lambda t: t)
-    return Checkpoint(config | settings, Weights(standard))
+    return standard
 
 
 def _mapped(

@@ -106,6 +106,7 @@ class Weights:
     def __init__(self, tensors: Mapping[str, StoredMatrix]) -> None:
         self._tensors = tensors
         self.unused = set(tensors)
+        self.taken: dict[str, StoredMatrix] = {}  # as the latest graph got them
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -123,10 +124,14 @@ class Weights:
                 f"{(rows, columns)}; use the config that belongs to these weights"
             )
         self.unused.discard(name)
+        self.taken[name] = matrix
         return matrix
 
     def vector(self, name: str, length: int) -> NDArray[np.float32]:
         return self.matrix(name, 1, length).dequantize().reshape(length)
+
+    def replacing(self, tensors: Mapping[str, StoredMatrix]) -> "Weights":
+        return Weights({**self._tensors, **tensors})
 
     @property
     def spans(self) -> list[Span]:

@@ -1,0 +1,135 @@
+"""LoRA adapters: finding each tensor's place in a model's graph."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import accumulate
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from treadle.formats import families, rwkv
+from treadle.formats.checkpoint import Checkpoint
+from treadle.formats.lora_files import MERGE, AdapterFile, open_adapter
+from treadle.formats.names import renamed
+from treadle.graph.adapters import Change, LowRank, adapted, differences
+from treadle.graph.ops import Embed, Linear, Op, matrix_users
+from treadle.weights import Dense, FloatCoding, StoredMatrix, Weights, Wrapped
+from treadle.weights.stored import in_memory, row_range
+
+_T = TypeVar("_T")
+
+# Some quantizers store these as several matrices.
+_FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+_HEADLESS = {r"^(?=(layers|embed_tokens)\.)": "model."}
+_SAMPLE_ROWS = 256
+
+
+def with_adapters(
+    graph: Op, checkpoint: Checkpoint, paths: Sequence[str | Path], build: Callable[[Weights], Op]
+) -> tuple[Op, list[str]]:
+    """The graph with these adapters, numbered from 1, and a fingerprint of each.
+
+    `build` is what has just made the graph from the checkpoint's weights, as
+    `partial(build_graph, config)`. It runs again for an adapter that replaces tensors.
+    """
+    files = [open_adapter(path) for path in paths]
+    if not files:
+        return graph, []
+    model = _Model(graph, checkpoint, build)
+    changes = [list(model.changes(file)) for file in files]
+    return adapted(graph, changes), [file.fingerprint for file in files]
+
+
+class _Model:
+    def __init__(self, graph: Op, checkpoint: Checkpoint, build: Callable[[Weights], Op]) -> None:
+        self._graph, self._build = graph, build
+        self._config, self._weights = checkpoint.config, checkpoint.weights
+        self._is_rwkv = self._config["model_type"].startswith("rwkv")
+        users = matrix_users(graph)
+        # A tied matrix is the embedding's by its name, and the head may have none in the files.
+        first_users = {_matrix(op): op for op in reversed(users)}
+        taken = self._weights.taken
+        self._layers = {name: first_users[m] for name, m in taken.items() if m in first_users}
+        self._layers["head.weight" if self._is_rwkv else "lm_head.weight"] = users[-1]
+
+    def changes(self, file: AdapterFile) -> Iterator[Change]:
+        updates, whole = self._named(file.updates), self._named(file.whole)
+        if not updates:
+            raise file.unfit("has no lora_A and lora_B for a text model", "give a LoRA adapter")
+        for name, update in updates.items():
+            yield from self._placed(file, name, update)
+        if self._is_rwkv:
+            whole = rwkv.replacements(self._config, whole)
+        if replaced := {n: t for n, t in whole.items() if self._is_replacement(file, n, t)}:
+            yield from differences(self._graph, self._build(self._weights.replacing(replaced)))
+
+    def _named(self, tensors: Mapping[str, _T]) -> dict[str, _T]:
+        if self._is_rwkv:
+            return renamed(tensors, rwkv.FOLDER_NAMES)
+        return renamed(families.text_tensors(self._config, tensors), _HEADLESS)
+
+    def _placed(self, file: AdapterFile, name: str, update: LowRank) -> Iterator[Change]:
+        if ".experts." in name:
+            raise file.unfit(f"adapts the routed experts ({name}), which is not supported", MERGE)
+        module = name.split(".")[-2]
+        parts = [name.replace(module, part) for part in _FUSED.get(module, ())]
+        names = parts if parts and name not in self._layers else [name]
+        if not set(names) <= self._layers.keys():
+            raise file.unfit(f"adapts {name}, which is no linear layer or embedding of this model")
+        layers = [self._layers[each] for each in names]
+        width, rank = sum(layer.width for layer in layers), update.rank
+        rows, columns = _matrix(layers[0]).shape
+        fitting = (rows, rank) if isinstance(layers[0], Embed) else (rank, columns), (width, rank)
+        if (shapes := (update.down.shape, update.up.shape)) != fitting:
+            raise file.unfit(f"has the shapes {shapes} for {name}, where {fitting} would fit")
+        if ".linear_attn." in name and self._config.get("value_heads_in_turn"):
+            update = self._dealt(module, update)
+        for layer, end in zip(layers, accumulate(each.width for each in layers), strict=True):
+            yield layer, replace(update, up=row_range(update.up, end - layer.width, end))
+
+    def _dealt(self, module: str, update: LowRank) -> LowRank:
+        """With the value heads in the order of Qwen3.5's GGUF files. They end each matrix."""
+        heads = self._config["linear_num_value_heads"]
+        size = 1 if module in ("in_proj_a", "in_proj_b") else self._config["linear_value_head_dim"]
+        key_heads = self._config["linear_num_key_heads"]
+            self._config["linear_num_key_heads"], -1, size
+        )
+        order = np.arange(heads * size).reshape(key_heads, -1, size).swapaxes(0, 1).ravel()
+        if module == "out_proj":
+            return replace(update, down=in_memory(Dense(update.down.dequantize()[:, order])))
+        others, values = np.split(update.up.dequantize(), [-len(order)])
+        return replace(update, up=in_memory(Dense(np.vstack([others, values[order]]))))
+
+    def _is_replacement(self, file: AdapterFile, name: str, tensor: StoredMatrix) -> bool:
+        """Otherwise it is a copy of the model's, as PEFT saves beside an embedding's adapter."""
+        layer = self._layers.get(name)
+        own = _matrix(layer) if layer else self._weights.taken.get(name)
+        if name.endswith(".bias") and (own is None or not self._is_rwkv):
+            raise file.unfit(f"has a trained bias ({name}), which is not supported", MERGE)
+        if own is None:
+            raise file.unfit(f"has the tensor {name}, for which this model has no place")
+        if tensor.shape != own.shape:
+            raise file.unfit(f"has the shape {tensor.shape} for {name}, and the model {own.shape}")
+        if self._is_rwkv and (layer is None or (isinstance(layer, Linear) and layer.delicate)):
+            return True
+        if not _is_copy(tensor, own):
+            raise file.unfit(f"replaces all of {name}, which is not supported", MERGE)
+        return False
+
+
+def _matrix(op: Embed | Linear) -> StoredMatrix:
+    return op.table if isinstance(op, Embed) else op.matrix
+
+
+def _is_copy(tensor: StoredMatrix, own: StoredMatrix) -> bool:
+    """But for rounding, judged by its first rows and by its last, where added tokens are."""
+    is_float = isinstance(own.coding, FloatCoding) and not isinstance(own, Wrapped)
+    bits = 8 * own.nbytes / own.size
+    tolerance = 2.0**-7 if is_float and bits >= 16 else 2.0 ** (2 - min(bits, 6))
+    rows = own.shape[0]
+    for span in ((0, min(rows, _SAMPLE_ROWS)), (max(0, rows - _SAMPLE_ROWS), rows)):
+        theirs, ours = (matrix.read(*span).dequantize() for matrix in (tensor, own))
+        if np.linalg.norm(theirs - ours) > tolerance * np.linalg.norm(ours):
+            return False
+    return True

@@ -1,0 +1,145 @@
+"""The files of LoRA adapters: PEFT's folders, and the `.pth` files of RWKV's trainers."""
+
+import hashlib
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from treadle.errors import TreadleError
+from treadle.files import damaged, read_json
+from treadle.formats import pytorch, safetensors
+from treadle.formats.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, locate_adapter
+from treadle.formats.names import renamed, transposed
+from treadle.graph.adapters import LowRank
+from treadle.weights import StoredMatrix
+
+MERGE = "merge the adapter into its model (with PEFT's merge_and_unload), and load that"
+
+_WITH_ALPHA = re.compile(r"(?P<file>.+\.pth):(?P<alpha>\d{1,9}(\.\d+)?)")
+_FACTOR = re.compile(r"(?P<module>.+)\.lora_(?P<table>embedding_)?(?P<side>[AB])(\.weight)?")
+_WRAPPERS = {r"^base_model\.model\.": "", r"\.base_layer\.": ".", r"(?<=_[AB])\.default\b": ""}
+_LARGEST = float(np.finfo(np.float16).max)
+# Settings that are followed here, that the tensors show, or that count only in training. Any other
+# that is on may change the maths.
+_KNOWN_SETTINGS = {
+    *("peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias"),
+    *("fan_in_fan_out", "ensure_weight_tying", "init_lora_weights", "eva_config", "lora_dropout"),
+    *("loftq_config", "corda_config", "lora_ga_config", "astra_config", "qalora_group_size"),
+    *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision"),
+    *("inference_mode", "merge_weights", "megatron_config", "megatron_core", "runtime_config"),
+}
+# Others, such as PiSSA and LoftQ, change the model's own weights before training.
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+
+
+@dataclass(frozen=True)
+class AdapterFile:
+    """Tensors are named as in the model that the adapter was trained on."""
+
+    path: Path
+    updates: dict[str, LowRank]
+    whole: dict[str, StoredMatrix]  # tensors that are saved in full
+    fingerprint: str
+
+    def unfit(self, problem: str, remedy: str = "use the model that it was made for") -> Exception:
+        return refusal(self.path, problem, remedy)
+
+
+def refusal(path: Path, problem: str, remedy: str = MERGE) -> TreadleError:
+    return TreadleError(f"the adapter {path} {problem}; {remedy}")
+
+
+def open_adapter(source: str | Path) -> AdapterFile:
+    """A folder, a file in it or a hub id; or `FILE.pth:ALPHA`."""
+    if given := _WITH_ALPHA.fullmatch(str(source)):
+        return _read(locate_adapter(given["file"]), lambda _, rank: float(given["alpha"]) / rank)
+    path = locate_adapter(source)
+    if path.suffix == ".pth":
+        remedy = f"add the lora_alpha that it was trained with, as in {path.name}:32"
+        raise refusal(path, "does not record its alpha", remedy)
+    folder = path if path.is_dir() else path.parent
+    if not (folder / ADAPTER_CONFIG).exists():
+        raise refusal(path, f"has no {ADAPTER_CONFIG}", "give a folder that PEFT saved")
+    if path in (folder, folder / ADAPTER_CONFIG):
+        files = [folder / name for name in ADAPTER_WEIGHTS]
+        path = next(filter(Path.exists, files), files[0])
+    return _read(path, _peft_scales(folder / ADAPTER_CONFIG))
+
+
+def _peft_scales(path: Path) -> Callable[[str, int], float]:
+    """Checks the config. Gives the scale for a module's name and the rank of its tensors."""
+    config = read_json(path)
+    unsupported = [name for name in config if config[name] and name not in _KNOWN_SETTINGS]
+    if config.get("init_lora_weights", True) not in _PLAIN_STARTS:
+        unsupported.insert(0, "init_lora_weights")
+    if config.get("peft_type") != "LORA":
+        unsupported.insert(0, "peft_type")
+    for name in unsupported:
+        raise refusal(path, f"sets {name} to {config.get(name)!r:.60}, which is not supported")
+
+    def setting(name: str, exceptions: str, module: str) -> float:
+        try:
+            patterns = (config.get(exceptions) or {}).items()
+            own = (value for key, value in patterns if re.fullmatch(rf"(.*\.)?({key})", module))
+            value: Any = next(own, config.get(name))
+        except (AttributeError, re.error) as error:
+            raise damaged(path, f"its {exceptions} is malformed") from error
+        if type(value) not in (int, float) or not abs(value) < 1e9:
+            raise damaged(path, f"its {name} for {module} is {value!r:.40}")
+        return float(value)
+
+    def scale(module: str, rank: int) -> float:
+        if rank != (stated := setting("r", "rank_pattern", module)):
+            raise damaged(path, f"it gives {module} a rank of {stated:g}, and the tensors {rank}")
+        divisor = math.sqrt(rank) if config.get("use_rslora") else rank
+        return setting("lora_alpha", "alpha_pattern", module) / divisor
+
+    return scale
+
+
+def _read(path: Path, scale_of: Callable[[str, int], float]) -> AdapterFile:
+    if path.suffix == ".safetensors":
+        tensors = {name: t.as_matrix() for name, t in safetensors.read_header(path)[1].items()}
+    else:
+        tensors = pytorch.read_tensors(path)
+    pairs: dict[str, dict[str, StoredMatrix]] = {}
+    whole = {}
+    for name, tensor in renamed(tensors, _WRAPPERS).items():
+        if not (factor := _FACTOR.fullmatch(name)):
+            whole[name] = tensor
+            continue
+        is_table = factor["table"] and factor["side"] == "A"
+        sides = pairs.setdefault(factor["module"], {})
+        sides[factor["side"]] = transposed(tensor) if is_table else tensor
+
+    updates = {}
+    for module, sides in pairs.items():
+        if len(sides) < 2:
+            raise damaged(path, f"{module} has only one of lora_A and lora_B")
+        scale = scale_of(module, sides["B"].shape[1])
+        updates[f"{module}.weight"] = LowRank(sides["A"], sides["B"], scale)
+    return AdapterFile(path, updates, whole, _checked_digest(path, updates, whole))
+
+
+def _checked_digest(path: Path, updates: dict[str, LowRank], whole: dict[str, StoredMatrix]) -> str:
+    """A number that is not finite would get past the masks, and spoil other adapters' rows."""
+    parts = [(name, tensor, 1.0) for name, tensor in whole.items()]
+    for name, update in updates.items():
+        parts += (name, update.down, 1.0), (name, update.up, update.scale)
+    digest = hashlib.sha256()
+    for name, tensor, scale in sorted(parts, key=lambda part: part[0]):
+        digest.update(f"{name} {scale}".encode(errors="replace"))
+        for start in range(0, tensor.shape[0], 4096):
+            values = tensor.read(start, min(start + 4096, tensor.shape[0])).dequantize()
+            if not float(np.abs(values).max()) * abs(scale) <= _LARGEST:
+                problem = f"has numbers for {name} that are huge or not finite"
+                raise refusal(path, problem, "use a checkpoint from before its training diverged")
+            digest.update(values.tobytes())
+        tensor.release()
+    return digest.hexdigest()
