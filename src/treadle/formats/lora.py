@@ -93,8 +93,6 @@ class _Model:
         heads = self._config["linear_num_value_heads"]
         size = 1 if module in ("in_proj_a", "in_proj_b") else self._config["linear_value_head_dim"]
         key_heads = self._config["linear_num_key_heads"]
-            self._config["linear_num_key_heads"], -1, size
-        )
         order = np.arange(heads * size).reshape(key_heads, -1, size).swapaxes(0, 1).ravel()
         if module == "out_proj":
             return replace(update, down=in_memory(Dense(update.down.dequantize()[:, order])))
