@@ -1,7 +1,7 @@
 """Checks of the values that users pass."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from numbers import Integral, Real
 from os import PathLike
 from typing import Any
@@ -31,6 +31,22 @@ def check_flag(name: str, value: Any) -> None:
 def check_path(name: str, value: Any) -> None:
     if not isinstance(value, str | PathLike | None):
         raise TreadleError(f"{name} is {value!r:.60}; use a string or a Path")
+
+
+def check_text(name: str, value: Any, longest: int) -> None:
+    if not isinstance(value, str | None):
+        raise TreadleError(f"{name} is {value!r:.60}; use a string")
+    if value and len(value) > longest:
+        raise TreadleError(f"{name} has {len(value)} characters; use at most {longest}")
+
+
+def as_strings(name: str, value: Any, longest: int) -> tuple[str, ...]:
+    """One string or several, with at most `longest` characters in all."""
+    strings = [value] if isinstance(value, str) else () if value is None else value
+    if not isinstance(strings, Sequence) or not all(isinstance(each, str) for each in strings):
+        raise TreadleError(f"{name} is {value!r:.60}; use a string or a list of strings")
+    check_text(name, "".join(strings), longest)
+    return tuple(strings)
 
 
 def _check_range(name: str, value: Any, kind: type, noun: str, low: float, high: float) -> None:

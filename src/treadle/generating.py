@@ -1,15 +1,21 @@
 """Putting a request's settings together with a model's tokenizer and defaults."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
+from treadle.checks import check_whole
+from treadle.engine.dry import Dry
 from treadle.engine.generation import Generation
+from treadle.engine.penalties import FrequencyPenalty, RepetitionPenalty
 from treadle.engine.sampling import Sampler, Sampling, checked
+from treadle.engine.stages import Bias, FirstToken, MinimumLength, Stage
 from treadle.errors import TreadleError
 from treadle.loading import Plan
 
 if TYPE_CHECKING:
-    from treadle.text import Tokenizer
+    from treadle.engine.bans import Bans
+    from treadle.text import TextStream, Tokenizer
 
 
 class Generations:
@@ -37,14 +43,87 @@ class Generations:
         choices: int = 1,
     ) -> Generation:
         sampling = checked(sampling).completed(self._defaults, choices)
-        tokenizer = self.tokenizer if sampling.stop else self._tokenizer
+        needs_text = sampling.stop or sampling.banned_strings or sampling.constraint
+        tokenizer = self.tokenizer if needs_text or sampling.token_healing else self._tokenizer
+        healing = max_tokens > 0 and self._heals(prompt, sampling)
+        text = tokenizer.stream(prompt, sampling.stop, healing) if tokenizer else None
+        kept = prompt[:-1] if healing else prompt
+        end_ids = () if sampling.ignore_eos else self._end_ids
+        stages = list(self._adjustments(kept, sampling, end_ids))
+        if healing:
+            longer = self.tokenizer.starting_with(self.tokenizer.token_bytes(prompt[-1]))
+            stages.append(FirstToken(self._drawable(longer)))
+        if text and sampling.constraint:
+            stages.append(self._constraint(*sampling.constraint, text, end_ids))
+        has_newline = self._holding(["\n"])
         return Generation(
-            prompt,
-            Sampler(sampling, self._vocabulary, choice),
+            kept,
+            Sampler(sampling, self._vocabulary, choice, lambda t: t in end_ids or has_newline(t)),
             max_tokens,
-            end_ids=() if sampling.ignore_eos else self._end_ids,
-            text=tokenizer.stream(prompt, sampling.stop) if tokenizer else None,
+            end_ids,
+            text,
+            stages,
+            _bans(sampling.banned_strings),
+            sampling.logprobs,
         )
+
+    def _heals(self, prompt: list[int], sampling: Sampling) -> bool:
+        """A constraint starts where the prompt ends, and a lone token has none to follow."""
+        if not sampling.token_healing or sampling.constraint or len(prompt) < 2:
+            return False
+        return prompt[-1] not in self._end_ids and bool(self._text_of(prompt[-1], special=False))
+
+    def _adjustments(
+        self, prompt: list[int], sampling: Sampling, end_ids: Collection[int]
+    ) -> Iterator[Stage]:
+        size = self._vocabulary
+        if (penalty := sampling.repetition_penalty) and penalty != 1:
+            yield RepetitionPenalty(penalty, self._drawable(prompt), size)
+        if sampling.frequency_penalty or sampling.presence_penalty:
+            yield FrequencyPenalty(sampling.frequency_penalty, sampling.presence_penalty, size)
+        if sampling.dry_multiplier:
+            has_breaker = self._holding(sampling.dry_sequence_breakers)
+            yield Dry(
+                sampling.dry_multiplier,
+                sampling.dry_base,
+                sampling.dry_allowed_length,
+                cache(lambda token: token >= size or has_breaker(token)),
+                prompt,
+            )
+        if sampling.logit_bias:
+            check_whole("a token id in logit_bias", max(sampling.logit_bias), 0, size - 1)
+            yield Bias(sampling.logit_bias)
+        if sampling.min_tokens and end_ids:
+            yield MinimumLength(sampling.min_tokens, self._drawable(end_ids))
+
+    def _constraint(
+        self, kind: str, source: str, text: "TextStream", end_ids: Collection[int]
+    ) -> Stage:
+        from treadle.engine.constraint import Constraint  # it imports llguidance
+
+        matcher = self.tokenizer.grammars.start(kind, source)
+        return Constraint(matcher, self.tokenizer, text.reasoning, self._drawable(end_ids))
+
+    def _drawable(self, tokens: Collection[int]) -> list[int]:
+        return [token for token in tokens if 0 <= token < self._vocabulary]
+
+    def _holding(self, strings: Sequence[str]) -> Callable[[int], bool]:
+        """A test of whether a token's text has one of these in it."""
+        parts = [string.encode(errors="surrogatepass") for string in strings if string]
+        return lambda token: any(map(self._text_of(token).__contains__, parts))
+
+    def _text_of(self, token: int, special: bool = True) -> bytes:
+        if not self._tokenizer or token >= self._vocabulary:
+            return b""
+        return self._tokenizer.token_bytes(token, special=special)
+
+
+def _bans(strings: Sequence[str]) -> "Bans | None":
+    if not any(strings):
+        return None
+    from treadle.engine.bans import Bans  # `treadle.text` is kept out of start-up
+
+    return Bans(strings)
 
 
 def _end_ids(config: Mapping[str, Any]) -> set[int]:

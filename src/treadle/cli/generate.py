@@ -6,11 +6,11 @@ import json
 import sys
 from collections import defaultdict, deque
 from collections.abc import Iterable
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from time import perf_counter
 
+from treadle.cli.sampling_flags import add_sampling_flags, sampling_from
 from treadle.engine.generation import Piece
-from treadle.engine.sampling import Sampling
 from treadle.errors import TreadleError
 from treadle.llm import LLM
 from treadle.options import spellings
@@ -23,18 +23,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--chat", action="store_true", help="answer each prompt as a user's message")
     add(*spellings("max_tokens"), type=int, default=256, metavar="N", help="default: 256")
     add("-n", type=int, default=1, metavar="COUNT", help="completions of each prompt")
-    add("--temperature", type=float, metavar="T", help="0 is greedy (default: the model's)")
-    add(*spellings("top_k"), type=int, metavar="K", help="keep the K likeliest tokens")
-    add(*spellings("top_p"), type=float, metavar="P", help="keep the likeliest that add up to P")
-    add(*spellings("min_p"), type=float, metavar="P", help="keep those above P times the likeliest")
-    add(*spellings("temperature_last"), action="store_true", help="after those, as rwkv.cpp does")
-    add("--seed", type=int, metavar="S", help="the same seed gives the same text")
-    add("--stop", action="append", default=[], metavar="TEXT", help="end here; may be repeated")
-    add(*spellings("ignore_eos"), action="store_true", help="go on past the model's end tokens")
+    add_sampling_flags(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    sampling = Sampling(**{field.name: getattr(args, field.name) for field in fields(Sampling)})
+    sampling = sampling_from(args)
+    if sampling.logprobs is not None and not args.json:
+        raise TreadleError("--logprobs are printed only as JSON; add --json")
     texts = args.prompts or [_standard_input()]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model may write what the locale lacks

@@ -1,6 +1,13 @@
 """How likely the model found a token, and its alternatives."""
 
+import math
 from dataclasses import dataclass
+
+import numpy as np
+
+from treadle.backends.drawing import Floats, largest, total, weigh
+
+_LEAST = -9999.0  # stands for minus infinity, which JSON lacks
 
 
 @dataclass(frozen=True)
@@ -9,3 +16,13 @@ class Logprobs:
 
     chosen: float
     top: tuple[tuple[int, float], ...]  # tokens with theirs, the likeliest first
+
+
+def logprobs_of(logits: Floats, token: int, alternatives: int) -> Logprobs:
+    best = largest(logits, alternatives) if alternatives else np.array([logits.argmax()])
+    best = best[np.argsort(-logits[best], kind="stable")]
+    top = float(logits[best[0]])
+    normalizer = top + math.log(total(weigh(logits, top)))
+    tokens = [token, *best[:alternatives].tolist()]
+    values = [max(logit - normalizer, _LEAST) for logit in logits[tokens].tolist()]
+    return Logprobs(values[0], tuple(zip(tokens[1:], values[1:], strict=True)))

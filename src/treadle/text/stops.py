@@ -40,7 +40,7 @@ class StopAutomaton:
 
 
 # The prompts of a batch share their stop strings.
-_automaton = lru_cache(maxsize=8)(StopAutomaton)
+automaton_for = lru_cache(maxsize=8)(StopAutomaton)
 
 
 class StopScanner:
@@ -53,7 +53,7 @@ class StopScanner:
     def __init__(self, stops: tuple[str, ...]) -> None:
         self.found = False
         self.reserved = 0
-        self._automaton = _automaton(stops)
+        self._automaton = automaton_for(stops)
         self._state = 0
         self._shown = 0  # A bit for each reserved character, the latest lowest.
 

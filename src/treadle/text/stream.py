@@ -2,9 +2,11 @@
 
 import codecs
 from collections.abc import Sequence
+from copy import copy
 from typing import TYPE_CHECKING
 
 from treadle.errors import TreadleError
+from treadle.text.reasoning import Reasoning
 from treadle.text.stops import StopScanner
 
 if TYPE_CHECKING:
@@ -15,40 +17,66 @@ _CONTEXT_TAIL = 16
 
 
 class TextStream:
-    """The text that tokens add to `context`, less special tokens, up to the first stop string."""
+    """The text that tokens add to `context`, less special tokens, up to the first stop string.
+
+    Under `healing`, the first token spells the context's last one again, and adds only the rest.
+    """
 
     def __init__(
-        self, tokenizer: "Tokenizer", context: Sequence[int], stop: Sequence[str] = ()
+        self,
+        tokenizer: "Tokenizer",
+        context: Sequence[int],
+        stop: Sequence[str] = (),
+        healing: bool = False,
     ) -> None:
         stops = (stop,) if isinstance(stop, str) else tuple(stop)
         if not all(isinstance(string, str) for string in stops):
             raise TreadleError("stop has an entry that is not a string; pass a list of strings")
         self.stopped = False
+        self.latest = ""  # what the last token added, held back or not
         self._tokenizer = tokenizer
         self._held = ""
         # A stop string counts in the text as shown, and in the text with special tokens spelled.
         self._scanners = (StopScanner(stops), StopScanner(stops)) if any(stops) else None
         # A prompt of ids may use rows of the embedding that the tokenizer has no token for.
-        known = (token for token in context[-_CONTEXT_TAIL:] if token < tokenizer.size)
+        known = [token for token in context[-_CONTEXT_TAIL:] if token < tokenizer.size]
         tail = b"".join(tokenizer.token_bytes(token, special=False) for token in known)
         self._drops_space = tokenizer.adds_space and not tail and len(context) <= _CONTEXT_TAIL
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._utf8.decode(tail)
+        self._repeated = tokenizer.token_bytes(context[-1]) if healing else b""
+        self.unfinished = b""  # the first bytes of a character
+        self._decode(tail)
+        self.reasoning = Reasoning.following(tokenizer, b"".join(map(tokenizer.token_bytes, known)))
+
+    def fork(self) -> "TextStream":
+        twin = copy(self)
+        if self._scanners:
+            twin._scanners = copy(self._scanners[0]), copy(self._scanners[1])
+        return twin
 
     def push(self, token: int) -> str:
         """Take the next token, and return the text that is now certain."""
         if self.stopped:
             return ""
-        spelled = self._tokenizer.token_bytes(token)
+        spelled = self._tokenizer.token_bytes(token).removeprefix(self._repeated)
+        self._repeated = b""
+        self.reasoning = self.reasoning.after(spelled)
         if token in self._tokenizer.special_ids:
+            self.latest = ""
             return self._release("", hidden=spelled.decode())
         if self._drops_space and spelled:
             spelled, self._drops_space = spelled.removeprefix(b" "), False
-        return self._release(self._utf8.decode(spelled))
+        self.latest = self._decode(spelled)
+        return self._release(self.latest)
 
     def finish(self) -> str:
         """Return the text held back. An unfinished character is left to whatever continues it."""
         text, self._held = self._held, ""
+        return text
+
+    def _decode(self, spelled: bytes) -> str:
+        spelled = self.unfinished + spelled
+        text, used = codecs.utf_8_decode(spelled, "replace", False)
+        self.unfinished = spelled[used:]
         return text
 
     def _release(self, text: str, hidden: str = "") -> str:

@@ -1,14 +1,18 @@
 """Text to token ids and back, whichever file the vocabulary came from."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cache
+from functools import cache, cached_property
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from treadle.errors import TreadleError
 from treadle.text.chat import ChatTemplates
 from treadle.text.stream import TextStream
 from treadle.text.vocabulary import Vocabulary, refusing
+
+if TYPE_CHECKING:
+    from treadle.text.grammar import Grammars
 
 _LONER = "\N{SNOWMAN}"
 
@@ -80,12 +84,37 @@ class Tokenizer:
         text = spelled.decode(errors="replace")
         return text.removeprefix(" ") if self.adds_space else text
 
-    def stream(self, context: Sequence[int], stop: Sequence[str] = ()) -> TextStream:
+    def stream(
+        self, context: Sequence[int], stop: Sequence[str] = (), healing: bool = False
+    ) -> TextStream:
         """Turns the tokens that follow `context` into text, one at a time."""
-        return TextStream(self, context, stop)
+        return TextStream(self, context, stop, healing)
 
     def token_bytes(self, token: int, *, special: bool = True) -> bytes:
         """What one token spells in mid-text. It may be only part of a character."""
         if not isinstance(token, (int, Integral)) or not 0 <= token < self.size:
             raise TreadleError(f"{token!r} is not a token id; use one from 0 to {self.size - 1}")
         return self._token_bytes(int(token)) if special or token not in self.special_ids else b""
+
+    def starting_with(self, prefix: bytes) -> list[int]:
+        """The tokens, special ones aside, whose bytes begin with these."""
+        tokens, spell = self._alphabetical, self.spellings.__getitem__
+        first = end = bisect_left(tokens, prefix, key=spell)
+        while end < len(tokens) and spell(tokens[end]).startswith(prefix):
+            end += 1
+        return tokens[first:end]
+
+    @cached_property
+    def spellings(self) -> list[bytes]:
+        return list(map(self._vocabulary.token_bytes, range(self.size)))
+
+    @cached_property
+    def grammars(self) -> "Grammars":
+        from treadle.text.grammar import Grammars  # Only constraints pay for importing llguidance.
+
+        return Grammars(self)
+
+    @cached_property
+    def _alphabetical(self) -> list[int]:
+        plain = (token for token in range(self.size) if token not in self.special_ids)
+        return sorted(plain, key=self.spellings.__getitem__)

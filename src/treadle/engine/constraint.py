@@ -1,0 +1,54 @@
+"""Keeping the answer, but not the reasoning before it, within a grammar."""
+
+import numpy as np
+
+from treadle.backends.drawing import Floats
+from treadle.engine.stages import Stage
+from treadle.text import Tokenizer
+from treadle.text.grammar import Matcher
+from treadle.text.reasoning import Reasoning
+
+# What each byte of a mask adds to eight logits. Looking that up is far faster than `np.where`.
+_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+_ADDENDS = np.where(_BITS, np.float32(0), np.float32(-np.inf))
+_CHUNK = 4096  # bytes of a mask, whose addends stay in the processor's cache
+
+
+class Constraint(Stage):
+    def __init__(
+        self, matcher: Matcher, tokenizer: Tokenizer, reasoning: Reasoning, end_ids: list[int]
+    ) -> None:
+        self._matcher, self._tokenizer, self._end_ids = matcher, tokenizer, end_ids
+        self._history = [reasoning]  # after the prompt, and after each token
+
+    @property
+    def is_complete(self) -> bool:
+        return not self._history[-1].has_last_token and self._matcher.is_complete
+
+    def apply(self, logits: Floats) -> None:
+        reasoning, size = self._history[-1], len(logits)
+        if reasoning.is_open:  # an answer has to follow, and from the start of a token
+            overrunning = [
+                token for token in reasoning.overrunning(self._tokenizer) if token < size
+            ]
+            logits[self._end_ids + overrunning] = -np.inf
+            return
+        exempt = [token for token in reasoning.extending(self._tokenizer) if token < size]
+        if self._matcher.may_end:
+            exempt += self._end_ids
+        kept = logits[exempt]
+        mask = np.frombuffer(self._matcher.mask(), np.uint8)
+        for start in range(0, size, 8 * _CHUNK):
+            part = logits[start : start + 8 * _CHUNK]
+            part += _ADDENDS.take(mask[start // 8 :][:_CHUNK], axis=0).ravel()[: len(part)]
+        logits[self._end_ids] = -np.inf  # even one that spells ordinary text
+        logits[exempt] = kept
+
+    def push(self, token: int) -> None:
+        self._history.append(self._history[-1].after(self._tokenizer.token_bytes(token)))
+        if not self._history[-1].has_last_token:
+            self._matcher.push(token)
+
+    def pop(self, token: int) -> None:
+        if not self._history.pop().has_last_token:
+            self._matcher.pop()

@@ -1,0 +1,73 @@
+"""Telling a model's reasoning from its answer, a token at a time."""
+
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+if TYPE_CHECKING:
+    from treadle.text.tokenizer import Tokenizer
+
+_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+_GAPS = (b"\n", b"\n\n")  # what models write between the closing tag and the answer
+
+Phase = Literal["may open", "open", "just closed", "answer"]
+
+
+class Reasoning(NamedTuple):
+    """Where a reply stands. Reasoning comes only at its start, and includes its tags."""
+
+    phase: Phase = "answer"
+    opener: bytes = b""
+    closer: bytes = b""
+    tail: bytes = b""  # the last bytes, which may begin the closer
+    has_last_token: bool = False
+
+    @classmethod
+    def following(cls, tokenizer: "Tokenizer", prompt_end: bytes) -> "Reasoning":
+        """A template opens the tag, closes it to turn reasoning off, or lets the model choose."""
+        prompt_end = prompt_end.rstrip()
+        for opener, closer in _TAGS:
+            tags = opener.encode(), closer.encode()
+            if prompt_end.endswith(tags):
+                return cls("open", *tags) if prompt_end.endswith(tags[0]) else cls()
+            if closer in (tokenizer.chat.default or ""):
+                return cls("may open", *tags)
+        return cls()
+
+    @property
+    def is_open(self) -> bool:
+        return self.phase == "open"
+
+    def after(self, spelled: bytes) -> "Reasoning":
+        """Where it stands after a token with these bytes."""
+        if self.is_open:
+            seen = self.tail + spelled
+            phase: Phase = "just closed" if self.closer in seen else "open"
+            return Reasoning(phase, self.opener, self.closer, seen[1 - len(self.closer) :], True)
+        if spelled not in self._extensions():
+            return self if self.phase == "may open" and spelled.isspace() else _ANSWERING
+        phase = "open" if self.phase == "may open" else "answer"
+        return self._replace(phase=phase, has_last_token=True)
+
+    def extending(self, tokenizer: "Tokenizer") -> list[int]:
+        """While it is not open: the tokens that would still be no part of the answer."""
+        spellings = self._extensions()
+        found = (tokenizer.encode(spelled.decode(), continues=True) for spelled in spellings)
+        return [ids[0] for ids in found if ids and tokenizer.token_bytes(ids[0]) in spellings]
+
+    def overrunning(self, tokenizer: "Tokenizer") -> list[int]:
+        """While it is open: the tokens that would finish the closer and go on into the answer."""
+        closer = self.closer
+        rests = [closer[cut:] for cut in range(len(closer)) if self.tail.endswith(closer[:cut])]
+        return [
+            token
+            for rest in rests
+            for token in tokenizer.starting_with(rest)
+            if tokenizer.spellings[token][len(rest) :].strip()
+        ]
+
+    def _extensions(self) -> tuple[bytes, ...]:
+        if self.phase == "may open":
+            return (self.opener,)
+        return _GAPS if self.phase == "just closed" else ()
+
+
+_ANSWERING = Reasoning()

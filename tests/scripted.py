@@ -1,0 +1,61 @@
+"""Replies to logits that a test makes up, with no model."""
+
+from types import SimpleNamespace
+
+import numpy as np
+
+from treadle import Sampling
+from treadle.generating import Generations
+
+
+def start(tokenizer, prompt, max_tokens=50, *, width=None, config=None, **settings):
+    plan = SimpleNamespace(
+        load_tokenizer=lambda: (tokenizer, "there is no tokenizer"),
+        checkpoint=SimpleNamespace(config={}, generation_config=config or {}),
+        graph=SimpleNamespace(width=width or tokenizer.size),
+    )
+    prompt = tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+    return Generations(plan).start(prompt, Sampling(**settings), max_tokens)
+
+
+def finish(generation, model):
+    """All of the pieces. Holds the generation to what the engine expects of it on the way."""
+    pieces, first = [], len(generation.tokens)
+    while not generation.finished:
+        before, logits = generation.tokens.copy(), model(generation.tokens)
+        logits.flags.writeable = False
+        pieces += generation.accept_logits(logits)
+        after = generation.tokens
+        assert after[:-1] == before or (len(after) < len(before) and after == before[: len(after)])
+        assert [piece.token for piece in pieces] == after[first : first + len(pieces)]
+    assert first + len(pieces) == len(generation.tokens)
+    assert [piece.finish_reason is None for piece in pieces] == [True] * (len(pieces) - 1) + [False]
+    return pieces
+
+
+def text_of(pieces):
+    return "".join(piece.text for piece in pieces)
+
+
+def noise(size, favourites=(), boost=12):
+    """A model whose random logits follow from the tokens so far."""
+
+    def model(tokens):
+        logits = np.random.default_rng(tokens).standard_normal(size, np.float32)
+        logits[list(favourites)] += boost
+        return logits
+
+    return model
+
+
+def reciting(size, prompt, *replies):
+    """A model that wants to write the first of these that it still can."""
+
+    def model(tokens):
+        logits, written = noise(size)(tokens), tokens[len(prompt) :]
+        for rank, reply in reversed(list(enumerate(replies))):
+            if len(written) < len(reply) and reply[: len(written)] == written:
+                logits[reply[len(written)]] = 100 - 20 * rank
+        return logits
+
+    return model
