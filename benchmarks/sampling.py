@@ -23,7 +23,7 @@ from treadle.text.chat import ChatTemplates
 
 VOCABULARY = 150_000
 ROWS = 8
-SHAPES = {"peaked": 2.0, "flat": 1.1}  # the likeliest token has 61% and 13%
+SHAPES = {"peaked": 2.0, "broad": 1.1, "flat": 0.9}  # top_p keeps 5, 1,106 and 37,789 tokens
 RECORD = {"type": "object", "properties": {"name": {"type": "string"}, "age": {"type": "integer"}}}
 SETTINGS: dict[str, dict[str, Any]] = {
     "greedy": {"temperature": 0},
@@ -97,7 +97,7 @@ def main() -> None:
     prompt = tokenizer.encode("".join(topics.values()))[: args.prompt]
     shapes = [zipf_logits(exponent) for exponent in SHAPES.values()]
     print(f"median microseconds a token, after {len(prompt)} tokens, at temperature 0.8")
-    print(f"{'':16}{'peaked':>8}{'flat':>8}   and with top_k=50")
+    print(" " * 16 + "".join(f"{shape:>8}" for shape in SHAPES) + "   and with top_k=50")
     for name in args.names:
         sampling = replace(Sampling(temperature=0.8, seed=0), **SETTINGS[name])
         times = [

@@ -72,13 +72,20 @@ class Candidates:
             self.weights *= is_kept
 
     def shed_light(self, whole: float, share: float, below: float = 1) -> None:
-        """A shortcut for peaked logits: keep just a few heavy tokens, if they hold the share."""
-        if len(self.weights) > _FEW:
-            is_heavy = self.weights >= min(whole * (1 - share) / 1000, below)
-            if np.count_nonzero(is_heavy) <= _FEW:
-                heavy = is_heavy.nonzero()[0]
-                if total(self.weights[heavy]) >= share * whole:
-                    self._gather(heavy)
+        """A shortcut for peaked logits: keep just a few heavy tokens, if they hold the share.
+
+        Only a token that weighs less than `below` may go.
+        """
+        if len(self.weights) <= _FEW:
+            return
+        for part in (1e-3, 1e-4):  # of the weight that may go
+            is_heavy = self.weights >= min(part * (1 - share) * whole, below)
+            if np.count_nonzero(is_heavy) > _FEW:
+                return
+            heavy = is_heavy.nonzero()[0]
+            if total(self.weights[heavy]) >= share * whole:
+                self._gather(heavy)
+                return
 
     def pick(self) -> int:
         weights = self.weights
@@ -136,7 +143,7 @@ def _band(scores: Floats, weights: Floats, wanted: float) -> tuple[Ids, float]:
     order = scores[::_STRIDE].argsort() * _STRIDE
     spare = total(weights) - wanted
     guess = int(weights[order].cumsum(dtype=float).searchsorted(spare / _STRIDE))
-    reach = 16
+    reach = 8 + 2 * math.isqrt(len(order) - guess)  # about twice the error of that guess
     while True:
         has_low, has_high = guess - reach >= 0, guess + reach < len(order)
         is_inside = scores > (scores[order[guess - reach]] if has_low else -np.inf)
