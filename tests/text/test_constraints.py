@@ -80,6 +80,13 @@ def test_constraints_work_with_the_other_stages(ours):
         assert re.fullmatch("[0-2]{12}", text) and not re.search("01|222", text)
 
 
+def test_a_grammar_may_name_special_tokens(ours):
+    tokenizer = ours["smol/json"]
+    generation = start(tokenizer, [5], grammar='start: "a" <|im_start|> "b" <|im_end|>')
+    finish(generation, noise(tokenizer.size))
+    assert tokenizer.decode(generation.tokens[1:]) == "a<|im_start|>b<|im_end|>"
+
+
 def test_an_end_token_that_spells_text_cannot_cut_the_answer_short(ours):
     tokenizer = ours["smol/json"]
     [end] = tokenizer.encode("1")

@@ -19,6 +19,8 @@ class Constraint(Stage):
         self, matcher: Matcher, tokenizer: Tokenizer, reasoning: Reasoning, end_ids: list[int]
     ) -> None:
         self._matcher, self._tokenizer, self._end_ids = matcher, tokenizer, end_ids
+        # The grammar would take these for text. It allows a special one only by name.
+        self._plain_end_ids = [token for token in end_ids if token not in tokenizer.special_ids]
         self._history = [reasoning]  # after the prompt, and after each token
 
     @property
@@ -41,7 +43,7 @@ class Constraint(Stage):
         for start in range(0, size, 8 * _CHUNK):
             part = logits[start : start + 8 * _CHUNK]
             part += _ADDENDS.take(mask[start // 8 :][:_CHUNK], axis=0).ravel()[: len(part)]
-        logits[self._end_ids] = -np.inf  # even one that spells ordinary text
+        logits[self._plain_end_ids] = -np.inf
         logits[exempt] = kept
 
     def push(self, token: int) -> None:

@@ -30,7 +30,7 @@ class Matcher:
         return self._matcher.is_stopped()
 
     def mask(self) -> bytes:
-        """A bit for each token, set if it may come next. No end token is among them."""
+        """A bit for each token, set if it may come next."""
         mask = self._matcher.compute_bitmask()
         self._check()
         return mask
