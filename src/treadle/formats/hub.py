@@ -129,4 +129,4 @@ def _download_adapter(repo: str, revision: str | None, tag: str) -> Path:
 
 
 def _names_in(folder: Path) -> list[str]:
-    return [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
+    return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -12,16 +12,21 @@ from treadle.formats import families, rwkv
 from treadle.formats.checkpoint import Checkpoint
 from treadle.formats.lora_files import MERGE, AdapterFile, open_adapter
 from treadle.formats.names import renamed
-from treadle.graph.adapters import Change, LowRank, adapted, differences
-from treadle.graph.ops import Embed, Linear, Op, matrix_users
-from treadle.weights import Dense, FloatCoding, StoredMatrix, Weights, Wrapped
+from treadle.graph.adapters import Change, LowRank, adapted, differences, float_coding, matrix_of
+from treadle.graph.ops import Columns, Embed, Linear, Op, matrix_users, readers
+from treadle.weights import Dense, StoredMatrix, Weights
 from treadle.weights.stored import in_memory, row_range
 
 _T = TypeVar("_T")
 
-# Some quantizers store these as several matrices.
-_FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
-_HEADLESS = {r"^(?=(layers|embed_tokens)\.)": "model."}
+# A model's files may hold these as one matrix or as several, whichever way it was trained.
+_FUSED = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "in_proj_qkv_z": ("in_proj_qkv", "in_proj_z"),
+    "in_proj_b_a": ("in_proj_b", "in_proj_a"),
+}
+_HEADLESS = {r"^(?=(layers|embed_tokens)\.)": "model."}  # trained with no head around it
 _SAMPLE_ROWS = 256
 
 
@@ -41,17 +46,52 @@ def with_adapters(
     return adapted(graph, changes), [file.fingerprint for file in files]
 
 
+class _Place(NamedTuple):
+    """A run of a layer's outputs."""
+
+    layer: Embed | Linear
+    start: int
+    width: int
+
+    def padded(self, up: StoredMatrix) -> StoredMatrix:
+        """With rows of zeros for the layer's other outputs."""
+        if self.width == self.layer.width:
+            return up
+        padding = self.start, self.layer.width - self.start - self.width
+        return in_memory(Dense(np.pad(up.dequantize(), (padding, (0, 0)))))
+
+
+def _places(graph: Op, layers: Mapping[str, Embed | Linear]) -> dict[str, list[_Place]]:
+    """For each matrix that an adapter may name, where its rows are, in order."""
+    places = {name: [_Place(layer, 0, layer.width)] for name, layer in layers.items()}
+    read_by = readers(graph)
+    for name, layer in layers.items():
+        for fused, parts in _FUSED.items():
+            if f".{fused}." in name:
+                runs = sorted(
+                    (op.start, op.width) for op in read_by[layer] if isinstance(op, Columns)
+                )
+                for part, run in zip(parts, runs, strict=False):
+                    places[name.replace(fused, part)] = [_Place(layer, *run)]
+            elif f".{parts[0]}." in name:
+                names = [name.replace(parts[0], part) for part in parts]
+                if all(each in layers for each in names):
+                    places[name.replace(parts[0], fused)] = [places[each][0] for each in names]
+    return places
+
+
 class _Model:
     def __init__(self, graph: Op, checkpoint: Checkpoint, build: Callable[[Weights], Op]) -> None:
         self._graph, self._build = graph, build
         self._config, self._weights = checkpoint.config, checkpoint.weights
         self._is_rwkv = self._config["model_type"].startswith("rwkv")
-        users = matrix_users(graph)
+        users = [op for op in matrix_users(graph) if isinstance(op, Embed) or op.stacked == 1]
         # A tied matrix is the embedding's by its name, and the head may have none in the files.
-        first_users = {_matrix(op): op for op in reversed(users)}
+        first_users = {matrix_of(op): op for op in reversed(users)}
         taken = self._weights.taken
         self._layers = {name: first_users[m] for name, m in taken.items() if m in first_users}
         self._layers["head.weight" if self._is_rwkv else "lm_head.weight"] = users[-1]
+        self._places = _places(graph, self._layers)
 
     def changes(self, file: AdapterFile) -> Iterator[Change]:
         updates, whole = self._named(file.updates), self._named(file.whole)
@@ -72,21 +112,20 @@ class _Model:
     def _placed(self, file: AdapterFile, name: str, update: LowRank) -> Iterator[Change]:
         if ".experts." in name:
             raise file.unfit(f"adapts the routed experts ({name}), which is not supported", MERGE)
-        module = name.split(".")[-2]
-        parts = [name.replace(module, part) for part in _FUSED.get(module, ())]
-        names = parts if parts and name not in self._layers else [name]
-        if not set(names) <= self._layers.keys():
-            raise file.unfit(f"adapts {name}, which is no linear layer or embedding of this model")
-        layers = [self._layers[each] for each in names]
-        width, rank = sum(layer.width for layer in layers), update.rank
-        rows, columns = _matrix(layers[0]).shape
-        fitting = (rows, rank) if isinstance(layers[0], Embed) else (rank, columns), (width, rank)
-        if (shapes := (update.down.shape, update.up.shape)) != fitting:
+        if not (places := self._places.get(name)):
+            if name in self._weights and name not in self._weights.taken:
+                return  # the model has no use for it, as in Gemma 4's layers that borrow their keys
+            remedy = f"use the model that it was made for, or {MERGE}"
+            raise file.unfit(f"adapts {name}, which is no linear layer of this model", remedy)
+        first, rank, width = places[0].layer, update.rank, sum(place.width for place in places)
+        down = (first.table.shape[0], rank) if isinstance(first, Embed) else (rank, first.x.width)
+        if (shapes := (update.down.shape, update.up.shape)) != (fitting := (down, (width, rank))):
             raise file.unfit(f"has the shapes {shapes} for {name}, where {fitting} would fit")
         if ".linear_attn." in name and self._config.get("value_heads_in_turn"):
-            update = self._dealt(module, update)
-        for layer, end in zip(layers, accumulate(each.width for each in layers), strict=True):
-            yield layer, replace(update, up=row_range(update.up, end - layer.width, end))
+            update = self._dealt(name.split(".")[-2], update)
+        for place, end in zip(places, accumulate(each.width for each in places), strict=True):
+            up = place.padded(row_range(update.up, end - place.width, end))
+            yield place.layer, replace(update, up=up)
 
     def _dealt(self, module: str, update: LowRank) -> LowRank:
         """With the value heads in the order of Qwen3.5's GGUF files. They end each matrix."""
@@ -102,8 +141,8 @@ class _Model:
     def _is_replacement(self, file: AdapterFile, name: str, tensor: StoredMatrix) -> bool:
         """Otherwise it is a copy of the model's, as PEFT saves beside an embedding's adapter."""
         layer = self._layers.get(name)
-        own = _matrix(layer) if layer else self._weights.taken.get(name)
-        if name.endswith(".bias") and (own is None or not self._is_rwkv):
+        own = matrix_of(layer) if layer else self._weights.taken.get(name)
+        if name.endswith(".bias") and not self._is_rwkv:
             raise file.unfit(f"has a trained bias ({name}), which is not supported", MERGE)
         if own is None:
             raise file.unfit(f"has the tensor {name}, for which this model has no place")
@@ -116,15 +155,10 @@ class _Model:
         return False
 
 
-def _matrix(op: Embed | Linear) -> StoredMatrix:
-    return op.table if isinstance(op, Embed) else op.matrix
-
-
 def _is_copy(tensor: StoredMatrix, own: StoredMatrix) -> bool:
     """But for rounding, judged by its first rows and by its last, where added tokens are."""
-    is_float = isinstance(own.coding, FloatCoding) and not isinstance(own, Wrapped)
-    bits = 8 * own.nbytes / own.size
-    tolerance = 2.0**-7 if is_float and bits >= 16 else 2.0 ** (2 - min(bits, 6))
+    bits = 9 if float_coding(own) else min(6, 8 * own.nbytes / own.size)
+    tolerance = 2.0 ** (2 - bits)  # a few times what rounding to so many bits changes
     rows = own.shape[0]
     for span in ((0, min(rows, _SAMPLE_ROWS)), (max(0, rows - _SAMPLE_ROWS), rows)):
         theirs, ours = (matrix.read(*span).dequantize() for matrix in (tensor, own))

@@ -47,11 +47,13 @@ class AdapterFile:
     whole: dict[str, StoredMatrix]  # tensors that are saved in full
     fingerprint: str
 
-    def unfit(self, problem: str, remedy: str = "use the model that it was made for") -> Exception:
-        return refusal(self.path, problem, remedy)
+    def unfit(
+        self, problem: str, remedy: str = "use the model that it was made for"
+    ) -> TreadleError:
+        return _refusal(self.path, problem, remedy)
 
 
-def refusal(path: Path, problem: str, remedy: str = MERGE) -> TreadleError:
+def _refusal(path: Path, problem: str, remedy: str = MERGE) -> TreadleError:
     return TreadleError(f"the adapter {path} {problem}; {remedy}")
 
 
@@ -62,10 +64,10 @@ def open_adapter(source: str | Path) -> AdapterFile:
     path = locate_adapter(source)
     if path.suffix == ".pth":
         remedy = f"add the lora_alpha that it was trained with, as in {path.name}:32"
-        raise refusal(path, "does not record its alpha", remedy)
+        raise _refusal(path, "does not record its alpha", remedy)
     folder = path if path.is_dir() else path.parent
     if not (folder / ADAPTER_CONFIG).exists():
-        raise refusal(path, f"has no {ADAPTER_CONFIG}", "give a folder that PEFT saved")
+        raise _refusal(path, f"has no {ADAPTER_CONFIG}", "give a folder that PEFT saved")
     if path in (folder, folder / ADAPTER_CONFIG):
         files = [folder / name for name in ADAPTER_WEIGHTS]
         path = next(filter(Path.exists, files), files[0])
@@ -80,8 +82,9 @@ def _peft_scales(path: Path) -> Callable[[str, int], float]:
         unsupported.insert(0, "init_lora_weights")
     if config.get("peft_type") != "LORA":
         unsupported.insert(0, "peft_type")
-    for name in unsupported:
-        raise refusal(path, f"sets {name} to {config.get(name)!r:.60}, which is not supported")
+    if unsupported:
+        name = unsupported[0]
+        raise _refusal(path, f"sets {name} to {config.get(name)!r:.60}, which is not supported")
 
     def setting(name: str, exceptions: str, module: str) -> float:
         try:
@@ -139,7 +142,7 @@ def _checked_digest(path: Path, updates: dict[str, LowRank], whole: dict[str, St
             values = tensor.read(start, min(start + 4096, tensor.shape[0])).dequantize()
             if not float(np.abs(values).max()) * abs(scale) <= _LARGEST:
                 problem = f"has numbers for {name} that are huge or not finite"
-                raise refusal(path, problem, "use a checkpoint from before its training diverged")
+                raise _refusal(path, problem, "use a checkpoint from before its training diverged")
             digest.update(values.tobytes())
         tensor.release()
     return digest.hexdigest()

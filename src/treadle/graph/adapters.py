@@ -14,7 +14,7 @@ import numpy as np
 from treadle.graph.ops import Constant, Embed, Linear, Op, Vector, in_order, matrix_users
 from treadle.graph.passes import rewrite
 from treadle.weights import Dense, FloatCoding, StoredMatrix, Wrapped, stack
-from treadle.weights.dense import F16, F32
+from treadle.weights.dense import BF16, F16, F32
 from treadle.weights.stored import in_memory
 
 
@@ -89,10 +89,19 @@ def differences(logits: Op, variant: Op) -> list[Change]:
     return changes
 
 
+def matrix_of(op: Embed | Linear) -> StoredMatrix:
+    return op.table if isinstance(op, Embed) else op.matrix
+
+
+def float_coding(matrix: StoredMatrix) -> FloatCoding | None:
+    """None for a matrix that is quantized."""
+    is_plain = not isinstance(matrix, Wrapped)
+    return next((each for each in (F32, F16, BF16) if is_plain and matrix.coding == each), None)
+
+
 def _update(op: Embed | Linear, parts: Sequence[LowRank], mask: Op) -> Op:
-    base = op.table if isinstance(op, Embed) else op.matrix
-    # Beside a rounded layer, float16 loses nothing that counts, and is half as much to read.
-    coding = F32 if base.coding == F32 and not isinstance(base, Wrapped) else F16
+    # As precise as its layer, whose product `down` can then join; and no less than 16 bits.
+    coding = float_coding(matrix_of(op)) or BF16
     downs = [(part.down, 1.0) for part in parts]
     if isinstance(op, Embed):
         hidden: Op = replace(op, table=_side_by_side(downs, coding))
