@@ -29,6 +29,12 @@ _MROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.
 _MROPE |= {"mrope_section": [2, 1, 1], "mrope_interleaved": True}
 _EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
 _SHARED = _EXPERTS | {"shared_expert_intermediate_size": 48}
+_GROUPED = {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+_GROUPED |= {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5}
+_LATENT = _GROUPED | {"num_key_value_heads": 4, "first_k_dense_replace": 1, "kv_lora_rank": 32}
+_LATENT |= {"qk_nope_head_dim": 24, "qk_rope_head_dim": 8, "v_head_dim": 20}
+_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "original_max_position_embeddings": 150}
+_YARN |= {"factor": 4.0, "mscale": 0.8, "mscale_all_dim": 0.8}
 # A name is the model type, and perhaps a word for the variant.
 FAMILIES = {
     "mistral": _SLIDING | {"head_dim": 24},
@@ -56,9 +62,9 @@ FAMILIES = {
     | {"num_experts": 5, "moe_intermediate_size": 32},
     "mixtral": {"num_local_experts": 4},
     "qwen3_moe": _EXPERTS | {"mlp_only_layers": [0], "num_hidden_layers": 3},
-    "glm4_moe": {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
-    | {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5, "head_dim": 16}
-    | {"use_qk_norm": True, "attention_bias": True, "num_nextn_predict_layers": 0},
+    "glm4_moe": _GROUPED
+    | {"head_dim": 16, "use_qk_norm": True, "attention_bias": True, "num_nextn_predict_layers": 0},
+    "deepseek_v3": _LATENT | {"q_lora_rank": 48, "rope_parameters": _YARN},
     "gpt_oss": _SLIDING | {"num_local_experts": 6, "head_dim": 16, "intermediate_size": 96},
     "qwen3_5_text": _DELTA | {"rope_parameters": _MROPE},
     "qwen3_5_moe_text": _DELTA | _SHARED | {"rope_parameters": _MROPE},

@@ -31,7 +31,7 @@ def compile_cases(isa):
     for graph, _ in CASES.values():
         batch, cache = Batch(Resources([1, 1], 1, 1, 1, 1)), np.zeros((1, 1), np.int32)
         program = Program(
-            optimize(graph), isa, batch, defaultdict(lambda: cache[0]), [cache] * 2, cache
+            optimize(graph), isa, batch, defaultdict(lambda: np.zeros(1)), [cache] * 2, cache
         )
         specs |= {step.spec for step in program.steps}
     return jit.compile_kernels(specs, isa)

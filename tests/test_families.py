@@ -119,6 +119,21 @@ def test_the_number_of_experts_can_be_changed(tmp_path):
         LLM(tmp_path, experts_per_token=5)
 
 
+def test_latent_attention_with_plain_queries_and_halves_that_turn(tmp_path):
+    model = model_of("deepseek_v3", rope_interleave=False)
+    model.config.q_lora_rank, model.config.rms_norm_eps = None, 0.1
+    (model := tiny.randomized(type(model)(model.config))).save_pretrained(tmp_path)
+    assert tiny.error(logits_of(tmp_path), tiny.judged(model, TOKENS)) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "gpt_oss"])
+def test_a_family_trained_with_yarn_keeps_it_at_any_length(tmp_path, family):
+    (model := model_of(family)).save_pretrained(tmp_path)
+    with LLM(tmp_path, device="reference", length=100) as llm:
+        logits = llm.session().feed(TOKENS[:90]).logits
+    assert tiny.error(logits, tiny.judged(model, TOKENS[:90])[-1]) < 1e-4
+
+
 def test_gemma_3_as_it_was_first_published(tmp_path):
     (model := model_of("gemma3_text")).save_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
@@ -143,6 +158,7 @@ def test_gpt2_with_its_real_weights():
     ("family", "setting", "value"),
     [
         ("glm4_moe", "n_group", 5),
+        ("deepseek_v3", "scoring_func", "softmax"),
         ("gemma3_text", "use_bidirectional_attention", True),
         ("gpt2", "scale_attn_by_inverse_layer_idx", True),
         ("qwen3", "layer_types", ["chunked_attention"] * 2),

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+from treadle.formats.latent import cut_up
 from treadle.formats.names import renamed, transposed
 from treadle.weights import StoredMatrix
 
@@ -27,6 +28,7 @@ _TEXT_NAMES = {
     r"^(model\.language_model|language_model\.model)\.": "model.",
     r"^language_model\.": "",
 }
+_SHARED_EXPERT = {r"\.shared_experts\.": ".shared_expert."}
 _NAMES = {
     "gpt2": {
         r"^transformer\.": "",
@@ -47,7 +49,8 @@ _NAMES = {
         r"\.w3\.": ".up_proj.",
         r"\.w2\.": ".down_proj.",
     },
-    "glm4_moe": {r"\.shared_experts\.": ".shared_expert."},
+    "glm4_moe": _SHARED_EXPERT,
+    "deepseek_v3": _SHARED_EXPERT,
     "gpt_oss": {r"\.router\.": ".gate."},
     "gemma4_text": {r"\.router\.(proj\.)?": ".mlp.gate.", r"(\d)\.experts\.": r"\1.mlp.experts."},
     "lfm2": {
@@ -120,4 +123,4 @@ def turned(config: Mapping[str, Any], tensors: dict[str, StoredMatrix]) -> dict[
         return {n: transposed(t) if n.endswith("_proj.weight") else t for n, t in tensors.items()}
     if family == "gpt_oss" and isinstance(experts, int) and experts > 0:
         return {n: transposed(t, experts) if n.endswith("_proj") else t for n, t in tensors.items()}
-    return tensors
+    return cut_up(config, tensors)

@@ -14,6 +14,7 @@ from treadle.formats.checkpoint import Checkpoint
 from treadle.formats.folder import siblings
 from treadle.formats.gguf_families import PAIRED_ROPE, config_of, picked, tensor_name
 from treadle.formats.gguf_header import read_header
+from treadle.formats.latent import cut_up
 from treadle.weights import Matrix, StoredMatrix, Weights
 from treadle.weights.stored import map_rows
 
@@ -88,7 +89,7 @@ def open_model(path: Path) -> Checkpoint:
             raise TreadleError(f"{path} fuses queries, keys and values; convert it without that")
         tensors[tensor_name(architecture, name)] = tensor
     sampling = picked(under("general.sampling."), _SAMPLING_SETTINGS)
-    return Checkpoint(config, Weights(tensors), sampling, metadata)
+    return Checkpoint(config, Weights(cut_up(config, tensors)), sampling, metadata)
 
 
 def _unpaired(path: Path, tensor: StoredMatrix, heads: object, is_bias: bool) -> StoredMatrix:

@@ -51,6 +51,9 @@ _MODULES = {
     "attn_norm": "input_layernorm",
     **{f"attn_{part}": f"self_attn.{part}_proj" for part in ("q", "k", "v", "qkv")},
     **{f"attn_{part}_norm": f"self_attn.{part}_norm" for part in "qk"},
+    **{f"attn_{part}": f"self_attn.{part}_proj" for part in ("q_a", "q_b", "k_b", "v_b", "kv_b")},
+    **{f"attn_{part}_a_norm": f"self_attn.{part}_a_layernorm" for part in ("q", "kv")},
+    "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
     "attn_output": "self_attn.o_proj",
     "ffn_norm": "post_attention_layernorm",
     "post_attention_norm": "post_attention_layernorm",
@@ -111,6 +114,7 @@ _MODEL_TYPES = {
     "qwen3moe": "qwen3_moe",
     "glm4moe": "glm4_moe",
     "gpt-oss": "gpt_oss",
+    "deepseek2": "deepseek_v3",
     "nemotron_h_moe": "nemotron_h",
 }
 PAIRED_ROPE = ("llama", "smollm3")  # their queries' and keys' rows are interleaved
@@ -215,6 +219,26 @@ def _nemotron_h(own: Settings, config: Settings, names: list[str]) -> Settings:
     }
 
 
+def _deepseek(own: Settings, config: Settings, names: list[str]) -> Settings:
+    key_size, value_size = (
+        own.get(f"attention.{part}_length_mla") or own[f"attention.{part}_length"]
+        for part in ("key", "value")
+    )
+    strength = 10 * own.get("rope.scaling.yarn_log_multiplier", 0)
+    is_balanced = any("exp_probs_b" in name for name in names)  # unlike DeepSeek-V2
+    return {
+        "q_lora_rank": own.get("attention.q_lora_rank"),
+        "kv_lora_rank": own["attention.kv_lora_rank"],
+        "qk_rope_head_dim": config["rotary_dim"],
+        "qk_nope_head_dim": key_size - config["rotary_dim"],
+        "v_head_dim": value_size,
+        "mscale": strength,
+        "mscale_all_dim": strength,
+        "norm_topk_prob": own.get("expert_weights_norm", False),
+        "scoring_func": "sigmoid" if is_balanced else "softmax",
+    }
+
+
 def _layer_types(config: Settings, names: list[str], signs: dict[str, str]) -> list[str]:
     """Told by a module that only one type of layer has."""
     present = set(names)
@@ -228,6 +252,7 @@ def _layer_types(config: Settings, names: list[str], signs: dict[str, str]) -> l
 
 
 _EXTRAS: dict[str, Callable[[Settings, Settings, list[str]], Settings]] = {
+    "deepseek2": _deepseek,
     "gemma2": _gemma,
     "gemma3": _gemma,
     "gemma4": _gemma4,

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from treadle.errors import TreadleError
 from treadle.graph.ops import Op
 from treadle.models.config import Config
+from treadle.models.deepseek import deepseek_v3
 from treadle.models.gemma import gemma2, gemma3_text, gemma4_text
 from treadle.models.gpt2 import gpt2
 from treadle.models.gpt_oss import gpt_oss
@@ -27,7 +28,7 @@ from treadle.weights import Weights
 
 _PAGES = (
     *(llama, mistral, phi3, qwen2, qwen3, smollm3, gemma2, gemma3_text, gemma4_text, gpt2),
-    *(mixtral, qwen3_moe, glm4_moe, gpt_oss),
+    *(mixtral, qwen3_moe, glm4_moe, gpt_oss, deepseek_v3),
     *(qwen3_5_text, lfm2, nemotron_h, rwkv4, rwkv5, rwkv6, rwkv7),
 )
 ARCHITECTURES: dict[str, Callable[[Config, Weights], Op]] = {page.__name__: page for page in _PAGES}

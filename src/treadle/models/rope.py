@@ -64,7 +64,7 @@ def rope_from(config: Config, size: int, may_turn_a_part: bool = False) -> Rope:
         magnitude = rope.number("attention_factor", usual)
     elif kind == "yarn":
         original = rope.count("original_max_position_embeddings", config.trained_length)
-        if overrides.length is None or length > original:
+        if overrides.length is None or length > original or rope.get("trained_with_yarn"):
             factor = rope.number("factor", config.trained_length / original)
             frequencies = _yarn(frequencies, theta, factor, original, rope)
             magnitude = rope.number("attention_factor", _yarn_magnitude(factor, rope))
@@ -76,6 +76,14 @@ def rope_from(config: Config, size: int, may_turn_a_part: bool = False) -> Rope:
     if rope.get("frequency_divisors"):
         frequencies /= _divisors(rope, "frequency_divisors", size)
     return Rope(frequencies / (overrides.rope_scale or scale), magnitude)
+
+
+def yarn_score_factor(config: Config) -> float:
+    """DeepSeek's, which applies to the features that do not turn as well."""
+    rope = _parameters(config)
+    if rope.get("rope_type", "default") == "default" or not rope.get("mscale_all_dim"):
+        return 1
+    return _yarn_growth(rope.number("factor"), rope.number("mscale_all_dim")) ** 2
 
 
 def _divisors(rope: Config, name: str, size: int) -> Frequencies:
@@ -130,7 +138,11 @@ def _yarn(
 
 
 def _yarn_magnitude(factor: float, rope: Config) -> float:
-    growth = 0.1 * math.log(max(factor, 1))
     if rope.get("mscale") and rope.get("mscale_all_dim"):
-        return (1 + growth * rope.number("mscale")) / (1 + growth * rope.number("mscale_all_dim"))
-    return 1 + growth
+        turning, whole = (rope.number(name) for name in ("mscale", "mscale_all_dim"))
+        return _yarn_growth(factor, turning) / _yarn_growth(factor, whole)
+    return _yarn_growth(factor)
+
+
+def _yarn_growth(factor: float, strength: float = 1) -> float:
+    return 1 + 0.1 * strength * math.log(max(factor, 1))

@@ -143,7 +143,7 @@ class Product:
             *(self._workspace.partials, self._workspace.arrivals, splits, *self._tables),
             EXPERTS=self._routing.padded if self._routing else 0,
             BLOCKS=self._blocks,
-            SHARE=matrix.stored.shape[1] if self._blocks > 1 else 0,
+            SHARE=matrix.stored.shape[1] * (self._blocks > 1),  # so others share a compiled kernel,
             CODING=matrix.kernel_coding,
             PRECISION="ieee" if device.capability == TURING else "tf32x3",
             GATED=self._gated,

@@ -93,7 +93,7 @@ def product(
     tl.assume(first < last)  # or Hopper would wait for each multiplication in turn
     for chunk in tl.range(first, last):
         weights = weight_tile(codes, scales, factors, chunk, features, outputs, CODING)
-        if SHARE % CHUNK:
+        if BLOCKS > 1:
             values = tl.load(inputs + chunk * CHUNK, chunk * CHUNK + places < SHARE, 0.0)
         else:
             values = tl.load(inputs + chunk * CHUNK)
