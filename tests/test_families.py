@@ -59,7 +59,7 @@ def test_any_steps_give_the_same_bits_on_the_cpu(saved):
 
 
 def test_forks_and_saved_sessions_go_on_without_reading_again(saved, tmp_path, rows_run):
-    with LLM(saved[0], device="cpu", chunk_size=64) as llm:
+    with LLM(saved[0], device="cpu", chunk_size=64, draft=None, prefix_cache=0) as llm:
         expected = llm.generate(TOKENS, SEEDED, max_tokens=60).tokens
         session = llm.session().feed(TOKENS)
         session.save(tmp_path / "s")
@@ -84,11 +84,13 @@ def test_a_saved_page_holds_nothing_of_other_sequences(tmp_path, device):
 
 def test_sliding_layers_keep_only_their_window(tmp_path):
     model_of("mistral", max_position_embeddings=8192).save_pretrained(tmp_path)
-    with LLM(tmp_path, device="cpu", chunk_size=64) as llm:
+    with LLM(tmp_path, device="cpu", chunk_size=64, prefix_cache=0) as llm:
         llm.session().feed(tiny.some_tokens(5000)).generate(max_tokens=200)
-        full, windowed = llm._engine.backend.caches
+        full, windowed = tiny.backend_of(llm).caches
         assert full.size == 0
-        assert np.count_nonzero(windowed.any(1)) <= (WINDOW + 64) // PAGE + 2
+        assert (
+            np.count_nonzero(windowed.any(1)) <= (WINDOW + 64) // PAGE + 4
+        )  # two are to go back to
 
 
 @pytest.mark.parametrize("family", ["gemma3_text", "qwen3_5_text"])

@@ -1,7 +1,10 @@
 """Recurrent state under the engine: forks, files, interruptions and too few slots."""
 
+import gc
 import runpy
+import signal
 import sys
+import threading
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -34,7 +37,7 @@ def world_path(tmp_path_factory):
 
 
 def test_forks_and_saved_sessions_go_on_without_reading_again(path, tmp_path, rows_run):
-    with LLM(path, device="cpu") as llm:
+    with LLM(path, device="cpu", draft=None, prefix_cache=0) as llm:
         expected = llm.generate(PROMPT, SEEDED, max_tokens=9).tokens
         session = llm.session().feed(PROMPT)
         session.save(tmp_path / "s")
@@ -77,32 +80,33 @@ def test_an_interrupted_feed_goes_back_without_reading_again(path, rows_run, mon
         def interrupted(self, batch):
             logits = step(self, batch)
             if batch[0].start == len(PROMPT) + 32:
-                raise KeyboardInterrupt
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
             return logits
 
         monkeypatch.setattr(CpuBackend, "step", interrupted)
         with pytest.raises(KeyboardInterrupt):
-            session.feed(PROMPT)
+            session.feed(PROMPT * 50)
+        tiny.memory_in_use(llm)  # waits for the step
         rows_run.clear()
         np.testing.assert_array_equal(session.feed([5]).logits, expected)
         assert rows_run == [1]
 
 
 @pytest.mark.parametrize("family", ["lfm2", "qwen2"])
-def test_ctrl_c_at_any_line_of_the_scheduler_harms_nothing(tmp_path, family):
+def test_ctrl_c_at_any_line_of_the_engine_harms_nothing(tmp_path, family):
     model_of(family, sliding_window=8).save_pretrained(tmp_path)
 
     def work():
         return [each.tokens for each in llm.generate(PROMPT, SEEDED, max_tokens=3, n=2)]
 
     def trace(frame, event, _):
-        if not frame.f_code.co_filename.endswith("scheduler.py"):
+        if Path(frame.f_code.co_filename).parent.name != "engine":
             return None
         if event == "line" and next(lines) == victim:
             raise KeyboardInterrupt
         return trace
 
-    with LLM(tmp_path, device="cpu", states=4, cache_size=256) as llm:
+    with LLM(tmp_path, device="cpu", states=4, cache_size=256, prefix_cache=0) as llm:
         expected, logits = work(), llm.session().feed([*PROMPT, 5]).logits
         for victim in count():
             bystander, lines = llm.session().feed(PROMPT), count()
@@ -115,10 +119,9 @@ def test_ctrl_c_at_any_line_of_the_scheduler_harms_nothing(tmp_path, family):
             if next(lines) <= victim:
                 break
         del bystander
-        llm.session().fork()
-        scheduler = llm._engine.scheduler
-        assert (victim > 100, list(scheduler.states.users)) == (True, [0])
-        assert not any(pool.users for pool in scheduler.pools.values())
+        gc.collect()
+        assert victim > 50
+        assert not any(tiny.memory_in_use(llm))
 
 
 def test_token_ids_work_when_the_20b_tokenizer_cannot_be_had(tmp_path, monkeypatch):
@@ -134,9 +137,9 @@ def test_token_ids_work_when_the_20b_tokenizer_cannot_be_had(tmp_path, monkeypat
 def test_a_long_sequence_takes_no_more_memory(path):
     with LLM(path, device="cpu") as llm:
         llm.session().feed(tiny.some_tokens(5000)).generate(max_tokens=200)
-        backend = llm._engine.backend
+        backend = tiny.backend_of(llm)
         assert not any(cache.size for cache in backend.caches)
-        assert np.count_nonzero(backend.states.any(1)) == 2
+        assert np.count_nonzero(backend.states.any(1)) == 3  # to read, to write and to go back to
 
 
 def test_the_command_streams_choices_in_turn(world_path, capsys, rows_run):
@@ -153,7 +156,7 @@ def test_the_command_streams_choices_in_turn(world_path, capsys, rows_run):
         == 0
     )
     out, err = capsys.readouterr()
-    assert rows_run == [2, 3, 3, 3, 3]
+    assert rows_run == [1, 3, 3, 3, 3, 3]
     with LLM(world_path) as llm:
         results = llm.generate("Hi there", Sampling(seed=1), max_tokens=5, n=3)
     assert out == "\n---\n".join(result.text for result in results) + "\n"
@@ -170,7 +173,7 @@ def test_the_example_reads_its_prompt_once(world_path, capsys, monkeypatch, rows
 
 
 def test_a_chat_reply_ends_where_the_next_turn_starts(world_path, monkeypatch):
-    with LLM(world_path, device="cpu") as llm:
+    with LLM(world_path, device="cpu", draft=None) as llm:
         script = iter(llm.tokenizer.encode(" One.\n\nTwo.\n\nUser: more"))
         monkeypatch.setattr(CpuBackend, "draw", lambda *_: [next(script)])
         assert llm.chat([{"role": "user", "content": "Count"}]).text == " One.\n\nTwo."

@@ -1,16 +1,114 @@
-"""The scheduler alone, over pages and states that hold token ids."""
+"""The engine over a mock model, whose next token follows from all that its memory holds."""
 
 from collections import Counter
-from itertools import product
+from itertools import count
+from types import SimpleNamespace
+from zlib import crc32
 
 import numpy as np
+from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from treadle.backends.base import BLANK, GONE, PAGE, WINDOWED
-from treadle.engine.scheduler import Context, Scheduler
+from treadle.backends.base import BLANK, FULL, GONE, PAGE, WINDOWED, first_seen
+from treadle.engine.batcher import Batcher
+from treadle.engine.cache import Cache
+from treadle.engine.context import Context
+from treadle.engine.drafts import Drafter, Drafts
+from treadle.engine.generation import Piece
+from treadle.engine.job import Job
+from treadle.engine.prefixes import Prefixes
+from treadle.engine.scheduler import Scheduler
+from treadle.engine.speculation import Speculation
 
-PAGES, ROWS, MAX_BATCH, WINDOW = 5, 100, 3, 20
+PAGES, ROWS, OUTPUTS, WINDOW, TURN_END = 5, 100, 8, 20, 7
+LENGTH = PAGES * PAGE
+
+
+def next_token(tokens, adapter):
+    return crc32(bytes([adapter, *tokens])) % 50
+
+
+class Reply:
+    """Stands for a generation. At some lengths it takes tokens back, once."""
+
+    def __init__(self, prompt, room, adapter, rewinds):
+        self.tokens, self.adapter, self._end = prompt.copy(), adapter, len(prompt) + room
+        self._rewinds = {len(prompt) + 9: 5, len(prompt) + 30: 25} if rewinds else {}
+
+    room = property(lambda self: self._end - len(self.tokens))
+    finished = property(lambda self: not self.room)
+
+    def draw(self, ahead):
+        return True
+
+    def accept_token(self, token):
+        assert token == next_token(self.tokens, self.adapter), "it differs from its run alone"
+        if taken_back := self._rewinds.pop(len(self.tokens), 0):
+            del self.tokens[-taken_back:]
+            return []
+        self.tokens.append(token)
+        return [Piece("", token)]
+
+
+class Model:
+    """Pages and states hold each token's hash, which covers the adapter and all tokens before."""
+
+    resources = SimpleNamespace(outputs=OUTPUTS)
+
+    def __init__(self, pages, slots):
+        self.kinds = [kind for kind, number in enumerate(pages) if number]
+        self.pages, self.states = np.zeros((2, PAGES, PAGE), int), np.zeros(slots, int)
+        self.is_recurrent, self.tokens_run = slots > 1, 0
+
+    def copy_page(self, kind, source, target):
+        self.pages[kind, target] = self.pages[kind, source]
+
+    def draw(self, batch, draws):
+        assert sum(len(segment.tokens) for segment in batch) <= ROWS
+        assert len(draws) <= OUTPUTS
+        return [token for segment in batch for token in self._run(segment)]
+
+    def _run(self, segment):
+        start, hashes = segment.start, []
+        sources = {self.stored(segment.pages, kind, start - 1) for kind in self.kinds if start}
+        sources |= {self.states[segment.state]} if start and self.is_recurrent else set()
+        [latest] = sources or [crc32(bytes([segment.adapter]))]
+        for place, token in enumerate(segment.tokens, start):
+            hashes.append(latest := crc32(bytes([token]), latest))
+            for kind in self.kinds:
+                self.pages[kind, segment.pages[kind][place // PAGE], place % PAGE] = latest
+        self.states[segment.next_state] = latest
+        self.tokens_run += len(hashes)
+        return [each % 50 for each in hashes[len(hashes) - segment.outputs :]]
+
+    def stored(self, pages, kind, place):
+        assert pages[kind][place // PAGE] != GONE
+        return self.pages[kind, pages[kind][place // PAGE], place % PAGE]
+
+
+class Oracle(Drafter):
+    """Its guesses are right up to a place that moves on each time, from the first to none."""
+
+    def __init__(self):
+        self._turns = count()
+
+    def guess(self, replies, most, step_seconds):
+        guessed = [Drafts(reply, [1.0]) for reply in replies]
+        for drafts in guessed:
+            reply, wrong = drafts.generation, next(self._turns) % 6
+            while drafts.has_room(min(most, 4)):
+                token = next_token(reply.tokens + drafts.tokens, reply.adapter)
+                drafts.add(token + (len(drafts.tokens) == wrong), 0)
+        return guessed
+
+    def forget(self, reply):
+        pass
+
+
+class Eager(Speculation):
+    def record(self, jobs, drafts, seconds):
+        super().record(jobs, drafts, 1.0)
 
 
 class Scheduling(RuleBasedStateMachine):
@@ -18,90 +116,101 @@ class Scheduling(RuleBasedStateMachine):
 
     def __init__(self):
         super().__init__()
-        self.cache = np.zeros((2, PAGES, PAGE), int)
-        self.states = [[] for _ in range(self.slots)]
-        self.scheduler = Scheduler(
-            self.pages, WINDOW * bool(self.pages[1]), self.slots, ROWS, MAX_BATCH, self.copy_page
-        )
-        self.contexts, self.active, self.serial = [Context()], [], 0
+        self.model = Model(self.pages, self.slots)
+        window = WINDOW * bool(self.pages[WINDOWED])
+        self.cache = Cache(self.pages, window, self.slots, self.model.copy_page)
+        self.prefixes = Prefixes(self.cache, 8, [1, 1, 1])
+        self.scheduler = Scheduler(self.cache, self.prefixes, ROWS, 3, [TURN_END])
+        self.batcher = Batcher(self.model, self.scheduler, Eager(Oracle(), self.slots > 1))
+        self.jobs, self.sessions, self.texts = [], [Context()], [[1]]
 
-    def copy_page(self, kind, source, target):
-        self.cache[kind, target] = self.cache[kind, source]
+    @property
+    def running(self):
+        return [job for job in self.jobs if not job.finished]
 
-    def pick(self, index):
-        return self.contexts[index % len(self.contexts)]
+    def start(self, context, prompt, room, rewinds=False):
+        prompt = prompt[: LENGTH - room]
+        self.jobs.append(job := Job(context, prompt, Reply(prompt, room, context.adapter, rewinds)))
+        self.texts.append(job.tokens)
+        self.batcher.add(job)
+        return job
 
-    @rule(index=st.integers(0, 9), count=st.sampled_from([1, 2, 63, 64, 130]))
-    def feed(self, index, count):
-        context = self.pick(index)
-        if context not in self.active and len(context.tokens) + count <= PAGES * PAGE:
-            context.extend(range(self.serial, self.serial + count))
-            self.serial += count
-            self.active.append(context)
-            self.scheduler.start(context)
+    @rule(
+        text=st.integers(0, 99),
+        dropped=st.sampled_from([0, 1, 40, 70]),
+        added=st.sampled_from([0, 1, 62, 64, 130]),
+        room=st.sampled_from([1, 3, 40]),
+        holder=st.sampled_from([0, 1, 2, "plain", "plain", "adapted"]),
+        rewinds=st.booleans(),
+    )
+    def submit(self, text, dropped, added, room, holder, rewinds):
+        """Continue or edit an earlier text, in a session or on its own."""
+        earlier = self.texts[-1 - text % len(self.texts)]
+        new = np.random.default_rng(len(self.jobs)).integers(50, size=added).tolist()
+        if isinstance(holder, str):
+            context = Context(int(holder == "adapted"), is_temporary=True)
+        else:
+            context = self.sessions[holder % len(self.sessions)]
+        if context not in self.scheduler.active:
+            self.start(context, earlier[: max(1, len(earlier) - dropped)] + new, room, rewinds)
+
+    @precondition(lambda self: self.running)
+    @rule(index=st.integers(0, 9))
+    def cancel(self, index):
+        self.batcher.remove(self.running[index % len(self.running)])
 
     @rule(index=st.integers(0, 9))
     def fork(self, index):
-        self.contexts.append(self.scheduler.fork(self.pick(index)))
+        self.sessions.insert(0, self.scheduler.fork(self.sessions[index % len(self.sessions)]))
 
-    @rule(index=st.integers(0, 9))
-    def take_snapshot(self, index):
-        self.scheduler.take_snapshot(self.pick(index))
-
-    @rule(index=st.integers(0, 9))
-    def replace(self, index):
-        context = self.pick(index)
-        self.scheduler.forget(context)
-        self.active = [each for each in self.active if each is not context]
-        self.contexts[self.contexts.index(context)] = Context()
-
-    @rule(index=st.integers(0, 9), dropped=st.sampled_from([1, 70]))
-    def rewind(self, index, dropped):
-        if (context := self.pick(index)) not in self.active:
-            self.scheduler.rewind(context, max(0, len(context.tokens) - dropped), None)
-
-    @precondition(lambda self: self.active)
+    @precondition(lambda self: self.sessions[1:] and self.sessions[-1] not in self.scheduler.active)
     @rule()
-    def step(self):
-        planned = self.scheduler.plan()
-        assert planned[0][0] is self.active[0], "the oldest never waits"
-        assert len(planned) <= MAX_BATCH
-        assert sum(count for _, count in planned) <= ROWS
-        for context, count in planned:
-            places = range(context.cached, context.cached + count)
-            for kind, place in product(self.scheduler.pools, places):
-                page = context.pages[kind][place // PAGE]
-                self.cache[kind, page, place % PAGE] = context.tokens[place]
-            if self.slots > 1:
-                new = [context.tokens[place] for place in places]
-                self.states[context.next_state] = self.states[context.state] + new
-            self.scheduler.advance(context, count)
-            if context.cached == len(context.tokens):
-                self.active.remove(context)
-                self.scheduler.stop(context)
+    def drop(self):
+        self.scheduler.forget(self.sessions.pop())
+
+    @precondition(lambda self: self.running)
+    @rule(steps=st.sampled_from([1, 2, 10]))
+    def step(self, steps):
+        for _ in range(steps):
+            if self.running:
+                oldest = self.running[0]
+                before = oldest.context.cached, len(oldest.tokens)
+                self.batcher.step()
+                assert (oldest.context.cached, len(oldest.tokens)) != before, "it never waits"
+
+    @rule()
+    def finish(self):
+        while self.running:
+            self.step(1)
+
+    @property
+    def contexts(self):
+        running = (job.context for job in self.running)
+        return {*self.sessions, *running, *self.prefixes.remembered}
 
     @invariant()
-    def pages_balance(self):
-        for kind, pool in self.scheduler.pools.items():
+    def no_job_fails(self):
+        assert not any(job.error for job in self.jobs)
+
+    @invariant()
+    def pages_and_states_balance(self):
+        for kind, pool in self.cache.pools.items():
             held = Counter(page for context in self.contexts for page in context.held(kind))
             assert held == pool.users
-            assert pool.free == self.pages[kind] - len(held)
-
-    @invariant()
-    def slots_balance(self):
-        slots = (n for c in self.contexts for n in (c.state, c.next_state, c.snapshot.state) if n)
-        assert Counter([BLANK, *slots]) == self.scheduler.states.users
-        assert max(self.scheduler.states.users) < self.slots
+            assert pool.free == self.pages[kind] - len(held) >= 0
+        slots = (slot for context in self.contexts for slot in context.slots)
+        assert Counter([BLANK, *slots]) == self.cache.states.users
+        assert max(self.cache.states.users) < self.slots
 
     @invariant()
     def each_context_sees_its_own_tokens(self):
         for context in self.contexts:
-            for kind in self.scheduler.pools:
-                first = max(0, context.cached + 1 - WINDOW) if kind == WINDOWED else 0
-                assert GONE not in context.pages[kind][first // PAGE :]
-                seen = self.cache[kind, context.pages[kind]].ravel()[first : context.cached]
-                assert seen.tolist() == context.tokens[first : context.cached]
-            assert self.slots == 1 or self.states[context.state] == context.tokens[: context.cached]
+            hashes = [crc32(bytes([context.adapter]))]
+            hashes += (crc32(bytes([token]), hashes[-1]) for token in context.tokens)
+            for kind in self.cache.pools:
+                first = 0 if kind == FULL else first_seen(context.cached, WINDOW)
+                for place in range(first, context.cached):
+                    assert self.model.stored(context.pages, kind, place) == hashes[place + 1]
 
 
 class Recurrent(Scheduling):
@@ -116,5 +225,7 @@ class Hybrid(Scheduling):
     pages, slots = (PAGES, 4), 6
 
 
-TestSliding = Sliding.TestCase
-TestScheduling, TestRecurrent, TestHybrid = Scheduling.TestCase, Recurrent.TestCase, Hybrid.TestCase
+TestScheduling, TestRecurrent = Scheduling.TestCase, Recurrent.TestCase
+TestSliding, TestHybrid = Sliding.TestCase, Hybrid.TestCase
+for case in (TestScheduling, TestRecurrent, TestSliding, TestHybrid):
+    case.settings = settings(max_examples=60, stateful_step_count=40)

@@ -89,6 +89,20 @@ def run_graph(graph, tokens, device="cpu", cuts=(), threads=2, **switches):
     return np.concatenate(results)
 
 
+def backend_of(llm):
+    return llm._engine.call(lambda batcher: batcher.backend)
+
+
+def memory_in_use(llm):
+    """How many pages of each kind, and then states, once all that was asked has been done."""
+
+    def count(batcher):
+        cache = batcher.scheduler.cache
+        return [*(len(pool.users) for pool in cache.pools.values()), len(cache.states.users) - 1]
+
+    return llm._engine.call(count)
+
+
 def random_blocks(kind, rows, columns, seed=0):
     """A tensor's bytes: any pattern of bits whose weights are of a moderate size."""
     rng = np.random.default_rng(seed)

@@ -11,12 +11,14 @@ if TYPE_CHECKING:
     from treadle.formats import read_matrix as read_matrix
     from treadle.llm import LLM as LLM
     from treadle.options import add_args as add_args
+    from treadle.request import Request as Request
     from treadle.session import Session as Session
 
 # Imported on first use, so that the command is ready for Ctrl-C, and compilers start sooner.
 _HOMES = {
     "LLM": "llm",
     "Piece": "engine.generation",
+    "Request": "request",
     "Result": "engine.job",
     "Sampling": "engine.sampling",
     "Session": "session",

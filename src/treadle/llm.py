@@ -2,7 +2,6 @@
 
 import argparse
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
@@ -14,11 +13,11 @@ from treadle.checks import check_whole
 from treadle.engine.generation import Piece
 from treadle.engine.job import Job, Result
 from treadle.engine.sampling import Sampling, checked
-from treadle.engine.scheduler import Context
 from treadle.files import as_path
 from treadle.loading import Model, Plan
 from treadle.options import LoadOptions, keywords_from
-from treadle.runtime import Prompt, Runtime
+from treadle.request import Request
+from treadle.runtime import Lora, Prompt, Runtime
 from treadle.session import Session
 
 if TYPE_CHECKING:
@@ -57,6 +56,7 @@ class LLM:
         max_tokens: int | None = None,
         n: Literal[1] = 1,
         add_bos: bool | None = None,
+        lora: Lora = None,
     ) -> Result: ...
 
     @overload
@@ -68,6 +68,7 @@ class LLM:
         max_tokens: int | None = None,
         n: int = 1,
         add_bos: bool | None = None,
+        lora: Lora = None,
     ) -> list[Result]: ...
 
     def generate(
@@ -78,11 +79,11 @@ class LLM:
         max_tokens: int | None = None,
         n: int = 1,
         add_bos: bool | None = None,
+        lora: Lora = None,
     ) -> Result | list[Result]:
         """Continue a prompt. Several prompts or choices give a list, each prompt's `n` in turn."""
-        requests = self._requests(prompt, sampling, max_tokens, n, add_bos)
-        with self._chosen(requests, sampling, max_tokens, n) as jobs:
-            self._engine.run(jobs)
+        jobs = self._jobs(prompt, sampling, max_tokens, n, add_bos, lora)
+        self._engine.run(jobs)
         results = [job.result() for job in jobs]
         return results if _is_batch(prompt) or n > 1 else results[0]
 
@@ -94,53 +95,43 @@ class LLM:
         max_tokens: int | None = None,
         n: int = 1,
         add_bos: bool | None = None,
+        lora: Lora = None,
     ) -> Iterator[Piece]:
         """As `generate`, a token at a time. Leaving the loop early stops the work."""
-        requests = self._requests(prompt, sampling, max_tokens, n, add_bos)
+        return self._engine.stream(self._jobs(prompt, sampling, max_tokens, n, add_bos, lora))
 
-        def pieces() -> Iterator[Piece]:
-            with self._chosen(requests, sampling, max_tokens, n) as jobs:
-                for index, job in enumerate(jobs):
-                    job.index = index
-                yield from self._engine.stream(jobs)
+    def submit(
+        self,
+        prompt: Prompt,
+        sampling: Sampling | None = None,
+        *,
+        max_tokens: int | None = None,
+        add_bos: bool | None = None,
+        lora: Lora = None,
+    ) -> Request:
+        """Start on one prompt in the background, and return at once."""
+        runtime = self._runtime
+        job = runtime.job(
+            runtime.context(lora), runtime.tokens(prompt, add_bos), sampling, max_tokens
+        )
+        return Request(self._engine, job)
 
-        return pieces()
-
-    def _requests(
+    def _jobs(
         self,
         prompt: Any,
         sampling: Sampling | None,
         max_tokens: int | None,
         n: int,
         add_bos: bool | None,
+        lora: Lora,
     ) -> list[Job]:
-        """A job for each prompt. A bad request is refused here, before any prompt is read."""
+        """One for each choice. A bad request is refused here, before any prompt is read."""
         check_whole("n", n or 0, 1, _MAX_CHOICES)
-        prompts = prompt if _is_batch(prompt) else [prompt]
-        contexts = [Context(self._runtime.tokens(p, add_bos), is_temporary=n == 1) for p in prompts]
-        return [self._runtime.job(context, sampling, max_tokens) for context in contexts]
-
-    @contextmanager
-    def _chosen(
-        self, requests: list[Job], sampling: Sampling | None, max_tokens: int | None, n: int
-    ) -> Iterator[list[Job]]:
-        """A job for each choice. A prompt with several is read once, and then forked."""
-        contexts, jobs = [request.context for request in requests], requests
-        try:
-            if n > 1:
-                prefills, jobs = [Job(context) for context in contexts], []
-                self._engine.run(prefills)
-                for prefill, choice in product(prefills, range(n)):
-                    contexts.append(twin := self._engine.fork(prefill.context))
-                    twin.is_temporary = True
-                    jobs.append(self._runtime.job(twin, sampling, max_tokens, choice, n))
-                    jobs[-1].follow(prefill)
-                for prefill in prefills:
-                    self._engine.abandon(prefill.context)
-            yield jobs
-        finally:
-            for context in contexts:
-                self._engine.abandon(context)
+        runtime, prompts = self._runtime, prompt if _is_batch(prompt) else [prompt]
+        return [
+            runtime.job(runtime.context(lora), tokens, sampling, max_tokens, choice, n)
+            for tokens, choice in product([runtime.tokens(p, add_bos) for p in prompts], range(n))
+        ]
 
     def chat(
         self,
@@ -148,16 +139,19 @@ class LLM:
         sampling: Sampling | None = None,
         *,
         max_tokens: int | None = None,
+        lora: Lora = None,
     ) -> Result:
         """The assistant's next reply, under the model's chat template."""
         prompt = self.tokenizer.encode_chat(messages)
         sampling = checked(sampling).stopping_at(self.tokenizer.chat.stops)
-        return self.generate(prompt, sampling, max_tokens=max_tokens)
+        return self.generate(prompt, sampling, max_tokens=max_tokens, lora=lora)
 
-    def session(self, path: str | Path | None = None) -> Session:
+    def session(self, path: str | Path | None = None, *, lora: Lora = None) -> Session:
         """An empty session, or the one saved at `path`."""
-        context = Context() if path is None else session_file.load(self._runtime, as_path(path))
-        return Session(self._runtime, context)
+        runtime, context = self._runtime, self._runtime.context(lora, is_temporary=False)
+        if path is None:
+            return Session(runtime, context, [])
+        return Session(runtime, context, *session_file.load(runtime, context, as_path(path)))
 
     def warmup(self) -> None:
         """Run a prompt and a few tokens, so that the first request does not pay for cold memory."""

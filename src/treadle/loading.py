@@ -1,21 +1,25 @@
 """What loading a model will take, worked out from its headers."""
 
 import json
+import math
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from treadle import machine
 from treadle.backends import PAGE, Backend, Resources, backend_for
 from treadle.backends.base import pages_for, window_of
+from treadle.engine.speculation import MOST_DRAFTING_JOBS
 from treadle.errors import TreadleError
 from treadle.formats import Checkpoint, open_checkpoint
 from treadle.formats.hub import locate
+from treadle.formats.lora import with_adapters
 from treadle.graph import ops
 from treadle.graph.passes import map_matrices, with_cache_bits
 from treadle.models import build_graph
 from treadle.models.config import Config, Overrides
-from treadle.options import LEAST_STATES, LoadOptions, cache_bits_of
+from treadle.options import LEAST_STATES, LoadOptions, adapters_of, cache_bits_of
 from treadle.weights import StoredMatrix
 from treadle.weights.rounding import QUANTS, quantized
 
@@ -26,6 +30,8 @@ Model = str | Path | Checkpoint
 
 _RESERVE = 100_000_000  # bytes for the tokenizer, the kernels and reading
 _CACHE_SHARE = 0.8  # of the memory left, for a cache whose size was not given
+_PREFIX_SHARE = 0.25
+_DRAFT_TOKENS, _DRAFT_STATES = 16_384, 32
 _NO_TOKENIZER = (
     "the model has no tokenizer; put its tokenizer.json or tokenizer.model in its folder, name one "
     "with --tokenizer, or pass token ids"
@@ -61,6 +67,9 @@ class Plan:
         )
         self.config = Config(self.checkpoint.config, overrides)
         self.graph = build_graph(self.config, self.checkpoint.weights)
+        adapters, build = adapters_of(options.lora), partial(build_graph, self.config)
+        self.graph, prints = with_adapters(self.graph, self.checkpoint, [*adapters.values()], build)
+        self.adapter_names, self.adapter_prints = list(adapters), ["", *prints]
         if options.quant:
             self.graph = _quantize(self.graph, *QUANTS[options.quant])
         self.graph = with_cache_bits(self.graph, cache_bits_of(options.cache_bits))
@@ -76,8 +85,10 @@ class Plan:
         self.footprint = self.backend.footprint(self.graph, rows, outputs)
         self.free_bytes = self.backend.free_memory()
         fixed = self.footprint.weights + self.footprint.working + _RESERVE
+        self.draft = self._draft()
+        fixed += self.draft.needed_bytes if self.draft else 0
         demands = self._demands(rows)
-        self.needed_bytes = fixed + sum(demand.least * demand.size for demand in demands)
+        self.needed_bytes: int = fixed + sum(demand.least * demand.size for demand in demands)
         states, windowed, full = _shared_out(int((self.free_bytes - fixed) * _CACHE_SHARE), demands)
         held = options.cache_size or full * PAGE or self.config.length
         state = self.footprint.state
@@ -91,6 +102,36 @@ class Plan:
             graphs=not options.no_graphs,
             flash=not options.no_flash_attn,
         )
+        # The host's memory is taken only as it is used, and other programs want it too.
+        is_set_aside = options.cache_size or self.is_on_gpu
+        usual = math.inf if is_set_aside else (self.free_bytes - fixed) * _PREFIX_SHARE
+        self.prefix_bytes = usual if options.prefix_cache is None else options.prefix_cache * 1e9
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return self.backend.__name__ == "CudaBackend"
+
+    @property
+    def drafts_ngrams(self) -> bool:
+        return self.options.draft == "ngram" or (
+            self.options.draft == "auto" and not self.is_on_gpu
+        )
+
+    def _draft(self) -> "Plan | None":
+        """Its precision cannot change the output, so floats are quantized."""
+        options = self.options
+        if options.draft in (None, "none", "auto", "ngram"):
+            return None
+        own = LoadOptions(
+            device=options.device,
+            threads=options.threads,
+            quant=options.quant or "q8",
+            cache_size=min(self.config.length, _DRAFT_TOKENS),
+            states=_DRAFT_STATES,
+            max_batch=MOST_DRAFTING_JOBS,
+            draft=None,
+        )
+        return Plan(options.draft, own)
 
     def _demands(self, rows: int) -> "list[_Demand]":
         """For states, for pages of a window and for full pages."""

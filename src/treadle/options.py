@@ -1,7 +1,7 @@
 """How a model is loaded. Each field is both a keyword of `LLM` and a command-line flag."""
 
 import argparse
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, fields
 from functools import partial
 from pathlib import Path
@@ -12,6 +12,9 @@ from treadle.checks import check_choice, check_flag, check_number, check_path, c
 from treadle.errors import TreadleError
 from treadle.weights.rounding import QUANTS
 
+Adapters = str | Path | Mapping[str, str | Path] | list[tuple[str, str]]
+
+USUAL_ADAPTER = "default"  # applies to requests that name none
 MAX_TOKENS = 2**30
 LEAST_STATES = 3  # one to read, one to write, and one to go back to
 
@@ -56,6 +59,44 @@ def cache_bits_of(value: object) -> tuple[int, int]:
     return int(names[0]), int(names[-1])
 
 
+def _gigabytes(help: str) -> Any:
+    help += " (default: a quarter of what is free; all of the cache on a GPU or with -cs)"
+    return _option(help, partial(check_number, low=0), type=float, metavar="GB")
+
+
+def _draft() -> Any:
+    help = "guess tokens ahead: ngram, a small model, or none; auto is ngram on a CPU"
+    return _option(help, check_path, "auto", metavar="NAME")
+
+
+def _adapters() -> Any:
+    def named(text: str) -> tuple[str, str]:
+        name, equals, path = text.partition("=")
+        return (name, path) if equals and not Path(text).exists() else (USUAL_ADAPTER, text)
+
+    help = "a LoRA adapter; one with a name is only for requests that name it; may be repeated"
+    return _option(
+        help,
+        lambda _, value: adapters_of(value),
+        type=named,
+        action="append",
+        metavar="[NAME=]PATH",
+    )
+
+
+def adapters_of(value: Any) -> dict[str, str | Path]:
+    """Each adapter's path by its name."""
+    pairs = [(USUAL_ADAPTER, value)] if isinstance(value, str | Path) else value or []
+    pairs = list(pairs.items()) if isinstance(pairs, Mapping) else pairs
+    if not isinstance(pairs, list) or not all(type(p) is tuple and len(p) == 2 for p in pairs):
+        raise TreadleError(f"lora is {value!r:.60}; use a path, or a dict of paths by name")
+    for name, path in pairs:
+        check_path("lora", path or 0)
+        if not isinstance(name, str) or [each for each, _ in pairs].count(name) > 1:
+            raise TreadleError(f"a lora is called {name!r:.60}; give each a name of its own")
+    return dict(pairs)
+
+
 def _switch(help: str, short: str = "") -> Any:
     return _option(help, check_flag, False, short, action="store_true")
 
@@ -88,6 +129,10 @@ class LoadOptions:
         "in a mixture of experts (default: the model's)", 1024, short="-ept"
     )
 
+    prefix_cache: float | None = _gigabytes("memory for what finished requests computed")
+    draft: str | Path | None = _draft()
+    lora: Adapters | None = _adapters()
+
     low_mem: bool = _switch("halve the default chunk size, for smaller buffers", "-lm")
     fast_safetensors: bool = _switch("read weights with direct I/O, past the page cache", "-fst")
     no_graphs: bool = _switch("on a GPU, launch each kernel directly, for debugging")
@@ -100,7 +145,8 @@ class LoadOptions:
             if name not in known:
                 raise TreadleError(f"there is no option {name!r}; use {', '.join(known)}")
             known[name].metadata["check"](name, value)
-        return cls(**{name: value for name, value in keywords.items() if value is not None})
+        given = {name: value for name, value in keywords.items() if value is not None}
+        return cls(**{"draft": keywords.get("draft", "auto")} | given)  # there, None is "off"
 
 
 def spellings(name: str, *short: str) -> list[str]:

@@ -2,20 +2,22 @@
 
 from collections.abc import Sequence
 from numbers import Integral
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from treadle.checks import check_whole
-from treadle.engine.engine import Engine
+from treadle.engine.context import Context
 from treadle.engine.job import Job
 from treadle.engine.sampling import Sampling
-from treadle.engine.scheduler import Context
 from treadle.errors import TreadleError
 from treadle.generating import Generations
 from treadle.loading import Plan
+from treadle.options import USUAL_ADAPTER
+from treadle.starting import start_engine
 
 Prompt = str | Sequence[int]
+Lora = str | Literal[False] | None  # an adapter's name, none, or the usual one
 
 _WARMUP_TOKENS = 64
 _CHARACTERS_PER_TOKEN = 64  # a text with more than this for each place is not even tokenized
@@ -29,8 +31,22 @@ class Runtime:
         )
         self.generations = Generations(plan)
         self.fingerprint = plan.checkpoint.weights.fingerprint()
-        self.state_settings = plan.state_settings
-        self.engine = Engine(plan.load_backend())
+        self._state_settings, self._adapter_prints = plan.state_settings, plan.adapter_prints
+        self.adapters = {name: number for number, name in enumerate(plan.adapter_names, 1)}
+        self.engine = start_engine(plan, self.generations._tokenizer)
+
+    def state_settings(self, context: Context) -> str:
+        return self._state_settings + self._adapter_prints[context.adapter]
+
+    def context(self, lora: Lora = None, is_temporary: bool = True) -> Context:
+        if lora is None or lora is False:
+            return Context(
+                0 if lora is False else self.adapters.get(USUAL_ADAPTER, 0), is_temporary
+            )
+        if not isinstance(lora, str) or lora not in self.adapters:
+            remedy = f"use {', '.join(self.adapters)}" if self.adapters else "load it with --lora"
+            raise TreadleError(f"there is no LoRA adapter called {lora!r:.60}; {remedy}")
+        return Context(self.adapters[lora], is_temporary)
 
     def tokens(self, prompt: Any, add_bos: bool | None = None, after: int = 0) -> list[int]:
         """The ids of a prompt that is to follow `after` tokens. Kernels trust them."""
@@ -58,24 +74,25 @@ class Runtime:
     def job(
         self,
         context: Context,
+        prompt: list[int],
         sampling: Sampling | None,
         max_tokens: int | None,
         choice: int = 0,
         choices: int = 1,
     ) -> Job:
         check_whole("max_tokens", max_tokens, 0)
-        room = self.length - len(context.tokens)
+        room = self.length - len(prompt)
         if not room:
             raise self._too_long(f"{self.length} tokens, with no room for a reply")
         max_tokens = room if max_tokens is None else min(max_tokens, room)
-        return Job(
-            context, self.generations.start(context.tokens, sampling, max_tokens, choice, choices)
-        )
+        generation = self.generations.start(prompt, sampling, max_tokens, choice, choices)
+        return Job(context, prompt, generation)
 
     def warmup(self) -> None:
-        context = Context([0] * min(_WARMUP_TOKENS, self.length - 1), is_temporary=True)
-        if context.tokens:
-            self.engine.run([self.job(context, Sampling(temperature=1, ignore_eos=True), 2)])
+        if prompt := [0] * min(_WARMUP_TOKENS, self.length - 1):
+            context, sampling = Context(), Sampling(temperature=1, ignore_eos=True)
+            self.engine.run([self.job(context, prompt, sampling, 2)])
+            self.engine.abandon(context)
 
     def _too_long(self, size: str) -> TreadleError:
         return TreadleError(

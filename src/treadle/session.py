@@ -2,16 +2,18 @@
 
 import weakref
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from treadle import session_file
+from treadle.engine.batcher import still_generating
+from treadle.engine.context import Context
 from treadle.engine.generation import Piece
 from treadle.engine.job import Job, Result
 from treadle.engine.sampling import Sampling
-from treadle.engine.scheduler import Context
 from treadle.errors import TreadleError
 from treadle.files import as_path
 from treadle.runtime import Prompt, Runtime
@@ -20,48 +22,78 @@ from treadle.runtime import Prompt, Runtime
 class Session:
     """All that was fed and generated so far. `LLM.session` makes one."""
 
-    def __init__(self, runtime: Runtime, context: Context) -> None:
-        self._runtime, self._context = runtime, context
+    def __init__(
+        self,
+        runtime: Runtime,
+        context: Context,
+        tokens: list[int],
+        logits: NDArray[np.float32] | None = None,
+    ) -> None:
+        # The context is only a cache: a job may run ahead of its reader, or be given up.
+        self._runtime, self._context, self._tokens, self._logits = runtime, context, tokens, logits
+        self._is_streaming = False
         weakref.finalize(self, runtime.engine.abandon, context)
 
     @property
     def tokens(self) -> list[int]:
-        return self._context.tokens.copy()
+        return self._tokens.copy()
 
     @property
     def logits(self) -> NDArray[np.float32]:
         """The scores of the next token."""
-        while (logits := self._context.logits) is None:
-            self._runtime.engine.run([Job(self._started_context())])
-        return logits.copy()
+        if self._logits is None:
+            self._read(self._tokens)
+        return np.array(self._logits)
 
     def feed(self, prompt: Prompt, *, add_bos: bool | None = None) -> "Session":
         """Read text or token ids. If that fails or is interrupted, none of them is added."""
-        tokens = self._runtime.tokens(prompt, add_bos, after=len(self._context.tokens))
-        self._runtime.engine.feed(self._context, tokens)
+        self._read(self._tokens + self._runtime.tokens(prompt, add_bos, after=len(self._tokens)))
         return self
 
     def generate(
         self, sampling: Sampling | None = None, *, max_tokens: int | None = None
     ) -> Result:
-        job = self._runtime.job(self._started_context(), sampling, max_tokens)
+        job = self._job(sampling, max_tokens)
         self._runtime.engine.run([job])
+        if job.pieces:
+            self._tokens, self._logits = job.tokens, None
         return job.result()
 
     def stream(
         self, sampling: Sampling | None = None, *, max_tokens: int | None = None
     ) -> Iterator[Piece]:
-        job = self._runtime.job(self._started_context(), sampling, max_tokens)
-        yield from self._runtime.engine.stream([job])
+        job = self._job(sampling, max_tokens)
+        tokens, self._is_streaming = job.tokens.copy(), True
+        try:
+            with closing(self._runtime.engine.stream([job])) as pieces:
+                for piece in pieces:
+                    tokens.append(piece.token)
+                    self._tokens, self._logits = tokens, None
+                    yield piece
+        finally:
+            self._is_streaming = False
 
     def fork(self) -> "Session":
         """An independent copy. The two share the memory that they have in common."""
-        return Session(self._runtime, self._runtime.engine.fork(self._context))
+        twin = self._runtime.engine.fork(self._context)
+        return Session(self._runtime, twin, self.tokens, self._logits)
 
     def save(self, path: str | Path) -> None:
-        session_file.save(self._runtime, self._context, as_path(path))
+        session_file.save(self._runtime, self._context, self.tokens, self._logits, as_path(path))
 
-    def _started_context(self) -> Context:
-        if not self._context.tokens:
+    def _read(self, tokens: list[int]) -> None:
+        self._check_ready(tokens)
+        self._runtime.engine.run([job := Job(self._context, tokens)])
+        self._tokens, self._logits = tokens, job.logits
+
+    def _job(self, sampling: Sampling | None, max_tokens: int | None) -> Job:
+        self._check_ready(self._tokens)
+        job = self._runtime.job(self._context, self._tokens, sampling, max_tokens)
+        job.logits = self._logits if job.tokens == self._tokens else None  # unless it is healed
+        return job
+
+    def _check_ready(self, tokens: list[int]) -> None:
+        if not tokens:
             raise TreadleError("the session is empty; feed it a prompt first")
-        return self._context
+        if self._is_streaming:
+            raise still_generating()

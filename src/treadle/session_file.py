@@ -7,35 +7,38 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.backends.base import BLANK
-from treadle.engine.engine import Memory
-from treadle.engine.scheduler import Context
+from treadle.engine import memory as memories
+from treadle.engine.context import Context
 from treadle.errors import TreadleError
 from treadle.files import replacing
 from treadle.runtime import Runtime
+
+Logits = NDArray[np.float32] | None
 
 FORMAT, VERSION = "treadle-session", "1"
 _PAGE_NAMES = "pages", "window_pages"
 
 
-def save(runtime: Runtime, context: Context, path: Path) -> None:
+def save(runtime: Runtime, context: Context, tokens: list[int], logits: Logits, path: Path) -> None:
     from safetensors import SafetensorError
     from safetensors.numpy import save_file
 
-    context, memory = runtime.engine.export(context)
+    memory = runtime.engine.call(
+        memories.export, context, tokens[:-1] if logits is None else tokens
+    )
     tensors = {
-        "tokens": np.array(context.tokens, np.int32),
+        "tokens": np.array(tokens, np.int32),
         "cached": np.array([memory.cached], np.int32),
         **dict(zip(_PAGE_NAMES, memory.pages, strict=True)),
         "state": memory.state,
     }
-    if context.logits is not None:
-        tensors["logits"] = context.logits
+    if logits is not None:
+        tensors["logits"] = logits
     metadata = {
         "format": FORMAT,
         "version": VERSION,
         "model": runtime.fingerprint,
-        "settings": runtime.state_settings,
+        "settings": runtime.state_settings(context),
         "checksum": _checksum(tensors),
     }
     try:
@@ -45,8 +48,8 @@ def save(runtime: Runtime, context: Context, path: Path) -> None:
         raise TreadleError(f"cannot write {path} ({error}); choose another place") from error
 
 
-def load(runtime: Runtime, path: Path) -> Context:
-    """Memory made under other settings is left out, and so recomputed from the tokens."""
+def load(runtime: Runtime, context: Context, path: Path) -> tuple[list[int], Logits]:
+    """Into a new context. Memory made under other settings is left out, and so recomputed."""
     from safetensors import SafetensorError, safe_open
 
     try:
@@ -56,29 +59,23 @@ def load(runtime: Runtime, path: Path) -> Context:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if metadata["checksum"] != _checksum(tensors):
             raise ValueError("its checksum does not match")
-        context = Context(runtime.tokens(tensors["tokens"]) if tensors["tokens"].size else [])
-        if metadata["settings"] != runtime.state_settings:
-            return context
-        context.logits = tensors.get("logits")
-        memory = Memory(
-            int(tensors["cached"].item()), [tensors[name] for name in _PAGE_NAMES], tensors["state"]
-        )
-        _check_fit(runtime, context, memory)
+        tokens = runtime.tokens(tensors["tokens"]) if tensors["tokens"].size else []
+        if metadata["settings"] != runtime.state_settings(context):
+            return tokens, None
+        pages, logits = [tensors[name] for name in _PAGE_NAMES], tensors.get("logits")
+        memory = memories.Memory(int(tensors["cached"].item()), pages, tensors["state"])
+        _check_fit(runtime, len(tokens), logits, memory)
     except (OSError, SafetensorError, ValueError, TypeError, KeyError) as error:
         raise TreadleError(f"cannot load the session {path} ({error}); save it again") from error
-    runtime.engine.restore(context, memory)
-    return context
+    runtime.engine.call(memories.restore, context, tokens, memory)
+    return tokens, logits
 
 
-def _check_fit(runtime: Runtime, context: Context, memory: Memory) -> None:
-    backend, cached, logits = runtime.engine.backend, memory.cached, context.logits
-    counts = runtime.engine.page_counts(cached)
-    shapes = [(n, *backend.read_pages(kind, []).shape[1:]) for kind, n in enumerate(counts)]
-    fits = 0 <= cached <= len(context.tokens) - (logits is None and cached > 0)
-    if not fits or [pages.shape for pages in memory.pages] != shapes:
-        raise ValueError("its pages do not match its tokens")
-    if memory.state.shape != backend.read_state(BLANK).shape:
-        raise ValueError("its state does not match the model")
+def _check_fit(runtime: Runtime, length: int, logits: Logits, memory: memories.Memory) -> None:
+    shapes = [each.shape for each in (*memory.pages, memory.state)]
+    fits = 0 <= memory.cached <= length
+    if not fits or shapes != runtime.engine.call(memories.shapes, memory.cached):
+        raise ValueError("its pages and state do not match its tokens")
     if logits is not None and logits.shape != (runtime.vocabulary,):
         raise ValueError("its logits do not match the vocabulary")
 

@@ -1,18 +1,17 @@
-"""A request to continue one context, and what it yields."""
+"""A request to continue one context. The engine's thread writes to it, and any other may read."""
 
-import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from time import perf_counter
-from typing import Any
+from typing import Literal
 
 import numpy as np
 
 from treadle.backends.drawing import Draw, Floats
+from treadle.engine.context import Context
 from treadle.engine.generation import FinishReason, Generation, Piece, not_finite
-from treadle.engine.scheduler import Context
-from treadle.errors import TreadleError
+from treadle.engine.logprobs import Logprobs
 
 
 @dataclass(frozen=True)
@@ -21,11 +20,13 @@ class Result:
 
     text: str
     tokens: list[int]
-    finish_reason: FinishReason
+    finish_reason: FinishReason | Literal["cancelled"]
     prompt_tokens: int
     cached_tokens: int  # of the prompt, which did not have to be computed
+    accepted_drafts: int  # tokens that speculation guessed, and so took no step of their own
     prompt_seconds: float  # until the first token
     decode_seconds: float  # from the first token to the last
+    logprobs: list[Logprobs] | None = None
 
     @property
     def tokens_per_second(self) -> float:
@@ -33,67 +34,85 @@ class Result:
 
 
 class Job:
-    """Without a generation, it only runs the context's tokens and keeps the logits."""
+    """Without a generation, it only runs the prompt and keeps the logits."""
 
-    def __init__(self, context: Context, generation: Generation | None = None) -> None:
-        self.context, self._generation = context, generation
+    def __init__(
+        self,
+        context: Context,
+        prompt: list[int],
+        generation: Generation | None = None,
+        logits: Floats | None = None,
+    ) -> None:
+        """`logits` are those after the prompt, if they are known."""
+        self.context, self.generation, self.logits = context, generation, logits
+        self.tokens = generation.tokens if generation else prompt
         self.pieces: deque[Piece] = deque()  # but those that a stream has taken
-        self._piece_count = 0
         self.index = 0
-        self.allowance = math.inf  # how many pieces it may have before it pauses
-        self.error: TreadleError | None = None
-        self.finished = generation is not None and generation.finished
-        self._prompt_tokens, self._cached_tokens = len(context.tokens), context.cached
-        self._started = self._first = self._last = perf_counter()
+        self.is_streamed = False  # if so, it pauses when its reader is far behind
+        self.is_paused = self.finished = False
+        self.error: BaseException | None = None
+        # Called on the engine's thread: at the end, and when there are new pieces.
+        self.on_end: list[Callable[[], object]] = []
+        self.on_pieces: list[Callable[[], object]] = []
+        self.cached_tokens: int | None = None
+        self._prompt_tokens, self._accepted_drafts = len(prompt), 0
+        self._started, self._first, self._last = perf_counter(), 0.0, 0.0
 
     @property
-    def is_paused(self) -> bool:
-        return self._piece_count >= self.allowance
+    def is_complete(self) -> bool:
+        if self.error:
+            return True
+        return self.generation.finished if self.generation else self.logits is not None
 
-    def follow(self, prefill: "Job") -> None:
-        """Count the job that read this one's prompt as a part of it."""
-        self._started, self._cached_tokens = prefill._started, prefill._cached_tokens
+    def draws(self, count: int) -> list[Draw]:
+        """For the next tokens; fewer if the logits are needed."""
+        if not self.generation:
+            return []
+        return list(filter(None, map(self.generation.draw, range(count))))
 
-    def next_draw(self) -> Draw | None:
-        return self._generation.draw() if self._generation else None
-
-    def accept_logits(self, logits: Floats) -> None:
-        """Take the logits that follow the context's last token."""
-        if self._generation:
-            self._accept(self._generation.accept_logits, logits)
-        elif np.isfinite(logits).all():
-            self.context.logits, self.finished = logits.copy(), True
-        else:
-            self.error, self.finished = not_finite(), True
-
-    def accept_token(self, token: int) -> None:
-        assert self._generation
-        self._accept(self._generation.accept_token, token)
-
-    def _accept(self, accept: Callable[[Any], list[Piece]], outcome: Any) -> None:
-        assert self._generation
+    def accept(self, outcomes: Iterable[int | Floats], drafts: Sequence[int] = ()) -> None:
+        """Take drawn tokens or logits: what follows the last token, and then each right draft."""
         try:
-            pieces = accept(outcome)
-        except TreadleError as error:  # one bad job stops no other
-            self.error, self.finished = error, True
-            return
-        tokens, context = self._generation.tokens, self.context
-        del context.tokens[len(tokens) :]
-        context.extend(tokens[len(context.tokens) :])
+            for outcome, draft in zip(outcomes, [*drafts, None], strict=True):
+                length = len(self.tokens)
+                self._accept(outcome)
+                if self.tokens[length:] != [draft] or self.is_complete:
+                    break
+                self._accepted_drafts += 1
+        except Exception as error:  # one bad job stops no other
+            self.error = error
         self._last = perf_counter()
-        if not self._piece_count:
-            self._first = self._last
-        self.pieces += (replace(piece, index=self.index) for piece in pieces)
-        self._piece_count += len(pieces)
-        self.finished = self._generation.finished
+        self._first = self._first or self._last
+
+    def _accept(self, outcome: int | Floats) -> None:
+        if generation := self.generation:
+            if isinstance(outcome, int):
+                pieces = generation.accept_token(outcome)
+            else:
+                pieces = generation.accept_logits(outcome)
+            self.pieces += [replace(piece, index=self.index) for piece in pieces]
+        elif np.isfinite(outcome).all():
+            self.logits = np.array(outcome)
+        else:
+            raise not_finite()
+
+    def end(self, error: BaseException | None = None) -> None:
+        self.error, self.finished = self.error or error, True
+        for listener in [*self.on_pieces, *self.on_end]:
+            listener()
 
     def result(self) -> Result:
+        if self.error:
+            raise self.error
+        reason = self.pieces[-1].finish_reason if self.pieces else None
         return Result(
             text="".join(piece.text for piece in self.pieces),
             tokens=[piece.token for piece in self.pieces],
-            finish_reason=(self.pieces[-1].finish_reason if self.pieces else None) or "length",
+            finish_reason=reason or ("length" if self.is_complete else "cancelled"),
             prompt_tokens=self._prompt_tokens,
-            cached_tokens=self._cached_tokens,
-            prompt_seconds=self._first - self._started,
+            cached_tokens=self.cached_tokens or 0,
+            accepted_drafts=self._accepted_drafts,
+            prompt_seconds=max(0.0, self._first - self._started),
             decode_seconds=self._last - self._first,
+            logprobs=[piece.logprobs for piece in self.pieces if piece.logprobs] or None,
         )

@@ -1,17 +1,18 @@
 """Timing prefill and decode through the engine, sampling included."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import perf_counter
 
 import numpy as np
 
 from treadle.backends import PAGE
-from treadle.backends.base import BLANK, KINDS, pages_for
-from treadle.engine.engine import Memory
+from treadle.backends.base import BLANK, KINDS, pages_for, window_of
+from treadle.engine.batcher import Batcher
+from treadle.engine.context import Context
 from treadle.engine.job import Job
+from treadle.engine.memory import Memory, restore
 from treadle.engine.sampling import Sampling
-from treadle.engine.scheduler import Context
 from treadle.loading import Plan
 from treadle.runtime import Runtime
 
@@ -38,6 +39,8 @@ def doublings(first: int, last: int) -> list[int]:
 class Benchmark:
     def __init__(self, plan: Plan, decode_tokens: int = 100) -> None:
         started = perf_counter()
+        plan.options = replace(plan.options, draft=None)  # random text would flatter it
+        plan.draft = None
         self._plan, self._runtime = plan, Runtime(plan)
         self.load_seconds = perf_counter() - started
         self._engine, self._rng = self._runtime.engine, np.random.default_rng(0)
@@ -52,12 +55,12 @@ class Benchmark:
     def prefill(self, lengths: list[int]) -> Iterator[PrefillRate]:
         """A prompt starts with the same chunks as a shorter one, so those are timed just once."""
         context, seconds = Context(), 0.0
+        tokens: list[int] = []
         for length in lengths:
-            if len(context.tokens) % self._plan.resources.rows:
-                self._engine.abandon(context)
-                context, seconds = Context(), 0.0
-            context.extend(self._random_tokens(length - len(context.tokens)))
-            seconds += self._time([Job(context)])
+            if len(tokens) % self._plan.resources.rows:
+                tokens, seconds = [], 0.0
+            tokens = tokens + self._random_tokens(length - len(tokens))
+            seconds += self._time([Job(context, tokens)])
             yield PrefillRate(length, length / seconds)
         self._engine.abandon(context)
 
@@ -65,25 +68,24 @@ class Benchmark:
         """Over a cache of random values. At the model's limit, the context is a little shorter."""
         steps = self._decode_tokens
         cached = min(cached, self._runtime.length - steps - 1)
-        backend, footprint = self._engine.backend, self._plan.footprint
-        contexts = [Context(self._random_tokens(cached + 1)) for _ in range(batch)]
-        for context in contexts:
-            memory = Memory(
-                cached,
-                [backend.random_page(kind, self._rng) for kind in KINDS],
-                backend.read_state(BLANK),
-            )
-            self._engine.restore(context, memory)
-        greedy = Sampling(temperature=0, ignore_eos=True)
-        seconds = self._time([self._runtime.job(context, greedy, steps) for context in contexts])
+        greedy, footprint = Sampling(temperature=0, ignore_eos=True), self._plan.footprint
+        contexts = {Context(): self._random_tokens(cached + 1) for _ in range(batch)}
+        for each in contexts.items():
+            self._engine.call(self._fill, *each)
+        seconds = self._time([self._runtime.job(*each, greedy, steps) for each in contexts.items()])
         for context in contexts:
             self._engine.abandon(context)
         weights = self._plan.bytes_per_token
         tokens, (full, windowed) = cached + steps / 2, footprint.pages
-        pages = (tokens * full + min(tokens, backend.window) * windowed) / PAGE
+        pages = (tokens * full + min(tokens, window_of(self._plan.graph)) * windowed) / PAGE
         cache = batch * (pages + footprint.state)
         rate = steps / seconds
         return DecodeRate(cached, batch, rate * batch, rate * (weights + cache) / 1e9)
+
+    def _fill(self, batcher: Batcher, context: Context, tokens: list[int]) -> None:
+        pages = [batcher.backend.random_page(kind, self._rng) for kind in KINDS]
+        memory = Memory(len(tokens) - 1, pages, batcher.backend.read_state(BLANK))
+        restore(batcher, context, tokens, memory)
 
     def _random_tokens(self, count: int) -> list[int]:
         return list(map(int, self._rng.integers(self._runtime.vocabulary, size=count)))

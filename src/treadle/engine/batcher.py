@@ -1,0 +1,113 @@
+"""Planning a step, running it and recording it, for all jobs at once. It is for one thread."""
+
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from time import perf_counter
+
+from treadle.backends.base import Backend, Segment
+from treadle.backends.drawing import Floats
+from treadle.engine.context import Context
+from treadle.engine.job import Job
+from treadle.engine.scheduler import Scheduler
+from treadle.engine.speculation import Speculation
+from treadle.errors import TreadleError
+
+MOST_UNREAD = 64  # pieces by which a streamed job may lead its reader
+
+
+class Batcher:
+    def __init__(
+        self, backend: Backend, scheduler: Scheduler, speculation: Speculation | None = None
+    ) -> None:
+        self.backend, self.scheduler, self._speculation = backend, scheduler, speculation
+        self._jobs: dict[Context, Job] = {}
+
+    def add(self, job: Job) -> None:
+        context = job.context
+        if context in self._jobs:
+            return job.end(still_generating())
+        if job.logits is not None and not job.is_complete:
+            job.cached_tokens = len(job.tokens)
+            job.accept([job.logits])
+        if job.is_complete:
+            return job.end()
+        self._jobs[context] = job
+        self.scheduler.assign(context, job.tokens)
+        if not context.is_temporary:  # its job may be given up
+            self.scheduler.keep_fallback(context)
+        self.scheduler.start(context)
+        self._report(job)
+
+    def resume(self, job: Job) -> None:
+        if job.is_paused and not job.finished:
+            job.is_paused = False
+            self.scheduler.start(job.context)
+
+    def remove(self, job: Job, error: BaseException | None = None) -> None:
+        """When it is complete, cancelled or failed."""
+        if self._jobs.get(job.context) is job:
+            del self._jobs[job.context]
+            (self.scheduler.forget if error or job.error else self.scheduler.finish)(job.context)
+            if self._speculation:
+                self._speculation.forget(job)
+            job.end(error)
+
+    def fail_all(self, error: BaseException) -> None:
+        for job in list(self._jobs.values()):
+            self.remove(job, error)
+
+    def close(self) -> None:
+        self.backend.close()
+        if self._speculation:
+            self._speculation.close()
+
+    def step(self) -> None:
+        planned = self.scheduler.plan()
+        jobs = [self._jobs[context] for context, _ in planned]
+        is_decode = all(count == len(each.tokens) - each.cached == 1 for each, count in planned)
+        speculation = self._speculation if is_decode else None
+        drafts = self._drafts(speculation, jobs) if speculation else [[] for _ in jobs]
+        batch = [each.segment(n, own) for (each, n), own in zip(planned, drafts, strict=True)]
+        started = perf_counter()
+        outcomes = iter(self._run(jobs, batch))
+        if speculation:
+            speculation.record(len(jobs), sum(map(len, drafts)), perf_counter() - started)
+
+        for job, segment, own in zip(jobs, batch, drafts, strict=True):
+            if job.cached_tokens is None:
+                job.cached_tokens = segment.start
+            if segment.outputs:
+                job.accept(list(islice(outcomes, segment.outputs)), own)
+            is_extended = segment.outputs and job.generation
+            end = segment.start + len(segment.tokens)
+            self.scheduler.advance(job.context, end, job.tokens if is_extended else None)
+        for job in jobs:
+            self._report(job)
+
+    def _drafts(self, speculation: Speculation, jobs: Sequence[Job]) -> list[list[int]]:
+        drafts = speculation.propose(jobs, self.backend.resources.outputs - len(jobs))
+        return [
+            own and own[: self.scheduler.room_for_drafts(job.context, len(own))]
+            for job, own in zip(jobs, drafts, strict=True)
+        ]
+
+    def _run(self, jobs: Sequence[Job], batch: Sequence[Segment]) -> Iterable[int | Floats]:
+        pairs = zip(jobs, batch, strict=True)
+        draws = [draw for job, segment in pairs for draw in job.draws(segment.outputs)]
+        if len(draws) == sum(segment.outputs for segment in batch):
+            return self.backend.draw(batch, draws)  # no logits have to leave the device
+        return list(self.backend.step(batch))
+
+    def _report(self, job: Job) -> None:
+        if job.is_complete:
+            return self.remove(job)
+        if job.is_streamed and len(job.pieces) >= MOST_UNREAD:
+            job.is_paused = True
+            self.scheduler.pause(job.context)
+        if job.pieces or job.is_paused:
+            for listener in job.on_pieces.copy():
+                listener()
+
+
+def still_generating() -> TreadleError:
+    return TreadleError("the session is still generating; finish or close that stream first")

@@ -1,0 +1,48 @@
+"""A sequence of tokens, and the memory that it holds."""
+
+from dataclasses import dataclass, field
+from itertools import compress, count
+from operator import ne
+
+from treadle.backends.base import BLANK, GONE, KINDS, Segment
+
+_BLOCK = 512
+
+
+@dataclass(eq=False)
+class Context:
+    """Its memory can be taken away at any time, and is then recomputed."""
+
+    adapter: int = 0
+    is_temporary: bool = False  # nobody asks for it again once its job has ended
+    tokens: list[int] = field(default_factory=list)
+    pages: list[list[int]] = field(default_factory=lambda: [[] for _ in KINDS])
+    cached: int = 0  # how many of the tokens are in the pages and the state
+    # Slots of recurrent state: after the cached tokens, and for the coming step to write.
+    state: int = BLANK
+    next_state: int = BLANK
+    seeks_prefix: bool = True  # in other contexts, until it next runs
+    marks: set[int] = field(default_factory=set)  # lengths at which a snapshot is wanted
+    fallback: "Context | None" = None  # a snapshot that the next such one replaces
+
+    @property
+    def slots(self) -> list[int]:
+        return [slot for slot in (self.state, self.next_state) if slot != BLANK]
+
+    def held(self, kind: int) -> list[int]:
+        return [page for page in self.pages[kind] if page != GONE]
+
+    def segment(self, count: int, drafts: list[int]) -> Segment:
+        """Of its next tokens. If they are its last, that one and each draft want logits."""
+        end = self.cached + count
+        outputs = 1 + len(drafts) if end == len(self.tokens) else 0
+        tokens, states = self.tokens[self.cached : end] + drafts, (self.state, self.next_state)
+        return Segment(tokens, self.cached, self.pages, outputs, *states, self.adapter)
+
+
+def common_length(first: list[int], second: list[int]) -> int:
+    shorter = min(len(first), len(second))
+    for start in range(0, shorter, _BLOCK):
+        if (ours := first[start : start + _BLOCK]) != (theirs := second[start : start + _BLOCK]):
+            return next(compress(count(start), map(ne, ours, theirs)), shorter)
+    return shorter

@@ -1,0 +1,105 @@
+"""A request that runs in the background, for threads and for asyncio."""
+
+from collections.abc import AsyncIterator, Callable, Generator, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, Self
+
+from treadle.engine.engine import Engine
+from treadle.engine.generation import Piece
+from treadle.engine.job import Job, Result
+
+Listeners = list[Callable[[], object]]
+
+
+class Request:
+    """`LLM.submit` makes one. Each loop over it starts from its first piece."""
+
+    def __init__(self, engine: Engine, job: Job) -> None:
+        self._engine, self._job = engine, job
+        engine.submit([job])
+
+    @property
+    def done(self) -> bool:
+        return self._job.finished
+
+    def cancel(self) -> None:
+        """Stop after the present step. The result then has what there is so far."""
+        self._engine.cancel([self._job])
+
+    def result(self) -> Result:
+        for _ in self._changes(self._job.on_end):
+            pass
+        return self._job.result()
+
+    def __iter__(self) -> Iterator[Piece]:
+        read = 0
+        for _ in self._changes(self._job.on_pieces):
+            while read < len(self._job.pieces):
+                yield self._job.pieces[read]
+                read += 1
+
+    def __await__(self) -> Generator[Any, None, Result]:
+        async def result() -> Result:
+            async for _ in self._async_changes(self._job.on_end):
+                pass
+            return self._job.result()
+
+        return result().__await__()
+
+    async def __aiter__(self) -> AsyncIterator[Piece]:
+        read = 0
+        async for _ in self._async_changes(self._job.on_pieces):
+            while read < len(self._job.pieces):
+                yield self._job.pieces[read]
+                read += 1
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.cancel()
+
+    def _changes(self, listeners: Listeners) -> Iterator[None]:
+        """Yields at once, whenever these listeners are called, and last when the job has ended."""
+        signals: SimpleQueue[None] = SimpleQueue()
+        with self._listening(listeners, partial(signals.put, None), KeyboardInterrupt):
+            while not self.done:
+                yield
+                signals.get()
+            yield
+
+    async def _async_changes(self, listeners: Listeners) -> AsyncIterator[None]:
+        import asyncio  # slow to import, and most programs have no use for it
+
+        loop, signal = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(signal.set)
+
+        with self._listening(listeners, wake, asyncio.CancelledError):
+            while not self.done:
+                yield
+                await signal.wait()
+                signal.clear()
+            yield
+
+    @contextmanager
+    def _listening(
+        self,
+        listeners: Listeners,
+        listener: Callable[[], object],
+        interruption: type[BaseException],
+    ) -> Iterator[None]:
+        listeners.append(listener)
+        try:
+            yield
+        except interruption:
+            self.cancel()
+            raise
+        finally:
+            listeners.remove(listener)
+        if self._job.error:
+            raise self._job.error

@@ -1,0 +1,53 @@
+"""Loading what a plan names, and putting an engine together from it."""
+
+from typing import TYPE_CHECKING
+
+from treadle.backends import Backend
+from treadle.engine.batcher import Batcher
+from treadle.engine.cache import Cache
+from treadle.engine.draft_model import ModelDrafter
+from treadle.engine.drafts import Drafter
+from treadle.engine.engine import Engine
+from treadle.engine.ngrams import NgramDrafter
+from treadle.engine.prefixes import Prefixes
+from treadle.engine.scheduler import Scheduler
+from treadle.engine.speculation import Speculation
+from treadle.errors import TreadleError
+from treadle.loading import Plan
+
+if TYPE_CHECKING:
+    from treadle.text import Tokenizer
+
+_PROBE = "The 3 looms' treadles,\n  naïvely: 织布机 weave()"
+
+
+def start_engine(plan: Plan, tokenizer: "Tokenizer | None") -> Engine:
+    drafter: Drafter | None = NgramDrafter() if plan.drafts_ngrams else None
+    if plan.draft:
+        _check_vocabularies(tokenizer, plan.draft.load_tokenizer()[0])
+    backend = plan.load_backend()
+    try:
+        if plan.draft:
+            small = plan.draft.load_backend()
+            vocabulary = min(small.vocabulary, backend.vocabulary)
+            drafter = ModelDrafter(small, _scheduler(plan.draft, small), vocabulary)
+    except BaseException:
+        backend.close()
+        raise
+    scheduler = _scheduler(plan, backend, tokenizer.end_ids if tokenizer else frozenset())
+    speculation = Speculation(drafter, scheduler.cache.is_recurrent) if drafter else None
+    return Engine(Batcher(backend, scheduler, speculation))
+
+
+def _scheduler(plan: Plan, backend: Backend, turn_ends: frozenset[int] = frozenset()) -> Scheduler:
+    resources, footprint = plan.resources, plan.footprint
+    cache = Cache(resources.pages, backend.window, resources.states, backend.copy_page)
+    prefixes = Prefixes(cache, plan.prefix_bytes, [*footprint.pages, footprint.state])
+    return Scheduler(cache, prefixes, resources.rows, resources.outputs, turn_ends)
+
+
+def _check_vocabularies(ours: "Tokenizer | None", theirs: "Tokenizer | None") -> None:
+    if ours and theirs and ours.encode(_PROBE, False) != theirs.encode(_PROBE, False):
+        raise TreadleError(
+            "the draft model has another vocabulary; use one of the same family, or --draft ngram"
+        )
