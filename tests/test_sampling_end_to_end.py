@@ -70,6 +70,30 @@ def test_the_tokenizers_end_ids_and_the_models_all_count(smol, end):
         assert len(scripted.finish(generation, model)) == length
 
 
+def test_a_ban_rewinds_the_cache_as_if_the_words_had_never_been_written(smol):
+    free = smol.generate(STORY, max_tokens=12)
+    words = smol.tokenizer.decode(free.tokens[3:6])
+    session = smol.session().feed(STORY)
+    banned = session.generate(Sampling(banned_strings=words.upper()), max_tokens=12)
+    assert words not in banned.text and len(banned.tokens) == 12
+    assert banned.tokens[:3] == free.tokens[:3] and banned.tokens[3] != free.tokens[3]
+    prompt = smol.tokenizer.encode(STORY)
+    assert session.tokens == prompt + banned.tokens
+    assert banned.tokens[4:] == smol.generate(prompt + banned.tokens[:4], max_tokens=8).tokens
+
+
+def test_healing_completes_a_word_that_the_prompt_cuts(smol):
+    cut, healing = "The capital of France is Par", Sampling(token_healing=True, temperature=0)
+    whole = smol.generate("The capital of France is", max_tokens=4)
+    session = smol.session().feed(cut)
+    for result in (
+        session.generate(healing, max_tokens=4),
+        *smol.generate(cut, healing, max_tokens=4, n=2),
+    ):
+        assert (" Par" + result.text, result.tokens) == (whole.text, whole.tokens)
+    assert session.tokens == smol.tokenizer.encode(cut)[:-1] + whole.tokens
+
+
 def generated(capsys, *flags):
     assert main(["generate", "-m", tiny.SMOL, "--device", "cpu", "--max-tokens", "9", *flags]) == 0
     return capsys.readouterr().out
@@ -81,6 +105,14 @@ def test_flags_reach_the_samplers(capsys, smol, tmp_path):
     flags = ["--grammar", f"@{tmp_path / 'digits.gbnf'}", "--logit-bias", f"{one}=-inf"]
     text = generated(capsys, STORY, *flags, "--presence-penalty", "100")
     assert re.fullmatch(" [02-9]{8}\n", text) and len(set(text.strip())) == 8
+
+
+def test_json_has_the_logprobs(capsys):
+    [result] = json.loads(generated(capsys, STORY, "--logprobs", "2", "--json"))
+    assert [each["top"][0] for each in result["logprobs"]] == [
+        [token, each["chosen"]]
+        for token, each in zip(result["tokens"], result["logprobs"], strict=True)
+    ]
 
 
 @pytest.mark.parametrize(
