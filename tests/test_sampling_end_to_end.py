@@ -9,7 +9,7 @@ import scripted
 import tiny
 import torch
 
-from treadle import Sampling, TreadleError
+from treadle import LLM, Sampling, TreadleError
 from treadle.cli.main import main
 
 STORY = "Once upon a time,"
@@ -80,6 +80,26 @@ def test_a_ban_rewinds_the_cache_as_if_the_words_had_never_been_written(smol):
     prompt = smol.tokenizer.encode(STORY)
     assert session.tokens == prompt + banned.tokens
     assert banned.tokens[4:] == smol.generate(prompt + banned.tokens[:4], max_tokens=8).tokens
+
+
+def test_speculation_changes_no_stage():
+    prompt = "one two three four five six seven, " * 8 + "one two"
+    sampling = Sampling(
+        seed=1,
+        temperature=0.3,
+        xtc_probability=0.05,
+        frequency_penalty=0.05,
+        banned_strings="seven, one two three",
+        token_healing=True,
+        logprobs=1,
+    )
+    results = []
+    for draft in (None, "ngram"):
+        with LLM(tiny.SMOL, device="cpu", draft=draft) as llm:
+            results.append(llm.generate(prompt, sampling, max_tokens=30))
+    plain, drafted = results
+    assert drafted.accepted_drafts
+    assert (drafted.tokens, drafted.logprobs) == (plain.tokens, plain.logprobs)
 
 
 def test_healing_completes_a_word_that_the_prompt_cuts(smol):
