@@ -50,7 +50,9 @@ class _Costs:
             self.plain_seconds = _smoothed(self.plain_seconds or seconds, seconds)
             return
         ratio = max(1, seconds / self.plain_seconds)
-        self._row_cost.update(USUAL_ROW_COST, self._step, max(_LEAST_ROW_COST, (ratio - 1) / drafts))
+        self._row_cost.update(
+            USUAL_ROW_COST, self._step, max(_LEAST_ROW_COST, (ratio - 1) / drafts)
+        )
         self._ratios[drafts].update(self._on_the_line(drafts), self._step, ratio)
 
     def _on_the_line(self, drafts: int) -> float:
