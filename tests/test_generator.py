@@ -7,6 +7,7 @@ from importlib.util import find_spec
 import pytest
 import rwkvs
 import tiny
+import torch
 from families import model_of
 
 from treadle import LLM, Sampling, TreadleError
@@ -204,3 +205,20 @@ def test_a_stream_waits_for_its_reader(llm, rows_run):
     expected = llm.generate([1], SEEDED, max_tokens=300).tokens
     assert sum(rows_run) <= 300 + MOST_UNREAD + 1
     assert tokens + [piece.token for piece in stream] == expected
+
+
+@pytest.mark.parametrize("max_tokens", [0, 5])
+def test_a_prompts_log_probabilities_are_those_of_transformers(tiny_folder, max_tokens):
+    expected = torch.tensor(tiny.judged(tiny.llama(), TEXT[:150])).log_softmax(1)[:-1]
+    with LLM(tiny_folder, device="cpu", max_batch=16, chunk_size=40) as llm:
+        reply = llm.generate(TEXT[:150], max_tokens=max_tokens + 1).tokens[:-1]
+        asked = {"max_tokens": max_tokens, "prompt_logprobs": True}
+        requests = [llm.submit(TEXT[:150], Sampling(logprobs=1), **asked) for _ in range(2)]
+        for result in (request.result() for request in requests):
+            chosen = torch.tensor([each.chosen for each in result.prompt_logprobs])
+            assert torch.allclose(chosen, expected[range(149), TEXT[1:150]], atol=0.01)
+            assert [len(each.top) for each in result.prompt_logprobs] == [1] * 149
+            assert result.tokens == reply
+        status = llm.status()
+    assert (status.running, status.waiting, status.is_healthy) == (0, 0, True)
+    assert status.pages_in_use == status.pages_remembered > 0

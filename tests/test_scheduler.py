@@ -34,8 +34,11 @@ class Reply:
 
     def __init__(self, prompt, room, adapter, rewinds):
         self.tokens, self.adapter, self._end = prompt.copy(), adapter, len(prompt) + room
-        self._rewinds = {len(prompt) + 9: 5, len(prompt) + 30: 25} if rewinds else {}
+        self._rewinds = (
+            {len(prompt) + n: back for n, back in ((2, 0), (9, 5), (30, 25))} if rewinds else {}
+        )
 
+    draws = 0
     room = property(lambda self: self._end - len(self.tokens))
     finished = property(lambda self: not self.room)
 
@@ -44,8 +47,9 @@ class Reply:
 
     def accept_token(self, token):
         assert token == next_token(self.tokens, self.adapter), "it differs from its run alone"
-        if taken_back := self._rewinds.pop(len(self.tokens), 0):
-            del self.tokens[-taken_back:]
+        self.draws += 1
+        if (length := len(self.tokens)) in self._rewinds:
+            del self.tokens[length - self._rewinds.pop(length) :]
             return []
         self.tokens.append(token)
         return [Piece("", token)]
@@ -174,9 +178,9 @@ class Scheduling(RuleBasedStateMachine):
         for _ in range(steps):
             if self.running:
                 oldest = self.running[0]
-                before = oldest.context.cached, len(oldest.tokens)
+                before = oldest.context.cached, oldest.generation.draws
                 self.batcher.step()
-                assert (oldest.context.cached, len(oldest.tokens)) != before, "it never waits"
+                assert (oldest.context.cached, oldest.generation.draws) != before, "it never waits"
 
     @rule()
     def finish(self):

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from treadle.engine.generation import Piece as Piece
     from treadle.engine.job import Result as Result
+    from treadle.engine.logprobs import Logprobs as Logprobs
     from treadle.engine.sampling import Sampling as Sampling
     from treadle.errors import TreadleError as TreadleError
     from treadle.formats import read_matrix as read_matrix
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 # Imported on first use, so that the command is ready for Ctrl-C, and compilers start sooner.
 _HOMES = {
     "LLM": "llm",
+    "Logprobs": "engine.logprobs",
     "Piece": "engine.generation",
     "Request": "request",
     "Result": "engine.job",

@@ -20,19 +20,19 @@ if TYPE_CHECKING:
 
 class Generations:
     def __init__(self, plan: Plan) -> None:
-        self._tokenizer, self._why_no_tokenizer = plan.load_tokenizer()
+        self.optional_tokenizer, self._why_no_tokenizer = plan.load_tokenizer()
         self._defaults = plan.checkpoint.generation_config
-        self._vocabulary = plan.graph.width
+        self.vocabulary = plan.graph.width
         self._end_ids = _end_ids(plan.checkpoint.config) | _end_ids(self._defaults)
-        if self._tokenizer:
-            self._vocabulary = min(self._vocabulary, self._tokenizer.size)
-            self._end_ids |= set(self._tokenizer.end_ids)
+        if self.optional_tokenizer:
+            self.vocabulary = min(self.vocabulary, self.optional_tokenizer.size)
+            self._end_ids |= set(self.optional_tokenizer.end_ids)
 
     @property
     def tokenizer(self) -> "Tokenizer":
-        if not self._tokenizer:
+        if not self.optional_tokenizer:
             raise TreadleError(self._why_no_tokenizer)
-        return self._tokenizer
+        return self.optional_tokenizer
 
     def start(
         self,
@@ -44,7 +44,9 @@ class Generations:
     ) -> Generation:
         sampling = checked(sampling).completed(self._defaults, choices)
         needs_text = sampling.stop or sampling.banned_strings or sampling.constraint
-        tokenizer = self.tokenizer if needs_text or sampling.token_healing else self._tokenizer
+        tokenizer = (
+            self.tokenizer if needs_text or sampling.token_healing else self.optional_tokenizer
+        )
         healing = max_tokens > 0 and self._heals(prompt, sampling)
         text = tokenizer.stream(prompt, sampling.stop, healing) if tokenizer else None
         kept = prompt[:-1] if healing else prompt
@@ -58,7 +60,7 @@ class Generations:
         has_newline = self._holding(["\n"])
         return Generation(
             kept,
-            Sampler(sampling, self._vocabulary, choice, lambda t: t in end_ids or has_newline(t)),
+            Sampler(sampling, self.vocabulary, choice, lambda t: t in end_ids or has_newline(t)),
             max_tokens,
             end_ids,
             text,
@@ -76,7 +78,7 @@ class Generations:
     def _adjustments(
         self, prompt: list[int], sampling: Sampling, end_ids: Collection[int]
     ) -> Iterator[Stage]:
-        size = self._vocabulary
+        size = self.vocabulary
         if (penalty := sampling.repetition_penalty) and penalty != 1:
             yield RepetitionPenalty(penalty, self._drawable(prompt), size)
         if sampling.frequency_penalty or sampling.presence_penalty:
@@ -105,7 +107,7 @@ class Generations:
         return Constraint(matcher, self.tokenizer, text.reasoning, self._drawable(end_ids))
 
     def _drawable(self, tokens: Collection[int]) -> list[int]:
-        return [token for token in tokens if 0 <= token < self._vocabulary]
+        return [token for token in tokens if 0 <= token < self.vocabulary]
 
     def _holding(self, strings: Sequence[str]) -> Callable[[int], bool]:
         """A test of whether a token's text has one of these in it."""
@@ -113,9 +115,9 @@ class Generations:
         return lambda token: any(map(self._text_of(token).__contains__, parts))
 
     def _text_of(self, token: int, special: bool = True) -> bytes:
-        if not self._tokenizer or token >= self._vocabulary:
+        if not self.optional_tokenizer or token >= self.vocabulary:
             return b""
-        return self._tokenizer.token_bytes(token, special=special)
+        return self.optional_tokenizer.token_bytes(token, special=special)
 
 
 def _bans(strings: Sequence[str]) -> "Bans | None":

@@ -10,6 +10,7 @@ import numpy as np
 
 from treadle import session_file
 from treadle.checks import check_whole
+from treadle.engine.batcher import Status
 from treadle.engine.generation import Piece
 from treadle.engine.job import Job, Result
 from treadle.engine.sampling import Sampling, checked
@@ -41,6 +42,11 @@ class LLM:
     @property
     def tokenizer(self) -> "Tokenizer":
         return self._runtime.generations.tokenizer
+
+    @property
+    def adapters(self) -> list[str]:
+        """The names of the LoRA adapters."""
+        return list(self._runtime.adapters)
 
     @property
     def length(self) -> int:
@@ -108,12 +114,20 @@ class LLM:
         max_tokens: int | None = None,
         add_bos: bool | None = None,
         lora: Lora = None,
+        prompt_logprobs: bool = False,
+        choice: int = 0,
+        choices: int = 1,
     ) -> Request:
-        """Start on one prompt in the background, and return at once."""
-        runtime = self._runtime
-        job = runtime.job(
-            runtime.context(lora), runtime.tokens(prompt, add_bos), sampling, max_tokens
-        )
+        """Start on one prompt in the background, and return at once.
+
+        With a seed, each `choice` of several gives what `generate` does in that place.
+        """
+        check_whole("choices", choices or 0, 1, _MAX_CHOICES)
+        check_whole("choice", choice, 0, choices - 1)
+        runtime, tokens = self._runtime, self._runtime.tokens(prompt, add_bos)
+        job = runtime.job(runtime.context(lora), tokens, sampling, max_tokens, choice, choices)
+        if prompt_logprobs:
+            runtime.score_prompt(job, sampling)
         return Request(self._engine, job)
 
     def _jobs(
@@ -152,6 +166,10 @@ class LLM:
         if path is None:
             return Session(runtime, context, [])
         return Session(runtime, context, *session_file.load(runtime, context, as_path(path)))
+
+    def status(self) -> Status:
+        """How busy the engine is. This never waits for a step."""
+        return self._engine.status()
 
     def warmup(self) -> None:
         """Run a prompt and a few tokens, so that the first request does not pay for cold memory."""

@@ -9,6 +9,7 @@ from typing import Any, Self
 from treadle.engine.engine import Engine
 from treadle.engine.generation import Piece
 from treadle.engine.job import Job, Result
+from treadle.engine.logprobs import Logprobs
 
 Listeners = list[Callable[[], object]]
 
@@ -23,6 +24,11 @@ class Request:
     @property
     def done(self) -> bool:
         return self._job.finished
+
+    @property
+    def prompt_logprobs(self) -> list[Logprobs] | None:
+        """If they were asked for. They are complete before the first piece comes."""
+        return self._job.prompt_logprobs
 
     def cancel(self) -> None:
         """Stop after the present step. The result then has what there is so far."""

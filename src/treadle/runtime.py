@@ -5,11 +5,13 @@ from numbers import Integral
 from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from treadle.checks import check_whole
 from treadle.engine.context import Context
-from treadle.engine.job import Job
-from treadle.engine.sampling import Sampling
+from treadle.engine.job import Job, Watch
+from treadle.engine.logprobs import Logprobs, logprobs_of
+from treadle.engine.sampling import Sampling, checked
 from treadle.errors import TreadleError
 from treadle.generating import Generations
 from treadle.loading import Plan
@@ -33,7 +35,7 @@ class Runtime:
         self.fingerprint = plan.checkpoint.weights.fingerprint()
         self._state_settings, self._adapter_prints = plan.state_settings, plan.adapter_prints
         self.adapters = {name: number for number, name in enumerate(plan.adapter_names, 1)}
-        self.engine = start_engine(plan, self.generations._tokenizer)
+        self.engine = start_engine(plan, self.generations.optional_tokenizer)
 
     def state_settings(self, context: Context) -> str:
         return self._state_settings + self._adapter_prints[context.adapter]
@@ -87,6 +89,18 @@ class Runtime:
         max_tokens = room if max_tokens is None else min(max_tokens, room)
         generation = self.generations.start(prompt, sampling, max_tokens, choice, choices)
         return Job(context, prompt, generation)
+
+    def score_prompt(self, job: Job, sampling: Sampling | None) -> None:
+        """Have the job work out the log-probability of each of its prompt's tokens."""
+        scores: list[Logprobs] = []
+        prompt, alternatives = job.tokens.copy(), checked(sampling).logprobs or 0
+
+        def score(first: int, rows: NDArray[np.float32]) -> None:
+            for logits, token in zip(rows, prompt[first + 1 : first + 1 + len(rows)], strict=False):
+                size = max(self.generations.vocabulary, token + 1)
+                scores.append(logprobs_of(logits[:size], token, alternatives))
+
+        job.watch, job.prompt_logprobs = Watch(0, score), scores
 
     def warmup(self) -> None:
         if prompt := [0] * min(_WARMUP_TOKENS, self.length - 1):

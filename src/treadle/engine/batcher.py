@@ -1,7 +1,7 @@
 """Planning a step, running it and recording it, for all jobs at once. It is for one thread."""
 
-from collections.abc import Iterable, Sequence
-from itertools import islice
+from collections.abc import Sequence
+from dataclasses import dataclass
 from time import perf_counter
 
 from treadle.backends.base import Backend, Segment
@@ -15,12 +15,23 @@ from treadle.errors import TreadleError
 MOST_UNREAD = 64  # pieces by which a streamed job may lead its reader
 
 
+@dataclass(frozen=True)
+class Status:
+    running: int
+    waiting: int  # for memory or for a place in the batch
+    pages: int
+    pages_in_use: int
+    pages_remembered: int  # of those, for reuse; they give way when needed
+    is_healthy: bool  # the last step did not fail
+
+
 class Batcher:
     def __init__(
         self, backend: Backend, scheduler: Scheduler, speculation: Speculation | None = None
     ) -> None:
         self.backend, self.scheduler, self._speculation = backend, scheduler, speculation
         self._jobs: dict[Context, Job] = {}
+        self.has_failed = False
 
     def add(self, job: Job) -> None:
         context = job.context
@@ -28,10 +39,11 @@ class Batcher:
             return job.end(still_generating())
         if job.logits is not None and not job.is_complete:
             job.cached_tokens = len(job.tokens)
-            job.accept([job.logits])
+            job.accept(job.logits[None])
         if job.is_complete:
             return job.end()
         self._jobs[context] = job
+        context.watched = job.watched
         self.scheduler.assign(context, job.tokens)
         if not context.is_temporary:  # its job may be given up
             self.scheduler.keep_fallback(context)
@@ -53,8 +65,24 @@ class Batcher:
             job.end(error)
 
     def fail_all(self, error: BaseException) -> None:
+        self.has_failed = True
         for job in list(self._jobs.values()):
             self.remove(job, error)
+
+    def status(self) -> Status:
+        """Safe on any thread: it only reads sizes, and copies in single calls."""
+        cache, remembered = self.scheduler.cache, list(self.scheduler.prefixes.remembered)
+        pools, jobs = cache.pools, list(self._jobs.values())
+        waiting = sum(job.context.seeks_prefix for job in jobs)
+        kept = [{page for each in remembered for page in each.held(kind)} for kind in pools]
+        return Status(
+            running=len(jobs) - waiting,
+            waiting=waiting,
+            pages=sum(pool.count for pool in pools.values()),
+            pages_in_use=sum(len(pool.users) for pool in pools.values()),
+            pages_remembered=sum(map(len, kept)),
+            is_healthy=not self.has_failed,
+        )
 
     def close(self) -> None:
         self.backend.close()
@@ -65,22 +93,25 @@ class Batcher:
         planned = self.scheduler.plan()
         jobs = [self._jobs[context] for context, _ in planned]
         is_decode = all(count == len(each.tokens) - each.cached == 1 for each, count in planned)
+        is_decode &= not any(job.watch for job in jobs)
         speculation = self._speculation if is_decode else None
         drafts = self._drafts(speculation, jobs) if speculation else [[] for _ in jobs]
         batch = [each.segment(n, own) for (each, n), own in zip(planned, drafts, strict=True)]
         started = perf_counter()
-        outcomes = iter(self._run(jobs, batch))
+        outcomes = self._run(jobs, batch)
         if speculation:
             speculation.record(len(jobs), sum(map(len, drafts)), perf_counter() - started)
 
         for job, segment, own in zip(jobs, batch, drafts, strict=True):
             if job.cached_tokens is None:
                 job.cached_tokens = segment.start
+            context, end = job.context, segment.start + len(segment.tokens)
             if segment.outputs:
-                job.accept(list(islice(outcomes, segment.outputs)), own)
-            is_extended = segment.outputs and job.generation
-            end = segment.start + len(segment.tokens)
-            self.scheduler.advance(job.context, end, job.tokens if is_extended else None)
+                job.accept(outcomes[: segment.outputs], own)
+                outcomes, context.watched = outcomes[segment.outputs :], job.watched
+            has_drawn = job.generation and end >= len(context.tokens)
+            self.scheduler.advance(context, end, job.tokens if has_drawn else None)
+        self.has_failed = False
         for job in jobs:
             self._report(job)
 
@@ -91,12 +122,12 @@ class Batcher:
             for job, own in zip(jobs, drafts, strict=True)
         ]
 
-    def _run(self, jobs: Sequence[Job], batch: Sequence[Segment]) -> Iterable[int | Floats]:
+    def _run(self, jobs: Sequence[Job], batch: Sequence[Segment]) -> list[int] | Floats:
         pairs = zip(jobs, batch, strict=True)
         draws = [draw for job, segment in pairs for draw in job.draws(segment.outputs)]
         if len(draws) == sum(segment.outputs for segment in batch):
             return self.backend.draw(batch, draws)  # no logits have to leave the device
-        return list(self.backend.step(batch))
+        return self.backend.step(batch)
 
     def _report(self, job: Job) -> None:
         if job.is_complete:

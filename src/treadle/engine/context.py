@@ -23,19 +23,25 @@ class Context:
     next_state: int = BLANK
     seeks_prefix: bool = True  # in other contexts, until it next runs
     marks: set[int] = field(default_factory=set)  # lengths at which a snapshot is wanted
+    watched: int | None = None  # the first token whose logits are wanted, if not only the last's
     fallback: "Context | None" = None  # a snapshot that the next such one replaces
 
     @property
     def slots(self) -> list[int]:
         return [slot for slot in (self.state, self.next_state) if slot != BLANK]
 
+    @property
+    def first_wanted(self) -> int:
+        """From this token on, all have to be run for their logits."""
+        return max(0, len(self.tokens) - 1) if self.watched is None else self.watched
+
     def held(self, kind: int) -> list[int]:
         return [page for page in self.pages[kind] if page != GONE]
 
     def segment(self, count: int, drafts: list[int]) -> Segment:
-        """Of its next tokens. If they are its last, that one and each draft want logits."""
+        """Of its next tokens, and of any drafts after its last."""
         end = self.cached + count
-        outputs = 1 + len(drafts) if end == len(self.tokens) else 0
+        outputs = max(0, end - max(self.cached, self.first_wanted)) + len(drafts)
         tokens, states = self.tokens[self.cached : end] + drafts, (self.state, self.next_state)
         return Segment(tokens, self.cached, self.pages, outputs, *states, self.adapter)
 

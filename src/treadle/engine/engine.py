@@ -5,7 +5,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from treadle.engine.batcher import Batcher
+from treadle.engine.batcher import Batcher, Status
 from treadle.engine.context import Context
 from treadle.engine.generation import Piece
 from treadle.engine.job import Job
@@ -31,6 +31,10 @@ class Engine:
     ) -> _T:
         """Do something with the batcher, between two steps."""
         return self._worker.call(lambda: task(self._batcher, *values, **named))
+
+    def status(self) -> Status:
+        self._worker.check()
+        return self._batcher.status()
 
     def submit(self, jobs: Sequence[Job]) -> None:
         self._post(_add, jobs)

@@ -1,10 +1,10 @@
 """A request to continue one context. The engine's thread writes to it, and any other may read."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from time import perf_counter
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -27,10 +27,18 @@ class Result:
     prompt_seconds: float  # until the first token
     decode_seconds: float  # from the first token to the last
     logprobs: list[Logprobs] | None = None
+    prompt_logprobs: list[Logprobs] | None = None  # for each token but the first
 
     @property
     def tokens_per_second(self) -> float:
         return (len(self.tokens) - 1) / self.decode_seconds if self.decode_seconds else 0.0
+
+
+class Watch(NamedTuple):
+    """Asks for the logits after each of a prompt's tokens, from the one at `first` on."""
+
+    first: int
+    callback: Callable[[int, Floats], object]  # gets a token's index, and rows from that one on
 
 
 class Job:
@@ -41,10 +49,11 @@ class Job:
         context: Context,
         prompt: list[int],
         generation: Generation | None = None,
-        logits: Floats | None = None,
+        watch: Watch | None = None,
     ) -> None:
-        """`logits` are those after the prompt, if they are known."""
-        self.context, self.generation, self.logits = context, generation, logits
+        self.context, self.generation, self.watch = context, generation, watch
+        self.logits: Floats | None = None  # after the prompt; may be set beforehand if known
+        self.prompt_logprobs: list[Logprobs] | None = None
         self.tokens = generation.tokens if generation else prompt
         self.pieces: deque[Piece] = deque()  # but those that a stream has taken
         self.index = 0
@@ -62,29 +71,47 @@ class Job:
     def is_complete(self) -> bool:
         if self.error:
             return True
-        return self.generation.finished if self.generation else self.logits is not None
+        is_done = self.generation.finished if self.generation else self.logits is not None
+        return is_done and not self.watch
 
     def draws(self, count: int) -> list[Draw]:
         """For the next tokens; fewer if the logits are needed."""
-        if not self.generation:
+        if not self.generation or self.watch:
             return []
         return list(filter(None, map(self.generation.draw, range(count))))
 
-    def accept(self, outcomes: Iterable[int | Floats], drafts: Sequence[int] = ()) -> None:
+    def accept(self, outcomes: Sequence[int] | Floats, drafts: Sequence[int] = ()) -> None:
         """Take drawn tokens or logits: what follows the last token, and then each right draft."""
         try:
-            for outcome, draft in zip(outcomes, [*drafts, None], strict=True):
+            if self.watch:
+                outcomes = self._show(self.watch, np.asarray(outcomes))
+            for outcome, draft in zip(outcomes, [*drafts, None], strict=False):
+                if self.is_complete:
+                    break
                 length = len(self.tokens)
                 self._accept(outcome)
-                if self.tokens[length:] != [draft] or self.is_complete:
+                self._last = perf_counter()
+                self._first = self._first or self._last
+                if self.tokens[length:] != [draft]:
                     break
                 self._accepted_drafts += 1
         except Exception as error:  # one bad job stops no other
             self.error = error
-        self._last = perf_counter()
-        self._first = self._first or self._last
 
-    def _accept(self, outcome: int | Floats) -> None:
+    def _show(self, watch: Watch, rows: Floats) -> Floats:
+        """Gives the row after the prompt's last token, if that is among them."""
+        if not np.isfinite(rows.max(1)).all():
+            raise not_finite()
+        watch.callback(watch.first, rows)
+        end = watch.first + len(rows)
+        self.watch = watch._replace(first=end) if end < len(self.tokens) else None
+        return rows[:0] if self.watch else rows[-1:]
+
+    @property
+    def watched(self) -> int | None:
+        return self.watch.first if self.watch else None
+
+    def _accept(self, outcome: Any) -> None:
         if generation := self.generation:
             if isinstance(outcome, int):
                 pieces = generation.accept_token(outcome)
@@ -115,4 +142,5 @@ class Job:
             prompt_seconds=max(0.0, self._first - self._started),
             decode_seconds=self._last - self._first,
             logprobs=[piece.logprobs for piece in self.pieces if piece.logprobs] or None,
+            prompt_logprobs=self.prompt_logprobs,
         )

@@ -53,7 +53,7 @@ class Prefixes:
         return True
 
     def adopt(self, context: Context, others: Iterable[Context]) -> None:
-        """Give the context the longest prefix that is to be had, short of its last token."""
+        """Give the context the longest prefix that is to be had, short of what it must run."""
         best, longest, parting = None, context.cached, 0
         for donor in chain(others, reversed(self.remembered)):
             if donor.cached > longest and (common := _shared(context, donor, longest + 1)):
@@ -71,7 +71,7 @@ class Prefixes:
 
     def is_worth_waiting(self, context: Context, older: Iterable[Context]) -> bool:
         """Whether one of these is about to compute much of the context. If so, it gets a mark."""
-        enough = min(context.cached + _WORTH_A_STEP, len(context.tokens) - 1)
+        enough = min(context.cached + _WORTH_A_STEP, context.first_wanted)
         for leader in older if enough > context.cached else ():
             if (common := _shared(context, leader, enough)) > leader.cached:
                 self.mark(leader, common)
@@ -95,10 +95,12 @@ class Prefixes:
 
 
 def _shared(context: Context, other: Context, least: int) -> int:
-    """How many tokens, short of the context's last, the two start with; or 0 if too few."""
+    """How many tokens the two start with, short of what the context must run; 0 if too few."""
     ours, theirs = context.tokens, other.tokens
-    is_possible = least < len(ours) and least <= len(theirs) and context.adapter == other.adapter
+    is_possible = (
+        least <= min(context.first_wanted, len(theirs)) and context.adapter == other.adapter
+    )
     if not is_possible or ours[least - 1] != theirs[least - 1]:
         return 0
-    common = min(common_length(ours, theirs), len(ours) - 1)
+    common = min(common_length(ours, theirs), context.first_wanted)
     return common if common >= least else 0

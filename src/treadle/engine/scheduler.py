@@ -27,11 +27,10 @@ class Scheduler:
         self._idle: dict[Context, None] = {}
 
     def assign(self, context: Context, tokens: list[int]) -> None:
-        """Change its tokens. The last is left to compute, as its logits are wanted."""
-        self.cache.shorten(
-            context, min(common_length(context.tokens, tokens), max(0, len(tokens) - 1))
-        )
+        """Change its tokens, and keep what memory is of use for the new ones."""
+        common = common_length(context.tokens, tokens)
         context.tokens, context.seeks_prefix = tokens.copy(), True
+        self.cache.shorten(context, min(common, context.first_wanted))
         context.marks.clear()
 
     def start(self, context: Context) -> None:
@@ -45,6 +44,7 @@ class Scheduler:
         self.active.pop(context, None)
 
     def finish(self, context: Context) -> None:
+        context.watched = None
         self.pause(context)
         if context.is_temporary:
             del self._idle[context]
@@ -75,17 +75,18 @@ class Scheduler:
         """The contexts of the next step, each with how many of its tokens to run."""
         oldest = list(islice(self.active, self._max_batch))
         ready = [each for n, each in enumerate(oldest) if self._is_ready(each, islice(oldest, n))]
-        planned, rows = [], self._rows
+        planned, rows, outputs = [], self._rows, self._max_batch
         for context in ready:
             if context.seeks_prefix and context.is_temporary:
                 self.prefixes.mark_prompt(context, self._turn_ends)
             stops = [mark for mark in context.marks if mark > context.cached]
-            end = min(context.cached + rows, len(context.tokens), *stops)
-            if not rows or not self._reserve(context, end):
+            wanted = max(context.cached, context.first_wanted)
+            end = min(context.cached + rows, wanted + outputs, len(context.tokens), *stops)
+            if not (rows and outputs) or not self._reserve(context, end):
                 break
             context.seeks_prefix = False
             planned.append((context, end - context.cached))
-            rows -= end - context.cached
+            rows, outputs = rows - (end - context.cached), outputs - max(1, end - wanted)
         return planned
 
     def room_for_drafts(self, context: Context, wanted: int) -> int:

@@ -68,7 +68,8 @@ class Benchmark:
         """Over a cache of random values. At the model's limit, the context is a little shorter."""
         steps = self._decode_tokens
         cached = min(cached, self._runtime.length - steps - 1)
-        greedy, footprint = Sampling(temperature=0, ignore_eos=True), self._plan.footprint
+        greedy = Sampling(temperature=0, repetition_penalty=1, ignore_eos=True)
+        footprint = self._plan.footprint
         contexts = {Context(): self._random_tokens(cached + 1) for _ in range(batch)}
         for each in contexts.items():
             self._engine.call(self._fill, *each)
