@@ -21,15 +21,14 @@ from safetensors.torch import load_file, save_file
 from test_families import CONVERT
 from test_packed_models import write as write_packed
 
-from treadle import TreadleError
+from treadle import LLM, Sampling, TreadleError
 from treadle.backends import Resources, Segment, backend_for
 from treadle.backends.base import BLANK
-from treadle.formats import with_adapters
 from treadle.formats.hub import locate_adapter
+from treadle.formats.lora_files import open_adapter
 from treadle.graph import ops
 from treadle.graph.passes import optimize
-from treadle.loading import Plan, _quantize
-from treadle.models import build_graph
+from treadle.loading import Plan
 from treadle.options import LoadOptions
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -55,10 +54,9 @@ def train(model, folder, seed=0, safe=True, **settings):
     return logits
 
 
-def graph_of(model, *adapters):
-    plan = Plan(model, LoadOptions())
-    build = partial(build_graph, plan.config)
-    return with_adapters(plan.graph, plan.checkpoint, adapters, build)[0]
+def graph_of(model, *adapters, **options):
+    named = {str(number): path for number, path in enumerate(adapters, 1)}
+    return Plan(model, LoadOptions(lora=named, **options)).graph
 
 
 def logits_of(graph, numbers, device="reference"):
@@ -116,19 +114,28 @@ def test_other_rows_adapters_change_no_bit_on_the_cpu(tiny_folder, trained):
     assert np.array_equal(logits_of(graph, [2, 0, 1], "cpu"), alone)
 
 
-def test_a_fingerprint_follows_the_maths_and_not_the_path(tiny_folder, trained, adapter):
-    def fingerprint(path):
-        plan = Plan(tiny_folder, LoadOptions())
-        return with_adapters(plan.graph, plan.checkpoint, [path], None)[1][0]
+def test_requests_name_their_adapters_and_reuse_no_other_ones_prefix(tiny_folder, trained):
+    with LLM(tiny_folder, lora=trained[0], device="cpu") as llm:
+        for name, expected in trained[1].items():
+            reply = llm.generate(TOKENS, Sampling(temperature=0), max_tokens=1, lora=name)
+            assert (reply.tokens, reply.cached_tokens) == ([expected[-1].argmax()], 0)
+            assert tiny.error(llm.session(lora=name).feed(TOKENS).logits, expected[-1]) < 5e-3
 
-    seen = {fingerprint(trained[0]["a"]), fingerprint(adapter)}
+
+def test_an_adapter_with_no_name_serves_every_request(tiny_folder, trained):
+    with LLM(tiny_folder, lora=trained[0]["a"], device="reference") as llm:
+        assert tiny.error(llm.session().feed(TOKENS).logits, trained[1]["a"][-1]) < 1e-4
+
+
+def test_a_fingerprint_follows_the_maths_and_not_the_path(trained, adapter):
+    seen = {open_adapter(path).fingerprint for path in (trained[0]["a"], adapter)}
     assert len(seen) == 1
     tiny.edit_json(adapter / "adapter_config.json", lora_alpha=7)
-    seen.add(fingerprint(adapter))
+    seen.add(open_adapter(adapter).fingerprint)
     tensors = load_file(adapter / WEIGHTS)
     tensors[f"{QUERIES}.lora_B.weight"][-1, -1] += 1
     save_file(tensors, adapter / WEIGHTS)
-    assert len(seen | {fingerprint(adapter)}) == 3
+    assert len(seen | {open_adapter(adapter).fingerprint}) == 3
 
 
 @pytest.mark.parametrize(
@@ -157,6 +164,7 @@ def test_settings_mean_what_they_do_in_peft(tiny_folder, tmp_path, settings):
         ("qwen3_5_text", {}),
         ("qwen3_next", {"target_modules": ["in_proj_qkvz", "in_proj_ba", "shared_expert_gate"]}),
         ("lfm2", {}),
+        ("deepseek_v3", {"target_modules": ["q_b_proj", "kv_a_proj_with_mqa", "o_proj"]}),
         ("nemotron_h", {"target_modules": ["in_proj", "q_proj", "up_proj", "down_proj"]}),
     ],
 )
@@ -186,9 +194,9 @@ def test_quantizing_leaves_the_adapters_alone(tiny_folder, trained):
         products = [op.matrix for op in ops.in_order(graph) if getattr(op, "delicate", False)]
         return np.concatenate([matrix.dequantize() for matrix in masks + products], None)
 
-    graph = graph_of(tiny_folder, *trained[0].values())
-    assert np.array_equal(added(_quantize(graph, 4, 6)), added(graph))
-    ours = logits_of(_quantize(graph, 8, 8), [0, 1, 2], "cpu")
+    graph = partial(graph_of, tiny_folder, *trained[0].values())
+    assert np.array_equal(added(graph(quant="q4")), added(graph()))
+    ours = logits_of(graph(quant="q8"), [0, 1, 2], "cpu")
     assert tiny.error(ours, np.stack([*trained[1].values()])) < 0.05
 
 

@@ -8,10 +8,9 @@ from treadle.formats import gguf, gguf_header, layers, pytorch, rwkv, rwkv_cpp, 
 from treadle.formats.checkpoint import Checkpoint
 from treadle.formats.choice import choose_files
 from treadle.formats.folder import open_folder, siblings, weight_files
-from treadle.formats.lora import with_adapters
 from treadle.weights import StoredMatrix
 
-__all__ = ["Checkpoint", "open_checkpoint", "read_matrix", "with_adapters"]
+__all__ = ["Checkpoint", "open_checkpoint", "read_matrix"]
 
 _READERS = {
     gguf_header.MAGIC: gguf.read_tensors,
