@@ -1,4 +1,4 @@
-"""Running a graph's launches: directly for prompts, and as replayed CUDA graphs for decode."""
+"""Running a graph's launches: directly for prompts, and as replayed CUDA graphs otherwise."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from treadle.graph import ops
 from treadle.graph.ops import Op
 
 _UNUSED_DRAW = Draw(vocabulary=1)
+_MOST_DRAFT_ROWS, _MOST_GRAPHS = 16, 64
 
 
 class _Ahead(NamedTuple):
@@ -95,11 +96,13 @@ class Runner:
             batch, draws = [*batch, *[self._filler] * fillers], [*draws, *[_UNUSED_DRAW] * fillers]
         with self._device.selected():
             shape, mailbox = program.batch.describe(batch, draws)
-            if is_decode and shape in self._graphs:
+            if shape in self._graphs:
                 self._graphs[shape].replay()
             else:
                 self._run(shape)
-                if is_decode and self._captures:  # after a run, so that nothing is left to tune
+                checks_drafts = shape.rows == shape.outputs <= _MOST_DRAFT_ROWS
+                recurs = is_decode or (checks_drafts and len(self._graphs) < _MOST_GRAPHS)
+                if recurs and self._captures:  # after a run, so that nothing is left to tune
                     self._graphs[shape] = self._device.capture(lambda: self._run(shape))
             mailbox.send_back(program.batch.drawn)
         return mailbox
