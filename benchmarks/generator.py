@@ -32,7 +32,10 @@ def speculation(llms: list[LLM], name: str, text: str, tokens: int, rounds: int)
     request, sampling = REQUESTS[name]
     content = request.format(text[:_TEXT_CHARACTERS], code=CODE)
     pairs: list[list[Result]] = [
-        [llm.chat([{"role": "user", "content": content}], sampling, max_tokens=tokens) for llm in llms]
+        [
+            llm.chat([{"role": "user", "content": content}], sampling, max_tokens=tokens)
+            for llm in llms
+        ]
         for _ in range(rounds)
     ]
     if any(plain.tokens != drafted.tokens for plain, drafted in pairs):

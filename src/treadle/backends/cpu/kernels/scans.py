@@ -75,14 +75,22 @@ def recur(key_size: int, value_size: int, is_revised: bool, reads_first: bool) -
     )
 
     @inline
-    def advance(rows: Tile, first_key: int, values: Tile, old: Floats, new: Floats, n: int) -> Tile:
-        """Some columns of the matrix, `n` or more short of its edge. Gives their result."""
+    def advance(
+        rows: Tile, first_key: int, values: Tile, old: Floats, new: Floats, n: int, lead: int
+    ) -> Tile:
+        """Some columns of the matrix, `n` or more short of its edge. Gives their result.
+
+        As many floats are fetched meanwhile, from `lead` floats on, unless that is 0.
+        """
         probed = result = zeros(1, cols)
         for key in range(key_size if is_revised else 0):
             probe = spread(rows[probes] + first_key + key)
             probed = fma(probe, load(old + key * value_size, cols), probed)
         for key in range(key_size):
             at = first_key + key
+            for line in range(0, cols * LANES if lead else 0, 16):
+                prefetch(old + lead + key * cols * LANES + line)
+                prefetch(new + lead + key * cols * LANES + line)
             before = load(old + key * value_size, cols)
             after = fma(spread(rows[1] + at), values, before * spread(rows[3] + at))
             if is_revised:
@@ -118,9 +126,9 @@ def recur(key_size: int, value_size: int, is_revised: bool, reads_first: bool) -
                             coming[index] + line + (feature if index == 2 else head * key_size)
                         )
                 rows = rows_at(operands, operand_count, row)
-                result = advance(
-                    rows, head * key_size, load(rows[2] + feature, cols), old, new, left
-                )
+                lead = key_size * (value_size + at) - at if row == first else 0  # the next head's
+                values = load(rows[2] + feature, cols)
+                result = advance(rows, head * key_size, values, old, new, left, lead)
                 put(out + row * out_stride + feature, result, left)
                 old = new
 
