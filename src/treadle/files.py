@@ -44,6 +44,16 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def read_text(path: Path) -> str:
+    """A user's text, without a byte-order mark and with plain line ends."""
+    try:
+        return path.read_text("utf-8-sig")
+    except OSError as error:
+        raise TreadleError(f"cannot read {path} ({error.strerror}); name a text file") from error
+    except UnicodeError as error:
+        raise TreadleError(f"{path} is not UTF-8 ({error}); save it as that") from error
+
+
 def as_path(given: str | os.PathLike[str]) -> Path:
     if not isinstance(given, str | os.PathLike):
         raise TreadleError(f"{given!r:.60} is not a path; give a string or a Path")

@@ -15,10 +15,10 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _run(arguments: Sequence[str]) -> None:
-    from treadle.cli import bench, generate, info
+    from treadle.cli import bench, evaluate, generate, info
     from treadle.options import add_args
 
-    modules = {"generate": generate, "bench": bench, "info": info}
+    modules = {"generate": generate, "bench": bench, "eval": evaluate, "info": info}
     parser = _Parser(prog="treadle", description="Run language models on this machine.")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in modules.items():

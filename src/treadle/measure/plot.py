@@ -1,11 +1,15 @@
-"""A benchmark report as a picture. Needs the `plot` extra."""
+"""Measurements as pictures. Needs the `plot` extra."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
-
-from matplotlib.figure import Figure
+from typing import TYPE_CHECKING, Any
 
 from treadle.errors import TreadleError
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _PANELS = [
     ("prefill", "length", "Prefill by prompt length"),
@@ -14,17 +18,47 @@ _PANELS = [
 ]
 
 
+def check_plot(path: Path) -> None:
+    """Refuse before the measuring, which may take long."""
+    if not find_spec("matplotlib"):
+        raise TreadleError("--plot needs matplotlib; install treadle with its `plot` extra")
+    if not path.parent.is_dir():
+        raise TreadleError(f"there is no folder {path.parent} for --plot; make it first")
+
+
 def plot_report(report: dict[str, Any], path: Path) -> None:
     panels = [panel for panel in _PANELS if report[panel[0]]]
-    figure = Figure(figsize=(4.5 * len(panels), 3.8), layout="constrained")
-    figure.suptitle(f"{report['model']}, {report['threads']} threads", parse_math=False)
-    for place, (section, axis, title) in enumerate(panels, 1):
-        rows, axes = report[section], figure.add_subplot(1, len(panels), place)
-        axes.plot(
-            [str(row[axis]) for row in rows], [row["tokens_per_second"] for row in rows], "o-"
-        )
-        axes.set(title=title, xlabel=axis, ylabel="tokens/s", ylim=(0, None))
-        axes.grid(alpha=0.3)
+    with _figure(path, 4.5 * len(panels), 3.8) as figure:
+        figure.suptitle(f"{report['model']}, {report['threads']} threads", parse_math=False)
+        for place, (section, axis, title) in enumerate(panels, 1):
+            rows, axes = report[section], figure.add_subplot(1, len(panels), place)
+            axes.plot(
+                [str(row[axis]) for row in rows], [row["tokens_per_second"] for row in rows], "o-"
+            )
+            axes.set(title=title, xlabel=axis, ylabel="tokens/s", ylim=(0, None))
+            axes.grid(alpha=0.3)
+
+
+def plot_divergences(reports: Sequence[dict[str, Any]], reference: str, path: Path) -> None:
+    with _figure(path, 8, 5) as figure:
+        axes = figure.add_subplot()
+        for report in reports:
+            point, name = (report["stored_bytes"] / 1e9, report["kl"]), Path(report["model"]).name
+            axes.plot(*point, "o")
+            axes.annotate(
+                name, point, (0, 6), textcoords="offset points", ha="center", parse_math=False
+            )
+        axes.set_title(f"Against {Path(reference).name}", parse_math=False)
+        axes.set(xlabel="weights, GB", ylabel="mean KL divergence", yscale="log")
+        axes.margins(0.15)
+        axes.grid(alpha=0.3, which="both")
+
+
+@contextmanager
+def _figure(path: Path, width: float, height: float) -> Iterator["Figure"]:
+    from matplotlib.figure import Figure
+
+    yield (figure := Figure(figsize=(width, height), layout="constrained"))
     try:
         figure.savefig(path)
     except (OSError, ValueError) as error:

@@ -1,0 +1,131 @@
+"""How well a model predicts a text, and how far its predictions are from a reference's."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from treadle.backends.drawing import Floats
+from treadle.engine.job import Job, Watch
+from treadle.errors import TreadleError
+from treadle.graph import ops
+from treadle.loading import Model, Plan
+from treadle.measure.predictions import Predictions, log_softmax, temporary_predictions
+from treadle.options import LoadOptions
+from treadle.progress import progress_bar
+from treadle.runtime import Runtime
+
+WINDOW = 512
+_LOGITS_AT_ONCE = 256
+
+Windows = list[list[int]]
+
+
+@dataclass(frozen=True)
+class Quality:
+    stored_bytes: int  # of all matrices
+    bytes_per_token: int  # those that a decode step reads: the decoder's and the head's
+    windows: int
+    tokens: int  # that were scored
+    perplexity: float
+    reference_perplexity: float | None = None
+    kl: float | None = None
+    top_token_agreement: float | None = None
+
+
+def evaluate(
+    models: Sequence[Model],
+    text: str,
+    options: LoadOptions,
+    reference: Model | None = None,
+    most_windows: int | None = None,
+) -> Iterator[Quality]:
+    """For each model in turn. All are checked before the first is loaded."""
+    options = replace(
+        options,
+        length=options.length or WINDOW,
+        cache_size=options.length or WINDOW,
+        max_batch=_LOGITS_AT_ONCE,
+        prefix_cache=0,
+        draft=None,
+    )
+    plans = [Plan(model, options) for model in models]
+    cuts = [_windows(plan, text, most_windows) for plan in plans]
+    if reference is None:
+        yield from map(_judge, plans, cuts)
+        return
+    # The flags that change a model are what is being judged, so the reference is spared them.
+    plain = replace(options, quant=None, cache_bits=None, lora=None, experts_per_token=None)
+    judge = Plan(reference, plain)
+    windows = _windows(judge, text, most_windows)
+    for model, cut in zip(models, cuts, strict=True):
+        if cut != windows:
+            raise TreadleError(
+                f"{model} and the reference split the text into different tokens; compare forms "
+                "of one model, or give both one tokenizer with --tokenizer"
+            )
+    width = min(plan.graph.width for plan in [judge, *plans])  # formats pad a vocabulary
+    with temporary_predictions(_scored_count(windows), width) as expected:
+        _predict(judge, windows, "Running the reference", lambda logits, _: expected.append(logits))
+        yield from (_judge(plan, windows, expected) for plan in plans)
+
+
+def _windows(plan: Plan, text: str, most: int | None) -> Windows:
+    """Whole ones. Where the model expects a BOS, it takes the place of each first token."""
+    tokenizer, why_not = plan.load_tokenizer()
+    if not tokenizer:
+        raise TreadleError(why_not)
+    tokens, size = tokenizer.encode(text.removesuffix("\n")), plan.resources.length
+    if size < 3:
+        raise TreadleError(f"a window of {size} has no token to score; raise --length")
+    if len(tokens) < size:
+        raise TreadleError(
+            f"the text has {len(tokens)} tokens, fewer than one window of {size}; "
+            "use a longer text, or lower --length"
+        )
+    bos, starts = tokenizer.encode(""), range(0, len(tokens) - size + 1, size)
+    return [bos + tokens[start + len(bos) : start + size] for start in starts[:most]]
+
+
+def _scored_count(windows: Windows) -> int:
+    return sum((len(window) - 1) // 2 for window in windows)
+
+
+def _predict(
+    plan: Plan, windows: Windows, description: str, take: Callable[[Floats, int], None]
+) -> None:
+    """Calls `take(logits, the token that follows)` along the second half of each window."""
+
+    def watch(window: list[int], position: int, rows: Floats) -> None:
+        for logits, token in zip(rows, window[position + 1 :], strict=False):
+            take(logits, token)
+
+    runtime = Runtime(plan)
+    with closing(runtime.engine), progress_bar(description, len(windows)) as advance:
+        for window in map(runtime.tokens, windows):
+            second_half = Watch(len(window) // 2, partial(watch, window))
+            runtime.engine.run([Job(runtime.context(), window[:-1], watch=second_half)])
+            advance(1)
+
+
+def _judge(plan: Plan, windows: Windows, expected: Predictions | None = None) -> Quality:
+    sums, references = np.zeros(4), iter(expected or ())
+
+    def score(logits: Floats, token: int) -> None:
+        ours = log_softmax(logits[: expected.width] if expected else logits)
+        sums[0] -= ours[token]
+        if expected:
+            theirs = next(references)
+            kl = (np.exp(theirs) * (theirs - ours)).sum()
+            sums[1:] += -theirs[token], kl, theirs.argmax() == ours.argmax()
+
+    _predict(plan, windows, "Evaluating", score)
+    count = _scored_count(windows)
+    means = sums / count
+    perplexity, reference_perplexity = np.exp(means[:2]).tolist()
+    kl, agreement = np.maximum(means[2:], 0).tolist()  # rounding can take a KL of 0 below it
+    stored = sum(matrix.nbytes for matrix in ops.matrices(plan.graph))
+    compared = (reference_perplexity, kl, agreement) if expected else ()
+    return Quality(stored, plan.bytes_per_token, len(windows), count, perplexity, *compared)
