@@ -117,6 +117,11 @@ CASES = {
         replace(attention(48, 1, 576, 512), rope=ops.Rope(np.ones(32)), scale=0.07),
         1e-3,
     ),
+    "attention in 6 and 8 bits": (replace(attention(6, 2, 64), cache_bits=(6, 8)), 0.05),
+    "attention in 4 and 6 bits": (
+        replace(attention(2, 1, 20, 48), cache_bits=(4, 6), window=70),
+        0.3,
+    ),
     "attention with sinks": (replace(attention(4, 2, 16), sinks=floats(4) * 3), 1e-3),
     "experts by softmax": (mixture(normalizes=False), 1e-5),
     "experts from groups": (

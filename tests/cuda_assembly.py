@@ -81,6 +81,8 @@ def graphs():
     yield attention(16, 16, 256, window=50, cap=30.0), True
     yield attention(8, 1, 512), True
     yield attention(128, 1, 576, 512), True
+    yield attention(32, 8, 128, cache_bits=(8, 4)), True
+    yield attention(16, 1, 576, 512, cache_bits=(6, 8)), True
 
 
 def attention(heads, kv_heads, size, value_size=0, **manner):

@@ -48,7 +48,8 @@ def test_kernels_match_the_reference(case):
         error = error_of(CASES[case][0], 200, cuts=[1, 2, 63, 64, 65, 198, 199])
     else:
         error = error_of(CASES[case][0], 25, cuts=[1, 6])
-    assert error < FLOAT16 * (10 if case == "row ops" else 1)
+    # A quantized cache rounds alike on every back end.
+    assert error < max(CASES[case][1], FLOAT16 * (10 if case == "row ops" else 1))
 
 
 @pytest.mark.parametrize("rows", [3, 40, 130])

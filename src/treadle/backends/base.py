@@ -1,7 +1,7 @@
 """What the engine asks of a back end."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, ClassVar, NamedTuple
@@ -19,6 +19,13 @@ PAGE = 64  # tokens in a page of the cache
 KINDS = FULL, WINDOWED = 0, 1
 GONE = -1  # in place of a page that the window has passed
 BLANK = 0  # the slot of the recurrent state that every sequence starts from
+
+# A quantized cache holds signed codes, and a scale for each token of a head. Its largest feature
+# is scaled to 1 - 2 ** (bits - 1), less any of TRIALS multiples of TRIAL_STEP.
+TRIALS, TRIAL_STEP = 8, 0.32
+# The trial with the least squared error wins. A key's error along the sum of its own queries counts
+# this many times more, because the later queries of a head point much the same way.
+QUERY_WEIGHT = 32.0
 
 
 def pages_for(tokens: int) -> int:
@@ -39,6 +46,13 @@ def window_of(graph: Op) -> int:
     return window
 
 
+def rotation_blocks(layer: Attention) -> tuple[int, int]:
+    """How many features of a key, and of a value, a Hadamard matrix mixes before rounding."""
+    sizes = zip((layer.head_size, layer.value_size), layer.cache_bits, strict=True)
+    keys, values = (size & -size if bits < 16 else 1 for size, bits in sizes)
+    return keys, values
+
+
 def page_layout(
     graph: Op, size_of: Callable[[Attention], int]
 ) -> tuple[dict[Op, slice], list[int]]:
@@ -53,6 +67,11 @@ def page_layout(
             sizes[kind] += size_of(layer)
         shares[layer] = known[content]
     return shares, sizes
+
+
+def writes_cache(layer: Attention, shares: Mapping[Op, slice]) -> bool:
+    """Of the layers with one share, only the first does, as rounding depends on its queries."""
+    return layer is next(other for other, share in shares.items() if share is shares[layer])
 
 
 def state_layout(graph: Op) -> tuple[dict[Op, int], int]:

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.backends.base import rotation_blocks
 from treadle.backends.cpu.batch import Batch
 from treadle.backends.cpu.isa import Isa
 from treadle.backends.cpu.jit import Spec
-from treadle.backends.cpu.layouts import RUN, HeadLayout
+from treadle.backends.cpu.layouts import RUN, Codes, HeadLayout
 from treadle.backends.cpu.steps import each_row, strided
 from treadle.backends.cpu.team import Argument, Step
 from treadle.backends.packing import round_up
@@ -22,7 +23,8 @@ _LOG2_E = math.log2(math.e)  # the kernels' scores are in base 2
 
 
 def head_layout(layer: Attention) -> HeadLayout:
-    return HeadLayout(round_up(layer.head_size, RUN), round_up(layer.value_size, RUN))
+    sizes = round_up(layer.head_size, RUN), round_up(layer.value_size, RUN)
+    return HeadLayout(*map(Codes, sizes, layer.cache_bits, rotation_blocks(layer)))
 
 
 def layer_words(layer: Attention) -> int:
@@ -36,6 +38,7 @@ def attention_steps(
     batch: Batch,
     values: Mapping[Op, NDArray[Any]],
     cache: NDArray[np.int32],
+    writes: bool,
     workspace: Callable[[str, int, int], NDArray[np.int32]],
 ) -> Iterator[Step]:
     """Write the cache, attend to it, and join the partial results."""
@@ -44,7 +47,7 @@ def attention_steps(
     query_words = len(values[op]) * op.group * layout.query_words
     partial_words = work.max_slots * op.group * layout.partial_words
     queries = strided(queries=workspace("queries", heads, round_up(query_words, 32)))
-    partials = strided(partials=workspace("partials", heads, partial_words))
+    partials = strided(partials=workspace("partials", heads, partial_words)) | {"slots": work.slots}
     shape = {"head_size": op.head_size, "group": op.group}
     shared = {"cache": cache, "page_words": cache.strides[0] // 4, **queries, **shape}
 
@@ -57,24 +60,25 @@ def attention_steps(
         "score_scale": _LOG2_E * op.score_scale,
         "half": len(op.rope.frequencies),
         "value_size": op.value_size,
+        "writes": writes,
         **strided(q=values[op.queries], k=values[op.keys], v=values[op.values]),
     }
     yield Step(Spec("cache_write.write_heads", (layout,)), counts.pages, heads, shared | writing)
 
     even_share = math.ceil(op.group / math.ceil(op.group / isa.tile.rows))
     for tasks, rows in ((work.single_tasks, even_share), (work.chunk_tasks, isa.tile.rows)):
-        spec = Spec("attention.attend", (layout, rows, tasks is work.single_tasks, op.cap > 0))
+        spec = Spec("attention.attend", (layout, rows, op.cap > 0))
         listed: dict[str, Argument] = {
             "tasks": tasks.table,
             "task_count": tasks.count,
             "page_tables": work.page_tables,
+            "kv_heads": heads,
             "window": op.window or _NO_WINDOW,
             "cap": op.cap * _LOG2_E,
         }
         yield Step(spec, tasks.count, heads, shared | partials | listed)
 
     finishing = {
-        "slots": work.slots,
         "value_size": op.value_size,
         "group": op.group,
         "kv_heads": heads,

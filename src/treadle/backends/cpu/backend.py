@@ -84,7 +84,7 @@ class CpuBackend(Backend):
     def random_page(self, kind: int, rng: np.random.Generator) -> NDArray[np.int32]:
         page = np.zeros(self.caches[kind].shape[1], np.int32)
         for layout, heads in self._heads(kind, page):
-            limit = int(SHORT_LIMIT / layout.key_size**0.5)
+            limit = int(SHORT_LIMIT / layout.keys.size**0.5)
             heads[:] = rng.integers(-limit, limit, (len(heads), 2 * layout.words), "i2").view("i4")
             heads.view(np.float32)[:, layout.key_scales_at : layout.values_at] = 1 / limit
         return page
@@ -92,12 +92,12 @@ class CpuBackend(Backend):
     def erase(self, kind: int, page: NDArray[Any], kept: int) -> None:
         for layout, heads in self._heads(kind, page):
             heads[:, : layout.values_at].reshape(len(heads), -1, PAGE)[..., kept:] = 0
-            values = (
-                heads[:, layout.values_at :]
-                .view(np.int16)
-                .reshape(len(heads), -1, layout.value_size, 2)
-            )
-            values[:, (kept + 1) // 2 :, :, 0] = values[:, kept // 2 :, :, 1] = 0
+            # The low halves of words hold the even tokens, and the high halves the odd ones.
+            kept_bits = np.array([(kept + 1) // 2, kept // 2]) * layout.values.bits
+            starts = np.arange(0, PAGE // 2 * layout.values.bits, 16)[:, None, None]
+            masks = ((1 << np.clip(kept_bits - starts, 0, 16)) - 1).astype(np.uint16)
+            halves = heads[:, layout.values_at :].view(np.uint16)
+            halves.reshape(len(heads), len(masks), -1, 2)[:] &= masks
 
     def _heads(self, kind: int, page: NDArray[Any]) -> Iterator[tuple[HeadLayout, NDArray[Any]]]:
         for layer in self._layers:

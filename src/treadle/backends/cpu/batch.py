@@ -27,7 +27,8 @@ _FEW_EXPERT_ROWS = 24  # the same, on average for an expert
 _BLOCK_ROWS = 256  # more would save little unpacking, and leave fewer items to share out
 _TILE_MULTIPLE = 12  # of every tile's rows
 _TASK_TOKENS = 48
-_SPARE_SLOTS = 512  # partial results beyond one a token, for splitting long contexts
+_SPLIT_TOKENS = 16  # up to here, a segment has too few heads to share out, so its spans are tasks
+_SPARE_SLOTS = 2048  # partial results beyond one a token, for splitting long contexts
 
 
 def _fill(memory: NDArray[np.int64], values: Sequence[Any]) -> None:
@@ -97,7 +98,7 @@ class AttentionWork:
         self.page_tables = allocate(resources.outputs * pages_for(resources.length), np.int64)
         self.max_slots = rows + _SPARE_SLOTS
         self.slots = allocate(rows + 1, np.int64)  # where each row's partial results start
-        self.single_tasks, self.chunk_tasks = TaskList(self.max_slots), TaskList(rows)
+        self.single_tasks, self.chunk_tasks = TaskList(self.max_slots), TaskList(self.max_slots)
 
     def describe(self, batch: Sequence[Segment], runs: Sequence[Run]) -> None:
         tables = PageTables.of(batch, self._kind, self._window)
@@ -105,23 +106,19 @@ class AttentionWork:
         singles: list[Task] = []
         chunks: list[Task] = []
         for segment, (row, end, *_), place in zip(batch, runs, tables.starts, strict=True):
-            count, start, slot = end - row, segment.start, slots[-1]
-            spans = self._spans(start, 1)
-            if count > 1:
-                for first in range(0, count, _TASK_TOKENS):
-                    size = min(_TASK_TOKENS, count - first)
-                    spans = self._spans(start + first, size)
-                    where = row + first, size, start + first, place
-                    chunks.append(Task(*where, spans.start, spans.stop, slot + first))
-                slots += range(slot + 1, slot + count + 1)
-            elif slot - row + len(spans) <= _SPARE_SLOTS:  # a lone token has too few heads to share
-                singles += (
-                    Task(row, 1, start, place, n, n + 1, at) for at, n in enumerate(spans, slot)
-                )
-                slots.append(slot + len(spans))
-            else:
-                singles.append(Task(row, 1, start, place, spans.start, spans.stop, slot))
-                slots.append(slot + 1)
+            count, start = end - row, segment.start
+            tasks, spans = chunks if count > 1 else singles, self._spans(start, count)
+            if count <= _SPLIT_TOKENS and slots[-1] - row + count * len(spans) <= _SPARE_SLOTS:
+                tasks += (Task(row, count, start, place, n, n + 1, True) for n in spans)
+                for position in range(start, start + count):
+                    slots.append(slots[-1] + len(self._spans(position, 1)))
+                continue
+            for first in range(0, count, _TASK_TOKENS):
+                size = min(_TASK_TOKENS, count - first)
+                spans = self._spans(start + first, size)
+                where = row + first, size, start + first, place
+                tasks.append(Task(*where, spans.start, spans.stop, False))
+            slots += range(slots[-1] + 1, slots[-1] + count + 1)
 
         _fill(self.row_pages, tables.row_pages)
         _fill(self.page_tables, tables.pages)

@@ -1,6 +1,7 @@
 """How weights, activations and the cache lie in memory. Sizes count 32-bit words."""
 
 from dataclasses import dataclass
+from math import gcd
 from typing import NamedTuple
 
 from treadle.backends.base import PAGE
@@ -217,19 +218,44 @@ def panels_for(coding: Coding, isa: Isa) -> Layout:
 
 
 @dataclass(frozen=True)
+class Codes:
+    """How a head's keys or values are coded: as signed fields in the two halves of words.
+
+    A lane's pairs of codes follow one another, low bits first, from one row of words to the next.
+    """
+
+    size: int  # features, padded to whole runs
+    bits: int
+    rotation: int  # features in a block of the Hadamard matrix
+
+    @property
+    def bundle(self) -> int:
+        """The fewest pairs that fill whole words."""
+        return 16 // gcd(16, self.bits)
+
+    @property
+    def bundle_words(self) -> int:
+        return self.bundle * self.bits // 16
+
+    @property
+    def words(self) -> int:
+        return PAGE * self.size * self.bits // 32
+
+
+@dataclass(frozen=True)
 class HeadLayout:
-    """One head's share of a page, as pairs of int16 with a float32 scale a token.
+    """One head's share of a page: codes, and a float32 scale for each token's key and value.
 
     Keys are `[size / 2, PAGE]` pairs of features, and values `[PAGE / 2, size]` pairs of tokens,
     so both of attention's products run across lanes with no horizontal sums.
     """
 
-    key_size: int  # both padded to whole runs
-    value_size: int
+    keys: Codes
+    values: Codes
 
     @property
     def key_scales_at(self) -> int:
-        return self.key_size * PAGE // 2
+        return self.keys.words
 
     @property
     def value_scales_at(self) -> int:
@@ -241,17 +267,17 @@ class HeadLayout:
 
     @property
     def words(self) -> int:
-        return self.values_at + self.value_size * PAGE // 2
+        return self.values_at + self.values.words
 
     @property
     def query_words(self) -> int:
         """Pairs of int16, then their scale."""
-        return self.key_size // 2 + 1
+        return self.keys.size // 2 + 1
 
     @property
     def partial_words(self) -> int:
         """A softmax so far: the weighted sum of values, the top score, and the sum of weights."""
-        return self.value_size + 16
+        return self.values.size + 16
 
 
 LINE = 16  # int64 cells between counters that threads write: prefetchers pair cache lines
@@ -289,7 +315,7 @@ class Task(NamedTuple):
     pages_at: int  # in the batch's page tables
     first_span: int
     last_span: int
-    slot: int  # of the first token's partial result
+    is_split: bool  # whether each span has a partial result of its own
 
 
 STEP, BOARD = _Step(), _Board()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.backends.base import kind_of, page_layout, state_layout
+from treadle.backends.base import kind_of, page_layout, state_layout, writes_cache
 from treadle.backends.buffers import assign_buffers
 from treadle.backends.cpu.attention import SCRATCH_WORDS, attention_steps, layer_words
 from treadle.backends.cpu.batch import Batch, RowCounts
@@ -301,6 +301,5 @@ class Program:
 
     def _attention(self, op: ops.Attention) -> None:
         cache = self._caches[kind_of(op)][:, self._shares[op]]
-        self.steps += attention_steps(
-            op, self._isa, self._batch, self._values, cache, self._workspace
-        )
+        memory = self._values, cache, writes_cache(op, self._shares), self._workspace
+        self.steps += attention_steps(op, self._isa, self._batch, *memory)

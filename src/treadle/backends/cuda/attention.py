@@ -11,6 +11,8 @@ from treadle.backends.cuda.batch import Batch, Shape
 from treadle.backends.cuda.device import HOPPER, TURING, Device
 from treadle.backends.cuda.kernels import attention as kernels
 from treadle.backends.cuda.kernels.activations import HALF_UNIT
+from treadle.backends.cuda.kernels.cache_write import write_heads
+from treadle.backends.cuda.pages import decoded, key_and_value_codes, padded
 from treadle.graph import ops
 
 _MAX_SPLITS = 64
@@ -28,29 +30,19 @@ class Tiling(NamedTuple):
 
 def layer_halves(op: ops.Attention) -> int:
     """An attention layer's share of a page."""
-    return PAGE * (op.keys.width + op.values.width)
-
-
-def keys_and_values(op: ops.Attention, shares: Any) -> list[Any]:
-    """Views of the layer's shares of pages, each `[page, head, token, feature]`."""
-    edge = PAGE * op.keys.width
-    parts = shares[:, :edge], shares[:, edge:]
-    return [part.reshape(len(shares), op.kv_heads, PAGE, -1) for part in parts]
-
-
-def _padded(size: int) -> int:
-    return int(max(16, next_power_of_2(size)))
+    _, values = key_and_value_codes(op)
+    return values.end
 
 
 def _key_parts(op: ops.Attention) -> tuple[int, int]:
     """Two tiles' widths that cover a key, where that takes less padding than one."""
-    half = _padded(op.head_size) // 2
-    rest = _padded(max(1, op.head_size - half))
+    half = padded(op.head_size) // 2
+    rest = padded(max(1, op.head_size - half))
     return (half, rest) if rest < half else (2 * half, 0)
 
 
 def _widest(op: ops.Attention) -> int:
-    return max(_key_parts(op)[0], _padded(op.value_size))
+    return max(_key_parts(op)[0], padded(op.value_size))
 
 
 def tiling(op: ops.Attention, device: Device, is_single: bool) -> Tiling:
@@ -66,7 +58,7 @@ def tiling(op: ops.Attention, device: Device, is_single: bool) -> Tiling:
     keys = 16 if is_turing else max(16, min(PAGE, key_halves // widest))
     key_width = sum(_key_parts(op))
     spare_bytes = device.shared_bytes - 2 * queries * (key_width + keys)
-    buffers = min(2, spare_bytes // (2 * keys * (key_width + _padded(op.value_size))))
+    buffers = min(2, spare_bytes // (2 * keys * (key_width + padded(op.value_size))))
     # Keys are loaded through the page table, so each buffer of them takes two stages.
     return Tiling(queries, keys, 1 + 2 * max(0, buffers), members)
 
@@ -76,7 +68,7 @@ class Workspace:
 
     def __init__(self, device: Device, layers: list[ops.Attention], rows: int) -> None:
         programs = _WAVES * device.processors
-        record = max((op.group * (_padded(op.value_size) + 4) for op in layers), default=0)
+        record = max((op.group * (padded(op.value_size) + 4) for op in layers), default=0)
         self.partials = device.zeros(programs * record)
         self.arrivals = device.zeros(programs, dtype=torch.int32)
         width = max((op.queries.width for op in layers), default=0)
@@ -93,22 +85,18 @@ class AttentionLayer(NamedTuple):
     cache: torch.Tensor
     out: torch.Tensor
     sinks: torch.Tensor | None  # in base 2
+    writes: bool  # to the cache, which another layer may have done
 
     @property
     def _geometry(self) -> dict[str, Any]:
-        op = self.op
-        return {
-            "KV_HEADS": op.kv_heads,
-            "SIZE": op.head_size,
-            "VALUE_SIZE": op.value_size,
-            "VALUE_PADDED": _padded(op.value_size),
-        }
+        key, value = key_and_value_codes(self.op)
+        return {"KV_HEADS": self.op.kv_heads, "KEY": key, "VALUE": value}
 
     def write(self, shape: Shape) -> None:
         op, parts, kind = self.op, self.batch.parts, kind_of(self.op)
-        members = min(next_power_of_2(op.group), _WRITTEN // _padded(op.head_size))
+        members = min(next_power_of_2(op.group), _WRITTEN // padded(op.head_size))
         self.device.launch(
-            kernels.write_heads,
+            write_heads,
             (shape.rows, op.kv_heads, cdiv(op.group, members)),
             *(each for x in self.inputs for each in (x, x.stride(0))),
             *(parts["positions"], parts[f"row_pages {kind}"], self.turns, self.workspace.queries),
@@ -116,7 +104,7 @@ class AttentionLayer(NamedTuple):
             GROUP=op.group,
             HALF=len(op.rope.frequencies),
             MEMBERS=members,
-            PADDED=_padded(op.head_size),
+            WRITES=self.writes,
             num_warps=1,
             **self._geometry,
         )
@@ -162,7 +150,7 @@ class AttentionLayer(NamedTuple):
             count, end = len(segment.tokens), segment.start + len(segment.tokens)
             passed = first_seen(segment.start, op.window) // PAGE
             pages = self.cache[list(segment.pages[kind_of(op)][passed : pages_for(end)])]
-            stored = [part.movedim(0, 1).flatten(1, 2) for part in keys_and_values(op, pages)]
+            stored = [decoded(op, codes, pages) for codes in key_and_value_codes(op)]
             seen = torch.arange(passed * PAGE, end, device=self.device.place)
             ages = seen[-count:, None, None] - seen
             unseen = (ages < 0) | (ages >= (op.window or end))

@@ -20,10 +20,11 @@ from treadle.backends.base import (
     state_layout,
 )
 from treadle.backends.buffers import buffer_floats
-from treadle.backends.cuda.attention import keys_and_values, layer_halves
+from treadle.backends.cuda.attention import layer_halves
 from treadle.backends.cuda.check import check_kernels
 from treadle.backends.cuda.device import current_device
 from treadle.backends.cuda.packing import PackedMatrix
+from treadle.backends.cuda.pages import key_and_value_codes, rows_and_scales
 from treadle.backends.cuda.products import expanded_bytes
 from treadle.backends.cuda.runner import Runner, packed_matrices
 from treadle.backends.drawing import Draw
@@ -117,8 +118,9 @@ class CudaBackend(Backend):
     def erase(self, kind: int, page: NDArray[Any], kept: int) -> None:
         for layer in self._layers:
             if kind_of(layer) == kind:
-                for part in keys_and_values(layer, page[None, self._shares[layer]]):
-                    part[:, :, kept:] = 0
+                for codes in key_and_value_codes(layer):
+                    for part in rows_and_scales(layer, codes, page[None, self._shares[layer]]):
+                        part[:, :, kept:] = 0
 
     # Page by page, as the GPU may have no room for a second copy of a long sequence.
     def read_pages(self, kind: int, pages: Sequence[int]) -> NDArray[Any]:

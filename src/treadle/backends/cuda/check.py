@@ -24,6 +24,7 @@ _STEPS = (2 * CUBLAS_ROWS, 5, 1, 1)  # tokens; the last replays a CUDA graph
 _TOKENS = 64
 _EXPERTS = 4  # of a stack
 _COPIES = ops.Columns | ops.Join | ops.Constant | ops.OutputRows | ops.Dispatch | ops.Lookup
+_ROUNDING_STEPS = 3.0  # random inputs are off by about half of this
 _COMPARED = 64  # of a product's last outputs; the reference would take long over them all
 
 
@@ -51,7 +52,7 @@ def _describe(op: Op) -> str:
     if isinstance(op, ops.Attention):
         manner = f"{2 * len(op.rope.frequencies)} turning, window {op.window}, cap {op.cap}"
         manner += "" if op.sinks is None else ", with sinks"
-        sizes = f"{op.head_size} and {op.value_size}"
+        sizes = f"{op.head_size} and {op.value_size} in {op.cache_bits} bits"
         return f"attention of {op.kv_heads} x {op.group} heads of {sizes}, {manner}"
     if isinstance(op, ops.Embed):
         return f"embedding {op.table.shape} in {op.table.coding}"
@@ -96,7 +97,13 @@ def measure_error(op: Op, device: Device, resources: Resources) -> float:
         draws = [Draw(op.width), Draw(op.width, 0.5, top_k=20, top_p=0.9, min_p=0.01, fraction=0.6)]
         logits = result[0].copy()
         errors += [runner.draw(batch, [draw]) != [draw_token(logits, draw)] for draw in draws]
-    return float(np.max(errors, initial=0))
+    return float(np.max(errors, initial=0)) - _cache_rounding(op)
+
+
+def _cache_rounding(op: Op) -> float:
+    """More than a quantized cache is off from the exact one of the reference."""
+    widths = op.cache_bits if isinstance(op, ops.Attention) else ()
+    return sum(_ROUNDING_STEPS / 2**bits for bits in widths if bits < 16)
 
 
 def _batches(pages: int, vocabulary: int) -> Iterator[list[Segment]]:

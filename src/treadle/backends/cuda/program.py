@@ -7,7 +7,14 @@ import numpy as np
 import torch
 from triton import cdiv, next_power_of_2
 
-from treadle.backends.base import Resources, kind_of, page_layout, state_layout
+from treadle.backends.base import (
+    Resources,
+    kind_of,
+    page_layout,
+    rotation_blocks,
+    state_layout,
+    writes_cache,
+)
 from treadle.backends.buffers import assign_buffers
 from treadle.backends.cuda import attention, products, scans
 from treadle.backends.cuda.batch import Batch, Shape
@@ -240,12 +247,15 @@ class Program:
             self._caches[kind_of(op)][:, self._shares[op]],
             self._values[op],
             None if op.sinks is None else self._device.upload(op.sinks / np.log(np.float32(2))),
+            writes_cache(op, self._shares),
         )
         layer = attention.AttentionLayer(op, self._device, self.batch, *memory)
         self.launches += (
             layer.write,
             layer.attend if self._resources.flash else layer.attend_plainly,
         )
+        if (block := rotation_blocks(op)[1]) > 1:  # rotating the values again undoes it
+            self._map(op, ops.Map(("rotate", ops.IDENTITY), (op,), block), self._values[op])
 
     def _draw(self) -> None:
         logits, batch, launch = self.result, self.batch, self._device.launch

@@ -5,9 +5,9 @@ work is split into tasks. Scores are in base 2.
 """
 
 from treadle.backends.base import PAGE
+from treadle.backends.cpu.kernels.cache_codes import pair_reader, rotator
 from treadle.backends.cpu.kernels.dots import dot_shorts
 from treadle.backends.cpu.kernels.language import (
-    ISA,
     LANES,
     Floats,
     Function,
@@ -19,126 +19,88 @@ from treadle.backends.cpu.kernels.language import (
     inline,
     words_at,
 )
-from treadle.backends.cpu.kernels.maths import TINY, exp2, scale_and_round, tanh
+from treadle.backends.cpu.kernels.maths import exp2, tanh
 from treadle.backends.cpu.kernels.rows import rows_of
+from treadle.backends.cpu.kernels.softmax import KEY_COLS, KEYS_AT_ONCE, folder, softener
 from treadle.backends.cpu.kernels.tiles import (
     as_bits,
-    fma,
-    keep,
     lane,
     load,
-    maximum,
     minimum,
-    prefetch,
-    row_max,
-    row_sum,
+    prefetch_far,
     spread,
     store,
-    store_shorts,
     to_float,
     zeros,
 )
-from treadle.backends.cpu.layouts import SHORT_LIMIT, SPAN, WEIGHT_SUM_LIMIT, HeadLayout, Task
+from treadle.backends.cpu.layouts import SPAN, Codes, HeadLayout, Task
 
-LOWEST = -1e30
-TASK_CELLS = len(Task._fields)
+TASK_CELLS, SPAN_PAGES = len(Task._fields), SPAN // PAGE
+FINE = 8  # bits below a word in the place and pace of fetching
+Pages = tuple[Words, Words, Words, Words]
 
 
-def _folder(size: int) -> Function:
+@inline
+def _pages_of(
+    task: Longs, span: int, page_tables: Longs, stored: Words, page_words: int, window: int
+) -> Pages:
+    """A span's pages. The nearest stands in for any that the task does not see."""
+    pages, first = page_tables + task[3], span * SPAN_PAGES
+    low, high = max(0, task[2] + 1 - window) // PAGE, (task[2] + task[1] - 1) // PAGE
+    return (
+        stored + pages[min(max(first, low), high)] * page_words,
+        stored + pages[min(max(first + 1, low), high)] * page_words,
+        stored + pages[min(max(first + 2, low), high)] * page_words,
+        stored + pages[min(max(first + 3, low), high)] * page_words,
+    )
+
+
+def _multiplier(codes: Codes, cols: int, stride: int, rows: int, row_words: int) -> Function:
+    read, bundle, bundle_words = pair_reader(codes, cols, stride), codes.bundle, codes.bundle_words
+
     @inline
-    def fold(into: Floats, part: Floats, is_first: bool) -> None:
-        """Join two partial results, each weighted relative to its own top score."""
-        if is_first:
-            for at in range(0, size + LANES, LANES):
-                store(into + at, load(part + at))
-            return
-        old_top, part_top = spread(into + size), spread(part + size)
-        top = maximum(old_top, part_top)
-        old_share, part_share = exp2(old_top - top), exp2(part_top - top)
-        for at in range(0, size + LANES, LANES):
-            store(into + at, fma(load(into + at), old_share, load(part + at) * part_share))
-        into[size] = lane(top)
+    def multiply(
+        sums: Tile, x: Words, stored: Words, pairs: int, upcoming: Pages, fetched: int, pace: int
+    ) -> tuple[Tile, int]:
+        """Add rows of int16 times stored codes, and fetch more of each upcoming page meanwhile."""
+        for first in range(0, pairs, bundle):
+            for _ in range(bundle_words):
+                prefetch_far(upcoming[0] + (fetched >> FINE))
+                prefetch_far(upcoming[1] + (fetched >> FINE))
+                prefetch_far(upcoming[2] + (fetched >> FINE))
+                prefetch_far(upcoming[3] + (fetched >> FINE))
+                fetched += pace
+            for pair in range(bundle):
+                sums = dot_shorts(
+                    sums, read(stored, pair), spread(x + first + pair, rows, row_words)
+                )
+            stored = stored + bundle_words * stride
+        return sums, fetched
 
-    return fold
+    return multiply
 
 
-def attend(layout: HeadLayout, rows: int, streaming: bool, is_capped: bool) -> Function:
+def attend(layout: HeadLayout, rows: int, is_capped: bool) -> Function:
     """An item is a task for one key and value head, in tiles of `rows` queries.
 
-    `streaming` is for single tokens, which read each page just once.
+    The next span, which may be the next item's, is fetched at an even pace during each.
     """
-    size, head_words = layout.value_size, layout.words
+    size, head_words = layout.values.size, layout.words
     query_words, partial_words = layout.query_words, layout.partial_words
     key_scales_at, value_scales_at = layout.key_scales_at, layout.value_scales_at
-    values_at, fold = layout.values_at, _folder(size)
-    key_cols = ISA.tile.cols
-    value_cols = max(n for n in range(1, key_cols + 1) if size // LANES % n == 0)
-    keys_at_once, features_at_once = key_cols * LANES, value_cols * LANES
+    values_at, soften, fold = layout.values_at, softener(layout.values), folder(size)
+    value_cols = max(n for n in range(1, KEY_COLS + 1) if size // LANES % n == 0)
+    features_at_once, bundled_tokens = value_cols * LANES, 2 * layout.values.bundle
+    times_keys = _multiplier(layout.keys, KEY_COLS, PAGE, rows, query_words)
+    times_values = _multiplier(layout.values, value_cols, size, rows, SPAN // 2)
+    page_loads = layout.keys.words // KEYS_AT_ONCE + layout.values.words // features_at_once
+    tile_pace = (head_words << FINE) // (SPAN_PAGES * page_loads)
 
     @inline
-    def score(
-        query: Words, stored: Words, token: int, scores: Floats, pairs: int, cap: float
-    ) -> None:
-        sums = as_bits(zeros(rows, key_cols))
-        for pair in range(pairs):
-            at = pair * PAGE + token
-            if streaming:
-                for line in range(0, keys_at_once, 16):
-                    prefetch(stored + values_at + at + line)
-            sums = dot_shorts(
-                sums, load(stored + at, key_cols), spread(query + pair, rows, query_words)
-            )
-        key_scales = load(floats_at(stored) + key_scales_at + token, key_cols)
+    def scaled(sums: Tile, query: Words, key_scales: Words, cap: float) -> Tile:
         query_scales = spread(floats_at(query) + (query_words - 1), rows, query_words)
-        plain = to_float(sums) * key_scales * query_scales
-        store(scores, tanh(plain * (1 / cap)) * cap if is_capped else plain, SPAN)
-
-    @inline
-    def soften(
-        scores: Floats,
-        value_scales: Floats,
-        begin: int,
-        hidden: int,
-        visible: int,
-        reach: int,
-        weights: Words,
-        part: Floats,
-    ) -> Tile:
-        """Turn a query's scores into int16 weights of a bounded sum, and give their scale.
-
-        The tile has scores from `begin` to `reach`. This query sees from `hidden` to `visible`.
-        """
-        for key in range(begin, min(hidden, reach)):
-            scores[key] = LOWEST
-        tops = zeros(1, key_cols) + LOWEST
-        for key in range(begin, visible, keys_at_once):
-            tops = maximum(tops, keep(load(scores + key, key_cols), visible - key, LOWEST))
-        top = row_max(tops)
-        total = mass = heaviest = zeros(1, key_cols)
-        for key in range(begin, reach, keys_at_once):
-            share = keep(exp2(load(scores + key, key_cols) - top), visible - key, 0.0)
-            if hidden > key:
-                share = share - keep(share, hidden - key, 0.0)
-            weight = keep(share * load(value_scales + key, key_cols), visible - key, 0.0)
-            store(scores + key, weight)
-            total, mass, heaviest = total + share, mass + weight, maximum(heaviest, weight)
-        scale = maximum(TINY, row_max(heaviest) * (1 / SHORT_LIMIT))
-        scale = maximum(scale, row_sum(mass) * (1 / WEIGHT_SUM_LIMIT))
-        inverse = 1.0 / scale
-        for key in range(begin, reach, keys_at_once):
-            store_shorts(weights + key // 2, scale_and_round(load(scores + key, key_cols), inverse))
-        part[size], part[size + 1] = lane(top), lane(row_sum(total))
-        return scale
-
-    @inline
-    def mix(sums: Tile, weights: Words, values: Words, pairs: int, upcoming: Words) -> Tile:
-        for pair in range(pairs):
-            if streaming:
-                for line in range(0, features_at_once, 16):
-                    prefetch(upcoming + pair * size + line)
-            both = load(values + pair * size, value_cols)
-            sums = dot_shorts(sums, both, spread(weights + pair, rows, SPAN // 2))
-        return sums
+        plain = to_float(sums) * load(floats_at(key_scales), KEY_COLS) * query_scales
+        return tanh(plain * (1 / cap)) * cap if is_capped else plain
 
     def kernel(
         item: int,
@@ -150,21 +112,21 @@ def attend(layout: HeadLayout, rows: int, streaming: bool, is_capped: bool) -> F
         cap: float,
         head_size: int,
         group: int,
+        kv_heads: int,
         queries: Words,
         queries_stride: int,
         cache: Words,
         page_words: int,
+        slots: Longs,
         partials: Floats,
         partials_stride: int,
     ) -> None:
         head, index = divmod(item, task_count[0])
         task = tasks + index * TASK_CELLS
         row, count, position, pages = task[0], task[1] * group, task[2], page_tables + task[3]
-        first_span, last_span, slot = task[4], task[5], task[6]
+        first_span, last_span, is_split = task[4], task[5], task[6]
         first_query = queries + head * queries_stride + row * group * query_words
-        results = partials + head * partials_stride + slot * group * partial_words
-        stored = cache + head * head_words
-        last_page = (position + task[1] - 1) // PAGE
+        stored, pace = cache + head * head_words, tile_pace // -(-count // rows)
 
         scores = floats_at(scratch)
         value_scales = scores + rows * SPAN
@@ -172,22 +134,33 @@ def attend(layout: HeadLayout, rows: int, streaming: bool, is_capped: bool) -> F
         weights = words_at(parts + rows * partial_words)
         weight_scales = floats_at(weights + rows * SPAN // 2)
         for span in range(first_span, last_span):
-            first_page, seen = span * (SPAN // PAGE), position + 1 - span * SPAN
+            next_head, next_task, next_span = head, task, span + 1
+            if next_span == last_span and item + 1 < kv_heads * task_count[0]:
+                next_head, index = divmod(item + 1, task_count[0])
+                next_task = tasks + index * TASK_CELLS
+                next_span = next_task[4]
+            next_stored, fetched = cache + next_head * head_words, 0
+            upcoming = _pages_of(next_task, next_span, page_tables, next_stored, page_words, window)
+
+            first_page, seen = span * SPAN_PAGES, position + 1 - span * SPAN
             for first in range(0, count, rows):
-                live = min(rows, count - first)
+                live, query = min(rows, count - first), first_query + first * query_words
                 reach = min(SPAN, seen + (first + live - 1) // group)
+                reach += -reach % bundled_tokens
                 begin = max(0, seen + first // group - window) // PAGE * PAGE
-                for key in range(begin, reach, keys_at_once):
-                    page, token = stored + pages[first_page + key // PAGE] * page_words, key % PAGE
-                    score(
-                        first_query + first * query_words,
-                        page,
-                        token,
-                        scores + key,
+                for key in range(begin, reach, KEYS_AT_ONCE):
+                    keys = stored + pages[first_page + key // PAGE] * page_words + key % PAGE
+                    sums, fetched = times_keys(
+                        as_bits(zeros(rows, KEY_COLS)),
+                        query,
+                        keys,
                         head_size // 2,
-                        cap,
+                        upcoming,
+                        fetched,
+                        pace,
                     )
-                    store(value_scales + key, load(page + value_scales_at + token, key_cols))
+                    store(scores + key, scaled(sums, query, keys + key_scales_at, cap), SPAN)
+                    store(value_scales + key, load(keys + value_scales_at, KEY_COLS))
                 for r in range(live):
                     end = seen + (first + r) // group
                     own_weights, part = weights + r * SPAN // 2, parts + r * partial_words
@@ -203,32 +176,40 @@ def attend(layout: HeadLayout, rows: int, streaming: bool, is_capped: bool) -> F
                     )
                     weight_scales[r] = lane(scale)
                 for feature in range(0, size, features_at_once):
-                    sums = as_bits(zeros(rows, value_cols))
+                    mixed = as_bits(zeros(rows, value_cols))
                     for key in range(begin, reach, PAGE):
-                        number = first_page + key // PAGE
-                        values = stored + pages[number] * page_words + values_at + feature
-                        next_span = pages[min(number + SPAN // PAGE, last_page)] * page_words
+                        page = stored + pages[first_page + key // PAGE] * page_words
                         pairs = (min(PAGE, reach - key) + 1) // 2
-                        sums = mix(
-                            sums, weights + key // 2, values, pairs, stored + next_span + feature
+                        mixed, fetched = times_values(
+                            mixed,
+                            weights + key // 2,
+                            page + values_at + feature,
+                            pairs,
+                            upcoming,
+                            fetched,
+                            pace,
                         )
-                    store(
-                        parts + feature,
-                        to_float(sums) * spread(weight_scales, rows, 1),
-                        partial_words,
-                    )
+                    mix = to_float(mixed) * spread(weight_scales, rows, 1)
+                    store(parts + feature, mix, partial_words)
                 for r in range(live):
-                    end = seen + (first + r) // group
-                    if 0 < end < SPAN + window:
-                        result = results + (first + r) * partial_words
-                        fold(result, parts + r * partial_words, span == first_span or end >= window)
+                    token, member = divmod(first + r, group)
+                    if 0 < seen + token < SPAN + window:
+                        earlier = span - max(0, position + token + 1 - window) // SPAN
+                        slot = slots[row + token] + earlier * is_split
+                        result = (
+                            partials
+                            + head * partials_stride
+                            + (slot * group + member) * partial_words
+                        )
+                        fold(result, parts + r * partial_words, is_split or not earlier)
 
     return kernel
 
 
 def finish(layout: HeadLayout) -> Function:
     """Fold each token's partial results, and divide by the sum of the weights."""
-    size, partial_words, fold = layout.value_size, layout.partial_words, _folder(layout.value_size)
+    size, partial_words = layout.values.size, layout.partial_words
+    fold, rotate_back, vectors = folder(size), rotator(layout.values), size // LANES
 
     def kernel(
         item: int,
@@ -257,10 +238,8 @@ def finish(layout: HeadLayout) -> Function:
                     total = total + exp2(
                         minimum(100.0, spread(sinks + head) - spread(result + size))
                     )
-                inverse = 1.0 / total
+                store(result, rotate_back(load(result, vectors)) * (1.0 / total))
                 for at in range(0, value_size, LANES):
-                    store(
-                        out + row * out_stride + head * value_size + at, load(result + at) * inverse
-                    )
+                    store(out + row * out_stride + head * value_size + at, load(result + at))
 
     return kernel

@@ -1,9 +1,10 @@
-"""Rotating and quantizing a step's queries, keys and values, and adding them to the cache.
+"""Turning and rounding a step's queries, keys and values, and adding them to the cache.
 
-Queries and keys are scaled to a fixed Euclidean length, so no dot product of them overflows int32.
+Queries and 16-bit keys are scaled to a fixed Euclidean length, so no dot product overflows int32.
 """
 
-from treadle.backends.base import PAGE
+from treadle.backends.base import PAGE, QUERY_WEIGHT
+from treadle.backends.cpu.kernels.cache_codes import fitter, key_placer, rotator, value_placer
 from treadle.backends.cpu.kernels.language import (
     LANES,
     Floats,
@@ -13,7 +14,6 @@ from treadle.backends.cpu.kernels.language import (
     Words,
     floats_at,
     inline,
-    shorts_at,
 )
 from treadle.backends.cpu.kernels.maths import TINY, peak, scale_and_round
 from treadle.backends.cpu.kernels.tiles import (
@@ -27,27 +27,67 @@ from treadle.backends.cpu.kernels.tiles import (
     sqrt,
     store,
     store_shorts,
+    zeros,
 )
-from treadle.backends.cpu.layouts import SHORT_LIMIT, VALUE_LIMIT, HeadLayout
+from treadle.backends.cpu.layouts import SHORT_LIMIT, VALUE_LIMIT, Codes, HeadLayout
+
+
+@inline
+def _length(x: Tile) -> Tile:
+    return maximum(TINY, sqrt(row_sum(x * x)))
+
+
+@inline
+def _round_by_length(x: Tile) -> tuple[Tile, Tile]:
+    scale = _length(x) * (1 / SHORT_LIMIT)
+    return scale_and_round(x, 1.0 / scale), scale
+
+
+def _key_rounder(codes: Codes) -> Function:
+    fit = fitter(codes)
+
+    def plainly(key: Tile, queries: Tile) -> tuple[Tile, Tile]:
+        return _round_by_length(key)
+
+    def by_trials(key: Tile, queries: Tile) -> Tile:
+        return fit(key, queries * (QUERY_WEIGHT**0.5 / _length(queries)))
+
+    return inline(plainly) if codes.bits == 16 else inline(by_trials)
+
+
+def _value_rounder(codes: Codes) -> Function:
+    fit = fitter(codes)
+
+    def plainly(value: Tile) -> tuple[Tile, Tile]:
+        scale = maximum(TINY, peak(value) * (1 / VALUE_LIMIT))
+        return scale_and_round(value, 1.0 / scale), scale
+
+    def by_trials(value: Tile) -> Tile:
+        return fit(value, zeros(1, 1))
+
+    return inline(plainly) if codes.bits == 16 else inline(by_trials)
+
+
+@inline
+def _page_edge(row_pages: Longs, row: int, rows: int) -> int:
+    """The first row from this one on whose page is not that of the row before."""
+    while 0 < row < rows and row_pages[row] == row_pages[row - 1]:
+        row += 1
+    return min(row, rows)
 
 
 def write_heads(layout: HeadLayout) -> Function:
-    """An item is one key and value head, with its query heads, over a page's worth of rows."""
-    size, head_words, query_words = layout.key_size, layout.words, layout.query_words
+    """An item is one key and value head, with its query heads, over the pages of some rows."""
+    keys, values = layout.keys, layout.values
+    head_words, query_words, values_at = layout.words, layout.query_words, layout.values_at
     key_scales_at, value_scales_at = layout.key_scales_at, layout.value_scales_at
-    values_at, vectors = layout.values_at, size // LANES
-    features, value_vectors = layout.value_size, layout.value_size // LANES
+    key_vectors, value_vectors = keys.size // LANES, values.size // LANES
+    rotate_key, round_key, place_key = rotator(keys), _key_rounder(keys), key_placer(keys)
+    rotate_value, round_value = rotator(values), _value_rounder(values)
+    place_value = value_placer(values)
 
     @inline
-    def quantize(x: Tile, step: Tile, target: Words) -> Tile:
-        scale = maximum(TINY, step)
-        store_shorts(target, scale_and_round(x, 1.0 / scale))
-        return scale
-
-    @inline
-    def rotate(
-        head: Floats, turns: Floats, head_size: int, half: int, work: Floats, target: Words
-    ) -> Tile:
+    def turned(head: Floats, turns: Floats, head_size: int, half: int, work: Floats) -> Tile:
         # The last vector of a half may run over, so the lower half is written first.
         for at in range(0, half, LANES):
             sine = load(turns + half + at) * load(head + half + at)
@@ -57,8 +97,7 @@ def write_heads(layout: HeadLayout) -> Function:
             store(work + half + at, fma(load(turns + at), load(head + half + at), sine))
         for at in range(2 * half, head_size, LANES):
             store(work + at, load(head + at))
-        x = keep(load(work, vectors), head_size, 0.0)
-        return quantize(x, sqrt(row_sum(x * x)) * (1 / SHORT_LIMIT), target)
+        return rotate_key(keep(load(work, key_vectors), head_size, 0.0))
 
     def kernel(
         item: int,
@@ -79,14 +118,15 @@ def write_heads(layout: HeadLayout) -> Function:
         group: int,
         score_scale: float,
         half: int,
+        writes: int,
         queries: Words,
         queries_stride: int,
         cache: Words,
         page_words: int,
     ) -> None:
         head, block = divmod(item, row_blocks[0])
-        codes, work = scratch, floats_at(scratch) + size + features
-        for row in range(block * PAGE, min((block + 1) * PAGE, rows[0])):
+        work, first = floats_at(scratch), _page_edge(row_pages, block * PAGE, rows[0])
+        for row in range(first, _page_edge(row_pages, (block + 1) * PAGE, rows[0])):
             turn, token = turns + positions[row] * 2 * half, positions[row] % PAGE
             # A head's inputs lie too far from row to row for the processor to foresee.
             for at in range(head * head_size, (head + 1) * head_size, 16):
@@ -95,27 +135,27 @@ def write_heads(layout: HeadLayout) -> Function:
                 prefetch(v + (row + 2) * v_stride + at)
             for at in range(head * group * head_size, (head + 1) * group * head_size, 16):
                 prefetch(q + (row + 2) * q_stride + at)
+            query_sum = zeros(1, key_vectors)
             for member in range(group):
                 source = q + row * q_stride + (head * group + member) * head_size
                 query = queries + head * queries_stride + (row * group + member) * query_words
-                scale = rotate(source, turn, head_size, half, work, query)
-                floats_at(query)[size // 2] = lane(scale * score_scale)
+                x = turned(source, turn, head_size, half, work)
+                codes, scale = _round_by_length(x)
+                store_shorts(query, codes)
+                floats_at(query)[query_words - 1] = lane(scale * score_scale)
+                query_sum = query_sum + x
+            if not writes:
+                continue
 
             stored = cache + row_pages[row] * page_words + head * head_words
-            scale = rotate(
-                k + row * k_stride + head * head_size, turn, head_size, half, work, codes
-            )
+            key = turned(k + row * k_stride + head * head_size, turn, head_size, half, work)
+            key_codes, scale = round_key(key, query_sum)
+            place_key(key_codes, stored, token, scratch)
             floats_at(stored)[key_scales_at + token] = lane(scale)
-            for pair in range(size // 2):
-                stored[pair * PAGE + token] = codes[pair]
 
-            value = keep(
-                load(v + row * v_stride + head * value_size, value_vectors), value_size, 0.0
-            )
-            scale = quantize(value, peak(value) * (1 / VALUE_LIMIT), codes)
+            value = load(v + row * v_stride + head * value_size, value_vectors)
+            value_codes, scale = round_value(rotate_value(keep(value, value_size, 0.0)))
+            place_value(value_codes, stored + values_at, token)
             floats_at(stored)[value_scales_at + token] = lane(scale)
-            pairs = shorts_at(stored + values_at + token // 2 * features) + token % 2
-            for feature in range(features):
-                pairs[2 * feature] = shorts_at(codes)[feature]
 
     return kernel

@@ -114,6 +114,20 @@ def dot_shorts(b: Any, sums: Any, x: Any, y: Any) -> Any:
 
 
 @lanewise()
+def short_fields(b: Any, words: Any, following: Any, start: Any, bits: Any) -> Any:
+    """The signed field at this bit of each int16, which may run on into the following words."""
+
+    def shorts(counts: Any) -> Any:
+        return b.bitcast(b.mul(counts, INTS(0x10001)), _SHORTS)
+
+    low, high = b.bitcast(words, _SHORTS), b.bitcast(following, _SHORTS)
+    end, width = shorts(b.add(start, bits)), _SHORTS(16)
+    joined = b.or_(b.lshr(low, b.sub(end, width)), b.shl(high, b.sub(_SHORTS(32), end)))
+    on_top = b.select(b.icmp_signed(">", end, width), joined, b.shl(low, b.sub(width, end)))
+    return b.bitcast(b.ashr(on_top, b.sub(width, shorts(bits))), INTS)
+
+
+@lanewise()
 def dot_of_sums(b: Any, sums: Any, *terms: Any) -> Any:
     """`dot_shorts` of the first two terms' sum and the last two's."""
     w, x, y, z = (b.bitcast(term, _SHORTS) for term in terms)

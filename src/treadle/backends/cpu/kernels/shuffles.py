@@ -41,11 +41,27 @@ def rearranger(source_of: Callable[[int, int], int]) -> Function:
     return _along_rows(move)
 
 
-@_along_rows
-def butterflies(b: Any, row: Any) -> Any:
-    """Each row times Sylvester's matrix of ones and minus ones."""
-    places = range(row.type.count)
-    for bit in (1 << n for n in range(len(places).bit_length() - 1)):
-        signs = row.type([-1.0 if place & bit else 1.0 for place in places])
-        row = b.fadd(b.fmul(row, signs), _pick(b, row, row, [place ^ bit for place in places]))
-    return row
+def butterflies_within(block: int) -> Function:
+    """A primitive that multiplies each block of a row by Sylvester's matrix of ones and minus ones.
+
+    A row that is shorter than a block counts as one.
+    """
+
+    def emit(b: Any, tile: TileType, cells: Cells) -> Any:
+        def stage(row: list[Any], bit: int, c: int) -> Any:
+            if bit >= LANES:
+                other = row[c ^ bit // LANES]
+                return b.fsub(other, row[c]) if c & bit // LANES else b.fadd(row[c], other)
+            signs = tile.vector([-1.0 if place & bit else 1.0 for place in range(LANES)])
+            partners = _pick(b, row[c], row[c], [place ^ bit for place in range(LANES)])
+            return b.fadd(b.fmul(row[c], signs), partners)
+
+        rows = [[cells(r, c) for c in range(tile.cols)] for r in range(tile.rows)]
+        for n in range(min(block, tile.cols * LANES).bit_length() - 1):
+            rows = [[stage(row, 1 << n, c) for c in range(tile.cols)] for row in rows]
+        return tile.build(b, lambda r, c: rows[r][c])
+
+    return primitive(lambda tile: tile)(emit)
+
+
+butterflies = butterflies_within(4 * LANES)

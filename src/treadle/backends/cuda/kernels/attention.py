@@ -1,79 +1,14 @@
-"""Paged attention. A layer's share of a page is keys and then values, `[head, token, feature]`."""
+"""Paged attention."""
 
 import triton
 import triton.language as tl
 
-from treadle.backends import base
-from treadle.backends.cuda.kernels.activations import read, sigmoid, write
+from treadle.backends.cuda.kernels.activations import sigmoid, write
+from treadle.backends.cuda.kernels.cache_codes import PAGE, load_halves, load_rows
 from treadle.backends.cuda.kernels.splits import is_last_to_arrive
 
-PAGE = tl.constexpr(base.PAGE)
 TASK_CELLS = tl.constexpr(4)
 LOWEST = tl.constexpr(-1e30)
-
-
-@triton.jit
-def _rotate(
-    source, target, turns, live, SIZE: tl.constexpr, HALF: tl.constexpr, PADDED: tl.constexpr
-):
-    features = tl.arange(0, PADDED)[None, :]
-    x = read(source + features, live & (features < SIZE))
-    if HALF:
-        is_low, turning = features < HALF, features < 2 * HALF
-        pairs = tl.where(is_low, features, features - HALF)
-        partners = read(source + tl.where(is_low, features + HALF, pairs), live & turning)
-        cos, sin = tl.load(turns + pairs, turning, 1.0), tl.load(turns + HALF + pairs, turning, 0.0)
-        x = x * cos + partners * tl.where(is_low, -sin, sin)
-    tl.store(target + features, x.to(tl.float16), live & (features < SIZE))
-
-
-@triton.jit
-def write_heads(
-    q,
-    q_stride,
-    k,
-    k_stride,
-    v,
-    v_stride,
-    positions,
-    row_pages,
-    turns,
-    queries,
-    cache,
-    page_stride,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    SIZE: tl.constexpr,
-    VALUE_SIZE: tl.constexpr,
-    VALUE_PADDED: tl.constexpr,
-    HALF: tl.constexpr,
-    MEMBERS: tl.constexpr,
-    PADDED: tl.constexpr,
-):
-    """Rotate some of a token's queries. A group's first part also caches key and value."""
-    row, head, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    position, members = tl.load(positions + row), part * MEMBERS + tl.arange(0, MEMBERS)[:, None]
-    turns += position * 2 * HALF
-    places = (head * GROUP + members) * SIZE
-    rotated = queries + row * (KV_HEADS * GROUP * SIZE) + places
-    _rotate(q + row * q_stride + places, rotated, turns, members < GROUP, SIZE, HALF, PADDED)
-    if part > 0:
-        return
-
-    page = cache + tl.load(row_pages + row).to(tl.int64) * page_stride
-    slot = head * PAGE + position % PAGE
-    _rotate(k + row * k_stride + head * SIZE, page + slot * SIZE, turns, True, SIZE, HALF, PADDED)
-    features = tl.arange(0, VALUE_PADDED)
-    value = read(v + row * v_stride + head * VALUE_SIZE + features, features < VALUE_SIZE)
-    target = page + KV_HEADS * PAGE * SIZE + slot * VALUE_SIZE + features
-    tl.store(target, value.to(tl.float16), features < VALUE_SIZE)
-
-
-@triton.jit
-def _features(rows, live, FIRST: tl.constexpr, COUNT: tl.constexpr, SIZE: tl.constexpr):
-    """Some columns of these rows of float16, with zeros past their size."""
-    features = FIRST + tl.arange(0, COUNT)[None, :]
-    return tl.load(rows + features, live & (features < SIZE), 0.0)
 
 
 @triton.jit
@@ -91,9 +26,8 @@ def attend(
     arrivals,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
-    SIZE: tl.constexpr,
-    VALUE_SIZE: tl.constexpr,
-    VALUE_PADDED: tl.constexpr,
+    KEY: tl.constexpr,
+    VALUE: tl.constexpr,
     SHARES: tl.constexpr,
     MOST: tl.constexpr,
     REST: tl.constexpr,
@@ -120,26 +54,27 @@ def attend(
         return
 
     HEADS: tl.constexpr = KV_HEADS * SHARES
-    numbers, features = tl.arange(0, QUERIES), tl.arange(0, VALUE_PADDED)[None, :]
+    numbers, features = tl.arange(0, QUERIES), tl.arange(0, VALUE.padded)[None, :]
     tokens, members = (numbers // GROUP)[:, None], (head * GROUP + numbers % GROUP)[:, None]
-    queries += ((row + tokens) * (HEADS * GROUP) + members) * SIZE
-    q = _features(queries, tokens < count, 0, MOST, SIZE)
+    queries += ((row + tokens) * (HEADS * GROUP) + members) * KEY.size
+    q = load_halves(queries, tokens < count, 0, MOST, KEY.size)
     if REST:
-        q_rest = _features(queries, tokens < count, MOST, REST, SIZE)
+        q_rest = load_halves(queries, tokens < count, MOST, REST, KEY.size)
     top, total = tl.full((QUERIES,), LOWEST, tl.float32), tl.zeros((QUERIES,), tl.float32)
     if sinks is not None:  # the first split starts as if it had seen that token
         top = tl.where(split == 0, tl.load(sinks + head * GROUP + numbers % GROUP), top)
         total = tl.where(split == 0, 1.0, total)
-    mixed = tl.zeros((QUERIES, VALUE_PADDED), tl.float32)
+    mixed = tl.zeros((QUERIES, VALUE.padded), tl.float32)
     offsets = tl.arange(0, KEYS)
     for block in tl.range(split * share, tl.minimum((split + 1) * share, blocks)):
         key = (passed + block) * KEYS
         page = cache + tl.load(pages + key // PAGE).to(tl.int64) * page_stride
         slots = head // SHARES * PAGE + key % PAGE + offsets[:, None]
-        keys, written = page + slots * SIZE, key + offsets[:, None] < end
-        scores = tl.dot(q, tl.trans(_features(keys, written, 0, MOST, SIZE)))
+        written = key + offsets[:, None] < end
+        scores = tl.dot(q, tl.trans(load_rows(page, slots, written, 0, MOST, KEY)))
         if REST:
-            scores = tl.dot(q_rest, tl.trans(_features(keys, written, MOST, REST, SIZE)), scores)
+            rest = load_rows(page, slots, written, MOST, REST, KEY)
+            scores = tl.dot(q_rest, tl.trans(rest), scores)
         scores *= score_scale
         if CAP > 0:
             scores = CAP * (2 * sigmoid(scores * (2 / CAP)) - 1)
@@ -148,26 +83,25 @@ def attend(
             scores = tl.where(key + offsets[None, :] > start + tokens - WINDOW, scores, LOWEST)
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, kept = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-        value_rows = page + KV_HEADS * PAGE * SIZE + slots * VALUE_SIZE
-        values = _features(value_rows, written, 0, VALUE_PADDED, VALUE_SIZE)
+        values = load_rows(page, slots, written, 0, VALUE.padded, VALUE)
         mixed = tl.dot(weights.to(tl.float16), values, mixed * kept[:, None])
         top, total = new_top, total * kept + tl.sum(weights, 1)
     mixed /= total[:, None]
 
     used = tl.cdiv(blocks, share)
     if SPLITS == 1 or used == 1:
-        target = out + (row + tokens) * stride + members * VALUE_SIZE + features
-        write(target, mixed, (tokens < count) & (features < VALUE_SIZE))
+        target = out + (row + tokens) * stride + members * VALUE.size + features
+        write(target, mixed, (tokens < count) & (features < VALUE.size))
     else:
         # For each query and split: its mix of values, then the logarithm of its weight.
-        RECORD: tl.constexpr = VALUE_PADDED + 4
+        RECORD: tl.constexpr = VALUE.padded + 4
         partials += (task * HEADS + head) * (GROUP * SPLITS * RECORD)
         own = partials + (numbers * SPLITS + split) * RECORD
         tl.store(own[:, None] + features, mixed, tokens < count)
-        tl.store(own + VALUE_PADDED, top + tl.log2(total), numbers < GROUP)
+        tl.store(own + VALUE.padded, top + tl.log2(total), numbers < GROUP)
         if is_last_to_arrive(arrivals + task * HEADS + head, used):
-            first = out + row * stride + head * GROUP * VALUE_SIZE
-            _join_splits(partials, used, first, GROUP, VALUE_SIZE, VALUE_PADDED, SPLITS)
+            first = out + row * stride + head * GROUP * VALUE.size
+            _join_splits(partials, used, first, GROUP, VALUE.size, VALUE.padded, SPLITS)
 
 
 @triton.jit
