@@ -1,10 +1,11 @@
 """Mean KL divergence from transformers in float32: treadle's, and llama.cpp's on the same files.
 
     python benchmarks/accuracy.py CHECKPOINT [QUANTIZED.gguf ...] --text FILE
-        [--llama-perplexity PATH --float-gguf FILE]
+        [--cache-bits BITS ...] [--llama-perplexity PATH --float-gguf FILE]
 
 The windows are those of `llama-perplexity -c 512`, which scores the second half of each. That
 program can be judged only against its own logits, so it gets a float GGUF of the checkpoint.
+Quantized caches are tried with the float weights, so that nothing else is rounded.
 """
 
 import argparse
@@ -22,21 +23,25 @@ from treadle.backends import Segment
 from treadle.backends.base import pages_for
 from treadle.formats.hub import locate
 from treadle.loading import Plan
-from treadle.options import LoadOptions
+from treadle.options import LoadOptions, cache_bits_of
 
 WINDOW = 512
 SCORED = slice(WINDOW // 2, WINDOW - 1)
+PEER_CACHES = {16: "f16", 8: "q8_0", 4: "q4_0"}
+Setting = tuple[str, tuple[int, int]]  # a model, and the bits of its keys and values
 
 
-def treadle_scores(model: str, windows: list[list[int]]) -> Iterator[torch.Tensor]:
-    backend = Plan(model, LoadOptions(length=WINDOW, max_batch=WINDOW)).load_backend()
+def treadle_scores(setting: Setting, windows: list[list[int]]) -> Iterator[torch.Tensor]:
+    model, bits = setting
+    options = LoadOptions(length=WINDOW, max_batch=WINDOW, cache_bits=bits)
+    backend = Plan(model, options).load_backend()
     for window in windows:
         logits = backend.step([Segment(window, 0, [range(pages_for(WINDOW))], WINDOW)])
         yield torch.tensor(logits[SCORED]).log_softmax(-1)
     backend.close()
 
 
-def peer_divergences(args: argparse.Namespace) -> dict[str, float]:
+def peer_divergences(args: argparse.Namespace, settings: list[Setting]) -> dict[Setting, float]:
     with TemporaryDirectory() as folder:
 
         def run(model: str, *flags: str) -> str:
@@ -46,11 +51,15 @@ def peer_divergences(args: argparse.Namespace) -> dict[str, float]:
             done = subprocess.run(command, capture_output=True, text=True, check=True)
             return done.stdout + done.stderr
 
+        def divergence(model: str, bits: tuple[int, int]) -> float:
+            file = args.float_gguf if model == args.checkpoint else model
+            caches = "-ctk", PEER_CACHES[bits[0]], "-ctv", PEER_CACHES[bits[1]]
+            return float(
+                re.findall(r"Mean\s+KLD:\s+([\d.]+)", run(file, "--kl-divergence", *caches))[0]
+            )
+
         run(args.float_gguf)
-        return {
-            file: float(re.findall(r"Mean\s+KLD:\s+([\d.]+)", run(file, "--kl-divergence"))[0])
-            for file in args.files
-        }
+        return {s: divergence(*s) for s in settings if set(s[1]) <= PEER_CACHES.keys()}
 
 
 def main() -> None:
@@ -61,6 +70,7 @@ def main() -> None:
     parser.add_argument("files", nargs="*")
     parser.add_argument("--text", required=True)
     parser.add_argument("--windows", type=int, default=16)
+    parser.add_argument("--cache-bits", type=cache_bits_of, nargs="+", default=[], metavar="K[,V]")
     parser.add_argument("--llama-perplexity")
     parser.add_argument("--float-gguf")
     args = parser.parse_args()
@@ -73,13 +83,15 @@ def main() -> None:
     judge = AutoModelForCausalLM.from_pretrained(locate(args.checkpoint), dtype=torch.float32)
     with torch.no_grad():
         expected = [judge(torch.tensor([w])).logits[0, SCORED].log_softmax(-1) for w in windows]
-    theirs = peer_divergences(args) if args.llama_perplexity else {}
-    for model in [args.checkpoint, *args.files]:
-        pairs = zip(expected, treadle_scores(model, windows), strict=True)
+    plain, *settings = [(model, (16, 16)) for model in (args.checkpoint, *args.files)]
+    settings += [(args.checkpoint, bits) for bits in args.cache_bits]
+    theirs = peer_divergences(args, settings) if args.llama_perplexity else {}
+    for setting in [plain, *settings]:
+        pairs = zip(expected, treadle_scores(setting, windows), strict=True)
         ours = sum(float((p.exp() * (p - q)).sum(-1).mean()) for p, q in pairs) / len(windows)
-        line = f"{model}: treadle {ours:.6f}"
-        if model in theirs:
-            line += f", llama.cpp {theirs[model]:.6f}, ratio {ours / theirs[model]:.3f}"
+        line = "{}, cache of {} bits".format(*setting) + f": treadle {ours:.6f}"
+        if setting in theirs:
+            line += f", llama.cpp {theirs[setting]:.6f}, ratio {ours / theirs[setting]:.3f}"
         print(line)
 
 

@@ -20,6 +20,7 @@ class Work:
     prompt: int
     generated: int
     sequences: int = 1  # of treadle's; a peer always runs one
+    depth: int = 0  # tokens of context, read before the timing starts
 
 
 class Peer(ABC):
@@ -44,13 +45,19 @@ class LlamaBench(Peer):
         usage = subprocess.run([binary, "--help"], capture_output=True, text=True).stdout
         spellings = {"--load-mode": "none", "--mmap": "0"}
         no_mmap = next(([flag, value] for flag, value in spellings.items() if flag in usage), [])
+        self._has_depth = "--n-depth" in usage
         switches = [flag for flag in ("--flash-attn", "--run-time-repack") if flag in usage]
         choices = itertools.product(*([(flag, "0"), (flag, "1")] for flag in switches))
         self.settings = [[*no_mmap, *itertools.chain(*choice)] for choice in choices]
 
     def rate(self, model: str, work: Work, threads: int, settings: list[str]) -> float:
-        sizes = f"-p {work.prompt} -n {work.generated} -t {threads} -r {REPEATS} -o json".split()
-        command = [self._binary, "-m", model, *sizes, *settings]
+        sizes = f"-p {work.prompt} -n {work.generated}"
+        if work.depth and self._has_depth:
+            sizes += f" -d {work.depth}"
+        elif work.depth:
+            sizes = f"-p 0 -n 0 -gp {work.depth},{work.generated}"
+        flags = f"{sizes} -t {threads} -r {REPEATS} -o json".split()
+        command = [self._binary, "-m", model, *flags, *settings]
         output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
         samples = json.JSONDecoder().raw_decode(output, output.index('"samples_ts": ') + 14)[0]
         return float(median(samples))
