@@ -96,12 +96,15 @@ def test_a_checkpoint_generates_as_its_twin_and_the_same_in_any_steps(tmp_path, 
 
 @pytest.mark.parametrize("device", ROUNDING)
 @pytest.mark.parametrize("method", FORMATS)
-def test_quantized_experts_match_their_twins(tmp_path, method, device):
-    rng = np.random.default_rng(0)
-    model = model_of("mixtral", num_hidden_layers=1, intermediate_size=96)
+@pytest.mark.parametrize("part", [".experts.", "_proj"], ids=["experts", "latent"])
+def test_quantized_parts_match_their_twins(tmp_path, part, method, device):
+    rng, is_latent = np.random.default_rng(0), part == "_proj"
+    sizes = {"q_lora_rank": 64, "v_head_dim": 16, "kv_lora_rank": 96, "qk_rope_head_dim": 32}
+    family, sizes = ("deepseek_v3", sizes) if is_latent else ("mixtral", {})
+    model = model_of(family, num_hidden_layers=1, intermediate_size=96, **sizes)
     model.save_pretrained(tmp_path / "twin")
     floats = load_file(tmp_path / "twin/model.safetensors")
-    tensors = {name: tensor for name, tensor in floats.items() if ".experts." not in name}
+    tensors = {name: tensor for name, tensor in floats.items() if part not in name}
     for name in sorted(floats.keys() - tensors.keys()):
         prefix, shape = name.removesuffix(".weight"), floats[name].shape
         layer = FORMATS[method][0](rng, *shape)
@@ -117,7 +120,8 @@ def test_quantized_experts_match_their_twins(tmp_path, method, device):
     packed.write_checkpoint(tmp_path / "m", model.config.to_dict(), tensors)
     expected = tiny.run_graph(Plan(tmp_path / "twin", LoadOptions()).graph, TOKENS, "reference")
     ours = tiny.run_graph(Plan(tmp_path / "m", LoadOptions()).graph, TOKENS, device, cuts=[36, 37])
-    assert np.quantile(tiny.errors(ours, expected), 0.9) < ROUNDING[device]
+    rounding = ROUNDING[device] + 1e-3 * is_latent  # its up-projection is kept in float16
+    assert np.quantile(tiny.errors(ours, expected), 0.9) < rounding
 
 
 @pytest.mark.parametrize("device", ROUNDING)

@@ -126,7 +126,7 @@ class Plan:
             device=options.device,
             threads=options.threads,
             quant=options.quant or "q8",
-            cache_size=min(self.config.length, _DRAFT_TOKENS),
+            cache_size=min(MOST_DRAFTING_JOBS * (self.config.length + PAGE), _DRAFT_TOKENS),
             states=_DRAFT_STATES,
             max_batch=MOST_DRAFTING_JOBS,
             draft=None,

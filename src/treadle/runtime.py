@@ -26,7 +26,7 @@ _CHARACTERS_PER_TOKEN = 64  # a text with more than this for each place is not e
 
 
 class Runtime:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, speculates: bool = True) -> None:
         self.length, self.vocabulary = plan.resources.length, plan.graph.width
         self._limiting_flag = (
             "--cache-size" if self.length == plan.options.cache_size else "--length"
@@ -35,7 +35,7 @@ class Runtime:
         self.fingerprint = plan.checkpoint.weights.fingerprint()
         self._state_settings, self._adapter_prints = plan.state_settings, plan.adapter_prints
         self.adapters = {name: number for number, name in enumerate(plan.adapter_names, 1)}
-        self.engine = start_engine(plan, self.generations.optional_tokenizer)
+        self.engine = start_engine(plan, self.generations.optional_tokenizer, speculates)
 
     def state_settings(self, context: Context) -> str:
         return self._state_settings + self._adapter_prints[context.adapter]

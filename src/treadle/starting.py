@@ -21,22 +21,26 @@ if TYPE_CHECKING:
 _PROBE = "The 3 looms' treadles,\n  naïvely: 织布机 weave()"
 
 
-def start_engine(plan: Plan, tokenizer: "Tokenizer | None") -> Engine:
-    drafter: Drafter | None = NgramDrafter() if plan.drafts_ngrams else None
+def start_engine(plan: Plan, tokenizer: "Tokenizer | None", speculates: bool) -> Engine:
     if plan.draft:
         _check_vocabularies(tokenizer, plan.draft.load_tokenizer()[0])
     backend = plan.load_backend()
     try:
-        if plan.draft:
-            small = plan.draft.load_backend()
-            vocabulary = min(small.vocabulary, backend.vocabulary)
-            drafter = ModelDrafter(small, _scheduler(plan.draft, small), vocabulary)
+        drafter = _drafter(plan) if speculates else None
     except BaseException:
         backend.close()
         raise
     scheduler = _scheduler(plan, backend, tokenizer.end_ids if tokenizer else frozenset())
     speculation = Speculation(drafter, scheduler.cache.is_recurrent) if drafter else None
     return Engine(Batcher(backend, scheduler, speculation))
+
+
+def _drafter(plan: Plan) -> Drafter | None:
+    if not plan.draft:
+        return NgramDrafter() if plan.drafts_ngrams else None
+    small = plan.draft.load_backend()
+    vocabulary = min(small.vocabulary, plan.graph.width)
+    return ModelDrafter(small, _scheduler(plan.draft, small), vocabulary)
 
 
 def _scheduler(plan: Plan, backend: Backend, turn_ends: frozenset[int] = frozenset()) -> Scheduler:

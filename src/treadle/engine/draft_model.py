@@ -5,7 +5,7 @@ from time import perf_counter
 
 import numpy as np
 
-from treadle.backends.base import Backend
+from treadle.backends.base import FULL, Backend, pages_for
 from treadle.backends.drawing import NOT_FINITE, Draw, Floats, draw_token
 from treadle.engine.context import Context
 from treadle.engine.drafts import Drafter, Drafts
@@ -41,6 +41,9 @@ class ModelDrafter(Drafter):
         going = tracks = [self._tracks[reply] for reply in replies]
         for track in tracks:
             track.restart()
+        pages = sum(pages_for(len(reply.tokens) + most) for reply in replies)
+        if 0 < self._backend.resources.pages[FULL] < pages:  # they would evict each other
+            return list(tracks)
         cost = USUAL_ROW_COST + self._step_seconds / step_seconds
         self._step_seconds *= 1 - _RECOVERY
         while going := [track for track in going if self._is_worth_more(track, most, cost)]:

@@ -1,7 +1,7 @@
 """Timing prefill and decode through the engine, sampling included."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from time import perf_counter
 
 import numpy as np
@@ -39,9 +39,7 @@ def doublings(first: int, last: int) -> list[int]:
 class Benchmark:
     def __init__(self, plan: Plan, decode_tokens: int = 100) -> None:
         started = perf_counter()
-        plan.options = replace(plan.options, draft=None)  # random text would flatter it
-        plan.draft = None
-        self._plan, self._runtime = plan, Runtime(plan)
+        self._plan, self._runtime = plan, Runtime(plan, speculates=False)
         self.load_seconds = perf_counter() - started
         self._engine, self._rng = self._runtime.engine, np.random.default_rng(0)
         self._decode_tokens = min(decode_tokens, self._runtime.length - 1)
