@@ -1,5 +1,7 @@
 """EXL3 layers: a trellis between two Hadamard rotations, with a scale for each input and output."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -18,6 +20,7 @@ from treadle.weights.trellis import (
 
 ROTATION = 128  # both sides are padded to this
 _HALF_RATES = (3, 5, 7)
+_MARKED = ("mcg", "mul1")  # a layer with neither marker has the oldest codebook
 
 
 def read_layer(layer: Layer) -> StoredMatrix:
@@ -52,8 +55,21 @@ def read_layer(layer: Layer) -> StoredMatrix:
     )
 
 
+def layer_tensors(
+    inner: Trellis, input_scales: NDArray[np.float32], output_scales: NDArray[np.float32]
+) -> dict[str, NDArray[Any]]:
+    """What `read_layer` reads, by the ends of their names."""
+    marker = np.array(inner.coding.multiplier, np.uint32).view(np.int32)
+    return {
+        ".trellis": np.ascontiguousarray(inner.words.swapaxes(0, 1)).view(np.int16),
+        ".suh": input_scales.astype(np.float16),
+        ".svh": output_scales.astype(np.float16),
+        **({f".{inner.coding.codebook}": marker} if inner.coding.codebook in _MARKED else {}),
+    }
+
+
 def _codebook(layer: Layer) -> str:
-    for name in ("mcg", "mul1"):
+    for name in _MARKED:
         if f".{name}" in layer:
             marker = layer.take(f".{name}", ["I32"])
             if marker.size != 1 or marker.load().item() != HASHES[name][0]:
