@@ -104,7 +104,8 @@ def test_reasoning_is_told_apart_and_left_free(thinker, mode, thoughts, constrai
     rest = "<think>Oh" if mode == "off" else "Oh"
     reply = [*thinker.encode(thoughts + rest, continues=True), *thinker.end_ids]
     generation = start(thinker, prompt, 200, json_schema=SCHEMA if constrained else None)
-    pieces = finish(generation, reciting(thinker.size, prompt, reply))
+    second_best = thinker.encode(thoughts + "{", continues=True)
+    pieces = finish(generation, reciting(thinker.size, prompt, reply, second_best))
     assert text_of(piece for piece in pieces if piece.is_reasoning) == thoughts
     said = text_of(piece for piece in pieces if not piece.is_reasoning)
     if constrained:

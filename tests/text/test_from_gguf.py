@@ -100,3 +100,15 @@ def test_odd_pieces_keep_the_ids_in_place():
 def test_bad_metadata_is_refused(changes, cause):
     with pytest.raises(TreadleError, match=cause):
         tokenizer_from_gguf(byte_level("gpt-2") | changes)
+
+
+def test_the_end_of_a_harmony_message_does_not_end_the_reply(spm_metadata):
+    def end_tokens(*tags):
+        more = {"tokens": tags, "scores": [0.0] * len(tags), "token_type": [3] * len(tags)}
+        keys = {f"tokenizer.ggml.{key}": values for key, values in more.items()}
+        extended = {key: [*spm_metadata[key], *values] for key, values in keys.items()}
+        tokenizer = tokenizer_from_gguf(spm_metadata | extended)
+        return {tokenizer.decode([token]) for token in tokenizer.end_ids}
+
+    assert end_tokens("<|end|>") == {"</s>", "<|end|>"}
+    assert end_tokens("<|end|>", "<|channel|>", "<|call|>") == {"</s>", "<|call|>"}

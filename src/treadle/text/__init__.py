@@ -1,4 +1,4 @@
-"""Between text and token ids: tokenizers, chat templates, streaming and stop strings."""
+"""Between text and token ids: tokenizers, chat templates, streaming, reasoning and tool calls."""
 
 from treadle.text.choice import choose_tokenizer
 from treadle.text.from_folder import tokenizer_from_folder

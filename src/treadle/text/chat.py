@@ -1,12 +1,16 @@
 """From a conversation to the prompt that a model was trained on."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from treadle.errors import TreadleError
 from treadle.text.vocabulary import refusing
+
+if TYPE_CHECKING:
+    from treadle.text.tools.formats import CallFormat
 
 
 @dataclass(frozen=True)
@@ -17,26 +21,38 @@ class ChatTemplates:
     named_tokens: Mapping[str, str]
     stops: tuple[str, ...] = ()  # what ends a reply, in a format with no token for that
 
-    def render(self, messages: Any, tools: Any, variables: Mapping[str, Any]) -> str:
-        # The sandbox trusts the methods of whatever it is handed, so hand it plain data only.
-        with refusing("the chat is not JSON data", "use only dicts, lists, strings and numbers"):
-            messages, tools, variables = json.loads(json.dumps([messages, tools, variables]))
-        if not messages or not _is_list_of_dicts(messages):
-            raise TreadleError("messages must be a list of dicts; pass at least one")
+    @cached_property
+    def calls(self) -> "CallFormat":
+        from treadle.text.tools.formats import format_of  # Only chats pay for importing it.
+
+        return format_of(self.tool_use or self.default or "")
+
+    def source(self, has_tools: bool) -> str:
+        if source := (has_tools and self.tool_use) or self.default:
+            return source
+        raise TreadleError(
+            "this model has no chat template; give it a plain prompt, or use an instruct model"
+        )
+
+    def render(
+        self,
+        messages: Any,
+        tools: Any,
+        variables: Mapping[str, Any],
+        guard: Callable[[Any], Any] = lambda data: data,
+    ) -> str:
+        """`guard` may change each message, the tools and the variables, once they are checked."""
+        messages, (tools, variables) = prepared(messages), _plain([tools, variables])
         if tools is not None and not _is_list_of_dicts(tools):
             raise TreadleError("tools must be a list of dicts; pass one JSON schema for each tool")
-        source = self.tool_use if tools and self.tool_use else self.default
-        if not source:
-            raise TreadleError(
-                "this model has no chat template; give it a plain prompt, or use an instruct model"
-            )
+        source = self.source(has_tools=bool(tools))
         context = {
             **self.named_tokens,
             "add_generation_prompt": True,
             "documents": None,
-            **variables,
-            "messages": [_prepare(message) for message in messages],
-            "tools": tools or None,
+            **guard(variables),
+            "messages": list(map(guard, messages)),
+            "tools": guard(tools) or None,
         }
 
         from treadle.text.sandbox import compile_template  # Only chats pay for importing jinja2.
@@ -45,6 +61,19 @@ class ChatTemplates:
             template = compile_template(source)
         with refusing("the chat template failed", "change the messages to suit this model"):
             return template.render(context)
+
+
+def prepared(messages: Any) -> list[dict[str, Any]]:
+    """A checked copy, in the form that templates read."""
+    if not (messages := _plain(messages)) or not _is_list_of_dicts(messages):
+        raise TreadleError("messages must be a list of dicts; pass at least one")
+    return [_prepare(message) for message in messages]
+
+
+def _plain(data: Any) -> Any:
+    """The sandbox trusts the methods of whatever it is handed, so it gets plain data only."""
+    with refusing("the chat is not JSON data", "use only dicts, lists, strings and numbers"):
+        return json.loads(json.dumps(data))
 
 
 def _is_list_of_dicts(value: object) -> bool:

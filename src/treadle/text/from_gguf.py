@@ -27,6 +27,9 @@ _END_TOKENS = (
     "<turn|>",
     "<eos>",
     "<|EOT|>",
+    "<|return|>",
+    "<|call|>",
+    "<|tool_response>",
 )
 _ADDED_KINDS = {Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED}
 
@@ -61,10 +64,12 @@ def _build(metadata: Fields, model: str) -> Tokenizer:
         if kind in _ADDED_KINDS or token in named_ids
     }
     end_ids = {token for role, token in roles.items() if role in ("eos", "eot", "eom")}
+    has_channels = any(entry.content == "<|channel|>" for entry in added.values())
     for token, entry in added.items():
         if entry.content in _END_TOKENS:
             entry.special = True
-            end_ids.add(token)
+            if not (has_channels and entry.content == "<|end|>"):  # there, it ends the reasoning
+                end_ids.add(token)
 
     vocabulary: Vocabulary
     if model == "gemma4":

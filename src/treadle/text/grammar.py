@@ -1,7 +1,7 @@
 """Which tokens a JSON schema, a regular expression or a grammar allows, as llguidance finds."""
 
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, grammar_from
 
@@ -11,6 +11,8 @@ from treadle.text.vocabulary import refusing
 if TYPE_CHECKING:
     from treadle.text.tokenizer import Tokenizer
 
+# Given free whitespace, a model that is at a loss writes it without end.
+JSON_SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _LIMITS = LLParserLimits(verbose_errors=False)
 _MAX_MESSAGE = 300
 
@@ -74,10 +76,7 @@ class Grammars:
 def _translated(kind: str, source: str) -> str:
     if kind != "json_schema":
         return grammar_from("regex" if kind == "regex" else "gbnf", source)  # which takes Lark too
-    # Given free whitespace, a model that is at a loss writes it without end.
-    return LLMatcher.grammar_from_json_schema(
-        source, {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-    )
+    return LLMatcher.grammar_from_json_schema(source, JSON_SPACING)
 
 
 def _unusable(kind: str, message: str) -> TreadleError:

@@ -9,6 +9,7 @@ from treadle.text.vocabulary import BYTE_PIECES, SPACE_MARK
 _PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
 _STAND_INS = enumerate(sorted(set(range(0x100)) - _PRINTABLE), start=0x100)
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(code): byte for code, byte in _STAND_INS}
+_LONG_TEXT = 10_000  # characters, which take about 10 ms
 
 
 class PipelineVocabulary:
@@ -16,6 +17,7 @@ class PipelineVocabulary:
         self._pipeline = pipeline
         self._added = pipeline.get_added_tokens_decoder()
         self.size = size
+        self.added_ids = frozenset(self._added)
         self.special_ids = frozenset(token for token, added in self._added.items() if added.special)
         # Decoders nest freely, so ask this one what it does instead of what it is.
         self._is_byte_level = self._join("Ġa") == " a"
@@ -23,7 +25,11 @@ class PipelineVocabulary:
         self.adds_space = self._join(SPACE_MARK + "a") == "a" or self._join("a", "a") == "a a"
 
     def encode(self, text: str) -> list[int]:
-        ids: list[int] = self._pipeline.encode(text, add_special_tokens=False).ids
+        if len(text) < _LONG_TEXT:
+            encoding = self._pipeline.encode(text, add_special_tokens=False)
+        else:  # This starts threads, but releases the GIL, for which the engine would be waiting.
+            [encoding] = self._pipeline.encode_batch_fast([text], add_special_tokens=False)
+        ids: list[int] = encoding.ids
         return ids
 
     def token_bytes(self, token: int) -> bytes:

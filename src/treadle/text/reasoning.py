@@ -5,7 +5,10 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 if TYPE_CHECKING:
     from treadle.text.tokenizer import Tokenizer
 
-_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>", "<channel|>"))
+REASONING_TAGS = frozenset(tag for pair in _TAGS for tag in pair)
+# For gpt-oss, all is reasoning until the header of its final message.
+_HARMONY = ("<|channel|>", "<|channel|>final<|message|>")
 _GAPS = (b"\n", b"\n\n")  # what models write between the closing tag and the answer
 
 Phase = Literal["may open", "open", "just closed", "answer"]
@@ -24,6 +27,8 @@ class Reasoning(NamedTuple):
     def following(cls, tokenizer: "Tokenizer", prompt_end: bytes) -> "Reasoning":
         """A template opens the tag, closes it to turn reasoning off, or lets the model choose."""
         prompt_end = prompt_end.rstrip()
+        if prompt_end.endswith(b"<|start|>assistant"):
+            return cls("may open", _HARMONY[0].encode(), _HARMONY[1].encode())
         for opener, closer in _TAGS:
             tags = opener.encode(), closer.encode()
             if prompt_end.endswith(tags):
@@ -35,6 +40,11 @@ class Reasoning(NamedTuple):
     @property
     def is_open(self) -> bool:
         return self.phase == "open"
+
+    @property
+    def label(self) -> str:
+        """What follows the opener, and is no part of the thoughts."""
+        return "thought\n" if self.opener == b"<|channel>" else ""
 
     def after(self, spelled: bytes) -> "Reasoning":
         """Where it stands after a token with these bytes."""

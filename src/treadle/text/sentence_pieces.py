@@ -51,6 +51,7 @@ class SentencePieceVocabulary:
         longest_first = sorted(self._added_ids, key=len, reverse=True)
         self._added_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
         self.size = max(self._piece_count, max(self._added) + 1)
+        self.added_ids = frozenset(self._added)
         self.special_ids = frozenset(token for token, added in self._added.items() if added.special)
         self.adds_space: bool = processor.normalize("a").startswith(SPACE_MARK)
 

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.errors import TreadleError
 from treadle.text.chat import ChatTemplates
+from treadle.text.markers import Markers
+from treadle.text.reasoning import REASONING_TAGS
 from treadle.text.stream import TextStream
 from treadle.text.vocabulary import Vocabulary, refusing
 
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
     from treadle.text.grammar import Grammars
 
 _LONER = "\N{SNOWMAN}"
+_AUTHORS = ("system", "developer", "assistant")
 
 
 class Tokenizer:
@@ -72,9 +75,41 @@ class Tokenizer:
         tools: Sequence[Mapping[str, Any]] | None = None,
         **template_variables: Any,
     ) -> list[int]:
-        """The ids of a conversation, up to where the assistant's next reply begins."""
-        # A template writes the BOS itself if the model wants one.
-        return self.encode(self.chat.render(messages, tools, template_variables), add_bos=False)
+        """The ids of a conversation, up to where the assistant's next reply begins.
+
+        Only the template makes special tokens. Their spellings in its inputs stay text.
+        """
+        with refusing("the chat cannot be read", "nest its data less deeply"):
+            rendered = self.chat.render(messages, tools, template_variables, self._flagged)
+        first, *others = self._all_markers.runs(rendered)
+        ids = self.encode(first, add_bos=False)  # A template writes the BOS if the model wants one.
+        for run in others:
+            ids += self.encode(run, continues=True)
+        return ids
+
+    def _flagged(self, data: Any) -> Any:
+        is_input = isinstance(data, dict) and data.get("role", "system") not in _AUTHORS
+        return (self._all_markers if is_input else self._foreign_markers).flagged(data)
+
+    @cached_property
+    def _all_markers(self) -> Markers:
+        """Some vocabularies do not call the tokens between their turns special."""
+        templates = f"{self.chat.default} {self.chat.tool_use}"
+        added = (self.decode([token]) for token in self._vocabulary.added_ids)
+        return Markers([*self._special_spellings, *(each for each in added if each in templates)])
+
+    @cached_property
+    def _foreign_markers(self) -> Markers:
+        """Less the tags of reasoning and calls, which replies and instructions may well hold."""
+        return Markers(self._special_spellings.keys() - self.chat.calls.tags - REASONING_TAGS)
+
+    @cached_property
+    def _special_spellings(self) -> dict[str, int]:
+        return {text: token for token in self.special_ids if (text := self.decode([token]))}
+
+    def special_among(self, tags: Iterable[str]) -> dict[str, int]:
+        """The ids of those that are special tokens."""
+        return {tag: self._special_spellings[tag] for tag in tags if tag in self._special_spellings}
 
     def decode(self, ids: Iterable[int], *, special: bool = True) -> str:
         """The text of `ids`, with special tokens spelled out unless `special` is false."""

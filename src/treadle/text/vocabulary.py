@@ -14,6 +14,7 @@ BYTE_PIECES = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
 class Vocabulary(Protocol):
     size: int
     special_ids: frozenset[int]
+    added_ids: frozenset[int]  # found in text before the rest is cut up; the special ones too
     # Whether encoding puts a space before the text, which decoding then has to drop.
     adds_space: bool
 

@@ -18,7 +18,7 @@ _MAX_ID = 1 << 24
 
 
 class WorldVocabulary:
-    special_ids = frozenset([END_OF_TEXT])
+    special_ids = added_ids = frozenset([END_OF_TEXT])
     adds_space = False
 
     def __init__(self, spellings: Mapping[int, bytes]) -> None:

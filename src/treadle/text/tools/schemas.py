@@ -1,0 +1,70 @@
+"""What the parameters of a tool may hold, for notations that do not spell JSON."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+Schema = Mapping[str, Any]
+
+_MAX_BRANCHES = 256  # which also ends a cycle of references
+_DEFINITIONS = ("$defs", "definitions")
+
+
+def parameters_of(tool: Mapping[str, Any]) -> Schema:
+    """Closed unless it says otherwise, or a forced call could invent arguments without end."""
+    schema = tool.get("parameters") or {"properties": {}}
+    closed = {"additionalProperties": False} if "properties" in schema else {}
+    return {"type": "object", **closed, **schema}
+
+
+def properties_of(parameters: Schema) -> Schema:
+    return _as_schema(parameters.get("properties"))
+
+
+def branches_of(parameters: Schema, name: str) -> list[Schema]:
+    """The alternatives for one parameter. Each has at most one type, and can stand alone."""
+    definitions = {key: parameters[key] for key in _DEFINITIONS if key in parameters}
+    waiting = [properties_of(parameters).get(name)]
+    branches: list[Schema] = []
+    for _ in range(_MAX_BRANCHES):
+        if not waiting:
+            return branches
+        schema = _as_schema(waiting.pop(0))
+        if alternatives := list(_alternatives(schema, definitions)):
+            waiting += alternatives
+        else:
+            branches.append({**schema, **definitions})
+    return [{}]
+
+
+def is_text(branch: Schema) -> bool:
+    values = values_of(branch)
+    return all(isinstance(v, str) for v in values) if values else branch.get("type") == "string"
+
+
+def values_of(branch: Schema) -> list[Any]:
+    """All that it allows, if it lists them."""
+    return [branch["const"]] if "const" in branch else _as_list(branch.get("enum"))
+
+
+def required_of(parameters: Schema) -> list[Any]:
+    return _as_list(parameters.get("required"))
+
+
+def _alternatives(schema: Schema, definitions: Schema) -> Iterator[Any]:
+    group, _, name = str(schema.get("$ref")).removeprefix("#/").partition("/")
+    if name in (defined := _as_schema(definitions.get(group))):
+        yield defined[name]
+    elif listed := _as_list(schema.get("anyOf") or schema.get("oneOf")):
+        yield from listed
+    elif len(values := values_of(schema)) > 1 and not is_text(schema):
+        yield from ({"const": value} for value in values)
+    elif not values:
+        yield from ({**schema, "type": kind} for kind in _as_list(schema.get("type")))
+
+
+def _as_schema(value: object) -> Schema:
+    return value if isinstance(value, Mapping) else {}
+
+
+def _as_list(value: object) -> list[Any]:
+    return value if isinstance(value, list) else []
