@@ -15,16 +15,24 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _run(arguments: Sequence[str]) -> None:
-    from treadle.cli import bench, evaluate, generate, info
+    from treadle.cli import bench, chat, evaluate, generate, info, serve
     from treadle.options import add_args
 
-    modules = {"generate": generate, "bench": bench, "eval": evaluate, "info": info}
+    modules = {
+        "generate": generate,
+        "chat": chat,
+        "serve": serve,
+        "bench": bench,
+        "eval": evaluate,
+        "info": info,
+    }
     parser = _Parser(prog="treadle", description="Run language models on this machine.")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in modules.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
-        command.add_argument("--json", action="store_true", help="print the results as JSON")
+        if module not in (chat, serve):
+            command.add_argument("--json", action="store_true", help="print the results as JSON")
         add_args(command)
     if not arguments or arguments[0] not in modules:
         parser.parse_args(arguments)

@@ -1,0 +1,175 @@
+"""Chat with a model in the terminal."""
+
+import argparse
+import io
+import json
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from treadle.checks import check_whole
+from treadle.cli.sampling_flags import add_sampling_flags, sampling_from
+from treadle.engine.sampling import Sampling
+from treadle.errors import TreadleError
+from treadle.llm import LLM
+from treadle.options import spellings
+
+if TYPE_CHECKING:
+    from treadle.text.reply import Reply
+    from treadle.text.turn import Turn
+
+_COMMANDS = "/clear, /retry, /save FILE and /quit"
+_CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--system", metavar="TEXT", help="the system prompt")
+    add(*spellings("max_tokens"), type=int, metavar="N", help="in a reply (default: what fits)")
+    add_sampling_flags(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    sampling = sampling_from(args)
+    check_whole("--max-tokens", args.max_tokens, 1)
+    if sampling.logprobs is not None:
+        raise TreadleError("a chat does not show --logprobs; use `treadle generate --json`")
+    with LLM.from_args(args) as llm:
+        _Conversation(llm, sampling, args.system, args.max_tokens).run()
+
+
+class _Conversation:
+    def __init__(
+        self, llm: LLM, sampling: Sampling, system: str | None, max_tokens: int | None
+    ) -> None:
+        self._llm, self._max_tokens = llm, max_tokens
+        self._sampling = sampling.stopping_at(llm.tokenizer.chat.stops)
+        self._system = [{"role": "system", "content": system}] if system else []
+        self._messages: list[dict[str, str]] = []  # the user's and the assistant's in turn
+        self._dropped = 0  # how many of them the model no longer sees
+        self._saved: set[Path] = set()
+        self._turn([{"role": "user", "content": "Hello"}])  # refuses a model that cannot chat
+
+    def run(self) -> None:
+        for stream in (sys.stdin, sys.stdout):
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(errors="replace")
+        for line in _lines():
+            try:
+                match line.split(maxsplit=1):
+                    case ["/quit" | "/exit"]:
+                        return
+                    case [word, *rest] if re.fullmatch(r"/[a-z]+", word):
+                        self._obey(word, *rest)
+                    case [_, *_]:
+                        self._answer([*self._messages, {"role": "user", "content": line}])
+            except TreadleError as error:
+                _note(str(error))
+            except KeyboardInterrupt:
+                _note("Stopped.")
+
+    def _obey(self, command: str, argument: str = "") -> None:
+        if command == "/clear":
+            self._messages, self._dropped = [], 0
+            _note("The conversation is cleared.")
+        elif command == "/retry":
+            self._retry()
+        elif command == "/save":
+            self._save(argument.strip() or "chat.json")
+        else:
+            _note(f"The commands are {_COMMANDS}.")
+
+    def _retry(self) -> None:
+        if not self._messages:
+            raise TreadleError("there is nothing to retry; write a message first")
+        if self._sampling.seed is not None:  # the same one would give the same reply
+            self._sampling = replace(self._sampling, seed=self._sampling.seed + 1)
+        self._answer(self._messages[:-1])
+
+    def _save(self, name: str) -> None:
+        try:
+            path = Path(name).expanduser()
+            with path.open("w" if path in self._saved else "x", encoding="utf-8") as file:
+                json.dump(self._system + self._messages, file, ensure_ascii=False, indent=2)
+        except (OSError, ValueError, RuntimeError) as error:
+            raise TreadleError(f"cannot save ({error}); give another name") from error
+        self._saved.add(path)
+        _note(f"Saved to {path}.")
+
+    def _turn(self, messages: list[dict[str, str]]) -> "Turn":
+        from treadle.text.turn import Turn  # `treadle.text` is kept out of start-up
+
+        return Turn(self._llm.tokenizer, self._system + messages)
+
+    def _fitted(self, messages: list[dict[str, str]]) -> tuple["Turn", int]:
+        """Less the oldest exchanges, until there is room for a reply; and where it now starts."""
+        length = self._llm.length
+        reserve = min(self._max_tokens or length, length // 4)
+        for first in range(self._dropped, len(messages), 2):
+            if len((turn := self._turn(messages[first:])).prompt) + reserve <= length:
+                break
+        return turn, first
+
+    def _answer(self, messages: list[dict[str, str]]) -> None:
+        turn, first = self._fitted(messages)
+        reader, printer = turn.reader(), _Printer()
+        with self._llm.submit(turn.prompt, self._sampling, max_tokens=self._max_tokens) as request:
+            if first > self._dropped:
+                _note(f"The context is full, so the oldest turns are dropped: {first} so far.")
+            try:
+                for piece in request:
+                    printer.show(reader.read([piece], is_last=piece.finish_reason is not None))
+            finally:
+                print(flush=True)
+                self._messages = [*messages, {"role": "assistant", "content": printer.answer}]
+                self._dropped = first
+        result = request.result()
+        cut = ", cut off at the limit" * (result.finish_reason == "length")
+        _note(f"{len(result.tokens)} tokens, {result.tokens_per_second:.1f} tokens/s{cut}")
+
+
+class _Printer:
+    def __init__(self) -> None:
+        self.answer, self._is_reasoning = "", False
+
+    def show(self, new: "Reply") -> None:
+        if new.reasoning:
+            self._is_reasoning = True
+            _note(new.reasoning, end="")
+        if new.content:
+            if self._is_reasoning and not self.answer:
+                _note("\n")
+            self.answer += new.content
+            print(_harmless(new.content), end="", flush=True)
+
+
+def _lines() -> Iterator[str]:
+    if not (sys.stdin.isatty() and sys.stderr.isatty()):
+        yield from (line.rstrip("\n") for line in sys.stdin)
+        return
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.output import create_output
+
+    _note(f"Ctrl-C stops a reply, and Ctrl-D leaves. The commands are {_COMMANDS}.")
+    session: PromptSession[str] = PromptSession("> ", output=create_output(sys.stderr))
+    while True:
+        try:
+            yield session.prompt()
+        except KeyboardInterrupt:
+            continue
+        except EOFError:
+            return
+
+
+def _note(text: str, end: str = "\n") -> None:
+    text = _harmless(text)
+    print(f"\x1b[2m{text}\x1b[0m" if sys.stderr.isatty() else text, end=end, file=sys.stderr)
+    sys.stderr.flush()
+
+
+def _harmless(text: str) -> str:
+    """A model's control codes could retitle the terminal, set its clipboard or hide text."""
+    return _CONTROL_CODES.sub(lambda code: ascii(code[0])[1:-1], text.replace("\r\n", "\n"))

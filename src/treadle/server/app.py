@@ -1,0 +1,134 @@
+"""The routes."""
+
+import asyncio
+import time
+from importlib.resources import files
+from pathlib import PurePath
+
+from fastapi import FastAPI, Request
+from fastapi.responses import JSONResponse, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import ValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from treadle.errors import TreadleError
+from treadle.server.bodies import Body, also, read_body
+from treadle.server.chat import ChatWork, turn_of
+from treadle.server.chat_body import ChatBody, Conversation, Message
+from treadle.server.completions import CompletionBody, CompletionWork
+from treadle.server.errors import ApiError, as_api_error
+from treadle.server.responding import WorkResponse
+from treadle.server.service import Service
+
+_MEDIA_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+
+
+class _TokenizeBody(Conversation):
+    messages: list[Message] = []  # noqa: RUF012 (pydantic copies it)
+    prompt: str | None = also("prompt", "text", "content")
+    add_bos_token: bool = also("add_bos_token", "add_special_tokens", default=True)
+
+
+class _DetokenizeBody(Body):
+    tokens: list[int]
+
+
+def create_app(service: Service) -> FastAPI:
+    app = FastAPI(openapi_url=None, redirect_slashes=False)  # its docs pages load from a CDN
+    _add_generation(app, service)
+    _add_tokens(app, service)
+    _add_facts(app, service)
+    _add_page(app)
+
+    async def refuse(request: Request, error: Exception) -> Response:
+        refusal = as_api_error(error)
+        service.metrics.errors.labels(refusal.status).inc()
+        return refusal.response()
+
+    for kind in (ApiError, TreadleError, ValidationError, HTTPException, Exception):
+        app.add_exception_handler(kind, refuse)
+    app.add_exception_handler(ClientDisconnect, lambda *_: Response(status_code=400))
+    return app
+
+
+def _add_generation(app: FastAPI, service: Service) -> None:
+    @app.post("/v1/chat/completions")
+    async def chat(request: Request) -> Response:
+        body = await read_body(request, ChatBody)
+        return WorkResponse(service, ChatWork(service.llm, body, *service.choose(body.model)))
+
+    @app.post("/v1/completions")
+    async def complete(request: Request) -> Response:
+        body = await read_body(request, CompletionBody)
+        return WorkResponse(service, CompletionWork(service.llm, body, *service.choose(body.model)))
+
+
+def _add_tokens(app: FastAPI, service: Service) -> None:
+    tokenizer = service.llm.tokenizer
+
+    def encode(body: _TokenizeBody) -> Response:
+        if body.prompt is not None:
+            tokens = tokenizer.encode(body.prompt, None if body.add_bos_token else False)
+        elif body.messages:
+            tokens = turn_of(body, tokenizer).prompt
+        else:
+            raise ApiError(400, "there is nothing to tokenize; send a prompt or messages")
+        return JSONResponse({"tokens": tokens, "count": len(tokens)})
+
+    @app.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        return await asyncio.to_thread(encode, await read_body(request, _TokenizeBody))
+
+    @app.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        body = await read_body(request, _DetokenizeBody)
+        return JSONResponse({"text": await asyncio.to_thread(tokenizer.decode, body.tokens)})
+
+
+def _add_facts(app: FastAPI, service: Service) -> None:
+    facts = {"object": "model", "created": int(time.time()), "owned_by": "treadle"}
+    facts["max_model_len"] = service.llm.length
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        listed = [{"id": name, **facts} for name in service.names]
+        return JSONResponse({"object": "list", "data": listed})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        return JSONResponse({"id": service.choose(name)[0], **facts})
+
+    @app.get("/health")
+    async def health() -> Response:
+        if not service.llm.status().is_healthy:
+            raise ApiError(503, "the engine's last step failed; see the server's log")
+        return JSONResponse({"status": "ok"})
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+
+def _add_page(app: FastAPI) -> None:
+    """Its files are read now, so that no request leads to the disk."""
+    contents = {
+        file.name: file.read_bytes()
+        for file in (files("treadle.server") / "page").iterdir()
+        if PurePath(file.name).suffix in _MEDIA_TYPES
+    }
+
+    @app.get("/page/{name}")
+    async def part(name: str) -> Response:
+        if name not in contents:
+            raise HTTPException(404)
+        return Response(contents[name], media_type=_MEDIA_TYPES[PurePath(name).suffix])
+
+    @app.get("/")
+    async def page() -> Response:
+        return await part("index.html")

@@ -1,0 +1,112 @@
+"""/v1/chat/completions"""
+
+import json
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from treadle.engine.generation import Piece
+from treadle.engine.job import Result
+from treadle.engine.sampling import Sampling
+from treadle.server.chat_body import ChatBody, Conversation
+from treadle.server.work import Json, Work
+from treadle.text import Tokenizer
+from treadle.text.tools.formats import ToolCall
+from treadle.text.turn import ReplyReader, Turn
+
+
+def turn_of(body: Conversation, tokenizer: Tokenizer) -> Turn:
+    messages = [message.for_template() for message in body.messages]
+    tools = [] if body.tool_choice == "none" else [tool.model_dump() for tool in body.tools]
+    return Turn(tokenizer, messages, tools, body.variables)
+
+
+@dataclass
+class _Progress:
+    reader: ReplyReader
+    has_begun: bool = False
+    calls: int = 0
+    reasoning_tokens: int = 0
+
+
+class ChatWork(Work[ChatBody]):
+    ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def start(self) -> None:
+        body, tokenizer = self.body, self.llm.tokenizer
+        sampling = body.sampling(body.top_logprobs if body.logprobs else None)
+        # A prompt that ends where a turn begins has no token to heal.
+        sampling = replace(sampling.stopping_at(tokenizer.chat.stops), token_healing=False)
+        turn = turn_of(body, tokenizer)
+        sampling = self._enforcing_tools(turn, sampling)
+        self._progress = [_Progress(turn.reader()) for _ in range(body.n)]
+        self._submit(turn.prompt, sampling, max_tokens=body.max_tokens)
+
+    def usage(self, results: Sequence[Result]) -> Json:
+        count = sum(each.reasoning_tokens for each in self._progress)
+        return super().usage(results) | {"completion_tokens_details": {"reasoning_tokens": count}}
+
+    def _enforcing_tools(self, turn: Turn, sampling: Sampling) -> Sampling:
+        body, schema = self.body, sampling.json_schema
+        is_optional = body.tool_choice == "auto"
+        if not body.tools or body.tool_choice == "none" or (is_optional and schema is None):
+            return sampling
+        is_parallel = body.parallel_tool_calls and not body.chosen_tool
+        otherwise = json.loads(str(schema)) if is_optional else None
+        grammar = turn.force_calls(body.chosen_tool, is_parallel, otherwise)
+        return replace(sampling, json_schema=None, regex=None, grammar=grammar)
+
+    def _delta(self, index: int, pieces: Sequence[Piece], result: Result | None) -> Json | None:
+        progress = self._progress[index]
+        reply = progress.reader.read(pieces, is_last=result is not None)
+        progress.reasoning_tokens += sum(piece.is_reasoning for piece in pieces)
+        calls = reply.calls if self.body.parallel_tool_calls else reply.calls[: 1 - progress.calls]
+        parts = {
+            "role": None if progress.has_begun else "assistant",
+            "reasoning_content": reply.reasoning,
+            "content": reply.content,
+            "tool_calls": [_call(*each) for each in enumerate(calls, progress.calls)],
+        }
+        progress.has_begun, progress.calls = True, progress.calls + len(calls)
+        delta = {key: value for key, value in parts.items() if value}
+        reason: str | None = result.finish_reason if result else None
+        if reason == "stop" and progress.calls:
+            reason = "tool_calls"
+        logprobs = self._logprobs(pieces) if self.body.logprobs else None
+        choice = {"delta": delta, "logprobs": logprobs, "finish_reason": reason}
+        return choice if any(choice.values()) else None
+
+    def _choice(self, index: int, pieces: Sequence[Piece], result: Result) -> Json:
+        choice = self._delta(index, pieces, result) or {}
+        delta = choice.pop("delta")
+        for call in (calls := delta.get("tool_calls", [])):
+            del call["index"]
+        return {"message": {"content": None if calls else "", "refusal": None, **delta}, **choice}
+
+    def _logprobs(self, pieces: Sequence[Piece]) -> Json:
+        """Of the answer's tokens."""
+
+        def entry(token: int, logprob: float) -> Json:
+            text, spelled = self._spelled(token)
+            return {"token": text, "logprob": logprob, "bytes": list(spelled)}
+
+        special = self.llm.tokenizer.special_ids
+        content = [
+            entry(piece.token, piece.logprobs.chosen)
+            | {"top_logprobs": [entry(*each) for each in piece.logprobs.top]}
+            for piece in pieces
+            if piece.logprobs and not piece.is_reasoning and piece.token not in special
+        ]
+        return {"content": content, "refusal": None}
+
+
+def _call(index: int, call: ToolCall) -> Json:
+    return {
+        "index": index,
+        "id": secrets.token_hex(5)[:9],  # Mistral's templates take back no other length
+        "type": "function",
+        "function": {
+            "name": call.name,
+            "arguments": json.dumps(call.arguments, ensure_ascii=False),
+        },
+    }

@@ -1,0 +1,135 @@
+"""What /v1/chat/completions takes."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from treadle.server.bodies import MAX_ALTERNATIVES, Body, GenerationBody, JsonSchema, also
+
+MAX_TOOLS = 128
+
+# Templates and grammars put a name between their own delimiters.
+FunctionName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
+
+
+class TextPart(Body):
+    type: Literal["text"]
+    text: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_text(cls, part: Any) -> Any:
+        if isinstance(part, dict) and part.get("type") != "text":
+            raise ValueError("this server reads only text; send parts of the type 'text'")
+        return part
+
+
+class Named(Body):
+    name: FunctionName
+
+
+class Called(Named):
+    arguments: str | dict[str, Any] = "{}"
+
+
+class Call(Body):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: Called
+
+
+class Message(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[TextPart] | None = None
+    name: str | None = None
+    reasoning_content: str | None = also("reasoning_content", "reasoning")
+    tool_calls: list[Call] | None = None
+    tool_call_id: str | None = None
+
+    @model_validator(mode="after")
+    def _has_content(self) -> Self:
+        if self.content is None and self.role != "assistant":
+            raise ValueError("the message has no content; give it a string or text parts")
+        return self
+
+    def for_template(self) -> dict[str, Any]:
+        parts = self.content or ""
+        content = parts if isinstance(parts, str) else "".join(part.text for part in parts)
+        return self.model_dump(exclude={"content"}) | {
+            "role": "system" if self.role == "developer" else self.role,
+            "content": content,
+            "tool_calls": [call.model_dump() for call in self.tool_calls or []] or None,
+            "thinking": None if content else self.reasoning_content,  # as gpt-oss has it
+        }
+
+
+class Function(Named):
+    description: str = ""
+    parameters: JsonSchema = Field(default_factory=lambda: {"type": "object", "properties": {}})
+
+
+class Tool(Body):
+    type: Literal["function"]
+    function: Function
+
+
+class NamedChoice(Body):
+    type: Literal["function"]
+    function: Named
+
+
+def _not_arguments(variables: dict[str, Any]) -> dict[str, Any]:
+    if taken := variables.keys() & {"self", "messages", "tools"}:
+        raise ValueError(f"{min(taken)} is not a variable that can be set; leave it out")
+    return variables
+
+
+class Conversation(Body):
+    """All that goes into the prompt."""
+
+    messages: list[Message] = Field(min_length=1)
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: Literal["none", "auto", "required"] | NamedChoice = "auto"
+    reasoning_effort: str | None = None
+    template_vars: Annotated[dict[str, Any], AfterValidator(_not_arguments)] = also(
+        "chat_template_kwargs", "template_vars", default={}
+    )
+    add_generation_prompt: bool = True
+
+    @model_validator(mode="after")
+    def _has_the_chosen_tool(self) -> Self:
+        names = [tool.function.name for tool in self.tools]
+        if len(set(names)) < len(names):
+            raise ValueError("two tools have the same name; give each its own")
+        if self.tool_choice == "required" and not names:
+            raise ValueError("tool_choice requires a call, but there are no tools; list some")
+        if self.chosen_tool not in (None, *names):
+            raise ValueError(f"tool_choice names {self.chosen_tool}, which is not among the tools")
+        return self
+
+    @property
+    def chosen_tool(self) -> str | None:
+        return None if isinstance(self.tool_choice, str) else self.tool_choice.function.name
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        variables: dict[str, Any] = {"add_generation_prompt": self.add_generation_prompt}
+        if effort := self.reasoning_effort:
+            variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        return variables | self.template_vars
+
+
+class ChatBody(Conversation, GenerationBody):
+    max_tokens: int | None = also("max_completion_tokens", "max_tokens")
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_ALTERNATIVES)
+    parallel_tool_calls: bool = True
+    functions: list[Any] = []  # noqa: RUF012 (pydantic copies it)
+
+    @model_validator(mode="after")
+    def _is_supported(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("top_logprobs needs logprobs; set that to true")
+        if self.functions:
+            raise ValueError("functions is not supported; use tools")
+        return self

@@ -1,0 +1,46 @@
+"""The model as it is served: its names, and how much work it takes on."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from treadle.llm import LLM
+from treadle.options import USUAL_ADAPTER
+from treadle.server.errors import ApiError
+from treadle.server.metrics import Metrics
+from treadle.server.work import Work
+
+
+class Service:
+    """It is for the event loop's thread."""
+
+    def __init__(self, llm: LLM, name: str, max_queue: int) -> None:
+        self.llm, self.metrics = llm, Metrics(llm)
+        self.names = [name, *(each for each in llm.adapters if each != USUAL_ADAPTER)]
+        self._max_queue, self._admitted = max_queue, 0
+
+    def choose(self, model: str | None) -> tuple[str, str | None]:
+        """A model's name and its adapter. While there is only one, any name means that."""
+        if model in self.names[1:]:
+            return str(model), model
+        if model and model != self.names[0] and len(self.names) > 1:
+            message = f"there is no model {model!r:.60}; use {', '.join(self.names)}"
+            raise ApiError(404, message, code="model_not_found", param="model")
+        return self.names[0], None
+
+    @contextmanager
+    def admitting(self, work: Work[Any]) -> Iterator[None]:
+        """However the block is left, the engine then drops what remains of the work."""
+        size, limit = work.size, self._max_queue
+        if size > limit:
+            raise ApiError(400, f"the request has {size} sequences; ask for at most {limit}")
+        if self._admitted + size > limit:
+            message = f"the queue of {limit} sequences is full; try again shortly"
+            raise ApiError(429, message, code="rate_limit_exceeded", headers={"Retry-After": "1"})
+        self._admitted += size
+        try:
+            yield
+        finally:
+            self._admitted -= size
+            self.metrics.record(work.requests)
+            work.cancel()

@@ -1,0 +1,88 @@
+"""Clients that leave, a full queue, a failing engine and a server that is told to stop."""
+
+from contextlib import ExitStack, closing
+
+import openai
+import pytest
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client, of completions
+
+COMPLETE = "/v1/completions"
+ENDLESS = {"prompt": "Go", "max_tokens": 99_000, "ignore_eos": True, "logprobs": 0}
+# A step waits for as long as one file exists, and fails for as long as another does.
+FAULTS = """
+import pathlib, time
+from treadle.backends.cpu.backend import CpuBackend
+folder, step = pathlib.Path({folder!r}), CpuBackend.step
+def faulty(self, batch):
+    while (folder / "wait").exists():
+        time.sleep(0.01)
+    if (folder / "fail").exists():
+        raise OSError("the device is lost")
+    return step(self, batch)
+CpuBackend.step = faulty
+"""
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("body", [ENDLESS, {"prompt": [9] * 99_000}], ids=["decode", "prefill"])
+def test_a_client_that_leaves_is_cancelled(narrow_server, body, stream):
+    server, body = narrow_server, body | {"stream": stream}
+    before = server.metric("sequences_total", reason="cancelled")
+    with closing(server.send(COMPLETE, body)):
+        server.wait_for_sequences(running=1)
+        with closing(server.send(COMPLETE, body | {"n": 2})):
+            server.wait_for_sequences(running=1, waiting=2)
+        server.wait_for_sequences(running=1)
+    server.wait_for_sequences(running=0)
+    assert server.metric("sequences_total", reason="cancelled") == before + 3
+    assert server.metric("pages_in_use") == server.metric("pages_remembered")
+    assert server.ask("/health").status == 200
+
+
+def test_a_full_queue_says_when_to_come_back(narrow_server):
+    server = narrow_server
+    with closing(server.send(COMPLETE, ENDLESS | {"n": 3})):
+        server.wait_for_sequences(running=1, waiting=2)
+        with pytest.raises(openai.RateLimitError) as refusal:
+            server.client.completions.create(model="tiny", prompt="Me too")
+        assert refusal.value.response.headers["Retry-After"] == "1"
+    server.wait_for_sequences(running=0)
+    before = server.metric("tokens_total", kind="completion")
+    server.client.completions.create(model="tiny", prompt="Me too", max_tokens=4, n=3)
+    assert server.metric("tokens_total", kind="completion") == before + 12
+
+
+def test_a_failing_engine_fails_health_and_all_who_wait(serving, tmp_path):
+    prelude = FAULTS.format(folder=str(tmp_path))
+    with serving("--max-batch", 1, prelude=prelude) as server, ExitStack() as stack:
+        stream = server.client.completions.create(
+            model="tiny", prompt="Go", stream=True, extra_body=ENDLESS
+        )
+        queued = stack.enter_context(closing(server.send(COMPLETE, ENDLESS)))
+        server.wait_for_sequences(running=1, waiting=1)
+        (tmp_path / "fail").touch()
+        with pytest.raises(openai.APIError, match="OSError"):
+            list(stream)
+        assert queued.getresponse().status == 500
+        assert server.ask("/health").status == 503 and "the device is lost" in server.log
+        (tmp_path / "fail").unlink()
+        assert server.ask(COMPLETE, {"prompt": "Again"}).status == 200
+        assert server.ask("/health").status == 200
+
+
+def test_sigterm_lets_a_reply_finish(serving, tmp_path):
+    def is_refusing():
+        try:
+            return not server.ask("/health")
+        except ConnectionError:
+            return True
+
+    with serving(prelude=FAULTS.format(folder=str(tmp_path))) as server:
+        (tmp_path / "wait").touch()
+        stream = server.client.completions.create(model="tiny", prompt="Go", stream=True)
+        server.process.terminate()
+        server.wait_until(is_refusing)
+        (tmp_path / "wait").unlink()
+        assert list(stream)[-1].choices[0].finish_reason == "length"
+        assert server.process.wait(100) == 0
