@@ -73,7 +73,8 @@ def test_logprobs_under_top_k_1_are_finite(chat, llm):
     [choice] = chat(max_tokens=6, logprobs=True, top_logprobs=3, extra={"top_k": 1}).choices
     entries = choice.logprobs.content
     assert [entry.logprob for entry in entries] == [each.chosen for each in expected.logprobs]
-    assert b"".join(bytes(entry.bytes) for entry in entries).decode() == expected.text
+    spelled = list(map(llm.tokenizer.token_bytes, expected.tokens))
+    assert [bytes(entry.bytes) for entry in entries] == spelled
     assert all(-20 < top.logprob < 0 for entry in entries for top in entry.top_logprobs)
     assert all(len(entry.top_logprobs) == 3 for entry in entries)
 

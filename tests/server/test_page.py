@@ -43,7 +43,7 @@ def browser():
 
 @pytest.fixture
 def visit(browser):
-    """The page may raise no error, break none of its own rules, and ask nobody else for anything."""
+    """The page may raise no error, break none of its own rules, and ask nothing of others."""
     faults = []
 
     def visit(server):
