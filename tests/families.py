@@ -40,7 +40,7 @@ FAMILIES = {
     "mistral": _SLIDING | {"head_dim": 24},
     "qwen2": _SLIDING | {"use_sliding_window": True, "max_window_layers": 1},
     "qwen3": {"head_dim": 24, "tie_word_embeddings": True},
-    "phi3": _SLIDING | {"original_max_position_embeddings": 32, "rope_parameters": _LONG_ROPE},
+    "phi3": _SLIDING | {"original_max_position_embeddings": 400, "rope_parameters": _LONG_ROPE},
     "smollm3": {"num_hidden_layers": 4},
     "gpt2": {"n_ctx": LENGTH, "intermediate_size": None, "num_key_value_heads": None},
     "gemma2": _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
@@ -80,10 +80,16 @@ FAMILIES = {
         "ssm_state_size": 12,
     },
 }
+ALIASES = {
+    "ministral": _SLIDING | {"head_dim": 24, "layer_types": _GEMMA4["layer_types"][:2]},
+    "gemma4_unified_text": _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+}
 
 
 def config_of(family, **changes):
-    settings = tiny.SETTINGS | {"max_position_embeddings": LENGTH} | FAMILIES[family] | changes
+    settings = (
+        tiny.SETTINGS | {"max_position_embeddings": LENGTH} | (FAMILIES | ALIASES)[family] | changes
+    )
     settings = {name: value for name, value in settings.items() if value is not None}
     ids = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"])
     return AutoConfig.for_model(family.split()[0], **settings | ids)

@@ -11,12 +11,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tiny
-from families import FAMILIES, WINDOW, config_of, model_of
+from families import ALIASES, FAMILIES, WINDOW, config_of, model_of
 from safetensors.numpy import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from treadle import LLM, Sampling, TreadleError
 from treadle.backends.base import PAGE
+from treadle.formats import gguf_families
 from treadle.formats.gguf_header import read_header
 from treadle.loading import Plan
 from treadle.options import LoadOptions
@@ -134,6 +135,31 @@ def test_a_family_trained_with_yarn_keeps_it_at_any_length(tmp_path, family):
     with LLM(tmp_path, device="reference", length=100) as llm:
         logits = llm.session().feed(TOKENS[:90]).logits
     assert tiny.error(logits, tiny.judged(model, TOKENS[:90])[-1]) < 1e-4
+
+
+@pytest.mark.parametrize(("length", "count"), [(None, 40), (500, 450)])
+def test_longrope_is_right_for_short_sequences_unless_long_ones_are_asked_for(
+    tmp_path, length, count
+):
+    (model := model_of("phi3")).save_pretrained(tmp_path)
+    tokens = tiny.some_tokens(count)
+    with LLM(tmp_path, device="reference", length=length) as llm:
+        assert llm.length == (length or 400)
+        assert tiny.error(llm.session().feed(tokens).logits, tiny.judged(model, tokens)[-1]) < 1e-4
+
+
+@pytest.mark.parametrize("alias", ALIASES)
+def test_a_family_under_another_name(tmp_path, alias):
+    (model := model_of(alias)).save_pretrained(tmp_path)
+    assert tiny.error(logits_of(tmp_path), tiny.judged(model, TOKENS)) < 1e-4
+
+
+@pytest.mark.parametrize(("experts", "groups"), [(256, (8, 4)), (64, (1, 1))])
+def test_a_deepseek_gguf_that_records_no_groups(experts, groups):
+    sizes = {"block_count": 1, "rope.dimension_count": 64, "expert_count": experts}
+    sizes |= {f"attention.{name}": 192 for name in ("key_length", "value_length", "kv_lora_rank")}
+    config = gguf_families.config_of("deepseek2", sizes, {}, [])
+    assert (config["n_group"], config["topk_group"]) == groups
 
 
 def test_gemma_3_as_it_was_first_published(tmp_path):

@@ -1,6 +1,8 @@
 """Prefix reuse, speculation and background requests, on each kind of model."""
 
 import asyncio
+import subprocess
+import sys
 import threading
 from importlib.util import find_spec
 
@@ -222,3 +224,37 @@ def test_a_prompts_log_probabilities_are_those_of_transformers(tiny_folder, max_
         status = llm.status()
     assert (status.running, status.waiting, status.is_healthy) == (0, 0, True)
     assert status.pages_in_use == status.pages_remembered > 0
+
+
+def test_a_stream_that_fell_behind_keeps_its_place(tiny_folder):
+    with LLM(tiny_folder, **PLAIN, max_batch=2) as llm:
+        stream = llm.stream([1], SEEDED, max_tokens=200)
+        next(stream)
+        llm.generate([2], max_tokens=100)
+        later = [llm.submit([n]) for n in range(20)]
+        assert len(list(stream)) == 199
+        assert not later[-1].done
+
+
+def test_bans_on_a_hybrid_replay_little_and_flush_nothing(smol, tmp_path, rows_run):
+    model_of("lfm2", vocab_size=smol.tokenizer.size).save_pretrained(tmp_path)
+    bans = Sampling(seed=1, banned_strings=[f"{end} {start}" for end in "esd" for start in "acps"])
+    with LLM(tmp_path, device="cpu", draft=None, states=12, tokenizer=locate(tiny.SMOL)) as llm:
+        llm.generate(TEXT[::-1], max_tokens=1)
+        rows_run.clear()
+        llm.generate(TEXT, bans, max_tokens=190)
+        assert 400 + 200 < sum(rows_run) < 400 + 3 * 190
+        assert llm.generate(TEXT[::-1], max_tokens=1).cached_tokens == 399
+        session = llm.session().feed("weave " * 200 + "th")
+        rows_run.clear()
+        session.generate(Sampling(token_healing=True), max_tokens=1)
+        assert sum(rows_run) < 40
+
+
+def test_a_request_ends_when_the_program_does(tiny_folder):
+    script = (
+        "import atexit, sys; atexit.register(lambda: print(request.done)); import treadle;"
+        "request = treadle.LLM(sys.argv[1], device='cpu', length=10**5).submit([1])"
+    )
+    command = [sys.executable, "-c", script, tiny_folder]
+    assert subprocess.check_output(command, timeout=100).strip() == b"True"

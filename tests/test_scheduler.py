@@ -190,7 +190,10 @@ class Scheduling(RuleBasedStateMachine):
     @property
     def contexts(self):
         running = (job.context for job in self.running)
-        return {*self.sessions, *running, *self.prefixes.remembered}
+        held = {*self.sessions, *running}
+        return (
+            held | {each.fallback for each in held if each.fallback} | {*self.prefixes.remembered}
+        )
 
     @invariant()
     def no_job_fails(self):

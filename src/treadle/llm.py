@@ -123,7 +123,7 @@ class LLM:
         With a seed, each `choice` of several gives what `generate` does in that place.
         """
         check_whole("choices", choices or 0, 1, _MAX_CHOICES)
-        check_whole("choice", choice, 0, choices - 1)
+        check_whole("choice", -1 if choice is None else choice, 0, choices - 1)
         runtime, tokens = self._runtime, self._runtime.tokens(prompt, add_bos)
         job = runtime.job(runtime.context(lora), tokens, sampling, max_tokens, choice, choices)
         if prompt_logprobs:

@@ -19,6 +19,7 @@ from treadle.graph import ops
 from treadle.graph.passes import map_matrices, with_cache_bits
 from treadle.models import build_graph
 from treadle.models.config import Config, Overrides
+from treadle.models.rope import with_usual_length
 from treadle.options import LEAST_STATES, LoadOptions, adapters_of, cache_bits_of
 from treadle.weights import StoredMatrix
 from treadle.weights.rounding import QUANTS, quantized
@@ -65,7 +66,7 @@ class Plan:
         overrides = Overrides(
             options.length, options.rope_scale, options.rope_alpha, options.experts_per_token
         )
-        self.config = Config(self.checkpoint.config, overrides)
+        self.config = with_usual_length(Config(self.checkpoint.config, overrides))
         self.graph = build_graph(self.config, self.checkpoint.weights)
         adapters, build = adapters_of(options.lora), partial(build_graph, self.config)
         self.graph, prints = with_adapters(self.graph, self.checkpoint, [*adapters.values()], build)

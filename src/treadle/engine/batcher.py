@@ -10,6 +10,7 @@ from treadle.engine.context import Context
 from treadle.engine.job import Job
 from treadle.engine.scheduler import Scheduler
 from treadle.engine.speculation import Speculation
+from treadle.engine.worker import closed
 from treadle.errors import TreadleError
 
 MOST_UNREAD = 64  # pieces by which a streamed job may lead its reader
@@ -45,15 +46,15 @@ class Batcher:
         self._jobs[context] = job
         context.watched = job.watched
         self.scheduler.assign(context, job.tokens)
-        if not context.is_temporary:  # its job may be given up
-            self.scheduler.keep_fallback(context)
+        if not context.is_temporary:
+            self.scheduler.secure(context)
         self.scheduler.start(context)
         self._report(job)
 
     def resume(self, job: Job) -> None:
         if job.is_paused and not job.finished:
             job.is_paused = False
-            self.scheduler.start(job.context)
+            self.scheduler.resume(job.context)
 
     def remove(self, job: Job, error: BaseException | None = None) -> None:
         """When it is complete, cancelled or failed."""
@@ -85,6 +86,7 @@ class Batcher:
         )
 
     def close(self) -> None:
+        self.fail_all(closed())
         self.backend.close()
         if self._speculation:
             self._speculation.close()

@@ -23,8 +23,10 @@ class Context:
     next_state: int = BLANK
     seeks_prefix: bool = True  # in other contexts, until it next runs
     marks: set[int] = field(default_factory=set)  # lengths at which a snapshot is wanted
+    fallback: "Context | None" = None  # its own snapshot to go back to, which gives way last
+    fallback_mark: int = 0  # a length at which to replace that
+    arrival: int = 0  # its place in the order of service
     watched: int | None = None  # the first token whose logits are wanted, if not only the last's
-    fallback: "Context | None" = None  # a snapshot that the next such one replaces
 
     @property
     def slots(self) -> list[int]:

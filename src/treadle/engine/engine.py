@@ -9,7 +9,7 @@ from treadle.engine.batcher import Batcher, Status
 from treadle.engine.context import Context
 from treadle.engine.generation import Piece
 from treadle.engine.job import Job
-from treadle.engine.worker import Worker, closed
+from treadle.engine.worker import Worker
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -17,13 +17,11 @@ _T = TypeVar("_T")
 
 class Engine:
     def __init__(self, batcher: Batcher) -> None:
-        self._batcher, self._worker = batcher, Worker()
+        self._batcher, self._worker = batcher, Worker(batcher.close)
         self._is_stepping = False
 
     def close(self) -> None:
         if self._worker.stop():
-            self._batcher.fail_all(closed())
-            self._batcher.close()
             del self._batcher
 
     def call(
@@ -106,7 +104,11 @@ class Engine:
 
 def _add(batcher: Batcher, jobs: Sequence[Job]) -> None:
     for job in jobs:
-        batcher.add(job)
+        try:
+            batcher.add(job)
+        except BaseException as error:
+            batcher.remove(job, error)
+            job.end(error)
 
 
 def _remove(batcher: Batcher, jobs: Sequence[Job]) -> None:

@@ -95,7 +95,7 @@ class Job:
                 if self.tokens[length:] != [draft]:
                     break
                 self._accepted_drafts += 1
-        except Exception as error:  # one bad job stops no other
+        except BaseException as error:  # a library's panic too: one bad job stops no other
             self.error = error
 
     def _show(self, watch: Watch, rows: Floats) -> Floats:
@@ -124,6 +124,8 @@ class Job:
             raise not_finite()
 
     def end(self, error: BaseException | None = None) -> None:
+        if self.finished:
+            return
         self.error, self.finished = self.error or error, True
         for listener in [*self.on_pieces, *self.on_end]:
             listener()

@@ -8,7 +8,7 @@ from treadle.engine.cache import Cache
 from treadle.engine.context import Context, common_length
 
 _MOST_REMEMBERED = 256  # each is looked at for each request
-_WORTH_A_STEP = 32  # tokens; saving fewer does not pay for one more pass over the weights
+WORTH_A_STEP = 32  # tokens; saving fewer does not pay for one more pass over the weights
 _SPARSE = 1024  # a multiple of the usual chunks, so that such a mark seldom splits one
 
 
@@ -66,12 +66,12 @@ class Prefixes:
             self.remembered[best] = self.remembered.pop(best)
             if longest == best.cached and not self._cache.needs_snapshots:
                 self.forget(best)  # the context has all of it now
-        if parting >= longest + _WORTH_A_STEP:  # where two have parted, a third may
+        if parting >= longest + WORTH_A_STEP:  # where two have parted, a third may
             self.mark(context, parting)
 
     def is_worth_waiting(self, context: Context, older: Iterable[Context]) -> bool:
         """Whether one of these is about to compute much of the context. If so, it gets a mark."""
-        enough = min(context.cached + _WORTH_A_STEP, context.first_wanted)
+        enough = min(context.cached + WORTH_A_STEP, context.first_wanted)
         for leader in older if enough > context.cached else ():
             if (common := _shared(context, leader, enough)) > leader.cached:
                 self.mark(leader, common)
@@ -90,7 +90,7 @@ class Prefixes:
         turns = (n for n in range(last, context.cached, -1) if context.tokens[n - 1] in turn_ends)
         previous = context.cached
         for length in sorted([*islice(turns, 2), last // _SPARSE * _SPARSE, last]):
-            if length >= previous + _WORTH_A_STEP:
+            if length >= previous + WORTH_A_STEP:
                 context.marks.add(previous := length)
 
 

@@ -17,12 +17,13 @@ Task = Callable[[], object]
 class Worker:
     """Does tasks in the order that they were posted."""
 
-    def __init__(self) -> None:
+    def __init__(self, last_task: Task) -> None:
+        """That is done when the worker is stopped or dropped, or when the program ends."""
         self._tasks: SimpleQueue[Task | None] = SimpleQueue()
         self._process = os.getpid()
         thread = threading.Thread(target=_work, args=[self._tasks], name="treadle", daemon=True)
         thread.start()
-        self._stop = weakref.finalize(self, _stop, self._tasks, thread)
+        self._stop = weakref.finalize(self, _stop, self._tasks, thread, last_task)
 
     def post(self, task: Callable[..., object], *arguments: Any) -> None:
         """Safe at any moment. Once the worker has stopped, nothing comes of it."""
@@ -66,7 +67,8 @@ def _work(tasks: SimpleQueue[Task | None]) -> None:
         del task  # or it would keep the model in memory
 
 
-def _stop(tasks: SimpleQueue[Task | None], thread: threading.Thread) -> bool:
+def _stop(tasks: SimpleQueue[Task | None], thread: threading.Thread, last: Task) -> bool:
+    tasks.put(last)
     tasks.put(None)
     if thread is not threading.current_thread():  # the collector may run on any thread
         thread.join()

@@ -14,10 +14,16 @@ _T = TypeVar("_T")
 _TEXT_TYPES = {
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
     "mistral3": "mistral",
     "lfm2_vl": "lfm2",
+}
+# Types that are another's in all but their name and these settings.
+_ALIASES: dict[str, dict[str, Any]] = {
+    "ministral": {"model_type": "mistral"},
+    "gemma4_unified_text": {"model_type": "gemma4_text", "hidden_size_per_layer_input": 0},
 }
 # Other senses, heads that guess further tokens, and GPT-2's stored masks.
 _NOT_TEXT = re.compile(
@@ -103,6 +109,7 @@ def text_config(config: dict[str, Any]) -> dict[str, Any]:
         }
         inner = inner if isinstance(inner, dict) else config | {"model_type": _TEXT_TYPES[family]}
         config = {"model_type": _TEXT_TYPES[family], **inner, **outer}
+    config = config | _ALIASES.get(str(config.get("model_type")), {})
     spellings = _SETTINGS.get(str(config.get("model_type")), {})
     return config | {
         ours: config[theirs] for theirs, ours in spellings.items() if config.get(theirs) is not None

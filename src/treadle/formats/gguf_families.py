@@ -226,7 +226,10 @@ def _deepseek(own: Settings, config: Settings, names: list[str]) -> Settings:
     )
     strength = 10 * own.get("rope.scaling.yarn_log_multiplier", 0)
     is_balanced = any("exp_probs_b" in name for name in names)  # unlike DeepSeek-V2
+    groups, kept = (8, 4) if config.get("num_local_experts") == 256 else (1, 1)  # if unrecorded
     return {
+        "n_group": config.get("n_group", groups),
+        "topk_group": config.get("topk_group", kept),
         "q_lora_rank": own.get("attention.q_lora_rank"),
         "kv_lora_rank": own["attention.kv_lora_rank"],
         "qk_rope_head_dim": config["rotary_dim"],

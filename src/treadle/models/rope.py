@@ -1,6 +1,7 @@
 """Rotary position encodings, and the ways of stretching them over a longer context."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +23,15 @@ def settings_for(config: Config, layer_type: str) -> Config:
         return config.with_settings(rope_parameters=sections[layer_type], rope_scaling=None)
     if layer_type == "sliding_attention" and (theta := config.get("rope_local_base_freq")):
         return config.with_settings(rope_parameters={"rope_theta": theta}, rope_scaling=None)
+    return config
+
+
+def with_usual_length(config: Config) -> Config:
+    """LongRoPE differs for sequences past its original length, so those have to be asked for."""
+    for section in map(config.get, ("rope_parameters", "rope_scaling")):
+        if isinstance(section, dict) and "long_factor" in section and not config.overrides.length:
+            original = _parameters(config).count("original_max_position_embeddings")
+            return replace(config, overrides=replace(config.overrides, length=original))
     return config
 
 

@@ -33,6 +33,10 @@ _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _DIGIT = r"\p{N}"
 _THREE_DIGITS = r"\p{N}{1,3}"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_DEEPSEEK_WORD = (
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"
+    rf"| ?[\p{{P}}\p{{S}}]+[\r\n]*|{_SPACES}"
+)
 
 
 def _uncased(number: str, letters: str = r"\p{L}") -> tuple[str]:
@@ -50,6 +54,7 @@ _FAMILIES = {
     ("mpt", "olmo"): WordRule((_GPT2,), nfc=True),
     ("smollm", "starcoder", "refact", "command-r"): WordRule((_DIGIT, _GPT2)),
     ("dbrx", "smaug-bpe"): _CL100K,
+    ("glm4", "glm5"): replace(_CL100K, ignore_merges=True),
     ("llama-bpe", "llama3", "llama-v3", "lfm2"): replace(
         _CL100K, ignore_merges=True, expects_bos=True
     ),
@@ -61,6 +66,7 @@ _FAMILIES = {
     ("gpt-4o", "llama4"): WordRule(
         _cased(f"(?:{_CASED_WORD}){_CONTRACTION}?", _THREE_DIGITS), ignore_merges=True
     ),
+    ("deepseek-v3",): WordRule((_THREE_DIGITS, "[\u4e00-\u9fa5\u3040-\u30ff]+", _DEEPSEEK_WORD)),
     ("deepseek-coder",): WordRule(
         (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", _DIGIT)
     ),

@@ -124,5 +124,5 @@ def _advanced(batch: Sequence[Segment], tokens: Sequence[int]) -> list[Segment]:
 def _request(batch: Sequence[Segment], draws: Sequence[Draw]) -> list[Any]:
     """A copy of all that decides a step's tokens."""
     # A page that the window has passed changes nothing, but it is rare enough to count as a change.
-    segments = [(list(s.tokens), s.start, list(map(list, s.pages)), s.outputs) for s in batch]
+    segments = [s._replace(tokens=list(s.tokens), pages=list(map(list, s.pages))) for s in batch]
     return [segments, [draw._replace(next_fraction=None) for draw in draws]]
