@@ -15,7 +15,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _run(arguments: Sequence[str]) -> None:
-    from treadle.cli import bench, chat, evaluate, generate, info, serve
+    from treadle.cli import bench, chat, convert, evaluate, generate, info, serve
     from treadle.options import add_args
 
     modules = {
@@ -23,6 +23,7 @@ def _run(arguments: Sequence[str]) -> None:
         "chat": chat,
         "serve": serve,
         "bench": bench,
+        "convert": convert,
         "eval": evaluate,
         "info": info,
     }

@@ -32,6 +32,15 @@ def fields(words: NDArray[Any], bits: int) -> Bytes:
     return spread.view(np.uint8).reshape(len(data), -1)
 
 
+def stream(codes: Bytes, bits: int) -> Bytes:
+    """What `fields` undoes. A row has a multiple of 8 codes."""
+    eights = np.ascontiguousarray(codes).view(np.uint64)
+    joined = np.zeros_like(eights)
+    for index in range(8):
+        joined |= (eights >> 8 * index & 255) << bits * index
+    return joined[..., None].view(np.uint8)[..., :bits].reshape(len(codes), -1)
+
+
 def row_fields(words: Tensor, bits: int, start: int, stop: int) -> Bytes:
     """Some fields of each row of a scattered tensor of 32-bit words, as `[fields, rows]`."""
     first, end = start // 32, -(-stop // 32)

@@ -4,13 +4,17 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from treadle.errors import TreadleError
 from treadle.files import read_json
 from treadle.formats import families, layers, pytorch, rwkv, safetensors
 from treadle.formats.checkpoint import Checkpoint
+from treadle.formats.stacks import restacked
 from treadle.weights import Weights
+
+GENERATION_CONFIG = "generation_config.json"
+GGUF_TOKENIZER = "gguf_tokenizer.json"  # in a folder that was converted from such a file
 
 _SHARD_NAME = re.compile(r"(?P<stem>.+)-(?P<number>\d+)-of-(?P<count>\d{1,5})(?P<suffix>\.\w+)")
 # Files that publishers put beside a model's weights.
@@ -20,25 +24,41 @@ _T = TypeVar("_T")
 
 def open_folder(folder: Path, names: Sequence[str] = ()) -> Checkpoint:
     """With these files of weights, or with the folder's own."""
-    config = families.text_config(read_json(folder / "config.json"))
-    settings = layers.quantization_settings(folder)
+    config, settings = read_json(folder / "config.json"), layers.quantization_settings(folder)
     shards = [folder / name for name in names] or _shards(folder)
+    if layers.VERSION_KEY in settings:
+        tensors = restacked(layers.matrices(_safetensors(shards), settings))
+        model = Checkpoint(config, Weights(tensors))
+    else:
+        model = _translated(folder, families.text_config(config), settings, shards)
+    generation, metadata = folder / GENERATION_CONFIG, folder / GGUF_TOKENIZER
+    return replace(
+        model,
+        generation_config=read_json(generation) if generation.exists() else {},
+        vocabulary=read_json(metadata) if metadata.exists() else folder,
+    )
+
+
+def _translated(
+    folder: Path, config: dict[str, Any], settings: dict[str, Any], shards: list[Path]
+) -> Checkpoint:
     if shards[0].suffix == ".bin":
         tensors = families.text_tensors(config, _joined(shards, pytorch.read_tensors))
-    else:  # a layer's tensors may lie in two shards
-        raw = _joined(shards, lambda shard: safetensors.read_header(shard)[1])
-        raw = families.text_tensors(config, raw)
+    else:
+        raw = families.text_tensors(config, _safetensors(shards))
         tensors = layers.matrices(raw, settings)
         # Quantizers give a tied model a head of its own, and leave its config as it was.
         head = raw.get("lm_head.weight")
         if "lm_head.weight" in tensors and not (head and head.type in safetensors.FLOATS):
             config["tie_word_embeddings"] = False
-    generation = folder / "generation_config.json"
-    sampling = read_json(generation) if generation.exists() else {}
-    model = Checkpoint(config, Weights(families.turned(config, tensors)))
     if config.get("model_type") in rwkv.FOLDER_TYPES:
-        model = rwkv.from_folder(folder, config, tensors)
-    return replace(model, generation_config=sampling, vocabulary=folder)
+        return rwkv.from_folder(folder, config, tensors)
+    return Checkpoint(config, Weights(families.turned(config, tensors)))
+
+
+def _safetensors(shards: list[Path]) -> dict[str, safetensors.Tensor]:
+    """A layer's tensors may lie in two shards."""
+    return _joined(shards, lambda shard: safetensors.read_header(shard)[1])
 
 
 def _joined(shards: list[Path], read: Callable[[Path], dict[str, _T]]) -> dict[str, _T]:

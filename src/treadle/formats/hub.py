@@ -9,7 +9,7 @@ from pathlib import Path
 from treadle.errors import TreadleError
 from treadle.files import as_path, first_line
 from treadle.formats.choice import WHOLE_MODELS, choose_files
-from treadle.formats.folder import siblings, weight_files
+from treadle.formats.folder import GGUF_TOKENIZER, siblings, weight_files
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # the first is preferred
@@ -17,18 +17,22 @@ ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # the firs
 _HUB_ID = re.compile(
     r"(?P<repo>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>\w[\w./-]*))?(:(?P<tag>\w[\w./-]*))?"
 )
-_TOKENIZERS = {"tokenizer.json", "tokenizer.model", "rwkv_vocab_v20230424.txt"}
+_TOKENIZERS = {"tokenizer.json", "tokenizer.model", "rwkv_vocab_v20230424.txt", GGUF_TOKENIZER}
+_TOKENIZER_SETTINGS = {
+    "tokenizer_config.json",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+}
 _SETTINGS = {
     "config.json",
     "generation_config.json",
     "quantize_config.json",
     "quant_config.json",
     "model.safetensors.index.json",
-    "tokenizer_config.json",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
+    *_TOKENIZER_SETTINGS,
 }
+TOKENIZER_FILES = {*_TOKENIZERS, *_TOKENIZER_SETTINGS, "additional_chat_templates/tool_use.jinja"}
 
 
 def locate(model: str | Path) -> Path:

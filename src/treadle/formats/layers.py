@@ -7,15 +7,21 @@ from typing import Any
 
 from treadle.errors import TreadleError
 from treadle.files import read_json
-from treadle.formats import exl2, exl3, gptq
+from treadle.formats import exl2, exl3, gptq, grouped
 from treadle.formats.layer import Layer
 from treadle.formats.safetensors import Tensor
 from treadle.formats.small_floats import read_fp8, read_mxfp4
 from treadle.weights import StoredMatrix, Wrapped
 
-_METHODS = ("exl2", "exl3", "gptq", "awq", "fp8", "fbgemm_fp8", "mxfp4", "compressed-tensors")
+# A setting of the folders that treadle writes, whose names and config need no translation.
+VERSION_KEY, VERSION = "treadle_format", 1
+_METHODS = (
+    *("grouped", "exl2", "exl3", "gptq", "awq"),
+    *("fp8", "fbgemm_fp8", "mxfp4", "compressed-tensors"),
+)
 # By the end of a tensor's name and its type: how to read the layer, and the end of its new name.
 _READERS: dict[tuple[str, str], tuple[Callable[[Layer], StoredMatrix], str]] = {
+    (grouped.GROUPS, "U8"): (grouped.read_layer, ""),
     (".trellis", "I16"): (exl3.read_layer, ".weight"),
     (".q_weight", "I32"): (exl2.read_layer, ".weight"),
     (".qweight", "I32"): (gptq.read_layer, ".weight"),
@@ -47,6 +53,11 @@ def quantization_settings(folder: Path) -> dict[str, Any]:
         raise TreadleError(
             f"{folder} is quantized by {method!r:.40} in a way that treadle does not read (see "
             "quantization_config in its config.json); use the float checkpoint or a GGUF file"
+        )
+    if (version := section.get(VERSION_KEY, VERSION)) != VERSION:
+        raise TreadleError(
+            f"{folder} is in version {version!r:.20} of treadle's format, and this treadle reads "
+            f"version {VERSION}; upgrade treadle, or convert the model again"
         )
     return settings | section
 

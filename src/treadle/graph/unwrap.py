@@ -1,5 +1,6 @@
 """Writing out what a wrapped matrix does as ops, so that kernels meet only plain codings."""
 
+from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
@@ -15,7 +16,6 @@ from treadle.graph.ops import (
     Lookup,
     Map,
     Op,
-    Route,
     Vector,
 )
 from treadle.weights import Wrapped
@@ -25,19 +25,25 @@ from treadle.weights.trellis import RowTrellisCoding, TrellisCoding
 class Unwrapper:
     def __init__(self) -> None:
         self._gathers: dict[tuple[Op, bytes], Op] = {}  # layers with one input often share an order
+        self._turned: dict[tuple[object, ...], Op] = {}  # and their scales
 
     def __call__(self, op: Op) -> Op:
         match op:
-            case Linear(x, Wrapped() as matrix, bias, route=route):
-                product = self._product(x, matrix, route)
-                return product if bias is None or not bias.any() else product + bias
+            case Linear(_, Wrapped() as matrix, bias):
+                product = self._product(op, matrix)
+                if bias is None or not bias.any():
+                    return product
+                return (
+                    replace(product, bias=bias) if isinstance(product, Linear) else product + bias
+                )
             case Embed(
                 Wrapped() as table,
             ):
                 return _rows(op, table)
         return op
 
-    def _product(self, x: Op, matrix: Wrapped, route: Route | None) -> Op:
+    def _product(self, op: Linear, matrix: Wrapped) -> Op:
+        x, route, scales = op.x, op.route, matrix.input_scales
         if isinstance(matrix.parts[0].coding, RowTrellisCoding):
             raise _misplaced("a trellis table in place of a layer")
 
@@ -47,7 +53,12 @@ class Unwrapper:
             own = scales[..., start : start + y.width]
             return y * (Lookup(route, own) if route and own.ndim > 1 else own)
 
-        if route and not _is_routed(x):
+        if op.blocks > 1:  # only treadle's own format has these, with one part
+            assert scales is not None
+            turned = rotate(x * np.tile(scales, op.blocks), matrix.input_rotation)
+            return replace(op, x=turned, matrix=matrix.parts[0])
+        differs = any(each is not None and each.ndim > 1 for each in (matrix.order, scales))
+        if route and differs and not _is_routed(x):
             x = Dispatch(x, route)
         if not np.array_equal(sources := matrix.sources, np.arange(x.width)):
             gather = Gather(x, sources, route if sources.ndim > 1 else None)
@@ -56,13 +67,14 @@ class Unwrapper:
         ends = accumulate(part.shape[1] for part in matrix.parts)
         for part, end in zip(matrix.parts, ends, strict=True):
             start = end - part.shape[1]
-            stretch = rotate(
-                times(_columns(x, start, end), matrix.input_scales, start), matrix.input_rotation
-            )
+            stretch = rotate(times(_columns(x, start, end), scales, start), matrix.input_rotation)
+            if scales is not None:
+                key = x, start, end, scales.tobytes(), matrix.input_rotation
+                stretch = self._turned.setdefault(key, stretch)
             total = Linear(stretch, part, residual=total, route=route)
         assert total
         total = times(rotate(total, matrix.output_rotation), matrix.output_scales)
-        return _columns(total, 0, matrix.shape[0] // (len(matrix.experts) or 1))
+        return _columns(total, 0, op.width)
 
 
 def _is_routed(x: Op) -> bool:

@@ -12,7 +12,6 @@ from treadle.weights.wrapped import Floats, rotated
 
 _DAMPING = 0.025
 _PANEL = 256  # columns factored at once
-_RUN = 128  # inputs whose errors are passed on in one product
 
 
 def damped(hessian: Floats, share: float = _DAMPING) -> Floats:
@@ -56,16 +55,21 @@ def feedback(factor: Floats, block: int = 1) -> Floats:
 
 
 def round_with_feedback(
-    weights: Floats, lower: Floats, block: int, nearest: Callable[[Floats, int], Floats]
+    weights: Floats,
+    lower: Floats,
+    block: int,
+    nearest: Callable[[Floats, int], Floats],
+    run_length: int = 128,
 ) -> Floats:
     """Round `[in, out]` weights, a block of inputs at a time, from the last to the first.
 
     `nearest(wanted, first input)` rounds a block. What is wanted of it makes up for the errors so
-    far, through `lower`, which is from `feedback` for the same block.
+    far, through `lower`, which is from `feedback` for the same block. The errors before a run of
+    inputs reach it in one product.
     """
     errors = np.zeros_like(weights)
-    for first in reversed(range(0, len(weights), _RUN)):
-        end = min(first + _RUN, len(weights))
+    for first in reversed(range(0, len(weights), run_length)):
+        end = min(first + run_length, len(weights))
         run = weights[first:end] + lower[end:, first:end].T @ errors[end:]
         for start in reversed(range(first, end, block)):
             own, later = slice(start, start + block), slice(start + block, end)

@@ -31,6 +31,7 @@ class GroupCoding:
     rule: Literal["halves", "zero point", "square", "power"] = "halves"
     table: tuple[int, ...] = ()  # 16 levels from 0 to 255
     unit: float = 1.0  # a power of two
+    is_rotated: bool = False  # so a group's inputs have no outliers, and can share a scale too
 
     @property
     def terms(self) -> int:

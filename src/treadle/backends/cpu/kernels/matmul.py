@@ -49,25 +49,28 @@ def _grouped_step(layout: GroupedPanels, tile: TileShape, reader: GroupReader) -
     codes, term = reader.codes, reader.term
     start, add, finish, capacity = byte_dot(layout.coding.level_bits, layout.signed)
     inputs = layout.inputs
-    groups, quads, record_words = RUN // inputs.group, inputs.group // 4, inputs.words
+    groups, runs, record_words = layout.step // inputs.group, layout.step // RUN, inputs.words
+    quads = min(inputs.group, RUN) // 4  # of a group in a run
     at_once = min(quads, capacity)
     zero, has_sums = inputs.zero, inputs.has_sums
     scale_at, start_at, sum_at = inputs.scale_at, inputs.start_at, inputs.sum_at
 
     @inline
-    def add_run(total: Tile, w: Words, w_stride: int, x: Words, x_stride: int, run: int) -> Tile:
+    def add_step(total: Tile, w: Words, w_stride: int, x: Words, x_stride: int, step: int) -> Tile:
         for part in range(groups):
-            group = run * groups + part
+            group = step * groups + part
             record = x + group * record_words
             sums = as_bits(zeros(rows, cols))
             if zero:
                 sums = widen(spread(record + start_at, rows, x_stride), sums)
-            for first in range(0, quads, at_once):
-                partial = start(sums)
-                for quad in range(first, first + at_once):
-                    weights = codes(w, w_stride, run, part * quads + quad)
-                    partial = add(partial, weights, spread(record + quad, rows, x_stride))
-                sums = finish(sums, partial)
+            for run in range(runs):
+                x_codes = record + run * quads
+                for first in range(0, quads, at_once):
+                    partial = start(sums)
+                    for quad in range(first, first + at_once):
+                        weights = codes(w, w_stride, step * runs + run, part * quads + quad)
+                        partial = add(partial, weights, spread(x_codes + quad, rows, x_stride))
+                    sums = finish(sums, partial)
             x_scales = spread(floats_at(record) + scale_at, rows, x_stride)
             total = fma(to_float(sums), term(w, w_stride, group, 0) * x_scales, total)
             if has_sums:
@@ -75,7 +78,7 @@ def _grouped_step(layout: GroupedPanels, tile: TileShape, reader: GroupReader) -
                 total = fma(term(w, w_stride, group, 1), x_sums, total)
         return total
 
-    return add_run
+    return add_step
 
 
 def _dense_step(layout: DensePanels, tile: TileShape) -> Function:
@@ -117,10 +120,10 @@ def product(layout: Panels, tile: TileShape, many_rows: bool) -> Function:
         if many_rows:
             stage, reader = expansion(layout, cols)
         add_step = _grouped_step(layout, tile, reader)
-        steps, block_words = reader.runs, reader.block_words
+        steps, block_words = reader.runs * RUN // layout.step, reader.block_words
     block_depth, step_words = steps * layout.step, layout.step_words
     x_block_words = block_depth * layout.inputs.words // layout.inputs.group
-    lines = 1 if many_rows else -(-step_words // 16)
+    lines = -(-layout.step // RUN) if many_rows else -(-step_words // 16)
 
     def kernel(
         item: int,

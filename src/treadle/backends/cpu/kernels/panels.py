@@ -115,37 +115,43 @@ def _term_reader(layout: GroupedPanels, cols: int) -> Function:
 def expansion(layout: GroupedPanels, cols: int) -> tuple[Function, GroupReader]:
     """Unpacks panels to whole bytes and float32 terms, once for many rows; and reads that."""
     packed_codes, packed_term, runs, block_words = packed_reader(layout, cols)
-    terms, groups = layout.coding.terms, RUN // layout.inputs.group
-    row_words = cols * LANES
-    run_words = (QUADS + groups * terms) * row_words
+    terms, groups = layout.coding.terms, layout.step // layout.inputs.group
+    step_runs, row_words = layout.step // RUN, cols * LANES
+    steps, step_words = runs // step_runs, (step_runs * QUADS + groups * terms) * row_words
+
+    @inline
+    def quad_at(run: int, quad: int) -> int:
+        return (run * QUADS + quad) * row_words
 
     @inline
     def term_at(group: int, which: int) -> int:
-        return (QUADS + group * terms + which) * row_words
+        return quad_at(step_runs, group * terms + which)
 
     @inline
     def expand(panel: Words, stride: int, depth: int, scratch: Words) -> Words:
         for index in range(depth // (runs * RUN)):
             block = panel + index * block_words
-            for run in range(runs):
-                target = scratch + (index * runs + run) * run_words
-                for quad in range(QUADS):
-                    store(target + quad * row_words, packed_codes(block, stride, run, quad))
+            for step in range(steps):
+                target = scratch + (index * steps + step) * step_words
+                for run in range(step_runs):
+                    for quad in range(QUADS):
+                        unpacked = packed_codes(block, stride, step * step_runs + run, quad)
+                        store(target + quad_at(run, quad), unpacked)
                 for group in range(groups):
                     for which in range(terms):
-                        values = packed_term(block, stride, run * groups + group, which)
+                        values = packed_term(block, stride, step * groups + group, which)
                         store(target + term_at(group, which), values)
         return scratch
 
     @inline
     def codes(block: Words, stride: int, run: int, quad: int) -> Tile:
-        return load(block + quad * row_words, cols)
+        return load(block + quad_at(run, quad), cols)
 
     @inline
     def term(block: Words, stride: int, group: int, which: int) -> Tile:
         return load(floats_at(block + term_at(group, which)), cols)
 
-    return expand, GroupReader(codes, term, 1, run_words)
+    return expand, GroupReader(codes, term, step_runs, step_words)
 
 
 def float_reader(layout: DensePanels, cols: int) -> Function:

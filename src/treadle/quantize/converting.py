@@ -1,0 +1,146 @@
+"""Converting a model: measure it, allot its bits, round it, and write its folder.
+
+All happens in a folder beside the output, which appears in one step at the end.
+"""
+
+import hashlib
+import json
+import shutil
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from treadle.checks import check_choice, check_number, check_whole
+from treadle.errors import TreadleError
+from treadle.files import read_text
+from treadle.formats.hub import locate
+from treadle.loading import Plan
+from treadle.options import LoadOptions
+from treadle.quantize import calibration
+from treadle.quantize.contents import Allotment, Contents
+from treadle.quantize.layers import families_of
+from treadle.quantize.measuring import Measurement
+from treadle.quantize.output import write_files, write_shards
+from treadle.quantize.reporting import reporter
+from treadle.quantize.stages import stages_of
+from treadle.quantize.targets import TARGETS, Target
+from treadle.quantize.work import claim, load_arrays, save_arrays
+from treadle.weights.rounding import WIDTHS
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Each field is a flag of `treadle convert`."""
+
+    bits: float | None = None
+    size: int | None = None
+    head_bits: int | None = None
+    format: str = "grouped"
+    calibration: Path | None = None
+    windows: int = 32
+    measurement: Path | None = None
+
+    def __post_init__(self) -> None:
+        if (self.bits is None) == (self.size is None):
+            raise TreadleError("say how large the result may be, with either --bits or --size")
+        check_number("--bits", self.bits, WIDTHS[0], WIDTHS[-1])
+        check_whole("--size", self.size, 1)
+        check_whole("--head-bits", self.head_bits, WIDTHS[0], WIDTHS[-1])
+        check_choice("--format", self.format, TARGETS)
+        check_whole("--windows", self.windows, 1, 4096)
+
+
+def convert(
+    model: str | Path, output: Path, recipe: Recipe, options: LoadOptions
+) -> dict[str, Any]:
+    """Returns facts about the result."""
+    if options.quant or options.lora:
+        raise TreadleError("convert takes the model as it is stored; leave out --quant and --lora")
+    plan, output = Plan(model, options), output.resolve()
+    work = output.parent / f"{output.name}.unfinished"
+    measured = recipe.measurement.resolve() if recipe.measurement else work / "measurement"
+    _check_places(locate(model).resolve(), output, measured, recipe)
+    stages = stages_of(plan.graph)
+    families = families_of(plan.graph, stages)
+    target = TARGETS[recipe.format](plan.checkpoint.weights, options)
+    contents = Contents(plan, target, families, recipe.head_bits)
+    measurement = Measurement(measured, stages, families)
+
+    # All that can be refused is refused before the long work.
+    alike = {unit: 1.0 for family in families for unit in family.units}
+    likely_bytes = contents.most_bytes(contents.allot(alike, recipe.bits, recipe.size))
+    text = read_text(recipe.calibration) if recipe.calibration else None
+    make_tokens = calibration.source(plan, text, recipe.windows + 1)  # one more for the probes
+    _check_room({work: 2 * likely_bytes, measured: measurement.disk_bytes})
+    purpose = {
+        "model": _digest(plan.checkpoint.weights.fingerprint(), plan.checkpoint.config),
+        "calibration": _digest(text, recipe.windows, options.length),
+    }
+    for folder in (measured, work) if recipe.measurement else (work, measured):
+        claim(folder, purpose)
+
+    if not measurement.is_done:
+        if not (measured / "tokens").exists():
+            save_arrays(measured / "tokens", tokens=make_tokens())
+        measurement.take(load_arrays(measured / "tokens")["tokens"])
+    chosen = contents.allot(measurement.sensitivities(), recipe.bits, recipe.size)
+    pieces = _round(work, contents, target, measurement, chosen)
+
+    draft = work / "model"
+    shutil.rmtree(draft, ignore_errors=True)
+    write_shards(draft, chain(contents.uncalibrated(chosen), map(load_arrays, pieces)))
+    write_files(draft, contents.files | {"config.json": contents.config(chosen)})
+    if output.exists():
+        output.rmdir()
+    draft.rename(output)
+    shutil.rmtree(work)
+    size = sum(path.stat().st_size for path in output.rglob("*") if path.is_file())
+    return {"output": str(output), "format": target.name, **contents.rates(chosen), "size": size}
+
+
+def _round(
+    work: Path, contents: Contents, target: Target, measurement: Measurement, chosen: Allotment
+) -> list[Path]:
+    """A file for each family. Its name has its bits, so one from another rate is not mistaken."""
+    paths, costs = {}, {}
+    for family in contents.families:
+        widths = "".join(str(chosen[unit].bits) for unit in family.units)
+        paths[family] = work / f"{target.name}-{family.number}-{widths}"
+        costs[family] = sum(op.matrix.size for op in family.products)
+    done = sum(costs[family] for family, path in paths.items() if path.exists())
+    advance = reporter("Rounding", sum(costs.values()), done)
+    for family, path in paths.items():
+        if not path.exists():
+            bits = {op: chosen[unit].bits for unit in family.units for op in unit}
+            save_arrays(path, **target.encode(family, measurement.moments(family), bits))
+            advance(costs[family])
+    return list(paths.values())
+
+
+def _check_places(source: Path, output: Path, measured: Path, recipe: Recipe) -> None:
+    for place in output, measured:
+        if place.is_relative_to(source):
+            raise TreadleError(f"{place} would change the model itself; name a place outside it")
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise TreadleError(f"{output} exists already; delete it, or name another folder")
+    if recipe.measurement and measured.is_relative_to(output):
+        raise TreadleError("the measurement cannot be kept in the output; name another folder")
+
+
+def _check_room(needs: dict[Path, int]) -> None:
+    """What an earlier run left in a folder counts toward its need."""
+    by_disk: dict[int, int] = {}
+    for folder, size in needs.items():
+        place = next(path for path in (folder, *folder.parents) if path.exists())
+        size -= sum(path.stat().st_size for path in folder.glob("*"))
+        by_disk[place.stat().st_dev] = needed = by_disk.get(place.stat().st_dev, 0) + size
+        if needed > (free := shutil.disk_usage(place).free):
+            raise TreadleError(
+                f"converting needs {needed / 1e9:.1f} GB of disk at {place}, and {free / 1e9:.1f} "
+                "GB is free; free some, or name other places with -o and --measurement"
+            )
+
+
+def _digest(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
