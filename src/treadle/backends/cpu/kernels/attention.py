@@ -27,7 +27,7 @@ from treadle.backends.cpu.kernels.tiles import (
     lane,
     load,
     minimum,
-    prefetch_far,
+    prefetch,
     spread,
     store,
     to_float,
@@ -36,7 +36,7 @@ from treadle.backends.cpu.kernels.tiles import (
 from treadle.backends.cpu.layouts import SPAN, Codes, HeadLayout, Task
 
 TASK_CELLS, SPAN_PAGES = len(Task._fields), SPAN // PAGE
-FINE = 8  # bits below a word in the place and pace of fetching
+FINE = 8  # fetching counts words in fixed point, with this many bits of fraction
 Pages = tuple[Words, Words, Words, Words]
 
 
@@ -64,11 +64,11 @@ def _multiplier(codes: Codes, cols: int, stride: int, rows: int, row_words: int)
     ) -> tuple[Tile, int]:
         """Add rows of int16 times stored codes, and fetch more of each upcoming page meanwhile."""
         for first in range(0, pairs, bundle):
-            for _ in range(bundle_words):
-                prefetch_far(upcoming[0] + (fetched >> FINE))
-                prefetch_far(upcoming[1] + (fetched >> FINE))
-                prefetch_far(upcoming[2] + (fetched >> FINE))
-                prefetch_far(upcoming[3] + (fetched >> FINE))
+            for _ in range(bundle_words):  # memory delivers several streams faster than one
+                prefetch(upcoming[0] + (fetched >> FINE))
+                prefetch(upcoming[1] + (fetched >> FINE))
+                prefetch(upcoming[2] + (fetched >> FINE))
+                prefetch(upcoming[3] + (fetched >> FINE))
                 fetched += pace
             for pair in range(bundle):
                 sums = dot_shorts(
@@ -93,6 +93,7 @@ def attend(layout: HeadLayout, rows: int, is_capped: bool) -> Function:
     features_at_once, bundled_tokens = value_cols * LANES, 2 * layout.values.bundle
     times_keys = _multiplier(layout.keys, KEY_COLS, PAGE, rows, query_words)
     times_values = _multiplier(layout.values, value_cols, size, rows, SPAN // 2)
+    # Each load of codes moves the fetching on, by so much that a tile of queries covers a page.
     page_loads = layout.keys.words // KEYS_AT_ONCE + layout.values.words // features_at_once
     tile_pace = (head_words << FINE) // (SPAN_PAGES * page_loads)
 
@@ -126,7 +127,8 @@ def attend(layout: HeadLayout, rows: int, is_capped: bool) -> Function:
         row, count, position, pages = task[0], task[1] * group, task[2], page_tables + task[3]
         first_span, last_span, is_split = task[4], task[5], task[6]
         first_query = queries + head * queries_stride + row * group * query_words
-        stored, pace = cache + head * head_words, tile_pace // -(-count // rows)
+        stored, results = cache + head * head_words, partials + head * partials_stride
+        pace = tile_pace // -(-count // rows)
 
         scores = floats_at(scratch)
         value_scales = scores + rows * SPAN
@@ -196,11 +198,7 @@ def attend(layout: HeadLayout, rows: int, is_capped: bool) -> Function:
                     if 0 < seen + token < SPAN + window:
                         earlier = span - max(0, position + token + 1 - window) // SPAN
                         slot = slots[row + token] + earlier * is_split
-                        result = (
-                            partials
-                            + head * partials_stride
-                            + (slot * group + member) * partial_words
-                        )
+                        result = results + (slot * group + member) * partial_words
                         fold(result, parts + r * partial_words, is_split or not earlier)
 
     return kernel

@@ -142,16 +142,10 @@ def store_some(b: Any, _: Any, pointer: Any, cells: Cells, count: Any) -> None:
         call_llvm(b, name, ir.VoidType(), cells(0, c), target, I32(4), _within(b, c, count))
 
 
-def _prefetcher(nearness: int) -> Function:
-    def emit(b: Any, _: Any, pointer: Any) -> None:
-        address = b.bitcast(pointer, I8.as_pointer())
-        call_llvm(b, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(nearness), I32(1))
-
-    return primitive(types.void)(emit)
-
-
-# Into the first-level cache, and into the second.
-prefetch, prefetch_far = _prefetcher(3), _prefetcher(2)
+@primitive(types.void)
+def prefetch(b: Any, _: Any, pointer: Any) -> None:
+    address = b.bitcast(pointer, I8.as_pointer())
+    call_llvm(b, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
 
 
 @primitive(lambda tile, col: TileType(tile.vector, tile.rows, 1))
