@@ -64,8 +64,9 @@ def compare(
     bandwidths, runs = [], {}
     with ExitStack() as loaded:
         for bits in by_cache:
-            llm = loaded.enter_context(LLM(model, device="cpu", threads=threads, cache_bits=bits))
-            llm.warmup()
+            # Without drafts, as the peers have none.
+            llm = LLM(model, device="cpu", threads=threads, cache_bits=bits, draft=None)
+            loaded.enter_context(llm).warmup()
             runs[bits] = treadle_run(llm, work)
         for _ in range(rounds):
             bandwidths.append(read_bandwidth(threads))
