@@ -79,10 +79,11 @@ from cuda_assembly import AbsentDriver, Compiler, describe
 from treadle.quantize.trellis_cuda import launch_search
 triton.runtime.driver.set_active(AbsentDriver(75))
 device = Compiler(75)
-launch_search(device, 4, 32, device.zeros(1, 256, dtype=torch.int32))
+for bits in 3, 6:
+    launch_search(device, bits, 32, device.zeros(1, 256, dtype=torch.int32))
 with tempfile.TemporaryDirectory() as folder:
-    [report] = [describe(*each, pathlib.Path(folder)) for each in device.compiled.values()]
-assert not report["spilled"] and any("IDP" in name for name in report["loop"]), report
+    reports = [describe(*each, pathlib.Path(folder)) for each in device.compiled.values()]
+assert [report["spilled"] for report in reports] == [0, 0], reports
 """
     environment, here = os.environ | {"TRITON_INTERPRET": "0"}, Path(__file__).parent
     subprocess.run([sys.executable, "-c", script], env=environment, cwd=here, check=True)

@@ -9,7 +9,7 @@ from treadle.backends.cuda.kernels import viterbi
 from treadle.weights.trellis import RING
 
 _WORKING_BYTES = 1 << 30
-_NODES_AT_ONCE = 2048
+_NODES_AT_ONCE = 512  # one for each thread
 
 
 def cuda_search(
@@ -24,8 +24,9 @@ def launch_search(device: Device, bits: int, lead: int, targets: torch.Tensor) -
     at_once = min(len(targets), _WORKING_BYTES // (RING * nodes))
     costs = targets.new_empty((at_once, 2, nodes))
     ways = targets.new_empty((at_once, RING, nodes), dtype=torch.uint8)
-    constants = {"BITS": bits, "LEAD": lead, "BLOCK": min(nodes, _NODES_AT_ONCE), "num_warps": 8}
+    block = min(nodes, _NODES_AT_ONCE)
+    constants = {"BITS": bits, "LEAD": lead, "BLOCK": block, "num_warps": block // 32}
     for first in range(0, len(targets), at_once):
         given, found = targets[first : first + at_once], symbols[first : first + at_once]
-        device.launch(viterbi.search, (len(given),), given, found, costs, ways, **constants)
+        device.launch(viterbi.search, (len(given),), given, found, costs, ways, nodes, **constants)
     return symbols

@@ -23,13 +23,14 @@ def _levels(hashes):
 
 
 @triton.jit
-def _advance(costs, ways, target, step, BITS: tl.constexpr, BLOCK: tl.constexpr):
+def _advance(costs, ways, count, target, step, BITS: tl.constexpr, BLOCK: tl.constexpr):
     """Steps take turns with two arrays of costs."""
     WAYS: tl.constexpr = 1 << BITS
     NODES: tl.constexpr = 1 << 16 - BITS
     old, new = costs + step % 2 * NODES, costs + (step + 1) % 2 * NODES
     q = tl.load(target)
-    for first in range(0, NODES, BLOCK):
+    # The count is NODES. Told that, the compiler would keep all levels between steps, and spill.
+    for first in range(0, count, BLOCK):
         nodes = first + tl.arange(0, BLOCK)
         before, hashes = old + (nodes >> BITS), nodes.to(tl.uint32) * MUL1
         best = tl.full((BLOCK,), 2**31 - 1, tl.int32)
@@ -51,9 +52,16 @@ def _predecessor(ways, step, node, BITS: tl.constexpr):
 
 @triton.jit
 def search(
-    targets, symbols, costs, ways, BITS: tl.constexpr, LEAD: tl.constexpr, BLOCK: tl.constexpr
+    targets,
+    symbols,
+    costs,
+    ways,
+    count,
+    BITS: tl.constexpr,
+    LEAD: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):
-    """A program does a ring. It has two `costs` for each node, and a byte of `ways` each step."""
+    """A program does a ring. For each of `count` nodes it has two `costs`, and 256 `ways`."""
     NODES: tl.constexpr = 1 << 16 - BITS
     ring, nodes = tl.program_id(0).to(tl.int64), tl.arange(0, NODES)
     targets, symbols = targets + ring * RING, symbols + ring * RING
@@ -62,7 +70,7 @@ def search(
     tl.store(costs + nodes, 0)
     tl.debug_barrier()
     for step in range(2 * LEAD):
-        _advance(costs, ways, targets + (RING - LEAD + step) % RING, step, BITS, BLOCK)
+        _advance(costs, ways, count, targets + (RING - LEAD + step) % RING, step, BITS, BLOCK)
     node = tl.argmin(tl.load(costs + nodes), 0).to(tl.int32)
     for back in range(LEAD):
         node = _predecessor(ways, 2 * LEAD - 1 - back, node, BITS)
@@ -71,7 +79,7 @@ def search(
     tl.store(costs + nodes, tl.where(nodes == node, nodes >> 16 - 2 * BITS, BARRED))
     tl.debug_barrier()
     for step in range(RING):
-        _advance(costs, ways, targets + step, step, BITS, BLOCK)
+        _advance(costs, ways, count, targets + step, step, BITS, BLOCK)
     for back in range(RING):
         tl.store(symbols + RING - 1 - back, node % (1 << BITS))
         node = _predecessor(ways, RING - 1 - back, node, BITS)
