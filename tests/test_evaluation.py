@@ -81,6 +81,7 @@ def test_quant_changes_the_model_and_not_the_reference(evaluate):
     assert (plain["windows"], "kl" in plain) == (1, False)
     assert quantized["reference_perplexity"] == pytest.approx(plain["perplexity"], 1e-3)
     assert quantized["kl"] > 1e-3
+    assert plain["stored_bytes"] == 4 * tiny.llama().num_parameters()
     assert quantized["stored_bytes"] < plain["stored_bytes"] / 4
     assert f"{quantized['kl']:.6f}" in evaluate("-m a --windows 1 --quant q4 --reference a")
 

@@ -25,7 +25,7 @@ Windows = list[list[int]]
 
 @dataclass(frozen=True)
 class Quality:
-    stored_bytes: int  # of all matrices
+    stored_bytes: int
     bytes_per_token: int  # those that a decode step reads: the decoder's and the head's
     windows: int
     tokens: int  # that were scored
@@ -126,6 +126,13 @@ def _judge(plan: Plan, windows: Windows, expected: Predictions | None = None) ->
     means = sums / count
     perplexity, reference_perplexity = np.exp(means[:2]).tolist()
     kl, agreement = np.maximum(means[2:], 0).tolist()  # rounding can take a KL of 0 below it
-    stored = sum(matrix.nbytes for matrix in ops.matrices(plan.graph))
     compared = (reference_perplexity, kl, agreement) if expected else ()
-    return Quality(stored, plan.bytes_per_token, len(windows), count, perplexity, *compared)
+    sizes = _stored_bytes(plan), plan.bytes_per_token
+    return Quality(*sizes, len(windows), count, perplexity, *compared)
+
+
+def _stored_bytes(plan: Plan) -> int:
+    """As the files have them, if they do: some types are widened when they are loaded."""
+    if plan.options.quant:
+        return sum(matrix.nbytes for matrix in ops.matrices(plan.graph))
+    return sum(span.size for span in set(plan.checkpoint.weights.spans))
