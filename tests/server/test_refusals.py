@@ -33,6 +33,8 @@ def schema(definition):
         (CHAT, {"messages": [{"role": "user"}]}, "no content"),
         (CHAT, {"messages": [{"role": "king", "content": ""}]}, "messages.0.role"),
         (CHAT, {"messages": [{"role": "user", "content": "\ud800"}]}, "Invalid JSON"),
+        (CHAT, {"messages": [{"role": "user", "content": "a" * 99_999}]}, "99999 characters"),
+        (COMPLETE, {"prompt": "a" * 99_999}, "99999 characters"),
         (CHAT, {"n": 129}, "128"),
         (CHAT, {"n": True}, "n: "),
         (CHAT, {"temperature": -1}, "temperature"),

@@ -52,14 +52,17 @@ class Message(Body):
             raise ValueError("the message has no content; give it a string or text parts")
         return self
 
-    def for_template(self) -> dict[str, Any]:
+    @property
+    def text(self) -> str:
         parts = self.content or ""
-        content = parts if isinstance(parts, str) else "".join(part.text for part in parts)
+        return parts if isinstance(parts, str) else "".join(part.text for part in parts)
+
+    def for_template(self) -> dict[str, Any]:
         return self.model_dump(exclude={"content"}) | {
             "role": "system" if self.role == "developer" else self.role,
-            "content": content,
+            "content": self.text,
             "tool_calls": [call.model_dump() for call in self.tool_calls or []] or None,
-            "thinking": None if content else self.reasoning_content,  # as gpt-oss has it
+            "thinking": None if self.text else self.reasoning_content,  # as gpt-oss has it
         }
 
 

@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from time import monotonic
 
 from treadle.llm import LLM
 from treadle.options import USUAL_ADAPTER
 from treadle.server.errors import ApiError
 from treadle.server.metrics import Metrics
-from treadle.server.work import Work
+from treadle.server.work import AnyWork
+
+_FEW_SEQUENCES = 4
+_CALM_BEAT, _BUSY_BEAT = 0.025, 0.1  # seconds
 
 
 class Service:
@@ -28,8 +31,12 @@ class Service:
             raise ApiError(404, message, code="model_not_found", param="model")
         return self.names[0], None
 
+    def seconds_to_next_write(self) -> float:
+        """A write for each token would take a CPU from the model. All streams keep one beat."""
+        return -monotonic() % (_CALM_BEAT if self._admitted <= _FEW_SEQUENCES else _BUSY_BEAT)
+
     @contextmanager
-    def admitting(self, work: Work[Any]) -> Iterator[None]:
+    def admitting(self, work: AnyWork) -> Iterator[None]:
         """However the block is left, the engine then drops what remains of the work."""
         size, limit = work.size, self._max_queue
         if size > limit:

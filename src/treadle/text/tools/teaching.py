@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from treadle.errors import TreadleError
 from treadle.text.chat import ChatTemplates, prepared
 from treadle.text.tools.formats import ToolCall
+from treadle.text.vocabulary import refusing
 
 Message = Mapping[str, Any]
 
@@ -31,8 +32,9 @@ def taught(
     for message in prepared(messages):
         if message.get("tool_calls") and not shown.calls:
             functions = [call.get("function", call) for call in message.pop("tool_calls")]
-            calls = [ToolCall(each["name"], each["arguments"]) for each in functions]
-            message["content"] = _joined(message.get("content"), chat.calls.write(calls))
+            with refusing("a tool call is malformed", "give its name, and an object of arguments"):
+                text = chat.calls.write([ToolCall(f["name"], f["arguments"]) for f in functions])
+            message["content"] = _joined(message.get("content"), text)
         elif message["role"] == "tool" and not shown.results:
             text = f"<tool_response>\n{message['content']}\n</tool_response>"
             earlier = result.pop()["content"] if result and result[-1]["role"] == "user" else None

@@ -1,0 +1,68 @@
+"""From pieces to server-sent events."""
+
+import asyncio
+import json
+from collections.abc import Callable
+
+from starlette.types import Send
+
+from treadle.engine.generation import Piece
+from treadle.engine.job import Result
+from treadle.server.tasks import running
+from treadle.server.work import AnyWork, Json
+
+
+class EventStream:
+    def __init__(
+        self, work: AnyWork, send: Send, seconds_to_next_write: Callable[[], float]
+    ) -> None:
+        self._work, self._send, self._seconds_to_next_write = work, send, seconds_to_next_write
+
+    async def run(self, describe: Callable[[Exception], Json]) -> None:
+        """The status is sent first, so a failure becomes the last event."""
+        work, headers = self._work, [(b"content-type", b"text/event-stream; charset=utf-8")]
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        try:
+            with running(*map(self._relay, range(work.size))) as relays:
+                results = await asyncio.gather(*relays)
+            if work.body.stream_options.include_usage:
+                await self._write(work.usage_chunk(results))
+        except Exception as error:
+            await self._write(describe(error))
+        await self._send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+
+    async def _relay(self, index: int) -> Result:
+        """Writes one choice: its first piece and its last at once, the others a few at a time."""
+        request, unsent = self._work.requests[index], list[Piece]()
+        has_news, is_due = asyncio.Event(), asyncio.Event()
+
+        async def collect() -> None:
+            try:
+                async for piece in request:
+                    unsent.append(piece)
+                    has_news.set()
+                    await is_due.wait()  # and then take all that have come meanwhile
+            finally:
+                has_news.set()
+
+        async def flush(result: Result | None) -> None:
+            chunk = self._work.chunk(index, unsent, result)
+            unsent.clear()
+            if chunk:
+                await self._write(chunk)
+
+        with running(collect(), request) as (collected, ended):
+            while await has_news.wait() and not request.done:
+                has_news.clear()
+                is_due.clear()
+                await flush(None)
+                await asyncio.wait([ended], timeout=self._seconds_to_next_write())
+                is_due.set()
+            is_due.set()
+            await collected
+        await flush(result := request.result())
+        return result
+
+    async def _write(self, event: Json) -> None:
+        body = f"data: {json.dumps(event, separators=(',', ':'))}\n\n".encode()
+        await self._send({"type": "http.response.body", "body": body, "more_body": True})
