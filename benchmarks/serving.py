@@ -111,7 +111,8 @@ async def pauses(port: int) -> str:
     times: list[float] = []
 
     async def listen() -> None:
-        async with asking(port, "/v1/completions", _body(_prompts(1)[0], 2000)) as reader:
+        body = _body(_prompts(1)[0], 2000) | {"logprobs": 0}  # so that a token with no text shows
+        async with asking(port, "/v1/completions", body) as reader:
             while await reader.readuntil(b"\n\n"):
                 times.append(time.perf_counter())
 

@@ -58,6 +58,7 @@ class EventStream:
                 await flush(None)
                 await asyncio.wait([ended], timeout=self._seconds_to_next_write())
                 is_due.set()
+                await asyncio.sleep(0)  # lets `collect` catch up
             is_due.set()
             await collected
         await flush(result := request.result())
