@@ -47,4 +47,6 @@ def test_each_write_has_all_that_came_since_the_last():
     )
     request.feed([1])
     asyncio.run(EventStream(work, send, seconds_to_next_write).run(repr))
-    assert written == [(each, None) for each in ([1], [2, 3, 4], [5, 6], [7, 8, 9])] + [([10], "result")]
+    assert written == [(each, None) for each in ([1], [2, 3, 4], [5, 6], [7, 8, 9])] + [
+        ([10], "result")
+    ]
