@@ -2,8 +2,9 @@
 
     python benchmarks/compare.py MODEL.gguf ... --peer llama.cpp=PATH --peer ik_llama.cpp=PATH
 
-Each PATH is a `llama-bench` binary, or rwkv.cpp's `librwkv` for its `.bin` files. A peer is first
-tried with each of its settings, and then runs every row with the one that was fastest for that row.
+Each PATH is a `llama-bench` binary, a `llama-batched-bench` for --batch, or rwkv.cpp's `librwkv` for
+its `.bin` files. A peer is first tried with each of its settings, and then runs every row with the
+one that was fastest for that row.
 """
 
 import argparse
@@ -108,7 +109,7 @@ def main() -> None:
         parser.error("--depth is for models with attention")
     prefill = Work(f"prefill of {args.prefill}", args.prefill, 0)
     decode = Work(f"decode of {args.decode} after {args.depth}", 0, args.decode, depth=args.depth)
-    batch = Work(f"{args.batch} sequences, against a peer's one", 0, args.decode, args.batch)
+    batch = Work(f"{args.batch} sequences", 0, args.decode, args.batch)
     for model, work in itertools.product(args.models, (prefill, decode, batch)):
         if work.sequences and (work.prompt or work.generated):
             compare(model, work, args.peer, args.threads, args.rounds, args.cache_bits)

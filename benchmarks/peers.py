@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import json
+import re
 import subprocess
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ class Work:
     name: str
     prompt: int
     generated: int
-    sequences: int = 1  # of treadle's; a peer always runs one
+    sequences: int = 1  # only `llama-batched-bench` runs as many; other peers run one
     depth: int = 0  # tokens of context, read before the timing starts
 
 
@@ -63,6 +64,26 @@ class LlamaBench(Peer):
         return float(median(samples))
 
 
+class LlamaBatchedBench(Peer):
+    """For decode alone."""
+
+    def __init__(self, name: str, binary: str) -> None:
+        self.name, self._binary = name, binary
+        usage = subprocess.run([binary, "--help"], capture_output=True, text=True).stdout
+        if "--run-time-repack" in usage:
+            self.settings = [["--no-mmap", "-rtr"], ["--no-mmap", "-rtr", "-no-fa"], ["--no-mmap"]]
+        else:
+            self.settings = [["--load-mode", "none", "-fa", state] for state in ("on", "off")]
+
+    def rate(self, model: str, work: Work, threads: int, settings: list[str]) -> float:
+        cache = work.sequences * (work.generated + 256)
+        flags = f"-t {threads} -c {cache} -npp 1 -ntg {work.generated} -npl {work.sequences}"
+        command = [self._binary, "-m", model, *flags.split(), *settings]
+        output = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
+        [row] = re.findall(r"^\| +1 \|.*", output, re.MULTILINE)
+        return float(row.split("|")[8])
+
+
 class RwkvCpp(Peer):
     """Through its C interface, whose cost in Python is far below a token's."""
 
@@ -95,4 +116,6 @@ class RwkvCpp(Peer):
 
 def peer_from(argument: str) -> Peer:
     name, _, path = argument.partition("=")
+    if "batched-bench" in path:
+        return LlamaBatchedBench(name, path)
     return (RwkvCpp if "librwkv" in path else LlamaBench)(name, path)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 from importlib.util import find_spec
+from queue import SimpleQueue
 
 import pytest
 import rwkvs
@@ -14,6 +15,7 @@ from families import model_of
 
 from treadle import LLM, Sampling, TreadleError
 from treadle.backends.cpu.backend import CpuBackend
+from treadle.backends.cpu.team import Team
 from treadle.engine import ngrams
 from treadle.engine.batcher import MOST_UNREAD
 from treadle.engine.speculation import Speculation
@@ -224,6 +226,21 @@ def test_a_prompts_log_probabilities_are_those_of_transformers(tiny_folder, max_
         status = llm.status()
     assert (status.running, status.waiting, status.is_healthy) == (0, 0, True)
     assert status.pages_in_use == status.pages_remembered > 0
+
+
+def test_a_step_that_nobody_wants_is_cut_short(llm, monkeypatch):
+    calls, run, requests = [], Team.run, SimpleQueue()
+
+    def cancelling(*arguments):
+        calls.append(requests.get().cancel())
+        run(*arguments)
+
+    monkeypatch.setattr(Team, "run", cancelling)
+    request = llm.submit(TEXT)
+    for _ in range(100):
+        requests.put(request)
+    assert (request.result().finish_reason, len(calls)) == ("cancelled", 1)
+    assert not any(tiny.memory_in_use(llm))
 
 
 def test_a_stream_that_fell_behind_keeps_its_place(tiny_folder):

@@ -104,18 +104,14 @@ class Plan:
             flash=not options.no_flash_attn,
         )
         # The host's memory is taken only as it is used, and other programs want it too.
-        is_set_aside = options.cache_size or self.is_on_gpu
+        is_set_aside = options.cache_size or self.backend.is_gpu
         usual = math.inf if is_set_aside else (self.free_bytes - fixed) * _PREFIX_SHARE
         self.prefix_bytes = usual if options.prefix_cache is None else options.prefix_cache * 1e9
 
     @property
-    def is_on_gpu(self) -> bool:
-        return self.backend.__name__ == "CudaBackend"
-
-    @property
     def drafts_ngrams(self) -> bool:
         return self.options.draft == "ngram" or (
-            self.options.draft == "auto" and not self.is_on_gpu
+            self.options.draft == "auto" and not self.backend.is_gpu
         )
 
     def _draft(self) -> "Plan | None":

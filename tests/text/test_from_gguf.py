@@ -30,6 +30,8 @@ def test_a_file_may_have_no_vocabulary(metadata):
         ("gpt-2", ["3333", "aB", "e", "\ufffd", "\ufffd"]),
         ("smollm", [*"3333", "aB", "e", "\ufffd", "\ufffd"]),
         ("llama-bpe", ["333", "3", "aB", "e", "\ufffd", "\ufffd"]),
+        ("glm4", ["333", "3", "aB", "e", "\ufffd", "\ufffd"]),
+        ("deepseek-v3", ["33", "3", "3", "aB", "e", "\ufffd", "\ufffd"]),
         ("dbrx", ["33", "3", "3", "aB", "e", "\ufffd", "\ufffd"]),
         ("qwen2", [*"3333", "aB", "\ufffd", "\ufffd"]),
         ("tekken", [*"3333", "a", "B", "e", "\ufffd", "\ufffd"]),

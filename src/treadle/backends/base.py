@@ -171,6 +171,7 @@ class Backend(ABC):
     # Names the way that a page stores keys and values. Change it when that changes.
     page_format: ClassVar[str]
     default_rows: ClassVar[int] = 512
+    is_gpu: ClassVar[bool] = False
     # One row for each page of each kind and for each state, if they are in the host's memory.
     caches: list[NDArray[Any]]
     states: NDArray[np.float32]
@@ -178,6 +179,7 @@ class Backend(ABC):
     def __init__(self, logits: Op, resources: Resources) -> None:
         """Load the graph's weights."""
         self.resources = resources
+        self.check_in: Callable[[], None] = lambda: None  # in a long step, which it may cut short
         self.vocabulary, self.window = logits.width, window_of(logits)
 
     @staticmethod

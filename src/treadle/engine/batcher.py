@@ -26,6 +26,10 @@ class Status:
     is_healthy: bool  # the last step did not fail
 
 
+class _UnwantedError(Exception):
+    """Cuts a step short."""
+
+
 class Batcher:
     def __init__(
         self, backend: Backend, scheduler: Scheduler, speculation: Speculation | None = None
@@ -100,7 +104,10 @@ class Batcher:
         drafts = self._drafts(speculation, jobs) if speculation else [[] for _ in jobs]
         batch = [each.segment(n, own) for (each, n), own in zip(planned, drafts, strict=True)]
         started = perf_counter()
-        outcomes = self._run(jobs, batch)
+        try:
+            outcomes = self._run(jobs, batch)
+        except _UnwantedError:  # it has written nothing that counts yet
+            return
         if speculation:
             speculation.record(len(jobs), sum(map(len, drafts)), perf_counter() - started)
 
@@ -125,7 +132,11 @@ class Batcher:
         ]
 
     def _run(self, jobs: Sequence[Job], batch: Sequence[Segment]) -> list[int] | Floats:
-        pairs = zip(jobs, batch, strict=True)
+        def check_in() -> None:
+            if all(job.is_cancelled for job in jobs):
+                raise _UnwantedError
+
+        self.backend.check_in, pairs = check_in, zip(jobs, batch, strict=True)
         draws = [draw for job, segment in pairs for draw in job.draws(segment.outputs)]
         if len(draws) == sum(segment.outputs for segment in batch):
             return self.backend.draw(batch, draws)  # no logits have to leave the device

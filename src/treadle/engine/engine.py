@@ -41,6 +41,8 @@ class Engine:
     def cancel(self, jobs: Sequence[Job]) -> None:
         if unfinished := [job for job in jobs if not job.finished]:
             self._post(_remove, unfinished)
+            for job in unfinished:
+                job.is_cancelled = True
 
     def abandon(self, context: Context) -> None:
         self._post(lambda batcher: batcher.scheduler.forget(context))

@@ -58,7 +58,7 @@ class Job:
         self.pieces: deque[Piece] = deque()  # but those that a stream has taken
         self.index = 0
         self.is_streamed = False  # if so, it pauses when its reader is far behind
-        self.is_paused = self.finished = False
+        self.is_paused = self.is_cancelled = self.finished = False
         self.error: BaseException | None = None
         # Called on the engine's thread: at the end, and when there are new pieces.
         self.on_end: list[Callable[[], object]] = []

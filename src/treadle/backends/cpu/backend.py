@@ -30,7 +30,7 @@ from treadle.graph import ops
 from treadle.graph.ops import Op
 from treadle.graph.passes import optimize
 
-# Python sees Ctrl-C only between calls, so a large batch takes its steps in several.
+# A step can be given up only between calls, so a large batch takes several.
 _ROW_STEPS_PER_CALL = 4096
 
 
@@ -78,6 +78,7 @@ class CpuBackend(Backend):
         self._batch.describe(batch)
         stride = max(1, _ROW_STEPS_PER_CALL // self._batch.every_token.rows.item())
         for first in range(0, self._steps, stride):
+            self.check_in()
             self._team.run(first, min(first + stride, self._steps))
         return self._logits[: self._batch.outputs.rows.item()]
 

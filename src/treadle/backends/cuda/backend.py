@@ -39,7 +39,7 @@ _RESERVE = 600_000_000  # bytes for tuning, cuBLAS, CUDA graphs and the kernels'
 
 class CudaBackend(Backend):
     page_format = "cuda-1"
-    default_rows = 4096
+    default_rows, is_gpu = 4096, True
 
     def __init__(self, logits: Op, resources: Resources) -> None:
         super().__init__(logits, resources)

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from treadle.backends import base
-from treadle.backends.cuda.kernels.formulas import _rotated
+from treadle.backends.cuda.kernels.formulas import rotated_rows
 from treadle.backends.cuda.kernels.weights import _halves, _pairs
 
 PAGE = tl.constexpr(base.PAGE)
@@ -38,7 +38,7 @@ def rotate(x, CODES: tl.constexpr):
     """Rows of a head's features."""
     if CODES.rotation > 1:
         blocks = tl.reshape(x, (x.numel // CODES.rotation, CODES.rotation))
-        x = tl.reshape(_rotated(blocks), x.shape)
+        x = tl.reshape(rotated_rows(blocks), x.shape)
     return x
 
 

@@ -7,7 +7,7 @@ from treadle.backends.cuda.kernels.activations import read, sigmoid, write
 
 
 @triton.jit
-def _rotated(x):
+def rotated_rows(x):
     """Each round takes the sums and differences of neighbours, and deals them to the two halves."""
     GROUPS: tl.constexpr = x.shape[0]
     SIZE: tl.constexpr = x.shape[1]
@@ -23,7 +23,7 @@ def _of_one(NAME: tl.constexpr, x, inside, group):
     if NAME == "mean":
         x = tl.sum(tl.where(inside, x, 0.0), 1, keep_dims=True) / group
     elif NAME == "rotate":
-        x = _rotated(x)
+        x = rotated_rows(x)
     elif NAME == "square":
         x = x * x
     elif NAME == "rsqrt":
