@@ -3,42 +3,36 @@
     python benchmarks/accuracy.py CHECKPOINT [QUANTIZED.gguf ...] --text FILE
         [--cache-bits BITS ...] [--llama-perplexity PATH --float-gguf FILE]
 
-The windows are those of `llama-perplexity -c 512`, which scores the second half of each. That
-program can be judged only against its own logits, so it gets a float GGUF of the checkpoint.
+This is `treadle eval` with an outside judge as the reference. llama.cpp can be judged only against
+its own logits, so it gets a float GGUF of the checkpoint.
 Quantized caches are tried with the float weights, so that nothing else is rounded.
 """
 
 import argparse
 import re
 import subprocess
-from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
 from transformers import AutoModelForCausalLM
 
-from treadle import LLM
-from treadle.backends import Segment
-from treadle.backends.base import pages_for
+from treadle.files import read_text
 from treadle.formats.hub import locate
-from treadle.loading import Plan
+from treadle.measure.predictions import Predictions, temporary_predictions
+from treadle.measure.quality import WINDOW, Windows, plan_for, quality_of, scored_count, windows_of
 from treadle.options import LoadOptions, cache_bits_of
 
-WINDOW = 512
-SCORED = slice(WINDOW // 2, WINDOW - 1)
 PEER_CACHES = {16: "f16", 8: "q8_0", 4: "q4_0"}
 Setting = tuple[str, tuple[int, int]]  # a model, and the bits of its keys and values
 
 
-def treadle_scores(setting: Setting, windows: list[list[int]]) -> Iterator[torch.Tensor]:
-    model, bits = setting
-    options = LoadOptions(length=WINDOW, max_batch=WINDOW, cache_bits=bits)
-    backend = Plan(model, options).load_backend()
+@torch.no_grad()
+def ask_transformers(checkpoint: str, windows: Windows, predictions: Predictions) -> None:
+    judge = AutoModelForCausalLM.from_pretrained(locate(checkpoint), dtype=torch.float32)
     for window in windows:
-        logits = backend.step([Segment(window, 0, [range(pages_for(WINDOW))], WINDOW)])
-        yield torch.tensor(logits[SCORED]).log_softmax(-1)
-    backend.close()
+        for logits in judge(torch.tensor([window])).logits[0, WINDOW // 2 : -1].numpy():
+            predictions.append(logits)
 
 
 def peer_divergences(args: argparse.Namespace, settings: list[Setting]) -> dict[Setting, float]:
@@ -75,24 +69,21 @@ def main() -> None:
     parser.add_argument("--float-gguf")
     args = parser.parse_args()
 
-    with LLM(args.checkpoint) as llm:
-        tokens = llm.tokenizer.encode(Path(args.text).read_text("utf-8-sig"))
-    windows = [tokens[n * WINDOW : (n + 1) * WINDOW] for n in range(args.windows)]
-    if len(windows[-1]) < WINDOW:
-        parser.error(f"the text is shorter than {args.windows} windows")
-    judge = AutoModelForCausalLM.from_pretrained(locate(args.checkpoint), dtype=torch.float32)
-    with torch.no_grad():
-        expected = [judge(torch.tensor([w])).logits[0, SCORED].log_softmax(-1) for w in windows]
+    float_plan = plan_for(args.checkpoint, LoadOptions())
+    windows = windows_of(float_plan, read_text(Path(args.text)), args.windows)
     plain, *settings = [(model, (16, 16)) for model in (args.checkpoint, *args.files)]
     settings += [(args.checkpoint, bits) for bits in args.cache_bits]
     theirs = peer_divergences(args, settings) if args.llama_perplexity else {}
-    for setting in [plain, *settings]:
-        pairs = zip(expected, treadle_scores(setting, windows), strict=True)
-        ours = sum(float((p.exp() * (p - q)).sum(-1).mean()) for p, q in pairs) / len(windows)
-        line = "{}, cache of {} bits".format(*setting) + f": treadle {ours:.6f}"
-        if setting in theirs:
-            line += f", llama.cpp {theirs[setting]:.6f}, ratio {ours / theirs[setting]:.3f}"
-        print(line)
+    with temporary_predictions(scored_count(windows), float_plan.graph.width) as expected:
+        ask_transformers(args.checkpoint, windows, expected)
+        for setting in [plain, *settings]:
+            model, bits = setting
+            ours = quality_of(plan_for(model, LoadOptions(cache_bits=bits)), windows, expected).kl
+            assert ours is not None
+            line = f"{model}, cache of {bits} bits: treadle {ours:.6f}"
+            if setting in theirs:
+                line += f", llama.cpp {theirs[setting]:.6f}, ratio {ours / theirs[setting]:.3f}"
+            print(line)
 
 
 if __name__ == "__main__":

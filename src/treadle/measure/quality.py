@@ -43,6 +43,29 @@ def evaluate(
     most_windows: int | None = None,
 ) -> Iterator[Quality]:
     """For each model in turn. All are checked before the first is loaded."""
+    plans = [plan_for(model, options) for model in models]
+    cuts = [windows_of(plan, text, most_windows) for plan in plans]
+    if reference is None:
+        yield from map(quality_of, plans, cuts)
+        return
+    # The flags that change a model are what is being judged, so the reference is spared them.
+    plain = replace(options, quant=None, cache_bits=None, lora=None, experts_per_token=None)
+    judge = plan_for(reference, plain)
+    windows = windows_of(judge, text, most_windows)
+    for model, cut in zip(models, cuts, strict=True):
+        if cut != windows:
+            raise TreadleError(
+                f"{model} and the reference split the text into different tokens; compare forms "
+                "of one model, or give both one tokenizer with --tokenizer"
+            )
+    width = min(plan.graph.width for plan in [judge, *plans])  # formats pad a vocabulary
+    with temporary_predictions(scored_count(windows), width) as expected:
+        _predict(judge, windows, "Running the reference", lambda logits, _: expected.append(logits))
+        yield from (quality_of(plan, windows, expected) for plan in plans)
+
+
+def plan_for(model: Model, options: LoadOptions) -> Plan:
+    """With room for one window, and nothing that only generating needs."""
     options = replace(
         options,
         length=options.length or WINDOW,
@@ -51,28 +74,10 @@ def evaluate(
         prefix_cache=0,
         draft=None,
     )
-    plans = [Plan(model, options) for model in models]
-    cuts = [_windows(plan, text, most_windows) for plan in plans]
-    if reference is None:
-        yield from map(_judge, plans, cuts)
-        return
-    # The flags that change a model are what is being judged, so the reference is spared them.
-    plain = replace(options, quant=None, cache_bits=None, lora=None, experts_per_token=None)
-    judge = Plan(reference, plain)
-    windows = _windows(judge, text, most_windows)
-    for model, cut in zip(models, cuts, strict=True):
-        if cut != windows:
-            raise TreadleError(
-                f"{model} and the reference split the text into different tokens; compare forms "
-                "of one model, or give both one tokenizer with --tokenizer"
-            )
-    width = min(plan.graph.width for plan in [judge, *plans])  # formats pad a vocabulary
-    with temporary_predictions(_scored_count(windows), width) as expected:
-        _predict(judge, windows, "Running the reference", lambda logits, _: expected.append(logits))
-        yield from (_judge(plan, windows, expected) for plan in plans)
+    return Plan(model, options)
 
 
-def _windows(plan: Plan, text: str, most: int | None) -> Windows:
+def windows_of(plan: Plan, text: str, most: int | None) -> Windows:
     """Whole ones. Where the model expects a BOS, it takes the place of each first token."""
     tokenizer, why_not = plan.load_tokenizer()
     if not tokenizer:
@@ -89,7 +94,7 @@ def _windows(plan: Plan, text: str, most: int | None) -> Windows:
     return [bos + tokens[start + len(bos) : start + size] for start in starts[:most]]
 
 
-def _scored_count(windows: Windows) -> int:
+def scored_count(windows: Windows) -> int:
     return sum((len(window) - 1) // 2 for window in windows)
 
 
@@ -110,7 +115,7 @@ def _predict(
             advance(1)
 
 
-def _judge(plan: Plan, windows: Windows, expected: Predictions | None = None) -> Quality:
+def quality_of(plan: Plan, windows: Windows, expected: Predictions | None = None) -> Quality:
     sums, references = np.zeros(4), iter(expected or ())
 
     def score(logits: Floats, token: int) -> None:
@@ -122,7 +127,7 @@ def _judge(plan: Plan, windows: Windows, expected: Predictions | None = None) ->
             sums[1:] += -theirs[token], kl, theirs.argmax() == ours.argmax()
 
     _predict(plan, windows, "Evaluating", score)
-    count = _scored_count(windows)
+    count = scored_count(windows)
     means = sums / count
     perplexity, reference_perplexity = np.exp(means[:2]).tolist()
     kl, agreement = np.maximum(means[2:], 0).tolist()  # rounding can take a KL of 0 below it
