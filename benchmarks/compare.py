@@ -2,9 +2,9 @@
 
     python benchmarks/compare.py MODEL.gguf ... --peer llama.cpp=PATH --peer ik_llama.cpp=PATH
 
-Each PATH is a `llama-bench` binary, a `llama-batched-bench` for --batch, or rwkv.cpp's `librwkv` for
-its `.bin` files. A peer is first tried with each of its settings, and then runs every row with the
-one that was fastest for that row.
+Each PATH is a `llama-bench` binary, a `llama-batched-bench` for --batch, or rwkv.cpp's `librwkv`
+for its `.bin` files. A peer is first tried with each of its settings, and then runs every row with
+the one that was fastest for that row.
 """
 
 import argparse
