@@ -65,8 +65,9 @@ def compare(
     bandwidths, runs = [], {}
     with ExitStack() as loaded:
         for bits in by_cache:
-            # Without drafts, as the peers have none.
-            llm = LLM(model, device="cpu", threads=threads, cache_bits=bits, draft=None)
+            # The peers have no drafts, and use the same memory for each run.
+            plain = {"draft": None, "prefix_cache": 0}
+            llm = LLM(model, device="cpu", threads=threads, cache_bits=bits, **plain)
             loaded.enter_context(llm).warmup()
             runs[bits] = treadle_run(llm, work)
         for _ in range(rounds):

@@ -23,6 +23,7 @@ REQUESTS = {
     "summary": ("Summarize this text.\n\n{}", GREEDY),
     "question": ("Explain how a loom works.", GREEDY),
     "story": ("Write a story about a weaver.", SAMPLED),
+    "numbers": ("Go on with these random numbers: 41, 7, 93, 58, 12, 66, 85, 30,", SAMPLED),
 }
 _TEXT_CHARACTERS, _CHAT_TOKENS, _TURN_TOKENS = 1000, 4000, 30
 

@@ -1,4 +1,4 @@
-"""The one exception that treadle raises on purpose."""
+"""The exceptions that treadle raises on purpose."""
 
 
 class TreadleError(Exception):
@@ -7,3 +7,7 @@ class TreadleError(Exception):
     def __init__(self, message: str) -> None:
         # Messages quote libraries and files, whose text may span lines.
         super().__init__(" ".join(line.strip() for line in message.splitlines()))
+
+
+class TooLongError(TreadleError):
+    """The prompt does not fit."""

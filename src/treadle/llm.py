@@ -167,6 +167,10 @@ class LLM:
             return Session(runtime, context, [])
         return Session(runtime, context, *session_file.load(runtime, context, as_path(path)))
 
+    def check_size(self, characters: int) -> None:
+        """Refuse a text that cannot fit, without the seconds that tokenizing megabytes takes."""
+        self._runtime.check_size(characters)
+
     def status(self) -> Status:
         """How busy the engine is. This never waits for a step."""
         return self._engine.status()

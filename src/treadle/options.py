@@ -65,7 +65,9 @@ def _gigabytes(help: str) -> Any:
 
 
 def _draft() -> Any:
-    help = "guess tokens ahead: ngram, a small model, or none; auto is ngram on a CPU"
+    help = (
+        "guess tokens ahead: ngram, a small model, or none; auto is ngram for one request on a CPU"
+    )
     return _option(help, check_path, "auto", metavar="NAME")
 
 

@@ -55,11 +55,17 @@ class Request:
         return result().__await__()
 
     async def __aiter__(self) -> AsyncIterator[Piece]:
-        read = 0
+        async for pieces in self.bursts():
+            for piece in pieces:
+                yield piece
+
+    async def bursts(self) -> AsyncIterator[list[Piece]]:
+        """Its pieces, as many at a time as have come."""
+        read, pieces = 0, self._job.pieces
         async for _ in self._async_changes(self._job.on_pieces):
-            while read < len(self._job.pieces):
-                yield self._job.pieces[read]
-                read += 1
+            if burst := [pieces[index] for index in range(read, len(pieces))]:
+                read += len(burst)
+                yield burst
 
     def __enter__(self) -> Self:
         return self
@@ -83,7 +89,8 @@ class Request:
 
         def wake() -> None:
             with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(signal.set)
+                if not signal.is_set():  # waking the loop takes time from the model
+                    loop.call_soon_threadsafe(signal.set)
 
         with self._listening(listeners, wake, asyncio.CancelledError):
             while not self.done:

@@ -12,7 +12,7 @@ from treadle.engine.context import Context
 from treadle.engine.job import Job, Watch
 from treadle.engine.logprobs import Logprobs, logprobs_of
 from treadle.engine.sampling import Sampling, checked
-from treadle.errors import TreadleError
+from treadle.errors import TooLongError, TreadleError
 from treadle.generating import Generations
 from treadle.loading import Plan
 from treadle.options import USUAL_ADAPTER
@@ -50,6 +50,10 @@ class Runtime:
             raise TreadleError(f"there is no LoRA adapter called {lora!r:.60}; {remedy}")
         return Context(self.adapters[lora], is_temporary)
 
+    def check_size(self, characters: int) -> None:
+        if characters > self.length * _CHARACTERS_PER_TOKEN:
+            raise self._too_long(f"{characters} characters")
+
     def tokens(self, prompt: Any, add_bos: bool | None = None, after: int = 0) -> list[int]:
         """The ids of a prompt that is to follow `after` tokens. Kernels trust them."""
         if isinstance(prompt, np.ndarray):
@@ -59,8 +63,7 @@ class Runtime:
         if not prompt:
             raise TreadleError("the prompt is empty; give some text or at least one token id")
         if isinstance(prompt, str):
-            if len(prompt) > self.length * _CHARACTERS_PER_TOKEN:
-                raise self._too_long(f"{len(prompt)} characters")
+            self.check_size(len(prompt))
             prompt = self.generations.tokenizer.encode(prompt, add_bos, continues=after > 0)
             return self.tokens(prompt, after=after)
         if after + len(prompt) > self.length:
@@ -109,7 +112,7 @@ class Runtime:
             self.engine.abandon(context)
 
     def _too_long(self, size: str) -> TreadleError:
-        return TreadleError(
+        return TooLongError(
             f"the prompt is too long ({size}) for the limit of {self.length} tokens; "
             f"shorten it, or raise {self._limiting_flag}"
         )

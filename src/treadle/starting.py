@@ -11,7 +11,7 @@ from treadle.engine.engine import Engine
 from treadle.engine.ngrams import NgramDrafter
 from treadle.engine.prefixes import Prefixes
 from treadle.engine.scheduler import Scheduler
-from treadle.engine.speculation import Speculation
+from treadle.engine.speculation import MOST_DRAFTING_JOBS, Speculation
 from treadle.errors import TreadleError
 from treadle.loading import Plan
 
@@ -31,7 +31,9 @@ def start_engine(plan: Plan, tokenizer: "Tokenizer | None", speculates: bool) ->
         backend.close()
         raise
     scheduler = _scheduler(plan, backend, tokenizer.end_ids if tokenizer else frozenset())
-    speculation = Speculation(drafter, scheduler.cache.is_recurrent) if drafter else None
+    # Unasked, drafts must cost next to nothing, and in a small model's batch they may not.
+    most_jobs = 1 if plan.options.draft == "auto" else MOST_DRAFTING_JOBS
+    speculation = Speculation(drafter, scheduler.cache.is_recurrent, most_jobs) if drafter else None
     return Engine(Batcher(backend, scheduler, speculation))
 
 

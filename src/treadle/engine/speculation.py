@@ -64,10 +64,12 @@ def _smoothed(old: float, new: float) -> float:
 
 
 class Speculation:
-    def __init__(self, drafter: Drafter, replays: bool) -> None:
+    def __init__(
+        self, drafter: Drafter, replays: bool, most_jobs: int = MOST_DRAFTING_JOBS
+    ) -> None:
         """A model that `replays` has to run the right drafts again after a wrong one."""
         self._drafter, self._replays = drafter, replays
-        self._costs = {jobs: _Costs() for jobs in range(1, MOST_DRAFTING_JOBS + 1)}
+        self._costs = {jobs: _Costs() for jobs in range(1, most_jobs + 1)}
 
     def propose(self, jobs: Sequence[Job], spare_rows: int) -> list[list[int]]:
         """Each job's drafts."""

@@ -37,7 +37,7 @@ class ChatWork(Work[ChatBody]):
         sampling = body.sampling(body.top_logprobs if body.logprobs else None)
         # A prompt that ends where a turn begins has no token to heal.
         sampling = replace(sampling.stopping_at(tokenizer.chat.stops), token_healing=False)
-        self._check_length(sum(len(message.text) for message in body.messages))
+        self.llm.check_size(sum(len(message.text) for message in body.messages))
         turn = turn_of(body, tokenizer)
         sampling = self._enforcing_tools(turn, sampling)
         self._progress = [_Progress(turn.reader()) for _ in range(body.n)]

@@ -61,7 +61,7 @@ class CompletionWork(Work[CompletionBody]):
         if not isinstance(prompt, str):
             is_shown = self.body.echo or self.body.logprobs is not None
             return tokenizer.decode(prompt) if is_shown else "", prompt
-        self._check_length(len(prompt))
+        self.llm.check_size(len(prompt))
         add_bos = None if self.body.add_bos_token else False
         return prompt, tokenizer.encode(prompt, add_bos) if prompt else []
 

@@ -7,7 +7,7 @@ from fastapi.responses import JSONResponse
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
-from treadle.errors import TreadleError
+from treadle.errors import TooLongError, TreadleError
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _MAX_MESSAGE = 1000
@@ -42,7 +42,7 @@ def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
     if isinstance(error, TreadleError):
-        is_too_long = str(error).startswith("the prompt is too long")
+        is_too_long = isinstance(error, TooLongError)
         return ApiError(400, str(error), code="context_length_exceeded" if is_too_long else None)
     if isinstance(error, ValidationError):
         return _invalid(error)

@@ -33,35 +33,16 @@ class EventStream:
 
     async def _relay(self, index: int) -> Result:
         """Writes one choice: its first piece and its last at once, the others a few at a time."""
-        request, unsent = self._work.requests[index], list[Piece]()
-        has_news, is_due = asyncio.Event(), asyncio.Event()
-
-        async def collect() -> None:
-            try:
-                async for piece in request:
-                    unsent.append(piece)
-                    has_news.set()
-                    await is_due.wait()  # and then take all that have come meanwhile
-            finally:
-                has_news.set()
-
-        async def flush(result: Result | None) -> None:
-            chunk = self._work.chunk(index, unsent, result)
-            unsent.clear()
-            if chunk:
-                await self._write(chunk)
-
-        with running(collect(), request) as (collected, ended):
-            while await has_news.wait() and not request.done:
-                has_news.clear()
-                is_due.clear()
-                await flush(None)
-                await asyncio.wait([ended], timeout=self._seconds_to_next_write())
-                is_due.set()
-                await asyncio.sleep(0)  # lets `collect` catch up
-            is_due.set()
-            await collected
-        await flush(result := request.result())
+        work, request, last = self._work, self._work.requests[index], list[Piece]()
+        with running(request) as [ended]:
+            async for pieces in request.bursts():
+                if pieces[-1].finish_reason:
+                    last = pieces
+                elif chunk := work.chunk(index, pieces, None):
+                    await self._write(chunk)
+                    await asyncio.wait([ended], timeout=self._seconds_to_next_write())
+        if chunk := work.chunk(index, last, result := request.result()):
+            await self._write(chunk)
         return result
 
     async def _write(self, event: Json) -> None:

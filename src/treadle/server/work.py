@@ -9,13 +9,10 @@ from typing import Any, ClassVar, Generic, TypeVar
 from treadle.engine.generation import Piece
 from treadle.engine.job import Result
 from treadle.engine.sampling import Sampling
-from treadle.errors import TreadleError
 from treadle.llm import LLM
 from treadle.request import Request
 from treadle.runtime import Prompt
 from treadle.server.bodies import GenerationBody
-
-_MOST_CHARACTERS_PER_TOKEN = 64
 
 Json = dict[str, Any]
 _B = TypeVar("_B", bound=GenerationBody)
@@ -85,14 +82,6 @@ class Work(ABC, Generic[_B]):
         self._is_cancelled = True
         for request in self.requests.copy():
             request.cancel()
-
-    def _check_length(self, characters: int) -> None:
-        """A text that cannot fit is refused at once, as tokenizing megabytes takes seconds."""
-        if characters > (length := self.llm.length) * _MOST_CHARACTERS_PER_TOKEN:
-            raise TreadleError(
-                f"the prompt is too long ({characters} characters) for the limit of {length} "
-                "tokens; shorten it"
-            )
 
     def _submit(self, prompt: Prompt, sampling: Sampling, **options: Any) -> None:
         self.may_contradict = any(
