@@ -8,12 +8,14 @@ import tiny
 
 from treadle.graph import maths, ops
 from treadle.measure.synthetic import PACKED_CODINGS, random_matrix
-from treadle.weights.rounding import quantized
+from treadle.weights.rounding import rotated_coding, rounded
 from treadle.weights.stored import unpacked
 from treadle.weights.trellis import TrellisCoding
 
 MATRICES = {kind.name: tiny.random_matrix(kind, 90, 512) for kind in tiny.GGML_TYPES}
-MATRICES["6 bits"] = quantized(MATRICES["F32"], 6)
+for bits, group in (2, 64), (3, 32), (4, 128), (6, 64), (7, 128), (8, 128):
+    coded = rounded(MATRICES["F32"].dequantize(), rotated_coding(bits, group))
+    MATRICES[f"{bits} bits, rotated by {group}"] = tiny.stored(coded)
 MATRICES["IQ2_XS"] = tiny.random_matrix(gguf.GGMLQuantizationType.IQ2_XS, 90, 512)
 TRELLISES = {}
 for coding in [*PACKED_CODINGS, TrellisCoding(4, "3inst")]:

@@ -59,9 +59,9 @@ def test_a_refusal_is_one_line(capsys, tiny_folder, arguments, message):
 def test_info_works_from_headers(capsys):
     facts = json.loads(output_of(capsys, "info", "-m", tiny.SMOL, "--quant", "q4", "--json"))
     assert facts["parameters"] == 134_515_008 - 61 * 576  # the published count, less the norms
-    assert (facts["layer_bits_per_weight"], facts["head_bits_per_weight"]) == (4.5, 6.5)
+    assert (facts["layer_bits_per_weight"], facts["head_bits_per_weight"]) == (4.53125, 6.25)
     assert facts["weight_bytes"] == pytest.approx(
-        106_168_320 * 4.5 / 8 + 28_311_552 * 6.5 / 8, 0.02
+        106_168_320 * 4.53125 / 8 + 28_311_552 * 6.25 / 8, 0.02
     )
     assert facts["kernels"] in output_of(capsys, "info")
 

@@ -64,8 +64,8 @@ def test_read_matrix_from_gguf(tmp_path):
 
 
 @pytest.mark.parametrize(("bits", "kind"), [(4, Kind.Q4_0), (8, Kind.Q8_0)])
-def test_rounding_loses_less_than_ggmls(bits, kind):
-    values = np.random.default_rng(0).standard_normal((64, 256), np.float32)
+def test_rounding_loses_less_than_ggmls_on_weights_with_outliers(bits, kind):
+    values = np.random.default_rng(0).standard_t(4, (64, 256)).astype(np.float32)
     values[3] = 0
     ours = quantized(tiny.stored(values), bits).dequantize()
     theirs = gguf.dequantize(gguf.quantize(values, kind), kind)

@@ -115,5 +115,5 @@ def test_any_steps_give_the_same_bits_on_the_cpu(model, quant):
 def test_quantizing_leaves_the_low_rank_matrices(tmp_path):
     path = rwkvs.write_pth(tmp_path / "m.pth", rwkvs.checkpoint("7", layers=1))
     matrices = ops.matrices(Plan(path, LoadOptions(quant="q4")).graph)
-    bits = sorted(matrix.coding.bits_per_weight for matrix in matrices)
-    assert bits == [4.5] * 6 + [6.5] * 2 + [32] * 6
+    bits = sorted(8 * matrix.nbytes / matrix.size for matrix in matrices)
+    assert bits == [4.25] * 5 + [5.125] + [6.25] * 2 + [32] * 6

@@ -206,13 +206,17 @@ class Plan:
 
 def _quantize(graph: ops.Op, layer_bits: int, head_bits: int) -> ops.Op:
     linears = [op for op in ops.in_order(graph) if isinstance(op, ops.Linear)]
-    layers = {op.matrix for op in linears[:-1]}
+    # A dense product with fewer outputs than inputs suffers most, so it gets a bit more.
+    layers = {
+        op.matrix: min(8, layer_bits + (op.width < op.x.width and not op.route))
+        for op in linears[:-1]
+    }
     delicate = {op.matrix for op in linears if op.delicate}
     tables = [op for op in ops.in_order(graph) if isinstance(op, ops.Embed)]
     delicate |= {op.table for op in tables if op.by == "adapters"}  # masks must stay exact
 
     def change(matrix: StoredMatrix) -> StoredMatrix:
-        bits = layer_bits if matrix in layers else head_bits
+        bits = layers.get(matrix, head_bits)
         return matrix if matrix in delicate else quantized(matrix, bits)
 
     return map_matrices(graph, change)

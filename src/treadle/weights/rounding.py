@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from treadle.weights.dense import FloatCoding
 from treadle.weights.grouped import GroupCoding, Grouped
 from treadle.weights.stored import StoredMatrix
-from treadle.weights.wrapped import Floats, Wrapped
+from treadle.weights.wrapped import Floats, Wrapped, rotated
 
 # The bits of a code in the layers, and in the embedding and head, which suffer more.
 QUANTS = {"q8": (8, 8), "q4": (4, 6)}
@@ -59,39 +59,33 @@ def signs(width: int) -> Floats:
 
 def quantized(matrix: StoredMatrix, bits: int) -> StoredMatrix:
     """The matrix at `bits` a code. One that is already coded, or fits no groups, is unchanged."""
-    coding = symmetric_coding(bits)
-    if isinstance(matrix, Wrapped):
-        parts = [quantized(part, bits) for part in matrix.parts]
-        return replace(matrix, parts=parts, experts=[quantized(m, bits) for m in matrix.experts])
-    if not isinstance(matrix.coding, FloatCoding) or matrix.shape[1] % coding.block:
+    group = group_for(matrix.shape[1])
+    if isinstance(matrix, Wrapped) or not isinstance(matrix.coding, FloatCoding) or not group:
         return matrix
-    return StoredMatrix(
-        matrix.shape,
-        coding,
-        lambda start, stop: _round(matrix.read(start, stop).dequantize(), coding),
-        matrix.spans,
-    )
+    coding, flips = rotated_coding(bits, group), signs(matrix.shape[1])
 
+    def read(start: int, stop: int) -> Grouped:
+        return rounded(rotated(matrix.read(start, stop).dequantize() * flips, group), coding)
 
-def _round(values: NDArray[np.float32], coding: GroupCoding) -> Grouped:
-    # With groups as columns, every reduction runs over long vectors.
-    groups = np.ascontiguousarray(values.reshape(-1, coding.group).T)
-    low, high = groups.min(0), groups.max(0)
-    # There is one more code below zero than above it: the largest weight gets that one.
-    scales = np.where(high > -low, high, low) / -coding.zero
-    steps = np.rint(groups / np.where(scales == 0, 1, scales))
-    np.minimum(steps, coding.zero - 1, out=steps)
-    # Given the codes, the least-squares scale loses less than the one that chose them.
-    scales = np.einsum("ij,ij->j", groups, steps) / np.einsum("ij,ij->j", steps, steps).clip(1)
-    codes = np.ascontiguousarray((steps + coding.zero).astype(np.uint8).T).reshape(values.shape)
-    return Grouped(coding, codes, scales.astype(np.float16).reshape(len(values), -1, 1))
+    return behind_rotation(StoredMatrix(matrix.shape, coding, read, matrix.spans), flips)
 
 
 def rounded(values: Floats, coding: GroupCoding) -> Grouped:
     groups = values.reshape(-1, coding.group)
-    levels = nearest_levels(groups * reciprocal(trial_scales(groups, coding))[:, None], coding)
-    # Given the codes, the least-squares scale loses less than the one that chose them.
-    scales = np.vecdot(groups, levels) / np.vecdot(levels, levels).clip(1)
+
+    def trial(reach: float) -> tuple[Floats, Floats, Floats]:
+        """Levels, the scales that fit them best, and how much of the squares those explain."""
+        steps = groups * reciprocal(trial_scales(groups, coding, reach))[:, None]
+        levels = nearest_levels(steps, coding)
+        overlaps = np.vecdot(groups, levels)
+        scales = overlaps / np.vecdot(levels, levels).clip(1)
+        return levels, scales, scales * overlaps
+
+    best = levels, scales, explained = trial(0)
+    for other in map(trial, (-0.6, 0.6) if coding.table else ()):  # wide codes gain little
+        is_better = other[2] > explained
+        for ours, theirs in zip(best, other, strict=True):
+            ours[is_better] = theirs[is_better]
     return from_levels(levels.reshape(values.shape), scales, coding)
 
 

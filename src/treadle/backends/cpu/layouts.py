@@ -95,13 +95,17 @@ class GroupedPanels(_ByLane):
     lanes: int
     # Only VNNI multiplies whole unsigned bytes by signed ones without saturating.
     signed: bool
-    step = RUN  # inputs in a step of a product
+
+    @property
+    def step(self) -> int:
+        """Inputs in a step of a product. No more than these share a scale."""
+        return self.coding.group if self.coding.is_rotated else RUN
 
     @property
     def inputs(self) -> ByteInputs:
         coding = self.coding
         return ByteInputs(
-            min(coding.group, RUN), coding.zero - 128 * self.signed, coding.has_offsets
+            min(coding.group, self.step), coding.zero - 128 * self.signed, coding.has_offsets
         )
 
     @property
@@ -123,7 +127,7 @@ class GroupedPanels(_ByLane):
 
     @property
     def step_words(self) -> int:
-        return self.block_words * RUN // self.coding.block
+        return self.block_words * self.step // self.coding.block
 
     def panel_words(self, depth: int) -> int:
         return depth // self.coding.block * self.block_words
