@@ -167,9 +167,9 @@ class LLM:
             return Session(runtime, context, [])
         return Session(runtime, context, *session_file.load(runtime, context, as_path(path)))
 
-    def check_size(self, characters: int) -> None:
-        """Refuse a text that cannot fit, without the seconds that tokenizing megabytes takes."""
-        self._runtime.check_size(characters)
+    def check_size(self, characters: int = 0, tokens: int = 0) -> None:
+        """Refuse a prompt that cannot fit. Tokenizing megabytes to find that out takes seconds."""
+        self._runtime.check_size(characters, tokens)
 
     def status(self) -> Status:
         """How busy the engine is. This never waits for a step."""

@@ -50,9 +50,11 @@ class Runtime:
             raise TreadleError(f"there is no LoRA adapter called {lora!r:.60}; {remedy}")
         return Context(self.adapters[lora], is_temporary)
 
-    def check_size(self, characters: int) -> None:
+    def check_size(self, characters: int = 0, tokens: int = 0) -> None:
         if characters > self.length * _CHARACTERS_PER_TOKEN:
             raise self._too_long(f"{characters} characters")
+        if tokens > self.length:
+            raise self._too_long(f"{tokens} tokens")
 
     def tokens(self, prompt: Any, add_bos: bool | None = None, after: int = 0) -> list[int]:
         """The ids of a prompt that is to follow `after` tokens. Kernels trust them."""
@@ -66,8 +68,7 @@ class Runtime:
             self.check_size(len(prompt))
             prompt = self.generations.tokenizer.encode(prompt, add_bos, continues=after > 0)
             return self.tokens(prompt, after=after)
-        if after + len(prompt) > self.length:
-            raise self._too_long(f"{after + len(prompt)} tokens")
+        self.check_size(tokens=after + len(prompt))
         for token in prompt:
             if not isinstance(token, int | Integral) or not 0 <= int(token) < self.vocabulary:
                 raise TreadleError(

@@ -151,3 +151,35 @@ def test_only_the_answer_is_constrained(chat, thinking, is_on, reasoning):
     [choice] = chat(**thinking, tools=TOOLS[1:], tool_choice="required", extra=extra).choices
     assert getattr(choice.message, "reasoning_content", None) == reasoning
     assert calls_of(choice) == [("wait", {})]
+
+
+def test_an_invalid_call_does_not_hide_the_next(chat):
+    invalid = '<tool_call>{"name": "unknown", "arguments": {}}</tool_call>'
+    [choice] = chat(tools=TOOLS, extra=saying(invalid + CALL)).choices
+    assert (choice.message.content, len(calls_of(choice))) == (invalid, 1)
+
+
+def test_a_forced_call_survives_a_stop_string_and_a_keyword_that_cannot_be_checked(chat):
+    tags = {"type": "array", "uniqueItems": True, "items": {"enum": [1]}, "maxItems": 1}
+    function = {"name": "tag", "parameters": {"properties": {"tags": tags}}}
+    tools = [{"type": "function", "function": function}]
+    reply = chat(tools=tools, tool_choice="required", parallel_tool_calls=False, stop=["\n"])
+    assert [name for name, _ in calls_of(reply.choices[0])] == ["tag"]
+
+
+def test_a_tool_reaches_the_template_as_it_was_sent(server, llm):
+    function = {"strict": True, "name": "f", "parameters": {"type": "object"}}
+    body = {"messages": HELLO, "tools": [{"type": "function", "function": function}]}
+    assert json.dumps(function) in llm.tokenizer.decode(
+        server.ask("/tokenize", body).json["tokens"]
+    )
+
+
+def test_the_clients_stream_helper_counts_each_log_probability_once(server, chat):
+    settings = {"n": 2, "logprobs": True, "seed": 1, "max_tokens": 3}
+    with server.client.chat.completions.stream(model="tiny", messages=HELLO, **settings) as stream:
+        list(stream)
+        assert [len(c.logprobs.content) for c in stream.current_completion_snapshot.choices] == [
+            3,
+            3,
+        ]

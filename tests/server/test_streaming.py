@@ -35,6 +35,7 @@ def test_each_write_has_all_that_came_since_the_last():
         size=1,
         requests=[request],
         chunk=chunk,
+        opening=lambda index: None,
         body=SimpleNamespace(stream_options=SimpleNamespace(include_usage=False)),
     )
     feed([1])

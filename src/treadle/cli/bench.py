@@ -5,7 +5,6 @@ import json
 from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import asdict
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from treadle.cli.facts import print_facts
 from treadle.errors import TreadleError
 from treadle.loading import Plan
 from treadle.measure.facts import machine_facts, model_facts
+from treadle.measure.plot import check_plot, plot_report
 from treadle.measure.reading import load_rates, read_rates
 from treadle.measure.speed import Benchmark, DecodeRate, PrefillRate, doublings
 from treadle.measure.synthetic import SHAPES, synthetic_checkpoint
@@ -44,10 +44,8 @@ def run(args: argparse.Namespace) -> None:
     check_whole("--batch", args.batch, 1)
     if args.synthetic and args.model:
         raise TreadleError("both -m and --synthetic name a model; leave one out")
-    if args.plot and not find_spec("matplotlib"):
-        raise TreadleError("--plot needs matplotlib; install treadle with its `plot` extra")
-    if args.plot and not args.plot.parent.is_dir():
-        raise TreadleError(f"there is no folder {args.plot.parent} for --plot; make it first")
+    if args.plot:
+        check_plot(args.plot)
     options = LoadOptions.from_keywords(keywords_from(args))
     model = synthetic_checkpoint(args.synthetic, options.quant) if args.synthetic else args.model
     plan = Plan(model, options)
@@ -79,8 +77,6 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         print(json.dumps(report))
     if args.plot:
-        from treadle.measure.plot import plot_report
-
         plot_report(report, args.plot)
 
 

@@ -62,7 +62,9 @@ class _Conversation:
                 match line.split(maxsplit=1):
                     case ["/quit" | "/exit"]:
                         return
-                    case [word, *rest] if re.fullmatch(r"/[a-z]+", word):
+                    case [word, *rest] if word == "/save" or (
+                        not rest and re.fullmatch(r"/[a-z]+", word)
+                    ):
                         self._obey(word, *rest)
                     case [_, *_]:
                         self._answer([*self._messages, {"role": "user", "content": line}])

@@ -8,14 +8,14 @@ from pathlib import PurePath
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from treadle.errors import TreadleError
-from treadle.server.bodies import Body, also, read_body
+from treadle.server.bodies import Body, Items, also, read_body
 from treadle.server.chat import ChatWork, turn_of
-from treadle.server.chat_body import ChatBody, Conversation, Message
+from treadle.server.chat_body import MAX_MESSAGES, ChatBody, Conversation, Message
 from treadle.server.completions import CompletionBody, CompletionWork
 from treadle.server.errors import ApiError, as_api_error
 from treadle.server.responding import WorkResponse
@@ -30,13 +30,13 @@ _MEDIA_TYPES = {
 
 
 class _TokenizeBody(Conversation):
-    messages: list[Message] = []  # noqa: RUF012 (pydantic copies it)
+    messages: Items[Message] = Field([], max_length=MAX_MESSAGES)
     prompt: str | None = also("prompt", "text", "content")
     add_bos_token: bool = also("add_bos_token", "add_special_tokens", default=True)
 
 
 class _DetokenizeBody(Body):
-    tokens: list[int]
+    tokens: Items[int]
 
 
 def create_app(service: Service) -> FastAPI:
@@ -74,9 +74,10 @@ def _add_tokens(app: FastAPI, service: Service) -> None:
 
     def encode(body: _TokenizeBody) -> Response:
         if body.prompt is not None:
+            service.llm.check_size(len(body.prompt))
             tokens = tokenizer.encode(body.prompt, None if body.add_bos_token else False)
         elif body.messages:
-            tokens = turn_of(body, tokenizer).prompt
+            tokens = turn_of(body, service.llm).prompt
         else:
             raise ApiError(400, "there is nothing to tokenize; send a prompt or messages")
         return JSONResponse({"tokens": tokens, "count": len(tokens)})

@@ -6,7 +6,14 @@ import math
 from typing import Annotated, Any, Literal, TypeVar
 
 from fastapi import Request
-from pydantic import AfterValidator, AliasChoices, BaseModel, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BaseModel,
+    ConfigDict,
+    Field,
+    model_validator,
+)
 
 from treadle.engine.sampling import Sampling
 from treadle.server.errors import ApiError
@@ -15,6 +22,10 @@ MAX_BODY_BYTES = 4 << 20
 MAX_CHOICES = 128
 MAX_ALTERNATIVES = 20
 MAX_SCHEMA_DEPTH = 32
+
+_T = TypeVar("_T")
+# Describing each of a million bad items would stall the server.
+Items = Annotated[list[_T], Field(fail_fast=True)]
 
 
 class Body(BaseModel):
@@ -25,7 +36,11 @@ class Body(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_is_the_default(cls, data: Any) -> Any:
-        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
+        if not isinstance(data, dict):
+            return data
+        # JSON does not tell 3.0 from 3.
+        wholes = {k: int(v) for k, v in data.items() if type(v) is float and v.is_integer()}
+        return {k: v for k, v in data.items() if v is not None} | wholes
 
 
 _B = TypeVar("_B", bound=Body)
@@ -33,11 +48,16 @@ _B = TypeVar("_B", bound=Body)
 
 async def read_body(request: Request, kind: type[_B]) -> _B:
     content = bytearray()
+    _check_size(int(request.headers.get("content-length", 0)))
     async for chunk in request.stream():
         content += chunk
-        if max(len(content), int(request.headers.get("content-length", 0))) > MAX_BODY_BYTES:
-            raise ApiError(413, f"the body is too large; send at most {MAX_BODY_BYTES} bytes")
+        _check_size(len(content))
     return await asyncio.to_thread(kind.model_validate_json, content)
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise ApiError(413, f"the body is too large; send at most {MAX_BODY_BYTES} bytes")
 
 
 def also(*names: str, default: Any = None) -> Any:
@@ -95,15 +115,15 @@ class Samplers(Body):
     dry_multiplier: float | None = None
     dry_base: float | None = None
     dry_allowed_length: int | None = None
-    dry_sequence_breakers: str | list[str] | None = None
+    dry_sequence_breakers: str | Items[str] | None = None
     xtc_probability: float | None = None
     xtc_threshold: float | None = None
-    logit_bias: dict[TokenId, float] | None = None
+    logit_bias: Annotated[dict[TokenId, float], Field(fail_fast=True)] | None = None
     seed: int | None = None
-    stop: str | list[str] | None = also("stop", "stop_sequence")
+    stop: str | Items[str] | None = also("stop", "stop_sequence")
     ignore_eos: bool | None = also("ignore_eos", "ban_eos_token")
     min_tokens: int | None = also("min_tokens", "min_length")
-    banned_strings: str | list[str] | None = None
+    banned_strings: str | Items[str] | None = None
     token_healing: bool | None = None
     json_schema: JsonSchema | None = None
     regex: str | None = also("regex", "regex_pattern")
@@ -116,7 +136,7 @@ class GenerationBody(Samplers):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat = ResponseFormat(type="text")
-    banned_tokens: str | list[int] = also("banned_tokens", "custom_token_bans", default="")
+    banned_tokens: str | Items[int] = also("banned_tokens", "custom_token_bans", default="")
 
     def sampling(self, logprobs: int | None) -> Sampling:
         settings = {name: getattr(self, name) for name in Samplers.model_fields}

@@ -8,17 +8,18 @@ from dataclasses import dataclass, replace
 from treadle.engine.generation import Piece
 from treadle.engine.job import Result
 from treadle.engine.sampling import Sampling
+from treadle.llm import LLM
 from treadle.server.chat_body import ChatBody, Conversation
 from treadle.server.work import Json, Work
-from treadle.text import Tokenizer
 from treadle.text.tools.formats import ToolCall
 from treadle.text.turn import ReplyReader, Turn
 
 
-def turn_of(body: Conversation, tokenizer: Tokenizer) -> Turn:
+def turn_of(body: Conversation, llm: LLM) -> Turn:
+    llm.check_size(body.characters)
     messages = [message.for_template() for message in body.messages]
-    tools = [] if body.tool_choice == "none" else [tool.model_dump() for tool in body.tools]
-    return Turn(tokenizer, messages, tools, body.variables)
+    tools = [] if body.tool_choice == "none" else [tool.for_template() for tool in body.tools]
+    return Turn(llm.tokenizer, messages, tools, body.variables)
 
 
 @dataclass
@@ -37,11 +38,16 @@ class ChatWork(Work[ChatBody]):
         sampling = body.sampling(body.top_logprobs if body.logprobs else None)
         # A prompt that ends where a turn begins has no token to heal.
         sampling = replace(sampling.stopping_at(tokenizer.chat.stops), token_healing=False)
-        self.llm.check_size(sum(len(message.text) for message in body.messages))
-        turn = turn_of(body, tokenizer)
+        turn = turn_of(body, self.llm)
         sampling = self._enforcing_tools(turn, sampling)
         self._progress = [_Progress(turn.reader()) for _ in range(body.n)]
         self._submit(turn.prompt, sampling, max_tokens=body.max_tokens)
+
+    def opening(self, index: int) -> Json | None:
+        self._progress[index].has_begun = True
+        delta = {"role": "assistant", "content": None if self.body.tools else ""}
+        choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
+        return self._chunk([choice], None)
 
     def usage(self, results: Sequence[Result]) -> Json:
         count = sum(each.reasoning_tokens for each in self._progress)
@@ -55,7 +61,8 @@ class ChatWork(Work[ChatBody]):
         is_parallel = body.parallel_tool_calls and not body.chosen_tool
         otherwise = json.loads(str(schema)) if is_optional else None
         grammar = turn.force_calls(body.chosen_tool, is_parallel, otherwise)
-        return replace(sampling, json_schema=None, regex=None, grammar=grammar)
+        # A stop string would cut a call in two.
+        return replace(sampling, json_schema=None, regex=None, grammar=grammar, stop=())
 
     def _delta(self, index: int, pieces: Sequence[Piece], result: Result | None) -> Json | None:
         progress = self._progress[index]

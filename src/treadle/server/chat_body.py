@@ -1,12 +1,13 @@
 """What /v1/chat/completions takes."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from treadle.server.bodies import MAX_ALTERNATIVES, Body, GenerationBody, JsonSchema, also
+from treadle.server.bodies import MAX_ALTERNATIVES, Body, GenerationBody, Items, JsonSchema, also
 
-MAX_TOOLS = 128
+MAX_TOOLS, MAX_MESSAGES = 128, 10_000
 
 # Templates and grammars put a name between their own delimiters.
 FunctionName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
@@ -40,10 +41,10 @@ class Call(Body):
 
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] | None = None
+    content: str | Items[TextPart] | None = None
     name: str | None = None
     reasoning_content: str | None = also("reasoning_content", "reasoning")
-    tool_calls: list[Call] | None = None
+    tool_calls: Items[Call] | None = None
     tool_call_id: str | None = None
 
     @model_validator(mode="after")
@@ -69,11 +70,26 @@ class Message(Body):
 class Function(Named):
     description: str = ""
     parameters: JsonSchema = Field(default_factory=lambda: {"type": "object", "properties": {}})
+    _sent: dict[str, Any]
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep_as_sent(cls, data: Any, validate: Callable[[Any], Self]) -> Self:
+        """Templates print it, so its other fields and their order are part of the prompt."""
+        function = validate(data)
+        if function.parameters.get("type", "object") != "object":
+            raise ValueError("a tool's parameters are no object; give them the type 'object'")
+        function._sent = {key: value for key, value in data.items() if value is not None}
+        return function
 
 
 class Tool(Body):
     type: Literal["function"]
     function: Function
+
+    def for_template(self) -> dict[str, Any]:
+        function = self.function._sent | {"parameters": self.function.parameters}
+        return {"type": self.type, "function": function}
 
 
 class NamedChoice(Body):
@@ -90,8 +106,8 @@ def _not_arguments(variables: dict[str, Any]) -> dict[str, Any]:
 class Conversation(Body):
     """All that goes into the prompt."""
 
-    messages: list[Message] = Field(min_length=1)
-    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
+    messages: Items[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
+    tools: Items[Tool] = Field([], max_length=MAX_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | NamedChoice = "auto"
     reasoning_effort: str | None = None
     template_vars: Annotated[dict[str, Any], AfterValidator(_not_arguments)] = also(
@@ -109,6 +125,11 @@ class Conversation(Body):
         if self.chosen_tool not in (None, *names):
             raise ValueError(f"tool_choice names {self.chosen_tool}, which is not among the tools")
         return self
+
+    @property
+    def characters(self) -> int:
+        """About as many as the prompt will have."""
+        return len(self.model_dump_json(include=set(Conversation.model_fields), exclude_unset=True))
 
     @property
     def chosen_tool(self) -> str | None:

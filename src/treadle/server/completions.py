@@ -10,14 +10,14 @@ from treadle.engine.generation import Piece
 from treadle.engine.job import Result
 from treadle.engine.logprobs import Logprobs
 from treadle.runtime import Prompt
-from treadle.server.bodies import MAX_ALTERNATIVES, GenerationBody
+from treadle.server.bodies import MAX_ALTERNATIVES, GenerationBody, Items
 from treadle.server.work import Json, Work
 
 _Scored = tuple[int, Logprobs | None]
 
 
 class CompletionBody(GenerationBody):
-    prompt: str | list[int] | list[str] | list[list[int]]
+    prompt: str | Items[int] | Items[str] | Items[Items[int]]
     max_tokens: int = 16
     echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=MAX_ALTERNATIVES)
@@ -63,7 +63,9 @@ class CompletionWork(Work[CompletionBody]):
             return tokenizer.decode(prompt) if is_shown else "", prompt
         self.llm.check_size(len(prompt))
         add_bos = None if self.body.add_bos_token else False
-        return prompt, tokenizer.encode(prompt, add_bos) if prompt else []
+        tokens = tokenizer.encode(prompt, add_bos) if prompt else []
+        self.llm.check_size(tokens=len(tokens))  # before the next prompt is tokenized
+        return prompt, tokens
 
     def _delta(self, index: int, pieces: Sequence[Piece], result: Result | None) -> Json | None:
         choice = self._choice(index, pieces, result)

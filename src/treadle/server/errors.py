@@ -55,6 +55,8 @@ def _invalid(error: ValidationError) -> ApiError:
     # Of the alternatives of a union, the one that got furthest is the one that was meant.
     fault = max(error.errors(include_input=False), key=lambda each: len(each["loc"]))
     steps = (str(step) for step in fault["loc"] if step not in ("str", "int"))
-    param = ".".join(step for step in steps if "[" not in step) or None  # less the types' names
+    param = (
+        ".".join(step for step in steps if "[" not in step and step == step.lower()) or None
+    )  # less the types' names
     message = fault["msg"].removeprefix("Value error, ")
     return ApiError(400, f"{param}: {message}" if param else message, param=param)

@@ -34,6 +34,8 @@ class EventStream:
     async def _relay(self, index: int) -> Result:
         """Writes one choice: its first piece and its last at once, the others a few at a time."""
         work, request, last = self._work, self._work.requests[index], list[Piece]()
+        if chunk := work.opening(index):
+            await self._write(chunk)
         with running(request) as [ended]:
             async for pieces in request.bursts():
                 if pieces[-1].finish_reason:

@@ -50,6 +50,10 @@ class Work(ABC, Generic[_B]):
     def _choice(self, index: int, pieces: Sequence[Piece], result: Result) -> Json:
         """The same for all of the pieces at once, in a response that is not streamed."""
 
+    def opening(self, index: int) -> Json | None:
+        """A chunk that comes before a choice's first token."""
+        return None
+
     def chunk(self, index: int, pieces: Sequence[Piece], result: Result | None) -> Json | None:
         choice = self._delta(index, pieces, result)
         return choice and self._chunk([{"index": index, **choice}], None)

@@ -118,9 +118,12 @@ class Splitter:
             return self._enter(self._in_answer)
         if is_closed:  # the closer may have been part of a string
             self._block += self._format.closer
-        else:
-            self._new.content += self._answer.push(self._format.opener + self._block)
-        return is_closed
+            return True
+        # It was no call, but a later one may have begun within it.
+        opener, block, self._block = self._format.opener, self._block, ""
+        text, found, self._unread = block.partition(opener) if opener else (block, "", "")
+        self._new.content += self._answer.push(opener + text)
+        return bool(found)
 
 
 class HarmonySplitter(Splitter):

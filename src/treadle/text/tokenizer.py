@@ -2,13 +2,13 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from treadle.errors import TreadleError
 from treadle.text.chat import ChatTemplates
-from treadle.text.markers import Markers
+from treadle.text.markers import Markers, new_flag
 from treadle.text.reasoning import REASONING_TAGS
 from treadle.text.stream import TextStream
 from treadle.text.vocabulary import Vocabulary, refusing
@@ -79,29 +79,38 @@ class Tokenizer:
 
         Only the template makes special tokens. Their spellings in its inputs stay text.
         """
-        with refusing("the chat cannot be read", "nest its data less deeply"):
-            rendered = self.chat.render(messages, tools, template_variables, self._flagged)
-        first, *others = self._all_markers.runs(rendered)
+        flag = new_flag()
+        guard = partial(self._flagged, flag)
+        try:
+            with refusing("the chat cannot be read", "nest its data less deeply"):
+                rendered = self.chat.render(messages, tools, template_variables, guard)
+        except TreadleError as error:  # a template may quote its input
+            raise TreadleError(str(error).replace(flag, "")) from error
+        first, *others = self._all_markers.runs(rendered, flag)
         ids = self.encode(first, add_bos=False)  # A template writes the BOS if the model wants one.
         for run in others:
             ids += self.encode(run, continues=True)
         return ids
 
-    def _flagged(self, data: Any) -> Any:
+    def _flagged(self, flag: str, data: Any) -> Any:
         is_input = isinstance(data, dict) and data.get("role", "system") not in _AUTHORS
-        return (self._all_markers if is_input else self._foreign_markers).flagged(data)
+        return (self._all_markers if is_input else self._foreign_markers).flagged(data, flag)
 
     @cached_property
     def _all_markers(self) -> Markers:
         """Some vocabularies do not call the tokens between their turns special."""
         templates = f"{self.chat.default} {self.chat.tool_use}"
         added = (self.decode([token]) for token in self._vocabulary.added_ids)
-        return Markers([*self._special_spellings, *(each for each in added if each in templates)])
+        return Markers(
+            [*self._special_spellings, *(each for each in added if each in templates)], templates
+        )
 
     @cached_property
     def _foreign_markers(self) -> Markers:
         """Less the tags of reasoning and calls, which replies and instructions may well hold."""
-        return Markers(self._special_spellings.keys() - self.chat.calls.tags - REASONING_TAGS)
+        tags = self.chat.calls.tags | REASONING_TAGS
+        known = " ".join([f"{self.chat.default} {self.chat.tool_use}", *tags])
+        return Markers(self._special_spellings.keys() - tags, known)
 
     @cached_property
     def _special_spellings(self) -> dict[str, int]:

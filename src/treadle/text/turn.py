@@ -33,6 +33,10 @@ class Turn:
         self._tokenizer, self._format = tokenizer, tokenizer.chat.calls
         self._tools = {tool["function"]["name"]: parameters_of(tool["function"]) for tool in tools}
         self._lead = ""  # the start of the reply, which the prompt has already
+        if self._format is HARMONY:  # its template fails without one
+            tools = [
+                {**tool, "function": {"description": "", **tool["function"]}} for tool in tools
+            ]
         messages = taught(tokenizer.chat, messages, tools)
         self.prompt = tokenizer.encode_chat(messages, tools, **(variables or {}))
 

@@ -35,7 +35,7 @@ def call_grammar(
     if is_parallel and format.separator is None and format.gap is not None:
         start += f" ({rules.literal(format.gap)} {block})*"
     if otherwise is not None:
-        start += f" | {rules.json(otherwise)}"
+        start += f" | {rules.json(otherwise, is_lenient=False)}"
     return "\n".join([f"start: {start}", *rules.lines])
 
 
@@ -56,8 +56,10 @@ class _Rules:
         ids = self._special
         return " ".join(f"<[{ids[p]}]>" if p in ids else _quoted(p) for p in parts) or '""'
 
-    def json(self, schema: Schema) -> str:
-        return self.add(f"%json {json.dumps({**schema, 'x-guidance': JSON_SPACING})}")
+    def json(self, schema: Schema, is_lenient: bool = True) -> str:
+        """Tools' schemas are seldom written for a grammar, so what none can check is let be."""
+        options = {**JSON_SPACING, "lenient": is_lenient, "coerce_one_of": is_lenient}
+        return self.add(f"%json {json.dumps({**schema, 'x-guidance': options})}")
 
     def call(self, format: CallFormat, name: str, parameters: Schema) -> str:
         arguments = self._pairs(format.pairs, parameters) if format.pairs else self.json(parameters)
