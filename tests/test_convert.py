@@ -86,7 +86,9 @@ def test_every_architecture_converts(tmp_path, converted, family):
 
 @pytest.mark.parametrize("family", ["qwen3_next", "deepseek_v3"])
 def test_the_cpu_runs_converted_experts_and_blocks(tmp_path, converted, family):
-    families.model_of(family, qk_nope_head_dim=32).save_pretrained(tmp_path / "source")
+    # With all experts chosen, rounding cannot tip the choice.
+    every = {"num_experts_per_tok": 6, "n_routed_experts": 6, "n_group": 1, "topk_group": 1}
+    families.model_of(family, qk_nope_head_dim=32, **every).save_pretrained(tmp_path / "source")
     result = converted(with_tokenizer(tmp_path / "source"), bits=4.5, head_bits=4, windows=2)
     assert np.median(tiny.errors(logits_of(result, "cpu"), logits_of(result))) < 0.06
 

@@ -61,7 +61,7 @@ SHAPES: dict[str, dict[str, Any]] = {
 
 
 def synthetic_checkpoint(shape: str, quant: str | None = None) -> Checkpoint:
-    """Coded as `--quant` would code it; q4 by default."""
+    """In groups of 32, as in Q4_0 or Q8_0; q4 by default."""
     check_choice("the synthetic shape", shape, SHAPES)
     config = SHAPES[shape]
     weights = _RandomWeights(config["vocab_size"], *QUANTS[quant or "q4"])

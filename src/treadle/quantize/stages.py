@@ -70,15 +70,6 @@ class _Given(Op):
         return self.size
 
 
-def _through_tanh(op: Op) -> Op:
-    """The reference's own sigmoid takes many times as long."""
-    match op:
-        case ops.Map(("silu", _), (x,)):
-            halved = "multiply", ops.IDENTITY, ("number", 0.5)
-            return ops.Map(("multiply", halved, ("add", ("tanh", halved), ("number", 1.0))), (x,))
-    return op
-
-
 class LoadedStage(ReferenceBackend):
     """Runs whole sequences of up to `length` tokens."""
 
@@ -86,7 +77,7 @@ class LoadedStage(ReferenceBackend):
         self._stage, self._pages = stage, range(pages_for(length))
         self._twins: dict[Op, Op] = {op: _Given(op.width) for op in stage.given}
         for op in stage.own:
-            self._twins[op] = _through_tanh(op.with_inputs(self._twins.__getitem__))
+            self._twins[op] = op.with_inputs(self._twins.__getitem__)
         resources = Resources([len(self._pages)] * 2, length, length, length, threads=1, states=2)
         super().__init__(ops.Map(ops.IDENTITY, tuple(self._twins.values())), resources)
 

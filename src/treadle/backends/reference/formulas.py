@@ -13,7 +13,7 @@ Floats = NDArray[np.float32]
 
 
 def _sigmoid(x: Floats) -> Any:
-    return np.exp(-np.logaddexp(0, -x))
+    return 1 / (1 + np.exp(np.minimum(-x, 80)))
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
