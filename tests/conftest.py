@@ -1,6 +1,7 @@
 import ctypes.util
 import os
 import shutil
+import signal
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -16,6 +17,8 @@ if find_spec("triton") and not ctypes.util.find_library("cuda"):
 
 import tiny
 
+# A shell's background job ignores Ctrl-C, and so would the commands that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
