@@ -137,6 +137,7 @@ class AttentionLayer(NamedTuple):
                 CAP=op.cap * math.log2(math.e),
                 num_warps=8 if queries * _widest(op) > 64 * 128 or queries > 64 else 4,
                 num_stages=stages,
+                maxnreg=255 if device.capability > HOPPER else None,  # unasked, ptxas would spill
                 **self._geometry,
             )
 
