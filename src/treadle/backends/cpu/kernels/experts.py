@@ -10,7 +10,7 @@ from treadle.backends.cpu.kernels.language import (
     given,
     inline,
 )
-from treadle.backends.cpu.kernels.maths import exp
+from treadle.backends.cpu.kernels.maths import LOWEST, exp
 from treadle.backends.cpu.kernels.rows import rows_of
 from treadle.backends.cpu.kernels.tiles import (
     fma,
@@ -25,8 +25,6 @@ from treadle.backends.cpu.kernels.tiles import (
     zeros,
 )
 from treadle.backends.cpu.layouts import JOB_CELLS
-
-LOWEST = -1e30
 
 
 @inline

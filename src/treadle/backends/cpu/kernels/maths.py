@@ -6,6 +6,7 @@ from treadle.backends.cpu.kernels.language import Tile, inline
 from treadle.backends.cpu.kernels.tiles import as_bits, as_float, fma, maximum, minimum, row_max
 
 LOG2_E = math.log2(math.e)
+LOWEST = -1e30  # stands in for minus infinity
 TINY = 1e-30  # stands in for a divisor of zero
 # Adding this rounds a small float to a whole number, and leaves that in the low bits.
 _ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000

@@ -1,7 +1,7 @@
 """A softmax in base 2 over one span, and the folding of spans' partial results."""
 
 from treadle.backends.cpu.kernels.language import ISA, LANES, Floats, Function, Tile, Words, inline
-from treadle.backends.cpu.kernels.maths import TINY, exp2, magnitudes, scale_and_round
+from treadle.backends.cpu.kernels.maths import LOWEST, TINY, exp2, magnitudes, scale_and_round
 from treadle.backends.cpu.kernels.tiles import (
     as_float,
     fma,
@@ -18,7 +18,6 @@ from treadle.backends.cpu.kernels.tiles import (
 )
 from treadle.backends.cpu.layouts import SHORT_LIMIT, WEIGHT_SUM_LIMIT, Codes
 
-LOWEST = -1e30
 KEY_COLS = ISA.tile.cols
 KEYS_AT_ONCE = KEY_COLS * LANES
 

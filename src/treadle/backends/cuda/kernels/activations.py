@@ -5,6 +5,7 @@ import triton.language as tl
 
 # Float16 activations are stored divided by this: some models' pass 65504.
 HALF_UNIT = tl.constexpr(16.0)
+LOWEST = tl.constexpr(-1e30)  # stands in for minus infinity
 
 
 @triton.jit

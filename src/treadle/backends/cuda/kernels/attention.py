@@ -3,12 +3,11 @@
 import triton
 import triton.language as tl
 
-from treadle.backends.cuda.kernels.activations import sigmoid, write
+from treadle.backends.cuda.kernels.activations import LOWEST, sigmoid, write
 from treadle.backends.cuda.kernels.cache_codes import PAGE, load_halves, load_rows
 from treadle.backends.cuda.kernels.splits import is_last_to_arrive
 
 TASK_CELLS = tl.constexpr(4)
-LOWEST = tl.constexpr(-1e30)
 
 
 @triton.jit

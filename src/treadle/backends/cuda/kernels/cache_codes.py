@@ -12,7 +12,7 @@ import triton.language as tl
 
 from treadle.backends import base
 from treadle.backends.cuda.kernels.formulas import rotated_rows
-from treadle.backends.cuda.kernels.weights import _halves, _pairs
+from treadle.backends.cuda.kernels.weights import split_halves, unpack_pairs
 
 PAGE = tl.constexpr(base.PAGE)
 TRIALS, TRIAL_STEP = tl.constexpr(base.TRIALS), tl.constexpr(base.TRIAL_STEP)
@@ -102,7 +102,9 @@ def _load_plane(
 ):
     FIELDS: tl.constexpr = 32 // WIDTH
     numbers = FIRST // FIELDS + tl.arange(0, COUNT // FIELDS)[None, :]
-    return _pairs(tl.load(words + numbers, live & (numbers < CODES.stored // FIELDS), 0), WIDTH, 1)
+    return unpack_pairs(
+        tl.load(words + numbers, live & (numbers < CODES.stored // FIELDS), 0), WIDTH, 1
+    )
 
 
 @triton.jit
@@ -125,6 +127,6 @@ def load_rows(share, slots, live, FIRST: tl.constexpr, COUNT: tl.constexpr, CODE
             pairs |= _load_plane(words + CODES.stored // 8, live, 2, FIRST, COUNT, CODES) << 4
         # In the mantissa of this power of two, codes count from 0 to 2 with no conversion.
         POWER: tl.constexpr = 11 - CODES.bits
-        levels = _halves(pairs | (15 + POWER << 10) * 0x10001) - ((1 << POWER) + 1)
+        levels = split_halves(pairs | (15 + POWER << 10) * 0x10001) - ((1 << POWER) + 1)
         features = levels * tl.load(_scales(share, CODES) + slots, live, 0.0).to(tl.float16)
     return features

@@ -3,10 +3,8 @@
 import triton
 import triton.language as tl
 
-from treadle.backends.cuda.kernels.activations import read, write
+from treadle.backends.cuda.kernels.activations import LOWEST, read, write
 from treadle.backends.cuda.kernels.splits import is_last_to_arrive
-
-LOWEST = tl.constexpr(-1e30)
 
 
 @triton.jit

@@ -16,7 +16,7 @@ def _load(array, index, features, rows, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def _pairs(words, BITS: tl.constexpr, RUN: tl.constexpr):
+def unpack_pairs(words, BITS: tl.constexpr, RUN: tl.constexpr):
     """Unpack `RUN` words at a time: the lowest field of each half of each, then the next, ..."""
     ROWS: tl.constexpr = words.shape[0]
     runs = tl.reshape(words, (ROWS, words.shape[1] // RUN, RUN))[:, :, None, :]
@@ -25,7 +25,7 @@ def _pairs(words, BITS: tl.constexpr, RUN: tl.constexpr):
 
 
 @triton.jit
-def _halves(words):
+def split_halves(words):
     """The two float16 in each word."""
     both = tl.join(words.to(tl.int16), (words >> 16).to(tl.int16)).to(tl.float16, bitcast=True)
     return tl.reshape(both, (words.shape[0], 2 * words.shape[1]))
@@ -36,7 +36,7 @@ def _counts(pairs, ZERO: tl.constexpr, positive):
     """Each code less `ZERO`, as float16. In the mantissa of 1024, it needs no conversion."""
     # An instruction takes one constant; hiding this one joins the masking and this into one.
     two_1024s = 0x64006400 | positive >> 31
-    return _halves(pairs | two_1024s) - (1024 + ZERO)
+    return split_halves(pairs | two_1024s) - (1024 + ZERO)
 
 
 @triton.jit
@@ -56,7 +56,7 @@ def _plane(codes, features, rows, BITS: tl.constexpr, WIDTH: tl.constexpr):
         words = _load(
             codes + features * (BELOW * CHUNK // 32), 0, features, rows, WIDTH * CHUNK // 32
         )
-        return _pairs(words, WIDTH, WIDTH) << BELOW
+        return unpack_pairs(words, WIDTH, WIDTH) << BELOW
     else:
         return 0
 
@@ -82,7 +82,7 @@ def _stored_half(scales, chunk, features, rows, CODING: tl.constexpr, WHICH: tl.
     """One of the float16 of each block in the chunk."""
     if CODING.block < CHUNK:
         WORDS: tl.constexpr = CHUNK // CODING.block // 2
-        return _halves(_load(scales, chunk * CODING.halves + WHICH, features, rows, WORDS))
+        return split_halves(_load(scales, chunk * CODING.halves + WHICH, features, rows, WORDS))
     else:
         index = chunk // (CODING.block // CHUNK) * CODING.halves + WHICH
         return (
@@ -107,7 +107,7 @@ def _term(scales, factors, chunk, features, rows, CODING: tl.constexpr, WHICH: t
             words = _load(
                 factors, chunk * CODING.terms + WHICH, features, rows, GROUPS * BITS // 32
             )
-            counts = _counts(_pairs(words, BITS, 1), CODING.factor_zero, features)
+            counts = _counts(unpack_pairs(words, BITS, 1), CODING.factor_zero, features)
             term *= counts if CODING.unit == 1 else counts * CODING.unit
     return term
 
