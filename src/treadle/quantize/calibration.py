@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import cycle
 
 import numpy as np
 
@@ -10,12 +11,14 @@ from treadle.engine.sampling import Sampling
 from treadle.errors import TreadleError
 from treadle.llm import LLM
 from treadle.loading import Plan
+from treadle.quantize.openings import OPENINGS
 from treadle.quantize.reporting import reporter
 from treadle.quantize.stages import Tokens
 
 _WINDOW = 512
 _MOST_SEQUENCES = 11  # written at once
-_PLAIN = Sampling(temperature=1, top_k=0, top_p=1, min_p=0, repetition_penalty=1, ignore_eos=True)
+_ROAMING_EVERY = 4
+_PLAIN = Sampling(temperature=1, top_k=0, top_p=1, min_p=0, repetition_penalty=1)
 
 
 def source(plan: Plan, text: str | None, count: int) -> Callable[[], Tokens]:
@@ -67,18 +70,24 @@ def _quick_copy(plan: Plan, length: int) -> Plan:
 
 
 def _self_written(plan: Plan, count: int) -> Tokens:
-    """Each window goes on from a random token, which is what makes them varied."""
+    """Most windows keep to the text that an opening starts. The others roam from a random token."""
     tokenizer, rng = plan.load_tokenizer()[0], np.random.default_rng(0)
     size = min(plan.graph.width, tokenizer.size) if tokenizer else plan.graph.width
-    start = tokenizer.encode("") if tokenizer else []
-    prompts = [[*start, token] for token in rng.integers(size, size=count).tolist()]
-    more = plan.config.length - len(prompts[0])
-    windows: list[list[int]] = []
+    start, length = tokenizer.encode("") if tokenizer else [], plan.config.length
+    openings, jobs = cycle(OPENINGS), []
+    for seed, token in enumerate(rng.integers(size, size=count).tolist()):
+        if tokenizer and seed % _ROAMING_EVERY != 1:
+            opening = [each for each in tokenizer.encode(next(openings)) if each < size]
+            jobs.append(
+                (opening[: length // 2] or [token], replace(_PLAIN, seed=seed, min_tokens=length))
+            )
+        else:
+            jobs.append(([*start, token], replace(_PLAIN, seed=seed, ignore_eos=True)))
+    windows = []
     with LLM(plan.checkpoint, **vars(plan.options)) as llm:
         advance = reporter("Writing calibration text", count)
-        for first in range(0, count, _MOST_SEQUENCES):
-            batch = prompts[first : first + _MOST_SEQUENCES]
-            results = llm.generate(batch, replace(_PLAIN, seed=first), max_tokens=more)
-            windows += [[*p, *result.tokens] for p, result in zip(batch, results, strict=True)]
-            advance(len(batch))
+        requests = [llm.submit(*job) for job in jobs]
+        for (prompt, _), request in zip(jobs, requests, strict=True):
+            windows.append([*prompt, *request.result().tokens])
+            advance(1)
     return np.array(windows)

@@ -1,6 +1,7 @@
 """The encoder of treadle's own format."""
 
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,20 +9,12 @@ import numpy as np
 from treadle.quantize.hessians import cholesky, feedback, rotated_hessian, round_with_feedback
 from treadle.quantize.layers import Family
 from treadle.quantize.moments import Moments
+from treadle.quantize.scale_search import ScaleSearch
 from treadle.weights import GroupCoding, Grouped, StoredMatrix
-from treadle.weights.rounding import (
-    from_levels,
-    group_for,
-    nearest_levels,
-    reciprocal,
-    signs,
-    trial_scales,
-)
+from treadle.weights.rounding import from_levels, group_for, signs
 from treadle.weights.wrapped import Floats, rotated
 
-_REACHES = np.linspace(-1.2, 0.8, 6).tolist()
-_RUN = 16
-_SLAB_ROWS = 1024
+_SLAB_ROWS = 2048
 # An embedding's errors count alike in all directions, also in those that the head never sees.
 _TIED_DOUBT = 1.0
 
@@ -66,16 +59,17 @@ class Encoder:
         corners = [factor[at : at + group, at : at + group].copy() for at in starts]
         return cls(scales, corners, feedback(factor, group))
 
-    def encode(self, weights: Floats, coding: GroupCoding) -> Grouped:
+    def encode(self, weights: Floats, coding: GroupCoding, threads: int) -> Grouped:
         levels = np.empty(weights.T.shape, np.float32)
         scales = np.empty((len(self.corners), len(weights)), np.float32)
         by_group = levels.reshape(len(scales), coding.group, -1)
 
         def round_group(wanted: Floats, index: int) -> Floats:
-            by_group[index], scales[index] = _best_trial(wanted, self.corners[index], coding)
+            by_group[index], scales[index] = search(wanted, self.corners[index])
             return np.asarray(by_group[index] * scales[index])
 
-        self._pass(rotated(weights / self.scales, coding.group).T.copy(), round_group)
+        with closing(ScaleSearch(coding, len(weights), threads)) as search:
+            self._pass(rotated(weights / self.scales, coding.group).T.copy(), round_group)
         return from_levels(levels.T, scales.T, coding)
 
     def typical_errors(self, rows: int, rng: np.random.Generator) -> Floats:
@@ -93,18 +87,3 @@ class Encoder:
         return round_with_feedback(
             weights, self.lower, group, lambda wanted, start: round_group(wanted, start // group)
         )
-
-
-def _best_trial(wanted: Floats, factor: Floats, coding: GroupCoding) -> tuple[Floats, Floats]:
-    """Round a group under several scales, and keep each output's best levels and scale."""
-    trials = np.concatenate([trial_scales(wanted.T, coding, reach) for reach in _REACHES])
-    trials = trials.astype(np.float16).astype(np.float32)
-    steps = np.tile(wanted, len(_REACHES)) * reciprocal(trials)
-    levels = round_with_feedback(
-        steps, feedback(factor), 1, lambda row, _: nearest_levels(row, coding), _RUN
-    )
-    errors = factor.T @ (steps - levels)
-    losses = np.einsum("ij,ij->j", errors, errors) * np.square(trials)
-    rows = wanted.shape[1]
-    best = losses.reshape(-1, rows).argmin(0) * rows + np.arange(rows)
-    return np.rint(levels[:, best]), trials[best]

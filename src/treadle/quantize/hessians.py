@@ -11,6 +11,7 @@ import numpy as np
 from treadle.weights.wrapped import Floats, rotated
 
 _DAMPING = 0.025
+_RUN = 128
 _PANEL = 256  # columns factored at once
 
 
@@ -55,11 +56,7 @@ def feedback(factor: Floats, block: int = 1) -> Floats:
 
 
 def round_with_feedback(
-    weights: Floats,
-    lower: Floats,
-    block: int,
-    nearest: Callable[[Floats, int], Floats],
-    run_length: int = 128,
+    weights: Floats, lower: Floats, block: int, nearest: Callable[[Floats, int], Floats]
 ) -> Floats:
     """Round `[in, out]` weights, a block of inputs at a time, from the last to the first.
 
@@ -68,8 +65,8 @@ def round_with_feedback(
     inputs reach it in one product.
     """
     errors = np.zeros_like(weights)
-    for first in reversed(range(0, len(weights), run_length)):
-        end = min(first + run_length, len(weights))
+    for first in reversed(range(0, len(weights), _RUN)):
+        end = min(first + _RUN, len(weights))
         run = weights[first:end] + lower[end:, first:end].T @ errors[end:]
         for start in reversed(range(first, end, block)):
             own, later = slice(start, start + block), slice(start + block, end)

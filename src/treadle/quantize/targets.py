@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from treadle import machine
 from treadle.backends.packing import round_up
 from treadle.formats.exl3 import ROTATION
 from treadle.formats.grouped import GROUPS, INPUT_SCALES, records_of
@@ -58,13 +59,14 @@ class GroupedTarget(Target):
     def encode(self, family: Family, moments: Moments, bits: Mapping[Linear, int]) -> Arrays:
         scales, owners = input_scales(family, moments), len(moments.counts)
         records: dict[Linear, list[Any]] = {op: [] for op in family.products}
+        threads = self.options.threads or machine.usable_cores()
         for owner in range(owners):
             encoder = Encoder.of(family, moments, owner, scales)
             for op, own in records.items():
                 coding = rotated_coding(bits[op], group_for(family.width))
                 rows = op.matrix.shape[0] // owners
                 for slab in slabs(op.matrix, owner * rows, (owner + 1) * rows):
-                    own.append(records_of(encoder.encode(slab, coding)))
+                    own.append(records_of(encoder.encode(slab, coding, threads)))
         tensors: Arrays = {}
         for op, own in records.items():
             names = self.names(op)

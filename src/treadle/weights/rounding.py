@@ -89,7 +89,7 @@ def rounded(values: Floats, coding: GroupCoding) -> Grouped:
     return from_levels(levels.reshape(values.shape), scales, coding)
 
 
-def trial_scales(groups: Floats, coding: GroupCoding, reach: float = 0) -> Floats:
+def trial_scales(groups: Floats, coding: GroupCoding, reach: float | Floats) -> Floats:
     """One for each row. The best is usually found with a reach between -1 and 1."""
     if coding.table:
         sizes = np.sqrt(np.einsum("ij,ij->i", groups, groups) / coding.group)

@@ -240,6 +240,7 @@ def _choice(comparison: str) -> Function:
 
 # If either argument is NaN, the result is the second.
 maximum, minimum = _choice(">"), _choice("<")
+if_less = lanewise(FLOATS)(lambda b, x, y, yes, no: b.select(b.fcmp_ordered("<", x, y), yes, no))
 
 
 @lanewise(FLOATS)

@@ -1,0 +1,28 @@
+"""Starts for a model's own calibration text. Left alone, a chat model writes only exercises."""
+
+OPENINGS = (
+    "The kingdom was founded in",
+    "The species was first described by",
+    '"Where were you last night?" she',
+    "Early life.\nShe was born in",
+    "The town lies on the left bank of the",
+    "The government said on Tuesday",
+    "The band's second album was released",
+    "In physics, the",
+    "The battle began on the morning of",
+    "Die Geschichte der Stadt beginnt",
+    "The club finished the season",
+    "The language is spoken by about",
+    "The company was acquired in",
+    "import os\nimport sys\n\n\ndef",
+    "The film was directed by",
+    "The disease is caused by",
+    "The court held that the",
+    "I have been meaning to write about",
+    "The engine was designed in",
+    "The philosopher argued that",
+    "The temple was built during the",
+    "The election was held on",
+    "在过去的几十年里",
+    "The protocol was developed by",
+)
