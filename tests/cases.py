@@ -8,7 +8,8 @@ import tiny
 
 from treadle.graph import maths, ops
 from treadle.measure.synthetic import PACKED_CODINGS, random_matrix
-from treadle.weights.rounding import rotated_coding, rounded
+from treadle.rounding import rounded
+from treadle.weights.rounding import rotated_coding
 from treadle.weights.stored import unpacked
 from treadle.weights.trellis import TrellisCoding
 

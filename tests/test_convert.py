@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import closing
 
 import families
 import numpy as np
@@ -17,7 +18,10 @@ from treadle.loading import Plan
 from treadle.options import LoadOptions
 from treadle.quantize import measuring, output, targets
 from treadle.quantize.converting import Recipe, convert
+from treadle.quantize.hessians import feedback, round_with_feedback
+from treadle.quantize.scale_search import ScaleSearch, trials_for
 from treadle.quantize.stages import LoadedStage
+from treadle.weights.rounding import levels_of, rotated_coding
 
 OPTIONS = LoadOptions(device="reference", length=32)
 TOKENS = tiny.some_tokens(32)
@@ -275,3 +279,25 @@ def test_a_later_version_or_a_damaged_layer_is_refused(model, converted):
     tiny.edit_json(result / "config.json", quantization_config=settings)
     with pytest.raises(TreadleError, match="upgrade treadle"):
         logits_of(result)
+
+
+@pytest.mark.parametrize("bits", [3, 5])
+def test_the_scale_search_finds_the_best_of_its_trials(bits):
+    rng, coding = np.random.default_rng(0), rotated_coding(bits, 32)
+    inputs, wanted = rng.standard_normal((50, 32), "f4"), rng.standard_normal((32, 70), "f4")
+    factor = np.linalg.cholesky(inputs.T @ inputs)
+    table = np.array(levels_of(coding) or range(-coding.zero, coding.zero), "f4")
+
+    def loss(rounded):
+        return np.square(factor.T @ (wanted - rounded)).sum(0)
+
+    def under(scales):
+        def nearest(row, _):
+            return table[np.abs(row[..., None] - table).argmin(-1)]
+
+        return round_with_feedback(wanted / scales, feedback(factor), 1, nearest) * scales
+
+    with closing(ScaleSearch(coding, 70, 2)) as search:
+        levels, scales = search(wanted, factor)
+    least = np.min([loss(under(scales)) for scales in trials_for(wanted, coding)], 0)
+    np.testing.assert_allclose(loss(levels * scales), least, rtol=1e-3)

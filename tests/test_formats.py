@@ -19,8 +19,8 @@ from treadle.formats.hub import locate
 from treadle.loading import Plan
 from treadle.measure.facts import model_facts
 from treadle.options import LoadOptions
+from treadle.rounding import quantized
 from treadle.spans import Span
-from treadle.weights.rounding import quantized
 
 Kind = gguf.GGMLQuantizationType
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"

@@ -10,12 +10,13 @@ import numpy as np
 
 from treadle import session_file
 from treadle.checks import check_whole
+from treadle.describing import Model
 from treadle.engine.batcher import Status
 from treadle.engine.generation import Piece
 from treadle.engine.job import Job, Result
 from treadle.engine.sampling import Sampling, checked
 from treadle.files import as_path
-from treadle.loading import Model, Plan
+from treadle.loading import Plan, follow_if_asked
 from treadle.options import LoadOptions, keywords_from
 from treadle.request import Request
 from treadle.runtime import Lora, Prompt, Runtime
@@ -31,7 +32,9 @@ class LLM:
     """A model from a hub id, a folder or a file. `LoadOptions` lists the keywords."""
 
     def __init__(self, model: Model, **options: Any) -> None:
-        self._runtime = Runtime(Plan(model, LoadOptions.from_keywords(options)))
+        chosen = LoadOptions.from_keywords(options)
+        follow_if_asked(model, chosen)
+        self._runtime = Runtime(Plan(model, chosen))
         self._engine = self._runtime.engine
 
     @classmethod

@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -28,6 +29,12 @@ def free_memory() -> int:
     ceilings = *_limits("memory.max"), *_limits("memory/memory.limit_in_bytes")
     used: int = psutil.Process().memory_info().rss
     return min([psutil.virtual_memory().available, *(ceiling - used for [ceiling] in ceilings)])
+
+
+def child_environment() -> dict[str, str]:
+    """For a Python process that is to import this very package, however this one found it."""
+    paths = filter(None, [str(Path(__file__).parents[1]), *sys.path[1:]])
+    return os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
 
 
 def _limits(*files: str) -> Iterator[list[int]]:

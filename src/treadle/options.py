@@ -1,7 +1,8 @@
 """How a model is loaded. Each field is both a keyword of `LLM` and a command-line flag."""
 
 import argparse
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,7 @@ Adapters = str | Path | Mapping[str, str | Path] | list[tuple[str, str]]
 
 USUAL_ADAPTER = "default"  # applies to requests that name none
 MAX_TOKENS = 2**30
+MAX_RANKS = 64
 LEAST_STATES = 3  # one to read, one to write, and one to go back to
 
 
@@ -99,6 +101,33 @@ def adapters_of(value: Any) -> dict[str, str | Path]:
     return dict(pairs)
 
 
+def _tensor_parallel() -> Any:
+    def check(name: str, value: Any) -> None:
+        check_whole(name, None if isinstance(value, bool) else value, 1, MAX_RANKS)
+
+    help = (
+        "divide every layer among N GPUs or CPU processes (without N: all GPUs, or two processes)"
+    )
+    return _option(help, check, short="-tp", type=int, nargs="?", const=True, metavar="N")
+
+
+def _gpu_split() -> Any:
+    help = "the GiB to use of each GPU, cache included, as in 20,24; or auto for all that is free"
+    return _option(help, lambda _, value: split_of(value), short="-gs", metavar="SIZES")
+
+
+def split_of(value: Any) -> list[int]:
+    """Bytes for each device. It is empty for auto."""
+    if value is None or (isinstance(value, str) and value == "auto"):
+        return []
+    with suppress(ValueError, TypeError, OverflowError):
+        parts = value if isinstance(value, tuple | list) else str(value).split(",")
+        sizes = [int(float(part) * 2**30) for part in parts]
+        if len(sizes) <= MAX_RANKS and min(sizes) >= 0 and 0 < max(sizes) < 2**60:
+            return sizes
+    raise TreadleError(f"gpu_split is {value!r:.60}; use auto, or GiB for each GPU as in 20,24")
+
+
 def _switch(help: str, short: str = "") -> Any:
     return _option(help, check_flag, False, short, action="store_true")
 
@@ -124,7 +153,9 @@ class LoadOptions:
         "the most tokens in a step (default: 512, or 4096 on a GPU)", 16384, short="-chunk_size"
     )
     max_batch: int = _whole("the most sequences in a step", 1024, default=64)
-    threads: int | None = _whole("CPU threads (default: the usable physical cores)", 1024)
+    threads: int | None = _whole(
+        "CPU threads, of each process (default: the usable physical cores)", 1024
+    )
     rope_scale: float | None = _factor("divide positions by this: linear RoPE scaling", "-rs")
     rope_alpha: float | None = _factor("NTK RoPE scaling", "-ra")
     experts_per_token: int | None = _whole(
@@ -134,6 +165,10 @@ class LoadOptions:
     prefix_cache: float | None = _gigabytes("memory for what finished requests computed")
     draft: str | Path | None = _draft()
     lora: Adapters | None = _adapters()
+
+    tensor_parallel: int | None = _tensor_parallel()
+    gpu_split: str | Sequence[float] | None = _gpu_split()
+    offload: bool = _switch("run on the CPU what does not fit on the GPUs, experts first")
 
     low_mem: bool = _switch("halve the default chunk size, for smaller buffers", "-lm")
     fast_safetensors: bool = _switch("read weights with direct I/O, past the page cache", "-fst")

@@ -5,24 +5,28 @@ import sys
 from importlib import import_module
 from importlib.util import find_spec
 
-from treadle.backends.base import PAGE, Backend, Resources, Segment
+from treadle.backends.base import PAGE, Backend, DeviceBackend, Resources, Segment
 from treadle.errors import TreadleError
 
-__all__ = ["DEVICES", "PAGE", "Backend", "Resources", "Segment", "backend_for"]
+__all__ = ["DEVICES", "PAGE", "Backend", "DeviceBackend", "Resources", "Segment", "backend_for"]
 
 DEVICES = ("cpu", "cuda", "reference")
 
 
-def backend_for(device: str | None) -> type[Backend]:
+def default_device() -> str:
+    return "cuda" if _gpu_is_usable() else "cpu"
+
+
+def backend_for(device: str | None) -> type[DeviceBackend]:
     """By default, a usable GPU's. Only the chosen back end's libraries are imported."""
-    device = device or ("cuda" if _gpu_is_usable() else "cpu")
+    device = device or default_device()
     if device == "cuda" and not _has_cuda_extra():
         raise TreadleError(
             "the cuda device needs torch and Triton; install treadle with its `cuda` extra, "
             "or use --device cpu"
         )
     module = import_module(f"{__name__}.{device}.backend")
-    backend: type[Backend] = getattr(module, f"{device.title()}Backend")
+    backend: type[DeviceBackend] = getattr(module, f"{device.title()}Backend")
     return backend
 
 

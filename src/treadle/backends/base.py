@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from treadle import machine
 from treadle.backends.drawing import Draw, draw_token
+from treadle.backends.link import Link
 from treadle.backends.packing import round_up
 from treadle.graph.ops import Attention, Op, attention_layers, stateful_layers
 
@@ -153,6 +154,7 @@ class Resources:
     outputs: int  # the most sequences in a step, and rows of logits from it
     threads: int
     states: int = 1  # slots, the blank one included
+    gpu: int | None = None  # its index, unless it is the current one
     # For debugging a GPU.
     graphs: bool = True
     flash: bool = True
@@ -168,40 +170,16 @@ class Footprint(NamedTuple):
 
 
 class Backend(ABC):
-    # Names the way that a page stores keys and values. Change it when that changes.
-    page_format: ClassVar[str]
-    default_rows: ClassVar[int] = 512
-    is_gpu: ClassVar[bool] = False
+    """Runs a model, on one device or several."""
+
     # One row for each page of each kind and for each state, if they are in the host's memory.
     caches: list[NDArray[Any]]
     states: NDArray[np.float32]
 
     def __init__(self, logits: Op, resources: Resources) -> None:
-        """Load the graph's weights."""
         self.resources = resources
         self.check_in: Callable[[], None] = lambda: None  # in a long step, which it may cut short
         self.vocabulary, self.window = logits.width, window_of(logits)
-
-    @staticmethod
-    @abstractmethod
-    def footprint(logits: Op, rows: int, outputs: int) -> Footprint:
-        """What the graph would take, worked out without loading it."""
-
-    @staticmethod
-    def free_memory() -> int:
-        return machine.free_memory()
-
-    @staticmethod
-    @abstractmethod
-    def facts() -> dict[str, Any]:
-        """The processor, and the kernels chosen for it."""
-
-    @classmethod
-    def read_bandwidth(cls, threads: int) -> float:
-        """Measure how many bytes a second the device's memory delivers."""
-        from treadle.backends.cpu.bandwidth import read_bandwidth
-
-        return read_bandwidth(threads, min(1 << 30, machine.free_memory() // 2))
 
     @abstractmethod
     def step(self, batch: Sequence[Segment]) -> NDArray[np.float32]:
@@ -236,3 +214,39 @@ class Backend(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Stop any threads. Memory goes with the last reference to the back end."""
+
+
+class DeviceBackend(Backend):
+    # Names the way that a page stores keys and values. Change it when that changes.
+    page_format: ClassVar[str]
+    default_rows: ClassVar[int] = 512
+    is_gpu: ClassVar[bool] = False
+
+    def __init__(self, logits: Op, resources: Resources, link: Link | None = None) -> None:
+        """Load the graph's weights. A graph with exchanges needs a link."""
+        super().__init__(logits, resources)
+
+    @staticmethod
+    @abstractmethod
+    def footprint(logits: Op, rows: int, outputs: int) -> Footprint:
+        """What the graph would take, worked out without loading it."""
+
+    @staticmethod
+    def free_memory(gpu: int | None = None) -> int:
+        return machine.free_memory()
+
+    @staticmethod
+    def gpu_count() -> int:
+        return 0
+
+    @staticmethod
+    @abstractmethod
+    def facts() -> dict[str, Any]:
+        """The processor, and the kernels chosen for it."""
+
+    @classmethod
+    def read_bandwidth(cls, threads: int) -> float:
+        """Measure how many bytes a second the device's memory delivers."""
+        from treadle.backends.cpu.bandwidth import read_bandwidth
+
+        return read_bandwidth(threads, min(1 << 30, machine.free_memory() // 2))

@@ -8,7 +8,6 @@ import numpy as np
 
 from treadle.graph import ops
 from treadle.graph.ops import Op
-from treadle.graph.spaces import spaces
 
 
 def assign_buffers(
@@ -42,15 +41,13 @@ def assign_buffers(
     return buffers
 
 
-def buffer_floats(result: Op, rows: int, outputs: int) -> int:
-    """How many floats the buffers take, for this many rows and outputs."""
-    space, sizes = spaces(result), []
+def buffer_sorts(result: Op, sort_of: Callable[[Op], tuple[Any, ...]]) -> list[tuple[Any, ...]]:
+    """That of each buffer that `assign_buffers` would allocate."""
+    sorts = []
 
-    def count(width: int, height: int) -> ops.Vector:
-        sizes.append(width * height)
+    def note(*sort: Any) -> ops.Vector:
+        sorts.append(sort)
         return np.empty((0, 0), np.float32)
 
-    assign_buffers(
-        result, lambda op: (op.width, space[op].rows(rows, outputs)), count, np.atleast_2d
-    )
-    return sum(sizes)
+    assign_buffers(result, sort_of, note, np.atleast_2d)
+    return sorts

@@ -5,7 +5,7 @@ import json
 
 from treadle.cli.facts import print_facts
 from treadle.loading import Plan
-from treadle.measure.facts import machine_facts, model_facts
+from treadle.measure.facts import machine_facts, model_facts, placement_facts
 from treadle.options import LoadOptions, keywords_from
 
 
@@ -16,9 +16,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     options = LoadOptions.from_keywords(keywords_from(args))
     facts = machine_facts(options)
-    if args.model is not None:
-        facts |= {"model": args.model, **model_facts(Plan(args.model, options))}
+    plan = None if args.model is None else Plan(args.model, options)
+    if plan:
+        facts |= {"model": args.model, **model_facts(plan), **placement_facts(plan)}
     if args.json:
-        print(json.dumps(facts))
-    else:
-        print_facts(facts)
+        return print(json.dumps(facts))
+    devices = facts.pop("devices", [])
+    print_facts(facts)
+    for device in devices:
+        print()
+        print_facts(device)

@@ -16,7 +16,8 @@ class _Parser(argparse.ArgumentParser):
 
 def _run(arguments: Sequence[str]) -> None:
     from treadle.cli import bench, chat, convert, evaluate, generate, info, serve
-    from treadle.options import add_args
+    from treadle.loading import follow_if_asked
+    from treadle.options import LoadOptions, add_args, keywords_from
 
     modules = {
         "generate": generate,
@@ -38,7 +39,9 @@ def _run(arguments: Sequence[str]) -> None:
     if not arguments or arguments[0] not in modules:
         parser.parse_args(arguments)
     # Prompts may stand between flags, which argparse allows only to a parser with no commands.
-    modules[arguments[0]].run(commands.choices[arguments[0]].parse_intermixed_args(arguments[1:]))
+    args = commands.choices[arguments[0]].parse_intermixed_args(arguments[1:])
+    follow_if_asked(args.model, LoadOptions.from_keywords(keywords_from(args)))
+    modules[arguments[0]].run(args)
     print(end="", flush=True)
 
 

@@ -72,6 +72,7 @@ class Rope:
 class Embed(Op):
     table: StoredMatrix
     by: Literal["tokens", "positions", "adapters"] = "tokens"
+    first: int = 0  # the id of the table's first row; ids that it has no row for give zeros
 
     def _width(self) -> int:
         return self.table.shape[1]
@@ -339,6 +340,25 @@ class OutputRows(Op):
     x: Op
 
 
+class Exchange(Op):
+    """The ranks' pieces side by side, for those that receive them. Every rank has each exchange."""
+
+    previous: Op | None  # exchange, which keeps them in one order on all ranks
+    piece: Op | None
+    route: Route | None  # if there is a row for each expert
+    edges: tuple[int, ...]  # of the pieces
+    rank: int
+    receivers: tuple[int, ...]
+    is_narrow: bool  # it has only the rows of the tokens whose logits are wanted
+
+    def _width(self) -> int:
+        return self.edges[-1] if self.receives else 1
+
+    @property
+    def receives(self) -> bool:
+        return self.rank in self.receivers
+
+
 def in_order(*results: Op) -> list[Op]:
     """All that the results depend on, each op after its inputs. A deep model cannot recurse."""
     ordered: dict[Op, None] = {}
@@ -368,6 +388,10 @@ def attention_layers(result: Op) -> list[Attention]:
 
 def stateful_layers(result: Op) -> list[Stateful]:
     return [op for op in in_order(result) if isinstance(op, Stateful)]
+
+
+def exchanges(result: Op) -> list[Exchange]:
+    return [op for op in in_order(result) if isinstance(op, Exchange)]
 
 
 def readers(result: Op) -> dict[Op, list[Op]]:

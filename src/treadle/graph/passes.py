@@ -17,13 +17,16 @@ from treadle.weights.stored import row_range
 _SUM = ("add", operand(0), operand(1))
 
 
-def optimize(logits: Op) -> Op:
-    """The fused graph. Its result has a row only for each token whose logits are wanted."""
+def simplify(logits: Op) -> Op:
+    """With plain matrices and whole formulas. It gives only the logits that are wanted."""
     unwrap = Unwrapper()
-    logits = rewrite(logits, lambda op, _: unwrap(op))
-    for apply in (_fuse_maps, _narrow_to_outputs, _fuse_into_products, _merge_siblings):
-        logits = apply(logits)
-    return logits
+    return _narrow_to_outputs(_fuse_maps(rewrite(logits, lambda op, _: unwrap(op))))
+
+
+def optimize(logits: Op) -> Op:
+    """The simplified and fused graph. A rank's graph was simplified before it was cut."""
+    logits = _fuse_maps(logits) if isinstance(logits, ops.Exchange) else simplify(logits)
+    return _merge_siblings(_fuse_into_products(logits))
 
 
 def map_matrices(result: Op, change: Callable[[StoredMatrix], StoredMatrix]) -> Op:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from treadle.graph.ops import Combine, Op, OutputRows, Route, in_order
+from treadle.graph.ops import Combine, Exchange, Op, OutputRows, Route, in_order
 
 
 class Space(NamedTuple):
@@ -20,6 +20,9 @@ class Space(NamedTuple):
 def spaces(result: Op) -> dict[Op, Space]:
     found: dict[Op, Space] = {}
     for op in in_order(result):
+        if isinstance(op, Exchange):
+            found[op] = Space(op.is_narrow, op.route)
+            continue
         is_narrow = isinstance(op, OutputRows) or any(found[x].is_narrow for x in op.inputs)
         routes = (x if isinstance(x, Route) else found[x].route for x in op.inputs)
         found[op] = Space(

@@ -1,5 +1,6 @@
 """What can be said of the machine and a model without loading it."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from treadle.files import cache_folder
 from treadle.graph import ops
 from treadle.loading import Plan
 from treadle.options import LoadOptions
+from treadle.parallel.placing import Layout
 from treadle.weights import StoredMatrix
 
 
@@ -46,6 +48,52 @@ def model_facts(plan: Plan) -> dict[str, Any]:
         "needed_bytes": plan.needed_bytes,
         "fits": plan.fits,
     }
+
+
+def placement_facts(plan: Plan) -> dict[str, Any]:
+    """Nothing, unless the options divide the model."""
+    layout = plan.layout
+    if not layout.parts:
+        return {}
+    sent = sum(
+        4
+        * (op.route.chosen if op.route else 1)
+        * len(range(*op.edges[op.rank : op.rank + 2]))
+        * len(set(op.receivers) - {op.rank})
+        for share in layout.shares
+        for op in ops.exchanges(share.graph)
+    )
+    return {
+        "chunk_size": plan.resources.rows,
+        "exchanges_per_token": len(ops.exchanges(layout.shares[0].graph)),
+        "exchanged_bytes_per_token": sent,
+        "devices": [_device_facts(plan, rank) for rank in range(len(layout.shares))],
+    }
+
+
+def _device_facts(plan: Plan, rank: int) -> dict[str, Any]:
+    layout, share = plan.layout, plan.layout.shares[rank]
+    return {
+        "device": share.device.name,
+        "holds": _holdings(layout, rank),
+        "weight_bytes": share.footprint.weights,
+        "cache_bytes": layout.sizing.cache_bytes(share.footprint),
+        "working_bytes": share.footprint.working,
+        "needed_bytes": share.needed_bytes,
+        "free_bytes": share.device.free_bytes,
+    }
+
+
+def _holdings(layout: Layout, rank: int) -> str:
+    pairs = zip(layout.parts, layout.placement, strict=True)
+    own = [(part.role, shares[rank]) for part, shares in pairs if shares[rank]]
+    counts, totals = Counter(role for role, _ in own), Counter(part.role for part in layout.parts)
+    names = {"block": "{} of {} blocks", "experts": "the experts of {} of {} layers"}
+    listed = ", ".join(
+        names.get(role, f"the {role}").format(n, totals[role]) for role, n in counts.items()
+    )
+    fraction = min((share for _, share in own), default=1)
+    return f"{fraction:.0%} of {listed}" if fraction < 1 else listed or "nothing"
 
 
 def _bits_per_weight(matrices: Sequence[StoredMatrix]) -> float:

@@ -8,10 +8,11 @@ from functools import partial
 import numpy as np
 
 from treadle.backends.drawing import Floats
+from treadle.describing import Model
 from treadle.engine.job import Job, Watch
 from treadle.errors import TreadleError
 from treadle.graph import ops
-from treadle.loading import Model, Plan
+from treadle.loading import Plan
 from treadle.measure.predictions import Predictions, log_softmax, temporary_predictions
 from treadle.options import LoadOptions
 from treadle.progress import progress_bar

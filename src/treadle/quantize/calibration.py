@@ -59,6 +59,9 @@ def _quick_copy(plan: Plan, length: int) -> Plan:
         max_batch=_MOST_SEQUENCES,
         prefix_cache=0,
         draft=None,
+        tensor_parallel=None,
+        gpu_split=None,
+        offload=False,
     )
     for quant in "q8", "q4":
         if (copy := Plan(checkpoint, replace(options, quant=quant))).fits:

@@ -11,7 +11,7 @@ from treadle.quantize.layers import Family
 from treadle.quantize.moments import Moments
 from treadle.quantize.scale_search import ScaleSearch
 from treadle.weights import GroupCoding, Grouped, StoredMatrix
-from treadle.weights.rounding import from_levels, group_for, signs
+from treadle.weights.rounding import group_for, signs
 from treadle.weights.wrapped import Floats, rotated
 
 _SLAB_ROWS = 2048
@@ -70,7 +70,7 @@ class Encoder:
 
         with closing(ScaleSearch(coding, len(weights), threads)) as search:
             self._pass(rotated(weights / self.scales, coding.group).T.copy(), round_group)
-        return from_levels(levels.T, scales.T, coding)
+        return _from_levels(levels.T, scales.T, coding)
 
     def typical_errors(self, rows: int, rng: np.random.Generator) -> Floats:
         """What `encode` would leave in a matrix if each rounding had an error of variance 1."""
@@ -87,3 +87,11 @@ class Encoder:
         return round_with_feedback(
             weights, self.lower, group, lambda wanted, start: round_group(wanted, start // group)
         )
+
+
+def _from_levels(levels: Floats, scales: Floats, coding: GroupCoding) -> Grouped:
+    codes = (levels + coding.zero).astype(np.uint8, order="C")
+    if coding.table:
+        inverse = np.searchsorted(coding.table[: 1 << coding.bits], np.arange(256))
+        codes = inverse.astype(np.uint8).take(codes)
+    return Grouped(coding, codes, scales.astype(np.float16).reshape(len(codes), -1, 1))

@@ -11,7 +11,7 @@ from treadle.backends.cpu.team import Argument, Step, Team
 from treadle.backends.packing import round_up
 from treadle.quantize.hessians import feedback
 from treadle.weights import GroupCoding
-from treadle.weights.rounding import trial_scales
+from treadle.weights.rounding import levels_of, reach_factors
 from treadle.weights.wrapped import Floats
 
 _REACHES = np.linspace(-1.4, 0.9, 64, dtype=np.float32)[:, None]
@@ -19,10 +19,14 @@ _REACHES = np.linspace(-1.4, 0.9, 64, dtype=np.float32)[:, None]
 
 def trials_for(wanted: Floats, coding: GroupCoding) -> Floats:
     """A row of float16 scales for each trial."""
-    trials = trial_scales(wanted.T, coding, _REACHES)
-    if coding.table:  # its mirror image is another table
-        trials[::2] *= -1
-    return trials.astype(np.float16).astype(np.float32)
+    factors = reach_factors(coding, _REACHES)
+    if coding.table:
+        sizes = np.sqrt(np.einsum("ij,ij->j", wanted, wanted) / coding.group)
+        factors[::2] *= -1  # its mirror image is another table
+    else:
+        low, high = wanted.min(0), wanted.max(0)
+        sizes = np.where(high > -low, high, low)
+    return np.asarray((factors * sizes).astype(np.float16), np.float32)
 
 
 class ScaleSearch:
@@ -38,8 +42,7 @@ class ScaleSearch:
         self._coding, self._feedback = coding, np.zeros((group, group), np.float32)
         sizes = {"trial_count": len(_REACHES), "stride": stride, "group": group}
         arguments: dict[str, Argument] = {**arrays, **sizes, "feedback": self._feedback}
-        table = tuple(level - coding.zero for level in coding.table[: 1 << coding.bits])
-        spec = Spec("rounding.best_trial", (isa.tile.cols, table, coding.zero))
+        spec = Spec("rounding.best_trial", (isa.tile.cols, levels_of(coding), coding.zero))
         step = Step(spec, np.ones(1, np.int64), -(-outputs // width), arguments)
         self._team = Team([step], isa, threads, 3 * group * width)
         self.close = self._team.close

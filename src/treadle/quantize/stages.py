@@ -10,6 +10,7 @@ from treadle.backends import Resources, Segment
 from treadle.backends.base import BLANK, pages_for
 from treadle.backends.reference.backend import ReferenceBackend
 from treadle.graph import ops
+from treadle.graph.blocks import blocks_of
 from treadle.graph.ops import Op
 from treadle.weights.wrapped import Floats
 
@@ -31,25 +32,19 @@ class Stage:
 
 
 def stages_of(logits: Op) -> list[Stage]:
-    """The first is given the embeddings. Each ends where a block adds to the residual stream."""
-    head = ops.matrix_users(logits)[-1]
-    stream, x = set(), head.inputs[0]
-    while x.inputs:
-        stream.add(x)
-        x = x.inputs[0]
+    """The first is given the embeddings."""
+    *blocks, last = (
+        [op for op in block if not isinstance(op, ops.Embed)] for block in blocks_of(logits)
+    )
     readers = ops.readers(logits)
     given: list[Op] = [op for op in readers if isinstance(op, ops.Embed)]
     stages, done = [], set(given)
-    own: list[Op] = []
-    for op in readers:
-        if op not in done:
-            own.append(op)
-            done.add(op)
-        if op in stream and any(isinstance(each, ops.Linear) for each in own):
-            kept = [each for each in (*given, *own) if not done.issuperset(readers[each])]
-            stages.append(Stage(given, own, kept))
-            given, own = kept, []
-    return [*stages, Stage(given, own, [logits], head)]
+    for own in blocks:
+        done.update(own)
+        kept = [each for each in (*given, *own) if not done.issuperset(readers[each])]
+        stages.append(Stage(given, own, kept))
+        given = kept
+    return [*stages, Stage(given, last, [logits], ops.matrix_users(logits)[-1])]
 
 
 def embedded(op: Op, tokens: Tokens) -> Floats:

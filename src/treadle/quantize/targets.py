@@ -18,9 +18,9 @@ from treadle.quantize.layers import Family, names_of
 from treadle.quantize.moments import Moments
 from treadle.quantize.trellis import encode_trellis
 from treadle.quantize.work import Arrays
+from treadle.rounding import rounded
 from treadle.weights import StoredMatrix, Weights
-from treadle.weights.rounding import WIDTHS, group_for, rotated_coding, rounded, signs
-from treadle.weights.wrapped import rotated
+from treadle.weights.rounding import WIDTHS, group_for, rotated_coding, signs
 
 _TIED_HEADS = {"model.embed_tokens.weight": "lm_head.weight", "emb.weight": "head.weight"}
 
@@ -117,7 +117,7 @@ def grouped_bytes(matrix: StoredMatrix, bits: int, tensors: int = 1) -> int:
 def grouped_table(name: str, table: StoredMatrix, bits: int) -> Arrays:
     """An embedding has no inputs to calibrate on."""
     coding, flips = rotated_coding(bits, group_for(table.shape[1])), signs(table.shape[1])
-    parts = (rounded(rotated(slab * flips, coding.group), coding) for slab in slabs(table))
+    parts = (rounded(slab, coding) for slab in slabs(table))
     records = np.concatenate([records_of(part) for part in parts])
     return {name + GROUPS: records, name + INPUT_SCALES: flips.astype(np.float16)}
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from treadle.backends.base import (
     PAGE,
-    Backend,
+    DeviceBackend,
     Footprint,
     Resources,
     Segment,
@@ -17,7 +17,7 @@ from treadle.backends.base import (
     page_layout,
     state_layout,
 )
-from treadle.backends.buffers import buffer_floats
+from treadle.backends.buffers import buffer_sorts
 from treadle.backends.cpu import packing
 from treadle.backends.cpu.attention import head_layout, layer_words
 from treadle.backends.cpu.batch import Batch
@@ -26,23 +26,25 @@ from treadle.backends.cpu.layouts import SHORT_LIMIT, HeadLayout
 from treadle.backends.cpu.memory import allocate
 from treadle.backends.cpu.program import Program, packed_matrix
 from treadle.backends.cpu.team import Team
+from treadle.backends.link import Link
 from treadle.graph import ops
 from treadle.graph.ops import Op
 from treadle.graph.passes import optimize
+from treadle.graph.spaces import spaces
 
 # A step can be given up only between calls, so a large batch takes several.
 _ROW_STEPS_PER_CALL = 4096
 
 
-class CpuBackend(Backend):
+class CpuBackend(DeviceBackend):
     page_format = "cpu-1"
 
-    def __init__(self, logits: Op, resources: Resources) -> None:
+    def __init__(self, logits: Op, resources: Resources, link: Link | None = None) -> None:
         super().__init__(logits, resources)
         graph, isa = optimize(logits), chosen_isa()
         matrices = _matrices(graph, isa)
-        edges = list(accumulate(matrix.words for matrix in matrices))
-        memory = np.split(allocate(edges[-1], np.uint32, huge=True), edges[:-1])
+        edges = list(accumulate((matrix.words for matrix in matrices), initial=0))
+        memory = np.split(allocate(edges[-1], np.uint32, huge=True), edges[1:])[:-1]
         weights = dict(zip(matrices, memory, strict=True))
         self._layers = ops.attention_layers(graph)
         self._shares, sizes = page_layout(graph, layer_words)
@@ -51,7 +53,7 @@ class CpuBackend(Backend):
         self.states = allocate((resources.states, state_layout(graph)[1]), np.float32, huge=True)
         self._batch = Batch(resources)
         self._program = program = Program(
-            graph, isa, self._batch, weights, self.caches, self.states
+            graph, isa, self._batch, weights, self.caches, self.states, link
         )
         self._logits, self._steps = program.result, len(program.steps)
         self._team = Team(program.steps, isa, resources.threads, program.scratch_words)
@@ -65,8 +67,10 @@ class CpuBackend(Backend):
     def footprint(logits: Op, rows: int, outputs: int) -> Footprint:
         graph = optimize(logits)
         weights = sum(matrix.words for matrix in _matrices(graph, chosen_isa()))
+        space = spaces(graph)
+        sorts = buffer_sorts(graph, lambda op: (op.width, space[op].rows(rows, outputs)))
         # Half as much again for what lives only within an op.
-        working = 6 * buffer_floats(graph, rows, outputs)
+        working = 6 * sum(width * height for width, height in sorts)
         pages = [4 * words for words in page_layout(graph, layer_words)[1]]
         return Footprint(4 * weights, pages, 4 * state_layout(graph)[1], working)
 
@@ -77,9 +81,13 @@ class CpuBackend(Backend):
     def step(self, batch: Sequence[Segment]) -> NDArray[np.float32]:
         self._batch.describe(batch)
         stride = max(1, _ROW_STEPS_PER_CALL // self._batch.every_token.rows.item())
-        for first in range(0, self._steps, stride):
-            self.check_in()
-            self._team.run(first, min(first + stride, self._steps))
+        start = 0
+        for end, pause in [*self._program.pauses, (self._steps, lambda: None)]:
+            for first in range(start, end, stride):
+                self.check_in()
+                self._team.run(first, min(first + stride, end))
+            pause()
+            start = end
         return self._logits[: self._batch.outputs.rows.item()]
 
     def random_page(self, kind: int, rng: np.random.Generator) -> NDArray[np.int32]:

@@ -132,7 +132,7 @@ class AttentionWork:
 
 class Batch:
     def __init__(self, resources: Resources) -> None:
-        self._resources = resources
+        self.resources = resources
         self._counts: dict[tuple[bool, int, int], RowCounts] = {}
         self.every_token, self.outputs = self.counts(Space()), self.counts(Space(is_narrow=True))
         by_row = allocate((5, resources.rows), np.int64)
@@ -144,16 +144,16 @@ class Batch:
 
     def counts(self, space: Space) -> RowCounts:
         key = space.is_narrow, space.per_token, space.route.experts if space.route else 0
-        return self._counts.setdefault(key, RowCounts(self._resources.rows, *key[1:]))
+        return self._counts.setdefault(key, RowCounts(self.resources.rows, *key[1:]))
 
     def attention(self, layer: Attention) -> AttentionWork:
         if (kind := kind_of(layer)) not in self._attention:
-            self._attention[kind] = AttentionWork(self._resources, kind, layer.window)
+            self._attention[kind] = AttentionWork(self.resources, kind, layer.window)
         return self._attention[kind]
 
     def turns(self, rope: Rope) -> NDArray[np.float32]:
         if rope not in self._turn_tables:
-            self._turn_tables[rope] = TurnTable(rope, self._resources.length)
+            self._turn_tables[rope] = TurnTable(rope, self.resources.length)
         return self._turn_tables[rope].values
 
     def describe(self, batch: Sequence[Segment]) -> None:

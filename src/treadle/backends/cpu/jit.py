@@ -26,6 +26,7 @@ import llvmlite.binding as llvm
 from treadle.backends.cpu.isa import ISA_VARIABLE, Isa
 from treadle.errors import TreadleError
 from treadle.files import cache_folder, replacing
+from treadle.machine import child_environment
 from treadle.progress import progress_bar
 
 _MAX_COMPILERS = 4
@@ -162,14 +163,8 @@ def _compile_in_processes(
 
 def _start_compiler(isa: Isa) -> "subprocess.Popen[bytes]":
     # The user's Numba settings are for their own code, and would go into the cache unnoticed.
-    environment = {name: value for name, value in os.environ.items() if "NUMBA_" not in name}
-    environment |= {
-        ISA_VARIABLE: isa.name,
-        "PYTHONPATH": os.pathsep.join(
-            filter(None, [str(Path(__file__).parents[3]), *sys.path[1:]])
-        ),
-        "NUMBA_LOOP_VECTORIZE": "0",
-    }
+    environment = {name: each for name, each in child_environment().items() if "NUMBA_" not in name}
+    environment |= {ISA_VARIABLE: isa.name, "NUMBA_LOOP_VECTORIZE": "0"}
     return subprocess.Popen(
         [sys.executable, "-P", "-m", "treadle.backends.cpu.kernels.compiler"],
         stdin=subprocess.PIPE,

@@ -1,6 +1,6 @@
 """Turning a graph into steps: which kernel runs on which memory."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,9 +28,11 @@ from treadle.backends.cpu.layouts import (
     panels_for,
 )
 from treadle.backends.cpu.memory import allocate
+from treadle.backends.cpu.memory_link import EXCHANGE, MemoryLink
 from treadle.backends.cpu.packing import PackedMatrix
 from treadle.backends.cpu.steps import each_row, strided
 from treadle.backends.cpu.team import Argument, Step, Streams
+from treadle.backends.link import Link
 from treadle.backends.packing import round_up
 from treadle.graph import ops
 from treadle.graph.ops import Op
@@ -87,8 +89,11 @@ class Program:
         weights: Mapping[PackedMatrix, Words],
         caches: Sequence[NDArray[np.int32]],
         states: NDArray[np.float32],
+        link: Link | None = None,
     ) -> None:
         self.steps: list[Step] = []
+        self.pauses: list[tuple[int, Callable[[], None]]] = []  # Python's work before a step
+        self._link = link
         self.scratch_words = SCRATCH_WORDS
         self._isa, self._batch, self._weights, self._caches = isa, batch, weights, caches
         self._shares = page_layout(result, layer_words)[0]
@@ -100,9 +105,10 @@ class Program:
             op: _product_layout(product, isa).inputs
             for op, product in ops.product_inputs(result).items()
         }
+        most = batch.resources.rows, batch.resources.outputs
         self._values = assign_buffers(
             result,
-            lambda op: (_row_words(op.width, self._forms.get(op)), self._spaces[op].per_token),
+            lambda op: (_row_words(op.width, self._forms.get(op)), self._spaces[op].rows(*most)),
             self._buffer,
             _repeated,
         )
@@ -113,10 +119,8 @@ class Program:
     def _counts(self, op: Op) -> RowCounts:
         return self._batch.counts(self._spaces[op])
 
-    def _buffer(self, words: int, per_token: int) -> NDArray[np.float32]:
-        return allocate(
-            (len(self._batch.tokens) * per_token + _SPARE_ROWS, words), np.float32, huge=True
-        )
+    def _buffer(self, words: int, rows: int) -> NDArray[np.float32]:
+        return allocate((rows + _SPARE_ROWS, words), np.float32, huge=True)
 
     def _workspace(self, use: str, *shape: int) -> NDArray[np.int32]:
         """Memory that lives only between the steps of one op."""
@@ -134,8 +138,10 @@ class Program:
             case ops.Embed():
                 matrix = packed_matrix(op, self._isa)
                 table = {"weights": self._weights[matrix], "panel_words": matrix.panel_words}
-                tokens = getattr(self._batch, op.by)
-                maker = "trellis.embed" if isinstance(matrix.layout, RowRecords) else "rows.embed"
+                tokens, maker = getattr(self._batch, op.by), "trellis.embed"
+                if not isinstance(matrix.layout, RowRecords):
+                    maker = "rows.embed"
+                    table |= {"first": op.first, "count": op.table.shape[0]}
                 self._each_row(op, maker, matrix.layout, tokens=tokens, **table, **out)
             case ops.Map():
                 self._map(op, op, self._forms.get(op), values[op])
@@ -172,6 +178,8 @@ class Program:
                 tables = {"places": self._routings[route].places, "chosen": route.chosen}
                 inputs = strided(x=values[x], choices=values[route])
                 self._each_row(op, "experts.combine", **tables, **inputs, **out)
+            case ops.Exchange():
+                self._exchange(op)
             case ops.Columns() | ops.Constant():
                 pass
             case _:
@@ -181,6 +189,24 @@ class Program:
         self, op: Op, sources: NDArray[np.int64], x: NDArray[Any], out: NDArray[Any], width: int
     ) -> None:
         self._each_row(op, "rows.select", sources=sources, width=width, **strided(x=x, out=out))
+
+    def _exchange(self, op: ops.Exchange) -> None:
+        link, counts, out = self._link, self._counts(op), self._values[op]
+        piece = self._values[op.piece][:, : op.piece.width] if op.piece else out[:, :0]
+        places = self._routings[op.route].places if op.route else None
+        if isinstance(link, MemoryLink):
+            arguments = link.arguments(op, counts.rows, piece, out, places)
+            return self.steps.append(Step(EXCHANGE, counts.any, 1, arguments))
+
+        def exchange() -> None:
+            assert link
+            for rows in link.rounds(op, counts.rows.item()):
+                order = rows if places is None else places[rows]
+                result = np.empty((rows.stop - rows.start, op.width * op.receives), np.float32)
+                link.exchange(op, piece[order], result)
+                out[order, : result.shape[1]] = result
+
+        self.pauses.append((len(self.steps), exchange))
 
     def _route(self, op: ops.Route) -> None:
         sizes = {"experts": op.experts, "chosen": op.chosen}

@@ -62,7 +62,7 @@ class Team:
             "table": table,
             "board": self._board,
             "threads": threads,
-            "yielder": _yielder(),
+            "yielder": yielder(),
         }
 
         def call(spec: Spec, thread: int) -> Callable[[], None]:
@@ -133,7 +133,7 @@ def _encode(argument: Argument) -> int:
     return argument or 0
 
 
-def _yielder() -> int:
+def yielder() -> int:
     """The address of the system call that offers the core to another thread."""
     if sys.platform == "win32":
         function = ctypes.windll.kernel32.SwitchToThread

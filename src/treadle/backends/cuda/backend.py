@@ -11,7 +11,7 @@ import triton
 from numpy.typing import NDArray
 
 from treadle.backends.base import (
-    Backend,
+    DeviceBackend,
     Footprint,
     Resources,
     Segment,
@@ -19,31 +19,30 @@ from treadle.backends.base import (
     page_layout,
     state_layout,
 )
-from treadle.backends.buffers import buffer_floats
 from treadle.backends.cuda.attention import layer_halves
 from treadle.backends.cuda.check import check_kernels
 from treadle.backends.cuda.device import current_device
-from treadle.backends.cuda.packing import PackedMatrix
 from treadle.backends.cuda.pages import key_and_value_codes, rows_and_scales
-from treadle.backends.cuda.products import expanded_bytes
+from treadle.backends.cuda.program import working_bytes
 from treadle.backends.cuda.runner import Runner, packed_matrices
 from treadle.backends.drawing import Draw
+from treadle.backends.link import Link
 from treadle.errors import TreadleError
 from treadle.graph import ops
 from treadle.graph.ops import Op
 from treadle.graph.passes import optimize
-from treadle.graph.spaces import spaces
 
 _RESERVE = 600_000_000  # bytes for tuning, cuBLAS, CUDA graphs and the kernels' own code
+_INTERPRETERS = 4  # stand in for this many GPUs
 
 
-class CudaBackend(Backend):
+class CudaBackend(DeviceBackend):
     page_format = "cuda-1"
     default_rows, is_gpu = 4096, True
 
-    def __init__(self, logits: Op, resources: Resources) -> None:
+    def __init__(self, logits: Op, resources: Resources, link: Link | None = None) -> None:
         super().__init__(logits, resources)
-        graph, self._device = optimize(logits), current_device()
+        graph, self._device = optimize(logits), current_device(resources.gpu)
         self._layers, self._shares = (
             ops.attention_layers(graph),
             page_layout(graph, layer_halves)[0],
@@ -52,7 +51,7 @@ class CudaBackend(Backend):
             if self._device.is_gpu:
                 check_kernels(graph, self._device, resources)
                 self._release()
-            self._runner = Runner(graph, self._device, resources)
+            self._runner = Runner(graph, self._device, resources, link)
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # they hold the tensors made so far
             self._release()
@@ -66,21 +65,18 @@ class CudaBackend(Backend):
     @staticmethod
     def footprint(logits: Op, rows: int, outputs: int) -> Footprint:
         graph = optimize(logits)
-        space = spaces(graph)
-        linears = [op for op in ops.in_order(graph) if isinstance(op, ops.Linear)]
-        scratch = max(
-            (expanded_bytes(PackedMatrix.of(op), space[op].rows(rows, outputs)) for op in linears),
-            default=0,
-        )
-        # An estimate: twice the shared buffers, and drawing needs two more of logits.
-        buffers = 8 * (buffer_floats(graph, rows, outputs) + outputs * graph.width)
+        working = working_bytes(graph, rows, outputs) + _RESERVE
         weights = sum(matrix.nbytes for matrix in packed_matrices(graph))
         pages = [2 * halves for halves in page_layout(graph, layer_halves)[1]]
-        return Footprint(weights, pages, 4 * state_layout(graph)[1], scratch + buffers + _RESERVE)
+        return Footprint(weights, pages, 4 * state_layout(graph)[1], working)
 
     @staticmethod
-    def free_memory() -> int:
-        return current_device().free_memory()
+    def free_memory(gpu: int | None = None) -> int:
+        return current_device(gpu).free_memory()
+
+    @staticmethod
+    def gpu_count() -> int:
+        return _INTERPRETERS if triton.knobs.runtime.interpret else torch.cuda.device_count()
 
     @staticmethod
     def facts() -> dict[str, Any]:
@@ -146,8 +142,7 @@ class CudaBackend(Backend):
         self._runner.states[slot].copy_(torch.from_numpy(content))
 
     def close(self) -> None:
-        if self._device.is_gpu:
-            torch.cuda.synchronize(self._device.place)  # a step launched ahead may still be running
+        self._device.wait()  # a step launched ahead may still be running
         del self._runner
         self._release()
 

@@ -82,6 +82,7 @@ class Batch:
         self.parts["draws"] = self.parts["draws"].view(torch.float32)
         self.drawn = device.zeros(self.max_outputs, dtype=torch.int32)
         self.segments: Sequence[Segment] = ()
+        self.fillers = 0  # segments at the end that only fill up a bucket
         # One step may still be running while the next is described.
         self._mailboxes = cycle([Mailbox(device, cells, self.max_outputs) for _ in range(2)])
 

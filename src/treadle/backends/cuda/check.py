@@ -33,7 +33,7 @@ def check_kernels(graph: Op, device: Device, resources: Resources) -> None:
     sorts = {
         _describe(op): op
         for op in ops.in_order(graph)
-        if not isinstance(op, _COPIES | ops.Route | ops.Combine)
+        if not isinstance(op, _COPIES | ops.Route | ops.Combine | ops.Exchange)
         and not (isinstance(op, ops.Gather) and op.route)
     }
     topics = {f"check {name} {resources.flash} {resources.graphs}": name for name in sorts}

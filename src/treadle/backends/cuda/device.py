@@ -53,6 +53,10 @@ class Device:
                 gc.enable()
         return graph
 
+    def wait(self) -> None:
+        if self.is_gpu:
+            torch.cuda.synchronize(self.place)
+
     def free_memory(self) -> int:
         return torch.cuda.mem_get_info(self.place)[0] if self.is_gpu else machine.free_memory()
 
@@ -125,7 +129,7 @@ class Device:
         return cache_folder() / "cuda" / f"{digest[:24]}.json"
 
 
-def current_device() -> Device:
+def current_device(index: int | None = None) -> Device:
     if triton.knobs.runtime.interpret:
         return Device("Triton's interpreter", HOPPER, 4, 227 << 10, torch.device("cpu"))
     if not torch.cuda.is_available() or torch.version.hip:
@@ -133,7 +137,9 @@ def current_device() -> Device:
             f"torch {torch.__version__} finds no NVIDIA GPU; check the driver and that torch is a "
             "CUDA build, or use --device cpu"
         )
-    place = torch.device("cuda", torch.cuda.current_device())
+    if index is not None and index >= torch.cuda.device_count():
+        raise TreadleError(f"there is no GPU {index}, counting from 0; give -gs fewer sizes")
+    place = torch.device("cuda", torch.cuda.current_device() if index is None else index)
     gpu = torch.cuda.get_device_properties(place)
     if (capability := 10 * gpu.major + gpu.minor) < TURING:
         raise TreadleError(f"the {gpu.name} is older than Turing; use --device cpu")

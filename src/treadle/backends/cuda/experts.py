@@ -24,7 +24,7 @@ class Routing:
         self.op, self._device, self._scores, self._choices = op, device, scores, choices
         self.padded = int(next_power_of_2(op.experts))
         zeros = partial(device.zeros, dtype=torch.int32)
-        self._places, self.row_tokens, self.row_experts = (
+        self.places, self.row_tokens, self.row_experts = (
             zeros(tokens * op.chosen) for _ in range(3)
         )
         self._counts, self.starts, self._arrivals = map(zeros, (self.padded, self.padded + 1, 1))
@@ -37,7 +37,7 @@ class Routing:
             kernels.choose,
             (cdiv(tokens, rows),),
             *(tokens, self._scores, self._scores.stride(0), self._bias, *choices),
-            *(self._places, self._counts, self.starts, self._arrivals),
+            *(self.places, self._counts, self.starts, self._arrivals),
             EXPERTS=op.experts,
             CHOSEN=op.chosen,
             TAKES_SOFTMAX=op.takes_softmax,
@@ -48,7 +48,7 @@ class Routing:
             PADDED=self.padded,
         )
         count = tokens * op.chosen
-        tables = self.starts, self._places, self.row_tokens, self.row_experts
+        tables = self.starts, self.places, self.row_tokens, self.row_experts
         launch(
             kernels.place,
             (cdiv(count, _BLOCK),),
@@ -63,7 +63,7 @@ class Routing:
         self._device.launch(
             kernels.combine,
             (tokens, cdiv(width, _BLOCK)),
-            *(self._choices, self._choices.stride(0), self._places),
+            *(self._choices, self._choices.stride(0), self.places),
             *(x, x.stride(0), out, out.stride(0), width),
             CHOSEN=self.op.chosen,
             BLOCK=_BLOCK,

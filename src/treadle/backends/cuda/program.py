@@ -15,15 +15,18 @@ from treadle.backends.base import (
     state_layout,
     writes_cache,
 )
-from treadle.backends.buffers import assign_buffers
+from treadle.backends.buffers import assign_buffers, buffer_sorts
 from treadle.backends.cuda import attention, products, scans
 from treadle.backends.cuda.batch import Batch, Shape
 from treadle.backends.cuda.device import Device
+from treadle.backends.cuda.exchanges import exchange
 from treadle.backends.cuda.experts import Routing
 from treadle.backends.cuda.kernels import formulas, sampling, trellis
 from treadle.backends.cuda.kernels import rows as row_kernels
 from treadle.backends.cuda.packing import CHUNK, Arrays, PackedMatrix
+from treadle.backends.link import Link
 from treadle.backends.packing import round_up
+from treadle.backends.torch_link import NcclLink
 from treadle.graph import ops
 from treadle.graph.ops import Op
 from treadle.graph.spaces import spaces
@@ -33,6 +36,8 @@ from treadle.weights.trellis import RowTrellisCoding
 _ROW_BLOCK = 128  # a product's tiles read past the last row
 _EMBED_TOKENS = 16
 _BLOCK = 1024
+
+_Sort = tuple[int, int, torch.dtype]  # a buffer's width, rows and type
 
 
 def _half_ops(result: Op) -> set[Op]:
@@ -50,6 +55,38 @@ def _half_ops(result: Op) -> set[Op]:
     return halves
 
 
+def _sorts(result: Op, rows: int, outputs: int) -> Callable[[Op], _Sort]:
+    halves, space = _half_ops(result), spaces(result)
+
+    def sort_of(op: Op) -> _Sort:
+        height = space[op].rows(rows, outputs) + _ROW_BLOCK * (op is not result)
+        return op.width, height, torch.half if op in halves else torch.float
+
+    return sort_of
+
+
+def _copy_sort(op: ops.Linear, sort_of: Callable[[Op], _Sort]) -> _Sort | None:
+    """That of a product's own copy of its input, if it cannot read that where it is."""
+    (width, height, dtype), wanted = sort_of(op.x), PackedMatrix.of(op).input_type
+    is_usable = dtype == wanted and not isinstance(op.x, ops.Columns | ops.Constant)
+    return None if is_usable else (width, height, wanted)
+
+
+def working_bytes(result: Op, rows: int, outputs: int) -> int:
+    """All that grows with the size of a step."""
+    sort_of, space = _sorts(result, rows, outputs), spaces(result)
+    linears = [op for op in ops.in_order(result) if isinstance(op, ops.Linear)]
+    copies = filter(None, {_copy_sort(op, sort_of) for op in linears})
+    sorts = [*buffer_sorts(result, sort_of), *copies]
+    uses = [(PackedMatrix.of(op), space[op].rows(rows, outputs)) for op in linears]
+    return (
+        sum(round_up(width, CHUNK) * height * dtype.itemsize for width, height, dtype in sorts)
+        + max((products.expanded_bytes(*use) for use in uses), default=0)
+        + max((2 * rows * op.queries.width for op in ops.attention_layers(result)), default=0)
+        + 8 * outputs * result.width  # for drawing
+    )
+
+
 class Program:
     def __init__(
         self,
@@ -59,7 +96,9 @@ class Program:
         weights: Mapping[PackedMatrix, Arrays],
         caches: Sequence[torch.Tensor],
         states: torch.Tensor,
+        link: Link | None = None,
     ) -> None:
+        self._link = link
         self._device, self._resources, self._weights = device, resources, weights
         self._caches, self._shares = caches, page_layout(result, attention.layer_halves)[0]
         layers, self._spaces = ops.attention_layers(result), spaces(result)
@@ -77,21 +116,17 @@ class Program:
             rope: device.upload(rope.turns(np.arange(resources.length))) for rope in ropes
         }
         self._states = {op: states[:, start:] for op, start in state_layout(result)[0].items()}
-        self._prepared: dict[tuple[int, int, torch.dtype], torch.Tensor] = {}
-        halves = _half_ops(result)
-
-        def sort_of(op: Op) -> tuple[int, int, torch.dtype]:
-            rows = self._capacity(op) + _ROW_BLOCK * (op is not result)
-            return op.width, rows, torch.half if op in halves else torch.float
-
+        self._prepared: dict[_Sort, torch.Tensor] = {}
+        self._sort_of = _sorts(result, resources.rows, resources.outputs)
         self._values = assign_buffers(
-            result, sort_of, self._buffer, lambda row: device.upload(row).expand(2, -1)
+            result, self._sort_of, self._buffer, lambda row: device.upload(row).expand(2, -1)
         )
         self.launches: list[Callable[[Shape], None]] = []
+        self.uncapturable: set[Callable[[Shape], None]] = set()  # those that wait for the GPU
         for op in ops.in_order(result):
             self._lower(op)
         self.result = self._values[result][:, : result.width]
-        if result not in halves:
+        if self.result.dtype == torch.float:
             self._draw()
 
     def _capacity(self, op: Op) -> int:
@@ -139,6 +174,8 @@ class Program:
             case ops.Stateful():
                 memory = self._states[op], [values[x] for x in op.inputs], out
                 self.launches.append(scans.Scan(op, self._device, self.batch, *memory).launch)
+            case ops.Exchange():
+                self._exchange(op)
             case ops.Columns() | ops.Constant():
                 pass
             case _:
@@ -162,6 +199,21 @@ class Program:
                 num_warps=min(16, groups * padded // 256),
             )
         )
+
+    def _exchange(self, op: ops.Exchange) -> None:
+        link, space, batch = self._link, self._spaces[op], self.batch
+        piece = self._values[op.piece] if op.piece else None
+        memory = piece, self._values[op], self._routings[op.route].places if op.route else None
+        assert link
+        is_on_host = not isinstance(link, NcclLink)
+
+        def launch(shape: Shape) -> None:
+            fillers = batch.fillers * is_on_host  # ranks on the CPU have none
+            exchange(op, link, space.rows(shape.rows - fillers, shape.outputs - fillers), *memory)
+
+        self.launches.append(launch)
+        if is_on_host:
+            self.uncapturable.add(launch)
 
     def _route(self, op: ops.Route) -> None:
         values, rows = self._values, self._row_count(op)
@@ -209,6 +261,8 @@ class Program:
             self.batch.drawn,
             *self._weights[matrix],
             matrix.features,
+            op.first,
+            op.table.shape[0],
         )
         self.launches.append(
             lambda shape: launch(
@@ -222,8 +276,7 @@ class Program:
 
     def _linear(self, op: ops.Linear) -> None:
         matrix, x, out = PackedMatrix.of(op), self._values[op.x], self._values[op]
-        if x.dtype != matrix.input_type or isinstance(op.x, ops.Columns | ops.Constant):
-            sort = op.x.width, self._capacity(op.x) + _ROW_BLOCK, matrix.input_type
+        if sort := _copy_sort(op, self._sort_of):
             if sort not in self._prepared:
                 self._prepared[sort] = self._buffer(*sort)
             x = self._prepared[sort]

@@ -1,6 +1,8 @@
 """Running a graph's launches: directly for prompts, and as replayed CUDA graphs otherwise."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,15 +14,17 @@ from treadle.backends.base import BLANK, PAGE, Resources, Segment, page_layout, 
 from treadle.backends.cuda import packing
 from treadle.backends.cuda.attention import layer_halves
 from treadle.backends.cuda.batch import LAST_DRAWN, Mailbox, Shape
-from treadle.backends.cuda.device import Device
+from treadle.backends.cuda.device import Device, Run
 from treadle.backends.cuda.kernels.activations import HALF_UNIT
 from treadle.backends.cuda.program import Program
 from treadle.backends.drawing import Draw
+from treadle.backends.link import Link
 from treadle.graph import ops
 from treadle.graph.ops import Op
 
 _UNUSED_DRAW = Draw(vocabulary=1)
 _MOST_DRAFT_ROWS, _MOST_GRAPHS = 16, 64
+_LONG_STEP = 512  # rows of prompts
 
 
 class _Ahead(NamedTuple):
@@ -35,7 +39,9 @@ def packed_matrices(graph: Op) -> list[packing.PackedMatrix]:
 
 
 class Runner:
-    def __init__(self, graph: Op, device: Device, resources: Resources) -> None:
+    def __init__(
+        self, graph: Op, device: Device, resources: Resources, link: Link | None = None
+    ) -> None:
         """`graph` has been through the passes."""
         weights = {matrix: matrix.allocate(device) for matrix in packed_matrices(graph)}
         packing.load(list(weights.items()), device, resources.threads)
@@ -49,11 +55,12 @@ class Runner:
         self._filler = Segment(
             [0], 0, [[pages] for pages in resources.pages], 1, BLANK, resources.states
         )
-        self._program = Program(graph, device, resources, weights, self._caches, self.states)
+        self._program = Program(graph, device, resources, weights, self._caches, self.states, link)
         self._captures = resources.graphs and resources.flash and device.is_gpu
-        self._graphs: dict[Shape, torch.cuda.CUDAGraph] = {}
-        # A step ahead would have no slot to write a recurrent state to.
-        self._device, self._runs_ahead = device, resources.graphs and not self.states.numel()
+        self._graphs: dict[Shape, list[Run]] = {}
+        self._device, self._is_linked = device, bool(link)
+        # A step ahead would have no slot to write a recurrent state to, and other ranks no tokens.
+        self._runs_ahead = resources.graphs and not self.states.numel() and not link
         self._ahead: _Ahead | None = None
 
     @property
@@ -90,26 +97,40 @@ class Runner:
 
     def _launch(self, batch: Sequence[Segment], draws: Sequence[Draw]) -> Mailbox:
         self._ahead, program, is_decode = None, self._program, _is_decode(batch)
-        if is_decode:
-            bucket = min(next_power_of_2(len(batch)), program.batch.max_outputs)
-            fillers = bucket - len(batch)
-            batch, draws = [*batch, *[self._filler] * fillers], [*draws, *[_UNUSED_DRAW] * fillers]
+        bucket = min(next_power_of_2(len(batch)), program.batch.max_outputs)
+        program.batch.fillers = fillers = (bucket - len(batch)) * is_decode
+        batch, draws = [*batch, *[self._filler] * fillers], [*draws, *[_UNUSED_DRAW] * fillers]
         with self._device.selected():
             shape, mailbox = program.batch.describe(batch, draws)
             if shape in self._graphs:
-                self._graphs[shape].replay()
+                for run in self._graphs[shape]:
+                    run()
             else:
-                self._run(shape)
+                self._run(program.launches, shape)
                 checks_drafts = shape.rows == shape.outputs <= _MOST_DRAFT_ROWS
                 recurs = is_decode or (checks_drafts and len(self._graphs) < _MOST_GRAPHS)
                 if recurs and self._captures:  # after a run, so that nothing is left to tune
-                    self._graphs[shape] = self._device.capture(lambda: self._run(shape))
+                    self._graphs[shape] = self._capture(shape)
             mailbox.send_back(program.batch.drawn)
         return mailbox
 
-    def _run(self, shape: Shape) -> None:
-        for launch in self._program.launches:
+    def _capture(self, shape: Shape) -> list[Run]:
+        """A graph for each stretch between exchanges through the host."""
+        runs: list[Run] = []
+        for waits, launches in groupby(
+            self._program.launches, self._program.uncapturable.__contains__
+        ):
+            run = partial(self._run, list(launches), shape)
+            runs.append(run if waits else self._device.capture(run).replay)
+        return runs
+
+    def _run(self, launches: Sequence[Callable[[Shape], None]], shape: Shape) -> None:
+        # Among ranks, one wait for a whole long step would look like a hang.
+        keeps_pace = self._is_linked and shape.rows - shape.outputs >= _LONG_STEP
+        for launch in launches:
             launch(shape)
+            if keeps_pace:
+                self._device.wait()
 
 
 def _is_decode(batch: Sequence[Segment]) -> bool:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from treadle.backends.base import (
     PAGE,
-    Backend,
+    DeviceBackend,
     Footprint,
     Resources,
     Rows,
@@ -27,7 +27,7 @@ from treadle.graph.ops import Op
 Floats = NDArray[np.float32]
 
 
-class ReferenceBackend(Backend):
+class ReferenceBackend(DeviceBackend):
     page_format = "reference-1"
 
     def __init__(self, logits: Op, resources: Resources) -> None:

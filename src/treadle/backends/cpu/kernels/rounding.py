@@ -1,7 +1,4 @@
-"""Rounding a group of inputs under many scales, with an output in each lane.
-
-It is `quantize.hessians.round_with_feedback` for blocks of one input.
-"""
+"""Rounding weights to treadle's own format."""
 
 from treadle.backends.cpu.kernels.language import (
     LANES,
@@ -13,14 +10,20 @@ from treadle.backends.cpu.kernels.language import (
     inline,
 )
 from treadle.backends.cpu.kernels.maths import TINY, scale_and_round
+from treadle.backends.cpu.kernels.shuffles import butterflies_within
 from treadle.backends.cpu.kernels.tiles import (
     fma,
     if_less,
+    lane,
     load,
     maximum,
     minimum,
+    row_max,
+    row_sum,
     spread,
+    sqrt,
     store,
+    store_bytes,
     to_float,
     zeros,
 )
@@ -29,22 +32,79 @@ _ROWS = 4  # inputs that take the earlier errors together
 _WORST = 1e38
 
 
-def best_trial(cols: int, table: tuple[int, ...], zero: int) -> Function:
+def _nearest(cols: int, table: tuple[int, ...], zero: int, as_code: bool = False) -> Function:
     """Without a table of levels, they are the whole numbers from `-zero` up to below `zero`."""
-    width, count = cols * LANES, len(table)
+    count, results, shift = (
+        len(table),
+        tuple(range(len(table))) if as_code else table,
+        zero * as_code,
+    )
 
     @inline
     def nearest_whole(steps: Tile) -> Tile:
-        return to_float(scale_and_round(minimum(maximum(steps, -zero), zero - 1), 1.0))
+        return to_float(scale_and_round(minimum(maximum(steps, -zero), zero - 1), 1.0) + shift)
 
     @inline
     def nearest_listed(steps: Tile) -> Tile:
-        level = zeros(1, cols) + table[0]
+        level = zeros(1, cols) + results[0]
         for index in range(1, count):
-            level = if_less(steps, (table[index - 1] + table[index]) / 2, level, table[index])
+            level = if_less(steps, (table[index - 1] + table[index]) / 2, level, results[index])
         return level
 
-    nearest = nearest_listed if table else nearest_whole
+    return nearest_listed if table else nearest_whole
+
+
+@inline
+def _reciprocal(scale: Tile) -> Tile:
+    return 1.0 / if_less(scale * scale, TINY, 1.0, scale)
+
+
+def plainly(group: int, table: tuple[int, ...], zero: int) -> Function:
+    """The one item rotates all groups, and rounds each under the best of a few scales."""
+    cols, rotate, has_table = group // LANES, butterflies_within(group), bool(table)
+    nearest, code_of = _nearest(cols, table, zero), _nearest(cols, table, zero, as_code=True)
+
+    def kernel(
+        item: int,
+        scratch: Words,
+        weights: Floats,
+        groups: int,
+        flips: Floats,
+        width: int,
+        factors: Floats,
+        trial_count: int,
+        codes: Words,
+        scales: Floats,
+    ) -> None:
+        for index in range(groups):
+            at = index * group
+            x = rotate(load(weights + at, cols) * load(flips + at % width, cols)) * group**-0.5
+            if has_table:
+                size = sqrt(row_sum(x * x) / group)
+            else:
+                high, low = row_max(x), row_max(x * -1.0)
+                size = if_less(low, high, high, low * -1.0)
+            most, best, fitted = size * 0.0 - 1.0, size, size
+            for trial in range(trial_count):
+                factor = _reciprocal(size * factors[trial])
+                levels = nearest(x * factor)
+                overlap = row_sum(x * levels)
+                scale = overlap / maximum(row_sum(levels * levels), 1.0)
+                explained = scale * overlap
+                best, fitted = (
+                    if_less(most, explained, factor, best),
+                    if_less(most, explained, scale, fitted),
+                )
+                most = maximum(explained, most)
+            store_bytes(codes + at // 4, scale_and_round(code_of(x * best), 1.0))
+            scales[index] = lane(fitted)
+
+    return kernel
+
+
+def best_trial(cols: int, table: tuple[int, ...], zero: int) -> Function:
+    """`quantize.hessians.round_with_feedback` for one group, with an output in each lane."""
+    width, nearest = cols * LANES, _nearest(cols, table, zero)
 
     @inline
     def attempt(
@@ -52,7 +112,7 @@ def best_trial(cols: int, table: tuple[int, ...], zero: int) -> Function:
     ) -> Tile:
         """Leaves the levels at the start of the memory, and gives the loss."""
         levels, errors, owed = memory, memory + group * width, memory + 2 * group * width
-        factor, loss = 1.0 / if_less(scale * scale, TINY, 1.0, scale), zeros(1, cols)
+        factor, loss = _reciprocal(scale), zeros(1, cols)
         for first in range(group - _ROWS, -1, -_ROWS):
             sums = zeros(_ROWS, cols)
             for done in range(first + _ROWS, group):

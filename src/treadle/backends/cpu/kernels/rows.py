@@ -31,15 +31,17 @@ def embed(layout: Panels) -> Function:
         tokens: Longs,
         weights: Words,
         panel_words: int,
+        first: int,
+        count: int,
         out: Floats,
         out_stride: int,
         width: int,
     ) -> None:
         for row in rows_of(item, rows):
-            panel = weights + tokens[row] // LANES * panel_words
-            place = tokens[row] % LANES
+            index, target = tokens[row] - first, out + row * out_stride
+            panel, is_here = weights + index // LANES * panel_words, 0 <= index < count
             for feature in range(width):
-                out[row * out_stride + feature] = lane(weight(panel, feature), place)
+                target[feature] = lane(weight(panel, feature), index % LANES) if is_here else 0.0
 
     return kernel
 

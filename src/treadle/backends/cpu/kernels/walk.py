@@ -16,7 +16,7 @@ HEAD_START = 1 << 16  # words of each stream; both fit in a second-level cache
 
 
 @inline
-def _relax(waited: int, yielder: int) -> int:
+def relax(waited: int, yielder: int) -> int:
     if waited < SPINS:
         pause()
     else:
@@ -67,7 +67,7 @@ def _wait(
                 prefetch(memory + (items + low) * item_words + fetched + line)
             fetched += 64
         else:
-            waited = _relax(waited, yielder)
+            waited = relax(waited, yielder)
     return fetched
 
 
@@ -128,6 +128,6 @@ def follow() -> Function:
             if observe(board + BOARD.done) < end:
                 _walk(thread, scratch, table, board, threads, yielder, end)
                 waited = 0
-            waited = _relax(waited, yielder)
+            waited = relax(waited, yielder)
 
     return kernel

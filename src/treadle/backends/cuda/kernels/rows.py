@@ -7,7 +7,7 @@ from treadle.backends.cuda.kernels.activations import read, write
 from treadle.backends.cuda.kernels.weights import CHUNK, weight_tile
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "first", "count"])
 def embed(
     tokens,
     drawn,
@@ -15,6 +15,8 @@ def embed(
     scales,
     factors,
     features,
+    first,
+    count,
     out,
     rows,
     width,
@@ -26,10 +28,15 @@ def embed(
     chunk, row = tl.program_id(0), tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
     given = tl.load(tokens + row, row < rows, 0)
     ids = tl.maximum(given, tl.load(drawn + row, given < 0, 0)).to(tl.int32)
-    weights = weight_tile(codes, scales, factors, chunk, features, tl.maximum(ids, 0), CODING)
+    ids = tl.maximum(ids, 0) - first
+    is_here = (ids >= 0) & (ids < count)
+    weights = weight_tile(
+        codes, scales, factors, chunk, features, tl.where(is_here, ids, 0), CODING
+    )
+    weights = tl.where(is_here[:, None], weights.to(tl.float32), 0.0)
     columns = chunk * CHUNK + tl.arange(0, CHUNK)
     inside = (row < rows)[:, None] & (columns < width)[None, :]
-    write(out + row[:, None] * stride + columns[None, :], weights.to(tl.float32), inside)
+    write(out + row[:, None] * stride + columns[None, :], weights, inside)
 
 
 @triton.jit

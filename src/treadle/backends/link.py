@@ -1,0 +1,25 @@
+"""How a rank's back end reaches those of the others."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+from numpy.typing import NDArray
+
+from treadle.graph.ops import Exchange
+
+
+class Link(ABC):
+    round_words: int  # the most floats in one call of `exchange`
+
+    def rounds(self, op: Exchange, rows: int) -> Iterator[slice]:
+        at_once = self.round_words // op.edges[-1]
+        return (slice(first, min(first + at_once, rows)) for first in range(0, rows, at_once))
+
+    @abstractmethod
+    def exchange(self, op: Exchange, piece: NDArray[Any], result: NDArray[Any]) -> None:
+        """Both are float32 rows in the order of the tokens, with no columns if they are unused."""
+
+    @abstractmethod
+    def abort(self) -> None:
+        """Stop waiting for the others, for good. Any thread may call this."""

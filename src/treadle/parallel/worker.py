@@ -1,0 +1,95 @@
+"""A process that runs one rank. The leader starts it as this module, or torchrun as the program."""
+
+import json
+import os
+import socket
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import NoReturn
+
+from treadle.backends import Resources
+from treadle.describing import Description, Model
+from treadle.errors import TreadleError
+from treadle.options import LoadOptions
+from treadle.parallel import torchrun
+from treadle.parallel.channel import BEATS, Channel, Motion, patience
+from treadle.parallel.crew import Invitation
+from treadle.parallel.devices import Device, own_device
+from treadle.parallel.linking import Meeting, join
+from treadle.parallel.parts import Parts
+from treadle.parallel.rank import Rank
+
+
+def follow_torchrun(model: Model | None, options: LoadOptions) -> NoReturn:
+    """Work for rank 0, which runs the program, and end with it."""
+    description = Description(model, options)
+    torchrun.post(f"device {torchrun.rank()}", own_device(options))
+    channel = _connect(Invitation(*torchrun.wait_for("invitation")), torchrun.rank())
+    _work(channel, torchrun.rank(), description)
+
+
+def _connect(invitation: Invitation, rank: int) -> Channel:
+    channel = Channel(socket.create_connection((invitation.host, invitation.port)))
+    channel.send(invitation.secret, rank)
+    threading.Thread(target=_beat, args=[channel, threading.get_ident()], daemon=True).start()
+    return channel
+
+
+def _beat(channel: Channel, thread: int) -> None:
+    """Without a leader, that thread may be waiting in an exchange for ever."""
+    motion = Motion()
+    with suppress(OSError):
+        while True:
+            channel.send("beat", motion.stillness(thread))
+            time.sleep(patience() / BEATS)
+    os._exit(1)
+
+
+def _work(channel: Channel, number: int, model: Description | tuple[str, LoadOptions]) -> NoReturn:
+    try:
+        rank = _load(
+            channel, number, model if isinstance(model, Description) else Description(*model)
+        )
+        while True:
+            (task, is_answered, *arguments), data = channel.receive()
+            if task == "close":
+                os._exit(0)  # at once: libraries would wait for ranks that have gone
+            answer = rank.do(task, arguments, data)
+            if is_answered:
+                channel.send("answer", data=answer)
+    except BaseException as error:
+        message = str(error) if isinstance(error, TreadleError) else repr(error)
+        with suppress(OSError):
+            channel.send("error", message)
+        if sys.stderr:
+            print(f"treadle: rank {number} stops: {message}", file=sys.stderr, flush=True)
+        os._exit(1)
+
+
+def _load(channel: Channel, number: int, description: Description) -> Rank:
+    (identity, placement, device, resources, meeting), _ = channel.receive()
+    if identity != description.identity:
+        raise TreadleError("it has another model than rank 0; give all the same files and flags")
+    graph = Parts(description.graph).sharding(placement).graph(number)
+    if Meeting(*meeting).link != "memory":
+        torchrun.distributed()  # the import takes longer than the others would wait
+    channel.send("answer")
+    channel.receive()
+    rank = Rank(
+        Device(*device), graph, Resources(**resources), join(Meeting(*meeting), number, graph)
+    )
+    channel.send("answer")
+    return rank
+
+
+def main() -> None:
+    sys.stderr = None  # errors go to the leader, which has the only progress bar
+    invitation, rank, model, options = json.load(sys.stdin)
+    options["lora"] = dict(options["lora"])
+    _work(_connect(Invitation(*invitation), rank), rank, (model, LoadOptions(**options)))
+
+
+if __name__ == "__main__":
+    main()

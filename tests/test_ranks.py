@@ -1,0 +1,241 @@
+"""Models on several real processes."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import packed
+import psutil
+import pytest
+import ranks
+import tiny
+
+from treadle import LLM, Sampling, TreadleError
+from treadle.measure.synthetic import synthetic_checkpoint
+
+SAMPLING = Sampling(temperature=1, seed=3, ignore_eos=True)
+PROMPTS = [tiny.some_tokens(n, seed=n) for n in (150, 7, 40)]
+FORMATS = {"float": None, "grouped": None, "exl2": packed.exl2, "exl3": packed.exl3}
+SMALL = {"device": "cpu", "chunk_size": 96, "cache_size": 1024, "threads": 1}
+
+
+def workers():
+    return [p for p in psutil.Process().children() if "treadle.parallel.worker" in p.cmdline()]
+
+
+def results_of(model, **options):
+    """Of a batch, of a prompt that goes on from one of those, and of forks of a session."""
+    with LLM(model, **SMALL | options) as llm:
+        batch = llm.generate(PROMPTS, SAMPLING, max_tokens=5)
+        later = llm.generate([*PROMPTS[0], *batch[0].tokens, 1], SAMPLING, max_tokens=3)
+        assert later.cached_tokens >= 150
+        session = llm.session().feed(PROMPTS[2])
+        logits = [session.fork().feed([token]).logits.tobytes() for token in (1, 2)]
+    assert not workers()
+    return [result.tokens for result in (*batch, later)], logits
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("kind", ranks.KINDS)
+def test_processes_over_gloo_give_the_bits_of_one(kind, format, tmp_path, monkeypatch):
+    monkeypatch.setenv("TREADLE_LINK", "gloo")
+    model = ranks.write_model(tmp_path, kind, FORMATS[format])
+    options = {"quant": "q4" if format == "grouped" else None, "cache_bits": (6, 4)}
+    split = ("3,2", "2,3,1")[([*ranks.KINDS].index(kind) + [*FORMATS].index(format)) % 2]
+    divided = results_of(model, tensor_parallel=True, gpu_split=split, **options)
+    assert divided == results_of(model, **options)
+
+
+def test_a_layer_split_gives_the_bits_of_one(tmp_path):
+    model = ranks.write_model(tmp_path, "hybrid")
+    assert results_of(model, gpu_split=[0.1, 1]) == results_of(model)
+
+
+def test_sessions_move_between_placements(tmp_path):
+    model, path = ranks.write_model(tmp_path, "hybrid"), tmp_path / "session"
+    options = SMALL | {"prefix_cache": 0}
+    with LLM(model, tensor_parallel=2, **options) as two, LLM(model, **options) as one:
+        two.session().feed(PROMPTS[0]).save(path)
+        same, other = (
+            llm.session(path).feed([5]).generate(SAMPLING, max_tokens=9) for llm in (two, one)
+        )
+        assert (
+            same.tokens
+            == other.tokens
+            == one.generate([*PROMPTS[0], 5], SAMPLING, max_tokens=9).tokens
+        )
+        assert same.cached_tokens >= 150
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "link"),
+    [
+        ("dense", {"tensor_parallel": 2}, "gloo"),
+        ("experts", {"tensor_parallel": 2}, ""),
+        ("experts", {"offload": True}, ""),
+    ],
+)
+def test_gpus_agree_with_the_reference(kind, options, link, tmp_path, monkeypatch):
+    """In Triton's interpreter, or on a real GPU that the ranks share."""
+    from treadle.loading import Plan
+    from treadle.options import LoadOptions
+
+    monkeypatch.setenv("TREADLE_LINK", link)
+    family = {"dense": "qwen3", "experts": "mixtral"}[kind]
+    ranks.families.model_of(family, num_hidden_layers=1).save_pretrained(tmp_path)
+    small = {"cache_size": 256, "chunk_size": 16, "max_batch": 4}
+    if "offload" in options:
+        whole = Plan(tmp_path, LoadOptions(device="cuda", **small)).needed_bytes
+        options = options | {"gpu_split": [(whole - 300_000) / 2**30]}
+    prompts, sampling = [p[:4] for p in PROMPTS], Sampling(temperature=0, logprobs=0)
+    with (
+        LLM(tmp_path, device="cuda", **small, **options) as llm,
+        LLM(tmp_path, device="reference") as judge,
+    ):
+        assert len(workers()) == 1
+        ours, theirs = (each.generate(prompts, sampling, max_tokens=2) for each in (llm, judge))
+    assert [r.tokens for r in ours] == [r.tokens for r in theirs]
+    scores = [[[p.chosen for p in r.logprobs] for r in results] for results in (ours, theirs)]
+    np.testing.assert_allclose(*scores, atol=0.02)
+
+
+@pytest.mark.parametrize(
+    ("link", "number", "message"),
+    [
+        ("memory", signal.SIGKILL, "rank [12] has died"),
+        ("memory", signal.SIGSTOP, "rank [12] has not been heard from"),
+        ("gloo", signal.SIGKILL, "rank [12] has died"),
+        ("gloo", signal.SIGSTOP, "rank [12] has not been heard from"),
+    ],
+)
+def test_a_lost_worker_is_an_error(tiny_folder, monkeypatch, link, number, message):
+    monkeypatch.setenv("TREADLE_LINK", link)
+    monkeypatch.setenv("TREADLE_PATIENCE", "4")
+    with LLM(tiny_folder, tensor_parallel=3, **SMALL) as llm:
+        processes = [psutil.Process(), *workers()]
+        own = (each for process in processes for each in process.net_connections())
+        assert {each.laddr.ip for each in own if each.status == "LISTEN"} <= {"127.0.0.1"}
+        with pytest.raises(TreadleError, match=message):
+            for index, _ in enumerate(llm.stream([1], SAMPLING, max_tokens=1000)):
+                if index == 2:
+                    processes[1].send_signal(number)
+        assert not workers()
+        with pytest.raises(TreadleError, match=message):
+            llm.generate([1], max_tokens=1)
+
+
+def test_ranks_that_wait_for_each_other_are_an_error(tiny_folder, monkeypatch):
+    monkeypatch.setenv("TREADLE_PATIENCE", "2")
+    with LLM(tiny_folder, tensor_parallel=2, **SMALL) as llm:
+        monkeypatch.setattr(tiny.backend_of(llm), "_announce", lambda *_: None)
+        with pytest.raises(TreadleError, match="no rank has got any further"):
+            llm.generate([1], max_tokens=1)
+        assert not workers()
+
+
+def test_workers_end_with_a_leader_that_is_killed(tiny_folder):
+    code = "import sys, treadle; llm = treadle.LLM(sys.argv[1], device='cpu', tensor_parallel=2)"
+    command = [sys.executable, "-uc", f"{code}; print(); input()", tiny_folder]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as leader:
+        leader.stdout.readline()
+        [worker] = psutil.Process(leader.pid).children()
+        leader.kill()
+    for _ in range(300):
+        if not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE:
+            return
+        time.sleep(0.1)
+    pytest.fail("the worker is still there")
+
+
+def test_a_model_with_no_files_is_refused():
+    with pytest.raises(TreadleError, match="name a file"):
+        LLM(synthetic_checkpoint("smollm2-135m"), tensor_parallel=2, **SMALL)
+
+
+def test_the_example_runs(tmp_path):
+    script = Path(__file__).parents[1] / "examples" / "several_devices.py"
+    flags = ["-m", tiny.SMOL, "--device", "cpu", "--max-tokens", "5"]
+    output = subprocess.run(
+        [sys.executable, script, *flags], capture_output=True, text=True, check=True
+    )
+    assert output.stdout.count("tokens/s") == 2
+
+
+@pytest.fixture
+def hosts():
+    """Two network namespaces, with a cable between them."""
+    names = [f"treadle{os.getpid()}{end}" for end in "ab"]
+
+    def ip(command):
+        subprocess.run(["ip", *command.split()], check=True, capture_output=True)
+
+    with ExitStack() as stack:
+        try:
+            for name in names:
+                ip(f"netns add {name}")
+                stack.callback(ip, f"netns delete {name}")
+        except (OSError, subprocess.CalledProcessError):
+            (pytest.fail if os.environ.get("CI") else pytest.skip)("this needs root and iproute2")
+        ip(f"link add wire netns {names[0]} type veth peer wire netns {names[1]}")
+        for number, name in enumerate(names, 1):
+            ip(f"-n {name} address add 10.0.0.{number}/24 dev wire")
+            ip(f"-n {name} link set wire up")
+            ip(f"-n {name} link set lo up")
+        yield [["ip", "netns", "exec", name] for name in names]
+
+
+def test_two_hosts_generate_and_serve(hosts, smol):
+    from treadle.formats.hub import locate
+
+    expected = smol.generate("A loom is", Sampling(temperature=0), max_tokens=8).text
+
+    def start(stack, *command):
+        launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes", "2"]
+        launcher += ["--master-addr", "10.0.0.1", "--node-rank"]
+        program = [
+            "-m",
+            "--",
+            "treadle",
+            *command,
+            "-m",
+            locate(tiny.SMOL),
+            "--device",
+            "cpu",
+            "-tp",
+        ]
+        processes = []
+        for rank, host in enumerate(hosts):
+            process = subprocess.Popen(
+                [*host, *launcher, str(rank), *program, "--threads", "1"],
+                env=os.environ | {"GLOO_SOCKET_IFNAME": "wire"},
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                text=True,
+            )
+            processes.append(stack.enter_context(process))
+            stack.callback(process.terminate)
+        return processes
+
+    with ExitStack() as stack:
+        processes = start(stack, "generate", "A loom is", "--temperature=0", "--max-tokens=8")
+        outputs = [process.communicate() for process in processes]
+        assert [process.returncode for process in processes] == [0, 0], outputs
+        assert [out for out, _ in outputs] == [expected + "\n", ""]
+
+        leader, _ = start(stack, "serve", "--port=8000")
+        assert any("http://127.0.0.1:8000" in line for line in leader.stderr)
+        body = json.dumps({"prompt": "A loom is", "temperature": 0, "max_tokens": 8})
+        client = (
+            "import sys, urllib.request as r; "
+            "print(r.build_opener(r.ProxyHandler({})).open(r.Request("
+            "'http://127.0.0.1:8000/v1/completions', sys.argv[1].encode(), "
+            "{'Content-Type': 'application/json'})).read().decode())"
+        )
+        answer = subprocess.check_output([*hosts[0], sys.executable, "-c", client, body])
+        assert json.loads(answer)["choices"][0]["text"] == expected
