@@ -10,16 +10,17 @@ the one that was fastest for that row.
 import argparse
 import itertools
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
 import numpy as np
-from peers import REPEATS, Peer, RwkvCpp, Work, peer_from
+from limits import limit
+from peers import Peer, RwkvCpp, Work, peer_from
 
 from treadle import LLM, Sampling, machine
-from treadle.backends.cpu.bandwidth import read_bandwidth
 from treadle.loading import Plan
 from treadle.options import LoadOptions
 
@@ -43,7 +44,7 @@ def treadle_run(llm: LLM, work: Work) -> Callable[[], object]:
 
 
 def rate_of(run: Callable[[], object], work: Work) -> float:
-    seconds = timeit.repeat(run, number=1, repeat=REPEATS)
+    seconds = timeit.repeat(run, number=1, repeat=work.repeats)
     return work.sequences * (work.prompt or work.generated) / median(seconds)
 
 
@@ -51,45 +52,78 @@ def spread(values: list[float], style: str) -> str:
     return f"{median(values):{style}} ({min(values):{style}} to {max(values):{style}})"
 
 
+def quotients(rates: list[float], others: list[float]) -> list[float]:
+    return [rate / other for rate, other in zip(rates, others, strict=True)]
+
+
 def ratio(rates: list[float], others: list[float]) -> str:
-    return spread([rate / other for rate, other in zip(rates, others, strict=True)], ".2f")
+    return spread(quotients(rates, others), ".2f")
 
 
-def compare(
-    model: str, work: Work, peers: list[Peer], threads: int, rounds: int, cache_bits: list[str]
-) -> None:
-    settings = {peer: peer.best_settings(model, work, threads) for peer in peers}
-    weight_bytes = Plan(model, LoadOptions(device="cpu")).bytes_per_token
-    by_cache: dict[str, list[float]] = {bits: [] for bits in ("16", *cache_bits)}
-    theirs: dict[Peer, list[float]] = {peer: [] for peer in peers}
-    bandwidths, runs = [], {}
+@dataclass
+class Rates:
+    """Tokens a second in each round."""
+
+    by_cache: dict[str, list[float]]
+    theirs: dict[Peer, list[float]]
+    settings: dict[Peer, list[str]]
+    limits: list[float]
+
+    @property
+    def ours(self) -> list[float]:
+        return self.by_cache["16"]
+
+    @property
+    def fastest_peer(self) -> list[float]:
+        return max(self.theirs.values(), key=median)
+
+    @property
+    def ratios(self) -> list[float]:
+        return quotients(self.ours, self.fastest_peer)
+
+    @property
+    def shares(self) -> list[float]:
+        return quotients(self.ours, self.limits)
+
+
+def measure(
+    model: str,
+    work: Work,
+    peers: list[Peer],
+    threads: int,
+    rounds: int,
+    cache_bits: Sequence[str] = (),
+    peer_model: str | None = None,
+) -> Rates:
+    peer_model, plan = peer_model or model, Plan(model, LoadOptions(device="cpu"))
+    settings = {peer: peer.best_settings(peer_model, work, threads) for peer in peers}
+    rates = Rates({bits: [] for bits in ("16", *cache_bits)}, {p: [] for p in peers}, settings, [])
     with ExitStack() as loaded:
-        for bits in by_cache:
+        runs = {}
+        for bits in rates.by_cache:
             # The peers have no drafts, and use the same memory for each run.
             plain = {"draft": None, "prefix_cache": 0}
             llm = LLM(model, device="cpu", threads=threads, cache_bits=bits, **plain)
             loaded.enter_context(llm).warmup()
             runs[bits] = treadle_run(llm, work)
         for _ in range(rounds):
-            bandwidths.append(read_bandwidth(threads))
+            rates.limits.append(limit(plan, work, threads))
             for bits, run in runs.items():
-                by_cache[bits].append(rate_of(run, work))
+                rates.by_cache[bits].append(rate_of(run, work))
             for peer in peers:
-                theirs[peer].append(peer.rate(model, work, threads, settings[peer]))
+                rates.theirs[peer].append(peer.rate(peer_model, work, threads, settings[peer]))
+    return rates
 
-    ours = by_cache.pop("16")
-    print(f"\n{model}, {work.name}: median (range) of {rounds} rounds, {threads} threads")
-    print(f"  treadle: {spread(ours, '.1f')} tokens/s")
-    for bits, rates in by_cache.items():
-        print(f"    with -cq {bits}: {spread(rates, '.1f')} tokens/s, {ratio(rates, ours)} times")
-    for peer, rates in theirs.items():
-        print(f"  {peer.name}: {spread(rates, '.1f')} tokens/s with {' '.join(settings[peer])}")
-    if peers:
-        fastest = max(theirs.values(), key=median)
-        print(f"  ratio to the faster peer: {ratio(ours, fastest)}")
-    if work.generated and work.sequences == 1 and not work.depth:
-        shares = [rate * weight_bytes / limit for rate, limit in zip(ours, bandwidths, strict=True)]
-        print(f"  share of {median(bandwidths) / 1e9:.1f} GB/s read: {spread(shares, '.0%')}")
+
+def report(rates: Rates) -> None:
+    print(f"  treadle: {spread(rates.ours, '.1f')} tokens/s")
+    for bits, own in list(rates.by_cache.items())[1:]:
+        print(f"    with -cq {bits}: {spread(own, '.1f')} tokens/s, {ratio(own, rates.ours)} times")
+    for peer, own in rates.theirs.items():
+        print(f"  {peer.name}: {spread(own, '.1f')} tokens/s with {' '.join(rates.settings[peer])}")
+    if rates.theirs:
+        print(f"  ratio to the faster peer: {spread(rates.ratios, '.2f')}")
+    print(f"  share of the hardware's limit: {spread(rates.shares, '.0%')}", flush=True)
 
 
 def main() -> None:
@@ -98,6 +132,7 @@ def main() -> None:
     )
     parser.add_argument("models", nargs="+")
     parser.add_argument("--peer", type=peer_from, action="append", default=[], metavar="NAME=PATH")
+    parser.add_argument("--peer-model", metavar="FILE", help="for the peers, if not the same")
     parser.add_argument("--prefill", type=int, default=512, help="prompt tokens; 0 skips it")
     parser.add_argument("--decode", type=int, default=64, help="generated tokens; 0 skips it")
     parser.add_argument("--batch", type=int, default=0, help="also decode this many sequences")
@@ -113,7 +148,9 @@ def main() -> None:
     batch = Work(f"{args.batch} sequences", 0, args.decode, args.batch)
     for model, work in itertools.product(args.models, (prefill, decode, batch)):
         if work.sequences and (work.prompt or work.generated):
-            compare(model, work, args.peer, args.threads, args.rounds, args.cache_bits)
+            print(f"\n{model}, {work.name}: median (range) of {args.rounds} rounds")
+            manner = args.threads, args.rounds, args.cache_bits, args.peer_model
+            report(measure(model, work, args.peer, *manner))
 
 
 if __name__ == "__main__":

@@ -6,13 +6,12 @@ import json
 import re
 import subprocess
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from statistics import median
 from time import perf_counter
 
 import numpy as np
-
-REPEATS = 3  # within a round
 
 
 @dataclass(frozen=True)
@@ -22,6 +21,7 @@ class Work:
     generated: int
     sequences: int = 1  # only `llama-batched-bench` runs as many; other peers run one
     depth: int = 0  # tokens of context, read before the timing starts
+    repeats: int = 3  # within a round
 
 
 class Peer(ABC):
@@ -37,7 +37,15 @@ class Peer(ABC):
 
     def best_settings(self, model: str, work: Work, threads: int) -> list[str]:
         first, *others = choices = self.settings_for(work)
-        return max(choices, key=lambda s: self.rate(model, work, threads, s)) if others else first
+
+        def trial(settings: list[str]) -> float:
+            with suppress(subprocess.CalledProcessError):  # not every setting takes every model
+                return self.rate(
+                    model, replace(work, repeats=min(2, work.repeats)), threads, settings
+                )
+            return 0
+
+        return max(choices, key=trial) if others else first
 
 
 class LlamaBench(Peer):
@@ -57,7 +65,7 @@ class LlamaBench(Peer):
             sizes += f" -d {work.depth}"
         elif work.depth:
             sizes = f"-p 0 -n 0 -gp {work.depth},{work.generated}"
-        flags = f"{sizes} -t {threads} -r {REPEATS} -o json".split()
+        flags = f"{sizes} -t {threads} -r {work.repeats} -o json".split()
         command = [self._binary, "-m", model, *flags, *settings]
         output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
         samples = json.JSONDecoder().raw_decode(output, output.index('"samples_ts": ') + 14)[0]
@@ -102,7 +110,7 @@ class RwkvCpp(Peer):
         tokens = np.random.default_rng(0).integers(len(logits), size=work.prompt or work.generated)
         prompt = (ctypes.c_uint32 * len(tokens))(*tokens), size(len(tokens)), size(int(settings[1]))
         seconds = []
-        for _ in range(REPEATS):
+        for _ in range(work.repeats):
             library.rwkv_init_state(context, state)
             started = perf_counter()
             if work.prompt:

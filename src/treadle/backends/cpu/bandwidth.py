@@ -25,7 +25,7 @@ def read_bandwidth(threads: int, size: int = 1 << 30, rounds: int = 5) -> float:
             "words": _ITEM_WORDS,
             "stride": items * _ITEM_WORDS,
         }
-        spec = Spec("memory.read", (streams, lookahead))
+        spec = Spec("peaks.read", (streams, lookahead))
         steps.append(Step(spec, np.ones(1, np.int64), items, arguments))
         sizes.append(4 * streams * items * _ITEM_WORDS)
     team = Team(steps, chosen_isa(), threads, scratch_words=1024)

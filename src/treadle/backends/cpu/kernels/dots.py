@@ -160,24 +160,35 @@ def dot_byte_sums(b: Any, sums: Any, words: Any, x: Any) -> Any:
     return dot_shorts(b, sums, b.add(b.and_(shorts, _SHORTS(255)), b.lshr(shorts, _SHORTS(8))), x)
 
 
+@lanewise()
+def signed_powers(b: Any, words: Any) -> Any:
+    """For each int16, 4, 8, 1 or 2 by its bits 10 and 11, with its sign."""
+    shorts = b.bitcast(words, _SHORTS)
+    exponents = b.lshr(shorts, _SHORTS(10))
+    if LANES == 16:
+        low, high = (_SHORTS([4 * sign, 8 * sign, sign, 2 * sign] * 8) for sign in (1, -1))
+        name = "llvm.x86.avx512.vpermi2var.hi.512"
+        return b.bitcast(call_llvm(b, name, _SHORTS, low, exponents, high), INTS)
+    picks = b.bitcast(b.or_(b.and_(exponents, _SHORTS(3)), _SHORTS(0x400)), INTS)
+    powers = b.bitcast(_look_up(b, [4, 8, 1, 2, *[0] * 12], picks), _SHORTS)
+    signs = b.ashr(shorts, _SHORTS(15))
+    return b.bitcast(b.sub(b.xor(powers, signs), signs), INTS)
+
+
 def table_lookup(table: list[int]) -> Function:
     """A primitive that replaces each byte below 16 by its entry."""
-    entries = _BYTES(table * (LANES // 4))
+    return lanewise()(lambda b, codes: _look_up(b, table, codes))
 
-    @lanewise()
-    def look_up(b: Any, codes: Any) -> Any:
-        codes = b.bitcast(codes, _BYTES)
-        if ISA.machine:
-            found = call_llvm(b, _LOOKUPS[LANES], _BYTES, entries, codes)
-        else:
-            found = _BYTES(table[0])
-            for code in range(1, 16):
-                found = b.select(
-                    b.icmp_signed("==", codes, _BYTES(code)), _BYTES(table[code]), found
-                )
-        return b.bitcast(found, INTS)
 
-    return look_up
+def _look_up(b: Any, table: list[int], codes: Any) -> Any:
+    codes = b.bitcast(codes, _BYTES)
+    if ISA.machine:
+        found = call_llvm(b, _LOOKUPS[LANES], _BYTES, _BYTES(table * (LANES // 4)), codes)
+    else:
+        found = _BYTES(table[0])
+        for code in range(1, 16):
+            found = b.select(b.icmp_signed("==", codes, _BYTES(code)), _BYTES(table[code]), found)
+    return b.bitcast(found, INTS)
 
 
 @lanewise()

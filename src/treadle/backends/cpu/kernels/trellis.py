@@ -15,7 +15,6 @@ from treadle.backends.cpu.kernels.language import (
     inline,
     shorts_at,
 )
-from treadle.backends.cpu.kernels.maths import scale_and_round
 from treadle.backends.cpu.kernels.matmul import LOOKAHEAD, job_of
 from treadle.backends.cpu.kernels.rows import rows_of
 from treadle.backends.cpu.kernels.shuffles import rearranger
@@ -40,7 +39,8 @@ from treadle.weights import trellis
 from treadle.weights.trellis import FOLD_FLIP, FOLD_MASK, MUL1_SLOPE, MUL1_START, RING
 
 WIDTH = 2 * LANES  # of a panel's words; each lane serves two outputs
-FOLD_UNIT = 2.0**-12  # leaves room in 16 bits to add an input
+FOLD_UNIT = 2.0**-13
+_FRACTIONS, _LEADING_ONES = 0x03FF03FF, 0x04000400
 
 # The ring goes on from the lane before, and from a tile's last lane to its first.
 _from_lane_before = rearranger(lambda place, _: place & ~7 | (place - 1) & 7)
@@ -81,8 +81,9 @@ def _byte_sum(hashes: Tile) -> Tile:
 
 @inline
 def _folded(hashes: Tile) -> Tile:
-    halves = hashes & FOLD_MASK ^ FOLD_FLIP
-    return scale_and_round(from_half(halves) + from_half(halves >> 16), 1 / FOLD_UNIT) & 0xFFFF
+    """The sum of two float16, exactly. The mask leaves each with one of four exponents."""
+    significands = hashes & FOLD_MASK & _FRACTIONS ^ (FOLD_FLIP & _FRACTIONS | _LEADING_ONES)
+    return dots.dot_shorts(as_bits(zeros(1, 2)), significands, dots.signed_powers(hashes))
 
 
 def _adder(layout: TrellisPanels, rows: int) -> Function:
@@ -112,7 +113,9 @@ def _group_summers(
 ) -> tuple[Function, Function]:
     """Two stages for a group of inputs: one for each panel, and one for each tile of rows."""
     hashed, block_words = _hasher(layout), layout.block_words
-    level: Function = _byte_sum if layout.coding.codebook == "mul1" else _folded
+    is_linear = layout.coding.codebook == "mul1"
+    level: Function = _byte_sum if is_linear else _folded
+    level_mask = -1 if is_linear else 0xFFFF
     blocks, lines = layout.inputs.group // RUN, -(-block_words // 16)
     pairs = layout.inputs.group // 8  # in a quarter of a group
     later = pairs * 2 * WIDTH  # where the second quarter's levels start
@@ -132,9 +135,8 @@ def _group_summers(
                 for quarter in range(4):
                     for step in range(4):
                         at, pair = 8 * quarter + 2 * step, quarter + 4 * (step & 1)
-                        levels = (
-                            level(hashed(block, row, at)) | level(hashed(block, row, at + 1)) << 16
-                        )
+                        first = level(hashed(block, row, at)) & level_mask
+                        levels = first | level(hashed(block, row, at + 1)) << 16
                         store(
                             scratch + ((2 * index + row) * 16 + 2 * pair + (step >> 1)) * WIDTH,
                             levels,
@@ -184,8 +186,19 @@ def _group_summers(
         return sums
 
     @inline
-    def sum_hashes(words: Words, scratch: Words, record: Words, x_stride: int) -> Tile:
+    def add_linear(sums: Tile, hashes: Tile, record: Words, at: int) -> Tile:
         """A level is the sum of a hash's bytes, so one dot product decodes and multiplies."""
+        return dots.dot_byte_sums(sums, hashes, dots.spread_narrow(shorts_at(record) + at))
+
+    @inline
+    def add_folded(sums: Tile, hashes: Tile, record: Words, at: int) -> Tile:
+        x = as_bits(zeros(1, 1)) + (shorts_at(record)[at] & 0xFFFF)
+        return dots.dot_shorts(sums, _folded(hashes), x)
+
+    add_weighted = add_linear if is_linear else add_folded
+
+    @inline
+    def sum_hashes(words: Words, scratch: Words, record: Words, x_stride: int) -> Tile:
         low = high = as_bits(zeros(1, 2))
         for index in range(blocks):
             block = words + index * block_words
@@ -194,16 +207,17 @@ def _group_summers(
                 for quarter in range(4):
                     for step in range(4):
                         at = (2 * index + row) * 16 + step % 2 + 2 * quarter + step // 2 * 8
-                        x, position = dots.spread_narrow(shorts_at(record) + at), 8 * quarter + step
-                        low = dots.dot_byte_sums(low, hashed(block, row, position), x)
-                        high = dots.dot_byte_sums(high, hashed(block, row, position + 4), x)
+                        position = 8 * quarter + step
+                        low = add_weighted(low, hashed(block, row, position), record, at)
+                        high = add_weighted(high, hashed(block, row, position + 4), record, at)
         store(scratch, low)
         store(scratch + WIDTH, high)
         return load(scratch, 4)
 
-    if rows == 1 and layout.coding.codebook == "mul1":
+    if rows == 1:
         return inline(lambda words, scratch: None), sum_hashes
-    return (expand_and_cross, sum_traded) if trades_products else (expand, sum_expanded)
+    # Folded levels leave no room in 16 bits to add an input.
+    return (expand_and_cross, sum_traded) if trades_products and is_linear else (expand, sum_expanded)
 
 
 def product(layout: TrellisPanels, rows: int, trades_products: bool) -> Function:

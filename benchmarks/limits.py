@@ -1,0 +1,52 @@
+"""The most tokens a second that the memory and the multipliers allow, as measured just now."""
+
+import timeit
+
+import numpy as np
+from peers import Work
+
+from treadle.backends.base import PAGE
+from treadle.backends.cpu.bandwidth import read_bandwidth
+from treadle.backends.cpu.isa import chosen_isa
+from treadle.backends.cpu.jit import Spec
+from treadle.backends.cpu.team import Step, Team
+from treadle.graph import ops
+from treadle.loading import Plan
+from treadle.weights import FloatCoding, StoredMatrix
+from treadle.weights.dense import BF16
+
+_ITEMS, _ROUNDS = 256, 20_000
+
+
+def multiplications(bits: int, threads: int) -> float:
+    """A second, of numbers this wide."""
+    isa = chosen_isa()
+    step = Step(Spec("peaks.multiply", (bits,)), np.ones(1, np.int64), _ITEMS, {"count": _ROUNDS})
+    team = Team([step], isa, threads, scratch_words=2048)
+    seconds = min(timeit.repeat(lambda: team.run(0, 1), number=1, repeat=3))
+    team.close()
+    each = isa.scaled_tile.rows * isa.scaled_tile.cols * isa.lanes * 32 // bits
+    return _ITEMS * _ROUNDS * each / seconds
+
+
+def limit(plan: Plan, work: Work, threads: int) -> float:
+    """For a model with attention over all tokens."""
+    rates = {bits: multiplications(bits, threads) for bits in (8, 16, 32)}
+    tokens = work.prompt or work.sequences
+    seen = work.depth + (work.prompt or work.generated) / 2
+    *layers, head = (op for op in ops.in_order(plan.graph) if isinstance(op, ops.Linear))
+    arithmetic = work.sequences * head.matrix.size / rates[_bits(head.matrix)]
+    for op in layers:
+        used = op.matrix.size / op.experts * (op.route.chosen if op.route else 1)
+        arithmetic += tokens * used / rates[_bits(op.matrix)]
+    features = sum(op.queries.width + op.width for op in ops.attention_layers(plan.graph))
+    arithmetic += tokens * seen * features / rates[16]
+    read = plan.bytes_per_token + work.sequences * seen * plan.footprint.pages[0] / PAGE
+    return tokens / max(arithmetic, read / read_bandwidth(threads, rounds=3))
+
+
+def _bits(matrix: StoredMatrix) -> int:
+    coding = getattr(matrix, "parts", [matrix])[0].coding
+    if not isinstance(coding, FloatCoding):
+        return 8
+    return 16 if coding == BF16 and chosen_isa().has_bfloat16 else 32
