@@ -33,6 +33,12 @@ def test_a_prompt_file_from_windows_reads_as_a_clean_one(capsys, smol, monkeypat
     assert result["prompt_tokens"] == len(smol.tokenizer.encode("Café\nau"))
 
 
+def test_a_file_gets_utf8_whatever_the_locale(folder, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), "ascii"))
+    assert main(["info", "-m", str(folder)]) == 0
+    assert str(folder) in written.getvalue().decode()
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

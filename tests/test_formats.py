@@ -104,6 +104,8 @@ def test_a_missing_shard_is_named(sharded, has_index):
     [
         ("config.json", None, "config.json is missing"),
         ("config.json", lambda data: data[:50], "not valid JSON"),
+        ("config.json", lambda data: data.replace(b"\n}", b",}"), r"JSON .* line \d+.*correct it"),
+        ("config.json", lambda data: data.replace(b"silu", b"\xe9"), "not UTF-8"),
         ("model.safetensors", None, "no model's weights"),
         ("model.safetensors", lambda _: LFS_POINTER, "Git LFS pointer"),
         ("model.safetensors", lambda _: b"", "damaged or incomplete"),

@@ -1,12 +1,12 @@
-"""Reading the files of a model, with errors that say what to do about a bad one."""
+"""Reading and writing files, with errors that say what to do about a bad one."""
 
 import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from io import BufferedReader
+from io import BufferedReader, TextIOWrapper
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, TextIO
 
 from treadle.errors import TreadleError
 
@@ -35,23 +35,38 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    remedy = "correct it, or download it again"
     try:
         content = json.loads(read_bytes(path))
+    except UnicodeError as error:
+        raise _not_utf8(path, error) from error
     except (ValueError, RecursionError) as error:
-        raise damaged(path, f"it is not valid JSON: {error}") from error
+        raise TreadleError(f"{path} is not valid JSON ({error}); {remedy}") from error
     if not isinstance(content, dict):
-        raise damaged(path, "it does not hold a JSON object")
+        raise TreadleError(f"{path} does not hold a JSON object; {remedy}")
     return content
 
 
 def read_text(path: Path) -> str:
-    """A user's text, without a byte-order mark and with plain line ends."""
     try:
-        return path.read_text("utf-8-sig")
+        with path.open("rb") as file, as_text(file, path) as text:
+            return text.read()
     except OSError as error:
         raise TreadleError(f"cannot read {path} ({error.strerror}); name a text file") from error
-    except UnicodeError as error:
-        raise TreadleError(f"{path} is not UTF-8 ({error}); save it as that") from error
+
+
+@contextmanager
+def as_text(file: BinaryIO, name: object) -> Iterator[TextIO]:
+    """Without a byte-order mark, and with plain line ends."""
+    try:
+        with TextIOWrapper(file, "utf-8-sig") as text:
+            yield text
+    except UnicodeDecodeError as error:
+        raise _not_utf8(name, error) from error
+
+
+def _not_utf8(name: object, error: UnicodeError) -> TreadleError:
+    return TreadleError(f"{name} is not UTF-8 ({error}); save it as that")
 
 
 def as_path(given: str | os.PathLike[str]) -> Path:
@@ -63,7 +78,7 @@ def as_path(given: str | os.PathLike[str]) -> Path:
 def cache_folder() -> Path:
     """Where compiled kernels and tuning results are kept."""
     if chosen := os.environ.get(CACHE_VARIABLE):
-        return Path(chosen)
+        return as_path(chosen)
     import platformdirs
 
     return platformdirs.user_cache_path("treadle")

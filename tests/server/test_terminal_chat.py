@@ -15,7 +15,8 @@ from treadle.cli.main import main
 def chat(model_folder, capsys, monkeypatch, tmp_path):
     def chat(lines, *flags):
         monkeypatch.chdir(tmp_path)
-        monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(lines)))
+        content = "\r\n".join(lines).encode("utf-8-sig")  # as Notepad saves it
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content)))
         assert main(["chat", "-m", str(model_folder), "--device", "cpu", *map(str, flags)]) == 0
         return capsys.readouterr()
 

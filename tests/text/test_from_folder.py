@@ -94,3 +94,14 @@ def test_a_damaged_file_is_refused(spm_folder, tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(TreadleError, match=tmp_path.name):
         tokenizer_from_folder(tmp_path)
+
+
+def test_files_saved_by_an_editor_give_the_same_chat(smol_folder, tmp_path):
+    template = "{% for m in messages %}\n<|im_start|>{{ m.content }}é\n{% endfor %}"
+    (tmp_path / "chat_template.jinja").write_text(template, "utf-8-sig", newline="\r\n")
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        text = (smol_folder / name).read_text("utf-8")
+        (tmp_path / name).write_text(text, "utf-8-sig", newline="\r\n")
+    tokenizer = tokenizer_from_folder(tmp_path)
+    ids = tokenizer.encode_chat([{"role": "user", "content": "Hi"}])
+    assert tokenizer.decode(ids) == "<|im_start|>Hié\n"

@@ -1,28 +1,25 @@
 """Chat with a model in the terminal."""
 
 import argparse
-import io
 import json
 import re
-import sys
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from treadle.checks import check_whole
 from treadle.cli.sampling_flags import add_sampling_flags, sampling_from
+from treadle.cli.terminal import ReplyPrinter, lines, note
 from treadle.engine.sampling import Sampling
 from treadle.errors import TreadleError
+from treadle.files import as_path
 from treadle.llm import LLM
 from treadle.options import spellings
 
 if TYPE_CHECKING:
-    from treadle.text.reply import Reply
     from treadle.text.turn import Turn
 
-_COMMANDS = "/clear, /retry, /save FILE and /quit"
-_CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_COMMANDS = "The commands are /clear, /retry, /save FILE and /quit."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,10 +51,7 @@ class _Conversation:
         self._turn([{"role": "user", "content": "Hello"}])  # refuses a model that cannot chat
 
     def run(self) -> None:
-        for stream in (sys.stdin, sys.stdout):
-            if isinstance(stream, io.TextIOWrapper):
-                stream.reconfigure(errors="replace")
-        for line in _lines():
+        for line in lines(f"Ctrl-C stops a reply, and Ctrl-D leaves. {_COMMANDS}"):
             try:
                 match line.split(maxsplit=1):
                     case ["/quit" | "/exit"]:
@@ -69,20 +63,20 @@ class _Conversation:
                     case [_, *_]:
                         self._answer([*self._messages, {"role": "user", "content": line}])
             except TreadleError as error:
-                _note(str(error))
+                note(str(error))
             except KeyboardInterrupt:
-                _note("Stopped.")
+                note("Stopped.")
 
     def _obey(self, command: str, argument: str = "") -> None:
         if command == "/clear":
             self._messages, self._dropped = [], 0
-            _note("The conversation is cleared.")
+            note("The conversation is cleared.")
         elif command == "/retry":
             self._retry()
         elif command == "/save":
             self._save(argument.strip() or "chat.json")
         else:
-            _note(f"The commands are {_COMMANDS}.")
+            note(_COMMANDS)
 
     def _retry(self) -> None:
         if not self._messages:
@@ -93,13 +87,13 @@ class _Conversation:
 
     def _save(self, name: str) -> None:
         try:
-            path = Path(name).expanduser()
+            path = as_path(name)
             with path.open("w" if path in self._saved else "x", encoding="utf-8") as file:
                 json.dump(self._system + self._messages, file, ensure_ascii=False, indent=2)
-        except (OSError, ValueError, RuntimeError) as error:
+        except (OSError, ValueError) as error:
             raise TreadleError(f"cannot save ({error}); give another name") from error
         self._saved.add(path)
-        _note(f"Saved to {path}.")
+        note(f"Saved to {path}.")
 
     def _turn(self, messages: list[dict[str, str]]) -> "Turn":
         from treadle.text.turn import Turn  # `treadle.text` is kept out of start-up
@@ -117,10 +111,10 @@ class _Conversation:
 
     def _answer(self, messages: list[dict[str, str]]) -> None:
         turn, first = self._fitted(messages)
-        reader, printer = turn.reader(), _Printer()
+        reader, printer = turn.reader(), ReplyPrinter()
         with self._llm.submit(turn.prompt, self._sampling, max_tokens=self._max_tokens) as request:
             if first > self._dropped:
-                _note(f"The context is full, so the oldest turns are dropped: {first} so far.")
+                note(f"The context is full, so the oldest turns are dropped: {first} so far.")
             try:
                 for piece in request:
                     printer.show(reader.read([piece], is_last=piece.finish_reason is not None))
@@ -130,48 +124,4 @@ class _Conversation:
                 self._dropped = first
         result = request.result()
         cut = ", cut off at the limit" * (result.finish_reason == "length")
-        _note(f"{len(result.tokens)} tokens, {result.tokens_per_second:.1f} tokens/s{cut}")
-
-
-class _Printer:
-    def __init__(self) -> None:
-        self.answer, self._is_reasoning = "", False
-
-    def show(self, new: "Reply") -> None:
-        if new.reasoning:
-            self._is_reasoning = True
-            _note(new.reasoning, end="")
-        if new.content:
-            if self._is_reasoning and not self.answer:
-                _note("\n")
-            self.answer += new.content
-            print(_harmless(new.content), end="", flush=True)
-
-
-def _lines() -> Iterator[str]:
-    if not (sys.stdin.isatty() and sys.stderr.isatty()):
-        yield from (line.rstrip("\n") for line in sys.stdin)
-        return
-    from prompt_toolkit import PromptSession
-    from prompt_toolkit.output import create_output
-
-    _note(f"Ctrl-C stops a reply, and Ctrl-D leaves. The commands are {_COMMANDS}.")
-    session: PromptSession[str] = PromptSession("> ", output=create_output(sys.stderr))
-    while True:
-        try:
-            yield session.prompt()
-        except KeyboardInterrupt:
-            continue
-        except EOFError:
-            return
-
-
-def _note(text: str, end: str = "\n") -> None:
-    text = _harmless(text)
-    print(f"\x1b[2m{text}\x1b[0m" if sys.stderr.isatty() else text, end=end, file=sys.stderr)
-    sys.stderr.flush()
-
-
-def _harmless(text: str) -> str:
-    """A model's control codes could retitle the terminal, set its clipboard or hide text."""
-    return _CONTROL_CODES.sub(lambda code: ascii(code[0])[1:-1], text.replace("\r\n", "\n"))
+        note(f"{len(result.tokens)} tokens, {result.tokens_per_second:.1f} tokens/s{cut}")

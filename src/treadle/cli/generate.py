@@ -1,7 +1,6 @@
 """Continue one or several prompts."""
 
 import argparse
-import io
 import json
 import sys
 from collections import defaultdict, deque
@@ -12,6 +11,7 @@ from time import perf_counter
 from treadle.cli.sampling_flags import add_sampling_flags, sampling_from
 from treadle.engine.generation import Piece
 from treadle.errors import TreadleError
+from treadle.files import as_text
 from treadle.llm import LLM
 from treadle.options import spellings
 from treadle.runtime import Prompt
@@ -31,8 +31,6 @@ def run(args: argparse.Namespace) -> None:
     if sampling.logprobs is not None and not args.json:
         raise TreadleError("--logprobs are printed only as JSON; add --json")
     texts = args.prompts or [_standard_input()]
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a model may write what the locale lacks
     with LLM.from_args(args) as llm:
         prompts: list[Prompt] = [
             llm.tokenizer.encode_chat([{"role": "user", "content": text}])
@@ -54,10 +52,8 @@ def run(args: argparse.Namespace) -> None:
 def _standard_input() -> str:
     if not sys.stdin or sys.stdin.isatty():
         raise TreadleError("there is no prompt; give one as an argument or on standard input")
-    try:
-        return io.TextIOWrapper(sys.stdin.buffer, "utf-8-sig").read()
-    except UnicodeError as error:
-        raise TreadleError(f"standard input is not UTF-8 ({error}); save it as that") from error
+    with as_text(sys.stdin.buffer, "standard input") as text:
+        return text.read()
 
 
 def _print_in_turn(pieces: Iterable[Piece], count: int) -> list[float]:

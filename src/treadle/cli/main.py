@@ -1,6 +1,7 @@
 """Parses the command line, and turns every refusal into one line."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -14,10 +15,10 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"treadle: {message}; see `{self.prog} --help`\n")
 
 
-def _run(arguments: Sequence[str]) -> None:
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    """The result's `run` is the command, which takes it."""
     from treadle.cli import bench, chat, convert, evaluate, generate, info, serve
-    from treadle.loading import follow_if_asked
-    from treadle.options import LoadOptions, add_args, keywords_from
+    from treadle.options import add_args
 
     modules = {
         "generate": generate,
@@ -32,6 +33,7 @@ def _run(arguments: Sequence[str]) -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in modules.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        command.set_defaults(run=module.run)
         module.add_arguments(command)
         if module not in (chat, serve):
             command.add_argument("--json", action="store_true", help="print the results as JSON")
@@ -39,9 +41,19 @@ def _run(arguments: Sequence[str]) -> None:
     if not arguments or arguments[0] not in modules:
         parser.parse_args(arguments)
     # Prompts may stand between flags, which argparse allows only to a parser with no commands.
-    args = commands.choices[arguments[0]].parse_intermixed_args(arguments[1:])
+    return commands.choices[arguments[0]].parse_intermixed_args(arguments[1:])
+
+
+def _run(arguments: Sequence[str]) -> None:
+    from treadle.loading import follow_if_asked
+    from treadle.options import LoadOptions, keywords_from
+
+    args = parse(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Windows would write files and pipes in a code page. A terminal may lack a character.
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
     follow_if_asked(args.model, LoadOptions.from_keywords(keywords_from(args)))
-    modules[arguments[0]].run(args)
+    args.run(args)
     print(end="", flush=True)
 
 

@@ -2,10 +2,11 @@
 
 import argparse
 from dataclasses import fields
-from pathlib import Path
 from typing import Any
 
 from treadle.engine.sampling import Sampling
+from treadle.errors import TreadleError
+from treadle.files import as_path, read_text
 from treadle.options import spellings
 
 
@@ -66,6 +67,6 @@ def _bias(text: str) -> tuple[int, float]:
 
 def _text_or_file(text: str) -> str:
     try:
-        return Path(text[1:]).read_text("utf-8-sig") if text.startswith("@") else text
-    except (OSError, UnicodeError) as error:
-        raise argparse.ArgumentTypeError(f"cannot read {text[1:]} ({error})") from None
+        return read_text(as_path(text[1:])) if text.startswith("@") else text
+    except TreadleError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None

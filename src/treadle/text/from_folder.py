@@ -4,7 +4,7 @@ from pathlib import Path
 
 import tokenizers
 
-from treadle.files import damaged, read_bytes
+from treadle.files import as_text, damaged, open_file, read_bytes
 from treadle.text.pipeline import PipelineVocabulary, SpaceOnceVocabulary
 from treadle.text.sentence_pieces import SentencePieceVocabulary
 from treadle.text.tokenizer import Tokenizer
@@ -26,7 +26,8 @@ def tokenizer_from_file(path: Path) -> Tokenizer:
 
 
 def _read_pipeline(path: Path, config: TokenizerConfig) -> Tokenizer:
-    pipeline = tokenizers.Tokenizer.from_buffer(read_bytes(path))
+    with open_file(path) as file, as_text(file, path) as text:
+        pipeline = tokenizers.Tokenizer.from_str(text.read())
     pipeline.no_truncation()
     pipeline.no_padding()
     pipeline.add_tokens(list(config.added_tokens().values()))

@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenizers import AddedToken
 
-from treadle.files import damaged, read_bytes, read_json
+from treadle.files import read_json, read_text
 from treadle.text.chat import ChatTemplates
 from treadle.text.fields import Fields
 
@@ -64,10 +64,7 @@ class TokenizerConfig:
 
     def _read_template(self, name: str) -> str | None:
         path = self._folder / name
-        try:
-            return read_bytes(path).decode() if path.exists() else None
-        except UnicodeDecodeError as error:
-            raise damaged(path, "it is not UTF-8 text") from error
+        return read_text(path) if path.exists() else None
 
 
 def _added_token(owner: Fields, key: str, entry: Any) -> AddedToken:
