@@ -2,6 +2,7 @@ import contextlib
 import json
 import shutil
 import struct
+import sys
 
 import gguf
 import huggingface_hub
@@ -172,6 +173,20 @@ def test_direct_reads_give_the_same_bytes_at_any_offset(tiny_folder, start, leng
     content = (path := tiny_folder / "model.safetensors").read_bytes()
     span = Span(path, "end", len(content) - start - length, start + length, is_direct=True)
     assert span.read(0, length).tobytes() == content[span.offset :][:length]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it plays the other systems")
+@pytest.mark.parametrize("system", ["darwin", "win32"])
+def test_direct_reads_on_other_systems(tiny_folder, monkeypatch, system):
+    path, commands = tiny_folder / "config.json", []
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", system)
+        patch.delattr("os.O_DIRECT" if system == "darwin" else "os.preadv")
+        patch.setattr("fcntl.F_NOCACHE", 48, raising=False)
+        patch.setattr("fcntl.fcntl", lambda _, *command: commands.append(command))
+        data = Span(path, "any", 3, 9, is_direct=True).read(0, 9)
+    assert data.tobytes() == path.read_bytes()[3:12]
+    assert commands == [(48, 1)] * (system == "darwin")
 
 
 def test_a_hub_id_fetches_only_its_tag_from_its_branch(tmp_path, monkeypatch):

@@ -1,3 +1,7 @@
+import os
+import sys
+from pathlib import Path
+
 import psutil
 import pytest
 
@@ -30,3 +34,17 @@ def test_control_groups_limit_cores_and_memory(tmp_path, monkeypatch, membership
     monkeypatch.setattr(machine, "MEMBERSHIP", tmp_path / "membership")
     assert machine.usable_cores() == 1
     assert machine.free_memory() == pytest.approx(10**8, rel=0.2)
+
+
+def test_a_system_with_no_control_groups_and_no_affinity(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "CGROUPS", tmp_path / "none")
+    monkeypatch.setattr(machine, "MEMBERSHIP", tmp_path / "none")
+    monkeypatch.delattr(psutil.Process, "cpu_affinity", raising=False)
+    assert machine.usable_cores() > 0 and machine.free_memory() > 0
+
+
+def test_a_child_looks_for_modules_in_the_parents_order(monkeypatch):
+    home = str(Path(machine.__file__).parents[1])
+    for ours, theirs in [(["", "lib", home], ["lib", home]), ([home, "lib"], [home, "lib"])]:
+        monkeypatch.setattr(sys, "path", ours)
+        assert machine.child_environment()["PYTHONPATH"].split(os.pathsep) == theirs

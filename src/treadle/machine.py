@@ -16,8 +16,8 @@ def usable_cores() -> int:
     import psutil
 
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
-    if hasattr(os, "sched_getaffinity"):
-        limits.append(len(os.sched_getaffinity(0)))
+    if hasattr(psutil.Process, "cpu_affinity"):  # macOS has no affinity
+        limits.append(len(psutil.Process().cpu_affinity()))
     quotas = *_limits("cpu.max"), *_limits("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
     limits += [math.ceil(quota / period) for quota, period in quotas if quota > 0]
     return min(limits)
@@ -33,8 +33,10 @@ def free_memory() -> int:
 
 def child_environment() -> dict[str, str]:
     """For a Python process that is to import this very package, however this one found it."""
-    paths = filter(None, [str(Path(__file__).parents[1]), *sys.path[1:]])
-    return os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+    home, paths = str(Path(__file__).parents[1]), sys.path[1:]
+    # Moved to the front, site-packages could hide a standard module behind an old backport.
+    paths = paths if home in paths else [home, *paths]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 
 def _limits(*files: str) -> Iterator[list[int]]:

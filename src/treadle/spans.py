@@ -1,6 +1,7 @@
 """The bytes of one tensor in a file."""
 
 import os
+import sys
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -35,8 +36,8 @@ class Span:
             raise self._cut_short()
 
     def read(self, start: int, stop: int) -> Bytes:
-        if self.is_direct:
-            with suppress(OSError, AttributeError):
+        if self.is_direct and hasattr(os, "preadv"):  # Windows has none
+            with suppress(OSError):
                 return self._read_directly(self.offset + start, stop - start)
         data = np.empty(stop - start, np.uint8)
         with open_file(self.path) as file:
@@ -59,8 +60,12 @@ class Span:
         length = lead + size + -(lead + size) % _SECTOR
         memory = np.empty(length + _SECTOR, np.uint8)
         data = memory[-memory.ctypes.data % _SECTOR :][:length]
-        descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECT)
+        descriptor = os.open(self.path, os.O_RDONLY | getattr(os, "O_DIRECT", 0))
         try:
+            if sys.platform == "darwin":
+                import fcntl
+
+                fcntl.fcntl(descriptor, fcntl.F_NOCACHE, 1)
             if os.preadv(descriptor, [data.data], offset - lead) < lead + size:
                 raise OSError("short read")  # the plain read says why
         finally:
