@@ -16,6 +16,7 @@ from safetensors.torch import load_file, save_file
 
 import treadle
 from treadle import LLM, TreadleError
+from treadle.formats import open_checkpoint
 from treadle.formats.hub import locate
 from treadle.loading import Plan
 from treadle.measure.facts import model_facts
@@ -127,6 +128,8 @@ def test_a_broken_folder_is_refused(folder, name, change, message):
         (lambda _: LFS_POINTER, "Git LFS pointer"),
         (lambda _: b"<html>", "not a GGUF file"),
         (lambda data: data[:300], "cut short"),
+        (lambda data: data[:4] + data[7:3:-1] + data[8:], "big-endian"),
+        (lambda data: data.replace(b"blk.1.attn_q", b"blk.0.attn_q"), "the same name"),
         (lambda data: data[:-100], "ends before the tensor"),
         (lambda data: data.replace(b"llama", b"llamb"), "architecture 'llamb' is not supported"),
     ],
@@ -136,6 +139,27 @@ def test_a_broken_gguf_is_refused(tmp_path, change, message):
     path.write_bytes(change(path.read_bytes()))
     with pytest.raises(TreadleError, match=message):
         LLM(path)
+
+
+def test_a_gguf_keeps_its_penalty_and_its_yarn_settings(tmp_path):
+    def extra(writer):
+        writer.add_float32("general.sampling.penalty_repeat", 1.25)
+        writer.add_bool("llama.rope.scaling.yarn_truncate", False)
+
+    model = open_checkpoint(tiny.write_gguf(tmp_path / "m.gguf", tiny.llama(), extra=extra))
+    assert model.generation_config == {"repetition_penalty": 1.25}
+    assert model.config["rope_parameters"]["truncate"] is False
+
+
+def test_odd_safetensors_matter_only_where_they_are_used(folder, tiny_folder):
+    tensors = load_file(path := tiny_folder / "model.safetensors")
+    odd = torch.zeros(0, 4), torch.zeros(64, dtype=torch.float64), torch.zeros(3, dtype=torch.bool)
+    save_file(tensors | {f"visual.{n}": each for n, each in enumerate(odd)}, folder / path.name)
+    np.testing.assert_array_equal(logits(folder), logits(tiny_folder))
+    for each, message in zip(odd, ["impossible shape", "as F64", "as BOOL"], strict=True):
+        save_file(tensors | {"model.norm.weight": each}, folder / path.name)
+        with pytest.raises(TreadleError, match=message):
+            LLM(folder)
 
 
 def test_an_unsupported_block_type_is_named(tmp_path):

@@ -18,7 +18,13 @@ from treadle.formats.latent import cut_up
 from treadle.weights import Matrix, StoredMatrix, Weights
 from treadle.weights.stored import map_rows
 
-_SAMPLING_SETTINGS = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+_SAMPLING_SETTINGS = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
 _ROPE_TENSORS = {
     "rope_freqs.weight": "frequency_divisors",  # Llama-3 scaling and its like, worked out already
     "rope_factors_long.weight": "long_factor",

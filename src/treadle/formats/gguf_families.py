@@ -40,6 +40,7 @@ _ROPE_SETTINGS = {
     "rope.scaling.yarn_attn_factor": "attention_factor",
     "rope.scaling.yarn_beta_fast": "beta_fast",
     "rope.scaling.yarn_beta_slow": "beta_slow",
+    "rope.scaling.yarn_truncate": "truncate",
 }
 _MODULES = {
     "token_embd": "model.embed_tokens",
@@ -262,7 +263,7 @@ _EXTRAS: dict[str, Callable[[Settings, Settings, list[str]], Settings]] = {
     "llama": lambda own, *_: {"model_type": "mixtral"} if own.get("expert_count") else {},
     "glm4moe": lambda own, config, names: {"use_qk_norm": "blk.0.attn_q_norm.weight" in names},
     "gpt-oss": lambda own, config, _: {
-        "rope_parameters": config["rope_parameters"] | {"truncate": False}
+        "rope_parameters": {"truncate": False} | config["rope_parameters"]
     },
     "qwen35": _qwen35,
     "qwen35moe": _qwen35,

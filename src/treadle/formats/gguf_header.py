@@ -81,6 +81,8 @@ def read_header(path: Path) -> tuple[dict[str, Any], dict[str, StoredMatrix]]:
 
 def _parse(path: Path, cursor: _Cursor) -> tuple[dict[str, Any], dict[str, StoredMatrix]]:
     version, tensor_count, key_count = cursor.numbers("4xIQQ")
+    if version in (2 << 24, 3 << 24):
+        raise TreadleError(f"{path} is a big-endian GGUF; use the usual, little-endian file")
     if version not in (2, 3):
         raise TreadleError(f"{path} is GGUF version {version}; convert it to version 2 or 3")
     if max(tensor_count, key_count) > MAX_TENSORS:
@@ -103,6 +105,8 @@ def _parse(path: Path, cursor: _Cursor) -> tuple[dict[str, Any], dict[str, Store
         name: stored_tensor(path, name, _tensor_type(path, name, type_id), shape, start + offset)
         for name, shape, type_id, offset in entries
     }
+    if len(tensors) < len(entries):
+        raise damaged(path, "two of its tensors have the same name")
     if sum(tensor.spans[0].size for tensor in tensors.values()) > path.stat().st_size:
         raise damaged(path, "its tensors overlap")
     return metadata, tensors

@@ -29,7 +29,7 @@ class Layer:
         tensor = self.tensors.pop(self.prefix + suffix)
         lengths = zip(shape, tensor.shape, strict=False)
         fits = len(shape) in (0, len(tensor.shape)) and all(n in (None, m) for n, m in lengths)
-        if not fits or tensor.type not in types:
+        if not fits or not tensor.size or tensor.type not in types:
             raise tensor.invalid()
         return tensor
 

@@ -3,6 +3,7 @@
 import json
 import math
 import operator
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -29,9 +30,7 @@ _INTEGERS = {
     "I32": "u4",
     "I64": "u8",
 }
-_SIZES = {"F32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1} | {
-    k: int(v[1]) for k, v in _INTEGERS.items()
-}
+_BITS = re.compile(r"[A-Z]+(\d{1,2})(_\w+)?")  # each type but BOOL has them in its name
 
 
 @dataclass(frozen=True)
@@ -103,12 +102,13 @@ def read_header(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
 
 
 def _tensor(path: Path, name: str, entry: dict[str, Any], data_start: int) -> Tensor:
-    if entry["dtype"] not in _SIZES:
+    """Of any type and size: a model's unused parts, such as a vision tower, may have odd ones."""
+    if not (bits := _BITS.fullmatch(entry["dtype"].replace("BOOL", "U8"))):
         raise _unread(path, name, entry["dtype"])
     shape = tuple(map(operator.index, entry["shape"]))
     start, stop = map(operator.index, entry["data_offsets"])
-    is_possible = start >= 0 and len(shape) <= 8 and min(shape, default=1) > 0
-    if not is_possible or stop - start != math.prod(shape) * _SIZES[entry["dtype"]]:
+    is_possible = start >= 0 and len(shape) <= 8 and min(shape, default=0) >= 0
+    if not is_possible or 8 * (stop - start) != math.prod(shape) * int(bits[1]):
         raise damaged(path, f"the size of {name} does not match its shape")
     return Tensor(entry["dtype"], shape, Span(path, name, data_start + start, stop - start))
 

@@ -27,6 +27,8 @@ _END_TOKENS = (
     "<turn|>",
     "<eos>",
     "<|EOT|>",
+    "<EOT>",
+    "<\N{FULLWIDTH VERTICAL LINE}end▁of▁sentence\N{FULLWIDTH VERTICAL LINE}>",
     "<|return|>",
     "<|call|>",
     "<|tool_response>",

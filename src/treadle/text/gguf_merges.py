@@ -50,15 +50,16 @@ def _cased(word: str, number: str) -> tuple[str]:
 
 _CL100K = WordRule(_uncased(_THREE_DIGITS))
 _FAMILIES = {
-    ("gpt-2", "phi-2"): WordRule((_GPT2,)),
+    ("gpt-2", "phi-2", "gigachat", "a.x-4.0", "mellum", "trillion"): WordRule((_GPT2,)),
     ("mpt", "olmo"): WordRule((_GPT2,), nfc=True),
-    ("smollm", "starcoder", "refact", "command-r"): WordRule((_DIGIT, _GPT2)),
+    ("smollm", "starcoder", "refact", "command-r", "minerva-7b"): WordRule((_DIGIT, _GPT2)),
     ("dbrx", "smaug-bpe"): _CL100K,
     ("glm4", "glm5"): replace(_CL100K, ignore_merges=True),
-    ("llama-bpe", "llama3", "llama-v3", "lfm2"): replace(
+    ("llama-bpe", "llama3", "llama-v3", "lfm2", "falcon3", "midm-2.0"): replace(
         _CL100K, ignore_merges=True, expects_bos=True
     ),
     ("qwen2", "deepseek-r1-qwen"): WordRule(_uncased(_DIGIT), nfc=True),
+    ("kormo", "megrez"): WordRule(_uncased(_DIGIT)),
     ("qwen35",): WordRule(_uncased(_DIGIT, r"\p{L}\p{M}"), nfc=True),
     ("tekken", "pixtral"): WordRule(
         _cased(_CASED_WORD, _DIGIT), ignore_merges=True, expects_bos=True
