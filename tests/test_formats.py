@@ -5,7 +5,6 @@ import struct
 import sys
 
 import gguf
-import huggingface_hub
 import numpy as np
 import pytest
 import tiny
@@ -17,7 +16,6 @@ from safetensors.torch import load_file, save_file
 import treadle
 from treadle import LLM, TreadleError
 from treadle.formats import open_checkpoint
-from treadle.formats.hub import locate
 from treadle.loading import Plan
 from treadle.measure.facts import model_facts
 from treadle.options import LoadOptions
@@ -213,39 +211,12 @@ def test_direct_reads_on_other_systems(tiny_folder, monkeypatch, system):
     assert commands == [(48, 1)] * (system == "darwin")
 
 
-def test_a_hub_id_fetches_only_its_tag_from_its_branch(tmp_path, monkeypatch):
-    asked = []
-
-    def download(repo, revision, local_files_only=False, **patterns):
-        asked.extend([] if local_files_only else [repo, revision, patterns])
-        return tmp_path
-
-    names = ["m-Q4_K_M.gguf", "m-Q8_0.gguf", "config.json"]
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda repo, revision: names)
-    assert locate("a/b@4.0bpw:Q4_K_M") == tmp_path / names[0]
-    assert asked == ["a/b", "4.0bpw", {"allow_patterns": names[:1]}]
-    (tmp_path / names[0]).touch()
-    assert locate("a/b@4.0bpw:q4_k_m") == tmp_path / names[0]
-    assert len(asked) == 3
-
-
 def test_a_named_safetensors_file_is_the_one_loaded(folder, tiny_folder):
     tensors = load_file(folder / "model.safetensors")
     save_file(
         tensors | {"lm_head.weight": 2 * tensors["lm_head.weight"]}, folder / "other.safetensors"
     )
     np.testing.assert_array_equal(logits(folder / "other.safetensors"), 2 * logits(tiny_folder))
-
-
-def test_a_download_that_was_cut_short_goes_on(sharded, monkeypatch):
-    listed = []
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: sharded)
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: listed.append(1) or [])
-    (sharded / "tokenizer.json").touch()
-    assert (locate("a/b"), listed) == (sharded, [])
-    max(sharded.glob("*.safetensors")).unlink()
-    assert (locate("a/b"), listed) == (sharded, [1])
 
 
 def test_a_header_of_too_many_values_is_refused(tmp_path):

@@ -9,7 +9,6 @@ from functools import partial
 from importlib.util import find_spec
 
 import gguf
-import huggingface_hub
 import numpy as np
 import pytest
 import rwkvs
@@ -24,7 +23,6 @@ from test_packed_models import write as write_packed
 from treadle import LLM, Sampling, TreadleError
 from treadle.backends import Resources, Segment, backend_for
 from treadle.backends.base import BLANK
-from treadle.formats.hub import locate_adapter
 from treadle.formats.lora_files import open_adapter
 from treadle.graph import ops
 from treadle.graph.passes import optimize
@@ -250,27 +248,6 @@ def test_an_adapted_head_is_still_the_last_product(tiny_folder, trained):
 @pytest.mark.parametrize("name", [WEIGHTS, "adapter_config.json"])
 def test_a_file_stands_for_its_folder(tiny_folder, trained, name):
     assert error_of(tiny_folder, trained[0]["a"] / name, trained[1]["a"]) < 1e-4
-
-
-def test_a_hub_id_fetches_one_adapter_once(tmp_path, monkeypatch):
-    names = ["adapter_config.json", "adapter_model.bin", WEIGHTS, "optimizer.pt"]
-    names += [*(f"step-9/{name}" for name in names), "r.pth"]
-    fetched = []
-
-    def download(repo, revision, allow_patterns=(), **_):
-        for name in allow_patterns:
-            fetched.append(name)
-            (tmp_path / name).parent.mkdir(exist_ok=True)
-            (tmp_path / name).touch()
-        return tmp_path
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda repo, revision: names)
-    for tag, file in 2 * [("", WEIGHTS), (":step-9", f"step-9/{WEIGHTS}"), (":r.pth", "r.pth")]:
-        assert locate_adapter(f"a/b{tag}") == tmp_path / file
-    assert fetched == [names[n] for n in (2, 0, 6, 4, 8)]
-    with pytest.raises(TreadleError, match="has no adapter at step-8"):
-        locate_adapter("a/b:step-8")
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from treadle.formats.stacks import restacked
 from treadle.weights import Weights
 
 GENERATION_CONFIG = "generation_config.json"
+INDEX = "model.safetensors.index.json"
 GGUF_TOKENIZER = "gguf_tokenizer.json"  # in a folder that was converted from such a file
 
 _SHARD_NAME = re.compile(r"(?P<stem>.+)-(?P<number>\d+)-of-(?P<count>\d{1,5})(?P<suffix>\.\w+)")
@@ -93,7 +94,7 @@ def siblings(name: str) -> list[str]:
 def _shards(folder: Path) -> list[Path]:
     """The weight files. Their names say which belong together; an index may be stale."""
     present = weight_files([path.name for path in folder.iterdir()])
-    index = folder / "model.safetensors.index.json"
+    index = folder / INDEX
     weight_map = read_json(index).get("weight_map") if index.exists() else None
     indexed = set(map(str, weight_map.values())) if isinstance(weight_map, dict) else set()
     if "model.safetensors" in present:

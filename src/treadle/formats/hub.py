@@ -1,136 +1,109 @@
-"""Finding a model or an adapter: on disk, in the Hugging Face cache, or on the hub."""
+"""Finding files: on disk, in the Hugging Face cache, or on the hub."""
 
 import glob
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from treadle.errors import TreadleError
 from treadle.files import as_path, first_line
 from treadle.formats.choice import WHOLE_MODELS, choose_files
-from treadle.formats.folder import GGUF_TOKENIZER, siblings, weight_files
-
-ADAPTER_CONFIG = "adapter_config.json"
-ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # the first is preferred
+from treadle.formats.folder import GENERATION_CONFIG, GGUF_TOKENIZER, INDEX, siblings, weight_files
+from treadle.formats.layers import SETTINGS_FILES
 
 _HUB_ID = re.compile(
     r"(?P<repo>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>\w[\w./-]*))?(:(?P<tag>\w[\w./-]*))?"
 )
-_TOKENIZERS = {"tokenizer.json", "tokenizer.model", "rwkv_vocab_v20230424.txt", GGUF_TOKENIZER}
-_TOKENIZER_SETTINGS = {
+_VOCABULARIES = {"tokenizer.json", "tokenizer.model", "rwkv_vocab_v20230424.txt", GGUF_TOKENIZER}
+TOKENIZER_FILES = {
+    *_VOCABULARIES,
     "tokenizer_config.json",
     "added_tokens.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
 }
-_SETTINGS = {
-    "config.json",
-    "generation_config.json",
-    "quantize_config.json",
-    "quant_config.json",
-    "model.safetensors.index.json",
-    *_TOKENIZER_SETTINGS,
-}
-TOKENIZER_FILES = {*_TOKENIZERS, *_TOKENIZER_SETTINGS, "additional_chat_templates/tool_use.jinja"}
+
+
+class Wanted(NamedTuple):
+    """Among a repository's files."""
+
+    entry: str  # the one to open, or "" for the folder
+    needed: Collection[str]
+    optional: Collection[str] = ()
+
+
+# From the repository's name, its files and the id's tag.
+Chooser = Callable[[str, list[str], str], Wanted]
 
 
 def locate(model: str | Path) -> Path:
     """The folder or file of a model, downloaded if it is a hub id that is not cached."""
-    return _locate(model, "model", _cached, _download)
+    return find(model, "model", _model_files)
 
 
-def locate_adapter(adapter: str | Path) -> Path:
-    """The same for an adapter. The tag of its hub id names a folder or a file in the repository."""
-    return _locate(adapter, "adapter", _cached_adapter, _download_adapter)
-
-
-def _locate(
-    model: str | Path,
-    kind: str,
-    find: Callable[[str, str | None, str], Path | None],
-    download: Callable[[str, str | None, str], Path],
-) -> Path:
-    path = as_path(model)
+def find(source: str | Path, kind: str, choose: Chooser) -> Path:
+    path = as_path(source)
     with suppress(OSError):
-        if model != "" and path.exists():
+        if source != "" and path.exists():
             return path
-    hub_id = _HUB_ID.fullmatch(model) if isinstance(model, str) else None
+    hub_id = _HUB_ID.fullmatch(source) if isinstance(source, str) else None
     if not hub_id or hub_id["repo"].endswith((*WHOLE_MODELS, ".safetensors")):
-        raise TreadleError(f"there is no {kind} at '{model}'; give a folder, a file or a hub id")
-    repo, revision, tag = hub_id["repo"], hub_id["revision"], hub_id["tag"] or ""
-    # A cached model starts without the network.
+        raise TreadleError(f"there is no {kind} at '{source}'; give a folder, a file or a hub id")
+    place = hub_id["repo"], hub_id["revision"], hub_id["tag"] or ""
     with suppress(Exception):
-        if cached := find(repo, revision, tag):
+        if cached := _cached(*place, choose):
             return cached
     try:
-        return download(repo, revision, tag)
+        return _download(*place, choose)
     except TreadleError:
         raise
     except Exception as error:  # the client raises its own errors, its transport's and the disk's
         raise TreadleError(
-            f"'{model}' is no folder or file here, and downloading it failed "
+            f"'{source}' is no folder or file here, and downloading it failed "
             f"({first_line(error)}); check the name and the network, and run `hf auth login` for "
             f"a gated {kind}"
         ) from error
 
 
-def _cached(repo: str, revision: str | None, tag: str) -> Path | None:
-    """Other programs may have cached only part of a model."""
-    from huggingface_hub import snapshot_download
-
-    wanted = {"allow_patterns": ["config.json"]} if not tag else {"ignore_patterns": ["*"]}
-    folder = Path(snapshot_download(repo, revision=revision, local_files_only=True, **wanted))  # type: ignore[call-overload]
-    names = _names_in(folder)
-    if tag:
-        parts = choose_files(repo, names, tag)
-        return folder / parts[0] if set(parts) <= set(names) else None
-    parts = [part for name in weight_files(names) for part in siblings(name)]
-    is_whole = parts and {"config.json", *parts} <= set(names) and _TOKENIZERS.intersection(names)
-    return folder if is_whole else None
+def _model_files(repo: str, names: list[str], tag: str) -> Wanted:
+    if parts := choose_files(repo, names, tag):
+        return Wanted(parts[0], parts)
+    if not (weights := weight_files(names)):
+        raise TreadleError(f"{repo} has no model's weights; check the name, or add an @branch")
+    shards = {part for name in weights for part in siblings(name)}
+    vocabulary = sorted(_VOCABULARIES.intersection(names))[:1]
+    others = {GENERATION_CONFIG, INDEX, *SETTINGS_FILES, *TOKENIZER_FILES}
+    return Wanted("", ["config.json", *shards, *vocabulary], others)
 
 
-def _download(repo: str, revision: str | None, tag: str) -> Path:
-    from huggingface_hub import list_repo_files, snapshot_download
-
-    names = list_repo_files(repo, revision=revision)
-    parts = choose_files(repo, names, tag)
-    wanted = parts or [*weight_files(names), *_SETTINGS, *_TOKENIZERS]
-    patterns = list(map(glob.escape, wanted))
-    return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns), *parts[:1])
-
-
-def _adapter_files(names: list[str], tag: str) -> list[str]:
-    """Those that are needed among a repository's files, the weights first; none if any lacks."""
-    folder = f"{tag}/" if tag else ""
-    weights = [name for name in (tag, *(folder + n for n in ADAPTER_WEIGHTS)) if name in names]
-    if not weights or weights[0].endswith(".pth"):
-        return weights
-    config = Path(weights[0]).with_name(ADAPTER_CONFIG).as_posix()
-    return [weights[0], config] if config in names else []
-
-
-def _cached_adapter(repo: str, revision: str | None, tag: str) -> Path | None:
-    from huggingface_hub import snapshot_download
+def _cached(repo: str, revision: str | None, tag: str, choose: Chooser) -> Path | None:
+    """Without the network. Another program, or a download that was cut short, leaves a part."""
+    from huggingface_hub import get_cached_repo_tree, snapshot_download
+    from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
     folder = Path(
         snapshot_download(repo, revision=revision, local_files_only=True, ignore_patterns=["*"])
     )
-    files = _adapter_files(_names_in(folder), tag)
-    return folder / files[0] if files else None
-
-
-def _download_adapter(repo: str, revision: str | None, tag: str) -> Path:
-    from huggingface_hub import list_repo_files, snapshot_download
-
-    if not (files := _adapter_files(list_repo_files(repo, revision=revision), tag)):
-        raise TreadleError(
-            f"{repo} has no adapter {f'at {tag}' if tag else 'at its top'}; name the adapter's "
-            f"folder or .pth file, as in {repo}:FOLDER"
+    present = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+    try:
+        wanted = choose(
+            repo, [file.path for file in get_cached_repo_tree(repo, revision=revision)], tag
         )
-    patterns = list(map(glob.escape, files))
-    return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns), files[0])
+    except CachedRepoTreeNotFoundError:  # so what is not here may well be on the hub
+        wanted = choose(repo, present, tag)
+        if not wanted.entry and _VOCABULARIES.isdisjoint(present):
+            return None
+    return folder / wanted.entry if set(wanted.needed) <= set(present) else None
 
 
-def _names_in(folder: Path) -> list[str]:
-    return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+def _download(repo: str, revision: str | None, tag: str, choose: Chooser) -> Path:
+    from huggingface_hub import model_info, snapshot_download
+
+    # Unlike list_repo_files, this fails at once where there is no network.
+    files = model_info(repo, revision=revision).siblings or []
+    wanted = choose(repo, [file.rfilename for file in files], tag)
+    patterns = [glob.escape(name) for name in (*wanted.needed, *wanted.optional)]
+    return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns), wanted.entry)

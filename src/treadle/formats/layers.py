@@ -15,6 +15,7 @@ from treadle.weights import StoredMatrix, Wrapped
 
 # A setting of the folders that treadle writes, whose names and config need no translation.
 VERSION_KEY, VERSION = "treadle_format", 1
+SETTINGS_FILES = "quant_config.json", "quantize_config.json"
 _METHODS = (
     *("grouped", "exl2", "exl3", "gptq", "awq"),
     *("fp8", "fbgemm_fp8", "mxfp4", "compressed-tensors"),
@@ -41,7 +42,7 @@ _UNNEEDED = tuple(f".{name}_scale" for name in ("input", "output", "q", "k", "v"
 
 def quantization_settings(folder: Path) -> dict[str, Any]:
     settings: dict[str, Any] = {}
-    for name in ("quant_config.json", "quantize_config.json"):
+    for name in SETTINGS_FILES:
         settings |= read_json(folder / name) if (folder / name).exists() else {}
     config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
     section = config.get("quantization_config") or {}

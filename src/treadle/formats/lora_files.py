@@ -13,11 +13,13 @@ import numpy as np
 from treadle.errors import TreadleError
 from treadle.files import damaged, read_json
 from treadle.formats import pytorch, safetensors
-from treadle.formats.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, locate_adapter
+from treadle.formats.hub import Wanted, find
 from treadle.formats.names import renamed, transposed
 from treadle.graph.adapters import LowRank
 from treadle.weights import StoredMatrix
 
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # the first is preferred
 MERGE = "merge the adapter into its model (with PEFT's merge_and_unload), and load that"
 
 _WITH_ALPHA = re.compile(r"(?P<file>.+\.pth):(?P<alpha>\d{1,9}(\.\d+)?)")
@@ -55,6 +57,23 @@ class AdapterFile:
 
 def _refusal(path: Path, problem: str, remedy: str = MERGE) -> TreadleError:
     return TreadleError(f"the adapter {path} {problem}; {remedy}")
+
+
+def locate_adapter(source: str | Path) -> Path:
+    """The tag of a hub id names a folder or a file in the repository."""
+    return find(source, "adapter", _adapter_files)
+
+
+def _adapter_files(repo: str, names: list[str], tag: str) -> Wanted:
+    folder = f"{tag}/" if tag else ""
+    for weights in (tag, *(folder + name for name in ADAPTER_WEIGHTS)):
+        if weights in names:
+            config = Path(weights).with_name(ADAPTER_CONFIG).as_posix()
+            return Wanted(weights, [weights] if weights.endswith(".pth") else [weights, config])
+    raise TreadleError(
+        f"{repo} has no adapter {f'at {tag}' if tag else 'at its top'}; name the adapter's "
+        f"folder or .pth file, as in {repo}:FOLDER"
+    )
 
 
 def open_adapter(source: str | Path) -> AdapterFile:
