@@ -1,6 +1,7 @@
 """File formats: bytes in, config and weights out."""
 
 from pathlib import Path
+from types import ModuleType
 
 from treadle.errors import TreadleError
 from treadle.files import as_path, open_file
@@ -12,11 +13,8 @@ from treadle.weights import StoredMatrix
 
 __all__ = ["Checkpoint", "open_checkpoint", "read_matrix"]
 
-_READERS = {
-    gguf_header.MAGIC: gguf.read_tensors,
-    pytorch.MAGIC: pytorch.read_tensors,
-    rwkv_cpp.MAGIC: rwkv_cpp.read_tensors,
-}
+# Models in one file, by its first bytes. Each has `open_model` and `read_tensors`.
+_CONTAINERS = {gguf_header.MAGIC: gguf, pytorch.MAGIC: pytorch, rwkv_cpp.MAGIC: rwkv_cpp}
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
@@ -29,12 +27,8 @@ def open_checkpoint(path: Path) -> Checkpoint:
         return open_folder(path.parent)
     if weight_files([path.name]):
         return open_folder(path.parent, siblings(path.name))
-    match _magic(path):
-        case gguf_header.MAGIC:
-            return gguf.open_model(path)
-        case rwkv_cpp.MAGIC:
-            return rwkv_cpp.open_model(path)
-    return rwkv.from_authors(path, pytorch.read_tensors(path))
+    model: Checkpoint = _container(path).open_model(path)
+    return model
 
 
 def read_matrix(file: str | Path, prefix: str) -> StoredMatrix:
@@ -46,17 +40,17 @@ def read_matrix(file: str | Path, prefix: str) -> StoredMatrix:
         own = {n: t for n, t in raw.items() if f"{n}.".startswith((f"{stem}.", f"{stem}_"))}
         tensors = layers.matrices(own, metadata | layers.quantization_settings(path.parent))
     else:
-        tensors = _READERS[_magic(path)](path)
+        tensors = _container(path).read_tensors(path)
     for name in (f"{prefix}.weight", prefix):
         if name in tensors:
             return tensors[name]
     raise TreadleError(f"{path} holds no layer named {prefix}; check the spelling")
 
 
-def _magic(path: Path) -> bytes:
+def _container(path: Path) -> ModuleType:
     with open_file(path) as file:
-        if (magic := file.read(4)) in _READERS:
-            return magic
+        if (magic := file.read(4)) in _CONTAINERS:
+            return _CONTAINERS[magic]
     raise TreadleError(
         f"{path} is not a GGUF file, an rwkv.cpp file or a zipped PyTorch checkpoint; give one of "
         "those, a model's folder or a hub id"

@@ -6,7 +6,7 @@ import numpy as np
 
 from treadle.formats.bit_streams import fields, row_fields
 from treadle.formats.groups import NO_INPUT, EvenGroups, Indices
-from treadle.formats.layer import Layer
+from treadle.formats.layer import Layer, LayerReader
 from treadle.formats.safetensors import Tensor
 from treadle.weights import GroupCoding, Grouped, StoredMatrix, Wrapped
 
@@ -77,3 +77,7 @@ def _part(coding: GroupCoding, groups: EvenGroups, words: Tensor, scales: Tensor
 
     shape = words.shape[1], len(groups.sources)
     return StoredMatrix(shape, coding, read, (words.span, scales.span))
+
+
+METHODS = ["exl2"]
+READERS = [LayerReader(".q_weight", "I32", read_layer)]

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.formats.layer import Layer
+from treadle.formats.layer import Layer, LayerReader
 from treadle.formats.safetensors import FLOATS, Tensor
 from treadle.weights import StoredMatrix, Wrapped
 from treadle.weights.trellis import (
@@ -101,3 +101,7 @@ def _table(layer: Layer, records: Tensor) -> StoredMatrix:
     return Wrapped(
         shape, input_scales=signs.ravel(), input_rotation=RING, parts=[table], granules=(1, RING)
     )
+
+
+METHODS = ["exl3"]
+READERS = [LayerReader(".trellis", "I16", read_layer)]

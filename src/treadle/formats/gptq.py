@@ -7,7 +7,7 @@ import numpy as np
 from treadle.errors import TreadleError
 from treadle.formats.bit_streams import fields, row_fields
 from treadle.formats.groups import EvenGroups, Indices
-from treadle.formats.layer import Layer
+from treadle.formats.layer import Layer, LayerReader
 from treadle.formats.safetensors import FLOATS, Tensor
 from treadle.spans import Bytes
 from treadle.weights import GroupCoding, Grouped, StoredMatrix, Wrapped
@@ -117,3 +117,7 @@ def _other_layout(words: Tensor, layout: object) -> TreadleError:
         f"{words.span.path} is packed for {layout!s:.30} kernels, which treadle does not read; use "
         "a plain GPTQ or AWQ GEMM checkpoint"
     )
+
+
+METHODS = ["gptq", "awq"]
+READERS = [LayerReader(".qweight", "I32", read_layer)]

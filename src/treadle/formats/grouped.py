@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 
 from treadle.formats.bit_streams import fields, stream
-from treadle.formats.layer import Layer
+from treadle.formats.layer import Layer, LayerReader
 from treadle.spans import Bytes
 from treadle.weights import GroupCoding, Grouped, StoredMatrix
 from treadle.weights.grouped import GroupedBlocks
@@ -44,3 +44,7 @@ def _unpacker(coding: GroupCoding) -> Callable[[Bytes], Grouped]:
         return Grouped(coding, codes, records[..., -2:].copy().view(np.float16))
 
     return unpack
+
+
+METHODS = ["grouped"]
+READERS = [LayerReader(GROUPS, "U8", read_layer, ending="")]

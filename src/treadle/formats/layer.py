@@ -1,14 +1,15 @@
 """The tensors that together store one quantized layer."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from treadle.errors import TreadleError
 from treadle.formats.safetensors import FLOATS, Tensor
+from treadle.weights import StoredMatrix
 
 
 @dataclass(frozen=True)
@@ -39,3 +40,12 @@ class Layer:
     def ignore(self, *suffixes: str) -> None:
         for suffix in suffixes:
             self.tensors.pop(self.prefix + suffix, None)
+
+
+class LayerReader(NamedTuple):
+    """A tensor whose name ends in `suffix`, and which has this type, marks a layer."""
+
+    suffix: str
+    type: str
+    read: Callable[[Layer], StoredMatrix]
+    ending: str = ".weight"  # replaces the suffix in the name of the matrix

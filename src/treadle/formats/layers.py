@@ -1,41 +1,26 @@
 """From the tensors of safetensors files to matrices, each layer's format told by its names."""
 
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from treadle.errors import TreadleError
 from treadle.files import read_json
-from treadle.formats import exl2, exl3, gptq, grouped
-from treadle.formats.layer import Layer
+from treadle.formats.layer import Layer, LayerReader
 from treadle.formats.safetensors import Tensor
-from treadle.formats.small_floats import read_fp8, read_mxfp4
 from treadle.weights import StoredMatrix, Wrapped
 
 # A setting of the folders that treadle writes, whose names and config need no translation.
 VERSION_KEY, VERSION = "treadle_format", 1
 SETTINGS_FILES = "quant_config.json", "quantize_config.json"
-_METHODS = (
-    *("grouped", "exl2", "exl3", "gptq", "awq"),
-    *("fp8", "fbgemm_fp8", "mxfp4", "compressed-tensors"),
-)
-# By the end of a tensor's name and its type: how to read the layer, and the end of its new name.
-_READERS: dict[tuple[str, str], tuple[Callable[[Layer], StoredMatrix], str]] = {
-    (grouped.GROUPS, "U8"): (grouped.read_layer, ""),
-    (".trellis", "I16"): (exl3.read_layer, ".weight"),
-    (".q_weight", "I32"): (exl2.read_layer, ".weight"),
-    (".qweight", "I32"): (gptq.read_layer, ".weight"),
-    (".weight", "F8_E4M3"): (read_fp8, ".weight"),
-    **{
-        (codes, "U8"): (partial(read_mxfp4, codes_suffix=codes, scales_suffix=scales), ending)
-        for codes, scales, ending in (
-            ("_blocks", "_scales", ""),
-            (".weight_packed", ".weight_scale", ".weight"),
-            (".weight", ".weight_scale", ".weight"),
-        )
-    },
-}
+# Each file has `METHODS`, its values of `quant_method`, and `READERS`.
+_FORMATS = [
+    import_module(f"treadle.formats.{name}")
+    for name in ("grouped", "exl3", "exl2", "gptq", "small_floats")
+]
+_METHODS = [method for each in _FORMATS for method in each.METHODS]
+_READERS: list[LayerReader] = [reader for each in _FORMATS for reader in each.READERS]
 # For engines that round activations and the cache to 8-bit floats.
 _UNNEEDED = tuple(f".{name}_scale" for name in ("input", "output", "q", "k", "v", "kv", "prob"))
 
@@ -68,7 +53,7 @@ def matrices(tensors: Mapping[str, Tensor], settings: Mapping[str, Any]) -> dict
     left = dict(tensors)
     found: dict[str, StoredMatrix] = {}
     for name, tensor in tensors.items():
-        for (suffix, type_name), (read, ending) in _READERS.items():
+        for suffix, type_name, read, ending in _READERS:
             if tensor.type == type_name and name.endswith(suffix):
                 layer = Layer(name.removesuffix(suffix), left, settings)
                 found[layer.prefix + ending] = matrix = read(layer)

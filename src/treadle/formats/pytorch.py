@@ -13,6 +13,8 @@ import numpy as np
 
 from treadle.errors import TreadleError
 from treadle.files import damaged, open_file
+from treadle.formats import rwkv
+from treadle.formats.checkpoint import Checkpoint
 from treadle.formats.pickles import Call, parse
 from treadle.formats.tensor_file import MAX_TENSORS, TensorType, float_type, stored_tensor
 from treadle.weights import Matrix, StoredMatrix
@@ -24,6 +26,11 @@ _MAX_PICKLE_BYTES = 4_000_000
 _CODINGS = {"FloatStorage": F32, "HalfStorage": F16, "BFloat16Storage": BF16}
 _MALFORMED = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, RuntimeError, StopIteration)
 _MISSHAPEN = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
+
+
+def open_model(path: Path) -> Checkpoint:
+    """Only RWKV's tensors say enough without a config."""
+    return rwkv.from_authors(path, read_tensors(path))
 
 
 def read_tensors(path: Path) -> dict[str, StoredMatrix]:

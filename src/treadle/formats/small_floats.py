@@ -7,7 +7,7 @@ import numpy as np
 
 from treadle.formats.bit_streams import fields
 from treadle.formats.ggml_blocks import MXFP4
-from treadle.formats.layer import Layer
+from treadle.formats.layer import Layer, LayerReader
 from treadle.formats.safetensors import FLOATS
 from treadle.weights import Dense, Grouped, StoredMatrix, Wrapped
 from treadle.weights.dense import F8, FLOAT8_GROUP
@@ -54,3 +54,16 @@ def read_mxfp4(layer: Layer, codes_suffix: str, scales_suffix: str) -> StoredMat
         return Grouped(MXFP4, fields(pairs.rows(start, stop), 4), None, exponents.rows(start, stop))
 
     return StoredMatrix((rows, blocks * MXFP4.block), MXFP4, read, (pairs.span, exponents.span))
+
+
+def _mxfp4(codes: str, scales: str, ending: str = ".weight") -> LayerReader:
+    return LayerReader(codes, "U8", lambda layer: read_mxfp4(layer, codes, scales), ending)
+
+
+METHODS = ["fp8", "fbgemm_fp8", "mxfp4", "compressed-tensors"]
+READERS = [
+    LayerReader(".weight", "F8_E4M3", read_fp8),
+    _mxfp4("_blocks", "_scales", ending=""),
+    _mxfp4(".weight_packed", ".weight_scale"),
+    _mxfp4(".weight", ".weight_scale"),
+]

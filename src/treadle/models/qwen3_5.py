@@ -37,6 +37,9 @@ def qwen3_5_text(config: Config, weights: Weights) -> Op:
     return blocks.head(blocks.rms_norm("model.norm", x), embedding)
 
 
+qwen3_5_moe_text = qwen3_next = qwen3_5_text
+
+
 def _gated_attention(blocks: Blocks, name: str, x: Op, heads: Heads, rope: Rope) -> Op:
     pairs, keys, values = project(blocks, name, x, heads, gates=True)
     queries, gates = (
