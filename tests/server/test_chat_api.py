@@ -183,3 +183,29 @@ def test_the_clients_stream_helper_counts_each_log_probability_once(server, chat
             3,
             3,
         ]
+
+
+def test_allowed_tools_narrow_the_choice(chat):
+    def allowing(mode):
+        return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": TOOLS[1:]}}
+
+    once = {"tools": TOOLS, "parallel_tool_calls": False}
+    assert calls_of(chat(**once, tool_choice=allowing("required")).choices[0]) == [("wait", {})]
+    [choice] = chat(**once, tool_choice=allowing("auto"), extra=saying(CALL)).choices
+    assert choice.message.content == CALL
+
+
+def test_a_named_format_needs_no_schema(chat):
+    named = {"type": "json_schema", "json_schema": {"name": "x"}}
+    assert chat(response_format=named, max_tokens=1).choices[0].message.content.startswith("{")
+
+
+@pytest.mark.parametrize(
+    "said", [{"refusal": "No"}, {"content": [{"type": "refusal", "refusal": "No"}]}]
+)
+def test_a_refusal_in_a_body_from_windows_is_what_the_assistant_said(server, said):
+    def tokens(message, encoding):
+        body = json.dumps({"messages": [*HELLO, {"role": "assistant", **message}]})
+        return server.ask("/tokenize", body.encode(encoding)).json["tokens"]
+
+    assert tokens(said, "utf-8-sig") == tokens({"content": "No"}, "utf-8")

@@ -58,6 +58,9 @@ def schema(definition):
         (CHAT, tool(parameters={"properties": 1}) | {"tool_choice": "required"}, "cannot be used"),
         (CHAT, {"tool_choice": "required"}, "no tools"),
         (CHAT, {"tool_choice": {"type": "function", "function": {"name": "g"}}}, "names g"),
+        (CHAT, {"modalities": ["text", "audio"]}, "modalities"),
+        (CHAT, {"functions": [{"name": "f"}]}, "use tools"),
+        (CHAT, {"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, "use tools"),
         (COMPLETE, {}, "prompt"),
         (COMPLETE, {"prompt": []}, "empty"),
         (COMPLETE, {"prompt": ["a", ""]}, "empty"),
@@ -122,7 +125,9 @@ def test_prompts_are_not_logged(server):
     ],
 )
 def test_a_foreign_page_is_refused(server, headers, status):
+    before = server.metric("errors_total", status="403")
     assert server.ask(CHAT, HELLO, headers).status == status
+    assert server.metric("errors_total", status="403") - before == (status == 403)
 
 
 def test_a_key_guards_all_but_the_page_and_health(keyed_server):
@@ -133,6 +138,8 @@ def test_a_key_guards_all_but_the_page_and_health(keyed_server):
     paths = ["/", "/page/chat.js", "/health", "/metrics", "/v1/models", "/tokenize"]
     statuses = [server.ask(path, None, {"Authorization": "Bearer é"}).status for path in paths]
     assert statuses == [200, 200, 200, 401, 401, 401]
+    metrics = server.ask("/metrics", None, {"Authorization": "Bearer sesame"}).text
+    assert 'treadle_errors_total{status="401"}' in metrics
 
 
 def test_a_bad_address_is_refused_before_the_model_loads(server, capsys, monkeypatch):

@@ -47,9 +47,7 @@ def create_app(service: Service) -> FastAPI:
     _add_page(app)
 
     async def refuse(request: Request, error: Exception) -> Response:
-        refusal = as_api_error(error)
-        service.metrics.errors.labels(refusal.status).inc()
-        return refusal.response()
+        return service.metrics.counted(as_api_error(error)).response()
 
     for kind in (ApiError, TreadleError, ValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, refuse)

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+from codecs import BOM_UTF8
 from typing import Annotated, Any, Literal, TypeVar
 
 from fastapi import Request
@@ -52,7 +53,7 @@ async def read_body(request: Request, kind: type[_B]) -> _B:
     async for chunk in request.stream():
         content += chunk
         _check_size(len(content))
-    return await asyncio.to_thread(kind.model_validate_json, content)
+    return await asyncio.to_thread(kind.model_validate_json, content.removeprefix(BOM_UTF8))
 
 
 def _check_size(size: int) -> None:
@@ -80,7 +81,7 @@ TokenId = Annotated[int, Field(strict=False)]  # JSON has only strings for keys
 
 
 class NamedSchema(Body):
-    definition: JsonSchema = also("schema", default=...)
+    definition: JsonSchema = also("schema", default={"type": "object"})
 
 
 class ResponseFormat(Body):

@@ -18,7 +18,7 @@ from treadle.text.turn import ReplyReader, Turn
 def turn_of(body: Conversation, llm: LLM) -> Turn:
     llm.check_size(body.characters)
     messages = [message.for_template() for message in body.messages]
-    tools = [] if body.tool_choice == "none" else [tool.for_template() for tool in body.tools]
+    tools = [tool.for_template() for tool in body.offered_tools]
     return Turn(llm.tokenizer, messages, tools, body.variables)
 
 
@@ -55,8 +55,8 @@ class ChatWork(Work[ChatBody]):
 
     def _enforcing_tools(self, turn: Turn, sampling: Sampling) -> Sampling:
         body, schema = self.body, sampling.json_schema
-        is_optional = body.tool_choice == "auto"
-        if not body.tools or body.tool_choice == "none" or (is_optional and schema is None):
+        is_optional = body.is_call_optional
+        if not body.offered_tools or (is_optional and schema is None):
             return sampling
         is_parallel = body.parallel_tool_calls and not body.chosen_tool
         otherwise = json.loads(str(schema)) if is_optional else None

@@ -13,14 +13,22 @@ MAX_TOOLS, MAX_MESSAGES = 128, 10_000
 FunctionName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
 
 
+def _superseded(value: Any) -> None:
+    if value:
+        raise ValueError("this is not supported; use tools and tool_calls")
+
+
+_Superseded = Annotated[Any, AfterValidator(_superseded)]
+
+
 class TextPart(Body):
-    type: Literal["text"]
-    text: str
+    type: Literal["text", "refusal"]
+    text: str = also("text", "refusal", default=...)
 
     @model_validator(mode="before")
     @classmethod
     def _is_text(cls, part: Any) -> Any:
-        if isinstance(part, dict) and part.get("type") != "text":
+        if isinstance(part, dict) and part.get("type") not in ("text", "refusal"):
             raise ValueError("this server reads only text; send parts of the type 'text'")
         return part
 
@@ -42,6 +50,8 @@ class Call(Body):
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Items[TextPart] | None = None
+    refusal: str | None = Field(None, exclude=True)
+    function_call: _Superseded = Field(None, exclude=True)
     name: str | None = None
     reasoning_content: str | None = also("reasoning_content", "reasoning")
     tool_calls: Items[Call] | None = None
@@ -55,7 +65,7 @@ class Message(Body):
 
     @property
     def text(self) -> str:
-        parts = self.content or ""
+        parts = self.content or self.refusal or ""
         return parts if isinstance(parts, str) else "".join(part.text for part in parts)
 
     def for_template(self) -> dict[str, Any]:
@@ -97,6 +107,16 @@ class NamedChoice(Body):
     function: Named
 
 
+class AllowedTools(Body):
+    mode: Literal["auto", "required"]
+    tools: Items[NamedChoice] = Field(min_length=1, max_length=MAX_TOOLS)
+
+
+class AllowedChoice(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
 def _not_arguments(variables: dict[str, Any]) -> dict[str, Any]:
     if taken := variables.keys() & {"self", "messages", "tools"}:
         raise ValueError(f"{min(taken)} is not a variable that can be set; leave it out")
@@ -108,7 +128,7 @@ class Conversation(Body):
 
     messages: Items[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     tools: Items[Tool] = Field([], max_length=MAX_TOOLS)
-    tool_choice: Literal["none", "auto", "required"] | NamedChoice = "auto"
+    tool_choice: Literal["none", "auto", "required"] | NamedChoice | AllowedChoice = "auto"
     reasoning_effort: str | None = None
     template_vars: Annotated[dict[str, Any], AfterValidator(_not_arguments)] = also(
         "chat_template_kwargs", "template_vars", default={}
@@ -122,8 +142,8 @@ class Conversation(Body):
             raise ValueError("two tools have the same name; give each its own")
         if self.tool_choice == "required" and not names:
             raise ValueError("tool_choice requires a call, but there are no tools; list some")
-        if self.chosen_tool not in (None, *names):
-            raise ValueError(f"tool_choice names {self.chosen_tool}, which is not among the tools")
+        if unknown := set(self._named_tools) - set(names):
+            raise ValueError(f"tool_choice names {min(unknown)}, which is not among the tools")
         return self
 
     @property
@@ -133,7 +153,26 @@ class Conversation(Body):
 
     @property
     def chosen_tool(self) -> str | None:
-        return None if isinstance(self.tool_choice, str) else self.tool_choice.function.name
+        return self.tool_choice.function.name if isinstance(self.tool_choice, NamedChoice) else None
+
+    @property
+    def offered_tools(self) -> list[Tool]:
+        if isinstance(self.tool_choice, AllowedChoice):
+            return [tool for tool in self.tools if tool.function.name in self._named_tools]
+        return [] if self.tool_choice == "none" else self.tools
+
+    @property
+    def is_call_optional(self) -> bool:
+        choice = self.tool_choice
+        return (
+            choice.allowed_tools.mode if isinstance(choice, AllowedChoice) else choice
+        ) == "auto"
+
+    @property
+    def _named_tools(self) -> list[str]:
+        if isinstance(self.tool_choice, AllowedChoice):
+            return [each.function.name for each in self.tool_choice.allowed_tools.tools]
+        return [self.chosen_tool] if self.chosen_tool else []
 
     @property
     def variables(self) -> dict[str, Any]:
@@ -148,12 +187,11 @@ class ChatBody(Conversation, GenerationBody):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_ALTERNATIVES)
     parallel_tool_calls: bool = True
-    functions: list[Any] = []  # noqa: RUF012 (pydantic copies it)
+    functions: _Superseded = None
+    modalities: Items[Literal["text"]] | None = None
 
     @model_validator(mode="after")
     def _is_supported(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs needs logprobs; set that to true")
-        if self.functions:
-            raise ValueError("functions is not supported; use tools")
         return self

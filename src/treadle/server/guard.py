@@ -8,6 +8,7 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from treadle.server.errors import ApiError
+from treadle.server.metrics import Metrics
 
 _OPEN_PATHS = re.compile(r"/|/health|/page/.*")  # the page has to load before it can ask for a key
 _HOST = re.compile(r"(?:\[(?P<v6>[\da-f:]+)\]|(?P<name>[\w.-]+))(?::\d+)?")
@@ -28,8 +29,8 @@ def is_loopback(host: str) -> bool:
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, api_key: str | None, is_local: bool) -> None:
-        self._app, self._api_key, self._is_local = app, api_key, is_local
+    def __init__(self, app: ASGIApp, metrics: Metrics, api_key: str | None, is_local: bool) -> None:
+        self._app, self._metrics, self._api_key, self._is_local = app, metrics, api_key, is_local
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_rules(message: Message) -> None:
@@ -38,7 +39,8 @@ class Guard:
             await send(message)
 
         refusal = self._refusal(scope["path"], Headers(scope=scope))
-        await (refusal.response() if refusal else self._app)(scope, receive, send_with_rules)
+        app = self._metrics.counted(refusal).response() if refusal else self._app
+        await app(scope, receive, send_with_rules)
 
     def _refusal(self, path: str, headers: Headers) -> ApiError | None:
         if self._is_local:

@@ -8,6 +8,7 @@ from prometheus_client.registry import Collector
 
 from treadle.llm import LLM
 from treadle.request import Request
+from treadle.server.errors import ApiError
 
 _GAUGES = {
     "running": "Sequences that are being computed",
@@ -35,7 +36,7 @@ class Metrics:
         self.registry = registry = CollectorRegistry()
         registry.register(_Engine(llm))
         ProcessCollector(registry=registry)
-        self.errors = Counter("treadle_errors", "Failed requests", ["status"], registry=registry)
+        self._errors = Counter("treadle_errors", "Failed requests", ["status"], registry=registry)
         self._sequences = Counter(
             "treadle_sequences", "Sequences that have ended", ["reason"], registry=registry
         )
@@ -48,6 +49,10 @@ class Metrics:
             buckets=_SECONDS,
             registry=registry,
         )
+
+    def counted(self, error: ApiError) -> ApiError:
+        self._errors.labels(error.status).inc()
+        return error
 
     def record(self, requests: Iterable[Request]) -> None:
         """Those that are not done by now are about to be cancelled."""

@@ -35,7 +35,8 @@ class WorkResponse(Response):
         await asyncio.to_thread(work.start)
         if work.body.stream:
             stream = EventStream(work, send, self._service.seconds_to_next_write)
-            return await stream.run(lambda error: self._failure(error).body)
+            counted = self._service.metrics.counted
+            return await stream.run(lambda error: counted(self._failure(error)).body)
         try:
             results = [await request for request in work.requests]
         except Exception as error:

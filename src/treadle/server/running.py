@@ -33,7 +33,7 @@ def listen(host: str, port: int, api_key: str | None) -> socket.socket:
 def serve(service: Service, listener: socket.socket, api_key: str | None) -> None:
     host, port = listener.getsockname()[:2]
     config = uvicorn.Config(
-        Guard(create_app(service), api_key, is_local=is_loopback(host)),
+        Guard(create_app(service), service.metrics, api_key, is_local=is_loopback(host)),
         log_level="warning",
         access_log=False,
         lifespan="off",
