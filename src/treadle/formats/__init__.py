@@ -5,7 +5,7 @@ from types import ModuleType
 
 from treadle.errors import TreadleError
 from treadle.files import as_path, open_file
-from treadle.formats import gguf, gguf_header, layers, pytorch, rwkv, rwkv_cpp, safetensors
+from treadle.formats import gguf, gguf_header, layers, pytorch, rwkv_cpp, safetensors
 from treadle.formats.checkpoint import Checkpoint
 from treadle.formats.choice import choose_files
 from treadle.formats.folder import open_folder, siblings, weight_files
