@@ -10,7 +10,9 @@ from scripted import finish, noise, reciting, start
 
 from treadle.errors import TreadleError
 from treadle.text import tokenizer_from_gguf
-from treadle.text.reply import Reply
+from treadle.text.reasoning import Reasoning
+from treadle.text.reply import Reply, Splitter
+from treadle.text.tools.parsing import parse_calls
 from treadle.text.turn import Turn
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -182,6 +184,31 @@ def test_other_spellings_are_read(family, name, text, arguments):
 )
 def test_what_is_no_call_stays_in_the_answer(family, name, text):
     assert read(family(name), Turn(family(name), HELLO, TOOLS), text) == Reply(content=text)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("hermes", '<tool_call>{"name": "unknown"}</tool_call>'),
+        ("qwen", "<tool_call><function=find><parameter=a>b</tool_call>"),
+    ],
+)
+def test_a_model_that_repeats_a_broken_call_costs_one_parse_each(family, monkeypatch, name, text):
+    parses = []
+    monkeypatch.setattr(
+        "treadle.text.reply.parse_calls", lambda *args: parses.append(1) or parse_calls(*args)
+    )
+    splitter = Splitter(Reasoning(), family(name).chat.calls, {"find": {}})
+    replies = [splitter.push(text, is_last=number == 99) for number in range(100)]
+    assert ("".join(each.content for each in replies), len(parses)) == (100 * text, 100)
+
+
+def test_a_call_may_quote_its_own_tags(family):
+    text = (
+        '<tool_call>{"name": "find", "arguments": {"a": "</tool_call>\\"</tool_call>"}}</tool_call>'
+    )
+    [call] = read(family("hermes"), Turn(family("hermes"), HELLO, TOOLS), text).calls
+    assert call.arguments == {"a": '</tool_call>"</tool_call>'}
 
 
 REASONING = [

@@ -40,6 +40,8 @@ class Splitter:
         self._opener, self._closer = reasoning.opener.decode(), reasoning.closer.decode()
         self._label = reasoning.label
         self._unread, self._block, self._is_over = "", "", False
+        self._waiting: list[str] = []
+        self._awaited = ""
         self._new, self._has_called = Reply(), False
         self._thoughts, self._answer = _Trimmer(True), _Trimmer(False)
         states = {"open": self._at_label, "may open": self._before_reasoning}
@@ -51,7 +53,11 @@ class Splitter:
         return {self._opener, self._closer, *(self._format.tags if self._tools else ())}
 
     def push(self, text: str, is_last: bool = False) -> Reply:
-        self._unread, self._is_over = self._unread + text, is_last
+        self._waiting.append(text)
+        if not is_last and not text.strip():  # it settles nothing, and a long run is read only once
+            return Reply()
+        self._unread += "".join(self._waiting)
+        self._waiting, self._is_over = [], is_last
         while self._state():
             pass
         new, self._new = self._new, Reply()
@@ -112,18 +118,29 @@ class Splitter:
         self._block += text
         if not is_closed and not self._is_over:
             return False
-        if calls := parse_calls(self._block, self._format, self._tools):
+        calls, self._awaited = parse_calls(self._block, self._format, self._tools)
+        if calls:
             self._new.calls += calls
             self._block = ""
             return self._enter(self._in_answer)
-        if is_closed:  # the closer may have been part of a string
-            self._block += self._format.closer
-            return True
-        # It was no call, but a later one may have begun within it.
+        self._block += self._format.closer * is_closed
+        return self._enter(self._in_string if is_closed and self._awaited else self._after_no_call)
+
+    def _in_string(self) -> bool:
+        """The closer was part of it, as is any other before its end."""
+        text, is_ended = self._until(self._awaited)
+        self._block += text + self._awaited * is_ended
+        if is_ended:
+            return self._enter(self._in_block)
+        return self._is_over and self._enter(self._after_no_call)
+
+    def _after_no_call(self) -> bool:
+        """A later one may have begun within the block."""
         opener, block, self._block = self._format.opener, self._block, ""
-        text, found, self._unread = block.partition(opener) if opener else (block, "", "")
+        text, found, rest = block.partition(opener) if opener else (block, "", "")
         self._new.content += self._answer.push(opener + text)
-        return bool(found)
+        self._unread = found + rest + self._unread
+        return self._enter(self._in_answer)
 
 
 class HarmonySplitter(Splitter):
@@ -165,5 +182,5 @@ class HarmonySplitter(Splitter):
 
     def _call(self, name: str) -> None:
         block = self._format.head.replace(NAME, name) + self._block
-        self._new.calls += (calls := parse_calls(block, self._format, self._tools))
+        self._new.calls += (calls := parse_calls(block, self._format, self._tools).calls)
         self._new.content += self._answer.push("" if calls else self._block)

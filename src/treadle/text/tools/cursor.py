@@ -14,6 +14,14 @@ _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _DECODER = json.JSONDecoder(strict=False)  # models put raw line breaks in strings
 
 
+class OpenStringError(ValueError):
+    """The text ends within a string, so what follows may yet make it fit."""
+
+    def __init__(self, end: str) -> None:
+        super().__init__(f"expected {end}")
+        self.end = end
+
+
 class Cursor:
     def __init__(self, text: str) -> None:
         self._text, self._at = text, 0
@@ -42,7 +50,9 @@ class Cursor:
         return self._match(_NAME)[0]
 
     def until(self, end: str) -> str:
-        start, stop = self._at, self._text.index(end, self._at)
+        start, stop = self._at, self._text.find(end, self._at)
+        if stop < 0:
+            raise OpenStringError(end)
         self._at = stop + len(end)
         return self._text[start:stop]
 
@@ -55,6 +65,8 @@ class Cursor:
         if self.skip("{"):
             return dict(self._entry() for _ in iter(lambda: self._goes_on("}"), False))
         if self._is_at_string():
+            if not _QUOTED.match(self._text, self._at):
+                raise OpenStringError(self._text[self._at])
             # Each of Python's spellings of a quote becomes JSON's.
             quotes = {'"': '\\"', "\\'": "'"}
             body = re.sub(r'\\.|"', lambda m: quotes.get(m[0], m[0]), self._match(_QUOTED)[2])

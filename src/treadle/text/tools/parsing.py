@@ -3,9 +3,9 @@
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
-from treadle.text.tools.cursor import Cursor
+from treadle.text.tools.cursor import Cursor, OpenStringError
 from treadle.text.tools.formats import NAME, CallFormat, Pairs, ToolCall
 from treadle.text.tools.schemas import Schema, branches_of, is_text, values_of
 
@@ -21,18 +21,26 @@ _JSON_TYPES = {
 }
 
 
-def parse_calls(block: str, format: CallFormat, tools: Tools) -> list[ToolCall]:
-    """Of what lies between the opener and the closer. Empty unless all of it calls these tools."""
+class Parsed(NamedTuple):
+    calls: list[ToolCall]  # empty unless all of the block calls the given tools
+    awaited: str = ""  # what would end the string that the block ends in
+
+
+def parse_calls(block: str, format: CallFormat, tools: Tools) -> Parsed:
+    """Of what lies between the opener and the closer."""
     cursor, calls = Cursor(block), []
-    with suppress(ValueError, RecursionError):
+    try:
         cursor.expect(format.inside[0])
         while True:
             calls.append(_call(cursor, format, tools))
             has_ended = cursor.skip(format.inside[1])
             if cursor.is_at_end:
-                return calls if has_ended else []
+                return Parsed(calls if has_ended else [])
             cursor.skip(format.separator or ";")
-    return []
+    except OpenStringError as error:
+        return Parsed([], error.end)
+    except (ValueError, RecursionError):
+        return Parsed([])
 
 
 def _call(cursor: Cursor, format: CallFormat, tools: Tools) -> ToolCall:
