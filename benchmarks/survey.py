@@ -76,7 +76,9 @@ def main() -> None:
             kept.write_text(json.dumps(results))
     results = dict(sorted(results.items(), key=lambda item: item[1]["ratio"]))
     print(
-        "| shape, weights, work | treadle | faster peer | ratio | of the limit |\n" + "|---" * 5 + "|"
+        "| shape, weights, work | treadle | faster peer | ratio | of the limit |\n"
+        + "|---" * 5
+        + "|"
     )
     for name, row in results.items():
         print(

@@ -240,6 +240,7 @@ def test_a_folder_means_its_only_gguf(tmp_path):
         ({"model_type": "bert"}, "architecture 'bert' is not supported"),
         ({"hidden_act": "mish"}, "hidden_act"),
         ({"hidden_size": "64"}, "hidden_size"),
+        ({"eos_token_id": [1, "2"]}, "eos_token_id"),
         ({"intermediate_size": 128}, "has shape"),
         ({"num_hidden_layers": 1}, "no place for model.layers.1"),
         ({"num_hidden_layers": 10**9}, "lack the tensor model.layers.2"),

@@ -130,4 +130,7 @@ def _bans(strings: Sequence[str]) -> "Bans | None":
 
 def _end_ids(config: Mapping[str, Any]) -> set[int]:
     ids = config.get("eos_token_id")
-    return {n for n in (ids if isinstance(ids, list) else [ids]) if type(n) is int}
+    ids = ids if isinstance(ids, list) else [ids]
+    for token in ids:  # one that is passed over could leave a reply with no end
+        check_whole("eos_token_id in the model's config or generation config", token)
+    return set(ids) - {None}

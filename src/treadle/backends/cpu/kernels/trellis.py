@@ -217,7 +217,9 @@ def _group_summers(
     if rows == 1:
         return inline(lambda words, scratch: None), sum_hashes
     # Folded levels leave no room in 16 bits to add an input.
-    return (expand_and_cross, sum_traded) if trades_products and is_linear else (expand, sum_expanded)
+    return (
+        (expand_and_cross, sum_traded) if trades_products and is_linear else (expand, sum_expanded)
+    )
 
 
 def product(layout: TrellisPanels, rows: int, trades_products: bool) -> Function:
