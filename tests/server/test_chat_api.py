@@ -2,6 +2,7 @@ import json
 import re
 
 import pytest
+from manual import examples
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from pydantic import BaseModel, Field
@@ -209,3 +210,9 @@ def test_a_refusal_in_a_body_from_windows_is_what_the_assistant_said(server, sai
         return server.ask("/tokenize", body.encode(encoding)).json["tokens"]
 
     assert tokens(said, "utf-8-sig") == tokens({"content": "No"}, "utf-8")
+
+
+def test_the_manuals_example_runs(server, capsys):
+    [example] = examples("server.md", "python")
+    exec(example.replace("http://127.0.0.1:8000", server.url), {})
+    assert capsys.readouterr().out.strip()
