@@ -47,6 +47,10 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
 def read_text(path: Path) -> str:
     try:
         with path.open("rb") as file, as_text(file, path) as text:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from treadle.errors import TreadleError
-from treadle.files import read_json
+from treadle.files import read_json, read_optional_json
 from treadle.formats import families, layers, pytorch, rwkv, safetensors
 from treadle.formats.checkpoint import Checkpoint
 from treadle.formats.stacks import restacked
@@ -32,11 +32,10 @@ def open_folder(folder: Path, names: Sequence[str] = ()) -> Checkpoint:
         model = Checkpoint(config, Weights(tensors))
     else:
         model = _translated(folder, families.text_config(config), settings, shards)
-    generation, metadata = folder / GENERATION_CONFIG, folder / GGUF_TOKENIZER
     return replace(
         model,
-        generation_config=read_json(generation) if generation.exists() else {},
-        vocabulary=read_json(metadata) if metadata.exists() else folder,
+        generation_config=read_optional_json(folder / GENERATION_CONFIG),
+        vocabulary=read_optional_json(folder / GGUF_TOKENIZER) or folder,
     )
 
 
@@ -94,8 +93,7 @@ def siblings(name: str) -> list[str]:
 def _shards(folder: Path) -> list[Path]:
     """The weight files. Their names say which belong together; an index may be stale."""
     present = weight_files([path.name for path in folder.iterdir()])
-    index = folder / INDEX
-    weight_map = read_json(index).get("weight_map") if index.exists() else None
+    weight_map = read_optional_json(folder / INDEX).get("weight_map")
     indexed = set(map(str, weight_map.values())) if isinstance(weight_map, dict) else set()
     if "model.safetensors" in present:
         names = {"model.safetensors"}

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.errors import TreadleError
-from treadle.files import read_json
+from treadle.files import read_optional_json
 from treadle.formats.layer import Layer, LayerReader
 from treadle.formats.safetensors import Tensor
 from treadle.weights import StoredMatrix, Wrapped
@@ -28,9 +28,8 @@ _UNNEEDED = tuple(f".{name}_scale" for name in ("input", "output", "q", "k", "v"
 def quantization_settings(folder: Path) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for name in SETTINGS_FILES:
-        settings |= read_json(folder / name) if (folder / name).exists() else {}
-    config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
-    section = config.get("quantization_config") or {}
+        settings |= read_optional_json(folder / name)
+    section = read_optional_json(folder / "config.json").get("quantization_config") or {}
     section = section if isinstance(section, dict) else {"quant_method": [section]}
     method = section.get("quant_method", "gptq")
     if "nvfp4" in str(section.get("format")):

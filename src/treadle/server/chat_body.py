@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from treadle.server.bodies import MAX_ALTERNATIVES, Body, GenerationBody, Items, JsonSchema, also
+from treadle.server.bodies import Body, Items, JsonSchema, also
+from treadle.server.generation_body import MAX_ALTERNATIVES, GenerationBody
 
 MAX_TOOLS, MAX_MESSAGES = 128, 10_000
 

@@ -10,7 +10,8 @@ from treadle.engine.generation import Piece
 from treadle.engine.job import Result
 from treadle.engine.logprobs import Logprobs
 from treadle.runtime import Prompt
-from treadle.server.bodies import MAX_ALTERNATIVES, GenerationBody, Items
+from treadle.server.bodies import Items
+from treadle.server.generation_body import MAX_ALTERNATIVES, GenerationBody
 from treadle.server.work import Json, Work
 
 _Scored = tuple[int, Logprobs | None]

@@ -12,7 +12,7 @@ from treadle.engine.sampling import Sampling
 from treadle.llm import LLM
 from treadle.request import Request
 from treadle.runtime import Prompt
-from treadle.server.bodies import GenerationBody
+from treadle.server.generation_body import GenerationBody
 
 Json = dict[str, Any]
 _B = TypeVar("_B", bound=GenerationBody)

@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenizers import AddedToken
 
-from treadle.files import read_json, read_text
+from treadle.files import read_optional_json, read_text
 from treadle.text.chat import ChatTemplates
 from treadle.text.fields import Fields
 
@@ -14,7 +14,7 @@ _NAMED_TOKENS = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad",
 
 def read_fields(path: Path) -> Fields:
     """The settings in an optional JSON file."""
-    return Fields(read_json(path) if path.exists() else {}, str(path))
+    return Fields(read_optional_json(path), str(path))
 
 
 class TokenizerConfig:
