@@ -44,7 +44,14 @@ class Cuts:
 
     def _add(self, op: Op) -> None:
         grain, shares = grain_of(op), self._shares[op]
-        inputs = [x for x in op.inputs if x in self._grains and self._shares[x] == shares]
+        # What is normed as a whole row is on every rank already.
+        means = (x for x in op.inputs if isinstance(x, ops.Map) and x.group == x.width)
+        whole = {y for x in means for y in x.inputs}
+        inputs = [
+            x
+            for x in op.inputs
+            if x in self._grains and self._shares[x] == shares and x not in whole
+        ]
         match op:
             case ops.Attention():
                 key = op.keys, *shares  # layers that share their cache are cut alike
