@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import numpy as np
@@ -15,9 +15,15 @@ import psutil
 import pytest
 import ranks
 import tiny
+import torch
+from peft import LoraConfig, get_peft_model
 
 from treadle import LLM, Sampling, TreadleError
+from treadle.formats.hub import locate
+from treadle.loading import Plan
 from treadle.measure.synthetic import synthetic_checkpoint
+from treadle.options import LoadOptions
+from treadle.parallel import crew, gathering, group, torchrun, worker
 
 SAMPLING = Sampling(temperature=1, seed=3, ignore_eos=True)
 PROMPTS = [tiny.some_tokens(n, seed=n) for n in (150, 7, 40)]
@@ -43,13 +49,26 @@ def results_of(model, **options):
 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("kind", ranks.KINDS)
-def test_processes_over_gloo_give_the_bits_of_one(kind, format, tmp_path, monkeypatch):
-    monkeypatch.setenv("TREADLE_LINK", "gloo")
+def test_processes_give_the_bits_of_one(kind, format, tmp_path, monkeypatch):
+    """Each kind, and each format, meets each link with two ranks and with three."""
+    case = ([*ranks.KINDS].index(kind) + [*FORMATS].index(format)) % 4
+    monkeypatch.setenv("TREADLE_LINK", ("gloo", "memory")[case // 2])
     model = ranks.write_model(tmp_path, kind, FORMATS[format])
     options = {"quant": "q4" if format == "grouped" else None, "cache_bits": (6, 4)}
-    split = ("3,2", "2,3,1")[([*ranks.KINDS].index(kind) + [*FORMATS].index(format)) % 2]
+    split = ("3,2", "2,3,1")[case % 2]
     divided = results_of(model, tensor_parallel=True, gpu_split=split, **options)
     assert divided == results_of(model, **options)
+
+
+def test_windows_adapters_and_a_draft_model_give_the_bits_of_one(tmp_path):
+    """The last rank's share is so small that it gets nothing."""
+    model, folder = ranks.families.model_of("gemma2"), tmp_path / "my modèle"
+    model.save_pretrained(folder)
+    config = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+    get_peft_model(model, config).save_pretrained(tmp_path / "my adapter")
+    options = {"lora": tmp_path / "my adapter", "draft": folder}
+    divided = results_of(folder, tensor_parallel=True, gpu_split="9,5,0.4", **options)
+    assert divided == results_of(folder, **options)
 
 
 def test_a_layer_split_gives_the_bits_of_one(tmp_path):
@@ -77,15 +96,15 @@ def test_sessions_move_between_placements(tmp_path):
     ("kind", "options", "link"),
     [
         ("dense", {"tensor_parallel": 2}, "gloo"),
-        ("experts", {"tensor_parallel": 2}, ""),
-        ("experts", {"offload": True}, ""),
+        ("experts", {"tensor_parallel": True, "gpu_split": "3,2"}, "memory"),
+        ("experts", {"offload": True}, "memory"),
+        ("experts", {"tensor_parallel": 2}, "nccl"),
     ],
 )
 def test_gpus_agree_with_the_reference(kind, options, link, tmp_path, monkeypatch):
-    """In Triton's interpreter, or on a real GPU that the ranks share."""
-    from treadle.loading import Plan
-    from treadle.options import LoadOptions
-
+    """In Triton's interpreter, or on real GPUs. Ranks share one if the link is named."""
+    if link == "nccl" and torch.cuda.device_count() < 2:
+        pytest.skip("NCCL needs a GPU for each rank")
     monkeypatch.setenv("TREADLE_LINK", link)
     family = {"dense": "qwen3", "experts": "mixtral"}[kind]
     ranks.families.model_of(family, num_hidden_layers=1).save_pretrained(tmp_path)
@@ -106,18 +125,18 @@ def test_gpus_agree_with_the_reference(kind, options, link, tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("link", "number", "message"),
+    ("link", "count", "number", "message"),
     [
-        ("memory", signal.SIGKILL, "rank [12] has died"),
-        ("memory", signal.SIGSTOP, "rank [12] has not been heard from"),
-        ("gloo", signal.SIGKILL, "rank [12] has died"),
-        ("gloo", signal.SIGSTOP, "rank [12] has not been heard from"),
+        ("memory", 3, signal.SIGKILL, "rank [12] has died"),
+        ("memory", 3, signal.SIGSTOP, "rank [12] has not been heard from"),
+        ("gloo", 2, signal.SIGKILL, "rank 1 has died"),
+        ("gloo", 2, signal.SIGSTOP, "rank 1 has not been heard from"),
     ],
 )
-def test_a_lost_worker_is_an_error(tiny_folder, monkeypatch, link, number, message):
+def test_a_lost_worker_is_an_error(tiny_folder, monkeypatch, link, count, number, message):
     monkeypatch.setenv("TREADLE_LINK", link)
-    monkeypatch.setenv("TREADLE_PATIENCE", "4")
-    with LLM(tiny_folder, tensor_parallel=3, **SMALL) as llm:
+    monkeypatch.setenv("TREADLE_PATIENCE", "4" if link == "gloo" else "2")
+    with LLM(tiny_folder, tensor_parallel=count, **SMALL) as llm:
         processes = [psutil.Process(), *workers()]
         own = (each for process in processes for each in process.net_connections())
         assert {each.laddr.ip for each in own if each.status == "LISTEN"} <= {"127.0.0.1"}
@@ -137,6 +156,44 @@ def test_ranks_that_wait_for_each_other_are_an_error(tiny_folder, monkeypatch):
         with pytest.raises(TreadleError, match="no rank has got any further"):
             llm.generate([1], max_tokens=1)
         assert not workers()
+
+
+@pytest.mark.parametrize("step", ["join", "Rank"])
+def test_a_worker_lost_while_loading_stops_the_leader_at_once(tiny_folder, monkeypatch, step):
+    original, finished = getattr(group, step), []
+
+    def lose_the_worker(*arguments):
+        workers()[0].kill()
+        time.sleep(0.3 if step == "Rank" else 60)  # as NCCL would wait
+        finished.append(original(*arguments))
+
+    monkeypatch.setenv("TREADLE_PATIENCE", "5")
+    monkeypatch.setattr(group, step, lose_the_worker)
+    with pytest.raises(TreadleError, match="rank 1 has died"):
+        LLM(tiny_folder, tensor_parallel=2, **SMALL)
+    assert not finished and not workers()
+
+
+def test_a_worker_that_cannot_load_says_why(folder):
+    plan = Plan(folder, LoadOptions(tensor_parallel=2, **SMALL))
+    (folder / "config.json").write_text("{")
+    with pytest.raises(TreadleError, match=r"rank 1 failed: .*config\.json is damaged"):
+        plan.load_backend()
+    assert not workers()
+
+
+def test_under_torchrun_a_failed_rank_and_a_second_model_are_refused(tiny_folder, monkeypatch):
+    store, options = torch.distributed.HashStore(), LoadOptions(tensor_parallel=True, **SMALL)
+    monkeypatch.setattr(torchrun, "store", lambda: store)
+    for name, value in {"TORCHELASTIC_RUN_ID": "x", "RANK": "1", "WORLD_SIZE": "2"}.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(TreadleError):
+        worker.follow_torchrun(tiny_folder / "absent", options)
+    with pytest.raises(TreadleError, match="rank 1 failed: there is no model"):
+        Plan(tiny_folder, options)
+    torchrun.post("invitation", [])
+    with closing(crew.Crew(2)) as second, pytest.raises(TreadleError, match="for one model"):
+        gathering.invite_workers(second)
 
 
 def test_workers_end_with_a_leader_that_is_killed(tiny_folder):
@@ -191,24 +248,13 @@ def hosts():
 
 
 def test_two_hosts_generate_and_serve(hosts, smol):
-    from treadle.formats.hub import locate
-
     expected = smol.generate("A loom is", Sampling(temperature=0), max_tokens=8).text
 
     def start(stack, *command):
         launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes", "2"]
         launcher += ["--master-addr", "10.0.0.1", "--node-rank"]
-        program = [
-            "-m",
-            "--",
-            "treadle",
-            *command,
-            "-m",
-            locate(tiny.SMOL),
-            "--device",
-            "cpu",
-            "-tp",
-        ]
+        flags = ["-m", locate(tiny.SMOL), "--device", "cpu", "-tp"]
+        program = ["-m", "--", "treadle", *command, *flags]
         processes = []
         for rank, host in enumerate(hosts):
             process = subprocess.Popen(

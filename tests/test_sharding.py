@@ -1,7 +1,9 @@
 """The pass that divides a graph, and the planning of what goes where."""
 
 import json
+from functools import partial
 from itertools import pairwise
+from unittest.mock import Mock
 
 import families
 import numpy as np
@@ -20,6 +22,7 @@ from treadle.loading import Plan
 from treadle.measure.facts import placement_facts
 from treadle.measure.synthetic import SHAPES, random_matrix, synthetic_checkpoint
 from treadle.options import LoadOptions
+from treadle.parallel.devices import devices_for
 from treadle.parallel.parts import Parts
 from treadle.weights.rounding import behind_rotation, rotated_coding, signs
 
@@ -98,6 +101,9 @@ def test_llama_70b_fits_three_gpus_and_two_only_by_offloading(tensor_parallel, n
 
     three = plan("24,24,16")
     assert three.fits and three.resources.pages[0] == 16384 // 64
+    assert len(ops.exchanges(three.layout.shares[0].graph)) == (
+        4 * 80 + 2 if tensor_parallel else 3
+    )
     assert 54e9 < three.footprint.weights < 55e9
     assert all(
         s.needed_bytes <= n * GIB for s, n in zip(three.layout.shares, (24, 24, 16), strict=True)
@@ -121,6 +127,32 @@ def test_gpus_are_filled_in_order_and_only_if_needed(no_gpus):
     assert list(held("20,24")) == ["cuda:0"] and list(held([0, 24])) == ["cuda:1"]
     both = held("6,24,24")
     assert list(both) == ["cuda:0", "cuda:1"] and 5.7 < both["cuda:0"] <= 6
+
+
+@pytest.mark.parametrize(
+    ("options", "names"),
+    [
+        ({"gpu_split": "9,9", "tensor_parallel": True, "offload": True}, ["cuda:0", "cuda:1"]),
+        ({"gpu_split": "0,9,9", "tensor_parallel": True}, ["cuda:1", "cuda:2"]),
+        ({"gpu_split": "0.1,0", "tensor_parallel": True, "offload": True}, ["cpu"]),
+        ({"gpu_split": "0.1,0.1", "offload": True}, ["cpu"]),
+    ],
+)
+def test_a_device_that_gets_nothing_has_no_rank(tiny_folder, no_gpus, options, names):
+    plan = Plan(tiny_folder, LoadOptions(**options))
+    assert plan.fits and [share.device.name for share in plan.layout.shares] == names
+    assert plan.backend.is_gpu == (names != ["cpu"])
+
+
+def test_ranks_that_share_a_memory_divide_it_by_their_sizes(monkeypatch):
+    cuda = "treadle.backends.cuda.backend.CudaBackend"
+    monkeypatch.setattr(f"{cuda}.gpu_count", lambda: 1)
+    for function in f"{cuda}.free_memory", "treadle.machine.free_memory":
+        monkeypatch.setattr(function, lambda *_: 40 * GIB)
+    monkeypatch.setenv("TREADLE_LINK", "gloo")
+    for device, name in ("cpu", "cpu"), ("cuda", "cuda:0"):
+        devices = devices_for(LoadOptions(device, tensor_parallel=True, gpu_split="60,20"))
+        assert [(d.name, round(d.free_bytes / GIB)) for d in devices] == [(name, 30), (name, 10)]
 
 
 def test_experts_are_offloaded_first(tmp_path, no_gpus):
@@ -152,6 +184,37 @@ def test_predicted_bytes_are_those_allocated_on_the_cpu(monkeypatch, tmp_path):
         assert predicted == pytest.approx(sum(sizes), rel=0.05)
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"tensor_parallel": True, "gpu_split": "3,2"}, {"gpu_split": "1.5,9"}], ids=str
+)
+def test_predicted_bytes_are_those_allocated_on_a_gpu(monkeypatch, no_gpus, options):
+    """The tensors are only shapes. What is reserved for CUDA's libraries is none of them."""
+    import torch
+
+    from treadle.backends.cuda import backend, device, packing
+
+    gpu = device.Device("H100", device.HOPPER, 132, 227 << 10, torch.device("meta"))
+    monkeypatch.setattr(backend, "current_device", lambda *_: gpu)
+    monkeypatch.setattr(packing, "load", lambda *_: None)
+    sizes = []
+
+    def noted(make, *arguments, **keywords):
+        sizes.append((tensor := make(*arguments, **keywords)).nbytes)
+        return tensor
+
+    gpu.zeros, gpu.upload = partial(noted, gpu.zeros), partial(noted, gpu.upload)
+    options = LoadOptions("cuda", cache_size=4096, cache_bits=6, **options)
+    plan = Plan(synthetic_checkpoint("smollm2-1.7b"), options)
+    assert len(plan.layout.shares) == 1 + bool(options.gpu_split)
+    for share in plan.layout.shares:
+        sizes.clear()
+        loaded = backend.CudaBackend(share.graph, plan.resources, link=Mock())
+        sizes += [cache.nbytes for cache in loaded._runner.caches]
+        predicted = share.footprint.weights + share.footprint.working - backend._RESERVE
+        predicted += plan.layout.sizing.cache_bytes(share.footprint)
+        assert predicted == pytest.approx(sum(sizes), rel=0.05)
+
+
 def test_info_prints_the_placement(tiny_folder, capsys):
     flags = ["info", "-m", str(tiny_folder), "--device", "cpu", "-tp", "-gs", "3,1"]
     assert main([*flags, "--json"]) == main(flags) == 0
@@ -169,7 +232,7 @@ def test_info_prints_the_placement(tiny_folder, capsys):
         ("-gs nan", "GiB for each GPU"),
         ("-tp 0", "from 1 to 64"),
         ("-tp 3 -gs 1,1", "one for each rank"),
-        ("-tp 5 --device cuda", "lower -tp"),
+        ("-tp 64 --device cuda", "lower -tp"),
         ("-tp --device reference", "does not go with"),
         ("--offload --device cpu", "does not go with --offload"),
     ],

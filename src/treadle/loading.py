@@ -29,16 +29,17 @@ class Plan(Description):
             )
 
         devices = devices_for(options)
-        self.backend = devices[0].backend
         self.draft = self._draft(devices[0].kind)
         self._draft_bytes = self.draft.needed_bytes if self.draft else 0
         devices[0] = devices[0]._replace(free_bytes=devices[0].free_bytes - self._draft_bytes)
 
-        rows = options.chunk_size or self.backend.default_rows // (2 if options.low_mem else 1)
+        rows = devices[0].backend.default_rows // (2 if options.low_mem else 1)
+        rows = options.chunk_size or rows
         tokens = options.cache_size or options.length or 1
         sizing = Sizing(options, self.config.length, window_of(self.graph), rows, tokens)
         self.layout: Layout = lay_out(self.graph, devices, sizing)
         shares, sizing = self.layout.shares, self.layout.sizing
+        self.backend = shares[0].device.backend
         self.footprint = _total([share.footprint for share in shares])
         self.free_bytes = sum(share.device.free_bytes for share in shares) + self._draft_bytes
         self.needed_bytes: int = sum(share.needed_bytes for share in shares) + self._draft_bytes
@@ -50,9 +51,8 @@ class Plan(Description):
             states=1 + states,
             length=min(self.config.length, held),
             rows=sizing.rows,
-            outputs=min(
-                sizing.outputs, states // 2 or sizing.outputs
-            ),  # a step reads one, writes one
+            # A step reads one state of each sequence, and writes another.
+            outputs=min(sizing.outputs, states // 2 or sizing.outputs),
             threads=shares[0].device.threads,
             gpu=shares[0].device.gpu,
             graphs=not options.no_graphs,
@@ -94,9 +94,12 @@ class Plan(Description):
         """All besides the checkpoint's weights that the content of a page or state depends on."""
         return json.dumps([self.layout.page_format, *self.settings])
 
-    def load_backend(self) -> Backend:
+    def check_fit(self) -> None:
         if not self.fits:
             raise TreadleError(self._shortfall())
+
+    def load_backend(self) -> Backend:
+        self.check_fit()
         if len(self.layout.shares) == 1:
             return self.layout.shares[0].device.backend(self.graph, self.resources)
         from treadle.parallel.group import Group

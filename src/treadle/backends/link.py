@@ -23,3 +23,6 @@ class Link(ABC):
     @abstractmethod
     def abort(self) -> None:
         """Stop waiting for the others, for good. Any thread may call this."""
+
+    def close(self) -> None:  # noqa: B027
+        """After the back end that used it."""

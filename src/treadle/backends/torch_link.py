@@ -1,6 +1,5 @@
-"""Exchanges through `torch.distributed`: NCCL between GPUs, and gloo between hosts' memories."""
+"""Exchanges through `torch.distributed`: over gloo, unless a back end has a better way."""
 
-import os
 from datetime import timedelta
 from typing import Any
 
@@ -40,11 +39,6 @@ class TorchLink(Link):
         """gloo gives up when a peer's process ends, or else at its timeout."""
 
 
-class NcclLink(TorchLink):
-    def abort(self) -> None:
-        self._group.abort()
-
-
 def gloo_group(store: Any, rank: int, ranks: int, is_local: bool, seconds: float) -> Any:
     gloo, timeout = _dist.ProcessGroupGloo, timedelta(seconds=seconds)
     if not is_local:
@@ -52,10 +46,3 @@ def gloo_group(store: Any, rank: int, ranks: int, is_local: bool, seconds: float
     options = gloo._Options()
     options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], timeout
     return gloo(store, rank, ranks, options)
-
-
-def nccl_group(store: Any, rank: int, ranks: int, is_local: bool) -> Any:
-    if is_local:
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")  # or a failure ends the process
-    return _dist.ProcessGroupNCCL(store, rank, ranks)

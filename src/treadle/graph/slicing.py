@@ -130,7 +130,12 @@ def _rows(matrix: StoredMatrix, experts: int, *edges: int) -> StoredMatrix:
     if edges == (0, height):
         return matrix
     runs = list(zip(edges[::2], edges[1::2], strict=True))
-    firsts = range(0, matrix.shape[0], height)
-    return stack(
-        [row_range(matrix, at + start, at + stop) for at in firsts for start, stop in runs]
-    )
+
+    @cache
+    def pieces() -> StoredMatrix:
+        """Only once it is read, as planning cuts thousands of experts many times over."""
+        firsts = range(0, matrix.shape[0], height)
+        return stack([row_range(matrix, at + a, at + b) for at in firsts for a, b in runs])
+
+    shape = experts * sum(stop - start for start, stop in runs), matrix.shape[1]
+    return StoredMatrix(shape, matrix.coding, lambda a, b: pieces().read(a, b), matrix.spans)

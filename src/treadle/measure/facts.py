@@ -11,8 +11,16 @@ from treadle.files import cache_folder
 from treadle.graph import ops
 from treadle.loading import Plan
 from treadle.options import LoadOptions
+from treadle.parallel.parts import Role
 from treadle.parallel.placing import Layout
 from treadle.weights import StoredMatrix
+
+_ROLES: dict[Role, str] = {
+    "embedding": "the embedding",
+    "block": "{} of {} blocks",
+    "experts": "the experts of {} of {} layers",
+    "head": "the head",
+}
 
 
 def machine_facts(options: LoadOptions) -> dict[str, Any]:
@@ -55,24 +63,23 @@ def placement_facts(plan: Plan) -> dict[str, Any]:
     layout = plan.layout
     if not layout.parts:
         return {}
-    sent = sum(
-        4
-        * (op.route.chosen if op.route else 1)
-        * len(range(*op.edges[op.rank : op.rank + 2]))
-        * len(set(op.receivers) - {op.rank})
-        for share in layout.shares
-        for op in ops.exchanges(share.graph)
-    )
+    exchanges = [ops.exchanges(share.graph) for share in layout.shares]
     return {
         "chunk_size": plan.resources.rows,
-        "exchanges_per_token": len(ops.exchanges(layout.shares[0].graph)),
-        "exchanged_bytes_per_token": sent,
-        "devices": [_device_facts(plan, rank) for rank in range(len(layout.shares))],
+        "exchanges_per_token": len(exchanges[0]),
+        "exchanged_bytes_per_token": sum(_sent_bytes(op) for own in exchanges for op in own),
+        "devices": [_device_facts(layout, rank) for rank in range(len(layout.shares))],
     }
 
 
-def _device_facts(plan: Plan, rank: int) -> dict[str, Any]:
-    layout, share = plan.layout, plan.layout.shares[rank]
+def _sent_bytes(op: ops.Exchange) -> int:
+    """By its rank to the others, for one token."""
+    rows, width = op.route.chosen if op.route else 1, op.edges[op.rank + 1] - op.edges[op.rank]
+    return 4 * rows * width * (len(op.receivers) - op.receives)
+
+
+def _device_facts(layout: Layout, rank: int) -> dict[str, Any]:
+    share = layout.shares[rank]
     return {
         "device": share.device.name,
         "holds": _holdings(layout, rank),
@@ -85,15 +92,12 @@ def _device_facts(plan: Plan, rank: int) -> dict[str, Any]:
 
 
 def _holdings(layout: Layout, rank: int) -> str:
-    pairs = zip(layout.parts, layout.placement, strict=True)
-    own = [(part.role, shares[rank]) for part, shares in pairs if shares[rank]]
-    counts, totals = Counter(role for role, _ in own), Counter(part.role for part in layout.parts)
-    names = {"block": "{} of {} blocks", "experts": "the experts of {} of {} layers"}
-    listed = ", ".join(
-        names.get(role, f"the {role}").format(n, totals[role]) for role, n in counts.items()
-    )
-    fraction = min((share for _, share in own), default=1)
-    return f"{fraction:.0%} of {listed}" if fraction < 1 else listed or "nothing"
+    """A rank has the same share of each of its parts."""
+    shares = [each[rank] for each in layout.placement]
+    totals = Counter(part.role for part in layout.parts)
+    own = Counter(part.role for part, share in zip(layout.parts, shares, strict=True) if share)
+    listed = ", ".join(name.format(own[r], totals[r]) for r, name in _ROLES.items() if own[r])
+    return f"{max(shares):.0%} of {listed}" if 0 < max(shares) < 1 else listed or "nothing"
 
 
 def _bits_per_weight(matrices: Sequence[StoredMatrix]) -> float:

@@ -10,6 +10,8 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any
 
+import numpy as np
+
 from treadle.checks import check_number
 
 PATIENCE_VARIABLE = "TREADLE_PATIENCE"
@@ -26,17 +28,23 @@ def patience() -> float:
     return float(seconds)
 
 
+def encoded(message: Any) -> bytes:
+    return json.dumps(message, default=_plain).encode()
+
+
+def _plain(value: Any) -> Any:
+    """Of a path, a range, or one of NumPy's numbers or arrays."""
+    return os.fspath(value) if isinstance(value, os.PathLike) else np.asarray(value).tolist()
+
+
 class Channel:
     def __init__(self, connection: socket.socket) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._socket, self._file, self._lock = (
-            connection,
-            connection.makefile("rb"),
-            threading.Lock(),
-        )
+        self._socket, self._file = connection, connection.makefile("rb")
+        self._lock = threading.Lock()
 
     def send(self, *message: Any, data: bytes = b"") -> None:
-        text = json.dumps(message, default=list).encode()
+        text = encoded(message)
         with self._lock:
             self._socket.sendall(_SIZES.pack(len(text), len(data)) + text)
             for start in range(0, len(data), 1 << 20):  # each with a timeout of its own

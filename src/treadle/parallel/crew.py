@@ -1,74 +1,44 @@
-"""The leader's side of its workers: starting them, calling them, and noticing when one is lost."""
+"""The leader's side of its workers: calling them, and noticing when one is lost."""
 
-import json
-import os
-import secrets
-import socket
 import subprocess
-import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 from treadle.errors import TreadleError
-from treadle.machine import child_environment
-from treadle.options import LoadOptions, adapters_of
-from treadle.parallel import torchrun
 from treadle.parallel.channel import BEATS, PATIENCE_VARIABLE, Channel, Motion, patience
 
-LOOPBACK = "127.0.0.1"
-_GREETING_BYTES = 200
-
-
-class Invitation(NamedTuple):
-    host: str
-    port: int
-    secret: str
+_T = TypeVar("_T")
+_MEETING_BEATS = 6 * BEATS  # NCCL takes its time among many GPUs
 
 
 class Crew:
+    """Its first failure is final: the workers are stopped, and every later call raises it."""
+
     def __init__(self, ranks: int) -> None:
-        self.failure: str | None = None
-        self.on_failure: Callable[[], None] = lambda: None
-        self._ranks, self._patience = range(1, ranks), patience()
-        self._processes: dict[int, subprocess.Popen[bytes]] = {}
+        self.workers, self.patience = range(1, ranks), patience()
+        self.processes: list[subprocess.Popen[bytes]] = []  # unless torchrun started them
+        self.on_end: Callable[[], None] = lambda: None
         self._channels: dict[int, Channel] = {}
-        self._answers: dict[int, SimpleQueue[bytes]] = {n: SimpleQueue() for n in self._ranks}
+        self._answers: dict[int, SimpleQueue[bytes]] = {n: SimpleQueue() for n in self.workers}
+        self._stillness = dict.fromkeys(self.workers, 0)
         self._caller: int | None = None  # the thread that is in a watched call
-        self._motion, self._stillness = Motion(), [0] * ranks
+        self._failure: str | None = None
         self._ending = threading.Lock()
+        threading.Thread(target=self._watch, daemon=True).start()
 
-    def start(self, model: Path, options: LoadOptions) -> None:
-        """Processes of its own, which reach it on loopback."""
-        with socket.create_server((LOOPBACK, 0)) as listener:
-            invitation = Invitation(LOOPBACK, listener.getsockname()[1], secrets.token_hex())
-            fields = vars(options) | {"lora": adapters_of(options.lora), "gpu_split": None}
-            for rank in self._ranks:
-                self._processes[rank] = process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", "treadle.parallel.worker"],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.DEVNULL,
-                    env=child_environment(),
-                    start_new_session=True,  # Ctrl-C is the leader's to handle
-                )
-                assert process.stdin
-                with suppress(BrokenPipeError), process.stdin as pipe:
-                    pipe.write(
-                        json.dumps([invitation, rank, model, fields], default=_plain).encode()
-                    )
-            self._admit(listener, invitation)
+    @property
+    def missing(self) -> list[int]:
+        return [rank for rank in self.workers if rank not in self._channels]
 
-    def invite(self) -> None:
-        """The processes that torchrun started."""
-        with socket.create_server(("", 0)) as listener:
-            port = listener.getsockname()[1]
-            invitation = Invitation(torchrun.leader_host(), port, secrets.token_hex())
-            torchrun.post("invitation", invitation)
-            self._admit(listener, invitation)
+    def add(self, rank: int, channel: Channel) -> None:
+        with self._ending:
+            self._channels[rank] = channel
+        threading.Thread(target=self._listen, args=[rank], daemon=True).start()
 
     def tell(self, rank: int, *message: Any, data: bytes = b"") -> None:
         self.check()
@@ -78,15 +48,39 @@ class Crew:
             self._answers[rank].get()  # its listener finds out why
         self.check()
 
+    def tell_all(self, *message: Any) -> None:
+        for rank in self.workers:
+            self.tell(rank, *message)
+
     def answers(self) -> list[bytes]:
         self.check()
-        answers = [self._answers[rank].get() for rank in self._ranks]
+        answers = [self._answers[rank].get() for rank in self.workers]
         self.check()
         return answers
 
     def check(self) -> None:
-        if self.failure:
-            raise TreadleError(self.failure)
+        if self._failure:
+            raise TreadleError(self._failure)
+
+    def meet(self, join: Callable[[], _T]) -> _T:
+        """A library that waits for the workers heeds neither their loss nor Ctrl-C. This does."""
+        result: Future[_T] = Future()
+
+        def run() -> None:
+            try:
+                result.set_result(join())
+            except BaseException as error:
+                result.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        for _ in range(_MEETING_BEATS):
+            is_done = wait([result], self.patience / BEATS).done
+            self.check()
+            if is_done:
+                return result.result()
+        raise TreadleError(
+            f"the ranks have not connected; check the network, or raise {PATIENCE_VARIABLE}"
+        )
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -96,85 +90,57 @@ class Crew:
         try:
             yield
         except Exception as error:
-            if not self.failure:
-                time.sleep(self._patience / BEATS)  # a lost worker may be the cause
-            self._fail(f"rank 0 failed ({error!r:.300}); load the model again")
-            raise TreadleError(self.failure or "") from error
+            if not self._failure:
+                time.sleep(self.patience / BEATS)  # a lost worker may be the cause
+            self._end(f"rank 0 failed ({error!r:.300}); load the model again")
+            raise TreadleError(self._failure or "") from error
         finally:
             self._caller = None
         self.check()
 
     def close(self) -> None:
-        self._end("the model is closed; load it again", says_goodbye=True)
-
-    def _admit(self, listener: socket.socket, invitation: Invitation) -> None:
-        listener.settimeout(self._patience / BEATS)
-        deadline = time.monotonic() + max(self._patience, 20)
-        while missing := [rank for rank in self._ranks if rank not in self._channels]:
-            has_ended = any(process.poll() is not None for process in self._processes.values())
-            if has_ended or time.monotonic() > deadline:
-                self._fail(f"rank {missing[0]} did not start; see what it printed")
-            self.check()
-            with suppress(TimeoutError):
-                self._greet(listener.accept()[0], invitation, missing)
-
-    def _greet(
-        self, connection: socket.socket, invitation: Invitation, missing: Sequence[int]
-    ) -> None:
-        connection.settimeout(self._patience / BEATS)
-        channel = Channel(connection)
-        with suppress(OSError, ValueError, TypeError):
-            (secret, rank), _ = channel.receive(_GREETING_BYTES)
-            if secrets.compare_digest(secret, invitation.secret) and rank in missing:
-                connection.settimeout(self._patience)
-                self._channels[rank] = channel
-                return threading.Thread(target=self._listen, args=[rank], daemon=True).start()
-        channel.close()
+        self._end("the model is closed; load it again", is_planned=True)
 
     def _listen(self, rank: int) -> None:
-        too_long = f"for {self._patience:.0f} s; load the model again, or raise {PATIENCE_VARIABLE}"
         try:
-            while not self.failure:
+            while not self._failure:
                 match self._channels[rank].receive():
                     case ["answer"], data:
                         self._answers[rank].put(data)
+                    case ["beat", stillness], _:
+                        self._stillness[rank] = stillness
                     case ["error", message], _:
-                        self._fail(f"rank {rank} failed: {message}")
-                    case ["beat", stillness], _ if self._has_stalled(rank, stillness):
-                        self._fail(f"no rank has got any further {too_long}")
+                        self._end(f"rank {rank} failed: {message}")
         except TimeoutError:
-            self._fail(f"rank {rank} has not been heard from {too_long}")
+            self._give_up(f"rank {rank} has not been heard from")
         except (OSError, ValueError):
-            self._fail(f"rank {rank} has died, perhaps for lack of memory; load the model again")
+            self._end(f"rank {rank} has died, perhaps for lack of memory; load the model again")
 
-    def _has_stalled(self, rank: int, stillness: int) -> bool:
-        self._stillness[rank] = stillness
-        if rank == 1:
-            self._stillness[0] = self._motion.stillness(self._caller)
-        return min(self._stillness) >= BEATS
+    def _watch(self) -> None:
+        """It counts its own beats, so time in which this process was suspended is no standstill."""
+        motion = Motion()
+        while not self._failure:
+            if min(motion.stillness(self._caller), *self._stillness.values()) >= BEATS:
+                self._give_up("no rank has got any further")
+            time.sleep(self.patience / BEATS)
 
-    def _fail(self, message: str) -> None:
-        self._end(message, says_goodbye=False)
+    def _give_up(self, cause: str) -> None:
+        remedy = f"load the model again, or raise {PATIENCE_VARIABLE}"
+        self._end(f"{cause} for {self.patience:.0f} s; {remedy}")
 
-    def _end(self, message: str, says_goodbye: bool) -> None:
+    def _end(self, message: str, is_planned: bool = False) -> None:
         with self._ending:
-            if self.failure:
+            if self._failure:
                 return
-            self.failure = message
-            for rank, channel in self._channels.items():
-                if says_goodbye and rank not in self._processes:
-                    with suppress(OSError):
-                        channel.send("close", False)
-            for process in self._processes.values():  # they hold nothing that is worth saving
+            self._failure = message
+            for process in self.processes:  # they hold nothing that is worth saving
                 process.kill()
                 process.wait()
             for channel in self._channels.values():
+                if is_planned:  # torchrun's processes then end without an error
+                    with suppress(OSError):
+                        channel.send("close", False)
                 channel.close()
-            if not says_goodbye:
-                self.on_failure()
+            self.on_end()
             for answers in self._answers.values():
                 answers.put(b"")
-
-
-def _plain(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value.item()

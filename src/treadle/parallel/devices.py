@@ -10,7 +10,9 @@ from treadle.options import LoadOptions, split_of
 from treadle.parallel import torchrun
 
 LINK_VARIABLE = "TREADLE_LINK"
-_CONTEXT_BYTES = 500_000_000  # that a worker takes of its GPU before it loads anything
+_UNLIMITED = 2**62
+# What a rank takes of its GPU besides the model. The leader has its context when it measures.
+_CONTEXT_BYTES, _NCCL_BYTES = 500_000_000, 600_000_000
 
 
 class Device(NamedTuple):
@@ -32,6 +34,10 @@ def is_divided(options: LoadOptions) -> bool:
     return bool(options.tensor_parallel or options.gpu_split is not None or options.offload)
 
 
+def named_link() -> str | None:
+    return os.environ.get(LINK_VARIABLE) or None
+
+
 def devices_for(options: LoadOptions) -> list[Device]:
     """Under --offload, the last is the CPU."""
     cores = options.threads or machine.usable_cores()
@@ -43,17 +49,18 @@ def devices_for(options: LoadOptions) -> list[Device]:
     if kind == "reference" or (options.offload and kind != "cuda"):
         flag = "--offload" if options.offload else "several devices"
         raise TreadleError(f"--device {kind} does not go with {flag}; leave one out")
-    if torchrun.is_in_use(options):
-        return _across_hosts(options, kind)
     count = _count(options, kind)
-    devices = [_local(options, kind, n, count, is_limited=bool(sizes)) for n in range(count)]
-    devices = _limited(devices, sizes)
+    sizes = sizes or [_UNLIMITED] * count
+    if torchrun.is_in_use(options):
+        return _across_hosts(options, sizes)
+    devices = [_local(options, kind, number, sizes) for number in range(count)]
     return devices + [Device("cpu", None, machine.free_memory(), cores)] * options.offload
 
 
 def own_device(options: LoadOptions) -> Device:
     """That of a process that torchrun started."""
-    return _local(options, options.device or default_device(), *torchrun.local_place())
+    number, count = torchrun.local_place()
+    return _local(options, options.device or default_device(), number, [_UNLIMITED] * count)
 
 
 def _count(options: LoadOptions, kind: str) -> int:
@@ -73,31 +80,33 @@ def _count(options: LoadOptions, kind: str) -> int:
     return asked or len(sizes) or backend_for(kind).gpu_count() or (2 if given else 1)
 
 
-def _local(
-    options: LoadOptions, kind: str, number: int, count: int, is_limited: bool = False
-) -> Device:
+def _local(options: LoadOptions, kind: str, number: int, sizes: list[int]) -> Device:
+    """One of this machine's ranks. Those that share a memory get parts of it by their sizes."""
+    backend, count, size = backend_for(kind), len(sizes), sizes[number]
     threads = options.threads or max(1, machine.usable_cores() // count)
-    if kind == "cpu":
-        return Device(kind, None, machine.free_memory() // count, threads)
-    backend, gpus = backend_for(kind), backend_for(kind).gpu_count()
-    if is_limited and number >= gpus:  # it can be planned for, though not loaded
-        return Device(kind, number, 2**62, threads)
-    if 0 < gpus < count and not (is_limited or LINK_VARIABLE in os.environ):
+    if not backend.is_gpu:
+        return Device(kind, None, min(size, machine.free_memory() * size // sum(sizes)), threads)
+    gpus = backend.gpu_count()
+    places = gpus if gpus and named_link() else count  # sharing a GPU only serves to test a link
+    gpu = number % places
+    if not size or (gpu >= gpus and size < _UNLIMITED):  # an absent one can still be planned for
+        return Device(kind, gpu, size, threads)
+    if 0 < gpus < places and size == _UNLIMITED:
         raise TreadleError(f"{count} ranks need as many GPUs, and there are {gpus}; lower -tp")
-    gpu = number % max(1, gpus)  # ranks may share one, as a test of the link
-    sharers = 1 if is_limited else len(range(gpu, count, max(1, gpus)))
-    free = backend.free_memory(gpu) // sharers - _CONTEXT_BYTES * (number > 0)
-    return Device(kind, gpu, free, threads)
+    has_nccl = bool(options.tensor_parallel) and named_link() in (None, "nccl")
+    free = backend.free_memory(gpu) * size // sum(sizes[gpu::places])
+    free -= _CONTEXT_BYTES * (number > 0) + _NCCL_BYTES * has_nccl
+    return Device(kind, gpu, max(0, min(size, free)), threads)
 
 
-def _across_hosts(options: LoadOptions, kind: str) -> list[Device]:
+def _across_hosts(options: LoadOptions, sizes: list[int]) -> list[Device]:
     if options.offload:
         raise TreadleError("--offload works on one machine; leave it out, or run without torchrun")
-    others = (torchrun.wait_for(f"device {rank}") for rank in range(1, _count(options, kind)))
-    devices = [own_device(options), *(Device(*fields) for fields in others)]
-    return _limited(devices, split_of(options.gpu_split))
-
-
-def _limited(devices: list[Device], sizes: list[int]) -> list[Device]:
-    pairs = zip(devices, sizes or [device.free_bytes for device in devices], strict=True)
+    others = []
+    for rank in range(1, len(sizes)):
+        if isinstance(fields := torchrun.wait_for(f"device {rank}"), str):
+            raise TreadleError(f"rank {rank} failed: {fields}")
+        others.append(Device(*fields))
+    # This one is measured last, as the others take some of the first GPU in looking for one.
+    pairs = zip([own_device(options), *others], sizes, strict=True)
     return [device._replace(free_bytes=min(size, device.free_bytes)) for device, size in pairs]

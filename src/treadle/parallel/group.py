@@ -1,9 +1,9 @@
 """Several ranks as one back end. The first is in this process."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict
-from pathlib import Path
+from dataclasses import asdict, replace
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -14,13 +14,17 @@ from treadle.backends import Backend, Resources, Segment
 from treadle.backends.drawing import Draw
 from treadle.describing import Description
 from treadle.errors import TreadleError
+from treadle.graph.ops import Op
+from treadle.graph.passes import map_matrices
 from treadle.parallel import torchrun
 from treadle.parallel.crew import Crew
+from treadle.parallel.gathering import invite_workers, start_workers
 from treadle.parallel.linking import Meeting, join, link_for
 from treadle.parallel.placing import Layout
 from treadle.parallel.rank import Rank
+from treadle.weights import Matrix, StoredMatrix
 
-_SHARED_MEMORY = Path("/dev/shm")
+_SHARED_MEMORY = "/dev/shm"
 
 
 class Group(Backend):
@@ -29,7 +33,7 @@ class Group(Backend):
     def __init__(self, model: Description, layout: Layout, resources: Resources) -> None:
         super().__init__(model.graph, resources)
         self._footprints = [share.footprint for share in layout.shares]
-        self._crew = Crew(len(layout.shares))
+        self._crew, self._held = Crew(len(layout.shares)), ExitStack()
         try:
             with ExitStack() as while_loading:
                 self._load(model, layout, self._gather(model, layout, while_loading))
@@ -38,35 +42,36 @@ class Group(Backend):
             raise
 
     def _gather(self, model: Description, layout: Layout, while_loading: ExitStack) -> Meeting:
-        devices, is_local = [s.device for s in layout.shares], not torchrun.is_in_use(model.options)
+        devices = [share.device for share in layout.shares]
+        is_local = not torchrun.is_in_use(model.options)
         link = link_for(devices, bool(model.options.tensor_parallel), is_local)
         if not is_local:
-            self._crew.invite()
+            invite_workers(self._crew)
             return Meeting(link, len(devices), None)
         if not model.path:
             raise TreadleError(
                 "other processes cannot open this model; name a file, or use one device"
             )
-        self._crew.start(model.path, model.options)
-        place = _SHARED_MEMORY if _SHARED_MEMORY.is_dir() else None
+        start_workers(self._crew, model.path, model.options)
+        place = _SHARED_MEMORY if os.access(_SHARED_MEMORY, os.W_OK) else None
         folder = TemporaryDirectory(prefix="treadle-", dir=place, ignore_cleanup_errors=True)
-        return Meeting(link, len(devices), while_loading.enter_context(folder))
+        keeper = self._held if link == "nccl" else while_loading  # torch goes on polling its store
+        return Meeting(link, len(devices), keeper.enter_context(folder))
 
     def _load(self, model: Description, layout: Layout, meeting: Meeting) -> None:
-        crew, (own, *others), identity = self._crew, layout.shares, model.identity
+        crew, (own, *others) = self._crew, layout.shares
+        identity, resources = model.identity, asdict(self.resources)
         for rank, share in enumerate(others, 1):
-            crew.tell(
-                rank, identity, layout.placement, share.device, asdict(self.resources), meeting
-            )
-        link = (
-            join(meeting, 0, own.graph) if meeting.link == "memory" else None
-        )  # it makes the file
+            crew.tell(rank, identity, layout.placement, share.device, resources, meeting)
+        if meeting.link != "memory":
+            torchrun.distributed()  # the import may take longer than the others would wait
         crew.answers()
-        for rank in range(1, meeting.ranks):
-            crew.tell(rank, "join")
-        link = link or join(meeting, 0, own.graph)
-        crew.on_failure = link.abort
-        self._own = Rank(own.device, own.graph, self.resources, link)
+        crew.tell_all("join")
+        link = crew.meet(lambda: join(meeting, 0, own.device, own.graph))
+        crew.on_end = link.abort
+        self._held.callback(link.close)
+        self._own = Rank(own.device, _checking(own.graph, crew.check), self.resources, link)
+        self._held.callback(self._own.backend.close)
         crew.answers()
 
     def step(self, batch: Sequence[Segment]) -> NDArray[np.float32]:
@@ -105,8 +110,8 @@ class Group(Backend):
 
     def close(self) -> None:
         self._crew.close()
-        if own := vars(self).pop("_own", None):
-            own.backend.close()
+        self._held.close()
+        vars(self).pop("_own", None)
 
     def _page_sizes(self, kind: int) -> list[int]:
         return [footprint.pages[kind] for footprint in self._footprints]
@@ -115,8 +120,7 @@ class Group(Backend):
         return [footprint.state for footprint in self._footprints]
 
     def _announce(self, task: str, *arguments: Any) -> None:
-        for rank in range(1, len(self._footprints)):
-            self._crew.tell(rank, task, False, *arguments)
+        self._crew.tell_all(task, False, *arguments)
 
     def _ask(
         self,
@@ -137,3 +141,16 @@ class Group(Backend):
         return np.hstack(
             [np.frombuffer(data, np.uint8).reshape(rows, size) for data, size in pairs]
         )
+
+
+def _checking(graph: Op, check: Callable[[], None]) -> Op:
+    """Loading may take minutes, and is to stop as soon as another rank has failed."""
+
+    def checked(matrix: StoredMatrix) -> StoredMatrix:
+        def read(start: int, stop: int) -> Matrix:
+            check()
+            return matrix.read(start, stop)
+
+        return replace(matrix, read=read)
+
+    return map_matrices(graph, checked)

@@ -1,6 +1,5 @@
 """Choosing how the ranks exchange their results, and joining them that way."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +11,7 @@ from treadle.graph import ops
 from treadle.graph.ops import Op
 from treadle.parallel import torchrun
 from treadle.parallel.channel import patience
-from treadle.parallel.devices import LINK_VARIABLE, Device
+from treadle.parallel.devices import LINK_VARIABLE, Device, named_link
 
 _FOREVER = 1e6  # seconds; on one machine, a wait ends when the leader kills the workers
 
@@ -28,12 +27,12 @@ def link_for(devices: Sequence[Device], is_parallel: bool, is_local: bool) -> st
     has_own_gpus = None not in gpus and (len(gpus) == len(devices) or not is_local)
     has_nccl = has_own_gpus and _has_nccl()
     usable = ["nccl"] * has_nccl + ["memory"] * is_local + ["gloo"]
-    check_choice(LINK_VARIABLE, chosen := os.environ.get(LINK_VARIABLE) or None, usable)
+    check_choice(LINK_VARIABLE, named_link(), usable)
     # A layer split exchanges too little to pay for NCCL's buffers.
-    return chosen or (usable[0] if is_parallel else "memory")
+    return named_link() or (usable[0] if is_parallel else "memory")
 
 
-def join(meeting: Meeting, rank: int, graph: Op) -> Link:
+def join(meeting: Meeting, rank: int, device: Device, graph: Op) -> Link:
     link, ranks, folder = meeting
     if link == "memory":
         from treadle.backends.cpu.memory_link import MemoryLink
@@ -41,20 +40,21 @@ def join(meeting: Meeting, rank: int, graph: Op) -> Link:
         widest = max(op.edges[-1] for op in ops.exchanges(graph))
         return MemoryLink(Path(folder or "", "slots"), ranks, widest)
     distributed = torchrun.distributed()
-    from treadle.backends.torch_link import NcclLink, TorchLink, gloo_group, nccl_group
+    from treadle.backends.torch_link import TorchLink, gloo_group
 
     store = distributed.FileStore(f"{folder}/store", ranks) if folder else torchrun.store()
-    seconds = 1.25 * patience()
+    place, seconds = (store, rank, ranks, bool(folder)), 1.25 * patience()
     try:
-        if link == "nccl":
-            return NcclLink(nccl_group(store, rank, ranks, bool(folder)), _FOREVER)
-        group = gloo_group(store, rank, ranks, bool(folder), seconds)
+        if link == "gloo":
+            return TorchLink(gloo_group(*place, seconds), _FOREVER if folder else seconds)
+        from treadle.backends.cuda.exchanges import NcclLink, nccl_group
+
+        return NcclLink(nccl_group(*place), _FOREVER, device.gpu)
     except RuntimeError as error:
         raise TreadleError(
             f"the ranks cannot connect over {link} ({error!s:.200}); name the network "
             f"interface in {link.upper()}_SOCKET_IFNAME"
         ) from error
-    return TorchLink(group, _FOREVER if folder else seconds)
 
 
 def _has_nccl() -> bool:

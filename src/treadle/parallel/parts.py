@@ -12,12 +12,13 @@ from treadle.graph.passes import simplify
 from treadle.graph.sharding import Sharding
 from treadle.graph.spaces import spaces
 
+Role = Literal["embedding", "block", "experts", "head"]
 Placement = Sequence[Sequence[float]]  # for each part, each rank's share
 
 
 @dataclass(frozen=True)
 class Part:
-    role: Literal["embedding", "block", "experts", "head"]
+    role: Role
     ops: list[Op]
     estimate: Footprint  # on any device
 
@@ -46,7 +47,7 @@ class Parts:
         )
 
 
-def _part(role: Literal["embedding", "block", "experts", "head"], own: list[Op]) -> Part:
+def _part(role: Role, own: list[Op]) -> Part:
     users = [op for op in own if isinstance(op, ops.Embed | ops.Linear)]
     matrices = {op.table if isinstance(op, ops.Embed) else op.matrix for op in users}
     pages = [0, 0]

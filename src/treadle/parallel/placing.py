@@ -10,6 +10,8 @@ import numpy as np
 
 from treadle.backends.base import Footprint
 from treadle.graph.ops import Op
+from treadle.options import LoadOptions
+from treadle.parallel import filling, torchrun
 from treadle.parallel.devices import Device, is_divided
 from treadle.parallel.parts import Part, Parts, Placement
 from treadle.sizing import Sizing, fixed_bytes
@@ -17,8 +19,6 @@ from treadle.sizing import Sizing, fixed_bytes
 _LEAST_TOKENS = 4096  # that room is kept for, if the cache's size was not given
 _LEAST_ROWS = 512  # that the chunk size is lowered to, if it was not given
 _ATTEMPTS = 6
-_STEPS = 64  # shares are multiples of one in so many, so that like devices get like ones
-_OFFLOADED = "embedding", "experts"  # in this order, and before the rest
 
 
 class Share(NamedTuple):
@@ -54,15 +54,15 @@ class Layout:
 
 
 def lay_out(graph: Op, devices: Sequence[Device], sizing: Sizing) -> Layout:
-    """The first layout that fits, or else the last that was tried."""
+    """The first layout that fits without offloading, or else the last that was tried."""
     if not is_divided(sizing.options):
         return Layout([_share(devices[0], graph, sizing)], sizing)
-    parts, gpus = Parts(graph), devices[: len(devices) - sizing.options.offload]
-    for modest in _ever_smaller(sizing, parts.all, gpus):
-        layout = _settled(graph, parts, devices, modest)
-        if layout.fits and not any(share.device not in gpus for share in layout.shares):
-            break
-    return layout
+    planner = _Planner(graph, devices, sizing.options)
+    *roomy, least = _ever_smaller(sizing)
+    for layout in map(planner.settled, filter(planner.may_fit, roomy)):
+        if layout.fits and all(share.device in planner.gpus for share in layout.shares):
+            return layout
+    return planner.settled(least)
 
 
 def _share(device: Device, graph: Op, sizing: Sizing) -> Share:
@@ -70,86 +70,71 @@ def _share(device: Device, graph: Op, sizing: Sizing) -> Share:
     return Share(device, graph, footprint, sizing.needed_bytes(footprint))
 
 
-def _costs(parts: Sequence[Part], sizing: Sizing) -> list[int]:
-    return [part.estimate.weights + sizing.cache_bytes(part.estimate) for part in parts]
-
-
-def _ever_smaller(
-    sizing: Sizing, parts: Sequence[Part], gpus: Sequence[Device]
-) -> Iterator[Sizing]:
+def _ever_smaller(sizing: Sizing) -> Iterator[Sizing]:
     """What was not asked for gives way: first the room for the cache, and then the chunk size."""
-    options, room = sizing.options, sum(gpu.free_bytes for gpu in gpus)
+    options = sizing.options
     if not (options.cache_size or options.length):
         sizing = replace(sizing, tokens=sizing.length)
         while sizing.tokens > _LEAST_TOKENS:
-            if sum(_costs(parts, sizing)) < room:
-                yield sizing
+            yield sizing
             sizing = replace(sizing, tokens=max(_LEAST_TOKENS, sizing.tokens // 4))
     while not options.chunk_size and sizing.rows > _LEAST_ROWS:
-        if sum(_costs(parts, sizing)) < room:
-            yield sizing
+        yield sizing
         sizing = replace(sizing, rows=max(_LEAST_ROWS, sizing.rows // 2))
     yield sizing
 
 
-def _settled(graph: Op, parts: Parts, devices: Sequence[Device], sizing: Sizing) -> Layout:
-    """Parts are placed by estimates. A device that turns out too full gets less the next time."""
-    costs, options = _costs(parts.all, sizing), sizing.options
-    buffers = _share(devices[0], graph, sizing).footprint._replace(weights=0)
-    rooms = [max(0, device.free_bytes - fixed_bytes(buffers)) for device in devices]
-    rooms = rooms[: len(devices) - options.offload]
-    for _ in range(_ATTEMPTS):
-        table = _placement(parts.all, costs, rooms, options.tensor_parallel, options.offload)
-        # torchrun's processes are there in any case.
-        used = np.flatnonzero(table.any(0) | bool(options.tensor_parallel)).tolist()
-        placement: Placement = table[:, used].tolist()
-        graphs = map(parts.sharding(placement).graph, range(len(used))) if used[1:] else [graph]
-        shares = [_share(devices[n], own, sizing) for n, own in zip(used, graphs, strict=True)]
-        layout, loads = Layout(shares, sizing, parts.all, placement), costs @ table
-        full = [
-            (n, s) for n, s in zip(used, shares, strict=True) if s.excess > 0 and n < len(rooms)
-        ]
-        if not full or (sum(costs) > 1.1 * sum(rooms) and not options.offload):
-            break
-        for n, share in full:
-            rooms[n] = max(0, int(loads[n]) - share.excess)
-    return layout
+class _Planner:
+    """Parts are placed by estimates, since a rank's true size takes making its graph."""
 
+    def __init__(self, graph: Op, devices: Sequence[Device], options: LoadOptions) -> None:
+        self._graph, self._parts = graph, Parts(graph)
+        self._devices, self._options = devices, options
+        self.gpus = devices[:-1] if options.offload else devices  # or processes in their place
+        self._free_bytes = sum(gpu.free_bytes for gpu in self.gpus)
 
-def _placement(
-    parts: Sequence[Part],
-    costs: Sequence[int],
-    rooms: list[int],
-    is_parallel: object,
-    offloads: bool,
-) -> np.ndarray:
-    """`[part, device]` shares. Without offloading, what does not fit goes to the last device."""
-    table = np.zeros((len(parts), len(rooms) + offloads))
-    order = sorted(
-        range(len(parts)), key=lambda n: ((*_OFFLOADED, parts[n].role).index(parts[n].role), -n)
-    )
-    moved: set[int] = set()
-    while True:
-        kept = [n for n in range(len(parts)) if n not in moved]
-        sizes = [costs[n] for n in kept]
-        shares, fits = (_side_by_side if is_parallel else _in_turn)(sizes, rooms)
-        if fits or not offloads:
-            table[kept, : len(rooms)], table[list(moved), -1] = shares, 1
-            return table
-        moved.add(order[len(moved)])
+    def may_fit(self, sizing: Sizing) -> bool:
+        return sum(self._costs(sizing)) < self._free_bytes
 
+    def settled(self, sizing: Sizing) -> Layout:
+        """A device that turns out too full gets less the next time."""
+        costs, options = self._costs(sizing), self._options
+        buffers = _share(self.gpus[0], self._graph, sizing).footprint._replace(weights=0)
+        rooms = [max(0, gpu.free_bytes - fixed_bytes(buffers)) for gpu in self.gpus]
+        for _ in range(_ATTEMPTS):
+            table = self._table(costs, rooms)
+            shares, loads = self._shares(table, sizing), costs @ table
+            full = [n for n, share in shares.items() if share.excess > 0 and n < len(rooms)]
+            if not full or self._is_hopeless(shares, full):
+                break
+            # Side by side, only the rooms' proportions count, so all must be corrected.
+            for n in shares if options.tensor_parallel and not options.offload else full:
+                rooms[n] = max(0, int(loads[n]) - shares[n].excess)
+        return Layout([*shares.values()], sizing, self._parts.all, table[:, [*shares]].tolist())
 
-def _side_by_side(costs: Sequence[int], rooms: Sequence[int]) -> tuple[np.ndarray, bool]:
-    weights = np.array(rooms) if any(rooms) else np.ones(len(rooms))
-    steps = np.rint(weights / weights.max() * _STEPS)
-    shares = steps / steps.sum()
-    return np.tile(shares, (len(costs), 1)), bool((shares * sum(costs) <= rooms).all())
+    def _is_hopeless(self, shares: dict[int, Share], full: list[int]) -> bool:
+        if self._options.offload:
+            return False
+        if not self._options.tensor_parallel:
+            return len(self.gpus) - 1 in full  # it has what the others could not take
+        return sum(share.needed_bytes for share in shares.values()) > self._free_bytes
 
+    def _costs(self, sizing: Sizing) -> list[int]:
+        estimates = (part.estimate for part in self._parts.all)
+        return [each.weights + sizing.cache_bytes(each) for each in estimates]
 
-def _in_turn(costs: Sequence[int], rooms: Sequence[int]) -> tuple[np.ndarray, bool]:
-    shares, device, used = np.zeros((len(costs), len(rooms))), 0, 0
-    for index, cost in enumerate(costs):
-        while used + cost > rooms[device] and device + 1 < len(rooms):
-            device, used = device + 1, 0
-        shares[index, device], used = 1, used + cost
-    return shares, used <= rooms[device]
+    def _table(self, costs: Sequence[int], rooms: Sequence[int]) -> filling.Table:
+        fill = filling.side_by_side if self._options.tensor_parallel else filling.in_turn
+        if self._options.offload:
+            return filling.offloaded(fill, self._parts.all, costs, rooms)
+        return fill(costs, rooms)[0]
+
+    def _shares(self, table: filling.Table, sizing: Sizing) -> dict[int, Share]:
+        """By their devices' numbers. One that gets nothing has no rank, except under torchrun."""
+        used = np.flatnonzero(table.any(0) | torchrun.is_in_use(self._options)).tolist()
+        if len(used) == 1:
+            return {used[0]: _share(self._devices[used[0]], self._graph, sizing)}
+        sharding = self._parts.sharding(table[:, used].tolist())
+        return {
+            n: _share(self._devices[n], sharding.graph(rank), sizing) for rank, n in enumerate(used)
+        }

@@ -56,6 +56,10 @@ def post(key: str, value: Any) -> None:
     store().set(key, json.dumps(value))
 
 
+def is_posted(key: str) -> bool:
+    return bool(store().check([key]))
+
+
 def wait_for(key: str) -> Any:
     try:
         return json.loads(store().get(key))

@@ -6,6 +6,7 @@ import socket
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
@@ -15,8 +16,8 @@ from treadle.errors import TreadleError
 from treadle.options import LoadOptions
 from treadle.parallel import torchrun
 from treadle.parallel.channel import BEATS, Channel, Motion, patience
-from treadle.parallel.crew import Invitation
 from treadle.parallel.devices import Device, own_device
+from treadle.parallel.gathering import Invitation
 from treadle.parallel.linking import Meeting, join
 from treadle.parallel.parts import Parts
 from treadle.parallel.rank import Rank
@@ -24,10 +25,14 @@ from treadle.parallel.rank import Rank
 
 def follow_torchrun(model: Model | None, options: LoadOptions) -> NoReturn:
     """Work for rank 0, which runs the program, and end with it."""
-    description = Description(model, options)
-    torchrun.post(f"device {torchrun.rank()}", own_device(options))
-    channel = _connect(Invitation(*torchrun.wait_for("invitation")), torchrun.rank())
-    _work(channel, torchrun.rank(), description)
+    rank = torchrun.rank()
+    try:
+        description, device = Description(model, options), own_device(options)
+    except Exception as error:
+        torchrun.post(f"device {rank}", _message(error))  # or rank 0 would wait for it
+        raise
+    torchrun.post(f"device {rank}", device)
+    _work(_connect(Invitation(*torchrun.wait_for("invitation")), rank), rank, lambda: description)
 
 
 def _connect(invitation: Invitation, rank: int) -> Channel:
@@ -47,11 +52,9 @@ def _beat(channel: Channel, thread: int) -> None:
     os._exit(1)
 
 
-def _work(channel: Channel, number: int, model: Description | tuple[str, LoadOptions]) -> NoReturn:
+def _work(channel: Channel, number: int, describe: Callable[[], Description]) -> NoReturn:
     try:
-        rank = _load(
-            channel, number, model if isinstance(model, Description) else Description(*model)
-        )
+        rank = _load(channel, number, describe())
         while True:
             (task, is_answered, *arguments), data = channel.receive()
             if task == "close":
@@ -60,7 +63,7 @@ def _work(channel: Channel, number: int, model: Description | tuple[str, LoadOpt
             if is_answered:
                 channel.send("answer", data=answer)
     except BaseException as error:
-        message = str(error) if isinstance(error, TreadleError) else repr(error)
+        message = _message(error)
         with suppress(OSError):
             channel.send("error", message)
         if sys.stderr:
@@ -68,18 +71,23 @@ def _work(channel: Channel, number: int, model: Description | tuple[str, LoadOpt
         os._exit(1)
 
 
+def _message(error: BaseException) -> str:
+    return str(error) if isinstance(error, TreadleError) else repr(error)
+
+
 def _load(channel: Channel, number: int, description: Description) -> Rank:
     (identity, placement, device, resources, meeting), _ = channel.receive()
+    device, meeting = Device(*device), Meeting(*meeting)
     if identity != description.identity:
         raise TreadleError("it has another model than rank 0; give all the same files and flags")
     graph = Parts(description.graph).sharding(placement).graph(number)
-    if Meeting(*meeting).link != "memory":
-        torchrun.distributed()  # the import takes longer than the others would wait
+    # All that may fail or take long comes first, so that no rank is left waiting in the link.
+    device.backend.free_memory(device.gpu)
+    if meeting.link != "memory":
+        torchrun.distributed()
     channel.send("answer")
     channel.receive()
-    rank = Rank(
-        Device(*device), graph, Resources(**resources), join(Meeting(*meeting), number, graph)
-    )
+    rank = Rank(device, graph, Resources(**resources), join(meeting, number, device, graph))
     channel.send("answer")
     return rank
 
@@ -87,8 +95,8 @@ def _load(channel: Channel, number: int, description: Description) -> Rank:
 def main() -> None:
     sys.stderr = None  # errors go to the leader, which has the only progress bar
     invitation, rank, model, options = json.load(sys.stdin)
-    options["lora"] = dict(options["lora"])
-    _work(_connect(Invitation(*invitation), rank), rank, (model, LoadOptions(**options)))
+    channel = _connect(Invitation(*invitation), rank)
+    _work(channel, rank, lambda: Description(model, LoadOptions(**options)))
 
 
 if __name__ == "__main__":

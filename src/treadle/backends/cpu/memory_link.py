@@ -21,12 +21,14 @@ _LEAST_SLOT_WORDS = 1 << 19  # containers have little memory to share
 
 class MemoryLink(Link):
     def __init__(self, path: Path, ranks: int, widest: int) -> None:
-        """The first rank makes the file, before the others open it."""
+        """No rank may exchange until all have come this far."""
         board_bytes, self.round_words = 8 * LINE * (ranks + 1), max(widest, _LEAST_SLOT_WORDS)
-        if not path.exists():  # written out, so that a full disk is an error now and no crash later
-            path.write_bytes(bytes(board_bytes + 8 * self.round_words))
+        path.touch()
         with path.open("r+b") as file:
-            memory = np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8)
+            # Written out, so that a full disk is an error now and no crash later.
+            size = file.write(bytes(board_bytes + 8 * self.round_words))
+            file.flush()
+            memory = np.frombuffer(mmap.mmap(file.fileno(), size), np.uint8)
         self._board, self._slots = memory[:board_bytes].view(np.int64), memory[board_bytes:]
         self._call, self._ranks = single_call(EXCHANGE, chosen_isa()), ranks
 

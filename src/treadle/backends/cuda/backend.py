@@ -48,10 +48,11 @@ class CudaBackend(DeviceBackend):
             page_layout(graph, layer_halves)[0],
         )
         try:
-            if self._device.is_gpu:
-                check_kernels(graph, self._device, resources)
-                self._release()
-            self._runner = Runner(graph, self._device, resources, link)
+            with self._device.selected():
+                if self._device.is_gpu:
+                    check_kernels(graph, self._device, resources)
+                    self._release()
+                self._runner = Runner(graph, self._device, resources, link)
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # they hold the tensors made so far
             self._release()

@@ -41,17 +41,26 @@ class Device:
         """Each thread has its own current GPU, and any thread may run a step."""
         return torch.cuda.device(self.place) if self.is_gpu else nullcontext()
 
-    def capture(self, run: Run) -> torch.cuda.CUDAGraph:
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(self.place)  # type: ignore[no-untyped-call]
+    def graph_pool(self) -> Any:
+        """Memory for captured graphs to share."""
+        return torch.cuda.graph_pool_handle() if self.is_gpu else None
+
+    def capture(self, run: Run, pool: Any = None) -> torch.cuda.CUDAGraph:
+        graph = torch.cuda.CUDAGraph()
         was_collecting = gc.isenabled()
         gc.disable()  # freeing a kernel would spoil the capture
         try:
-            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            with torch.cuda.graph(graph, pool, self._capturing, capture_error_mode="thread_local"):
                 run()
         finally:
             if was_collecting:
                 gc.enable()
         return graph
+
+    @cached_property
+    def _capturing(self) -> torch.cuda.Stream:
+        """A pool's memory is reused only within a stream."""
+        return torch.cuda.Stream(self.place)  # type: ignore[no-untyped-call]
 
     def wait(self) -> None:
         if self.is_gpu:
@@ -65,11 +74,11 @@ class Device:
 
     def upload(self, array: Any) -> torch.Tensor:
         """Through pinned memory, which torch reuses once the copy has ended."""
-        staged = torch.empty(
-            array.shape, dtype=getattr(torch, array.dtype.name), pin_memory=self.is_gpu
-        )
-        staged.numpy()[...] = array
-        return staged.to(self.place, non_blocking=True)
+        dtype = getattr(torch, array.dtype.name)
+        with self.selected():  # or a loading thread might start a context on the first GPU
+            staged = torch.empty(array.shape, dtype=dtype, pin_memory=self.is_gpu)
+            staged.numpy()[...] = array
+            return staged.to(self.place, non_blocking=True)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         if all(grid):

@@ -1,11 +1,52 @@
 """A GPU's part in an exchange: over NCCL, or by way of the host's memory."""
 
+import os
+import threading
+from typing import Any
+
 import torch
 
+from treadle.backends.cuda.device import current_device
 from treadle.backends.cuda.kernels.activations import HALF_UNIT
 from treadle.backends.link import Link
-from treadle.backends.torch_link import NcclLink
+from treadle.backends.torch_link import TorchLink
 from treadle.graph.ops import Exchange
+
+_ABORT_SECONDS = 10
+
+
+class NcclLink(TorchLink):
+    def __init__(self, group: Any, seconds: float, gpu: int | None) -> None:
+        super().__init__(group, seconds)
+        device = current_device(gpu)
+        # NCCL connects, and takes its buffers, at the first use. In a step that looks like a hang.
+        with device.selected():
+            incoming, outgoing = device.zeros(group.size()), device.zeros(group.size())
+            group.alltoall_base(incoming, outgoing, [], [], self._options).wait()
+            device.wait()
+        self._is_over = threading.Event()
+        self._aborting = threading.Thread(target=self._abort_when_over, daemon=True)
+        self._aborting.start()
+
+    def abort(self) -> None:
+        self._is_over.set()
+
+    def close(self) -> None:
+        self.abort()
+        self._aborting.join(_ABORT_SECONDS)
+
+    def _abort_when_over(self) -> None:
+        """This ends NCCL's kernels at once, but returns only when no CUDA graph holds one."""
+        self._is_over.wait()
+        self._group.abort()
+
+
+def nccl_group(store: Any, rank: int, ranks: int, is_local: bool) -> Any:
+    if is_local:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")  # or a failure ends the process
+    nccl: Any = torch.distributed.ProcessGroupNCCL
+    return nccl(store, rank, ranks, nccl.Options())
 
 
 def exchange(

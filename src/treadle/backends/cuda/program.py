@@ -19,14 +19,13 @@ from treadle.backends.buffers import assign_buffers, buffer_sorts
 from treadle.backends.cuda import attention, products, scans
 from treadle.backends.cuda.batch import Batch, Shape
 from treadle.backends.cuda.device import Device
-from treadle.backends.cuda.exchanges import exchange
+from treadle.backends.cuda.exchanges import NcclLink, exchange
 from treadle.backends.cuda.experts import Routing
 from treadle.backends.cuda.kernels import formulas, sampling, trellis
 from treadle.backends.cuda.kernels import rows as row_kernels
 from treadle.backends.cuda.packing import CHUNK, Arrays, PackedMatrix
 from treadle.backends.link import Link
 from treadle.backends.packing import round_up
-from treadle.backends.torch_link import NcclLink
 from treadle.graph import ops
 from treadle.graph.ops import Op
 from treadle.graph.spaces import spaces
@@ -126,7 +125,8 @@ class Program:
         for op in ops.in_order(result):
             self._lower(op)
         self.result = self._values[result][:, : result.width]
-        if self.result.dtype == torch.float:
+        has_logits = result.receives if isinstance(result, ops.Exchange) else True
+        if has_logits and self.result.dtype == torch.float:
             self._draw()
 
     def _capacity(self, op: Op) -> int:

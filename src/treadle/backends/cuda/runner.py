@@ -57,7 +57,8 @@ class Runner:
         )
         self._program = Program(graph, device, resources, weights, self._caches, self.states, link)
         self._captures = resources.graphs and resources.flash and device.is_gpu
-        self._graphs: dict[Shape, list[Run]] = {}
+        self._graphs: dict[tuple[Shape, tuple[int, ...]], list[Run]] = {}
+        self._pool = device.graph_pool()  # exchanges take memory, and graphs run one at a time
         self._device, self._is_linked = device, bool(link)
         # A step ahead would have no slot to write a recurrent state to, and other ranks no tokens.
         self._runs_ahead = resources.graphs and not self.states.numel() and not link
@@ -102,26 +103,27 @@ class Runner:
         batch, draws = [*batch, *[self._filler] * fillers], [*draws, *[_UNUSED_DRAW] * fillers]
         with self._device.selected():
             shape, mailbox = program.batch.describe(batch, draws)
-            if shape in self._graphs:
-                for run in self._graphs[shape]:
+            # NCCL wants all ranks to capture and replay alike, and their shapes may differ.
+            lengths = sorted(len(segment.tokens) for segment in batch) if self._is_linked else ()
+            if (key := (shape, tuple(lengths))) in self._graphs:
+                for run in self._graphs[key]:
                     run()
             else:
                 self._run(program.launches, shape)
                 checks_drafts = shape.rows == shape.outputs <= _MOST_DRAFT_ROWS
                 recurs = is_decode or (checks_drafts and len(self._graphs) < _MOST_GRAPHS)
                 if recurs and self._captures:  # after a run, so that nothing is left to tune
-                    self._graphs[shape] = self._capture(shape)
+                    self._graphs[key] = self._capture(shape)
             mailbox.send_back(program.batch.drawn)
         return mailbox
 
     def _capture(self, shape: Shape) -> list[Run]:
         """A graph for each stretch between exchanges through the host."""
         runs: list[Run] = []
-        for waits, launches in groupby(
-            self._program.launches, self._program.uncapturable.__contains__
-        ):
+        program = self._program
+        for waits, launches in groupby(program.launches, program.uncapturable.__contains__):
             run = partial(self._run, list(launches), shape)
-            runs.append(run if waits else self._device.capture(run).replay)
+            runs.append(run if waits else self._device.capture(run, self._pool).replay)
         return runs
 
     def _run(self, launches: Sequence[Callable[[Shape], None]], shape: Shape) -> None:
