@@ -3,6 +3,7 @@
 import json
 import shutil
 from contextlib import closing
+from dataclasses import replace
 
 import families
 import numpy as np
@@ -16,11 +17,12 @@ from treadle import LLM, TreadleError, read_matrix
 from treadle.cli.main import main
 from treadle.loading import Plan
 from treadle.options import LoadOptions
-from treadle.quantize import measuring, output, targets
+from treadle.quantize import gpu, measuring, output, targets
 from treadle.quantize.converting import Recipe, convert
 from treadle.quantize.hessians import feedback, round_with_feedback
 from treadle.quantize.scale_search import ScaleSearch, trials_for
 from treadle.quantize.stages import LoadedStage
+from treadle.quantize.work import load_arrays
 from treadle.weights.rounding import levels_of, rotated_coding
 
 OPTIONS = LoadOptions(device="reference", length=32)
@@ -105,7 +107,34 @@ def test_exl3_has_a_layer_for_each_expert_and_for_a_tied_head(tmp_path, converte
     assert sum(map(len, files_of(result).values())) <= 1_000_000
     tensors = load_file(result / "model.safetensors")
     assert {"model.embed_tokens.weight", "lm_head.trellis"} <= tensors.keys()
+    settings = json.loads((result / "config.json").read_text())["quantization_config"]
+    assert settings["codebook"] == "mul1" and "version" in settings
     assert error_of(result, source) < 0.06
+
+
+def test_a_gpu_measures_what_the_cpu_does(tmp_path, converted, monkeypatch):
+    """With experts and blocks. Under Triton's interpreter, torch runs on the CPU."""
+    families.model_of("deepseek_v3").save_pretrained(source := tmp_path / "source")
+    fetched, kinds = gpu.fetched, set()
+    monkeypatch.setattr(gpu, "fetched", lambda x: kinds.add(type(x).__name__) or fetched(x))
+    for device in "cuda", "cpu":
+        kinds.clear()
+        options, kept = LoadOptions(device=device, length=32), tmp_path / device
+        converted(with_tokenizer(source), f"{device}-out", options, measurement=kept, windows=2)
+        assert kinds == {"Tensor" if device == "cuda" else "ndarray"}
+    for path in [*kept.glob("moments-*"), kept / "sensitivities"]:
+        theirs = load_arrays(tmp_path / "cuda" / path.name)
+        for name, ours in load_arrays(path).items():
+            np.testing.assert_allclose(theirs[name], ours, atol=2e-3 * np.abs(ours).max())
+
+
+@pytest.mark.parametrize("name", ["model.layers.0.mlp.up_proj.weight", "lm_head.weight"])
+def test_weights_that_are_not_finite_are_refused(model, converted, name):
+    tensors = load_file(model / "model.safetensors")
+    tensors[name][0, 0] = np.nan
+    save_file(tensors, model / "model.safetensors")
+    with pytest.raises(TreadleError, match="not finite"):
+        converted(model, windows=1)
 
 
 def test_a_gguf_file_keeps_its_tokenizer_and_template(tmp_path, converted):
@@ -184,6 +213,8 @@ def test_an_interrupted_run_resumes(model, converted, tmp_path, monkeypatch, own
     assert not list(tmp_path.glob("out.unfinished/**/config.json"))
     with pytest.raises(TreadleError, match="another calibration"):
         converted(model, windows=3)
+    with pytest.raises(TreadleError, match="another RoPE"):
+        converted(model, options=replace(OPTIONS, rope_scale=2))
     limit = None
     assert files_of(converted(model)) == expected
     assert count == needed + calls * (step == "save")
@@ -220,6 +251,7 @@ def test_the_command_reports_progress_and_facts(model, text, tmp_path, capsys):
         ("--bits 4 -o short.txt", "exists already"),
         ("--bits 4 -o MODEL/inside", "the model itself"),
         ("--bits 4 --measurement out/inside", "kept in the output"),
+        ("--bits 4 --measurement out.unfinished", "kept in the output"),
         ("--bits 4 --measurement .", "holds other files"),
     ],
 )
@@ -231,6 +263,22 @@ def test_refusals_come_before_any_work(model, tmp_path, monkeypatch, capsys, fla
     assert main(["convert", "-m", str(model), "-o", "out", *flags]) == 1
     assert message in capsys.readouterr().err
     assert set(tmp_path.rglob("*")) == before
+
+
+def test_an_output_that_cannot_be_replaced_is_refused(model, converted, tmp_path, monkeypatch):
+    (tmp_path / "out").mkdir()
+    monkeypatch.chdir(tmp_path / "out")
+    with pytest.raises(TreadleError, match="name a new folder in it"):
+        converted(model)
+
+
+def test_a_resumed_run_needs_no_memory_to_write_its_text_again(
+    model, converted, tmp_path, monkeypatch
+):
+    recipe = {"calibration": None, "windows": 1, "measurement": tmp_path / "measured"}
+    first = converted(model, "first", **recipe)
+    monkeypatch.setattr("treadle.machine.free_memory", lambda: 1000)
+    assert files_of(converted(model, **recipe)) == files_of(first)
 
 
 def test_too_little_memory_or_disk_is_refused(model, converted, monkeypatch):

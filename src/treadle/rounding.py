@@ -34,9 +34,8 @@ def quantized(matrix: StoredMatrix, bits: int) -> StoredMatrix:
 def rounded(weights: Floats, coding: GroupCoding) -> Grouped:
     """For inputs that are scaled by `signs`. A row's result does not depend on the other rows."""
     (rows, width), group = weights.shape, coding.group
-    reaches = np.array(
-        [0, -0.6, 0.6] if coding.table else [0], np.float32
-    )  # wide codes gain little
+    # Wide codes gain little from a choice of scales.
+    reaches = np.array([0, -0.6, 0.6] if coding.table else [0], np.float32)
     codes, scales = np.empty((rows, width), np.uint8), np.empty((rows, width // group, 1), "f4")
     single_call(Spec("rounding.plainly", (group, levels_of(coding), coding.zero)), chosen_isa())(
         codes,

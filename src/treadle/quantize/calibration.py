@@ -7,6 +7,7 @@ from itertools import cycle
 
 import numpy as np
 
+from treadle.describing import Description
 from treadle.engine.sampling import Sampling
 from treadle.errors import TreadleError
 from treadle.llm import LLM
@@ -21,20 +22,20 @@ _ROAMING_EVERY = 4
 _PLAIN = Sampling(temperature=1, top_k=0, top_p=1, min_p=0, repetition_penalty=1)
 
 
-def source(plan: Plan, text: str | None, count: int) -> Callable[[], Tokens]:
+def source(model: Description, text: str | None, count: int) -> Callable[[], Tokens]:
     """A function that gives up to `count` windows. If it could not, that is refused now."""
-    length = min(_WINDOW, plan.config.length)
+    length = min(_WINDOW, model.config.length)
     if length < 8:
         raise TreadleError(f"{length} tokens are too few to measure a model on; raise --length")
     if text is None:
-        return partial(_self_written, _quick_copy(plan, length), count)
-    tokens = _from_text(plan, text, length, count)
+        return partial(_self_written, _quick_copy(model, length), count)
+    tokens = _from_text(model, text, length, count)
     return lambda: tokens
 
 
-def _from_text(plan: Plan, text: str, length: int, count: int) -> Tokens:
+def _from_text(model: Description, text: str, length: int, count: int) -> Tokens:
     """The windows are spread over all of it."""
-    tokenizer, reason = plan.load_tokenizer()
+    tokenizer, reason = model.load_tokenizer()
     if not tokenizer:
         raise TreadleError(reason)
     start, tokens = tokenizer.encode(""), np.array(tokenizer.encode(text, add_bos=False), np.int64)
@@ -43,32 +44,27 @@ def _from_text(plan: Plan, text: str, length: int, count: int) -> Tokens:
         raise TreadleError(
             f"the calibration text has {len(tokens)} tokens; give one of {2 * length} or more"
         )
-    if tokens.max() >= plan.graph.width:
+    if tokens.max() >= model.graph.width:
         raise TreadleError("the text has tokens that the model lacks; use the model's tokenizer")
     chosen = np.linspace(0, whole - 1, min(whole, count)).round().astype(int)
     return np.array([[*start, *tokens[n * length :][:length]] for n in chosen])
 
 
-def _quick_copy(plan: Plan, length: int) -> Plan:
-    # Building a graph notes what it took, and the conversion goes by the notes of its own.
-    checkpoint = replace(plan.checkpoint, weights=plan.checkpoint.weights.replacing({}))
+def _quick_copy(model: Description, length: int) -> Plan:
     options = replace(
-        plan.options,
+        model.options,
         length=length,
         cache_size=_MOST_SEQUENCES * length,
         max_batch=_MOST_SEQUENCES,
         prefix_cache=0,
         draft=None,
-        tensor_parallel=None,
-        gpu_split=None,
-        offload=False,
     )
     for quant in "q8", "q4":
-        if (copy := Plan(checkpoint, replace(options, quant=quant))).fits:
+        if (copy := Plan(model.path, replace(options, quant=quant))).fits:
             return copy
     raise TreadleError(
         "even at 4 bits the model does not fit in memory, so it cannot write its own calibration "
-        "text; give a text file with --calibration"
+        "text; give a text file with --calibration, or more devices with -gs auto or --offload"
     )
 
 
@@ -87,7 +83,7 @@ def _self_written(plan: Plan, count: int) -> Tokens:
         else:
             jobs.append(([*start, token], replace(_PLAIN, seed=seed, ignore_eos=True)))
     windows = []
-    with LLM(plan.checkpoint, **vars(plan.options)) as llm:
+    with LLM(plan.path or plan.checkpoint, **vars(plan.options)) as llm:
         advance = reporter("Writing calibration text", count)
         requests = [llm.submit(*job) for job in jobs]
         for (prompt, _), request in zip(jobs, requests, strict=True):

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from treadle.describing import Description
 from treadle.errors import TreadleError
 from treadle.formats.layers import VERSION, VERSION_KEY
 from treadle.graph import ops
-from treadle.loading import Plan
 from treadle.quantize.allotting import Option, allot
 from treadle.quantize.layers import Family, Unit, names_of
 from treadle.quantize.output import as_json, plain_coding, plain_tensor, small_files
@@ -25,12 +25,12 @@ _SPARE_BYTES = 1000
 class Contents:
     def __init__(
         self,
-        plan: Plan,
+        model: Description,
         target: Target,
         families: Sequence[Family],
         head_bits: int | None,
     ) -> None:
-        checkpoint = plan.checkpoint
+        checkpoint = model.checkpoint
         self.families = [family for family in families if target.takes(family)]
         heads = [family for family in self.families if family.is_head]
         if not heads or len(self.families) == 1:
@@ -40,7 +40,7 @@ class Contents:
         self._splits_tie = heads[0].is_tied and not target.codes_tables
         self.files = small_files(checkpoint)
 
-        weights, users = checkpoint.weights, ops.matrix_users(plan.graph)
+        weights, users = checkpoint.weights, ops.matrix_users(model.graph)
         products = [op for family in self.families for op in family.products]
         tables = {op.table for op in users if isinstance(op, ops.Embed)}
         coded = {op.matrix for op in products} - (tables if self._splits_tie else set())
@@ -103,6 +103,7 @@ class Contents:
 
     def config(self, chosen: Allotment) -> bytes:
         settings = {"quant_method": self._target.name, VERSION_KEY: VERSION, **self.rates(chosen)}
+        settings |= self._target.settings
         untied = {"tie_word_embeddings": False} if self._splits_tie else {}
         return as_json(self._checkpoint.config | untied | {"quantization_config": settings})
 

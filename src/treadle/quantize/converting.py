@@ -5,6 +5,7 @@ All happens in a folder beside the output, which appears in one step at the end.
 
 import hashlib
 import json
+import os
 import shutil
 from dataclasses import dataclass
 from itertools import chain
@@ -12,13 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from treadle.checks import check_choice, check_number, check_whole
+from treadle.describing import Description
 from treadle.errors import TreadleError
 from treadle.files import read_text
-from treadle.formats.hub import locate
-from treadle.loading import Plan
 from treadle.options import LoadOptions
 from treadle.quantize import calibration
 from treadle.quantize.contents import Allotment, Contents
+from treadle.quantize.gpu import gpu_for
 from treadle.quantize.layers import families_of
 from treadle.quantize.measuring import Measurement
 from treadle.quantize.output import write_files, write_shards
@@ -57,33 +58,38 @@ def convert(
     """Returns facts about the result."""
     if options.quant or options.lora:
         raise TreadleError("convert takes the model as it is stored; leave out --quant and --lora")
-    plan, output = Plan(model, options), output.resolve()
+    source, gpu, output = Description(model, options), gpu_for(options.device), output.resolve()
     work = output.parent / f"{output.name}.unfinished"
     measured = recipe.measurement.resolve() if recipe.measurement else work / "measurement"
-    _check_places(locate(model).resolve(), output, measured, recipe)
-    stages = stages_of(plan.graph)
-    families = families_of(plan.graph, stages)
-    target = TARGETS[recipe.format](plan.checkpoint.weights, options)
-    contents = Contents(plan, target, families, recipe.head_bits)
+    assert source.path
+    _check_places(source.path.resolve(), output, work, measured if recipe.measurement else None)
+    stages = stages_of(source.graph)
+    families = families_of(source.graph, stages)
+    target = TARGETS[recipe.format](source.checkpoint.weights, options)
+    contents = Contents(source, target, families, recipe.head_bits)
     measurement = Measurement(measured, stages, families)
 
     # All that can be refused is refused before the long work.
     alike = {unit: 1.0 for family in families for unit in family.units}
     likely_bytes = contents.most_bytes(contents.allot(alike, recipe.bits, recipe.size))
     text = read_text(recipe.calibration) if recipe.calibration else None
-    make_tokens = calibration.source(plan, text, recipe.windows + 1)  # one more for the probes
+    tokens, count = measured / "tokens", recipe.windows + 1  # one more for the probes
+    make_tokens = None if tokens.exists() else calibration.source(source, text, count)
     _check_room({work: 2 * likely_bytes, measured: measurement.disk_bytes})
     purpose = {
-        "model": _digest(plan.checkpoint.weights.fingerprint(), plan.checkpoint.config),
+        "model": _digest(source.checkpoint.weights.fingerprint(), source.checkpoint.config),
         "calibration": _digest(text, recipe.windows, options.length),
+        "RoPE or --experts-per-token": _digest(
+            options.rope_scale, options.rope_alpha, options.experts_per_token
+        ),
     }
     for folder in (measured, work) if recipe.measurement else (work, measured):
         claim(folder, purpose)
 
+    if make_tokens:
+        save_arrays(tokens, tokens=make_tokens())
     if not measurement.is_done:
-        if not (measured / "tokens").exists():
-            save_arrays(measured / "tokens", tokens=make_tokens())
-        measurement.take(load_arrays(measured / "tokens")["tokens"])
+        measurement.take(load_arrays(tokens)["tokens"], gpu)
     chosen = contents.allot(measurement.sensitivities(), recipe.bits, recipe.size)
     pieces = _round(work, contents, target, measurement, chosen)
 
@@ -118,14 +124,18 @@ def _round(
     return list(paths.values())
 
 
-def _check_places(source: Path, output: Path, measured: Path, recipe: Recipe) -> None:
-    for place in output, measured:
-        if place.is_relative_to(source):
+def _check_places(source: Path, output: Path, work: Path, kept: Path | None) -> None:
+    for place in output, kept:
+        if place and place.is_relative_to(source):
             raise TreadleError(f"{place} would change the model itself; name a place outside it")
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise TreadleError(f"{output} exists already; delete it, or name another folder")
-    if recipe.measurement and measured.is_relative_to(output):
-        raise TreadleError("the measurement cannot be kept in the output; name another folder")
+    if os.path.ismount(output) or output == Path.cwd():
+        raise TreadleError(f"{output} cannot be replaced by the result; name a new folder in it")
+    if kept and (kept.is_relative_to(output) or kept.is_relative_to(work)):
+        raise TreadleError(
+            f"the measurement cannot be kept in the output or in {work.name}; name another folder"
+        )
 
 
 def _check_room(needs: dict[Path, int]) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from treadle.errors import TreadleError
 from treadle.quantize.hessians import cholesky, feedback, rotated_hessian, round_with_feedback
 from treadle.quantize.layers import Family
 from treadle.quantize.moments import Moments
@@ -30,6 +31,8 @@ def input_scales(family: Family, moments: Moments) -> Floats:
     columns = np.zeros(family.width)
     for op in family.products:
         squares = sum(np.square(slab).sum(0) for slab in slabs(op.matrix))
+        if not np.isfinite(squares).all():
+            raise TreadleError("the model's weights are not finite; download it again")
         columns += squares / (np.mean(squares) or 1)
     inputs = moments.mean_squares()
     scales = (columns + 0.01) ** 0.5 / (inputs + (np.median(inputs) or 1)) ** 0.125

@@ -10,16 +10,8 @@ import numpy as np
 
 from treadle.weights.wrapped import Floats, rotated
 
-_DAMPING = 0.025
 _RUN = 128
 _PANEL = 256  # columns factored at once
-
-
-def damped(hessian: Floats, share: float = _DAMPING) -> Floats:
-    """With a share of its mean added to the diagonal, so that unseen inputs count too."""
-    result = hessian.copy()
-    result[np.diag_indices_from(result)] += share * hessian.diagonal().mean() or 1
-    return result
 
 
 def rotated_hessian(hessian: Floats, scales: Floats, size: int) -> Floats:

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from treadle.errors import TreadleError
+from treadle.quantize.gpu import Gpu
 from treadle.quantize.layers import Family, Unit
 from treadle.quantize.moments import Moments
 from treadle.quantize.probes import PROBE_TOKENS, Noises, noises_of, sensitivity
@@ -39,7 +40,7 @@ class Measurement:
         units = [unit for family in self._families for unit in family.units]
         return dict(zip(units, load_arrays(self._result)["values"].tolist(), strict=True))
 
-    def take(self, tokens: Tokens) -> None:
+    def take(self, tokens: Tokens, gpu: Gpu) -> None:
         """The last window is for the probes."""
         saved = load_arrays(self._progress) if self._progress.exists() else {}
         first, count, costs = int(saved.pop("stages", 0)), len(tokens) - 1, self._costs(tokens.size)
@@ -51,13 +52,13 @@ class Measurement:
             if time.monotonic() - saved_at >= SECONDS_BETWEEN_SAVES:
                 self._save(index, runs)
                 saved_at = time.monotonic()
-            self._through(stage, runs, count, tokens.shape[1])
+            self._through(stage, runs, count, tokens.shape[1], gpu)
             advance(costs[index])
         self._progress.unlink(missing_ok=True)
 
-    def _through(self, stage: Stage, runs: list[Values], count: int, length: int) -> None:
-        loaded = LoadedStage(stage, length)
-        moments = {family: Moments.empty(family) for family in self._in(stage)}
+    def _through(self, stage: Stage, runs: list[Values], count: int, length: int, gpu: Gpu) -> None:
+        loaded = LoadedStage(stage, length, gpu)
+        moments = {family: Moments.empty(family, gpu) for family in self._in(stage)}
         for index in range(count):
             values = loaded.run(runs[index], until=stage.head)
             for family, own in moments.items():
@@ -66,7 +67,8 @@ class Measurement:
 
         clean, probes = runs[count], [(run, Noises()) for run in runs[count:]]
         del runs[count:]
-        for family, own in moments.items():
+        for family in moments:
+            own = moments[family].fetched()
             if not np.isfinite(own.sums).all():
                 raise TreadleError("the model's activations are not finite; download it again")
             save_arrays(self._folder / f"moments-{family.number}", sums=own.sums, counts=own.counts)

@@ -1,13 +1,14 @@
 """Adding up what a family's inputs are like."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from treadle.backends.reference.experts import row_experts
+from treadle.quantize.gpu import Gpu, beside, fetched, held
 from treadle.quantize.layers import Family
 from treadle.quantize.stages import Values
 from treadle.weights.wrapped import Floats
@@ -24,19 +25,24 @@ class Moments:
     counts: NDArray[np.int64]
 
     @classmethod
-    def empty(cls, family: Family) -> Self:
+    def empty(cls, family: Family, gpu: Gpu = None) -> Self:
         count = family.route.experts if family.route else 1
         size = sum((stop - start) * stop for start, stop in _edges(family.width))
-        return cls(family.width, np.zeros((count, size), np.float32), np.zeros(count, np.int64))
+        sums = held(np.zeros((count, size), np.float32), gpu)
+        return cls(family.width, sums, np.zeros(count, np.int64))
 
     def add(self, family: Family, values: Values) -> None:
         x = values[family.x].reshape(-1, self.width)
         owners = row_experts(values[family.route]) if family.route else np.zeros(len(x), np.intp)
         for owner in np.unique(owners):
-            rows = x[owners == owner]
+            rows = beside(self.sums, x[owners == owner])
             self.counts[owner] += len(rows)
             for start, stop, panel in self._panels(owner):
                 panel += rows[:, start:stop].T @ rows[:, :stop]
+
+    def fetched(self) -> Self:
+        """Sums on a GPU can only be added to."""
+        return replace(self, sums=fetched(self.sums))
 
     def mean_squares(self) -> Floats:
         """Of each input, over all experts."""
@@ -62,8 +68,9 @@ class Moments:
     def _panels(self, owner: int) -> Iterator[tuple[int, int, Floats]]:
         rest = self.sums[owner]
         for start, stop in _edges(self.width):
-            panel, rest = np.split(rest, [(stop - start) * stop])
-            yield start, stop, panel.reshape(-1, stop)
+            size = (stop - start) * stop
+            yield start, stop, rest[:size].reshape(-1, stop)
+            rest = rest[size:]
 
 
 def _edges(width: int) -> list[tuple[int, int]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +13,7 @@ from treadle.backends.reference.backend import ReferenceBackend
 from treadle.graph import ops
 from treadle.graph.blocks import blocks_of
 from treadle.graph.ops import Op
+from treadle.quantize.gpu import Factor, Gpu, held
 from treadle.weights.wrapped import Floats
 
 Tokens = NDArray[np.int64]  # [windows, length]
@@ -68,13 +70,16 @@ class _Given(Op):
 class LoadedStage(ReferenceBackend):
     """Runs whole sequences of up to `length` tokens."""
 
-    def __init__(self, stage: Stage, length: int) -> None:
+    def __init__(self, stage: Stage, length: int, gpu: Gpu = None) -> None:
         self._stage, self._pages = stage, range(pages_for(length))
         self._twins: dict[Op, Op] = {op: _Given(op.width) for op in stage.given}
         for op in stage.own:
             self._twins[op] = op.with_inputs(self._twins.__getitem__)
         resources = Resources([len(self._pages)] * 2, length, length, length, threads=1, states=2)
         super().__init__(ops.Map(ops.IDENTITY, tuple(self._twins.values())), resources)
+        products = (op for op in stage.own if isinstance(op, ops.Linear) and op.blocks == 1)
+        for matrix in dict.fromkeys(op.matrix for op in products):
+            self._matrices[matrix] = cast(Floats, Factor(held(self._matrices[matrix], gpu)))
 
     def run(
         self,

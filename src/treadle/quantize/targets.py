@@ -30,6 +30,7 @@ class Target(ABC):
     # By the bits of a code, the variance of its error, relative to that of the weights.
     errors: ClassVar[Mapping[int, float]]
     codes_tables: ClassVar[bool]  # otherwise embeddings stay floats, and a tied head is a copy
+    settings: ClassVar[Mapping[str, str]] = {}  # for the config, besides the rates
 
     def __init__(self, weights: Weights, options: LoadOptions) -> None:
         self.weights, self.options = weights, options
@@ -78,6 +79,8 @@ class GroupedTarget(Target):
 class TrellisTarget(Target):
     name, codes_tables = "exl3", False
     errors = {bits: 1.2 / 4**bits for bits in WIDTHS}  # noqa: RUF012
+    # The version is that of an ExLlamaV3 which writes this layout.
+    settings = {"version": "1.4.1", "codebook": "mul1", "out_scales": "always"}  # noqa: RUF012
 
     def takes(self, family: Family) -> bool:
         return family.products[0].blocks == 1

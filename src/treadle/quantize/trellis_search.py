@@ -17,11 +17,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle import machine
-from treadle.backends import backend_for
 from treadle.backends.cpu.isa import chosen_isa
 from treadle.backends.cpu.jit import Spec
 from treadle.backends.cpu.team import Step, Team
 from treadle.backends.packing import round_up
+from treadle.quantize.gpu import gpu_for
 from treadle.weights.trellis import MUL1_SLOPE, MUL1_START, RING, codebook
 from treadle.weights.wrapped import Floats
 
@@ -44,11 +44,10 @@ def ring_finder(
         targets = np.rint(4 * _levels(weights)).clip(-4 * _MEAN_BYTE_SUM, 4 * _MEAN_BYTE_SUM)
         return packed(search(targets.astype(np.int32)), bits)
 
-    if device != "cpu" and backend_for(device).__name__ == "CudaBackend":
-        from treadle.backends.cuda.device import current_device
+    if gpu := gpu_for(device):
         from treadle.quantize.trellis_cuda import cuda_search
 
-        yield partial(find, partial(cuda_search, current_device(), bits, _LEAD))
+        yield partial(find, partial(cuda_search, gpu, bits, _LEAD))
     else:
         with closing(_CpuSearch(bits, most_rings, threads or machine.usable_cores())) as search:
             yield partial(find, search)

@@ -1,0 +1,65 @@
+"""Measuring's large products on a GPU. The rest stays in NumPy, as does all that has no room."""
+
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from treadle.backends import backend_for
+from treadle.weights.wrapped import Floats
+
+if TYPE_CHECKING:
+    from treadle.backends.cuda.device import Device
+
+Gpu: TypeAlias = "Device | None"
+Held = Any  # floats in NumPy or in torch, which index and multiply alike
+
+_SPARE_BYTES = 2_000_000_000  # for a product's inputs and result
+
+
+def gpu_for(device: str | None) -> Gpu:
+    if not backend_for(device).is_gpu:
+        return None
+    from treadle.backends.cuda.device import current_device
+
+    return current_device()
+
+
+def held(array: Floats, gpu: Gpu) -> Held:
+    """On the GPU, if there is one with room."""
+    if not gpu:
+        return array
+    import torch
+
+    torch.cuda.empty_cache()  # or what earlier stages took would not count as free
+    has_room = not gpu.is_gpu or array.nbytes + _SPARE_BYTES < gpu.free_memory()
+    return torch.tensor(array, device=gpu.place) if has_room else array
+
+
+def beside(other: Held, array: Floats) -> Held:
+    return array if isinstance(other, np.ndarray) else other.new_tensor(array)
+
+
+def fetched(values: Held) -> Floats:
+    return np.asarray(values if isinstance(values, np.ndarray) else values.cpu())
+
+
+class Factor:
+    """Stands in for a matrix on the right of NumPy's `@`, wherever it is held."""
+
+    __array_ufunc__ = None  # so that NumPy leaves the product to it
+
+    def __init__(self, matrix: Held) -> None:
+        self._matrix, self.shape = matrix, matrix.shape
+
+    def __rmatmul__(self, x: Floats) -> Floats:
+        return fetched(beside(self._matrix, x) @ self._matrix)
+
+    def __getitem__(self, index: int) -> "Factor":
+        return Factor(self._matrix[index])
+
+    def reshape(self, *shape: int) -> "Factor":
+        return Factor(self._matrix.reshape(shape))
+
+    @property
+    def T(self) -> "Factor":
+        return Factor(self._matrix.T)
