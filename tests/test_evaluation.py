@@ -86,6 +86,19 @@ def test_quant_changes_the_model_and_not_the_reference(evaluate):
     assert f"{quantized['kl']:.6f}" in evaluate("-m a --windows 1 --quant q4 --reference a")
 
 
+def test_each_m_adds_a_model(evaluate):
+    for name in "bc":
+        shutil.copytree("a", name)
+    assert [each["model"] for each in evaluate("-m a -m b c --windows 1 --json")] == [*"abc"]
+
+
+def test_a_model_that_does_not_fit_is_refused_before_any_runs(evaluate, monkeypatch):
+    save(tiny.llama(intermediate_size=16384), Path("b"))
+    monkeypatch.setattr("treadle.machine.free_memory", lambda: 120_000_000)
+    monkeypatch.delattr("treadle.measure.quality.Runtime")
+    assert "GB of memory" in evaluate("-m a b --reference a", status=1)
+
+
 def test_a_text_from_windows_reads_as_a_clean_one(evaluate):
     Path("other").write_text(TEXT, "utf-8-sig", newline="\r\n")
     assert evaluate("-m a --text other --json") == evaluate("-m a --json")

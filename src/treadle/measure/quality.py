@@ -75,7 +75,9 @@ def plan_for(model: Model, options: LoadOptions) -> Plan:
         prefix_cache=0,
         draft=None,
     )
-    return Plan(model, options)
+    plan = Plan(model, options)
+    plan.check_fit()
+    return plan
 
 
 def windows_of(plan: Plan, text: str, most: int | None) -> Windows:
