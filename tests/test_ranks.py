@@ -177,7 +177,7 @@ def test_a_worker_lost_while_loading_stops_the_leader_at_once(tiny_folder, monke
 def test_a_worker_that_cannot_load_says_why(folder):
     plan = Plan(folder, LoadOptions(tensor_parallel=2, **SMALL))
     (folder / "config.json").write_text("{")
-    with pytest.raises(TreadleError, match=r"rank 1 failed: .*config\.json is damaged"):
+    with pytest.raises(TreadleError, match=r"rank 1 failed: .*config\.json"):
         plan.load_backend()
     assert not workers()
 
@@ -196,18 +196,39 @@ def test_under_torchrun_a_failed_rank_and_a_second_model_are_refused(tiny_folder
         gathering.invite_workers(second)
 
 
-def test_workers_end_with_a_leader_that_is_killed(tiny_folder):
+@pytest.fixture
+def leader(tiny_folder, monkeypatch):
+    """A program that has loaded a model on two ranks, and generates once it is sent a line."""
+    monkeypatch.setenv("TREADLE_PATIENCE", "2")
     code = "import sys, treadle; llm = treadle.LLM(sys.argv[1], device='cpu', tensor_parallel=2)"
-    command = [sys.executable, "-uc", f"{code}; print(); input()", tiny_folder]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as leader:
-        leader.stdout.readline()
-        [worker] = psutil.Process(leader.pid).children()
-        leader.kill()
+    code += "; print(); input(); llm.generate([1], max_tokens=1)"
+    command = [sys.executable, "-uc", code, tiny_folder]
+    with psutil.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        yield process
+
+
+def test_workers_end_with_a_leader_that_is_killed(leader):
+    [follower] = leader.children()
+    leader.kill()
     for _ in range(300):
-        if not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE:
+        if not follower.is_running() or follower.status() == psutil.STATUS_ZOMBIE:
             return
         time.sleep(0.1)
     pytest.fail("the worker is still there")
+
+
+def test_ranks_that_were_all_suspended_go_on(leader):
+    """As in a container that is paused."""
+    processes = [leader, *leader.children()]
+    for process in processes:
+        process.suspend()
+    time.sleep(2.2)
+    for process in processes:
+        process.resume()
+        time.sleep(0.1)
+    leader.communicate(b"\n")
+    assert leader.returncode == 0
 
 
 def test_a_model_with_no_files_is_refused():

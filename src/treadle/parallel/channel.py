@@ -18,6 +18,7 @@ PATIENCE_VARIABLE = "TREADLE_PATIENCE"
 BEATS = 10  # that a worker sends within the patience
 
 _SIZES = struct.Struct("<QQ")
+_PIECE = 1 << 20
 
 
 def patience() -> float:
@@ -42,13 +43,14 @@ class Channel:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket, self._file = connection, connection.makefile("rb")
         self._lock = threading.Lock()
+        self.silence = 0  # for a watcher to count up; whatever arrives resets it
 
     def send(self, *message: Any, data: bytes = b"") -> None:
         text = encoded(message)
         with self._lock:
             self._socket.sendall(_SIZES.pack(len(text), len(data)) + text)
-            for start in range(0, len(data), 1 << 20):  # each with a timeout of its own
-                self._socket.sendall(data[start : start + (1 << 20)])
+            if data:
+                self._socket.sendall(data)
 
     def receive(self, most_bytes: int = sys.maxsize) -> tuple[list[Any], bytes]:
         sizes = _SIZES.unpack(self._read(_SIZES.size))
@@ -65,9 +67,14 @@ class Channel:
         self._socket.close()
 
     def _read(self, size: int) -> bytes:
-        if len(data := self._file.read(size)) < size:
-            raise ConnectionError("the connection has ended")
-        return data
+        pieces = []
+        for start in range(0, size, _PIECE):
+            wanted = min(_PIECE, size - start)
+            pieces.append(self._file.read(wanted))
+            if len(pieces[-1]) < wanted:
+                raise ConnectionError("the connection has ended")
+            self.silence = 0
+        return b"".join(pieces)
 
 
 class Motion:

@@ -111,16 +111,18 @@ class Crew:
                         self._stillness[rank] = stillness
                     case ["error", message], _:
                         self._end(f"rank {rank} failed: {message}")
-        except TimeoutError:
-            self._give_up(f"rank {rank} has not been heard from")
         except (OSError, ValueError):
             self._end(f"rank {rank} has died, perhaps for lack of memory; load the model again")
 
     def _watch(self) -> None:
-        """It counts its own beats, so time in which this process was suspended is no standstill."""
+        """It counts beats and reads no clock, so time spent suspended is not taken for a hang."""
         motion = Motion()
         while not self._failure:
-            if min(motion.stillness(self._caller), *self._stillness.values()) >= BEATS:
+            for rank, channel in self._channels.copy().items():
+                channel.silence += 1
+                if channel.silence > BEATS:
+                    self._give_up(f"rank {rank} has not been heard from")
+            if min(motion.stillness(self._caller), *self._stillness.values()) > BEATS:
                 self._give_up("no rank has got any further")
             time.sleep(self.patience / BEATS)
 

@@ -4,7 +4,6 @@ import secrets
 import socket
 import subprocess
 import sys
-import time
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -60,15 +59,17 @@ def invite_workers(crew: Crew) -> None:
 
 
 def _admit(crew: Crew, listener: socket.socket, secret: str) -> None:
-    listener.settimeout(crew.patience / BEATS)
-    deadline = time.monotonic() + max(crew.patience, _STARTING_SECONDS)
+    listener.settimeout(beat := crew.patience / BEATS)
+    time_left = max(crew.patience, _STARTING_SECONDS)
     while crew.missing:
         ended = [n for n, process in enumerate(crew.processes, 1) if process.poll() is not None]
         crew.check()
-        if lost := [n for n in crew.missing if n in ended or time.monotonic() > deadline]:
+        if lost := [n for n in crew.missing if n in ended or time_left <= 0]:
             raise TreadleError(f"rank {lost[0]} did not start; see what it printed")
-        with suppress(TimeoutError):
+        try:
             _greet(crew, listener.accept()[0], secret)
+        except TimeoutError:
+            time_left -= beat
 
 
 def _greet(crew: Crew, connection: socket.socket, secret: str) -> None:
@@ -77,6 +78,6 @@ def _greet(crew: Crew, connection: socket.socket, secret: str) -> None:
     with suppress(OSError, ValueError, TypeError):
         (given, rank), _ = channel.receive(_GREETING_BYTES)
         if secrets.compare_digest(given, secret) and rank in crew.missing:
-            connection.settimeout(crew.patience)
+            connection.settimeout(None)
             return crew.add(rank, channel)
     channel.close()
