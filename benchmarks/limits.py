@@ -11,9 +11,10 @@ from treadle.backends.cpu.isa import chosen_isa
 from treadle.backends.cpu.jit import Spec
 from treadle.backends.cpu.team import Step, Team
 from treadle.graph import ops
+from treadle.graph.passes import simplify
+from treadle.graph.spaces import spaces
 from treadle.loading import Plan
 from treadle.weights import FloatCoding, StoredMatrix
-from treadle.weights.dense import BF16
 
 _ITEMS, _ROUNDS = 256, 20_000
 
@@ -34,11 +35,11 @@ def limit(plan: Plan, work: Work, threads: int) -> float:
     rates = {bits: multiplications(bits, threads) for bits in (8, 16, 32)}
     tokens = work.prompt or work.sequences
     seen = work.depth + (work.prompt or work.generated) / 2
-    *layers, head = (op for op in ops.in_order(plan.graph) if isinstance(op, ops.Linear))
-    arithmetic = work.sequences * head.matrix.size / rates[_bits(head.matrix)]
-    for op in layers:
-        used = op.matrix.size / op.experts * (op.route.chosen if op.route else 1)
-        arithmetic += tokens * used / rates[_bits(op.matrix)]
+    arithmetic = sum(
+        space.rows(tokens, work.sequences) * op.matrix.size / op.experts / rates[_bits(op.matrix)]
+        for op, space in spaces(simplify(plan.graph)).items()
+        if isinstance(op, ops.Linear)
+    )
     features = sum(op.queries.width + op.width for op in ops.attention_layers(plan.graph))
     arithmetic += tokens * seen * features / rates[16]
     read = plan.bytes_per_token + work.sequences * seen * plan.footprint.pages[0] / PAGE
@@ -46,7 +47,7 @@ def limit(plan: Plan, work: Work, threads: int) -> float:
 
 
 def _bits(matrix: StoredMatrix) -> int:
-    coding = getattr(matrix, "parts", [matrix])[0].coding
+    coding = matrix.coding
     if not isinstance(coding, FloatCoding):
         return 8
-    return 16 if coding == BF16 and chosen_isa().has_bfloat16 else 32
+    return 16 if coding.bits == 16 and chosen_isa().has_short_dots else 32

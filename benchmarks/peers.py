@@ -3,12 +3,14 @@
 import ctypes
 import itertools
 import json
+import os
 import re
 import subprocess
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from statistics import median
+from tempfile import TemporaryDirectory
 from time import perf_counter
 
 import numpy as np
@@ -86,8 +88,17 @@ class LlamaBatchedBench(Peer):
     def rate(self, model: str, work: Work, threads: int, settings: list[str]) -> float:
         cache = work.sequences * (work.generated + 256)
         flags = f"-t {threads} -c {cache} -npp 1 -ntg {work.generated} -npl {work.sequences}"
-        command = [self._binary, "-m", model, *flags.split(), *settings]
-        output = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
+        command = [
+            os.path.realpath(self._binary),
+            "-m",
+            os.path.realpath(model),
+            *flags.split(),
+            *settings,
+        ]
+        with TemporaryDirectory() as folder:  # for its log
+            output = subprocess.check_output(
+                command, stderr=subprocess.STDOUT, text=True, cwd=folder
+            )
         [row] = re.findall(r"^\| +1 \|.*", output, re.MULTILINE)
         return float(row.split("|")[8])
 

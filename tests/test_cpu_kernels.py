@@ -8,7 +8,7 @@ from collections import defaultdict
 import numpy as np
 import pytest
 import tiny
-from cases import CASES
+from cases import CASES, SHORTS
 
 from treadle import LLM, TreadleError
 from treadle.backends import Resources
@@ -56,9 +56,10 @@ def test_kernels_match_the_reference_in_any_steps(forced_isa, case):
 @pytest.mark.parametrize("kind", tiny.GGML_TYPES, ids=lambda kind: kind.name)
 def test_whole_panels_of_blocks_are_repacked_exactly(forced_isa, kind):
     matrix = tiny.random_matrix(kind, 48, 512)
-    np.testing.assert_allclose(
-        tiny.run_graph(ops.Embed(matrix), list(range(48))), matrix.dequantize(), atol=1e-7
-    )
+    actual, tolerance = tiny.run_graph(ops.Embed(matrix), list(range(48))), 1e-7
+    if kind.name in SHORTS:
+        tolerance = np.abs(matrix.dequantize()).max() / 2**14
+    np.testing.assert_allclose(actual, matrix.dequantize(), atol=tolerance)
 
 
 @pytest.mark.parametrize("name", [name for name in ISAS if ISAS[name] not in runnable_isas()])
@@ -76,6 +77,23 @@ def test_other_instruction_sets_compile(name):
                     words & 0xFFC0F400 == 0x4F80E000,
                 )
                 assert np.any(sdot | sdot_by_lane)
+
+
+@pytest.mark.parametrize("size", [1e-6, 1.0, 6e4])
+def test_products_in_int16_cannot_overflow(size):
+    rows = np.stack([np.ones(96), -np.ones(96), np.eye(96)[5], np.zeros(96)]) * size
+    graph = ops.Linear(ops.Embed(tiny.stored(rows.astype("f4"))), tiny.stored(rows.astype("f2")))
+    assert (
+        tiny.error(*(tiny.run_graph(graph, range(4), each) for each in ("cpu", "reference"))) < 1e-4
+    )
+
+
+@pytest.mark.parametrize("weight", [np.nan, np.inf])
+def test_products_in_int16_keep_a_weight_that_is_not_finite(weight):
+    weights = np.ones((2, 40), np.float16)
+    weights[1, 33] = weight
+    graph = ops.Linear(ops.Embed(tiny.stored(np.ones((1, 40), "f4"))), tiny.stored(weights))
+    assert np.isfinite(tiny.run_graph(graph, [0])).tolist() == [[True, False]]
 
 
 def test_an_instruction_set_that_the_processor_lacks_is_refused(tiny_folder, monkeypatch):

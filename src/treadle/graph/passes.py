@@ -15,6 +15,7 @@ from treadle.weights import StoredMatrix, stack
 from treadle.weights.stored import row_range
 
 _SUM = ("add", operand(0), operand(1))
+_PRODUCT = ("multiply", operand(0), operand(1))
 
 
 def simplify(logits: Op) -> Op:
@@ -54,6 +55,19 @@ def rewrite(result: Op, rule: Callable[[Any, Any], Op]) -> Op:
     return new[result]
 
 
+def gate_of(op: Op) -> tuple[Linear, Linear] | None:
+    """The gate and its partner, if this joins two products of one input. They can be one kernel."""
+    match op:
+        case Map(formula, (Linear() as gate, Linear() as up)) if formula == ops.GATE:
+            pass
+        case Map(formula, (Map(inner, (Linear() as gate,)), Linear() as up)):
+            if (formula, inner) != (_PRODUCT, ops.GATE[1]):
+                return None
+        case _:
+            return None
+    return (gate, up) if (gate.x, gate.route) == (up.x, up.route) else None
+
+
 def _fuse_maps(result: Op) -> Op:
     """A map whose readers all end up in one map becomes a part of its formula."""
     readers = ops.readers(result)
@@ -61,7 +75,7 @@ def _fuse_maps(result: Op) -> Op:
     groups: dict[Op, int] = {}  # of each map that stays
     for op in reversed(readers):
         host, *others = {hosts[reader] for reader in readers[op]} or {op}
-        if isinstance(op, Map) and host in groups and not others:
+        if isinstance(op, Map) and host in groups and not others and not gate_of(op):
             group = groups[host] or op.group
             if op.group in (0, group):
                 hosts[op], groups[host] = host, group
@@ -129,13 +143,9 @@ def _fuse_into_products(result: Op) -> Op:
     def rule(op: Op, old: Op) -> Op:
         is_own = [_is_plain(x) and len(readers[x]) == 1 for x in old.inputs]
         match op:
-            case Map(formula, (Linear() as gate, Linear() as up)) if formula == ops.GATE:
-                if (
-                    all(is_own)
-                    and (gate.x, gate.route) == (up.x, up.route)
-                    and gate.matrix.coding == up.matrix.coding
-                ):
-                    return _stacked(gate.x, [gate, up], gated=True)
+            case _ if (pair := gate_of(op)) and all(is_own):
+                if pair[0].matrix.coding == pair[1].matrix.coding:
+                    return _stacked(pair[0].x, pair, gated=True)
             case Map(formula, (Columns(Linear() as both, 0, half), Columns(other, start, stop))):
                 is_whole = other is both and (start, stop) == (half, both.width) == (half, 2 * half)
                 if formula == ops.GATE and is_whole and _is_plain(both):

@@ -30,8 +30,8 @@ class Isa:
         return any("vnni" in feature for feature in self.features)
 
     @property
-    def has_bfloat16(self) -> bool:
-        return "avx512bf16" in self.features
+    def has_short_dots(self) -> bool:
+        return self.machine == "x86_64"
 
     @property
     def tile(self) -> TileShape:
@@ -50,7 +50,6 @@ _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
 ISAS = {
     isa.name: isa
     for isa in (
-        Isa("avx512-bf16", "x86_64", (*_AVX512, "avx512bf16"), lanes=16, registers=32),
         Isa("avx512-vnni", "x86_64", _AVX512, lanes=16, registers=32),
         Isa("avx-vnni", "x86_64", (*_AVX2, "avxvnni"), lanes=8, registers=16),
         Isa("avx2", "x86_64", _AVX2, lanes=8, registers=16),

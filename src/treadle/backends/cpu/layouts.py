@@ -8,7 +8,7 @@ from treadle.backends.base import PAGE
 from treadle.backends.cpu.isa import Isa
 from treadle.backends.packing import planes, round_up
 from treadle.weights import Coding, FloatCoding, GroupCoding
-from treadle.weights.dense import BF16, F8, F32, FLOAT8_GROUP
+from treadle.weights.dense import F8, FLOAT8_GROUP
 from treadle.weights.trellis import RING, RowTrellisCoding, TrellisCoding
 
 RUN = 32  # inputs are padded to whole runs, and codes are packed a run at a time
@@ -20,6 +20,7 @@ JOB_CELLS = 3  # a product's job is an expert, its first row, and how many rows 
 FADING_BLOCK = 256  # features in an item of a fading mean
 SPAN = 4 * PAGE  # positions under one softmax; spans are then folded together in order
 SHORT_LIMIT = 32000  # what int16 numbers are scaled to, with room for rounding
+WEIGHT_LENGTH = 65000  # times SHORT_LIMIT, it fits in int32
 # The largest value, times the sum of a span's softmax weights, fits in int32.
 VALUE_LIMIT, WEIGHT_SUM_LIMIT = 4096, 500_000
 
@@ -59,16 +60,18 @@ class ByteInputs:
 
 
 @dataclass(frozen=True)
+class ShortInputs:
+    """A record for each run: int16 of a Euclidean length of SHORT_LIMIT, and their scale."""
+
+    group, scale_at, words = RUN, RUN // 2, RUN // 2 + 1
+
+
+@dataclass(frozen=True)
 class FloatInputs:
-    coding: FloatCoding
-    group = RUN
-
-    @property
-    def words(self) -> int:
-        return RUN * self.coding.bits // 32
+    group = words = RUN
 
 
-Inputs = ByteInputs | FloatInputs
+Inputs = ByteInputs | ShortInputs | FloatInputs
 
 
 class _ByLane:
@@ -109,6 +112,12 @@ class GroupedPanels(_ByLane):
         )
 
     @property
+    def unpacks_freely(self) -> bool:
+        """So cheaply that even many rows do better to keep the packed panel in the nearest cache."""
+        coding = self.coding
+        return coding.bits in (4, 8) and not (coding.table or coding.factor_bits or coding.has_byte)
+
+    @property
     def factors(self) -> int:
         return self.coding.terms * self.coding.block // self.coding.group
 
@@ -141,19 +150,11 @@ class GroupedPanels(_ByLane):
 
 @dataclass(frozen=True)
 class DensePanels(_ByLane):
-    """Panels with a vector for each input, or for each pair where bfloat16 pairs multiply.
-
-    A block of 8-bit floats starts with a vector of their scales.
-    """
+    """Panels with a vector for each input. A block of 8-bit floats starts with their scales."""
 
     coding: FloatCoding
     lanes: int
-    paired: bool
-    step = 8
-
-    @property
-    def inputs(self) -> FloatInputs:
-        return FloatInputs(BF16 if self.paired else F32)
+    step, inputs = 8, FloatInputs()
 
     @property
     def step_words(self) -> int:
@@ -169,6 +170,28 @@ class DensePanels(_ByLane):
 
     def panel_words(self, depth: int) -> int:
         return round_up(depth, RUN) // self.block * self.block_words
+
+
+@dataclass(frozen=True)
+class ShortPanels(_ByLane):
+    """16-bit floats as int16, which multiply twice as fast as float32.
+
+    A panel has a vector for each pair of inputs, and last one of scales. A scale is the least power
+    of two under which its output's weights fit, and no run of them is longer than WEIGHT_LENGTH.
+    """
+
+    lanes: int
+    step = block = RUN
+    inputs = ShortInputs()
+
+    @property
+    def block_words(self) -> int:
+        return RUN // 2 * self.lanes
+
+    step_words = block_words
+
+    def panel_words(self, depth: int) -> int:
+        return round_up(depth, RUN) // RUN * self.block_words + self.lanes
 
 
 @dataclass(frozen=True)
@@ -207,13 +230,14 @@ class RowRecords:
         return depth // RING * (1 + 16 * self.coding.bits) // 2 + 1
 
 
-Panels = GroupedPanels | DensePanels
+Panels = GroupedPanels | ShortPanels | DensePanels
 Layout = Panels | TrellisPanels | RowRecords
 
 
 def panels_for(coding: Coding, isa: Isa) -> Layout:
     if isinstance(coding, FloatCoding):
-        return DensePanels(coding, isa.lanes, paired=coding == BF16 and isa.has_bfloat16)
+        is_short = coding.bits == 16 and isa.has_short_dots
+        return ShortPanels(isa.lanes) if is_short else DensePanels(coding, isa.lanes)
     if isinstance(coding, TrellisCoding):
         return TrellisPanels(coding, isa.lanes)
     if isinstance(coding, RowTrellisCoding):

@@ -11,18 +11,22 @@ from numpy.typing import NDArray
 
 from treadle.backends.cpu.bit_moves import BitMoves, Words
 from treadle.backends.cpu.isa import Isa
+from treadle.backends.cpu.jit import Spec
 from treadle.backends.cpu.layouts import (
     RUN,
     DensePanels,
     GroupedPanels,
     Layout,
     RowRecords,
+    ShortPanels,
     TrellisPanels,
     plane_words,
 )
+from treadle.backends.cpu.team import single_call
 from treadle.backends.packing import fill_slabs, planes, round_up
 from treadle.spans import Bytes
 from treadle.weights import Dense, Grouped, StoredMatrix
+from treadle.weights.dense import BF16
 from treadle.weights.grouped import GroupedBlocks
 from treadle.weights.stored import unpacked
 from treadle.weights.trellis import RowTrellis, Trellis
@@ -87,6 +91,8 @@ def load(placed: Sequence[tuple[PackedMatrix, Words]], isa: Isa, threads: int) -
                 _pack_grouped(rows, layout, target)
             case Dense() as rows, DensePanels() as layout:
                 _pack_dense(rows, layout, target)
+            case Dense() as rows, ShortPanels():
+                _pack_shorts(rows, isa, target)
             case Trellis() as rows, TrellisPanels():
                 _pack_trellis(rows, target)
             case RowTrellis(_, records), RowRecords():
@@ -114,11 +120,20 @@ def _by_panel(rows: NDArray[Any], lanes: int) -> NDArray[Any]:
     return np.moveaxis(rows.reshape(-1, lanes, *rows.shape[1:]), 1, -1)
 
 
+def _whole_runs(matrix: Dense) -> NDArray[Any]:
+    values = np.ascontiguousarray(matrix.values).view(f"u{matrix.values.itemsize}")
+    return np.pad(values, ((0, 0), (0, missing))) if (missing := -values.shape[1] % RUN) else values
+
+
+def _pack_shorts(matrix: Dense, isa: Isa, target: Words) -> None:
+    pairs = _by_panel(_whole_runs(matrix).view(np.uint32), isa.lanes)
+    target.reshape(len(target), -1, isa.lanes)[:, :-1] = pairs
+    convert = single_call(Spec("repack.to_shorts", (matrix.coding == BF16,)), isa)
+    convert(target, target=target, panels=len(target), panel_words=target.shape[1])
+
+
 def _pack_dense(matrix: Dense, layout: DensePanels, target: Words) -> None:
-    values = matrix.values.view(f"u{matrix.values.itemsize}")
-    if missing := -values.shape[1] % RUN:
-        values = np.pad(values, ((0, 0), (0, missing)))
-    panels = _by_panel(values.view(np.uint32) if layout.paired else values, layout.lanes)
+    panels = _by_panel(_whole_runs(matrix), layout.lanes)
     blocks = target.reshape(len(target), -1, layout.block_words)
     if matrix.scales is not None:
         blocks[..., : layout.lanes].view(np.float32)[:] = _by_panel(matrix.scales, layout.lanes)

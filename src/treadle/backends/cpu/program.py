@@ -21,6 +21,7 @@ from treadle.backends.cpu.layouts import (
     RUN,
     STREAMS,
     DensePanels,
+    GroupedPanels,
     Inputs,
     Panels,
     RowRecords,
@@ -312,12 +313,12 @@ class Program:
         # A route's experts are not known in time.
         streams = None if op.route else Streams(weights, matrix.panels // 2, matrix.panel_words)
         large = self._isa.tile if isinstance(layout, DensePanels) else self._isa.scaled_tile
-        for count, tile in (
-            (counts.one, TileShape(1, 2)),
-            (counts.few, TileShape(4, 2)),
-            (counts.many, large),
-        ):
-            spec = Spec("matmul.product", (layout, tile, count is counts.many))
+        few, many = (TileShape(4, 2), False), (large, True)
+        if isinstance(layout, GroupedPanels) and layout.unpacks_freely and self._isa.lanes == 16:
+            many = few
+        kernels = (counts.one, (TileShape(1, 2), False)), (counts.few, few), (counts.many, many)
+        for count, (tile, many_rows) in kernels:
+            spec = Spec("matmul.product", (layout, tile, many_rows))
             columns = matrix.panels // tile.cols
             sizes: dict[str, Argument] = {"columns": columns}
             self.steps.append(Step(spec, count, columns, arguments | sizes, streams))

@@ -15,7 +15,7 @@ from treadle.backends.cpu.kernels.language import (
     floats_at,
     inline,
 )
-from treadle.backends.cpu.kernels.maths import TINY, peak, scale_and_round
+from treadle.backends.cpu.kernels.maths import TINY, length, peak, round_by_length, scale_and_round
 from treadle.backends.cpu.kernels.tiles import (
     fma,
     keep,
@@ -23,34 +23,21 @@ from treadle.backends.cpu.kernels.tiles import (
     load,
     maximum,
     prefetch,
-    row_sum,
-    sqrt,
     store,
     store_shorts,
     zeros,
 )
-from treadle.backends.cpu.layouts import SHORT_LIMIT, VALUE_LIMIT, Codes, HeadLayout
-
-
-@inline
-def _length(x: Tile) -> Tile:
-    return maximum(TINY, sqrt(row_sum(x * x)))
-
-
-@inline
-def _round_by_length(x: Tile) -> tuple[Tile, Tile]:
-    scale = _length(x) * (1 / SHORT_LIMIT)
-    return scale_and_round(x, 1.0 / scale), scale
+from treadle.backends.cpu.layouts import VALUE_LIMIT, Codes, HeadLayout
 
 
 def _key_rounder(codes: Codes) -> Function:
     fit = fitter(codes)
 
     def plainly(key: Tile, queries: Tile) -> tuple[Tile, Tile]:
-        return _round_by_length(key)
+        return round_by_length(key)
 
     def by_trials(key: Tile, queries: Tile) -> Tile:
-        return fit(key, queries * (QUERY_WEIGHT**0.5 / _length(queries)))
+        return fit(key, queries * (QUERY_WEIGHT**0.5 / length(queries)))
 
     return inline(plainly) if codes.bits == 16 else inline(by_trials)
 
@@ -140,7 +127,7 @@ def write_heads(layout: HeadLayout) -> Function:
                 source = q + row * q_stride + (head * group + member) * head_size
                 query = queries + head * queries_stride + (row * group + member) * query_words
                 x = turned(source, turn, head_size, half, work)
-                codes, scale = _round_by_length(x)
+                codes, scale = round_by_length(x)
                 store_shorts(query, codes)
                 floats_at(query)[query_words - 1] = lane(scale * score_scale)
                 query_sum = query_sum + x

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 
 from treadle.backends.cpu.kernels.language import (
-    FLOATS,
     I8,
     I16,
     I32,
@@ -27,17 +26,6 @@ _LOOKUPS = {
     8: "llvm.x86.avx2.pshuf.b",
     4: "llvm.aarch64.neon.tbl1.v16i8",
 }
-
-
-class _BFloat(ir.Type):  # type: ignore[misc]
-    def _to_string(self) -> str:
-        return "bfloat"
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _BFloat)
-
-    def __hash__(self) -> int:
-        return hash(_BFloat)
 
 
 def _widening_dot(b: Any, x: Any, y: Any) -> Any:
@@ -189,10 +177,3 @@ def _look_up(b: Any, table: list[int], codes: Any) -> Any:
         for code in range(1, 16):
             found = b.select(b.icmp_signed("==", codes, _BYTES(code)), _BYTES(table[code]), found)
     return b.bitcast(found, INTS)
-
-
-@lanewise()
-def dot_bfloats(b: Any, sums: Any, x: Any, y: Any) -> Any:
-    """Add two bfloat16 times two bfloat16, in float32. Only where the processor has it."""
-    pairs = (b.bitcast(v, ir.VectorType(_BFloat(), 2 * LANES)) for v in (x, y))
-    return call_llvm(b, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, sums, *pairs)

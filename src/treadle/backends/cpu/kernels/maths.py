@@ -3,7 +3,17 @@
 import math
 
 from treadle.backends.cpu.kernels.language import Tile, inline
-from treadle.backends.cpu.kernels.tiles import as_bits, as_float, fma, maximum, minimum, row_max
+from treadle.backends.cpu.kernels.tiles import (
+    as_bits,
+    as_float,
+    fma,
+    maximum,
+    minimum,
+    row_max,
+    row_sum,
+    sqrt,
+)
+from treadle.backends.cpu.layouts import SHORT_LIMIT
 
 LOG2_E = math.log2(math.e)
 LOWEST = -1e30  # stands in for minus infinity
@@ -28,6 +38,18 @@ def magnitudes(x: Tile) -> Tile:
 @inline
 def peak(x: Tile) -> Tile:
     return as_float(row_max(magnitudes(x)))
+
+
+@inline
+def length(x: Tile) -> Tile:
+    return maximum(TINY, sqrt(row_sum(x * x)))
+
+
+@inline
+def round_by_length(x: Tile) -> tuple[Tile, Tile]:
+    """Codes for int16 and their scale. Their length bounds any dot product with them."""
+    scale = length(x) * (1 / SHORT_LIMIT)
+    return scale_and_round(x, 1.0 / scale), scale
 
 
 @inline

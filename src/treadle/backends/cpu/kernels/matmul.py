@@ -4,7 +4,7 @@ Every tile shape adds up an output in the same order, so the bits do not depend 
 """
 
 from treadle.backends.cpu.isa import TileShape
-from treadle.backends.cpu.kernels.dots import byte_dot, dot_bfloats
+from treadle.backends.cpu.kernels.dots import byte_dot, dot_shorts
 from treadle.backends.cpu.kernels.language import (
     LANES,
     Floats,
@@ -31,9 +31,17 @@ from treadle.backends.cpu.kernels.tiles import (
     widen,
     zeros,
 )
-from treadle.backends.cpu.layouts import JOB_CELLS, RUN, DensePanels, GroupedPanels, Panels
+from treadle.backends.cpu.layouts import (
+    JOB_CELLS,
+    RUN,
+    DensePanels,
+    GroupedPanels,
+    Panels,
+    ShortPanels,
+)
 
 LOOKAHEAD = 768  # words by which prefetches lead a single pass over the weights
+_LEAST_PASSES = 6  # over a panel, for many rows
 
 
 @inline
@@ -44,19 +52,36 @@ def job_of(item: int, jobs: Longs, columns: int) -> tuple[int, int, int, int]:
     return place, job[0], job[1], job[1] + job[2]
 
 
-def _grouped_step(layout: GroupedPanels, tile: TileShape, reader: GroupReader) -> Function:
+def _fetcher(lines: int, cols: int, parts: int) -> Function:
+    """Spreads a step's prefetches over so many parts of it; with none, it does nothing."""
+
+    @inline
+    def fetch(ahead: Words, stride: int, part: int) -> None:
+        for line in range(-(-part * lines // parts), -(-(part + 1) * lines // parts)):
+            for col in range(cols):
+                prefetch(ahead + col * stride + 16 * line)
+
+    return fetch if parts else inline(lambda ahead, stride, part: None)
+
+
+def _grouped_step(
+    layout: GroupedPanels, tile: TileShape, reader: GroupReader, lines: int
+) -> Function:
     rows, cols = tile
     codes, term = reader.codes, reader.term
     start, add, finish, capacity = byte_dot(layout.coding.level_bits, layout.signed)
     inputs = layout.inputs
     groups, runs, record_words = layout.step // inputs.group, layout.step // RUN, inputs.words
     quads = min(inputs.group, RUN) // 4  # of a group in a run
+    fetch = _fetcher(lines, cols, layout.step // 4 if rows == 1 else 0)
     at_once = min(quads, capacity)
     zero, has_sums = inputs.zero, inputs.has_sums
     scale_at, start_at, sum_at = inputs.scale_at, inputs.start_at, inputs.sum_at
 
     @inline
-    def add_step(total: Tile, w: Words, w_stride: int, x: Words, x_stride: int, step: int) -> Tile:
+    def add_step(
+        total: Tile, w: Words, w_stride: int, x: Words, x_stride: int, step: int, ahead: Words
+    ) -> Tile:
         for part in range(groups):
             group = step * groups + part
             record = x + group * record_words
@@ -68,6 +93,7 @@ def _grouped_step(layout: GroupedPanels, tile: TileShape, reader: GroupReader) -
                 for first in range(0, quads, at_once):
                     partial = start(sums)
                     for quad in range(first, first + at_once):
+                        fetch(ahead, w_stride, (part * runs + run) * quads + quad)
                         weights = codes(w, w_stride, step * runs + run, part * quads + quad)
                         partial = add(partial, weights, spread(x_codes + quad, rows, x_stride))
                     sums = finish(sums, partial)
@@ -81,27 +107,41 @@ def _grouped_step(layout: GroupedPanels, tile: TileShape, reader: GroupReader) -
     return add_step
 
 
-def _dense_step(layout: DensePanels, tile: TileShape) -> Function:
+def _dense_step(layout: DensePanels, tile: TileShape, lines: int) -> Function:
     rows, cols = tile
     features, read = layout.step, float_reader(layout, cols)
+    fetch = _fetcher(lines, cols, features if rows == 1 else 0)
 
     @inline
     def add_floats(
-        total: Tile, w: Words, w_stride: int, x: Words, x_stride: int, step: int
+        total: Tile, w: Words, w_stride: int, x: Words, x_stride: int, step: int, ahead: Words
     ) -> Tile:
         for offset in range(features):
+            fetch(ahead, w_stride, offset)
             at = step * features + offset
             total = fma(read(w, w_stride, at), spread(floats_at(x) + at, rows, x_stride), total)
         return total
 
-    @inline
-    def add_pairs(total: Tile, w: Words, w_stride: int, x: Words, x_stride: int, step: int) -> Tile:
-        for at in range(features // 2):
-            weights = load(w + at * LANES, cols, w_stride)
-            total = dot_bfloats(total, weights, spread(x + at, rows, x_stride))
-        return total
+    return add_floats
 
-    return add_pairs if layout.paired else add_floats
+
+def _short_step(layout: ShortPanels, tile: TileShape, lines: int) -> Function:
+    (rows, cols), scale_at = tile, layout.inputs.scale_at
+    fetch = _fetcher(lines, cols, RUN // 2 if rows == 1 else 0)
+
+    @inline
+    def add_run(
+        total: Tile, w: Words, w_stride: int, x: Words, x_stride: int, step: int, ahead: Words
+    ) -> Tile:
+        sums = as_bits(zeros(rows, cols))
+        for first in range(0, RUN // 2, 8):
+            for pair in range(first, first + 8):
+                fetch(ahead, w_stride, pair)
+                weights = load(w + pair * LANES, cols, w_stride)
+                sums = dot_shorts(sums, weights, spread(x + pair, rows, x_stride))
+        return fma(to_float(sums), spread(floats_at(x) + scale_at, rows, x_stride), total)
+
+    return add_run
 
 
 def product(layout: Panels, tile: TileShape, many_rows: bool) -> Function:
@@ -112,18 +152,23 @@ def product(layout: Panels, tile: TileShape, many_rows: bool) -> Function:
     """
     rows, cols = tile
     stage: Function = inline(lambda panel, stride, depth, scratch: panel)
-    if isinstance(layout, DensePanels):
-        add_step = _dense_step(layout, tile)
+    has_row_scales, step_words = isinstance(layout, ShortPanels), layout.step_words
+    lines = -(-step_words // (16 * _LEAST_PASSES if many_rows else 16))
+    if isinstance(layout, ShortPanels):
+        add_step, steps, block_words = _short_step(layout, tile, lines), 1, layout.block_words
+    elif isinstance(layout, DensePanels):
+        add_step = _dense_step(layout, tile, lines)
         steps, block_words = layout.block // layout.step, layout.block_words
     else:
         reader = packed_reader(layout, cols)
         if many_rows:
             stage, reader = expansion(layout, cols)
-        add_step = _grouped_step(layout, tile, reader)
+        add_step = _grouped_step(layout, tile, reader, lines)
         steps, block_words = reader.runs * RUN // layout.step, reader.block_words
-    block_depth, step_words = steps * layout.step, layout.step_words
+    block_depth = steps * layout.step
     x_block_words = block_depth * layout.inputs.words // layout.inputs.group
-    lines = -(-layout.step // RUN) if many_rows else -(-step_words // 16)
+    # One row waits for memory, and is stalled by a burst of prefetches. More rows are not.
+    fetch = _fetcher(lines, cols, 0 if rows == 1 else 1)
 
     def kernel(
         item: int,
@@ -153,17 +198,17 @@ def product(layout: Panels, tile: TileShape, many_rows: bool) -> Function:
         ahead = panel + (LOOKAHEAD if passes == 1 and not many_rows else panel_words)
         for row in range(first_row, end_row, rows):
             total = zeros(rows, cols)
-            if given(bias):
-                total = widen(load(bias + first_panel * LANES, cols, columns * LANES), total)
             for block in range(depth // block_depth):
                 w_block = w + block * block_words
                 x_block = x + row * x_stride + block * x_block_words
                 for step in range(steps):
-                    for col in range(cols):
-                        for line in range(lines):
-                            prefetch(ahead + col * w_stride + 16 * line)
+                    fetch(ahead, w_stride, 0)
+                    total = add_step(total, w_block, w_stride, x_block, x_stride, step, ahead)
                     ahead = ahead + pace
-                    total = add_step(total, w_block, w_stride, x_block, x_stride, step)
+            if has_row_scales:
+                total = total * load(floats_at(w) + (panel_words - LANES), cols, w_stride)
+            if given(bias):
+                total = total + load(bias + first_panel * LANES, cols, columns * LANES)
 
             for col in range(cols):
                 at = (first_panel + col * columns) * LANES

@@ -19,6 +19,7 @@ from treadle.backends.cpu.layouts import (
     DensePanels,
     GroupedPanels,
     Panels,
+    ShortPanels,
     plane_words,
 )
 from treadle.backends.packing import planes
@@ -170,29 +171,33 @@ def float_reader(layout: DensePanels, cols: int) -> Function:
         return as_float(load_shorts(panel + feature * (LANES // 2), cols, stride) << 16)
 
     @inline
-    def paired(panel: Words, stride: int, feature: int) -> Tile:
-        return as_float(load(panel + feature // 2 * LANES, cols, stride) >> feature % 2 * 16 << 16)
-
-    @inline
     def float8s(block: Words, stride: int, feature: int) -> Tile:
         values = from_half(load_float8s(block + LANES + feature * (LANES // 4), cols, stride))
         return values * (load(floats_at(block), cols, stride) * 256.0)
 
     readers = {F32: singles, F16: halves, BF16: bfloats, F8: float8s}
-    return paired if layout.paired else readers[layout.coding]
+    return readers[layout.coding]
+
+
+@inline
+def _short_weight(panel: Words, panel_words: int, feature: int) -> Tile:
+    on_top = load(panel + feature // 2 * LANES) >> feature % 2 * 16 << 16
+    return to_float(on_top) * 2.0**-16 * load(floats_at(panel) + (panel_words - LANES))
 
 
 def weight_reader(layout: Panels) -> Function:
-    """(panel, input feature): one panel's weights as float32, whatever their kind."""
+    """(panel, its words, input feature): one panel's weights as float32, whatever their kind."""
+    if isinstance(layout, ShortPanels):
+        return _short_weight
     if isinstance(layout, DensePanels):
         read, size, words = float_reader(layout, 1), layout.block, layout.block_words
-        return inline(lambda panel, at: read(panel + at // size * words, 0, at % size))
+        return inline(lambda panel, _, at: read(panel + at // size * words, 0, at % size))
     codes, term, runs, block_words = packed_reader(layout, 1)
     group, zero, has_offsets = layout.coding.group, layout.coding.zero, layout.coding.has_offsets
     sign_flip = 128 * layout.signed
 
     @inline
-    def decode(panel: Words, feature: int) -> Tile:
+    def decode(panel: Words, panel_words: int, feature: int) -> Tile:
         block, at = panel + feature // (runs * RUN) * block_words, feature % (runs * RUN)
         quad = codes(block, 0, at // RUN, at % RUN // 4)
         code = ((quad >> at % 4 * 8) + sign_flip) & 255

@@ -3,7 +3,6 @@
 from treadle.backends.cpu.kernels import maths
 from treadle.backends.cpu.kernels.language import Function, Tile, Words, floats_at, inline
 from treadle.backends.cpu.kernels.tiles import (
-    as_bits,
     lane,
     maximum,
     row_sum,
@@ -12,8 +11,9 @@ from treadle.backends.cpu.kernels.tiles import (
     store_shorts,
     to_float,
 )
-from treadle.backends.cpu.layouts import ByteInputs, Inputs
-from treadle.weights.dense import BF16
+from treadle.backends.cpu.layouts import ByteInputs, Inputs, ShortInputs
+
+SHORT_SCALE_AT = ShortInputs.scale_at
 
 
 def record_writer(inputs: Inputs) -> Function:
@@ -22,12 +22,13 @@ def record_writer(inputs: Inputs) -> Function:
         store(record, x)
 
     @inline
-    def write_bfloats(record: Words, x: Tile) -> None:
-        bits = as_bits(x)
-        store_shorts(record, (bits + (bits >> 16 & 1) + 0x7FFF) >> 16)  # to the nearest even
+    def write_shorts(record: Words, x: Tile) -> None:
+        codes, scale = maths.round_by_length(x)
+        store_shorts(record, codes)
+        floats_at(record)[SHORT_SCALE_AT] = lane(scale)
 
     if not isinstance(inputs, ByteInputs):
-        return write_bfloats if inputs.coding == BF16 else write_floats
+        return write_shorts if isinstance(inputs, ShortInputs) else write_floats
     store_codes = store_bytes if inputs.code_bytes == 1 else store_shorts
     zero, has_sums = inputs.zero, inputs.has_sums
     scale_at, start_at, sum_at = inputs.scale_at, inputs.start_at, inputs.sum_at

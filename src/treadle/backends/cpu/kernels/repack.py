@@ -1,11 +1,37 @@
-"""Moving the bits of stored blocks to their places in a panel, by a table from `bit_moves.py`."""
+"""Turning stored weights into panels."""
 
-from treadle.backends.cpu.kernels.language import LANES, Function, Words, unaligned_word, words_at
-from treadle.backends.cpu.kernels.tiles import load, spread, store, store_bytes, store_shorts
+from treadle.backends.cpu.kernels.language import (
+    LANES,
+    Function,
+    Tile,
+    Words,
+    inline,
+    unaligned_word,
+    words_at,
+)
+from treadle.backends.cpu.kernels.maths import TINY, magnitudes, scale_and_round
+from treadle.backends.cpu.kernels.tiles import (
+    as_bits,
+    as_float,
+    fma,
+    from_half,
+    load,
+    maximum,
+    minimum,
+    spread,
+    sqrt,
+    store,
+    store_bytes,
+    store_shorts,
+    zeros,
+)
+from treadle.backends.cpu.layouts import RUN, SHORT_LIMIT, WEIGHT_LENGTH
+
+_EXPONENT, _FRACTION = 0x7F800000, 0x007FFFFF
 
 
 def move_bits() -> Function:
-    """An item is all of a slab. Addresses and their sizes count bytes."""
+    """The one item follows a table from `bit_moves.py`. Addresses and their sizes count bytes."""
 
     def kernel(
         item: int,
@@ -52,5 +78,41 @@ def move_bits() -> Function:
                         store_shorts(place, value)
                     else:
                         store_bytes(place, value)
+
+    return kernel
+
+
+def to_shorts(is_bfloat: bool) -> Function:
+    """The one item turns pairs of 16-bit floats, which are in place, into `ShortPanels`."""
+
+    @inline
+    def low_half(words: Tile) -> Tile:
+        return as_float(words << 16) if is_bfloat else from_half(words)
+
+    def kernel(item: int, scratch: Words, target: Words, panels: int, panel_words: int) -> None:
+        for index in range(panels):
+            panel, end = target + index * panel_words, panel_words - LANES
+            largest = longest = as_bits(zeros(1, 1))
+            for run in range(0, end, RUN // 2 * LANES):
+                squares = zeros(1, 1)
+                for at in range(run, run + RUN // 2 * LANES, LANES):
+                    low, high = low_half(load(panel + at)), low_half(load(panel + at) >> 16)
+                    squares = squares + fma(low, low, high * high)
+                    largest = maximum(largest, maximum(magnitudes(low), magnitudes(high)))
+                longest = maximum(longest, magnitudes(sqrt(squares)))
+            least = maximum(
+                as_bits(maximum(TINY, as_float(largest) * (1 / SHORT_LIMIT))),
+                as_bits(as_float(longest) * (1 / WEIGHT_LENGTH)),
+            )
+            # A weight that is not finite makes the scale infinite.
+            scale = as_float(minimum(least, _EXPONENT) + _FRACTION & _EXPONENT)
+            store(panel + end, scale)
+            for at in range(0, end, LANES):
+                low, high = low_half(load(panel + at)), low_half(load(panel + at) >> 16)
+                first, second = (
+                    scale_and_round(low, 1.0 / scale),
+                    scale_and_round(high, 1.0 / scale),
+                )
+                store(panel + at, first & 0xFFFF | second << 16)
 
     return kernel

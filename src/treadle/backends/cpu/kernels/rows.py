@@ -41,7 +41,9 @@ def embed(layout: Panels) -> Function:
             index, target = tokens[row] - first, out + row * out_stride
             panel, is_here = weights + index // LANES * panel_words, 0 <= index < count
             for feature in range(width):
-                target[feature] = lane(weight(panel, feature), index % LANES) if is_here else 0.0
+                target[feature] = (
+                    lane(weight(panel, panel_words, feature), index % LANES) if is_here else 0.0
+                )
 
     return kernel
 
