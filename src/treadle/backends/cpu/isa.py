@@ -41,7 +41,9 @@ class Isa:
     @property
     def scaled_tile(self) -> TileShape:
         """The same where integer sums and float totals are both live."""
-        return TileShape(6, 2) if self.registers == 32 else TileShape(4, 2)
+        if self.registers == 32:
+            return TileShape(6, 2)
+        return TileShape(3 if self.name == "avx2" else 4, 2)  # AVX2 also has 16-bit partial sums
 
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi2")

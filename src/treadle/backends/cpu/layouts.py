@@ -113,7 +113,7 @@ class GroupedPanels(_ByLane):
 
     @property
     def unpacks_freely(self) -> bool:
-        """So cheaply that even many rows do better to keep the packed panel in the nearest cache."""
+        """So cheaply that even many rows do better with a packed panel, which is smaller."""
         coding = self.coding
         return coding.bits in (4, 8) and not (coding.table or coding.factor_bits or coding.has_byte)
 

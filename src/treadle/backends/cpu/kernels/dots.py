@@ -71,7 +71,7 @@ def byte_dot(bits: int, signed: bool) -> ByteDot:
 
     @lanewise()
     def finish(b: Any, sums: Any, pairs: Any) -> Any:
-        return _in_order(b, dot_shorts(b, sums, pairs, _SHORTS(1)))
+        return dot_shorts(b, sums, pairs, _SHORTS(1))
 
     return ByteDot(lanewise()(lambda b, sums: INTS(None)), add, finish, max(1, 128 >> bits))
 
@@ -97,7 +97,7 @@ def dot_shorts(b: Any, sums: Any, x: Any, y: Any) -> Any:
     if ISA.has_vnni:
         return call_llvm(b, _VNNI.format("vpdpwssd"), INTS, sums, x, y)
     if ISA.name == "avx2":
-        return b.add(sums, call_llvm(b, "llvm.x86.avx2.pmadd.wd", INTS, x, y))
+        return _in_order(b, b.add(sums, call_llvm(b, "llvm.x86.avx2.pmadd.wd", INTS, x, y)))
     return b.add(sums, _widening_dot(b, x, y))
 
 
@@ -143,7 +143,7 @@ def dot_byte_sums(b: Any, sums: Any, words: Any, x: Any) -> Any:
     if ISA.name == "avx2":
         unsigned = b.bitcast(words, _BYTES)
         pairs = call_llvm(b, "llvm.x86.avx2.pmadd.ub.sw", _SHORTS, unsigned, _BYTES(1))
-        return _in_order(b, dot_shorts(b, sums, pairs, x))
+        return dot_shorts(b, sums, pairs, x)
     shorts = b.bitcast(words, _SHORTS)
     return dot_shorts(b, sums, b.add(b.and_(shorts, _SHORTS(255)), b.lshr(shorts, _SHORTS(8))), x)
 
