@@ -3,8 +3,7 @@
     python benchmarks/compare.py MODEL.gguf ... --peer llama.cpp=PATH --peer ik_llama.cpp=PATH
 
 Each PATH is a `llama-bench` binary, a `llama-batched-bench` for --batch, or rwkv.cpp's `librwkv`
-for its `.bin` files. A peer is first tried with each of its settings, and then runs every row with
-the one that was fastest for that row.
+for its `.bin` files. A peer runs with each of its settings, until they have shown to be slow.
 """
 
 import argparse
@@ -18,7 +17,7 @@ from typing import Any
 
 import numpy as np
 from limits import limit
-from peers import Peer, RwkvCpp, Work, peer_from
+from peers import Contest, Peer, RwkvCpp, Work, peer_from
 
 from treadle import LLM, Sampling, machine
 from treadle.loading import Plan
@@ -65,8 +64,7 @@ class Rates:
     """Tokens a second in each round."""
 
     by_cache: dict[str, list[float]]
-    theirs: dict[Peer, list[float]]
-    settings: dict[Peer, list[str]]
+    theirs: Contest
     limits: list[float]
 
     @property
@@ -74,12 +72,8 @@ class Rates:
         return self.by_cache["16"]
 
     @property
-    def fastest_peer(self) -> list[float]:
-        return max(self.theirs.values(), key=median)
-
-    @property
     def ratios(self) -> list[float]:
-        return quotients(self.ours, self.fastest_peer)
+        return quotients(self.ours, self.theirs.fastest)
 
     @property
     def shares(self) -> list[float]:
@@ -95,9 +89,9 @@ def measure(
     cache_bits: Sequence[str] = (),
     peer_model: str | None = None,
 ) -> Rates:
-    peer_model, plan = peer_model or model, Plan(model, LoadOptions(device="cpu"))
-    settings = {peer: peer.best_settings(peer_model, work, threads) for peer in peers}
-    rates = Rates({bits: [] for bits in ("16", *cache_bits)}, {p: [] for p in peers}, settings, [])
+    plan = Plan(model, LoadOptions(device="cpu"))
+    contest = Contest(peers, peer_model or model, work, threads)
+    rates = Rates({bits: [] for bits in ("16", *cache_bits)}, contest, [])
     with ExitStack() as loaded:
         runs = {}
         for bits in rates.by_cache:
@@ -110,8 +104,7 @@ def measure(
             rates.limits.append(limit(plan, work, threads))
             for bits, run in runs.items():
                 rates.by_cache[bits].append(rate_of(run, work))
-            for peer in peers:
-                rates.theirs[peer].append(peer.rate(peer_model, work, threads, settings[peer]))
+            rates.theirs.run_round()
     return rates
 
 
@@ -119,9 +112,9 @@ def report(rates: Rates) -> None:
     print(f"  treadle: {spread(rates.ours, '.1f')} tokens/s")
     for bits, own in list(rates.by_cache.items())[1:]:
         print(f"    with -cq {bits}: {spread(own, '.1f')} tokens/s, {ratio(own, rates.ours)} times")
-    for peer, own in rates.theirs.items():
-        print(f"  {peer.name}: {spread(own, '.1f')} tokens/s with {' '.join(rates.settings[peer])}")
-    if rates.theirs:
+    for label, own in rates.theirs.rates.items():
+        print(f"  {label}: {spread(own, '.1f')} tokens/s in {len(own)} rounds")
+    if rates.theirs.rates:
         print(f"  ratio to the faster peer: {spread(rates.ratios, '.2f')}")
     print(f"  share of the hardware's limit: {spread(rates.shares, '.0%')}", flush=True)
 

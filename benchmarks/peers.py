@@ -7,8 +7,7 @@ import os
 import re
 import subprocess
 from abc import ABC, abstractmethod
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import median
 from tempfile import TemporaryDirectory
 from time import perf_counter
@@ -37,17 +36,36 @@ class Peer(ABC):
     def settings_for(self, work: Work) -> list[list[str]]:
         return self.settings
 
-    def best_settings(self, model: str, work: Work, threads: int) -> list[str]:
-        first, *others = choices = self.settings_for(work)
 
-        def trial(settings: list[str]) -> float:
-            with suppress(subprocess.CalledProcessError):  # not every setting takes every model
-                return self.rate(
-                    model, replace(work, repeats=min(2, work.repeats)), threads, settings
-                )
-            return 0
+class Contest:
+    """The peers under all their settings, round by round. One trial is too noisy to choose by."""
 
-        return max(choices, key=trial) if others else first
+    def __init__(self, peers: list[Peer], model: str, work: Work, threads: int) -> None:
+        self._job = model, work, threads
+        self._entrants = [
+            (peer, settings) for peer in peers for settings in peer.settings_for(work)
+        ]
+        self.rates: dict[str, list[float]] = {_label(*entrant): [] for entrant in self._entrants}
+
+    def run_round(self) -> None:
+        """Those that have stayed far behind then drop out."""
+        for peer, settings in self._entrants:
+            try:
+                rate = peer.rate(*self._job, settings)
+            except subprocess.CalledProcessError:  # not every setting takes every model
+                rate = 0
+            self.rates[_label(peer, settings)].append(rate)
+        own = [self.rates[_label(*entrant)] for entrant in self._entrants]
+        least = max(map(max, own), default=0) * (0.85 if own and own[0][1:] else 0.55)
+        self._entrants = [e for e, r in zip(self._entrants, own, strict=True) if max(r) >= least]
+
+    @property
+    def fastest(self) -> list[float]:
+        return max((self.rates[_label(*entrant)] for entrant in self._entrants), key=median)
+
+
+def _label(peer: Peer, settings: list[str]) -> str:
+    return " ".join([peer.name, *settings])
 
 
 class LlamaBench(Peer):

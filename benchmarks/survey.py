@@ -71,7 +71,7 @@ def main() -> None:
             ]
             model = shape_file(args.folder, shape, kind)
             rates = measure(model, work, peers, machine.usable_cores(), args.rounds)
-            figures = {"treadle": rates.ours, "peer": rates.fastest_peer, "ratio": rates.ratios}
+            figures = {"treadle": rates.ours, "peer": rates.theirs.fastest, "ratio": rates.ratios}
             results[name] = {k: median(v) for k, v in (figures | {"limit": rates.shares}).items()}
             kept.write_text(json.dumps(results))
     results = dict(sorted(results.items(), key=lambda item: item[1]["ratio"]))

@@ -4,7 +4,9 @@ import os
 import subprocess
 import sys
 from collections import defaultdict
+from functools import cache
 
+import gguf
 import numpy as np
 import pytest
 import tiny
@@ -26,35 +28,60 @@ TOKENS = tiny.some_tokens(300, 90)
 CUTS = [1, 2, 5, 22, 63, 64, 65, 255, 257, 258, 259]
 
 
-def compile_cases(isa):
+# Between them, these use all that differs from one instruction set to another.
+USUAL = "product Q4_K", "product Q8_0", "product IQ4_XS", "product F16", "attention 6/2", "row ops"
+USUAL += "product TrellisCoding(pair_bits=4", "rows of Q4_K"
+
+
+def selected(isa, cases):
+    """All of them only on this processor's best instruction set."""
+    is_best = isa == runnable_isas()[0]
+    return [case for case in cases if is_best or case.startswith(USUAL)]
+
+
+def runs(cases):
+    return [
+        pytest.param(
+            isa,
+            case,
+            id=f"{isa.name} {case}",
+            marks=() if case in selected(isa, cases) else pytest.mark.exhaustive,
+        )
+        for isa in runnable_isas()
+        for case in cases
+    ]
+
+
+@cache
+def compile_cases(isa, is_exhaustive):
     specs = {jit.Spec("walk.lead"), jit.Spec("walk.follow"), jit.Spec("repack.move_bits")}
-    for graph, _ in CASES.values():
-        batch, cache = Batch(Resources([1, 1], 1, 1, 1, 1)), np.zeros((1, 1), np.int32)
+    for graph, _ in map(CASES.get, CASES if is_exhaustive else selected(isa, CASES)):
+        batch, memory = Batch(Resources([1, 1], 1, 1, 1, 1)), np.zeros((1, 1), np.int32)
         program = Program(
-            optimize(graph), isa, batch, defaultdict(lambda: np.zeros(1)), [cache] * 2, cache
+            optimize(graph), isa, batch, defaultdict(lambda: np.zeros(1)), [memory] * 2, memory
         )
         specs |= {step.spec for step in program.steps}
     return jit.compile_kernels(specs, isa)
 
 
-@pytest.fixture(scope="module", params=runnable_isas(), ids=lambda isa: isa.name)
-def forced_isa(request):
-    compile_cases(request.param)  # together, to start the compilers once
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv(ISA_VARIABLE, request.param.name)
-        yield
+@pytest.fixture
+def forced_isa(isa, request, monkeypatch):
+    is_exhaustive = bool(request.node.get_closest_marker("exhaustive"))
+    compile_cases(isa, is_exhaustive)  # together, to start the compilers once
+    monkeypatch.setenv(ISA_VARIABLE, isa.name)
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_kernels_match_the_reference_in_any_steps(forced_isa, case):
+@pytest.mark.parametrize(("isa", "case"), runs(CASES))
+def test_kernels_match_the_reference_in_any_steps(forced_isa, isa, case):
     graph, tolerance = CASES[case]
     whole = tiny.run_graph(graph, TOKENS, threads=1)
     assert tiny.error(whole, tiny.run_graph(graph, TOKENS, "reference")) < tolerance
     np.testing.assert_array_equal(tiny.run_graph(graph, TOKENS, cuts=CUTS, threads=3), whole)
 
 
-@pytest.mark.parametrize("kind", tiny.GGML_TYPES, ids=lambda kind: kind.name)
-def test_whole_panels_of_blocks_are_repacked_exactly(forced_isa, kind):
+@pytest.mark.parametrize(("isa", "case"), runs([f"rows of {k.name}" for k in tiny.GGML_TYPES]))
+def test_whole_panels_of_blocks_are_repacked_exactly(forced_isa, isa, case):
+    kind = gguf.GGMLQuantizationType[case.removeprefix("rows of ")]
     matrix = tiny.random_matrix(kind, 48, 512)
     actual, tolerance = tiny.run_graph(ops.Embed(matrix), list(range(48))), 1e-7
     if kind.name in SHORTS:
@@ -63,8 +90,9 @@ def test_whole_panels_of_blocks_are_repacked_exactly(forced_isa, kind):
 
 
 @pytest.mark.parametrize("name", [name for name in ISAS if ISAS[name] not in runnable_isas()])
-def test_other_instruction_sets_compile(name):
-    compiled = compile_cases(ISAS[name])
+@pytest.mark.parametrize("is_exhaustive", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+def test_other_instruction_sets_compile(name, is_exhaustive):
+    compiled = compile_cases(ISAS[name], is_exhaustive)
     if sys.platform == "linux":
         elf_machine = {"x86_64": 62, "aarch64": 183}[ISAS[name].machine]
         assert {kernel.code[18] for kernel in compiled.values()} == {elf_machine}

@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -17,28 +17,27 @@ KERNELS |= {"embed", "select", "map_rows", "shift", "recur", "fading_mean", "gat
 KERNELS |= {"choose", "place", "combine"}
 
 
-@pytest.fixture(scope="module")
-def reports():
-    def compile_for(capability):
-        command = [sys.executable, Path(__file__).with_name("cuda_assembly.py"), str(capability)]
-        output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"})
-        return [json.loads(line) for line in output.splitlines()]
-
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return dict(zip(GPUS, pool.map(compile_for, GPUS), strict=True))
+CAPABILITIES = [n if n == 90 else pytest.param(n, marks=pytest.mark.exhaustive) for n in GPUS]
 
 
-@pytest.mark.parametrize("capability", GPUS)
-def test_every_kernel_fits(reports, capability):
-    assert {report["kernel"] for report in reports[capability]} == KERNELS
-    for report in reports[capability]:
+@cache
+def reports(capability):
+    command = [sys.executable, Path(__file__).with_name("cuda_assembly.py"), str(capability)]
+    output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"})
+    return [json.loads(line) for line in output.splitlines()]
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES)
+def test_every_kernel_fits(capability):
+    assert {report["kernel"] for report in reports(capability)} == KERNELS
+    for report in reports(capability):
         assert report["shared"] <= GPUS[capability][1], report
         assert not report["spilled"], report
 
 
-@pytest.mark.parametrize("capability", GPUS)
-def test_hot_loops_use_wide_loads_and_tensor_cores(reports, capability):
-    for report in reports[capability]:
+@pytest.mark.parametrize("capability", CAPABILITIES)
+def test_hot_loops_use_wide_loads_and_tensor_cores(capability):
+    for report in reports(capability):
         if report["kernel"] in ("product", "attend"):
             loop = report["loop"]
             # Each run of a trellis fetches its own words, and one tiling of 8-bit floats 8 bytes.
@@ -50,11 +49,11 @@ def test_hot_loops_use_wide_loads_and_tensor_cores(reports, capability):
             assert any("MMA" in name for name in loop) == (capability > 75), report
 
 
-@pytest.mark.parametrize("capability", [86, 90, 120])
-def test_decode_unpacks_four_bits_in_registers_with_few_instructions(reports, capability):
+@pytest.mark.parametrize("capability", CAPABILITIES[1:])
+def test_decode_unpacks_four_bits_in_registers_with_few_instructions(capability):
     decodes = [
         (report["constants"], report["loop"])
-        for report in reports[capability]
+        for report in reports(capability)
         if report["kernel"] == "product"
         and "bits=4, zero=8" in report["constants"]["CODING"]
         and int(report["constants"]["TOKENS"]) <= 16

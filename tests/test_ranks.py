@@ -144,7 +144,7 @@ def test_a_lost_worker_is_an_error(tiny_folder, monkeypatch, link, count, number
             for index, _ in enumerate(llm.stream([1], SAMPLING, max_tokens=1000)):
                 if index == 2:
                     processes[1].send_signal(number)
-        assert not workers()
+        assert not workers() and not llm.status().is_healthy
         with pytest.raises(TreadleError, match=message):
             llm.generate([1], max_tokens=1)
 
@@ -306,3 +306,10 @@ def test_two_hosts_generate_and_serve(hosts, smol):
         )
         answer = subprocess.check_output([*hosts[0], sys.executable, "-c", client, body])
         assert json.loads(answer)["choices"][0]["text"] == expected
+
+
+def test_a_worker_lost_while_idle_shows_in_the_status(tiny_folder):
+    with LLM(tiny_folder, tensor_parallel=2, **SMALL) as llm:
+        assert llm.status().is_healthy
+        workers()[0].kill()
+        assert any(time.sleep(0.05) or not llm.status().is_healthy for _ in range(600))

@@ -38,6 +38,6 @@ def _gpu_is_usable() -> bool:
     try:
         # Asking torch takes seconds, so first see whether there is a driver at all.
         ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-        return backend_for("cuda").free_memory() > 0
+        return bool(backend_for("cuda").facts())  # which takes none of its memory
     except (OSError, TreadleError):
         return False

@@ -212,6 +212,11 @@ class Backend(ABC):
     def write_state(self, slot: int, content: NDArray[np.float32]) -> None:
         self.states[slot] = content
 
+    @property
+    def is_intact(self) -> bool:
+        """Any thread may ask."""
+        return True
+
     def close(self) -> None:  # noqa: B027
         """Stop any threads. Memory goes with the last reference to the back end."""
 

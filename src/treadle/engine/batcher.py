@@ -23,7 +23,7 @@ class Status:
     pages: int
     pages_in_use: int
     pages_remembered: int  # of those, for reuse; they give way when needed
-    is_healthy: bool  # the last step did not fail
+    is_healthy: bool  # the last step did not fail, and no worker is lost
 
 
 class _UnwantedError(Exception):
@@ -86,7 +86,7 @@ class Batcher:
             pages=sum(pool.count for pool in pools.values()),
             pages_in_use=sum(len(pool.users) for pool in pools.values()),
             pages_remembered=sum(map(len, kept)),
-            is_healthy=not self.has_failed,
+            is_healthy=not self.has_failed and self.backend.is_intact,
         )
 
     def close(self) -> None:

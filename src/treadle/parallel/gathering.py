@@ -3,13 +3,12 @@
 import secrets
 import socket
 import subprocess
-import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from treadle.errors import TreadleError
-from treadle.machine import child_environment
+from treadle.machine import start_module
 from treadle.options import LoadOptions, adapters_of
 from treadle.parallel import torchrun
 from treadle.parallel.channel import BEATS, Channel, encoded
@@ -31,13 +30,7 @@ def start_workers(crew: Crew, model: Path, options: LoadOptions) -> None:
     with socket.create_server((_LOOPBACK, 0)) as listener:
         invitation = Invitation(_LOOPBACK, listener.getsockname()[1], secrets.token_hex())
         for rank in crew.workers:
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "treadle.parallel.worker"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                env=child_environment(),
-                start_new_session=True,  # Ctrl-C is the leader's to handle
-            )
+            process = start_module("treadle.parallel.worker", os.environ, subprocess.DEVNULL)
             crew.processes.append(process)
             assert process.stdin
             with suppress(BrokenPipeError), process.stdin as pipe:

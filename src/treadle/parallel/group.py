@@ -108,6 +108,10 @@ class Group(Backend):
     def write_state(self, slot: int, content: NDArray[np.float32]) -> None:
         self._ask(self._state_sizes(), 0, "write_state", slot, given=content[None].view(np.uint8))
 
+    @property
+    def is_intact(self) -> bool:
+        return not self._crew.failure
+
     def close(self) -> None:
         self._crew.close()
         self._held.close()
