@@ -27,7 +27,7 @@ class Crew:
         self._answers: dict[int, SimpleQueue[bytes]] = {n: SimpleQueue() for n in self.workers}
         self._stillness = dict.fromkeys(self.workers, 0)
         self._caller: int | None = None  # the thread that is in a watched call
-        self._failure: str | None = None
+        self.failure: str | None = None
         self._ending = threading.Lock()
         threading.Thread(target=self._watch, daemon=True).start()
 
@@ -59,8 +59,8 @@ class Crew:
         return answers
 
     def check(self) -> None:
-        if self._failure:
-            raise TreadleError(self._failure)
+        if self.failure:
+            raise TreadleError(self.failure)
 
     def meet(self, join: Callable[[], _T]) -> _T:
         """A library that waits for the workers heeds neither their loss nor Ctrl-C. This does."""
@@ -90,10 +90,10 @@ class Crew:
         try:
             yield
         except Exception as error:
-            if not self._failure:
+            if not self.failure:
                 time.sleep(self.patience / BEATS)  # a lost worker may be the cause
             self._end(f"rank 0 failed ({error!r:.300}); load the model again")
-            raise TreadleError(self._failure or "") from error
+            raise TreadleError(self.failure or "") from error
         finally:
             self._caller = None
         self.check()
@@ -103,7 +103,7 @@ class Crew:
 
     def _listen(self, rank: int) -> None:
         try:
-            while not self._failure:
+            while not self.failure:
                 match self._channels[rank].receive():
                     case ["answer"], data:
                         self._answers[rank].put(data)
@@ -117,7 +117,7 @@ class Crew:
     def _watch(self) -> None:
         """It counts beats and reads no clock, so time spent suspended is not taken for a hang."""
         motion = Motion()
-        while not self._failure:
+        while not self.failure:
             for rank, channel in self._channels.copy().items():
                 channel.silence += 1
                 if channel.silence > BEATS:
@@ -132,9 +132,9 @@ class Crew:
 
     def _end(self, message: str, is_planned: bool = False) -> None:
         with self._ending:
-            if self._failure:
+            if self.failure:
                 return
-            self._failure = message
+            self.failure = message
             for process in self.processes:  # they hold nothing that is worth saving
                 process.kill()
                 process.wait()

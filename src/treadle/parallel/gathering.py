@@ -1,5 +1,6 @@
 """Starting a crew's workers, or inviting those of torchrun, and letting them in."""
 
+import os
 import secrets
 import socket
 import subprocess
