@@ -62,3 +62,12 @@ def rows_run(monkeypatch):
 
     monkeypatch.setattr(CpuBackend, "step", counted)
     return counts
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Triton's interpreter is slow, so these take only every third model by default."""
+    for name in "test_rwkv_cpp_vectors", "test_a_family_matches_transformers":
+        own = [i for i in items if i.originalname == name and i.callspec.params["device"] == "cuda"]
+        for item in set(own) - set(own[::3]):
+            item.add_marker(pytest.mark.exhaustive)

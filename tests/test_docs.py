@@ -72,7 +72,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_load_flag_is_listed():
-    add_args(parser := argparse.ArgumentParser(add_help=False))
+    add_args(parser := argparse.ArgumentParser("program", add_help=False))
     flags = set(re.findall(r"(?<=\s)--?[a-z][\w-]*", parser.format_help()))
     listed = set(re.findall(r"`(-[\w-]+)", PAGES["command-line.md"].read_text("utf-8")))
     assert {flag for flag in flags if "_" not in flag} <= listed

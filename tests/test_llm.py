@@ -298,7 +298,7 @@ def test_closing_and_failing_return_threads_and_memory(smol, monkeypatch):
 
     threads, memory = threading.active_count(), cycle()
     assert max(cycle() for _ in range(3)) < memory + 150e6  # the model takes 270 MB
-    monkeypatch.setattr(packing, "_pack_dense", lambda *_: 1 / 0)
+    monkeypatch.setattr(packing, "_whole_runs", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         cycle()
     assert threading.active_count() == threads

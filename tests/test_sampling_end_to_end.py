@@ -55,7 +55,7 @@ def test_a_chat_answers_to_a_schema_and_a_bad_one_is_refused_at_once(smol):
 def test_logprobs_are_those_of_the_logits(smol):
     session = smol.session().feed(STORY)
     for piece in smol.stream(STORY, Sampling(top_k=1, logprobs=2), max_tokens=3):
-        expected = torch.tensor(session.logits).log_softmax(-1)
+        expected = torch.tensor(session.logits).double().log_softmax(-1)
         assert piece.logprobs.chosen == pytest.approx(expected[piece.token].item(), abs=1e-5)
         assert [token for token, _ in piece.logprobs.top] == expected.topk(2).indices.tolist()
         session.feed([piece.token])

@@ -32,14 +32,21 @@ def free_memory() -> int:
     return min([psutil.virtual_memory().available, *(ceiling - used for [ceiling] in ceilings)])
 
 
+def child_environment() -> dict[str, str]:
+    """For a Python process that is to import this very package, however this one found it."""
+    home, paths = str(Path(__file__).parents[1]), sys.path[1:]
+    # Moved to the front, site-packages could hide a standard module behind an old backport.
+    paths = paths if home in paths else [home, *paths]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+
+
 def start_module(name: str, variables: Mapping[str, str], output: int) -> "subprocess.Popen[bytes]":
-    """A Python process that imports this very package, reads a pipe, and is spared Ctrl-C."""
-    paths = filter(None, [str(Path(__file__).parents[1]), *sys.path[1:]])
+    """A Python process that reads a pipe, and is spared Ctrl-C."""
     return subprocess.Popen(
         [sys.executable, "-P", "-m", name],
         stdin=subprocess.PIPE,
         stdout=output,
-        env={**variables, "PYTHONPATH": os.pathsep.join(paths)},
+        env=variables,
         start_new_session=True,
         creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),  # the same for Windows
     )

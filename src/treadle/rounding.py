@@ -2,9 +2,6 @@
 
 import numpy as np
 
-from treadle.backends.cpu.isa import chosen_isa
-from treadle.backends.cpu.jit import Spec
-from treadle.backends.cpu.team import single_call
 from treadle.weights import FloatCoding, GroupCoding, Grouped, StoredMatrix, Wrapped
 from treadle.weights.rounding import (
     behind_rotation,
@@ -33,6 +30,10 @@ def quantized(matrix: StoredMatrix, bits: int) -> StoredMatrix:
 
 def rounded(weights: Floats, coding: GroupCoding) -> Grouped:
     """For inputs that are scaled by `signs`. A row's result does not depend on the other rows."""
+    from treadle.backends.cpu.isa import chosen_isa  # a GPU's run may need no LLVM otherwise
+    from treadle.backends.cpu.jit import Spec
+    from treadle.backends.cpu.team import single_call
+
     (rows, width), group = weights.shape, coding.group
     # Wide codes gain little from a choice of scales.
     reaches = np.array([0, -0.6, 0.6] if coding.table else [0], np.float32)

@@ -1,6 +1,5 @@
 """Starting a crew's workers, or inviting those of torchrun, and letting them in."""
 
-import os
 import secrets
 import socket
 import subprocess
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from treadle.errors import TreadleError
-from treadle.machine import start_module
+from treadle.machine import child_environment, start_module
 from treadle.options import LoadOptions, adapters_of
 from treadle.parallel import torchrun
 from treadle.parallel.channel import BEATS, Channel, encoded
@@ -31,7 +30,9 @@ def start_workers(crew: Crew, model: Path, options: LoadOptions) -> None:
     with socket.create_server((_LOOPBACK, 0)) as listener:
         invitation = Invitation(_LOOPBACK, listener.getsockname()[1], secrets.token_hex())
         for rank in crew.workers:
-            process = start_module("treadle.parallel.worker", os.environ, subprocess.DEVNULL)
+            process = start_module(
+                "treadle.parallel.worker", child_environment(), subprocess.DEVNULL
+            )
             crew.processes.append(process)
             assert process.stdin
             with suppress(BrokenPipeError), process.stdin as pipe:

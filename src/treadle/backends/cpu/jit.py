@@ -25,7 +25,7 @@ import llvmlite.binding as llvm
 from treadle.backends.cpu.isa import ISA_VARIABLE, Isa
 from treadle.errors import TreadleError
 from treadle.files import cache_folder, replacing
-from treadle.machine import start_module
+from treadle.machine import child_environment, start_module
 from treadle.progress import progress_bar
 
 _MAX_COMPILERS = 4
@@ -162,6 +162,6 @@ def _compile_in_processes(
 
 def _start_compiler(isa: Isa) -> "subprocess.Popen[bytes]":
     # The user's Numba settings are for their own code, and would go into the cache unnoticed.
-    environment = {name: each for name, each in os.environ.items() if "NUMBA_" not in name}
+    environment = {name: each for name, each in child_environment().items() if "NUMBA_" not in name}
     environment |= {ISA_VARIABLE: isa.name, "NUMBA_LOOP_VECTORIZE": "0"}
     return start_module("treadle.backends.cpu.kernels.compiler", environment, subprocess.PIPE)

@@ -196,8 +196,11 @@ def product(layout: Panels, tile: TileShape, many_rows: bool) -> Function:
         # One pass prefetches just ahead of itself. Several share out the next item's weights.
         pace = (step_words + passes - 1) // passes
         ahead = panel + (LOOKAHEAD if passes == 1 and not many_rows else panel_words)
+        biases = zeros(1, cols)
+        if given(bias):
+            biases = load(bias + first_panel * LANES, cols, columns * LANES)
         for row in range(first_row, end_row, rows):
-            total = zeros(rows, cols)
+            total = zeros(rows, cols) if has_row_scales else widen(biases, zeros(rows, cols))
             for block in range(depth // block_depth):
                 w_block = w + block * block_words
                 x_block = x + row * x_stride + block * x_block_words
@@ -206,9 +209,8 @@ def product(layout: Panels, tile: TileShape, many_rows: bool) -> Function:
                     total = add_step(total, w_block, w_stride, x_block, x_stride, step, ahead)
                     ahead = ahead + pace
             if has_row_scales:
-                total = total * load(floats_at(w) + (panel_words - LANES), cols, w_stride)
-            if given(bias):
-                total = total + load(bias + first_panel * LANES, cols, columns * LANES)
+                scales = load(floats_at(w) + (panel_words - LANES), cols, w_stride)
+                total = fma(total, scales, biases)
 
             for col in range(cols):
                 at = (first_panel + col * columns) * LANES
