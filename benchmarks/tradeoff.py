@@ -43,6 +43,28 @@ def _is_gguf(model: str) -> bool:
     return model.endswith(".gguf")
 
 
+def plot(divergences: dict[str, float], rates: list[dict[str, float]], path: Path) -> None:
+    models = sorted(divergences, key=divergences.__getitem__)
+    figure = Figure((9, 3.6), layout="constrained")
+    for axes, work, speeds in zip(figure.subplots(1, 2), WORKS, rates, strict=True):
+        for label, is_peer in ("treadle", False), ("the faster peer", True):
+            own = [model for model in models if _is_gguf(model) == is_peer]
+            axes.plot([divergences[m] for m in own], [speeds[m] for m in own], "o-", label=label)
+        for model in models:
+            point, name = (
+                (divergences[model], speeds[model]),
+                Path(model).name.removesuffix(".gguf"),
+            )
+            axes.annotate(name, point, (0, -13), textcoords="offset points", ha="center", size=8)
+        axes.margins(0.12)
+        axes.set_xscale("log", subs=(2, 5))
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.xaxis.set_minor_formatter("{x:g}")
+        axes.set(title=work.name, xlabel="mean KL", ylabel="tokens/s", ylim=(0, None))
+        axes.legend(loc="lower right")
+    figure.savefig(path, dpi=90)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", metavar="MODEL=KL")
@@ -51,22 +73,8 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, required=True)
     args = parser.parse_args()
     divergences = {m: float(kl) for m, _, kl in (each.rpartition("=") for each in args.models)}
-    models, figure = (
-        sorted(divergences, key=divergences.__getitem__),
-        Figure((9, 3.6), layout="constrained"),
-    )
-    for axes, work in zip(figure.subplots(1, 2), WORKS, strict=True):
-        rates = rates_of(models, work, args.peer, args.rounds)
-        for label, is_peer in ("treadle", False), ("the faster peer", True):
-            own = [model for model in models if _is_gguf(model) == is_peer]
-            axes.plot([divergences[m] for m in own], [rates[m] for m in own], "o-", label=label)
-        for model in models:
-            point, name = (divergences[model], rates[model]), Path(model).name.removesuffix(".gguf")
-            axes.annotate(name, point, (0, -13), textcoords="offset points", ha="center", size=8)
-        axes.margins(0.12)
-        axes.set(title=work.name, xlabel="mean KL", xscale="log", ylabel="tokens/s", ylim=(0, None))
-        axes.legend(loc="lower right")
-    figure.savefig(args.plot, dpi=90)
+    rates = [rates_of(list(divergences), work, args.peer, args.rounds) for work in WORKS]
+    plot(divergences, rates, args.plot)
 
 
 if __name__ == "__main__":
