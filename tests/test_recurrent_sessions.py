@@ -5,6 +5,7 @@ import runpy
 import signal
 import sys
 import threading
+import time
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -75,17 +76,20 @@ def test_the_fewest_slots_change_no_result(path):
 def test_an_interrupted_feed_goes_back_without_reading_again(path, rows_run, monkeypatch):
     with LLM(path, device="cpu", chunk_size=16) as llm:
         expected = llm.session().feed([*PROMPT, 5]).logits
-        session, step = llm.session().feed(PROMPT), CpuBackend.step
+        session, step, has_landed = llm.session().feed(PROMPT), CpuBackend.step, threading.Event()
 
         def interrupted(self, batch):
             logits = step(self, batch)
             if batch[0].start == len(PROMPT) + 32:
+                time.sleep(0.1)  # a signal wakes the caller only once it is waiting
                 signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+                has_landed.wait(30)  # or so small a model might finish first
             return logits
 
         monkeypatch.setattr(CpuBackend, "step", interrupted)
         with pytest.raises(KeyboardInterrupt):
             session.feed(PROMPT * 50)
+        has_landed.set()
         tiny.memory_in_use(llm)  # waits for the step
         rows_run.clear()
         np.testing.assert_array_equal(session.feed([5]).logits, expected)
