@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from treadle.graph import ops
 from treadle.graph.ops import Linear, Op
+from treadle.graph.passes import gate_of
 from treadle.graph.spaces import spaces
 from treadle.quantize.stages import Stage
 from treadle.weights import StoredMatrix, Weights
@@ -43,7 +44,8 @@ def families_of(logits: Op, stages: Sequence[Stage]) -> list[Family]:
     tables = {op.table for op in others if isinstance(op, ops.Embed)}
     families: list[Family] = []
     for stage in stages:
-        gates = _gates(stage.own)
+        # With one coding, a gate and its partner run as one kernel.
+        gates = {up: gate for gate, up in filter(None, map(gate_of, stage.own))}
         by_input: dict[tuple[Op, int], list[Unit]] = defaultdict(list)
         for op in (op for op in stage.own if isinstance(op, Linear)):
             if not op.delicate and group_for(op.matrix.shape[1]) and op not in gates.values():
@@ -53,17 +55,6 @@ def families_of(logits: Op, stages: Sequence[Stage]) -> list[Family]:
             roles = first is head, first.matrix in tables
             families.append(Family(len(families), stage, units, space[x].route, *roles))
     return families
-
-
-def _gates(own: Sequence[Op]) -> dict[Linear, Linear]:
-    """The gate of each product that has one. With one coding, the two run as one kernel."""
-    gates = {}
-    for op in own:
-        match op:
-            case ops.Map(_, (ops.Map(("silu", _), (Linear() as gate,)), Linear() as up)):
-                if gate.x is up.x:
-                    gates[up] = gate
-    return gates
 
 
 def names_of(matrix: StoredMatrix, weights: Weights) -> list[str]:
