@@ -64,7 +64,7 @@ def in_turn(parts):
     ]
 
 
-def run_divided(graph, place, tokens, cuts, folder):
+def run_divided(graph, place, tokens, cuts, folder, device="cpu"):
     """As `tiny.run_graph`, with a thread for each rank. Also gives the ranks' graphs."""
     parts, edges = Parts(graph), list(pairwise([0, *cuts, len(tokens)]))
     placement, pages = place(parts.all), list(range(pages_for(len(tokens))))
@@ -74,7 +74,7 @@ def run_divided(graph, place, tokens, cuts, folder):
 
     def run(own, link):
         try:
-            backend = backend_for("cpu")(own, resources, link)
+            backend = backend_for(device)(own, resources, link)
             steps = (
                 Segment(tokens[a:b], a, [pages] * 2, b - a, n, n + 1)
                 for n, (a, b) in enumerate(edges)

@@ -51,6 +51,27 @@ def test_rows_that_fill_several_slots_arrive(tiny_folder, tmp_path, monkeypatch)
     np.testing.assert_array_equal(actual, tiny.run_graph(graph, TOKENS))
 
 
+def test_a_rank_with_no_experts_keeps_in_step_with_their_exchanges(tmp_path, monkeypatch):
+    """As the CPU under `-tp --offload`. Each token has several rows there, and so more rounds."""
+    monkeypatch.setattr("treadle.backends.cpu.memory_link._LEAST_SLOT_WORDS", 500)
+    families.model_of("mixtral").save_pretrained(tmp_path)
+    graph = Description(tmp_path, LoadOptions()).graph
+
+    def place(parts):
+        return [(0, 0, 1) if part.role == "embedding" else (1, 1, 0) for part in parts]
+
+    actual, _ = ranks.run_divided(graph, place, TOKENS, CUTS, tmp_path)
+    np.testing.assert_array_equal(actual, tiny.run_graph(graph, TOKENS))
+
+
+@pytest.mark.parametrize("place", [ranks.side_by_side(3, 2, 1), ranks.in_turn])
+def test_the_reference_runs_a_ranks_graph(place, tmp_path):
+    families.model_of("qwen3_next").save_pretrained(tmp_path)
+    graph = Description(tmp_path, LoadOptions()).graph
+    actual, _ = ranks.run_divided(graph, place, TOKENS, CUTS, tmp_path, "reference")
+    assert tiny.error(actual, tiny.run_graph(graph, TOKENS, "reference")) < 1e-4
+
+
 @pytest.mark.parametrize(
     ("shape", "exchanges"),
     [("smollm2-1.7b", 4 * 24 + 2), ("smollm2-135m", 4 * 30 + 2), ("rwkv7-1.5b", 4 * 24 + 2)],

@@ -40,7 +40,7 @@ class Sharding:
             if is_exchanged or isinstance(op, ops.Attention | ops.Recurrence):
                 made = self._own(op)
             if is_exchanged and (route := self._spaces[op].route):
-                wanted[route][(made | asked).any(1)] = True
+                wanted[route][:] = True  # even a rank that only looks on must count the rows
             self._made[op] = np.array([widened(op, mask) for mask in made])
             for rank in np.flatnonzero(made.any(1)):
                 for x in op.inputs:
@@ -70,7 +70,7 @@ class Sharding:
                 piece = ops.Embed(sliced.rows(op.table, 1, first, end), first=first)
             elif made.any():
                 piece = picked(held[op][0], np.flatnonzero(self._own(op)[rank][made]))
-            route = held[space.route][0] if space.route and (piece or rank in receivers) else None
+            route = held[space.route][0] if space.route else None
             assert route is None or isinstance(route, ops.Route)
             last = Exchange(last, piece, route, edges, rank, receivers, space.is_narrow)
             if rank in receivers:

@@ -19,10 +19,12 @@ from treadle.backends.base import (
     page_layout,
     state_layout,
 )
+from treadle.backends.link import Link
 from treadle.backends.reference import experts, recurrences
 from treadle.backends.reference.formulas import evaluate
 from treadle.graph import ops
 from treadle.graph.ops import Op
+from treadle.graph.spaces import Space
 
 Floats = NDArray[np.float32]
 
@@ -30,9 +32,9 @@ Floats = NDArray[np.float32]
 class ReferenceBackend(DeviceBackend):
     page_format = "reference-1"
 
-    def __init__(self, logits: Op, resources: Resources) -> None:
+    def __init__(self, logits: Op, resources: Resources, link: Link | None = None) -> None:
         super().__init__(logits, resources)
-        self._ops = ops.in_order(logits)
+        self._ops, self._link = ops.in_order(logits), link
         self._matrices = {matrix: matrix.dequantize() for matrix in ops.matrices(logits)}
         self._shares, sizes = page_layout(logits, _token_floats)
         shapes = zip(resources.pages, sizes, strict=True)
@@ -70,9 +72,10 @@ class ReferenceBackend(DeviceBackend):
 
     def _evaluate(self, op: Op, values: dict[Op, Floats], segment: Segment) -> Floats:
         match op:
-            case ops.Embed(table, by):
-                rows: list[int] = getattr(Rows.of([segment]), by)
-                return self._matrices[table][rows]
+            case ops.Embed(table, by, first_id):
+                places = np.array(getattr(Rows.of([segment]), by)) - first_id
+                is_there = (places >= 0) & (places < table.shape[0])
+                return np.where(is_there[:, None], self._matrices[table][places * is_there], 0)
             case ops.Linear(x, matrix, blocks=blocks) if blocks > 1:
                 pairs = zip(
                     np.hsplit(values[x], blocks),
@@ -119,7 +122,18 @@ class ReferenceBackend(DeviceBackend):
                 return experts.combine(values[x], values[route])
             case ops.OutputRows(x):
                 return values[x][len(segment.tokens) - segment.outputs :]
+            case ops.Exchange(_, piece, route, is_narrow=is_narrow):
+                rows = Space(is_narrow, route).rows(len(segment.tokens), segment.outputs)
+                return self._exchange(op, values[piece] if piece else np.empty((rows, 0), "f4"))
         raise NotImplementedError(type(op))
+
+    def _exchange(self, op: ops.Exchange, piece: Floats) -> Floats:
+        """The other ranks must be of this back end too, as it takes one sequence at a time."""
+        assert self._link
+        result = np.zeros((len(piece), op.width * op.receives), np.float32)
+        for rows in self._link.rounds(op, len(piece)):
+            self._link.exchange(op, np.ascontiguousarray(piece[rows]), result[rows])
+        return result
 
 
 def _token_floats(layer: ops.Attention) -> int:
