@@ -55,6 +55,7 @@ def runs(cases):
 @cache
 def compile_cases(isa, is_exhaustive):
     specs = {jit.Spec("walk.lead"), jit.Spec("walk.follow"), jit.Spec("repack.move_bits")}
+    specs |= {jit.Spec(f"weighing.{name}") for name in ("weigh", "mean_depth", "nearest")}
     for graph, _ in map(CASES.get, CASES if is_exhaustive else selected(isa, CASES)):
         batch, memory = Batch(Resources([1, 1], 1, 1, 1, 1)), np.zeros((1, 1), np.int32)
         program = Program(

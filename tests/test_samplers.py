@@ -12,9 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from treadle import Sampling, TreadleError
-from treadle.backends.drawing import Candidates, Draw, cutoff
+from treadle.backends.drawing import Candidates, Draw
 from treadle.engine.dry import LONGEST_MATCH, Dry
-from treadle.engine.filters import keep_typical
 from treadle.engine.penalties import FrequencyPenalty, RepetitionPenalty
 from treadle.engine.sampling import Sampler
 
@@ -59,7 +58,7 @@ def test_filters_leave_what_those_of_transformers_do(
 
     candidates = Candidates(logits, logits.max(), Draw(size, 1 / 0.8, top_k, top_p, min_p))
     if typical_p < 1:
-        keep_typical(candidates, typical_p)
+        candidates.keep_typical(typical_p)
     chances = np.zeros(size)
     chances[list(map(candidates.token, range(len(candidates.weights))))] = candidates.weights
     chances /= chances.sum()
@@ -67,17 +66,6 @@ def test_filters_leave_what_those_of_transformers_do(
     slack = 3 if np.count_nonzero(expected) > 200 else 0
     assert np.count_nonzero((chances > 1e-30) != (expected > 1e-30)) <= slack
     assert np.abs(chances - expected).sum() < 1e-5 + slack * 2 * np.median(expected[expected > 0])
-
-
-@pytest.mark.parametrize("sampled", [0, 1, 1000])
-@pytest.mark.parametrize("share", [0, 0.3, 0.9, 1])
-def test_the_cutoff_is_exact_even_if_its_sample_misleads(sampled, share):
-    rng = np.random.default_rng(0)
-    scores, weights = rng.permutation(20_000).astype(np.float32), np.ones(20_000, np.float32)
-    weights[::64] = sampled
-    wanted, order = share * float(weights.sum()), np.argsort(-scores)
-    expected = scores[order][np.argmax(weights[order].cumsum() >= max(wanted, 0.5))]
-    assert cutoff(scores, weights, wanted) == expected
 
 
 @pytest.mark.parametrize(

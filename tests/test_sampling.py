@@ -3,7 +3,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper, TypicalLogitsWarper
 
 from treadle import Sampling, TreadleError
 from treadle.backends.drawing import NOT_FINITE, draw_token
@@ -11,7 +11,7 @@ from treadle.engine.sampling import Sampler
 
 
 def sample(logits, position=0, **settings):
-    return draw_token(logits, Sampler(Sampling(**settings), len(logits)).draw(position))
+    return Sampler(Sampling(**settings), len(logits)).choose(logits, position)
 
 
 def random_logits(size, seed=0):
@@ -24,6 +24,8 @@ def random_logits(size, seed=0):
         ({}, []),
         ({"top_k": 7}, [TopKLogitsWarper(7)]),
         ({"top_p": 0.8}, [TopPLogitsWarper(0.8)]),
+        ({"typical_p": 0.6}, [TypicalLogitsWarper(0.6)]),
+        ({"top_p": 0.999, "typical_p": 0.3}, [TopPLogitsWarper(0.999), TypicalLogitsWarper(0.3)]),
         ({"min_p": 0.05}, [MinPLogitsWarper(0.05)]),
         (
             {"top_k": 30, "top_p": 0.9, "min_p": 0.02},
@@ -31,8 +33,9 @@ def random_logits(size, seed=0):
         ),
     ],
 )
-def test_draws_follow_the_distribution_of_transformers(settings, warpers):
-    logits, draws = random_logits(3001), 8000
+@pytest.mark.parametrize("size", [3001, 9001])  # for NumPy, and for kernels
+def test_draws_follow_the_distribution_of_transformers(settings, warpers, size):
+    logits, draws = random_logits(size), 8000
     scores = torch.tensor(logits[None]) / 1.3
     for warper in warpers:
         scores = warper(None, scores)
@@ -45,7 +48,7 @@ def test_draws_follow_the_distribution_of_transformers(settings, warpers):
 
 
 @given(
-    st.integers(1, 2000),
+    st.integers(1, 9000),
     st.sampled_from(
         [{"temperature": 1e-300}, {"top_p": 0}, {"top_p": 1e-4}, {"min_p": 1}, {"top_k": 1}]
     ),

@@ -1,25 +1,21 @@
-"""Choosing a token from logits, in NumPy. A back end that does so on its device follows this."""
+"""Choosing a token from logits on the host. A back end that does so on its device follows this."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 import numpy as np
-from numpy.lib.introspect import opt_func_info
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float32]
-Ids = NDArray[np.intp]
+from treadle.backends import weighing
+from treadle.backends.weighing import Floats as Floats
+from treadle.backends.weighing import Ids
 
 NOT_FINITE = -1  # in place of a token
 LOWEST = np.finfo(np.float32).min  # of the logits that no mask forbids
 _BLOCK = 256
-_FEW = 4096  # tokens, which are quick to gather and to sort
-_STRIDE = 64  # between the tokens of a sample
+_FEW = 4096  # tokens, which are quick to weigh and to sort in NumPy
 _ROWS = 32
-_HAS_VECTOR_EXP2 = any(
-    not loop["current"].startswith("baseline")
-    for loop in opt_func_info("^exp2$", "float32").get("exp2", {}).values()
-)
 
 
 class Draw(NamedTuple):
@@ -44,70 +40,67 @@ def draw_token(logits: Floats, draw: Draw) -> int:
 
 
 class Candidates:
-    """The tokens that a draw's filters leave, in order of id. The `top` logit has a weight of 1.
-
-    While they are many, a token that is dropped stays in the arrays, with no weight.
-    """
+    """The tokens that a draw's filters leave, in order of id. The `top` logit has a weight of 1."""
 
     def __init__(self, logits: Floats, top: float, draw: Draw) -> None:
-        self.top, self.draw = top, draw
+        self._logits, self._top, self._draw = logits, float(top), draw
         self._tokens = _shortlist(logits, top, draw)
-        self.logits = logits if self._tokens is None else logits[self._tokens]
-        self.weights = weigh(self.logits, top, draw.sharpness)
-        floor = draw.min_p
+        self.weights = weigh(self._own_logits(), self._top, draw.sharpness)
         if draw.top_p < 1:
-            whole = total(self.weights)
-            self.shed_light(whole, draw.top_p)
-            floor = max(floor, cutoff(self.weights, self.weights, draw.top_p * whole))
-        if floor:
-            self.keep(self.weights >= floor)
+            self._keep_nearest(math.inf, draw.top_p)
+        if draw.min_p:
+            kept = (self.weights >= draw.min_p).nonzero()[0]
+            self._narrow(kept, self.weights[kept])
 
     def token(self, index: int) -> int:
         return index if self._tokens is None else int(self._tokens[index])
 
-    def keep(self, is_kept: NDArray[np.bool_]) -> None:
-        if np.count_nonzero(is_kept) <= _FEW:
-            self._gather(is_kept.nonzero()[0])
-        else:
-            self.weights *= is_kept
+    def keep_typical(self, share: float) -> None:
+        """Keep the fewest tokens that hold this share, those nearest the mean logit first."""
+        depth = _passes(self.weights).mean_depth(self._own_logits(), self.weights, self._top)
+        self._keep_nearest(math.exp(-depth * self._draw.sharpness), share)
 
-    def shed_light(self, whole: float, share: float, below: float = 1) -> None:
-        """A shortcut for peaked logits: keep just a few heavy tokens, if they hold the share.
-
-        Only a token that weighs less than `below` may go.
-        """
-        if len(self.weights) <= _FEW:
-            return
-        for part in (1e-3, 1e-4):  # of the weight that may go
-            is_heavy = self.weights >= min(part * (1 - share) * whole, below)
-            if np.count_nonzero(is_heavy) > _FEW:
-                return
-            heavy = is_heavy.nonzero()[0]
-            if total(self.weights[heavy]) >= share * whole:
-                self._gather(heavy)
-                return
+    def exclude_top_choices(self, threshold: float, is_spared: Callable[[int], bool]) -> None:
+        """XTC: of the tokens that are at least this likely, keep only the least likely."""
+        weights = self.weights
+        likely = (weights >= threshold * total(weights)).nonzero()[0].tolist()
+        choices = [index for index in likely if not is_spared(self.token(index))]
+        weights[sorted(choices, key=weights.__getitem__)[1:]] = 0
 
     def pick(self) -> int:
         weights = self.weights
-        if self.draw.late_sharpness != 1:
-            weights = (weights / weights.max()) ** self.draw.late_sharpness
-        return self.token(_pick(weights, self.draw.fraction))
+        if self._draw.late_sharpness != 1:
+            weights = (weights / weights.max()) ** self._draw.late_sharpness
+        return self.token(_pick(weights, self._draw.fraction))
 
-    def _gather(self, kept: Ids) -> None:
-        self.logits, self.weights = self.logits[kept], self.weights[kept]
-        self._tokens = kept if self._tokens is None else self._tokens[kept]
+    def _own_logits(self) -> Floats:
+        return self._logits if self._tokens is None else self._logits.take(self._tokens)
+
+    def _keep_nearest(self, centre: float, share: float) -> None:
+        self._narrow(*_passes(self.weights).nearest(self.weights, centre, share))
+
+    def _narrow(self, kept: Ids, weights: Floats) -> None:
+        self._tokens = kept if self._tokens is None else self._tokens.take(kept)
+        self.weights = weights
+
+
+class _Passes(Protocol):
+    def weigh(self, logits: Floats, top: float, sharpness: float) -> Floats: ...
+    def mean_depth(self, logits: Floats, weights: Floats, top: float) -> float: ...
+    def nearest(self, weights: Floats, centre: float, share: float) -> tuple[Ids, Floats]: ...
+
+
+def _passes(row: Floats) -> _Passes:
+    """Greedy decoding and `top_k` make no long rows, and so load no kernel."""
+    if len(row) <= _FEW:
+        return weighing
+    from treadle.backends.cpu import weighing as kernels
+
+    return kernels
 
 
 def weigh(logits: Floats, top: float, sharpness: float = 1) -> Floats:
-    weights = logits - top
-    # In vectors, `exp2` is twice as fast as `exp`, but many times slower where it underflows.
-    if len(weights) > _FEW and _HAS_VECTOR_EXP2 and float(weights.min()) * sharpness > -85:
-        weights *= sharpness / math.log(2)
-        np.exp2(weights, out=weights)
-    else:
-        weights *= sharpness
-        np.exp(weights, out=weights)
-    return weights
+    return _passes(logits).weigh(logits, top, sharpness)
 
 
 def total(weights: Floats) -> float:
@@ -124,39 +117,6 @@ def largest(logits: Floats, count: int) -> Ids:
     inside = np.arange(0, _ROWS * width, width)[:, None] + columns
     ids = np.concatenate([inside.ravel(), np.arange(_ROWS * width, len(logits))])
     return ids[_partitioned(logits[ids], count)]
-
-
-def cutoff(scores: Floats, weights: Floats, wanted: float) -> float:
-    """The lowest score among the fewest best-scored tokens that together weigh `wanted`."""
-    wanted = max(wanted, 1e-30)  # so at least one that has any weight
-    if len(scores) > _FEW:
-        band, wanted = _band(scores, weights, wanted)
-        scores, weights = scores[band], weights[band]
-    order = scores.argsort()[::-1]
-    ends = weights[order].cumsum(dtype=float)
-    return float(scores[order[ends.searchsorted(min(wanted, ends[-1]))]])
-
-
-def _band(scores: Floats, weights: Floats, wanted: float) -> tuple[Ids, float]:
-    """Some tokens whose scores lie around the cutoff, and the weight that is wanted of them."""
-    # A sample misses the few heavy tokens, but tells well what the many light ones add up to.
-    order = scores[::_STRIDE].argsort() * _STRIDE
-    spare = total(weights) - wanted
-    guess = int(weights[order].cumsum(dtype=float).searchsorted(spare / _STRIDE))
-    reach = 8 + 2 * math.isqrt(len(order) - guess)  # about twice the error of that guess
-    while True:
-        has_low, has_high = guess - reach >= 0, guess + reach < len(order)
-        is_inside = scores > (scores[order[guess - reach]] if has_low else -np.inf)
-        missing = wanted
-        if has_high:
-            is_above = scores > scores[order[guess + reach]]
-            missing -= total(weights * is_above)
-            is_inside ^= is_above
-        band = is_inside.nonzero()[0]
-        held = total(weights[band])
-        if missing > 0 and (held >= missing or (not has_low and (held or not has_high))):
-            return band, missing
-        reach *= 4
 
 
 def _shortlist(logits: Floats, top: float, draw: Draw) -> Ids | None:

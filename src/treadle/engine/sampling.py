@@ -11,7 +11,6 @@ from typing import Any
 from treadle.backends.drawing import NOT_FINITE, Candidates, Draw, Floats, draw_token
 from treadle.checks import as_strings, check_flag, check_number, check_text, check_whole
 from treadle.engine.dry import LONGEST_MATCH
-from treadle.engine.filters import exclude_top_choices, keep_typical
 from treadle.errors import TreadleError
 
 _TUNABLE = ("temperature", "top_k", "top_p", "min_p")
@@ -188,9 +187,9 @@ class Sampler:
             return NOT_FINITE
         candidates = Candidates(logits, top, draw)
         if sampling.typical_p < 1:
-            keep_typical(candidates, float(sampling.typical_p))
+            candidates.keep_typical(float(sampling.typical_p))
         if self._fraction(position, " xtc") < sampling.xtc_probability:
-            exclude_top_choices(candidates, float(sampling.xtc_threshold), self._is_spared)
+            candidates.exclude_top_choices(float(sampling.xtc_threshold), self._is_spared)
         return candidates.pick()
 
     def retry(self) -> None:

@@ -4,8 +4,22 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
+from numba import types
+from numba.core import cgutils
 
-from treadle.backends.cpu.kernels.language import I32, LANES, Cells, Function, TileType, primitive
+from treadle.backends.cpu.kernels.language import (
+    FLOATS,
+    I8,
+    I32,
+    I64,
+    INTS,
+    LANES,
+    Cells,
+    Function,
+    TileType,
+    call_llvm,
+    primitive,
+)
 
 
 def _pick(b: Any, x: Any, y: Any, places: list[int]) -> Any:
@@ -65,3 +79,35 @@ def butterflies_within(block: int) -> Function:
 
 
 butterflies = butterflies_within(4 * LANES)
+
+
+def _to_front(b: Any, numbers: Any, is_chosen: Any, mask: Any) -> Any:
+    if LANES == 16:
+        name = "llvm.experimental.vector.compress.v16f32"
+        return call_llvm(b, name, FLOATS, numbers, is_chosen, FLOATS(ir.Undefined))
+    # With no instruction for that, LLVM would move a lane at a time. A table has each mask's order.
+    orders = [[at for at in range(LANES) if bits >> at & 1] for bits in range(1 << LANES)]
+    cells = bytearray(at for order in orders for at in order + [0] * (LANES - len(order)))
+    table = cgutils.global_constant(
+        b.module, b.module.get_unique_name("orders"), cgutils.make_bytearray(cells)
+    )
+    order = b.gep(b.bitcast(table, ir.VectorType(I8, LANES).as_pointer()), [mask])
+    sources, moved = b.zext(b.load(order, align=1), INTS), numbers
+    for at in map(I32, range(LANES)):
+        moved = b.insert_element(
+            moved, b.extract_element(numbers, b.extract_element(sources, at)), at
+        )
+    return moved
+
+
+@primitive(types.int64)
+def store_chosen(b: Any, _: Any, pointer: Any, cells: Cells, marks: Cells) -> Any:
+    """Store the numbers of a row whose marks are positive, and count them. Others may follow."""
+    count = I64(0)
+    for c in range(cells.cols):
+        is_chosen = b.fcmp_ordered(">", marks(0, c), FLOATS(None))
+        mask = b.zext(b.bitcast(is_chosen, ir.IntType(LANES)), I64)
+        moved = _to_front(b, b.bitcast(cells(0, c), FLOATS), is_chosen, mask)
+        b.store(moved, b.bitcast(b.gep(pointer, [count]), FLOATS.as_pointer()), align=1)
+        count = b.add(count, b.ctpop(mask))
+    return count

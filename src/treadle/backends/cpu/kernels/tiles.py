@@ -133,6 +133,18 @@ def store_rows(b: Any, _: Any, pointer: Any, cells: Cells, stride: Any, count: A
         b.store(cells(r, 0), b.bitcast(b.gep(pointer, [offset]), FLOATS.as_pointer()), align=1)
 
 
+@primitive(lambda pointer, cols, count: TileType(FLOATS, 1, cols))
+def load_some(b: Any, tile: TileType, pointer: Any, cols: Any, count: Any) -> Any:
+    """The first `count` floats of a row, and zeros after them."""
+
+    def cell(r: int, c: int) -> Any:
+        source = b.bitcast(b.gep(pointer, [I64(c * LANES)]), FLOATS.as_pointer())
+        name = f"llvm.masked.load.v{LANES}f32.p0"
+        return call_llvm(b, name, FLOATS, source, I32(4), _within(b, c, count), FLOATS(None))
+
+    return tile.build(b, cell)
+
+
 @primitive(types.void)
 def store_some(b: Any, _: Any, pointer: Any, cells: Cells, count: Any) -> None:
     """The first `count` floats of a row."""
