@@ -168,6 +168,14 @@ def test_rates_and_sizes_are_met_from_one_measurement(model, converted, tmp_path
     assert 85_000 < size <= 100_000
 
 
+def test_a_measurement_of_another_version_is_refused(model, converted, tmp_path, monkeypatch):
+    recipe = {"measurement": tmp_path / "measured", "windows": 1}
+    converted(model, "first", **recipe)
+    monkeypatch.setattr(measuring, "_VERSION", 2)
+    with pytest.raises(TreadleError, match="another version of treadle"):
+        converted(model, **recipe)
+
+
 def test_bits_go_to_the_layers_that_matter(tmp_path, converted):
     source = tiny.llama()
     source.model.layers[0].mlp.down_proj.weight /= 100
@@ -316,16 +324,12 @@ def test_the_files_follow_the_specification(model, converted):
     assert widths >= {3, 4, 5}
 
 
-def test_a_later_version_or_a_damaged_layer_is_refused(model, converted):
+def test_a_damaged_layer_is_refused(model, converted):
     result = converted(model)
     tensors = load_file(result / "model.safetensors")
     tensors["lm_head.weight_groups"] = tensors["lm_head.weight_groups"][..., 1:].copy()
     save_file(tensors, result / "model.safetensors")
     with pytest.raises(TreadleError, match="does not fit its layer"):
-        logits_of(result)
-    settings = {"quant_method": "grouped", "treadle_format": 2}
-    tiny.edit_json(result / "config.json", quantization_config=settings)
-    with pytest.raises(TreadleError, match="upgrade treadle"):
         logits_of(result)
 
 

@@ -49,7 +49,7 @@ def save(runtime: Runtime, context: Context, tokens: list[int], logits: Logits, 
 
 
 def load(runtime: Runtime, context: Context, path: Path) -> tuple[list[int], Logits]:
-    """Into a new context. Memory made under other settings is left out, and so recomputed."""
+    """Into a new context. Memory of other settings or shapes is left out, and so recomputed."""
     from safetensors import SafetensorError, safe_open
 
     try:
@@ -64,27 +64,31 @@ def load(runtime: Runtime, context: Context, path: Path) -> tuple[list[int], Log
             return tokens, None
         pages, logits = [tensors[name] for name in _PAGE_NAMES], tensors.get("logits")
         memory = memories.Memory(int(tensors["cached"].item()), pages, tensors["state"])
-        _check_fit(runtime, len(tokens), logits, memory)
+        if not _fits(runtime, len(tokens), logits, memory):
+            return tokens, None
     except (OSError, SafetensorError, ValueError, TypeError, KeyError) as error:
         raise TreadleError(f"cannot load the session {path} ({error}); save it again") from error
     runtime.engine.call(memories.restore, context, tokens, memory)
     return tokens, logits
 
 
-def _check_fit(runtime: Runtime, length: int, logits: Logits, memory: memories.Memory) -> None:
+def _fits(runtime: Runtime, length: int, logits: Logits, memory: memories.Memory) -> bool:
     shapes = [each.shape for each in (*memory.pages, memory.state)]
-    fits = 0 <= memory.cached <= length
-    if not fits or shapes != runtime.engine.call(memories.shapes, memory.cached):
-        raise ValueError("its pages and state do not match its tokens")
-    if logits is not None and logits.shape != (runtime.vocabulary,):
-        raise ValueError("its logits do not match the vocabulary")
+    return (
+        0 <= memory.cached <= length
+        and shapes == runtime.engine.call(memories.shapes, memory.cached)
+        and (logits is None or logits.shape == (runtime.vocabulary,))
+    )
 
 
 def _check_origin(runtime: Runtime, path: Path, metadata: dict[str, str]) -> None:
     if metadata.get("format") != FORMAT:
         raise TreadleError(f"{path} is not a session; give a file written by Session.save")
     if metadata["version"] != VERSION:
-        raise TreadleError(f"{path} is a session of version {metadata['version']}; upgrade treadle")
+        raise TreadleError(
+            f"{path} is a session of version {metadata['version']:.20}, and this treadle reads "
+            f"version {VERSION}; upgrade treadle"
+        )
     if metadata["model"] != runtime.fingerprint:
         raise TreadleError(f"{path} was saved from another model; load it with that one")
 

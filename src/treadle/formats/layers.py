@@ -31,6 +31,11 @@ def quantization_settings(folder: Path) -> dict[str, Any]:
         settings |= read_optional_json(folder / name)
     section = read_optional_json(folder / "config.json").get("quantization_config") or {}
     section = section if isinstance(section, dict) else {"quant_method": [section]}
+    if (version := section.get(VERSION_KEY, VERSION)) != VERSION:
+        raise TreadleError(
+            f"{folder} is in version {version!r:.20} of treadle's format, and this treadle reads "
+            f"version {VERSION}; upgrade treadle, or convert the model again"
+        )
     method = section.get("quant_method", "gptq")
     if "nvfp4" in str(section.get("format")):
         method = "nvfp4"
@@ -38,11 +43,6 @@ def quantization_settings(folder: Path) -> dict[str, Any]:
         raise TreadleError(
             f"{folder} is quantized by {method!r:.40} in a way that treadle does not read (see "
             "quantization_config in its config.json); use the float checkpoint or a GGUF file"
-        )
-    if (version := section.get(VERSION_KEY, VERSION)) != VERSION:
-        raise TreadleError(
-            f"{folder} is in version {version!r:.20} of treadle's format, and this treadle reads "
-            f"version {VERSION}; upgrade treadle, or convert the model again"
         )
     return settings | section
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from treadle.backends.base import Footprint
-from treadle.graph.ops import Op
+from treadle.graph.ops import Op, attention_layers, stateful_layers
 from treadle.options import LoadOptions
 from treadle.parallel import filling, torchrun
 from treadle.parallel.devices import Device, is_divided
@@ -47,9 +47,13 @@ class Layout:
 
     @property
     def page_format(self) -> str:
-        """A page of several ranks has each one's share of it in turn."""
+        """A page of several ranks has each one's share of it in turn, wherever they were cut."""
         names = " ".join(share.device.backend.page_format for share in self.shares)
-        cuts = zlib.crc32(json.dumps(self.placement).encode())
+        widths = [
+            [op.width for op in (*attention_layers(share.graph), *stateful_layers(share.graph))]
+            for share in self.shares
+        ]
+        cuts = zlib.crc32(json.dumps([self.placement, widths]).encode())
         return f"{names} {cuts}" if self.shares[1:] else names
 
 

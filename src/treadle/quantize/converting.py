@@ -82,6 +82,7 @@ def convert(
         "RoPE or --experts-per-token": _digest(
             options.rope_scale, options.rope_alpha, options.experts_per_token
         ),
+        "version of treadle": _digest(measurement.layout),
     }
     for folder in (measured, work) if recipe.measurement else (work, measured):
         claim(folder, purpose)

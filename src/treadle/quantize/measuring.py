@@ -16,6 +16,7 @@ from treadle.quantize.stages import LoadedStage, Stage, Tokens, Values, embedded
 from treadle.quantize.work import Arrays, load_arrays, save_arrays
 
 SECONDS_BETWEEN_SAVES = 60.0  # of the activations, which are large
+_VERSION = 1  # raise it when the numbers in a measurement's files change their meaning
 
 
 class Measurement:
@@ -32,6 +33,12 @@ class Measurement:
     @property
     def disk_bytes(self) -> int:
         return sum(Moments.empty(family).sums.nbytes for family in self._families)
+
+    @property
+    def layout(self) -> list[object]:
+        """Its files go by number, so they are of no use to a treadle that counts otherwise."""
+        shapes = [[[op.matrix.shape for op in unit] for unit in f.units] for f in self._families]
+        return [_VERSION, len(self._stages), shapes]
 
     def moments(self, family: Family) -> Moments:
         return Moments(family.width, **load_arrays(self._folder / f"moments-{family.number}"))

@@ -1,0 +1,137 @@
+"""What users have stored must open in every later release.
+
+`specimens/1` has tiny random models and their sessions, as version 1 of each format wrote them.
+Never write those again: a new version gets a folder of its own beside them.
+"""
+
+import re
+import shutil
+from pathlib import Path
+
+import families
+import numpy as np
+import pytest
+import rwkvs
+import tiny
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
+
+from treadle import LLM, TreadleError, session_file
+from treadle.backends import backend_for
+from treadle.describing import Description
+from treadle.models.config import Config
+from treadle.options import LoadOptions
+from treadle.runtime import Runtime
+
+SPECIMENS = Path(__file__).parent / "specimens" / "1"
+TOKENS, SAVED = [n * n % 31 for n in range(71)], 63
+LOGITS = load_file(SPECIMENS / "logits.safetensors")  # of the tokens after those that were saved
+
+
+def load(model, device="cpu", **options):
+    return LLM(SPECIMENS / model, device=device, chunk_size=80, prefix_cache=0, **options)
+
+
+def read_session(path):
+    with safe_open(path, "numpy") as file:
+        return load_file(path), file.metadata()
+
+
+def resumed(llm, path):
+    """How many tokens came with their memory, and the logits after one more."""
+    session = llm.session(path)
+    assert session.tokens == TOKENS[:SAVED]
+    cached = session.fork().generate(max_tokens=1).cached_tokens
+    return cached, session.feed([TOKENS[SAVED]]).logits
+
+
+@pytest.mark.parametrize("model", ["grouped", "exl3", "from_gguf"])
+def test_a_converted_model_gives_its_logits(model):
+    graph = Description(SPECIMENS / model, LoadOptions()).graph
+    assert tiny.error(tiny.run_graph(graph, TOKENS, "reference")[SAVED:], LOGITS[model]) < 1e-4
+
+
+def test_a_converted_gguf_file_has_its_tokenizer():
+    tokenizer, _ = Description(SPECIMENS / "from_gguf", LoadOptions()).load_tokenizer()
+    assert tokenizer.encode_chat([{"role": "user", "content": "loom"}]) == [30, 3, 31, 18, 16]
+
+
+def names_read(folder, monkeypatch):
+    """Of all families' tensors and settings, with N for a number."""
+    names, get = set(), Config.get
+
+    def noted(config, name, *default):
+        names.add(name)
+        return get(config, name, *default)
+
+    monkeypatch.setattr(Config, "get", noted)
+    sources = [rwkvs.write_pth(folder / f"{v}.pth", rwkvs.checkpoint(v)) for v in rwkvs.VERSIONS]
+    for family in families.FAMILIES:
+        families.model_of(family).save_pretrained(folder / family)
+        sources.append(folder / family)
+    for source in sources:
+        names.update(Description(source, LoadOptions()).checkpoint.weights.taken)
+    return {re.sub(r"\.\d+\.", ".N.", name) for name in names}
+
+
+def test_the_names_in_converted_models_are_still_read(tmp_path, monkeypatch):
+    """Such a folder is not translated, so renaming in a page and in `formats/` would break it."""
+    assert not set((SPECIMENS / "names.txt").read_text().split()) - names_read(tmp_path, monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("model", "device", "cache_bits", "tolerance"),
+    [
+        ("grouped", "cpu", 16, 0.06),
+        ("exl3", "cpu", (6, 4), 0.1),
+        ("llama.gguf", "cpu", 8, 0.03),
+        ("grouped", "cuda", 8, 0.01),
+        ("llama.gguf", "cuda", (16, 6), 0.01),
+    ],
+)
+def test_a_session_goes_on(model, device, cache_bits, tolerance, monkeypatch):
+    """If this fails because pages or states have changed, give `page_format` another name."""
+    if device == "cuda":
+        pytest.importorskip("triton")
+    path = SPECIMENS / "sessions" / f"{Path(model).stem}-{device}.safetensors"
+    settings = read_session(path)[1]["settings"]
+    if is_alike := f'"{backend_for(device).page_format}"' in settings:
+        # The other settings may come to be spelled otherwise, which must not hide a change.
+        monkeypatch.setattr(Runtime, "state_settings", lambda *_: settings)
+    with load(model, device, cache_bits=cache_bits) as llm:
+        cached, logits = resumed(llm, path)
+    assert cached == SAVED * is_alike
+    assert tiny.error(logits, LOGITS[model][0]) < tolerance
+
+
+@pytest.mark.parametrize("change", ["page format", "pages", "state", "logits"])
+def test_a_session_of_another_layout_is_recomputed(change, tmp_path):
+    path = tmp_path / "session"
+    with load("grouped") as llm:
+        llm.session().feed(TOKENS[:SAVED]).save(path)
+        _, expected = resumed(llm, path)
+        tensors, metadata = read_session(path)
+        if change == "page format":
+            metadata["settings"] = metadata["settings"].replace("cpu-", "old-")
+            tensors["pages"] = tensors["pages"][:, ::-1].copy()
+        else:
+            tensors[change] = tensors[change][..., 1:].copy()
+        save_file(tensors, path, metadata | {"checksum": session_file._checksum(tensors)})
+        cached, logits = resumed(llm, path)
+    assert cached == 0
+    np.testing.assert_array_equal(logits, expected)
+
+
+def test_a_later_session_is_refused(tmp_path):
+    save_file({}, tmp_path / "session", {"format": "treadle-session", "version": "2"})
+    with load("grouped") as llm, pytest.raises(TreadleError, match=r"version 2.*upgrade treadle"):
+        llm.session(tmp_path / "session")
+
+
+@pytest.mark.parametrize("method", ["grouped", "exl3", "yet to come"])
+def test_a_later_model_is_refused(method, tmp_path):
+    folder = shutil.copytree(SPECIMENS / "grouped", tmp_path / "model")
+    settings = {"quant_method": method, "treadle_format": 2}
+    tiny.edit_json(folder / "config.json", quantization_config=settings)
+    with pytest.raises(TreadleError, match=r"version 2.*upgrade treadle"):
+        LLM(folder)
