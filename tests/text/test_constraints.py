@@ -3,6 +3,7 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from scripted import finish, noise, reciting, start, text_of
 
@@ -67,6 +68,24 @@ def test_a_constraint_does_not_change_a_reply_that_keeps_to_it(ours):
     generation = start(tokenizer, [5], json_schema='{"type": "object"}')
     finish(generation, reciting(tokenizer.size, [5], reply))
     assert generation.tokens[1:] == reply
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_long_forced_text_gets_its_usual_tokens_a_little_at_a_time(tokenizers, name, monkeypatch):
+    tokenizer, lengths = tokenizers[name], []
+    text = ("The weaver at the café 🦙 presses the treadle" * 9 + "=" * 700) * 4
+    encode, expected = tokenizer.encode, tokenizer.encode(text, continues=True)
+
+    def counted(part, **options):
+        lengths.append(len(part))
+        return encode(part, **options)
+
+    monkeypatch.setattr(tokenizer, "encode", counted)
+    generation = start(tokenizer, [5], 10_000, regex=text + "The end")
+    pieces = finish(generation, lambda tokens: np.zeros(tokenizer.size, np.float32))
+    assert text_of(pieces) == text + "The end"
+    assert generation.tokens[1 : len(expected) + 1] == expected
+    assert max(lengths) < len(text) / 2
 
 
 def test_constraints_work_with_the_other_stages(ours):

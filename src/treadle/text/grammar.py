@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 JSON_SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _LIMITS = LLParserLimits(verbose_errors=False)
 _MAX_MESSAGE = 300
+_HEAD_BYTES = 128
+_HEAD_TOKENS = 16  # so that neither the cut nor llguidance's trimming of the end moves the first
 
 
 class Matcher:
@@ -69,7 +71,7 @@ class Grammars:
             )
         except ValueError as error:
             raise _unusable(kind, str(error)) from error
-        Matcher(matcher.deep_copy(), kind).mask()  # some faults show only now
+        Matcher(matcher, kind).mask()  # some faults show only now, and copies inherit the work
         return matcher
 
 
@@ -102,10 +104,25 @@ class _Vocabulary:
         }
 
     def __call__(self, text: bytes) -> list[int]:
-        """The tokens of text that a grammar forces. They have to spell exactly that."""
+        """The first tokens of text that a grammar forces.
+
+        For each mask, llguidance passes all that is still forced, and uses one token of it.
+        """
+        size = _HEAD_BYTES
+        while len(ids := self._spell(_head(text, size))) < _HEAD_TOKENS and size < len(text):
+            size *= 4
+        return ids
+
+    def _spell(self, text: bytes) -> list[int]:
+        """Tokens that spell exactly this."""
         tokenizer = self._tokenizer
         ids = tokenizer.encode(text.decode(), continues=True)
         if b"".join(tokenizer.token_bytes(token, special=False) for token in ids) == text:
             return ids
         # The tokenizer normalized it, or took a part of it for a special token.
         return [self._bytes[byte] for byte in text if byte in self._bytes]
+
+
+def _head(text: bytes, size: int) -> bytes:
+    """Its start, in whole characters."""
+    return text[:size].decode(errors="ignore").encode()
