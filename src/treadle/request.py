@@ -1,14 +1,12 @@
 """A request that runs in the background, for threads and for asyncio."""
 
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
-from queue import SimpleQueue
+from contextlib import suppress
 from typing import Any, Self
 
 from treadle.engine.engine import Engine
 from treadle.engine.generation import Piece
-from treadle.engine.job import Job, Result
+from treadle.engine.job import Job, Result, changes
 from treadle.engine.logprobs import Logprobs
 
 Listeners = list[Callable[[], object]]
@@ -35,13 +33,13 @@ class Request:
         self._engine.cancel([self._job])
 
     def result(self) -> Result:
-        for _ in self._changes(self._job.on_end):
+        for _ in self._changes(of_pieces=False):
             pass
         return self._job.result()
 
     def __iter__(self) -> Iterator[Piece]:
         read = 0
-        for _ in self._changes(self._job.on_pieces):
+        for _ in self._changes(of_pieces=True):
             while read < len(self._job.pieces):
                 yield self._job.pieces[read]
                 read += 1
@@ -73,16 +71,15 @@ class Request:
     def __exit__(self, *exception: object) -> None:
         self.cancel()
 
-    def _changes(self, listeners: Listeners) -> Iterator[None]:
-        """Yields at once, whenever these listeners are called, and last when the job has ended."""
-        signals: SimpleQueue[None] = SimpleQueue()
-        with self._listening(listeners, partial(signals.put, None), KeyboardInterrupt):
-            while not self.done:
-                yield
-                signals.get()
-            yield
+    def _changes(self, of_pieces: bool) -> Iterator[Job]:
+        try:
+            yield from changes([self._job], of_pieces=of_pieces)
+        except KeyboardInterrupt:
+            self.cancel()
+            raise
 
     async def _async_changes(self, listeners: Listeners) -> AsyncIterator[None]:
+        """Yields at once, whenever these listeners are called, and last when the job has ended."""
         import asyncio  # slow to import, and most programs have no use for it
 
         loop, signal = asyncio.get_running_loop(), asyncio.Event()
@@ -92,27 +89,17 @@ class Request:
                 if not signal.is_set():  # waking the loop takes time from the model
                     loop.call_soon_threadsafe(signal.set)
 
-        with self._listening(listeners, wake, asyncio.CancelledError):
+        listeners.append(wake)
+        try:
             while not self.done:
                 yield
                 await signal.wait()
                 signal.clear()
             yield
-
-    @contextmanager
-    def _listening(
-        self,
-        listeners: Listeners,
-        listener: Callable[[], object],
-        interruption: type[BaseException],
-    ) -> Iterator[None]:
-        listeners.append(listener)
-        try:
-            yield
-        except interruption:
+        except asyncio.CancelledError:
             self.cancel()
             raise
         finally:
-            listeners.remove(listener)
+            listeners.remove(wake)
         if self._job.error:
             raise self._job.error

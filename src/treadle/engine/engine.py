@@ -1,14 +1,12 @@
 """The engine as any thread may use it. All of its work is done on a thread of its own."""
 
 from collections.abc import Callable, Generator, Sequence
-from functools import partial
-from queue import SimpleQueue
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from treadle.engine.batcher import Batcher, Status
 from treadle.engine.context import Context
 from treadle.engine.generation import Piece
-from treadle.engine.job import Job
+from treadle.engine.job import Job, changes
 from treadle.engine.worker import Worker
 
 _P = ParamSpec("_P")
@@ -51,36 +49,23 @@ class Engine:
         return self.call(lambda batcher: batcher.scheduler.fork(context))
 
     def run(self, jobs: Sequence[Job]) -> None:
-        ended: SimpleQueue[Job] = SimpleQueue()
-        for job in jobs:
-            job.on_end.append(partial(ended.put, job))
         try:
             self.submit(jobs)
-            for _ in jobs:
-                if error := ended.get().error:
-                    raise error
+            for _ in changes(jobs, of_pieces=False):
+                pass
         finally:
             self.cancel(jobs)
 
     def stream(self, jobs: Sequence[Job]) -> Generator[Piece, None, None]:
         """The pieces of all of the jobs, as they come."""
-        changed: SimpleQueue[Job] = SimpleQueue()
         for index, job in enumerate(jobs):
             job.index, job.is_streamed = index, True
-            job.on_pieces.append(partial(changed.put, job))
-        going = set(jobs)
         try:
             self.submit(jobs)
-            while going:
-                job = changed.get()
-                is_over = job.finished  # before the pieces, to which the engine may add
+            for job in changes(jobs, of_pieces=True):
                 while job.pieces:
                     yield job.pieces.popleft()
-                if is_over and job.error:
-                    raise job.error
-                if is_over:
-                    going.discard(job)
-                elif job.is_paused:
+                if job.is_paused:
                     self._post(Batcher.resume, job)
         finally:
             self.cancel(jobs)

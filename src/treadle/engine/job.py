@@ -1,8 +1,11 @@
 """A request to continue one context. The engine's thread writes to it, and any other may read."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
+from queue import SimpleQueue
 from time import perf_counter
 from typing import Any, Literal, NamedTuple
 
@@ -146,3 +149,23 @@ class Job:
             logprobs=[piece.logprobs for piece in self.pieces if piece.logprobs] or None,
             prompt_logprobs=self.prompt_logprobs,
         )
+
+
+def changes(jobs: Sequence[Job], *, of_pieces: bool) -> Iterator[Job]:
+    """Each job at once, whenever it has new pieces if asked, and at its end. Raises its error."""
+    changed: SimpleQueue[Job] = SimpleQueue()
+    going = set(jobs)
+    with ExitStack() as listening:
+        for job in jobs:
+            listeners = job.on_pieces if of_pieces else job.on_end
+            listeners.append(listener := partial(changed.put, job))
+            listening.callback(listeners.remove, listener)
+            listener()
+        while going:
+            job = changed.get()
+            is_over = job.finished  # before its pieces are read, to which the engine may add
+            yield job
+            if is_over and job.error:
+                raise job.error
+            if is_over:
+                going.discard(job)
