@@ -43,6 +43,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "json_schema": {
         "json_schema": {"type": "array", "items": RECORD, "minItems": 1000},
     },
+    "forced_text": {"regex": "(the weaver ){9000}"},
 }
 
 
