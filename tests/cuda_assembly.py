@@ -58,8 +58,8 @@ class Compiler(Device):
         compiled = kernel.warmup(*arguments, grid=grid, **constants)
         self.compiled[compiled.hash] = compiled, constants
 
-    def fastest(self, work, candidates, error_of):
-        return lambda: [run() for run in candidates.values()]
+    def fastest(self, work, ways, rows, error_of):
+        return lambda rows: [way(rows) for way in ways.values()]
 
 
 def graphs():

@@ -1,7 +1,11 @@
 """The real Triton kernels: on a GPU if there is one, and otherwise in Triton's interpreter."""
 
 import gc
+import threading
 import weakref
+from functools import partial
+from itertools import accumulate
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -19,9 +23,12 @@ from treadle.loading import Plan
 from treadle.options import LoadOptions
 
 pytest.importorskip("triton")
+import torch
+
 from treadle.backends.cuda import check, packing, products
 from treadle.backends.cuda.device import Device, current_device
-from treadle.backends.cuda.runner import Runner
+from treadle.backends.cuda.program import Program
+from treadle.backends.cuda.runner import Runner, packed_matrices
 
 FLOAT16 = 2e-3
 SEEDED = Sampling(temperature=1, seed=5)
@@ -61,9 +68,9 @@ def test_every_way_to_launch_a_product_is_right(monkeypatch, rows, gated):
     graph = ops.Linear(x, plain.matrix, plain.bias, gated=gated, residual=residual)
     names = []
 
-    def chosen(self, work, candidates, error_of):
-        names.extend(name for name in candidates if name not in names)
-        return candidates[names[index]]
+    def chosen(self, work, ways, *_):
+        names.extend(name for name in ways if name not in names)
+        return ways[names[index]]
 
     monkeypatch.setattr(Device, "fastest", chosen)
     index = 0
@@ -195,11 +202,69 @@ def test_the_cache_is_sized_from_free_memory(tiny_folder, monkeypatch):
 
 def test_the_fastest_way_is_timed_once_and_remembered(monkeypatch):
     runs = []
-    candidates = {name: lambda name=name: runs.append(name) for name in ("slow", "fast")}
+    ways = {name: lambda _, name=name: runs.append(name) for name in ("slow", "fast")}
     monkeypatch.setattr(Device, "_time", lambda self, run: run() or (runs[-1] == "slow"))
     for error in (0, 1):
-        current_device().fastest("work", candidates, lambda run, error=error: error)()
+        current_device().fastest("work", ways, 1, lambda *_, error=error: error)(1)
     assert runs == ["slow", "fast", "fast", "fast"]
+
+
+def test_experts_are_tuned_once_for_sizes_that_take_turns(monkeypatch):
+    """12 and 16 tokens come to one power of two of rows, but to other tilings for six experts."""
+    x = ops.Embed(tiny.stored(floats(90, 32)))
+    route = ops.Route(ops.Columns(x, 0, 6), 2, True)
+    graph = ops.Combine(ops.Linear(x, tiny.stored(floats(6 * 8, 32)), route=route), route)
+    tuned = []
+    monkeypatch.setattr(products.Product, "_error", lambda _, way, rows: tuned.append(rows) or 0)
+    assert error_of(graph, 56, cuts=accumulate([12, 16, 12])) < FLOAT16
+    assert tuned == [24, 32]
+
+
+def test_replayed_steps_give_what_launched_ones_do(tmp_path, monkeypatch):
+    """As a CUDA graph does, this keeps the launches and their arguments, and runs none."""
+    replays, start = [], Device._start
+
+    def capture(device, run, pool):
+        launches = []
+        with monkeypatch.context() as patch:
+            patch.setattr(Device, "_start", lambda *given: launches.append(partial(start, *given)))
+            patch.delattr(Device, "fastest")
+            run()
+        return MagicMock(replay=lambda: replays.append([launch() for launch in launches]))
+
+    monkeypatch.setattr(Device, "capture", capture)
+    model_of("lfm2").save_pretrained(tmp_path)
+    prompts, results = [tiny.some_tokens(length, seed=length) for length in (1, 2, 3)], []
+    for captures in False, True:
+        with load(tmp_path) as llm:
+            tiny.backend_of(llm)._runner._captures = captures
+            results.append([r.tokens for r in llm.generate(prompts, SEEDED, max_tokens=3)])
+    assert replays and results[0] == results[1]
+
+
+def test_no_thread_waits_for_the_gpu_while_another_captures(monkeypatch):
+    """That would spoil the capture, and two models in one program have a thread each."""
+    monkeypatch.setattr(torch, "cuda", cuda := MagicMock())
+    one, other = (Device("H100", 90, 132, 1, torch.device("cuda", 0)) for _ in range(2))
+    waiter = threading.Thread(target=other.wait)
+
+    def run():
+        waiter.start()
+        waiter.join(0.05)
+        cuda.synchronize.assert_not_called()
+
+    cuda.graph().__exit__.return_value = False
+    one.capture(run)
+    waiter.join()
+    cuda.synchronize.assert_called_once()
+
+
+def test_a_step_too_large_for_32_bit_offsets_is_refused():
+    graph = maths.exp(ops.Embed(tiny.random_matrix(tiny.GGML_TYPES[0], 1, 1 << 17)))
+    shapes_only = Device("H100", 90, 132, 227 << 10, torch.device("meta"))
+    weights = {matrix: matrix.allocate(shapes_only) for matrix in packed_matrices(graph)}
+    with pytest.raises(TreadleError, match="lower --chunk-size"):
+        Program(graph, shapes_only, Resources([0, 0], 64, 1 << 14, 1, 1), weights, [], None)
 
 
 def test_a_tiling_that_disagrees_is_refused_when_it_is_chosen(monkeypatch):

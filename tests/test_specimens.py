@@ -19,6 +19,8 @@ from safetensors.numpy import load_file, save_file
 from treadle import LLM, TreadleError, session_file
 from treadle.backends import backend_for
 from treadle.describing import Description
+from treadle.graph.passes import map_matrices
+from treadle.models import build_graph
 from treadle.models.config import Config
 from treadle.options import LoadOptions
 from treadle.runtime import Runtime
@@ -28,8 +30,17 @@ TOKENS, SAVED = [n * n % 31 for n in range(71)], 63
 LOGITS = load_file(SPECIMENS / "logits.safetensors")  # of the tokens after those that were saved
 
 
-def load(model, device="cpu", **options):
-    return LLM(SPECIMENS / model, device=device, chunk_size=80, prefix_cache=0, **options)
+@pytest.fixture
+def load(monkeypatch):
+    """With the weights as floats, or each of their many codings would need its kernels compiled."""
+
+    def in_floats(*given):
+        return map_matrices(build_graph(*given), lambda matrix: tiny.stored(matrix.dequantize()))
+
+    monkeypatch.setattr("treadle.describing.build_graph", in_floats)
+    return lambda model, device="cpu", **options: LLM(
+        SPECIMENS / model, device=device, chunk_size=80, prefix_cache=0, **options
+    )
 
 
 def read_session(path):
@@ -76,7 +87,9 @@ def names_read(folder, monkeypatch):
 
 def test_the_names_in_converted_models_are_still_read(tmp_path, monkeypatch):
     """Such a folder is not translated, so renaming in a page and in `formats/` would break it."""
-    assert not set((SPECIMENS / "names.txt").read_text().split()) - names_read(tmp_path, monkeypatch)
+    assert not set((SPECIMENS / "names.txt").read_text().split()) - names_read(
+        tmp_path, monkeypatch
+    )
 
 
 @pytest.mark.parametrize(
@@ -89,7 +102,7 @@ def test_the_names_in_converted_models_are_still_read(tmp_path, monkeypatch):
         ("llama.gguf", "cuda", (16, 6), 0.01),
     ],
 )
-def test_a_session_goes_on(model, device, cache_bits, tolerance, monkeypatch):
+def test_a_session_goes_on(load, model, device, cache_bits, tolerance, monkeypatch):
     """If this fails because pages or states have changed, give `page_format` another name."""
     if device == "cuda":
         pytest.importorskip("triton")
@@ -105,7 +118,7 @@ def test_a_session_goes_on(model, device, cache_bits, tolerance, monkeypatch):
 
 
 @pytest.mark.parametrize("change", ["page format", "pages", "state", "logits"])
-def test_a_session_of_another_layout_is_recomputed(change, tmp_path):
+def test_a_session_of_another_layout_is_recomputed(load, change, tmp_path):
     path = tmp_path / "session"
     with load("grouped") as llm:
         llm.session().feed(TOKENS[:SAVED]).save(path)
@@ -122,7 +135,7 @@ def test_a_session_of_another_layout_is_recomputed(change, tmp_path):
     np.testing.assert_array_equal(logits, expected)
 
 
-def test_a_later_session_is_refused(tmp_path):
+def test_a_later_session_is_refused(load, tmp_path):
     save_file({}, tmp_path / "session", {"format": "treadle-session", "version": "2"})
     with load("grouped") as llm, pytest.raises(TreadleError, match=r"version 2.*upgrade treadle"):
         llm.session(tmp_path / "session")

@@ -1,6 +1,5 @@
 """The CUDA back end."""
 
-import gc
 import traceback
 from collections.abc import Sequence
 from typing import Any
@@ -51,11 +50,11 @@ class CudaBackend(DeviceBackend):
             with self._device.selected():
                 if self._device.is_gpu:
                     check_kernels(graph, self._device, resources)
-                    self._release()
+                    self._device.release()
                 self._runner = Runner(graph, self._device, resources, link)
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # they hold the tensors made so far
-            self._release()
+            self._device.release()
             if isinstance(error, torch.OutOfMemoryError):
                 raise TreadleError(
                     f"the {self._device.name} ran out of memory while loading; close other "
@@ -145,10 +144,4 @@ class CudaBackend(DeviceBackend):
     def close(self) -> None:
         self._device.wait()  # a step launched ahead may still be running
         del self._runner
-        self._release()
-
-    def _release(self) -> None:
-        gc.collect()
-        if self._device.is_gpu:
-            torch._C._cuda_clearCublasWorkspaces()
-            torch.cuda.empty_cache()
+        self._device.release()

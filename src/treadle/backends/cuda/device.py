@@ -4,10 +4,11 @@ import gc
 import hashlib
 import json
 import math
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,10 @@ TURING, HOPPER = 75, 90
 TOLERANCE = 0.01  # of a result's size; float16 rounding comes to about a tenth of this
 
 Run = Callable[[], None]
+Way = Callable[[int], None]  # to do some work on this many rows
+
+# A capture is spoilt if any thread, such as another model's, waits for the GPU or frees its memory.
+_WHOLE_GPU = threading.RLock()
 
 
 @dataclass
@@ -47,14 +52,12 @@ class Device:
 
     def capture(self, run: Run, pool: Any = None) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
-        was_collecting = gc.isenabled()
-        gc.disable()  # freeing a kernel would spoil the capture
-        try:
-            with torch.cuda.graph(graph, pool, self._capturing, capture_error_mode="thread_local"):
-                run()
-        finally:
-            if was_collecting:
-                gc.enable()
+        with (
+            _WHOLE_GPU,
+            _without_collecting(),  # freeing a kernel would spoil the capture
+            torch.cuda.graph(graph, pool, self._capturing, capture_error_mode="thread_local"),
+        ):
+            run()
         return graph
 
     @cached_property
@@ -64,7 +67,16 @@ class Device:
 
     def wait(self) -> None:
         if self.is_gpu:
-            torch.cuda.synchronize(self.place)
+            with _WHOLE_GPU:
+                torch.cuda.synchronize(self.place)
+
+    def release(self) -> None:
+        """Give the driver back all memory that is no longer used."""
+        with _WHOLE_GPU:
+            gc.collect()
+            if self.is_gpu:
+                torch._C._cuda_clearCublasWorkspaces()
+                torch.cuda.empty_cache()
 
     def free_memory(self) -> int:
         return torch.cuda.mem_get_info(self.place)[0] if self.is_gpu else machine.free_memory()
@@ -88,14 +100,14 @@ class Device:
         kernel[grid](*arguments, **constants)
 
     def fastest(
-        self, work: str, candidates: Mapping[str, Run], error_of: Callable[[Run], float]
-    ) -> Run:
+        self, work: str, ways: Mapping[str, Way], rows: int, error_of: Callable[[Way, int], float]
+    ) -> Way:
         """One of several ways to do the work. The first time, they are timed and it is checked."""
-        if self.recall(work) not in candidates:
-            name = min(candidates, key=lambda name: self._time(candidates[name]))
-            self.require_close(f"{work}, by {name},", error_of(candidates[name]))
+        if self.recall(work) not in ways:
+            name = min(ways, key=lambda name: self._time(partial(ways[name], rows)))
+            self.require_close(f"{work}, by {name},", error_of(ways[name], rows))
             self.remember(work, name)
-        return candidates[self.recall(work)]
+        return ways[self.recall(work)]
 
     def require_close(self, what: str, error: float) -> None:
         if not error <= TOLERANCE:
@@ -108,7 +120,8 @@ class Device:
         if not self.is_gpu:
             return 0.0
         try:
-            return float(triton.testing.do_bench(run, warmup=2, rep=10, return_mode="median"))
+            with _WHOLE_GPU:
+                return float(triton.testing.do_bench(run, warmup=2, rep=10, return_mode="median"))
         except triton.OutOfResources:
             return math.inf
 
@@ -136,6 +149,17 @@ class Device:
         setting = f"{self.name} {self.capability} {triton.__version__} {torch.__version__}"
         digest = hashlib.sha256(b"".join([setting.encode(), *sources])).hexdigest()
         return cache_folder() / "cuda" / f"{digest[:24]}.json"
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def current_device(index: int | None = None) -> Device:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from triton import cdiv, next_power_of_2
 
-from treadle.backends.cuda.device import HOPPER, TURING, Device, Run
+from treadle.backends.cuda.device import HOPPER, TURING, Device, Way
 from treadle.backends.cuda.experts import Routing
 from treadle.backends.cuda.kernels import matmul
 from treadle.backends.cuda.packing import CHUNK, FEATURE_BLOCK, Arrays, PackedMatrix
@@ -69,22 +69,31 @@ class Product:
         self._sizes = matrix.part_rows, ending[-1].stride(0)
         self._experts, self._blocks = (matrix.experts, 1) if routing else (1, matrix.experts)
         self._gated = matrix.parts == 2
+        self._row_bytes = matrix.nbytes // matrix.features // matrix.chunks + 8  # of a chunk
+        if isinstance(matrix.stored.coding, TrellisCoding):  # each run fetches its own words
+            self._row_bytes = 3 * CHUNK
+        self._chosen: dict[tuple[int, int, bool], Way] = {}
         self._name = (
             f"product {matrix.stored.coding} {matrix.stored.shape} {matrix.parts} {matrix.experts}"
         )
 
     def __call__(self, rows: int) -> None:
-        if rows:
-            work = f"{self._name} x {max(self._bucket(1), next_power_of_2(rows))}"
-            self._device.fastest(work, self.candidates(rows), partial(self._error, rows))()
+        if not rows:
+            return
+        # With all that the ways depend on, or two counts of rows would undo each other's tuning.
+        size = self._bucket(rows), self._tokens(rows), self._may_expand(rows)
+        if size not in self._chosen:
+            work, ways = f"{self._name} x {size}", self._ways(rows)
+            self._chosen[size] = self._device.fastest(work, ways, rows, self._error)
+        self._chosen[size](rows)
 
-    def _error(self, rows: int, run: Run) -> float:
+    def _error(self, way: Way, rows: int) -> float:
         """Against the tiling that all others, and through them the reference, are compared with."""
         last_rows = self._ending[-1][max(0, rows - _COMPARED_ROWS) : rows]
         self._fused(self._tilings(1)[0], rows)
         expected = last_rows.to(torch.float64, copy=True)
         last_rows.zero_()
-        run()
+        way(rows)
         if not expected.isfinite().all():  # the weights are damaged, which generating reports
             return 0.0
         return float(
@@ -95,9 +104,15 @@ class Product:
         # Tensor cores take eight tokens at the least; on Turing, Triton does without them.
         return int(max(1 if self._device.capability == TURING else 8, next_power_of_2(rows)))
 
+    def _tokens(self, rows: int) -> int:
+        """That a matrix may expect. Some experts get more than their share."""
+        return self._bucket(rows if self._experts == 1 else cdiv(2 * rows, self._experts))
+
+    def _may_expand(self, rows: int) -> bool:
+        return 0 < expanded_bytes(self._matrix, rows) <= self._workspace.expanded.nbytes
+
     def _tilings(self, rows: int) -> list[Tiling]:
-        experts = self._experts
-        tokens = self._bucket(rows if experts == 1 else cdiv(2 * rows, experts))  # some get more
+        tokens = self._tokens(rows)
         if self._device.capability == TURING:
             tokens = min(tokens, 4)
             tilings = [Tiling(tokens, 64 // tokens, 2, waves) for waves in (4, 2)]
@@ -111,20 +126,15 @@ class Product:
             tilings.append(Tiling(_MAX_TOKENS, 128, 8, 1))
         return [tiling for tiling in tilings if self._stages(tiling) > 1]
 
-    def candidates(self, rows: int) -> dict[str, Run]:
-        found: dict[str, Run] = {
-            str(tiling): partial(self._fused, tiling, rows) for tiling in self._tilings(rows)
-        }
-        if 0 < expanded_bytes(self._matrix, rows) <= self._workspace.expanded.nbytes:
-            found["cuBLAS"] = partial(self._expanded, rows)
-        return found
+    def _ways(self, rows: int) -> dict[str, Way]:
+        ways: dict[str, Way] = {str(t): partial(self._fused, t) for t in self._tilings(rows)}
+        if self._may_expand(rows):
+            ways["cuBLAS"] = self._expanded
+        return ways
 
     def _stages(self, tiling: Tiling) -> int:
         """How many chunks can be in shared memory, or on their way there."""
-        row_bytes = self._matrix.nbytes // self._matrix.features // self._matrix.chunks + 8
-        if isinstance(self._matrix.stored.coding, TrellisCoding):  # each run fetches its own words
-            row_bytes = 3 * CHUNK
-        stage = tiling.features * row_bytes + tiling.tokens * CHUNK * self._x.element_size()
+        stage = tiling.features * self._row_bytes + tiling.tokens * CHUNK * self._x.element_size()
         room = self._device.shared_bytes - tiling.features * CHUNK  # less some for changing layouts
         return min(room // stage, 4 if tiling.tokens <= 16 else 3)
 

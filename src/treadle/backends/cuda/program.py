@@ -26,6 +26,7 @@ from treadle.backends.cuda.kernels import rows as row_kernels
 from treadle.backends.cuda.packing import CHUNK, Arrays, PackedMatrix
 from treadle.backends.link import Link
 from treadle.backends.packing import round_up
+from treadle.errors import TreadleError
 from treadle.graph import ops
 from treadle.graph.ops import Op
 from treadle.graph.spaces import spaces
@@ -35,6 +36,8 @@ from treadle.weights.trellis import RowTrellisCoding
 _ROW_BLOCK = 128  # a product's tiles read past the last row
 _EMBED_TOKENS = 16
 _BLOCK = 1024
+_MOST_CELLS = 2**31 - 1  # of a buffer, as kernels reckon places in it with 32 bits
+_TURNS_AT_ONCE = 8192  # positions
 
 _Sort = tuple[int, int, torch.dtype]  # a buffer's width, rows and type
 
@@ -110,10 +113,7 @@ class Program:
         uses = [(PackedMatrix.of(op), self._capacity(op)) for op in linears]
         self._for_products = products.Workspace(device, uses)
         self._for_attention = attention.Workspace(device, layers, resources.rows)
-        ropes = {op.rope for op in layers}
-        self._turns = {
-            rope: device.upload(rope.turns(np.arange(resources.length))) for rope in ropes
-        }
+        self._turns = {rope: self._turn_table(rope) for rope in {op.rope for op in layers}}
         self._states = {op: states[:, start:] for op, start in state_layout(result)[0].items()}
         self._prepared: dict[_Sort, torch.Tensor] = {}
         self._sort_of = _sorts(result, resources.rows, resources.outputs)
@@ -134,7 +134,21 @@ class Program:
 
     def _buffer(self, width: int, rows: int, dtype: torch.dtype) -> torch.Tensor:
         """The columns past the width stay zero, and products rely on that."""
+        if rows * round_up(width, CHUNK) > _MOST_CELLS:
+            raise TreadleError(
+                f"{self._resources.rows} tokens of this model are too many for one step on a GPU; "
+                "lower --chunk-size"
+            )
         return self._device.zeros(rows, round_up(width, CHUNK), dtype=dtype)
+
+    def _turn_table(self, rope: ops.Rope) -> torch.Tensor:
+        """In pieces, as a long context's angles would take gigabytes of the host's memory."""
+        length = self._resources.length
+        table = self._device.zeros(length, 2, len(rope.frequencies))
+        for start in range(0, length, _TURNS_AT_ONCE):
+            stop = min(start + _TURNS_AT_ONCE, length)
+            table[start:stop] = self._device.upload(rope.turns(np.arange(start, stop)))
+        return table
 
     def _row_count(self, op: Op) -> Callable[[Shape], int]:
         space = self._spaces[op]

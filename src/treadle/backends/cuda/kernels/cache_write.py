@@ -48,7 +48,7 @@ def write_heads(
     """Turn some of a token's queries. A group's first part also caches its key and value."""
     row, head, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     position, members = tl.load(positions + row), part * MEMBERS + tl.arange(0, MEMBERS)[:, None]
-    turns += position * 2 * HALF
+    turns += position.to(tl.int64) * 2 * HALF
     places, features = (head * GROUP + members) * KEY.size, tl.arange(0, KEY.padded)[None, :]
     turned = _turned(q + row * q_stride + places, turns, members < GROUP, HALF, KEY)
     queries += row * (KV_HEADS * GROUP * KEY.size) + places

@@ -156,5 +156,6 @@ def finish_product(
     """What `product` does last, for a plain product from cuBLAS."""
     block, tokens = tl.program_id(0), tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
     columns = block * FEATURES + tl.arange(0, FEATURES)
-    total = read(plain + tokens[:, None] * features + columns[None, :], (tokens < rows)[:, None])
+    places = tokens[:, None].to(tl.int64) * features + columns[None, :]
+    total = read(plain + places, (tokens < rows)[:, None])
     _finish(total, tokens, block, bias, residual, residual_stride, out, rows, width, stride, GATED)
