@@ -132,6 +132,16 @@ def test_calls_keep_their_values_and_types(family, name):
 
 
 @pytest.mark.parametrize("name", REPLIES)
+def test_a_listed_parameter_may_have_any_name(family, name):
+    arguments = {"first name": 1, "filter[kind]": 2, "xml": 3, "xml:lang": 4}
+    schema = {"properties": {key: {"type": "integer"} for key in arguments}}
+    tools = [{"type": "function", "function": {"name": "find", "parameters": schema}}]
+    tokenizer, calls = family(name), [("find", arguments)]
+    reply = read(tokenizer, Turn(tokenizer, HELLO, tools), tokenizer.chat.calls.write(calls))
+    assert reply == Reply(calls=calls)
+
+
+@pytest.mark.parametrize("name", REPLIES)
 def test_a_grammar_forces_calls_and_allows_the_familys_own(family, name):
     tokenizer = family(name)
     turn = Turn(tokenizer, HELLO, TOOLS)

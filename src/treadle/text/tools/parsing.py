@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from treadle.text.tools.cursor import Cursor, OpenStringError
 from treadle.text.tools.formats import NAME, CallFormat, Pairs, ToolCall
-from treadle.text.tools.schemas import Schema, branches_of, is_text, values_of
+from treadle.text.tools.schemas import Schema, branches_of, is_text, properties_of, values_of
 
 Tools = Mapping[str, Schema]  # the parameters of each, by its name
 
@@ -74,8 +74,12 @@ def _named(cursor: Cursor, head: str) -> str:
 
 def _pairs(cursor: Cursor, format: CallFormat, pairs: Pairs, parameters: Schema) -> dict[str, Any]:
     arguments: dict[str, Any] = {}
+    # Where a name with a space or a bracket ends, only the schema tells.
+    odd_names = [name for name in properties_of(parameters) if not name.isidentifier()]
+    odd_names.sort(key=len, reverse=True)
     while not (cursor.is_at_end or (format.tail and cursor.is_at(format.tail))):
-        name = _named(cursor, pairs.head)
+        found = (name for name in odd_names if cursor.skip(pairs.head.replace(NAME, name)))
+        name = next(found, "") or _named(cursor, pairs.head)
         if pairs.quote == "":
             text = cursor.until(pairs.tail.strip())
             if pairs.head.endswith("\n"):
