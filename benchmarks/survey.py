@@ -10,6 +10,7 @@ import argparse
 import json
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -26,7 +27,8 @@ def rows() -> Iterator[tuple[str, str, Work]]:
     """Each is a shape, a type of weights, and the work."""
     prompt, decode = Work("prompt of 256", 256, 0), Work("decode", 0, 24)
     for shape in SHAPES:
-        yield from ((shape, "Q4_0", work) for work in (prompt, decode))
+        repeats = 1 if shape == "whole 8B" else 3
+        yield from ((shape, "Q4_0", replace(work, repeats=repeats)) for work in (prompt, decode))
     for kind in "Q8_0", "Q5_1", "F16", "BF16":
         yield from (("odd widths", kind, work) for work in (prompt, decode))
     for count in 7, 33:
@@ -34,6 +36,8 @@ def rows() -> Iterator[tuple[str, str, Work]]:
     yield "small", "Q4_0", Work("prompt of 10,000", 10_000, 0, repeats=1)
     yield "small", "Q4_0", Work("decode after 10,000", 0, 64, depth=10_000, repeats=1)
     yield "heads of 256", "Q4_0", Work("decode after 1,000", 0, 24, depth=1000, repeats=1)
+    for shape in "experts", "hybrid", "RWKV-7":
+        yield shape, "Q4_0", Work("batch of 16", 0, 12, 16)
     for count in 2, 5, 16, 64:
         yield "8B", "Q4_0", Work(f"batch of {count}", 0, 12, count)
 
