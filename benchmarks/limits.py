@@ -9,6 +9,7 @@ from treadle.backends.base import PAGE
 from treadle.backends.cpu.bandwidth import read_bandwidth
 from treadle.backends.cpu.isa import chosen_isa
 from treadle.backends.cpu.jit import Spec
+from treadle.backends.cpu.layouts import DensePanels, panels_for
 from treadle.backends.cpu.team import Step, Team
 from treadle.graph import ops
 from treadle.graph.passes import simplify
@@ -31,7 +32,7 @@ def multiplications(bits: int, threads: int) -> float:
 
 
 def limit(plan: Plan, work: Work, threads: int) -> float:
-    """For a model with attention over all tokens."""
+    """For a model whose attention, if it has any, sees all tokens."""
     rates = {bits: multiplications(bits, threads) for bits in (8, 16, 32)}
     tokens = work.prompt or work.sequences
     seen = work.depth + (work.prompt or work.generated) / 2
@@ -43,6 +44,7 @@ def limit(plan: Plan, work: Work, threads: int) -> float:
     features = sum(op.queries.width + op.width for op in ops.attention_layers(plan.graph))
     arithmetic += tokens * seen * features / rates[16]
     read = plan.bytes_per_token + work.sequences * seen * plan.footprint.pages[0] / PAGE
+    read += work.sequences * 2 * plan.footprint.state  # it is read and written
     return tokens / max(arithmetic, read / read_bandwidth(threads, rounds=3))
 
 
@@ -50,4 +52,4 @@ def _bits(matrix: StoredMatrix) -> int:
     coding = matrix.coding
     if not isinstance(coding, FloatCoding):
         return 8
-    return 16 if coding.bits == 16 and chosen_isa().has_short_dots else 32
+    return 32 if isinstance(panels_for(coding, chosen_isa()), DensePanels) else 16

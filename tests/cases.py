@@ -9,6 +9,7 @@ import tiny
 from treadle.graph import maths, ops
 from treadle.measure.synthetic import PACKED_CODINGS, random_matrix
 from treadle.rounding import rounded
+from treadle.weights.dense import F8
 from treadle.weights.rounding import rotated_coding
 from treadle.weights.stored import unpacked
 from treadle.weights.trellis import TrellisCoding
@@ -94,10 +95,12 @@ def fading_mean():
 
 
 SHORTS = "F16", "BF16"  # x86 multiplies them as int16
+# Inputs in int16 share a scale among 32, or for FP8 among 128.
+PRODUCT_ERRORS = {**dict.fromkeys(SHORTS, 1e-4), str(F8): 2e-4}
 
 CASES = {
     **{
-        f"product {name}": (product(matrix), 1e-4 if name in SHORTS else 1e-5)
+        f"product {name}": (product(matrix), PRODUCT_ERRORS.get(name, 1e-5))
         for name, matrix in MATRICES.items()
     },
     **{

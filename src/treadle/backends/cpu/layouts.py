@@ -61,9 +61,17 @@ class ByteInputs:
 
 @dataclass(frozen=True)
 class ShortInputs:
-    """A record for each run: int16 of a Euclidean length of SHORT_LIMIT, and their scale."""
+    """A record for each group: int16 of a Euclidean length of SHORT_LIMIT, and their scale."""
 
-    group, scale_at, words = RUN, RUN // 2, RUN // 2 + 1
+    group: int
+
+    @property
+    def scale_at(self) -> int:
+        return self.group // 2
+
+    @property
+    def words(self) -> int:
+        return self.scale_at + 1
 
 
 @dataclass(frozen=True)
@@ -150,7 +158,7 @@ class GroupedPanels(_ByLane):
 
 @dataclass(frozen=True)
 class DensePanels(_ByLane):
-    """Panels with a vector for each input. A block of 8-bit floats starts with their scales."""
+    """Panels with a vector for each input."""
 
     coding: FloatCoding
     lanes: int
@@ -158,18 +166,10 @@ class DensePanels(_ByLane):
 
     @property
     def step_words(self) -> int:
-        return self.block_words * self.step // self.block
-
-    @property
-    def block(self) -> int:
-        return FLOAT8_GROUP if self.coding == F8 else self.step
-
-    @property
-    def block_words(self) -> int:
-        return (self.block * self.coding.bits // 32 + (self.coding == F8)) * self.lanes
+        return self.step * self.coding.bits // 32 * self.lanes
 
     def panel_words(self, depth: int) -> int:
-        return round_up(depth, RUN) // self.block * self.block_words
+        return round_up(depth, RUN) // self.step * self.step_words
 
 
 @dataclass(frozen=True)
@@ -181,17 +181,32 @@ class ShortPanels(_ByLane):
     """
 
     lanes: int
-    step = block = RUN
-    inputs = ShortInputs()
+    step, inputs = RUN, ShortInputs(RUN)
 
     @property
-    def block_words(self) -> int:
+    def step_words(self) -> int:
         return RUN // 2 * self.lanes
 
-    step_words = block_words
+    def panel_words(self, depth: int) -> int:
+        return round_up(depth, RUN) // RUN * self.step_words + self.lanes
+
+
+@dataclass(frozen=True)
+class Float8Panels(_ByLane):
+    """8-bit floats that turn into int16 cheaply: five signed bits, over three of a left shift.
+
+    A step has a vector of scales, and then for each pair of inputs two bytes in each lane.
+    """
+
+    lanes: int
+    step, inputs = FLOAT8_GROUP, ShortInputs(FLOAT8_GROUP)
+
+    @property
+    def step_words(self) -> int:
+        return (1 + self.step // 4) * self.lanes
 
     def panel_words(self, depth: int) -> int:
-        return round_up(depth, RUN) // RUN * self.block_words + self.lanes
+        return depth // self.step * self.step_words
 
 
 @dataclass(frozen=True)
@@ -230,11 +245,13 @@ class RowRecords:
         return depth // RING * (1 + 16 * self.coding.bits) // 2 + 1
 
 
-Panels = GroupedPanels | ShortPanels | DensePanels
+Panels = GroupedPanels | ShortPanels | Float8Panels | DensePanels
 Layout = Panels | TrellisPanels | RowRecords
 
 
 def panels_for(coding: Coding, isa: Isa) -> Layout:
+    if coding == F8:
+        return Float8Panels(isa.lanes)
     if isinstance(coding, FloatCoding):
         is_short = coding.bits == 16 and isa.has_short_dots
         return ShortPanels(isa.lanes) if is_short else DensePanels(coding, isa.lanes)

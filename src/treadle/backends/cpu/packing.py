@@ -15,6 +15,7 @@ from treadle.backends.cpu.jit import Spec
 from treadle.backends.cpu.layouts import (
     RUN,
     DensePanels,
+    Float8Panels,
     GroupedPanels,
     Layout,
     RowRecords,
@@ -89,8 +90,10 @@ def load(placed: Sequence[tuple[PackedMatrix, Words]], isa: Isa, threads: int) -
                 _bit_moves(unpack, data.shape[2], layout, isa)(np.ascontiguousarray(data), target)
             case Grouped() as rows, GroupedPanels() as layout:
                 _pack_grouped(rows, layout, target)
-            case Dense() as rows, DensePanels() as layout:
-                _pack_dense(rows, layout, target)
+            case Dense() as rows, DensePanels():
+                _pack_dense(rows, isa.lanes, target)
+            case Dense() as rows, Float8Panels():
+                _pack_float8s(rows, isa, target)
             case Dense() as rows, ShortPanels():
                 _pack_shorts(rows, isa, target)
             case Trellis() as rows, TrellisPanels():
@@ -132,14 +135,20 @@ def _pack_shorts(matrix: Dense, isa: Isa, target: Words) -> None:
     convert(target, target=target, panels=len(target), panel_words=target.shape[1])
 
 
-def _pack_dense(matrix: Dense, layout: DensePanels, target: Words) -> None:
-    panels = _by_panel(_whole_runs(matrix), layout.lanes)
-    blocks = target.reshape(len(target), -1, layout.block_words)
-    if matrix.scales is not None:
-        blocks[..., : layout.lanes].view(np.float32)[:] = _by_panel(matrix.scales, layout.lanes)
-        blocks = blocks[..., layout.lanes :]
-    shape = *blocks.shape[:2], -1, layout.lanes
-    blocks.view(panels.dtype).reshape(shape)[:] = panels.reshape(shape)
+def _pack_dense(matrix: Dense, lanes: int, target: Words) -> None:
+    panels = _by_panel(_whole_runs(matrix), lanes)
+    target.view(panels.dtype).reshape(panels.shape)[:] = panels
+
+
+def _pack_float8s(matrix: Dense, isa: Isa, target: Words) -> None:
+    assert matrix.scales is not None
+    steps = target.reshape(len(target), matrix.scales.shape[1], -1)
+    steps[..., : isa.lanes].view(np.float32)[:] = _by_panel(matrix.scales, isa.lanes)
+    pairs = _by_panel(_whole_runs(matrix).view(np.uint16), isa.lanes)
+    shape = *steps.shape[:2], -1, isa.lanes
+    steps[..., isa.lanes :].view(np.uint16).reshape(shape)[:] = pairs.reshape(shape)
+    convert = single_call(Spec("repack.to_shifted_integers"), isa)
+    convert(target, target=target, steps=matrix.scales.shape[1] * len(target))
 
 
 def _pack_trellis(matrix: Trellis, target: Words) -> None:

@@ -21,6 +21,7 @@ from treadle.backends.cpu.layouts import (
     RUN,
     STREAMS,
     DensePanels,
+    Float8Panels,
     GroupedPanels,
     Inputs,
     Panels,
@@ -312,7 +313,8 @@ class Program:
         }
         # A route's experts are not known in time.
         streams = None if op.route else Streams(weights, matrix.panels // 2, matrix.panel_words)
-        large = self._isa.tile if isinstance(layout, DensePanels) else self._isa.scaled_tile
+        rarely_scales = isinstance(layout, DensePanels | Float8Panels)
+        large = self._isa.tile if rarely_scales else self._isa.scaled_tile
         few, many = (TileShape(4, 2), False), (large, True)
         if isinstance(layout, GroupedPanels) and layout.unpacks_freely and self._isa.lanes == 16:
             many = few

@@ -17,7 +17,13 @@ from treadle.backends.cpu.kernels.language import (
     inline,
 )
 from treadle.backends.cpu.kernels.maths import silu
-from treadle.backends.cpu.kernels.panels import GroupReader, expansion, float_reader, packed_reader
+from treadle.backends.cpu.kernels.panels import (
+    GroupReader,
+    expansion,
+    float_reader,
+    packed_reader,
+    pair_reader,
+)
 from treadle.backends.cpu.kernels.tiles import (
     as_bits,
     column,
@@ -35,6 +41,7 @@ from treadle.backends.cpu.layouts import (
     JOB_CELLS,
     RUN,
     DensePanels,
+    Float8Panels,
     GroupedPanels,
     Panels,
     ShortPanels,
@@ -52,16 +59,21 @@ def job_of(item: int, jobs: Longs, columns: int) -> tuple[int, int, int, int]:
     return place, job[0], job[1], job[1] + job[2]
 
 
-def _fetcher(lines: int, cols: int, parts: int) -> Function:
-    """Spreads a step's prefetches over so many parts of it; with none, it does nothing."""
+def _fetcher(lines: int, tile: TileShape, parts: int) -> Function:
+    """Prefetches a step's lines, given which of its parts has come.
+
+    One row waits for memory, and is stalled by a burst, so its lines are spread over the parts.
+    """
+    cols, parts = tile.cols, parts if tile.rows == 1 else 1
 
     @inline
     def fetch(ahead: Words, stride: int, part: int) -> None:
-        for line in range(-(-part * lines // parts), -(-(part + 1) * lines // parts)):
-            for col in range(cols):
-                prefetch(ahead + col * stride + 16 * line)
+        if part < parts:
+            for line in range(-(-part * lines // parts), -(-(part + 1) * lines // parts)):
+                for col in range(cols):
+                    prefetch(ahead + col * stride + 16 * line)
 
-    return fetch if parts else inline(lambda ahead, stride, part: None)
+    return fetch
 
 
 def _grouped_step(
@@ -73,7 +85,7 @@ def _grouped_step(
     inputs = layout.inputs
     groups, runs, record_words = layout.step // inputs.group, layout.step // RUN, inputs.words
     quads = min(inputs.group, RUN) // 4  # of a group in a run
-    fetch = _fetcher(lines, cols, layout.step // 4 if rows == 1 else 0)
+    fetch = _fetcher(lines, tile, layout.step // 4)
     at_once = min(quads, capacity)
     zero, has_sums = inputs.zero, inputs.has_sums
     scale_at, start_at, sum_at = inputs.scale_at, inputs.start_at, inputs.sum_at
@@ -110,7 +122,7 @@ def _grouped_step(
 def _dense_step(layout: DensePanels, tile: TileShape, lines: int) -> Function:
     rows, cols = tile
     features, read = layout.step, float_reader(layout, cols)
-    fetch = _fetcher(lines, cols, features if rows == 1 else 0)
+    fetch = _fetcher(lines, tile, features)
 
     @inline
     def add_floats(
@@ -118,30 +130,33 @@ def _dense_step(layout: DensePanels, tile: TileShape, lines: int) -> Function:
     ) -> Tile:
         for offset in range(features):
             fetch(ahead, w_stride, offset)
-            at = step * features + offset
-            total = fma(read(w, w_stride, at), spread(floats_at(x) + at, rows, x_stride), total)
+            inputs = spread(floats_at(x) + offset, rows, x_stride)
+            total = fma(read(w, w_stride, offset), inputs, total)
         return total
 
     return add_floats
 
 
-def _short_step(layout: ShortPanels, tile: TileShape, lines: int) -> Function:
-    (rows, cols), scale_at = tile, layout.inputs.scale_at
-    fetch = _fetcher(lines, cols, RUN // 2 if rows == 1 else 0)
+def _short_step(layout: ShortPanels | Float8Panels, tile: TileShape, lines: int) -> Function:
+    (rows, cols), pairs, scale_at = tile, layout.step // 2, layout.inputs.scale_at
+    read, has_scales = pair_reader(layout, cols), isinstance(layout, Float8Panels)
+    fetch = _fetcher(lines, tile, pairs)
 
     @inline
-    def add_run(
+    def add_shorts(
         total: Tile, w: Words, w_stride: int, x: Words, x_stride: int, step: int, ahead: Words
     ) -> Tile:
         sums = as_bits(zeros(rows, cols))
-        for first in range(0, RUN // 2, 8):
+        for first in range(0, pairs, 8):
             for pair in range(first, first + 8):
                 fetch(ahead, w_stride, pair)
-                weights = load(w + pair * LANES, cols, w_stride)
-                sums = dot_shorts(sums, weights, spread(x + pair, rows, x_stride))
-        return fma(to_float(sums), spread(floats_at(x) + scale_at, rows, x_stride), total)
+                sums = dot_shorts(sums, read(w, w_stride, pair), spread(x + pair, rows, x_stride))
+        products = to_float(sums)
+        if has_scales:
+            products = products * load(floats_at(w), cols, w_stride)
+        return fma(products, spread(floats_at(x) + scale_at, rows, x_stride), total)
 
-    return add_run
+    return add_shorts
 
 
 def product(layout: Panels, tile: TileShape, many_rows: bool) -> Function:
@@ -154,11 +169,11 @@ def product(layout: Panels, tile: TileShape, many_rows: bool) -> Function:
     stage: Function = inline(lambda panel, stride, depth, scratch: panel)
     has_row_scales, step_words = isinstance(layout, ShortPanels), layout.step_words
     lines = -(-step_words // (16 * _LEAST_PASSES if many_rows else 16))
-    if isinstance(layout, ShortPanels):
-        add_step, steps, block_words = _short_step(layout, tile, lines), 1, layout.block_words
+    steps, block_words = 1, step_words
+    if isinstance(layout, ShortPanels | Float8Panels):
+        add_step = _short_step(layout, tile, lines)
     elif isinstance(layout, DensePanels):
         add_step = _dense_step(layout, tile, lines)
-        steps, block_words = layout.block // layout.step, layout.block_words
     else:
         reader = packed_reader(layout, cols)
         if many_rows:
@@ -167,8 +182,6 @@ def product(layout: Panels, tile: TileShape, many_rows: bool) -> Function:
         steps, block_words = reader.runs * RUN // layout.step, reader.block_words
     block_depth = steps * layout.step
     x_block_words = block_depth * layout.inputs.words // layout.inputs.group
-    # One row waits for memory, and is stalled by a burst of prefetches. More rows are not.
-    fetch = _fetcher(lines, cols, 0 if rows == 1 else 1)
 
     def kernel(
         item: int,
@@ -205,7 +218,6 @@ def product(layout: Panels, tile: TileShape, many_rows: bool) -> Function:
                 w_block = w + block * block_words
                 x_block = x + row * x_stride + block * x_block_words
                 for step in range(steps):
-                    fetch(ahead, w_stride, 0)
                     total = add_step(total, w_block, w_stride, x_block, x_stride, step, ahead)
                     ahead = ahead + pace
             if has_row_scales:

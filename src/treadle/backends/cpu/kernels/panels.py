@@ -17,13 +17,14 @@ from treadle.backends.cpu.kernels.tiles import (
 from treadle.backends.cpu.layouts import (
     RUN,
     DensePanels,
+    Float8Panels,
     GroupedPanels,
     Panels,
     ShortPanels,
     plane_words,
 )
 from treadle.backends.packing import planes
-from treadle.weights.dense import BF16, F8, F16, F32
+from treadle.weights.dense import BF16, F16, F32
 
 QUADS = RUN // 4  # vectors of codes in a run
 
@@ -170,28 +171,40 @@ def float_reader(layout: DensePanels, cols: int) -> Function:
     def bfloats(panel: Words, stride: int, feature: int) -> Tile:
         return as_float(load_shorts(panel + feature * (LANES // 2), cols, stride) << 16)
 
-    @inline
-    def float8s(block: Words, stride: int, feature: int) -> Tile:
-        values = from_half(load_float8s(block + LANES + feature * (LANES // 4), cols, stride))
-        return values * (load(floats_at(block), cols, stride) * 256.0)
-
-    readers = {F32: singles, F16: halves, BF16: bfloats, F8: float8s}
+    readers = {F32: singles, F16: halves, BF16: bfloats}
     return readers[layout.coding]
 
 
-@inline
-def _short_weight(panel: Words, panel_words: int, feature: int) -> Tile:
-    on_top = load(panel + feature // 2 * LANES) >> feature % 2 * 16 << 16
-    return to_float(on_top) * 2.0**-16 * load(floats_at(panel) + (panel_words - LANES))
+def pair_reader(layout: ShortPanels | Float8Panels, cols: int) -> Function:
+    """(block, stride, pair of input features within it): two int16 in each lane."""
+    if isinstance(layout, ShortPanels):
+        return inline(lambda block, stride, pair: load(block + pair * LANES, cols, stride))
+    return inline(
+        lambda block, stride, pair: load_float8s(block + LANES + pair * (LANES // 2), cols, stride)
+    )
+
+
+def _short_weight(layout: ShortPanels | Float8Panels) -> Function:
+    read, step, step_words = pair_reader(layout, 1), layout.step, layout.step_words
+    has_row_scales = isinstance(layout, ShortPanels)
+
+    @inline
+    def decode(panel: Words, panel_words: int, feature: int) -> Tile:
+        block = panel + feature // step * step_words
+        scales = panel + (panel_words - LANES) if has_row_scales else block
+        on_top = read(block, 0, feature % step // 2) >> feature % 2 * 16 << 16
+        return to_float(on_top) * 2.0**-16 * load(floats_at(scales))
+
+    return decode
 
 
 def weight_reader(layout: Panels) -> Function:
     """(panel, its words, input feature): one panel's weights as float32, whatever their kind."""
-    if isinstance(layout, ShortPanels):
-        return _short_weight
+    if isinstance(layout, ShortPanels | Float8Panels):
+        return _short_weight(layout)
     if isinstance(layout, DensePanels):
-        read, size, words = float_reader(layout, 1), layout.block, layout.block_words
-        return inline(lambda panel, _, at: read(panel + at // size * words, 0, at % size))
+        read = float_reader(layout, 1)
+        return inline(lambda panel, _, feature: read(panel, 0, feature))
     codes, term, runs, block_words = packed_reader(layout, 1)
     group, zero, has_offsets = layout.coding.group, layout.coding.zero, layout.coding.has_offsets
     sign_flip = 128 * layout.signed

@@ -11,27 +11,25 @@ from treadle.backends.cpu.kernels.tiles import (
     store_shorts,
     to_float,
 )
-from treadle.backends.cpu.layouts import ByteInputs, Inputs, ShortInputs
-
-SHORT_SCALE_AT = ShortInputs.scale_at
+from treadle.backends.cpu.layouts import FloatInputs, Inputs, ShortInputs
 
 
 def record_writer(inputs: Inputs) -> Function:
-    @inline
-    def write_floats(record: Words, x: Tile) -> None:
-        store(record, x)
+    if isinstance(inputs, FloatInputs):
+        return inline(lambda record, x: store(record, x))
+    scale_at = inputs.scale_at
 
     @inline
     def write_shorts(record: Words, x: Tile) -> None:
         codes, scale = maths.round_by_length(x)
         store_shorts(record, codes)
-        floats_at(record)[SHORT_SCALE_AT] = lane(scale)
+        floats_at(record)[scale_at] = lane(scale)
 
-    if not isinstance(inputs, ByteInputs):
-        return write_shorts if isinstance(inputs, ShortInputs) else write_floats
+    if isinstance(inputs, ShortInputs):
+        return write_shorts
     store_codes = store_bytes if inputs.code_bytes == 1 else store_shorts
     zero, has_sums = inputs.zero, inputs.has_sums
-    scale_at, start_at, sum_at = inputs.scale_at, inputs.start_at, inputs.sum_at
+    start_at, sum_at = inputs.start_at, inputs.sum_at
 
     @inline
     def write_bytes(record: Words, x: Tile) -> None:

@@ -1,10 +1,13 @@
 """Turning stored weights into panels."""
 
+import math
+
 from treadle.backends.cpu.kernels.language import (
     LANES,
     Function,
     Tile,
     Words,
+    floats_at,
     inline,
     unaligned_word,
     words_at,
@@ -15,7 +18,9 @@ from treadle.backends.cpu.kernels.tiles import (
     as_float,
     fma,
     from_half,
+    if_less,
     load,
+    load_shorts,
     maximum,
     minimum,
     spread,
@@ -23,9 +28,10 @@ from treadle.backends.cpu.kernels.tiles import (
     store,
     store_bytes,
     store_shorts,
+    to_float,
     zeros,
 )
-from treadle.backends.cpu.layouts import RUN, SHORT_LIMIT, WEIGHT_LENGTH
+from treadle.backends.cpu.layouts import RUN, SHORT_LIMIT, WEIGHT_LENGTH, Float8Panels
 
 _EXPONENT, _FRACTION = 0x7F800000, 0x007FFFFF
 
@@ -114,5 +120,41 @@ def to_shorts(is_bfloat: bool) -> Function:
                     scale_and_round(high, 1.0 / scale),
                 )
                 store(panel + at, first & 0xFFFF | second << 16)
+
+    return kernel
+
+
+@inline
+def _shifted_integer(byte: Tile, lowest: Tile) -> Tile:
+    """An 8-bit float's code, in a group whose `lowest` exponent gets no shift."""
+    exponent = byte >> 3 & 15
+    significand = byte & 7 | minimum(exponent, 1) << 3
+    shift = maximum(exponent, 1) - lowest
+    lost = maximum(0 - shift, 0)
+    size = significand * 2 + (1 << lost) >> lost + 1
+    signed = size * (1 - (byte >> 6 & 2))
+    return (signed << 3 | maximum(shift, 0)) & 0xFF
+
+
+def to_shifted_integers() -> Function:
+    """The one item turns 8-bit floats and their scales, which are in place, into `Float8Panels`.
+
+    A group keeps its eight highest exponents. Smaller weights are rounded to the last one's step.
+    """
+    step_words = Float8Panels(LANES).step_words
+
+    def kernel(item: int, scratch: Words, target: Words, steps: int) -> None:
+        for index in range(steps):
+            step, largest = target + index * step_words, as_bits(zeros(1, 1))
+            for at in range(LANES, step_words, LANES // 2):
+                pair = load_shorts(step + at, 1, 0)
+                largest = maximum(largest, maximum(pair & 0x7F, pair >> 8 & 0x7F))
+            lowest = maximum((largest >> 3) - 7, 1)
+            scale = load(floats_at(step)) * to_float(1 << lowest) * 2.0**-10
+            store(step, if_less(to_float(largest), 127.0, scale, math.nan))  # 127 codes a NaN
+            for at in range(LANES, step_words, LANES // 2):
+                pair = load_shorts(step + at, 1, 0)
+                codes = _shifted_integer(pair, lowest) | _shifted_integer(pair >> 8, lowest) << 8
+                store_shorts(step + at, codes)
 
     return kernel

@@ -91,12 +91,12 @@ load_shorts, load_bytes = _loader(I16), _loader(I8)
 
 @primitive(lambda pointer, cols, stride: TileType(INTS, 1, cols))
 def load_float8s(b: Any, tile: TileType, pointer: Any, cols: Any, stride: Any) -> Any:
-    """One row of 8-bit floats, each as the float16 of a 256th of it."""
-    shorts = ir.VectorType(I16, LANES)
+    """One row of the pairs of bytes that `Float8Panels` hold, as pairs of int16."""
+    pairs, shorts = ir.VectorType(I8, 2 * LANES), ir.VectorType(I16, 2 * LANES)
 
     def cell(r: int, c: int) -> Any:
-        signed = b.sext(_read(b, _offset(b, pointer, stride, c), ir.VectorType(I8, LANES)), shorts)
-        return b.zext(b.and_(b.shl(signed, shorts(7)), shorts(~0x4000)), INTS)
+        codes = b.sext(_read(b, _offset(b, pointer, stride, c), pairs), shorts)
+        return b.bitcast(b.shl(b.ashr(codes, shorts(3)), b.and_(codes, shorts(7))), INTS)
 
     return tile.build(b, cell)
 
