@@ -22,6 +22,9 @@ from treadle.backends.cpu.program import Program
 from treadle.files import CACHE_VARIABLE
 from treadle.graph import ops
 from treadle.graph.passes import optimize
+from treadle.weights.dense import F8, Dense
+from treadle.weights.stored import in_memory
+from treadle.weights.trellis import codebook
 
 TOKENS = tiny.some_tokens(300, 90)
 # Steps of one, a few and many rows, across pages and spans.
@@ -54,8 +57,9 @@ def runs(cases):
 
 @cache
 def compile_cases(isa, is_exhaustive):
-    specs = {jit.Spec("walk.lead"), jit.Spec("walk.follow"), jit.Spec("repack.move_bits")}
-    specs |= {jit.Spec(f"weighing.{name}") for name in ("weigh", "mean_depth", "nearest")}
+    makers = "walk.lead", "walk.follow", "repack.move_bits", "repack.to_shifted_integers"
+    makers += "weighing.weigh", "weighing.mean_depth", "weighing.nearest"
+    specs = set(map(jit.Spec, makers))
     for graph, _ in map(CASES.get, CASES if is_exhaustive else selected(isa, CASES)):
         batch, memory = Batch(Resources([1, 1], 1, 1, 1, 1)), np.zeros((1, 1), np.int32)
         program = Program(
@@ -115,6 +119,33 @@ def test_products_in_int16_cannot_overflow(size):
     assert (
         tiny.error(*(tiny.run_graph(graph, range(4), each) for each in ("cpu", "reference"))) < 1e-4
     )
+
+
+@pytest.mark.parametrize("name", ["3inst", "mcg"])
+def test_folded_levels_leave_room_in_int16_for_an_input(name):
+    levels = np.abs(codebook(name).astype(float)).max() * 2**13
+    assert levels + 8 + 127 < 2**15  # rounding to float16 may have taken 8 off
+
+
+def float8s(codes):
+    scales = np.full((len(codes), 1), 0.75, np.float32)
+    return in_memory(Dense(np.ascontiguousarray(codes, np.uint8).view(F8.dtype), scales))
+
+
+def test_fp8_keeps_the_larger_weights_of_a_group_exactly():
+    """Each row has every code up to its own largest."""
+    codes = np.minimum(np.arange(128), np.arange(127)[:, None])
+    matrix = float8s(np.vstack([codes, codes | 128]))
+    expected, actual = matrix.dequantize(), tiny.run_graph(ops.Embed(matrix), range(254))
+    largest = np.abs(expected).max(1, keepdims=True)
+    assert (np.abs(actual - expected) <= largest / 2**11).all()
+    assert (actual == expected)[np.abs(expected) >= largest / 2**7].all()
+
+
+def test_fp8_products_cannot_overflow_and_keep_a_nan():
+    matrix = float8s(np.array([[126] * 128, [1] * 127 + [127]]))
+    graph = ops.Linear(ops.Embed(tiny.stored(np.ones((1, 128), "f4"))), matrix)
+    np.testing.assert_allclose(tiny.run_graph(graph, [0]), [[128 * 448 * 0.75, np.nan]], 2e-4)
 
 
 @pytest.mark.parametrize("weight", [np.nan, np.inf])

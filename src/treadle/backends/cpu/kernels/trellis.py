@@ -163,6 +163,7 @@ def _group_summers(
         """The first half goes Winograd's way: a x + b y = (a + y)(b + x) - a b - x y.
 
         That trades a product for two sums, and so keeps both the multipliers and the adders busy.
+        No codebook has a level above 32,552, so adding an input stays within 16 bits.
         """
         crossed = as_bits(zeros(rows, 1))
         for at in range(0, pairs, LANES):
@@ -216,10 +217,7 @@ def _group_summers(
 
     if rows == 1:
         return inline(lambda words, scratch: None), sum_hashes
-    # Folded levels leave no room in 16 bits to add an input.
-    return (
-        (expand_and_cross, sum_traded) if trades_products and is_linear else (expand, sum_expanded)
-    )
+    return (expand_and_cross, sum_traded) if trades_products else (expand, sum_expanded)
 
 
 def product(layout: TrellisPanels, rows: int, trades_products: bool) -> Function:
