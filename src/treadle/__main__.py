@@ -1,5 +1,5 @@
 import sys
 
-from treadle.cli.main import main
+from treadle.cli.main import run_process
 
-sys.exit(main())
+sys.exit(run_process())

@@ -190,7 +190,7 @@ class Backend(ABC):
         return list(map(draw_token, self.step(batch), draws))
 
     @abstractmethod
-    def random_page(self, kind: int, rng: np.random.Generator) -> NDArray[Any]:
+    def random_page(self, kind: int, rng: "np.random.Generator") -> NDArray[Any]:
         """Plausible keys and values, to time long contexts without computing them."""
 
     @abstractmethod

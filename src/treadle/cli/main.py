@@ -1,13 +1,26 @@
 """Parses the command line, and turns every refusal into one line."""
 
 import argparse
+import gc
 import io
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from typing import NoReturn
 
 from treadle.errors import TreadleError
+
+# Each command's module in this package.
+_MODULES = {
+    "generate": "generate",
+    "chat": "chat",
+    "serve": "serve",
+    "bench": "bench",
+    "convert": "convert",
+    "eval": "evaluate",
+    "info": "info",
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -17,28 +30,20 @@ class _Parser(argparse.ArgumentParser):
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
     """The result's `run` is the command, which takes it."""
-    from treadle.cli import bench, chat, convert, evaluate, generate, info, serve
     from treadle.options import add_args
 
-    modules = {
-        "generate": generate,
-        "chat": chat,
-        "serve": serve,
-        "bench": bench,
-        "convert": convert,
-        "eval": evaluate,
-        "info": info,
-    }
+    is_known = bool(arguments) and arguments[0] in _MODULES
     parser = _Parser(prog="treadle", description="Run language models on this machine.")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in modules.items():
+    for name in arguments[:1] if is_known else _MODULES:
+        module = import_module(f"treadle.cli.{_MODULES[name]}")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.set_defaults(run=module.run)
         module.add_arguments(command)
-        if module not in (chat, serve):
+        if name not in ("chat", "serve"):
             command.add_argument("--json", action="store_true", help="print the results as JSON")
         add_args(command)
-    if not arguments or arguments[0] not in modules:
+    if not is_known:
         parser.parse_args(arguments)
     # Prompts may stand between flags, which argparse allows only to a parser with no commands.
     return commands.choices[arguments[0]].parse_intermixed_args(arguments[1:])
@@ -72,6 +77,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # A reader that has seen enough needs no message.
         return 141 if isinstance(error, BrokenPipeError) else _refuse(str(error))
     return 0
+
+
+def run_process() -> int:
+    """`main`, for a process that does nothing else."""
+    # Starting makes many objects that last, which the collector would go through again and again.
+    # That is a tenth of a short run, and generating leaves no cycles as it goes.
+    if sys.argv[1:2] == ["generate"]:
+        gc.disable()
+    status = main()
+    gc.freeze()  # or it would go through them on the way out
+    return status
 
 
 def _refuse(message: str) -> int:

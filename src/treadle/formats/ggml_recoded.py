@@ -50,7 +50,7 @@ def recoded_type(type_id: int) -> TensorType | None:
     if kind.name in ("TQ1_0", "TQ2_0"):
         return TensorType(_TERNARY, block, size, lambda data: _ternary(data, values))
     coding = BF16 if kind.name == "NVFP4" else F32
-    return TensorType(coding, block, size, lambda data: Dense(values(data).astype(coding.dtype)))
+    return TensorType(coding, block, size, lambda data: Dense.rounded(values(data), coding))
 
 
 def _unscaled(data: Bytes, at: int | None) -> tuple[Bytes, NDArray[np.float16]]:

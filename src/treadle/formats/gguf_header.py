@@ -31,7 +31,7 @@ _MAX_HEADER_BYTES, _MAX_VALUES = 100_000_000, 1 << 22
 
 
 class _Cursor:
-    def __init__(self, data: memoryview) -> None:
+    def __init__(self, data: mmap.mmap) -> None:
         self.data, self.at, self._values = data, 0, 0
 
     def numbers(self, layout: str) -> tuple[Any, ...]:
@@ -41,13 +41,13 @@ class _Cursor:
 
     def strings(self, count: int) -> list[str]:
         data, at, read_length = self.data, self.at, struct.Struct("<Q").unpack_from
-        strings = []
+        strings, end = [], len(data)
         for _ in range(count):
             start = at + 8
             at = start + read_length(data, at)[0]
-            if at > len(data):
+            if at > end:
                 raise ValueError("a string runs past the header")
-            strings.append(str(data[start:at], "utf-8", "replace"))
+            strings.append(data[start:at].decode("utf-8", "replace"))
         self.at = at
         return strings
 
@@ -67,10 +67,8 @@ def read_header(path: Path) -> tuple[dict[str, Any], dict[str, StoredMatrix]]:
     with open_file(path) as file:
         if file.read(4) != MAGIC:
             raise damaged(path, "it does not start as a GGUF file does")
-        with (
-            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped,
-            memoryview(mapped)[:_MAX_HEADER_BYTES] as data,
-        ):
+        length = min(path.stat().st_size, _MAX_HEADER_BYTES)
+        with mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ) as data:
             try:
                 return _parse(path, _Cursor(data))
             except OverflowError:

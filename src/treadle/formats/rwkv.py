@@ -207,7 +207,7 @@ def _scaled(tensor: StoredMatrix, exponent: int) -> StoredMatrix:
     def read(start: int, stop: int) -> Matrix:
         rows = unpacked(tensor.read(start, stop))
         if isinstance(rows, Dense):
-            return Dense((rows.values * power_of_two).astype(rows.values.dtype))
+            return Dense.rounded(rows.dequantize() * power_of_two, rows.coding)
         assert isinstance(rows, Grouped)
         if rows.scales is None:
             return replace(rows, factors=np.add(rows.factors, np.uint8(exponent)))  # type: ignore[arg-type]

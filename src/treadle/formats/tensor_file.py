@@ -23,7 +23,12 @@ class TensorType:
 
 
 def float_type(coding: FloatCoding) -> TensorType:
-    return TensorType(coding, 1, coding.bits // 8, lambda b: Dense(b.view(coding.dtype)[..., 0]))
+    return TensorType(
+        coding,
+        1,
+        coding.bits // 8,
+        lambda data: Dense.from_bytes(data.reshape(len(data), -1), coding),
+    )
 
 
 def stored_tensor(

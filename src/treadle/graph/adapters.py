@@ -116,7 +116,7 @@ def _side_by_side(parts: Sequence[tuple[StoredMatrix, float]], coding: FloatCodi
 
     def read(start: int, stop: int) -> Dense:
         scaled = [matrix.read(start, stop).dequantize() * factor for matrix, factor in parts]
-        return Dense(np.hstack(scaled).astype(coding.dtype))
+        return Dense.rounded(np.hstack(scaled), coding)
 
     shape = parts[0][0].shape[0], sum(matrix.shape[1] for matrix, _ in parts)
     return StoredMatrix(shape, coding, read, tuple(s for matrix, _ in parts for s in matrix.spans))

@@ -119,10 +119,9 @@ def _random_rows(coding: Coding, columns: int) -> Matrix:
     """Weights that keep the size of their inputs."""
     rng = np.random.default_rng(0)
     if isinstance(coding, FloatCoding):
-        values = (rng.standard_normal((_PERIOD, columns)) / columns**0.5).astype(coding.dtype)
-        return Dense(
-            values, np.ones((_PERIOD, columns // FLOAT8_GROUP), "f4") if coding == F8 else None
-        )
+        floats = Dense.rounded(rng.standard_normal((_PERIOD, columns)) / columns**0.5, coding)
+        ones = np.ones((_PERIOD, columns // FLOAT8_GROUP), np.float32)
+        return Dense(floats.values, ones if coding == F8 else None)
     assert isinstance(coding, GroupCoding)
     codes = rng.integers(1, 1 << coding.bits, (_PERIOD, columns), np.uint8)
     terms = _PERIOD, columns // coding.block, coding.terms

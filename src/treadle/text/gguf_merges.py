@@ -92,10 +92,10 @@ def merging_pipeline(metadata: Fields, pieces: list[str], **options: Any) -> tok
     merges = metadata.list_of(key, str)
     if key not in metadata.values:
         raise metadata.invalid(key, "is missing")
-    # The library checks the two halves of a merge, but can panic over an unknown result.
-    if not all(merge.replace(" ", "") in ids for merge in merges):
-        raise metadata.invalid(key, "makes a token that is not in the vocabulary")
     pairs = [merge.partition(" ")[::2] for merge in merges]
+    # The library checks the two halves of a merge, but can panic over an unknown result.
+    if not all(map(ids.__contains__, map("".join, pairs))):
+        raise metadata.invalid(key, "makes a token that is not in the vocabulary")
     return tokenizers.Tokenizer(models.BPE(ids, pairs, **options))
 
 

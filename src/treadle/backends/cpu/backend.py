@@ -90,7 +90,7 @@ class CpuBackend(DeviceBackend):
             start = end
         return self._logits[: self._batch.outputs.rows.item()]
 
-    def random_page(self, kind: int, rng: np.random.Generator) -> NDArray[np.int32]:
+    def random_page(self, kind: int, rng: "np.random.Generator") -> NDArray[np.int32]:
         page = np.zeros(self.caches[kind].shape[1], np.int32)
         for layout, heads in self._heads(kind, page):
             limit = int(SHORT_LIMIT / layout.keys.size**0.5)
