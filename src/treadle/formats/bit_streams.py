@@ -1,5 +1,6 @@
 """Fields of 2 to 8 bits that follow one another without gaps, from the lowest bit up."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,13 @@ def stream(codes: Bytes, bits: int) -> Bytes:
     for index in range(8):
         joined |= (eights >> 8 * index & 255) << bits * index
     return joined[..., None].view(np.uint8)[..., :bits].reshape(len(codes), -1)
+
+
+def as_rows(words: NDArray[Any]) -> NDArray[Any]:
+    """Each column as a row. It goes by bands, as whole columns would miss the cache."""
+    height = math.gcd(len(words), 16)
+    bands = words.reshape(-1, height, words.shape[1]).swapaxes(1, 2).copy()
+    return bands.view(f"V{height * words.itemsize}")[..., 0].T.copy().view(words.dtype)
 
 
 def row_fields(words: Tensor, bits: int, start: int, stop: int) -> Bytes:

@@ -4,11 +4,11 @@ from itertools import groupby
 
 import numpy as np
 
-from treadle.formats.bit_streams import fields, row_fields
+from treadle.formats.bit_streams import as_rows, row_fields
 from treadle.formats.groups import NO_INPUT, EvenGroups, Indices
 from treadle.formats.layer import Layer, LayerReader
 from treadle.formats.safetensors import Tensor
-from treadle.weights import GroupCoding, Grouped, StoredMatrix, Wrapped
+from treadle.weights import GroupCoding, Matrix, StoredMatrix, Wrapped
 
 _WIDTHS = (2, 3, 4, 5, 6, 8)
 _PADDING = 32  # of the outputs
@@ -70,10 +70,9 @@ def _order(layer: Layer, inputs: int) -> Indices:
 
 
 def _part(coding: GroupCoding, groups: EvenGroups, words: Tensor, scales: Tensor) -> StoredMatrix:
-    def read(start: int, stop: int) -> Grouped:
-        codes = groups.arrange(fields(words.columns(start, stop).T, coding.bits))
-        roots = row_fields(scales, 4, start, stop)[:, groups.owners, None, None]
-        return Grouped(coding, codes, None, roots)
+    def read(start: int, stop: int) -> Matrix:
+        streams = as_rows(words.columns(start, stop))
+        return groups.matrix(coding, streams, None, row_fields(scales, 4, start, stop))
 
     shape = words.shape[1], len(groups.sources)
     return StoredMatrix(shape, coding, read, (words.span, scales.span))

@@ -1,20 +1,22 @@
 """GPTQ and AWQ layers: codes with a scale and a zero point for each group of inputs."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from treadle.errors import TreadleError
-from treadle.formats.bit_streams import fields, row_fields
+from treadle.formats.bit_streams import as_rows, fields, row_fields
 from treadle.formats.groups import EvenGroups, Indices
 from treadle.formats.layer import Layer, LayerReader
 from treadle.formats.safetensors import FLOATS, Tensor
 from treadle.spans import Bytes
-from treadle.weights import GroupCoding, Grouped, StoredMatrix, Wrapped
+from treadle.weights import GroupCoding, Matrix, StoredMatrix, Wrapped
 
 _AWQ_PLACES = np.array([0, 4, 1, 5, 2, 6, 3, 7])  # of eight outputs, among a word's fields
-# (first output, end): a byte for each, as [outputs, inputs or groups]
-Reader = Callable[[int, int], Bytes]
+# (first output, end): for each, its stream of codes, or a byte for each group
+Reader = Callable[[int, int], NDArray[Any]]
 
 
 def read_layer(layer: Layer) -> StoredMatrix:
@@ -40,10 +42,10 @@ def read_layer(layer: Layer) -> StoredMatrix:
         coding = GroupCoding(bits, zero=middle, **sizes)  # type: ignore[arg-type]
     zeros.span.release()
 
-    def read(start: int, stop: int) -> Grouped:
-        halves = scales.columns(start, stop).T[:, groups.owners, None].astype(np.float16)
-        points = read_zeros(start, stop)[:, groups.owners, None, None] if coding.has_byte else None
-        return Grouped(coding, groups.arrange(read_codes(start, stop)), halves, points)
+    def read(start: int, stop: int) -> Matrix:
+        halves = scales.columns(start, stop).T.astype(np.float16)
+        points = read_zeros(start, stop) if coding.has_byte else None
+        return groups.matrix(coding, read_codes(start, stop), halves, points)
 
     spans = words.span, scales.span, zeros.span
     matrix = StoredMatrix((outputs, len(groups.sources)), coding, read, spans)
@@ -67,7 +69,7 @@ def _gptq(layer: Layer, words: Tensor, zeros: Tensor, bits: int) -> tuple[int, R
 
     return (
         32 * words.shape[0] // bits,
-        lambda *range: fields(words.columns(*range).T, bits),
+        lambda *range: as_rows(words.columns(*range)),
         read_zeros,
     )
 
@@ -76,21 +78,32 @@ def _awq(layer: Layer, words: Tensor, zeros: Tensor, bits: int) -> tuple[int, Re
     """Each input's codes run along a row, shuffled within each word."""
     if (layout := str(layer.settings.get("version", "gemm")).lower()) != "gemm":
         raise _other_layout(words, layout)
-    if bits != 4 or words.shape[1] != zeros.shape[1]:
+    if bits != 4 or words.shape[1] != zeros.shape[1] or words.shape[0] % 8:
         raise words.invalid()
 
-    def reader(tensor: Tensor) -> Reader:
-        def read(start: int, stop: int) -> Bytes:
-            by_word = np.ascontiguousarray(tensor.columns(start // 8, -(-stop // 8)).T)
-            codes = np.empty((len(by_word), 8, tensor.shape[0]), np.uint8)
-            for output, place in enumerate(_AWQ_PLACES.tolist()):
-                codes[:, output] = by_word >> 4 * place
-            codes &= 15
-            return codes.reshape(-1, tensor.shape[0])[start % 8 :][: stop - start]
+    def read_codes(start: int, stop: int) -> NDArray[Any]:
+        by_word = as_rows(words.columns(start // 8, -(-stop // 8)))
+        squares = by_word.reshape(len(by_word), -1, 8).swapaxes(1, 2).copy()
+        _turn_nibbles(squares)
+        return squares[:, _AWQ_PLACES].reshape(8 * len(by_word), -1)[start % 8 :][: stop - start]
 
-        return read
+    def read_zeros(start: int, stop: int) -> Bytes:
+        outputs = np.arange(start, stop)
+        places = outputs // 8 * 8 + _AWQ_PLACES[outputs % 8] - start // 8 * 8
+        return np.asarray(fields(zeros.columns(start // 8, -(-stop // 8)), 4).T[places])
 
-    return words.shape[0], reader(words), reader(zeros)
+    return words.shape[0], read_codes, read_zeros
+
+
+def _turn_nibbles(squares: NDArray[np.uint32]) -> None:
+    """Transposes the 8 by 8 nibbles of the words along the middle axis, by swapping quarters."""
+    for size, mask in (4, 0x0000FFFF), (2, 0x00FF00FF), (1, 0x0F0F0F0F):
+        upper, lower = np.moveaxis(
+            squares.reshape(len(squares), -1, 2, size * squares.shape[2]), 2, 0
+        )
+        changes = (upper >> 4 * size ^ lower) & mask
+        lower ^= changes
+        upper ^= changes << 4 * size
 
 
 def _membership(layer: Layer, count: int, inputs: int) -> Indices:

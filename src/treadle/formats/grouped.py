@@ -1,14 +1,10 @@
 """treadle's own format, which docs/quantizing.md specifies."""
 
-from collections.abc import Callable
-from functools import cache
-
-import numpy as np
-
-from treadle.formats.bit_streams import fields, stream
+from treadle.formats.bit_streams import stream
 from treadle.formats.layer import Layer, LayerReader
+from treadle.formats.stream_blocks import joined, stream_blocks
 from treadle.spans import Bytes
-from treadle.weights import GroupCoding, Grouped, StoredMatrix
+from treadle.weights import Grouped, StoredMatrix
 from treadle.weights.grouped import GroupedBlocks
 from treadle.weights.rounding import WIDTHS, behind_rotation, group_for, rotated_coding
 
@@ -25,25 +21,14 @@ def read_layer(layer: Layer) -> StoredMatrix:
     coding = rotated_coding(int(bits), group)
 
     def read(start: int, stop: int) -> GroupedBlocks:
-        return GroupedBlocks(coding, records.rows(start, stop), _unpacker(coding))
+        return stream_blocks(coding, records.rows(start, stop))
 
     return behind_rotation(StoredMatrix((rows, len(scales)), coding, read, (records.span,)), scales)
 
 
 def records_of(matrix: Grouped) -> Bytes:
     """`[out, groups, bytes]`: each group's codes, and then its scale."""
-    assert matrix.scales is not None
-    codes = stream(matrix.codes, matrix.coding.bits).reshape(*matrix.scales.shape[:2], -1)
-    return np.concatenate([codes, np.ascontiguousarray(matrix.scales).view(np.uint8)], 2)
-
-
-@cache
-def _unpacker(coding: GroupCoding) -> Callable[[Bytes], Grouped]:
-    def unpack(records: Bytes) -> Grouped:
-        codes = fields(records[..., :-2].reshape(len(records), -1), coding.bits)
-        return Grouped(coding, codes, records[..., -2:].copy().view(np.float16))
-
-    return unpack
+    return joined(matrix.coding, stream(matrix.codes, matrix.coding.bits), matrix.scales).data
 
 
 METHODS = ["grouped"]

@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.spans import Bytes
+from treadle.formats.bit_streams import fields
+from treadle.formats.stream_blocks import joined
+from treadle.weights import GroupCoding, Grouped, Matrix
 
 Indices = NDArray[np.intp]
 NO_INPUT = 2**31 - 1
@@ -33,6 +36,22 @@ class EvenGroups:
     def is_in_order(self) -> bool:
         return bool((self.sources == np.arange(len(self.sources))).all())
 
-    def arrange(self, codes: Bytes) -> Bytes:
-        """`[rows, inputs]` in their places. Filling meets only zeros, so it may be any code."""
-        return codes if self.is_in_order else codes.take(self.sources, 1, mode="clip")
+    def matrix(
+        self,
+        coding: GroupCoding,
+        streams: NDArray[Any],
+        halves: NDArray[Any] | None,
+        numbers: NDArray[Any] | None,
+    ) -> Matrix:
+        """From each row's stream of codes, and any scales and bytes for the file's groups."""
+        halves, numbers = (x if x is None else x[:, self.owners] for x in (halves, numbers))
+        if self.is_in_order:
+            return joined(coding, streams, halves, numbers)
+        # Filling meets only zeros, so it may be any code.
+        codes = fields(streams, coding.bits).take(self.sources, 1, mode="clip")
+        return Grouped(
+            coding,
+            codes,
+            None if halves is None else halves[..., None],
+            None if numbers is None else numbers[..., None, None],
+        )

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from treadle.formats.bit_streams import fields
 from treadle.formats.ggml_blocks import MXFP4
 from treadle.formats.layer import Layer, LayerReader
 from treadle.formats.safetensors import FLOATS
-from treadle.weights import Dense, Grouped, StoredMatrix, Wrapped
+from treadle.formats.stream_blocks import joined
+from treadle.weights import Dense, Matrix, StoredMatrix, Wrapped
 from treadle.weights.dense import F8, FLOAT8_GROUP
 
 _EXPONENTS = ["U8", "F8_E8M0"]
@@ -47,11 +47,11 @@ def read_mxfp4(layer: Layer, codes_suffix: str, scales_suffix: str) -> StoredMat
     if len(exponents.shape) < 2 or pairs.size != exponents.size * MXFP4.block // 2:
         raise pairs.invalid()
     rows, blocks = math.prod(exponents.shape[:-1]), exponents.shape[-1]
-    exponents = replace(exponents, shape=(rows, blocks, 1, 1))
+    exponents = replace(exponents, shape=(rows, blocks))
     pairs = replace(pairs, shape=(rows, pairs.size // rows))
 
-    def read(start: int, stop: int) -> Grouped:
-        return Grouped(MXFP4, fields(pairs.rows(start, stop), 4), None, exponents.rows(start, stop))
+    def read(start: int, stop: int) -> Matrix:
+        return joined(MXFP4, pairs.rows(start, stop), exponents.rows(start, stop))
 
     return StoredMatrix((rows, blocks * MXFP4.block), MXFP4, read, (pairs.span, exponents.span))
 

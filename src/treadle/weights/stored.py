@@ -92,7 +92,13 @@ def stack(parts: Sequence[StoredMatrix]) -> StoredMatrix:
         ]
         if len(pieces) == 1:
             return pieces[0]
-        return map_rows(lambda *arrays: np.concatenate(arrays), *map(unpacked, pieces))
+        # Blocks of one kind stay packed, as a back end repacks those much faster.
+        if (
+            len({piece.unpack if isinstance(piece, GroupedBlocks) else None for piece in pieces})
+            > 1
+        ):
+            pieces = list(map(unpacked, pieces))
+        return map_rows(lambda *arrays: np.concatenate(arrays), *pieces)
 
     # Ranges of one matrix share their tuple of spans.
     distinct = {id(part.spans): part.spans for part in parts}.values()
