@@ -12,8 +12,8 @@ from treadle.formats import families, rwkv
 from treadle.formats.checkpoint import Checkpoint
 from treadle.formats.lora_files import MERGE, AdapterFile, open_adapter
 from treadle.formats.names import renamed
-from treadle.graph.adapters import Change, LowRank, adapted, differences, float_coding, matrix_of
-from treadle.graph.ops import Columns, Embed, Linear, Op, matrix_users, readers
+from treadle.graph.adapters import Change, LowRank, adapted, differences, float_coding
+from treadle.graph.ops import Columns, Embed, Linear, Op, matrix_of, matrix_users, readers
 from treadle.weights import Dense, StoredMatrix, Weights
 from treadle.weights.stored import in_memory, row_range
 

@@ -11,7 +11,7 @@ from functools import cache
 
 import numpy as np
 
-from treadle.graph.ops import Constant, Embed, Linear, Op, Vector, in_order, matrix_users
+from treadle.graph.ops import Constant, Embed, Linear, Op, Vector, in_order, matrix_of, matrix_users
 from treadle.graph.passes import rewrite
 from treadle.weights import Dense, FloatCoding, StoredMatrix, Wrapped, stack
 from treadle.weights.dense import BF16, F16, F32
@@ -87,10 +87,6 @@ def differences(logits: Op, variant: Op) -> list[Change]:
                 is_wide = step.shape[0] < step.shape[1]
                 changes.append((op, LowRank(whole, unit) if is_wide else LowRank(unit, whole)))
     return changes
-
-
-def matrix_of(op: Embed | Linear) -> StoredMatrix:
-    return op.table if isinstance(op, Embed) else op.matrix
 
 
 def float_coding(matrix: StoredMatrix) -> FloatCoding | None:

@@ -4,7 +4,7 @@ from treadle.graph.ops import Linear, Op, in_order, matrix_users
 
 
 def blocks_of(logits: Op) -> list[list[Op]]:
-    """Every op, in order. The last block has the head."""
+    """Every op, in order. The last block has the head. The stream is each op's first input."""
     stream, x = set(), matrix_users(logits)[-1].inputs[0]
     while x.inputs:
         stream.add(x)

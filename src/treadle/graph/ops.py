@@ -376,10 +376,13 @@ def matrix_users(result: Op) -> list[Embed | Linear]:
     return [op for op in in_order(result) if isinstance(op, Embed | Linear)]
 
 
+def matrix_of(op: Embed | Linear) -> StoredMatrix:
+    return op.table if isinstance(op, Embed) else op.matrix
+
+
 def matrices(result: Op) -> list[StoredMatrix]:
     """Each matrix of a graph once, in order of first use."""
-    found = (op.table if isinstance(op, Embed) else op.matrix for op in matrix_users(result))
-    return list(dict.fromkeys(found))
+    return list(dict.fromkeys(map(matrix_of, matrix_users(result))))
 
 
 def attention_layers(result: Op) -> list[Attention]:

@@ -48,8 +48,7 @@ class Parts:
 
 
 def _part(role: Role, own: list[Op]) -> Part:
-    users = [op for op in own if isinstance(op, ops.Embed | ops.Linear)]
-    matrices = {op.table if isinstance(op, ops.Embed) else op.matrix for op in users}
+    matrices = {ops.matrix_of(op) for op in own if isinstance(op, ops.Embed | ops.Linear)}
     pages = [0, 0]
     for op in own:
         if isinstance(op, ops.Attention):

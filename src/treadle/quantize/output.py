@@ -11,7 +11,7 @@ from safetensors.numpy import save
 
 from treadle.files import read_bytes, replacing
 from treadle.formats import Checkpoint
-from treadle.formats.folder import GENERATION_CONFIG, GGUF_TOKENIZER
+from treadle.formats.folder import GENERATION_CONFIG, GGUF_TOKENIZER, INDEX
 from treadle.formats.hub import TOKENIZER_FILES
 from treadle.graph.adapters import float_coding
 from treadle.quantize.grouped import slabs
@@ -81,4 +81,4 @@ def write_shards(folder: Path, batches: Iterable[Arrays]) -> None:
         (folder / str(index)).rename(folder / file)
         places |= dict.fromkeys(names, file)
     listing = {"metadata": {"total_size": total}, "weight_map": places}
-    write_files(folder, {"model.safetensors.index.json": as_json(listing)})
+    write_files(folder, {INDEX: as_json(listing)})
