@@ -189,6 +189,16 @@ def test_closing_drops_every_tensor(tiny_folder, monkeypatch):
     assert not any(tensor() is not None for tensor in tensors)
 
 
+def test_closing_may_collect_another_model_that_was_dropped(tiny_folder):
+    closer = threading.Thread(target=load(tiny_folder).close, daemon=True)
+    cycle = [load(tiny_folder)]
+    cycle.append(cycle)
+    del cycle
+    closer.start()
+    closer.join(100)
+    assert not closer.is_alive()
+
+
 def test_the_cache_is_sized_from_free_memory(tiny_folder, monkeypatch):
     def plan(free):
         monkeypatch.setattr(Device, "free_memory", lambda self: free)

@@ -25,8 +25,7 @@ TOLERANCE = 0.01  # of a result's size; float16 rounding comes to about a tenth 
 Run = Callable[[], None]
 Way = Callable[[int], None]  # to do some work on this many rows
 
-# A capture is spoilt if any thread, such as another model's, waits for the GPU or frees its memory.
-_WHOLE_GPU = threading.RLock()
+_TURN = threading.RLock()
 
 
 @dataclass
@@ -53,8 +52,7 @@ class Device:
     def capture(self, run: Run, pool: Any = None) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
         with (
-            _WHOLE_GPU,
-            _without_collecting(),  # freeing a kernel would spoil the capture
+            _undisturbed(),
             torch.cuda.graph(graph, pool, self._capturing, capture_error_mode="thread_local"),
         ):
             run()
@@ -67,14 +65,14 @@ class Device:
 
     def wait(self) -> None:
         if self.is_gpu:
-            with _WHOLE_GPU:
+            with _undisturbed():
                 torch.cuda.synchronize(self.place)
 
     def release(self) -> None:
         """Give the driver back all memory that is no longer used."""
-        with _WHOLE_GPU:
-            gc.collect()
-            if self.is_gpu:
+        gc.collect()
+        if self.is_gpu:
+            with _undisturbed():
                 torch._C._cuda_clearCublasWorkspaces()
                 torch.cuda.empty_cache()
 
@@ -120,7 +118,7 @@ class Device:
         if not self.is_gpu:
             return 0.0
         try:
-            with _WHOLE_GPU:
+            with _undisturbed():
                 return float(triton.testing.do_bench(run, warmup=2, rep=10, return_mode="median"))
         except triton.OutOfResources:
             return math.inf
@@ -152,11 +150,16 @@ class Device:
 
 
 @contextmanager
-def _without_collecting() -> Iterator[None]:
+def _undisturbed() -> Iterator[None]:
+    """A capture is spoilt if another model's thread waits for the GPU or frees its memory.
+
+    The collector stays out too. It might free a kernel, or wait for a dropped model to close.
+    """
     was_collecting = gc.isenabled()
     gc.disable()
     try:
-        yield
+        with _TURN:
+            yield
     finally:
         if was_collecting:
             gc.enable()
