@@ -26,7 +26,7 @@ for coding in [*PACKED_CODINGS, TrellisCoding(4, "3inst")]:
         coding, 128 if is_trellis else 90, 512
     )
 # The largest codes, against the largest inputs, are what would saturate a narrow sum.
-for name in ("Q4_1", "Q5_1", "Q6_K", "Q8_0"):
+for name in ("Q4_1", "Q5_1", "Q6_K", "Q8_0", "4 bits, rotated by 128"):
     matrix = unpacked(MATRICES[name].read(0, 90))
     matrix.codes[:2], matrix.codes[2] = (1 << matrix.coding.bits) - 1, 0
     MATRICES[name] = tiny.stored(matrix)
@@ -36,11 +36,11 @@ def floats(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
-def product(matrix):
-    """Its inputs are whole numbers that int8 holds exactly."""
-    inputs = np.random.default_rng(0).integers(-127, 128, (90, 512)).astype(np.float32)
-    inputs[:, ::16] = 127
-    inputs[0], inputs[1] = 127, -127
+def product(matrix, limit=127):
+    """Its inputs are whole numbers that int8 holds exactly, when scaled to the limit."""
+    inputs = np.random.default_rng(0).integers(-limit, limit + 1, (90, 512)).astype(np.float32)
+    inputs[:, ::16] = limit
+    inputs[0], inputs[1] = limit, -limit
     return ops.Linear(
         ops.Embed(tiny.stored(inputs)), matrix, floats(90) if matrix.shape[0] == 90 else None
     )

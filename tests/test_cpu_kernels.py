@@ -10,13 +10,13 @@ import gguf
 import numpy as np
 import pytest
 import tiny
-from cases import CASES, SHORTS
+from cases import CASES, MATRICES, SHORTS, product
 
 from treadle import LLM, TreadleError
 from treadle.backends import Resources
-from treadle.backends.cpu import jit
+from treadle.backends.cpu import jit, layouts
 from treadle.backends.cpu.batch import Batch
-from treadle.backends.cpu.isa import ISA_VARIABLE, ISAS, runnable_isas
+from treadle.backends.cpu.isa import ISA_VARIABLE, ISAS, has_spare_adders, runnable_isas
 from treadle.backends.cpu.layouts import GroupedPanels
 from treadle.backends.cpu.program import Program
 from treadle.files import CACHE_VARIABLE
@@ -78,7 +78,22 @@ def forced_isa(isa, request, monkeypatch):
 
 @pytest.mark.parametrize(("isa", "case"), runs(CASES))
 def test_kernels_match_the_reference_in_any_steps(forced_isa, isa, case):
+    check_case(isa, case)
+
+
+@pytest.mark.skipif(runnable_isas()[0].lanes != 16, reason="only AVX-512 trades products")
+@pytest.mark.parametrize("case", ["product Q4_1", "product 4 bits, rotated by 128"])
+def test_products_as_another_maker_of_processors_runs_them(case, monkeypatch):
+    isa = runnable_isas()[0]
+    monkeypatch.setattr(layouts, "has_spare_adders", lambda isa: not has_spare_adders(isa))
+    check_case(isa, case)
+
+
+def check_case(isa, case):
     graph, tolerance = CASES[case]
+    if case.startswith("product") and (matrix := MATRICES.get(case.removeprefix("product "))):
+        inputs = layouts.panels_for(matrix.coding, isa).inputs
+        graph = product(matrix, getattr(inputs, "limit", 127))
     whole = tiny.run_graph(graph, TOKENS, threads=1)
     assert tiny.error(whole, tiny.run_graph(graph, TOKENS, "reference")) < tolerance
     np.testing.assert_array_equal(tiny.run_graph(graph, TOKENS, cuts=CUTS, threads=3), whole)

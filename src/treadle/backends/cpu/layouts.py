@@ -5,7 +5,7 @@ from math import gcd
 from typing import NamedTuple
 
 from treadle.backends.base import PAGE
-from treadle.backends.cpu.isa import Isa
+from treadle.backends.cpu.isa import Isa, has_spare_adders
 from treadle.backends.packing import planes, round_up
 from treadle.weights import Coding, FloatCoding, GroupCoding
 from treadle.weights.dense import F8, FLOAT8_GROUP
@@ -34,13 +34,18 @@ class ByteInputs:
     """A record for each group: int8 codes, their scale, and what the weights' coding needs.
 
     That is `-zero * sum(codes)` to start the integer sum from, and `scale * sum(codes)` to
-    multiply the weights' offsets by.
+    multiply the weights' offsets by. With headroom, a start for `kernels/trading.py` follows.
     """
 
     group: int
     zero: int
     has_sums: bool
     code_bytes: int = 1  # 2 for products that multiply 16-bit numbers
+    headroom: int = 0  # that codes leave in a byte, for products that add weights to them
+
+    @property
+    def limit(self) -> int:
+        return 128 - max(1, self.headroom)
 
     @property
     def scale_at(self) -> int:
@@ -55,8 +60,12 @@ class ByteInputs:
         return self.start_at + bool(self.zero)
 
     @property
-    def words(self) -> int:
+    def traded_start_at(self) -> int:
         return self.sum_at + self.has_sums
+
+    @property
+    def words(self) -> int:
+        return self.traded_start_at + bool(self.headroom)
 
 
 @dataclass(frozen=True)
@@ -106,6 +115,7 @@ class GroupedPanels(_ByLane):
     lanes: int
     # Only VNNI multiplies whole unsigned bytes by signed ones without saturating.
     signed: bool
+    trades_products: bool  # for many rows
 
     @property
     def step(self) -> int:
@@ -116,14 +126,18 @@ class GroupedPanels(_ByLane):
     def inputs(self) -> ByteInputs:
         coding = self.coding
         return ByteInputs(
-            min(coding.group, self.step), coding.zero - 128 * self.signed, coding.has_offsets
+            min(coding.group, self.step),
+            coding.zero - 128 * self.signed,
+            coding.has_offsets,
+            headroom=2 ** (coding.level_bits - 1) if self.trades_products else 0,
         )
 
     @property
     def unpacks_freely(self) -> bool:
         """So cheaply that even many rows do better with a packed panel, which is smaller."""
         coding = self.coding
-        return coding.bits in (4, 8) and not (coding.table or coding.factor_bits or coding.has_byte)
+        is_plain = not (coding.table or coding.factor_bits or coding.has_byte)
+        return coding.bits in (4, 8) and is_plain and not self.trades_products
 
     @property
     def factors(self) -> int:
@@ -259,7 +273,11 @@ def panels_for(coding: Coding, isa: Isa) -> Layout:
         return TrellisPanels(coding, isa.lanes)
     if isinstance(coding, RowTrellisCoding):
         return RowRecords(coding)
-    return GroupedPanels(coding, isa.lanes, signed=coding.level_bits == 8 and not isa.has_vnni)
+    signed = coding.level_bits == 8 and not isa.has_vnni
+    # Trading takes range from the inputs. Rotated ones, having no outliers, can spare more.
+    is_narrow = coding.level_bits <= (6 if coding.is_rotated else 4) and coding.bits < 6
+    trades = is_narrow and coding.group >= RUN and has_spare_adders(isa)
+    return GroupedPanels(coding, isa.lanes, signed, trades)
 
 
 @dataclass(frozen=True)

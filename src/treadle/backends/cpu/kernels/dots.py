@@ -57,7 +57,7 @@ def byte_dot(bits: int, signed: bool) -> ByteDot:
     """Unsigned codes have at most 7 bits, except under VNNI, where all are unsigned."""
     if ISA.name != "avx2":
         return ByteDot(
-            lanewise()(lambda b, sums: sums), _add_quads, lanewise()(lambda b, _, new: new), 8
+            lanewise()(lambda b, sums: sums), dot_bytes, lanewise()(lambda b, _, new: new), 8
         )
 
     # AVX2 sums pairs of products in 16 bits. Narrow codes can stay there for several adds.
@@ -77,7 +77,7 @@ def byte_dot(bits: int, signed: bool) -> ByteDot:
 
 
 @lanewise()
-def _add_quads(b: Any, sums: Any, codes: Any, x: Any) -> Any:
+def dot_bytes(b: Any, sums: Any, codes: Any, x: Any) -> Any:
     codes, x = b.bitcast(codes, _BYTES), b.bitcast(x, _BYTES)
     if ISA.has_vnni:
         return call_llvm(b, _VNNI.format("vpdpbusd"), INTS, sums, codes, x)
@@ -116,10 +116,20 @@ def short_fields(b: Any, words: Any, following: Any, start: Any, bits: Any) -> A
 
 
 @lanewise()
-def dot_of_sums(b: Any, sums: Any, *terms: Any) -> Any:
+def dot_of_short_sums(b: Any, sums: Any, *terms: Any) -> Any:
     """`dot_shorts` of the first two terms' sum and the last two's."""
     w, x, y, z = (b.bitcast(term, _SHORTS) for term in terms)
     return dot_shorts(b, sums, b.add(w, x), b.add(y, z))
+
+
+@lanewise()
+def byte_sums(b: Any, x: Any, y: Any) -> Any:
+    return b.bitcast(b.add(b.bitcast(x, _BYTES), b.bitcast(y, _BYTES)), INTS)
+
+
+@lanewise()
+def dot_of_byte_sums(b: Any, sums: Any, w: Any, x: Any, y: Any, z: Any) -> Any:
+    return dot_bytes(b, sums, byte_sums(b, w, x), byte_sums(b, y, z))
 
 
 NARROW_ONES = 0x01010101 if ISA.has_vnni else 0x00010001
@@ -139,7 +149,7 @@ def spread_narrow(b: Any, tile: TileType, pointer: Any) -> Any:
 def dot_byte_sums(b: Any, sums: Any, words: Any, x: Any) -> Any:
     """Add the sum of each word's four unsigned bytes, times x."""
     if ISA.has_vnni:
-        return _add_quads(b, sums, words, x)
+        return dot_bytes(b, sums, words, x)
     if ISA.name == "avx2":
         unsigned = b.bitcast(words, _BYTES)
         pairs = call_llvm(b, "llvm.x86.avx2.pmadd.ub.sw", _SHORTS, unsigned, _BYTES(1))

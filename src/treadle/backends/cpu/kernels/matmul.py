@@ -4,7 +4,7 @@ Every tile shape adds up an output in the same order, so the bits do not depend 
 """
 
 from treadle.backends.cpu.isa import TileShape
-from treadle.backends.cpu.kernels.dots import byte_dot, dot_shorts
+from treadle.backends.cpu.kernels.dots import byte_dot, dot_of_byte_sums, dot_shorts
 from treadle.backends.cpu.kernels.language import (
     LANES,
     Floats,
@@ -37,6 +37,7 @@ from treadle.backends.cpu.kernels.tiles import (
     widen,
     zeros,
 )
+from treadle.backends.cpu.kernels.trading import BUNDLE
 from treadle.backends.cpu.layouts import (
     JOB_CELLS,
     RUN,
@@ -76,17 +77,38 @@ def _fetcher(lines: int, tile: TileShape, parts: int) -> Function:
     return fetch
 
 
+def _quad_adder(codes: Function, add: Function, rows: int, trades: bool) -> Function:
+    @inline
+    def add_quad(
+        sums: Tile, w: Words, w_stride: int, place: tuple[int, int], x: Words, x_stride: int
+    ) -> Tile:
+        run, quad = place
+        weights, inputs = codes(w, w_stride, run, quad), spread(x, rows, x_stride)
+        if not trades or (quad & BUNDLE - 1) > 1:
+            return add(sums, weights, inputs)
+        if quad & 1:  # which went with the one before
+            return sums
+        next_weights, next_inputs = codes(w, w_stride, run, quad + 1), spread(x + 1, rows, x_stride)
+        return dot_of_byte_sums(sums, weights, next_inputs, next_weights, inputs)
+
+    return add_quad
+
+
 def _grouped_step(
-    layout: GroupedPanels, tile: TileShape, reader: GroupReader, lines: int
+    layout: GroupedPanels, tile: TileShape, reader: GroupReader, lines: int, trades: bool
 ) -> Function:
     rows, cols = tile
-    codes, term = reader.codes, reader.term
     start, add, finish, capacity = byte_dot(layout.coding.level_bits, layout.signed)
-    inputs = layout.inputs
+    inputs, term, add_quad = (
+        layout.inputs,
+        reader.term,
+        _quad_adder(reader.codes, add, rows, trades),
+    )
     groups, runs, record_words = layout.step // inputs.group, layout.step // RUN, inputs.words
     quads = min(inputs.group, RUN) // 4  # of a group in a run
     fetch = _fetcher(lines, tile, layout.step // 4)
     at_once = min(quads, capacity)
+    terms, traded_start_at = layout.coding.terms, inputs.traded_start_at
     zero, has_sums = inputs.zero, inputs.has_sums
     scale_at, start_at, sum_at = inputs.scale_at, inputs.start_at, inputs.sum_at
 
@@ -98,7 +120,10 @@ def _grouped_step(
             group = step * groups + part
             record = x + group * record_words
             sums = as_bits(zeros(rows, cols))
-            if zero:
+            if trades:
+                surplus = as_bits(term(w, w_stride, group, terms))
+                sums = spread(record + traded_start_at, rows, x_stride) - surplus
+            elif zero:
                 sums = widen(spread(record + start_at, rows, x_stride), sums)
             for run in range(runs):
                 x_codes = record + run * quads
@@ -106,8 +131,8 @@ def _grouped_step(
                     partial = start(sums)
                     for quad in range(first, first + at_once):
                         fetch(ahead, w_stride, (part * runs + run) * quads + quad)
-                        weights = codes(w, w_stride, step * runs + run, part * quads + quad)
-                        partial = add(partial, weights, spread(x_codes + quad, rows, x_stride))
+                        place = step * runs + run, part * quads + quad
+                        partial = add_quad(partial, w, w_stride, place, x_codes + quad, x_stride)
                     sums = finish(sums, partial)
             x_scales = spread(floats_at(record) + scale_at, rows, x_stride)
             total = fma(to_float(sums), term(w, w_stride, group, 0) * x_scales, total)
@@ -178,7 +203,7 @@ def product(layout: Panels, tile: TileShape, many_rows: bool) -> Function:
         reader = packed_reader(layout, cols)
         if many_rows:
             stage, reader = expansion(layout, cols)
-        add_step = _grouped_step(layout, tile, reader, lines)
+        add_step = _grouped_step(layout, tile, reader, lines, many_rows and layout.trades_products)
         steps, block_words = reader.runs * RUN // layout.step, reader.block_words
     block_depth = steps * layout.step
     x_block_words = block_depth * layout.inputs.words // layout.inputs.group

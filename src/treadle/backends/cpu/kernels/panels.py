@@ -14,6 +14,7 @@ from treadle.backends.cpu.kernels.tiles import (
     store,
     to_float,
 )
+from treadle.backends.cpu.kernels.trading import weight_preparer
 from treadle.backends.cpu.layouts import (
     RUN,
     DensePanels,
@@ -115,11 +116,15 @@ def _term_reader(layout: GroupedPanels, cols: int) -> Function:
 
 
 def expansion(layout: GroupedPanels, cols: int) -> tuple[Function, GroupReader]:
-    """Unpacks panels to whole bytes and float32 terms, once for many rows; and reads that."""
+    """Unpacks panels to whole bytes and float32 terms, once for many rows; and reads that.
+
+    Where products are traded, the weights' surplus is one more term, of integers.
+    """
     packed_codes, packed_term, runs, block_words = packed_reader(layout, cols)
     terms, groups = layout.coding.terms, layout.step // layout.inputs.group
+    trades, prepare = layout.trades_products, weight_preparer(layout.inputs, cols)
     step_runs, row_words = layout.step // RUN, cols * LANES
-    steps, step_words = runs // step_runs, (step_runs * QUADS + groups * terms) * row_words
+    steps, step_words = runs // step_runs, (step_runs * QUADS + groups * terms + trades) * row_words
 
     @inline
     def quad_at(run: int, quad: int) -> int:
@@ -143,6 +148,8 @@ def expansion(layout: GroupedPanels, cols: int) -> tuple[Function, GroupReader]:
                     for which in range(terms):
                         values = packed_term(block, stride, step * groups + group, which)
                         store(target + term_at(group, which), values)
+                if trades:
+                    store(target + term_at(0, terms), prepare(target))
         return scratch
 
     @inline

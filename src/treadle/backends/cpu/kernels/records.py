@@ -11,6 +11,7 @@ from treadle.backends.cpu.kernels.tiles import (
     store_shorts,
     to_float,
 )
+from treadle.backends.cpu.kernels.trading import input_surplus
 from treadle.backends.cpu.layouts import FloatInputs, Inputs, ShortInputs
 
 
@@ -30,16 +31,20 @@ def record_writer(inputs: Inputs) -> Function:
     store_codes = store_bytes if inputs.code_bytes == 1 else store_shorts
     zero, has_sums = inputs.zero, inputs.has_sums
     start_at, sum_at = inputs.start_at, inputs.sum_at
+    limit, is_traded, traded_start_at = inputs.limit, bool(inputs.headroom), inputs.traded_start_at
+    surplus = input_surplus(inputs)
 
     @inline
     def write_bytes(record: Words, x: Tile) -> None:
-        scale = maximum(maths.TINY, maths.peak(x) * (1 / 127))
+        scale = maximum(maths.TINY, maths.peak(x) * (1 / limit))
         codes = maths.scale_and_round(x, 1.0 / scale)
         store_codes(record, codes)
         floats_at(record)[scale_at] = lane(scale)
         total = row_sum(codes)
         if zero:
             record[start_at] = -zero * lane(total)
+        if is_traded:
+            record[traded_start_at] = -zero * lane(total) - surplus(codes)
         if has_sums:
             floats_at(record)[sum_at] = lane(to_float(total) * scale)
 

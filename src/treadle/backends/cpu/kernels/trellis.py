@@ -179,7 +179,7 @@ def _group_summers(
                 spread(record + pair, rows, x_stride),
                 spread(record + pairs + pair, rows, x_stride),
             )
-            sums = dots.dot_of_sums(sums, a, y, b, x)
+            sums = dots.dot_of_short_sums(sums, a, y, b, x)
             for quarter in range(2, 4):
                 at = quarter * pairs + pair
                 levels = load(scratch + at * 2 * WIDTH, 4)
