@@ -160,6 +160,19 @@ def test_odd_safetensors_matter_only_where_they_are_used(folder, tiny_folder):
             LLM(folder)
 
 
+def test_a_fingerprint_is_of_the_files_whatever_is_read_of_them(folder, sharded, monkeypatch):
+    """Or a release that reads more of a model would refuse its saved sessions."""
+    plain = open_checkpoint(folder).fingerprint()
+    assert open_checkpoint(sharded).fingerprint() == plain
+    path = folder / "model.safetensors"
+    save_file(load_file(path) | {"visual.weight": torch.ones(3)}, path)
+    before = open_checkpoint(folder)
+    monkeypatch.setattr("treadle.formats.families.text_tensors", lambda _, tensors: tensors)
+    after = open_checkpoint(folder)
+    assert after.weights.unused > before.weights.unused
+    assert after.fingerprint() == before.fingerprint() != plain
+
+
 def test_an_unsupported_block_type_is_named(tmp_path):
     path = tiny.write_gguf(tmp_path / "m.gguf", tiny.llama(), lambda _: Kind.Q4_0)
     entry = b"output.weight" + struct.pack("<IQQ", 2, 64, 203)

@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from treadle import LLM, TreadleError, read_matrix
+from treadle.formats import open_checkpoint
 from treadle.formats.choice import choose_files
 
 SMALL = rwkvs.checkpoint("4", width=4, layers=1, vocabulary=5)
@@ -58,6 +59,19 @@ def test_pickled_code_is_not_run(tmp_path):
 def test_a_retired_or_unknown_file_is_refused(tmp_path, changes, message):
     with pytest.raises(TreadleError, match=message):
         LLM(rwkvs.write_bin(tmp_path / "m.bin", SMALL, **changes))
+
+
+def test_every_container_tells_models_apart(tmp_path):
+    prints, first = set(), rwkvs.checkpoint("6", layers=1)
+    for n, tensors in enumerate([first, first | {"ln_out.bias": first["ln_out.bias"] + 1}]):
+        paths = [
+            rwkvs.write_bin(tmp_path / f"{n}.bin", tensors),
+            rwkvs.write_pth(tmp_path / f"{n}.pth", tensors),
+            rwkvs.write_gguf(tmp_path / f"{n}.gguf", "6", tensors),
+            rwkvs.write_folder(tmp_path / str(n), "6", tensors),
+        ]
+        prints |= set(enumerate(open_checkpoint(path).fingerprint() for path in paths))
+    assert len(prints) == 8
 
 
 @pytest.mark.parametrize("write", [rwkvs.write_bin, rwkvs.write_pth])

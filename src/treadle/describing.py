@@ -71,9 +71,7 @@ class Description:
     @property
     def identity(self) -> str:
         """The same wherever the graph is the same."""
-        return json.dumps(
-            [self.checkpoint.weights.fingerprint(), self.settings, self.adapter_prints]
-        )
+        return json.dumps([self.checkpoint.fingerprint(), self.settings, self.adapter_prints])
 
     @property
     def products(self) -> list[StoredMatrix]:

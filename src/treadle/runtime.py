@@ -32,7 +32,7 @@ class Runtime:
             "--cache-size" if self.length == plan.options.cache_size else "--length"
         )
         self.generations = Generations(plan)
-        self.fingerprint = plan.checkpoint.weights.fingerprint()
+        self.fingerprint = plan.checkpoint.fingerprint()
         self._state_settings, self._adapter_prints = plan.state_settings, plan.adapter_prints
         self.adapters = {name: number for number, name in enumerate(plan.adapter_names, 1)}
         self.engine = start_engine(plan, self.generations.optional_tokenizer, speculates)

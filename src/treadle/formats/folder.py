@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 from treadle.errors import TreadleError
 from treadle.files import read_json, read_optional_json
 from treadle.formats import families, layers, pytorch, rwkv, safetensors
-from treadle.formats.checkpoint import Checkpoint
+from treadle.formats.checkpoint import Checkpoint, spans_of
 from treadle.formats.stacks import restacked
-from treadle.weights import Weights
+from treadle.weights import StoredMatrix, Weights
 
 GENERATION_CONFIG = "generation_config.json"
 INDEX = "model.safetensors.index.json"
@@ -27,38 +27,47 @@ def open_folder(folder: Path, names: Sequence[str] = ()) -> Checkpoint:
     """With these files of weights, or with the folder's own."""
     config, settings = read_json(folder / "config.json"), layers.quantization_settings(folder)
     shards = [folder / name for name in names] or _shards(folder)
-    if layers.VERSION_KEY in settings:
-        tensors = restacked(layers.matrices(_safetensors(shards), settings))
-        model = Checkpoint(config, Weights(tensors))
+    if shards[0].suffix == ".bin":
+        stored = spans_of(floats := _joined(shards, pytorch.read_tensors))
+        config = families.text_config(config)
+        model = _translated(folder, config, families.text_tensors(config, floats))
     else:
-        model = _translated(folder, families.text_config(config), settings, shards)
+        # A layer's tensors may lie in two shards.
+        raw = _joined(shards, lambda shard: safetensors.read_header(shard)[1])
+        stored = [tensor.span for tensor in raw.values()]
+        model = _from_safetensors(folder, config, settings, raw)
     return replace(
         model,
         generation_config=read_optional_json(folder / GENERATION_CONFIG),
         vocabulary=read_optional_json(folder / GGUF_TOKENIZER) or folder,
+        stored=stored,
     )
 
 
-def _translated(
-    folder: Path, config: dict[str, Any], settings: dict[str, Any], shards: list[Path]
+def _from_safetensors(
+    folder: Path,
+    config: dict[str, Any],
+    settings: dict[str, Any],
+    raw: dict[str, safetensors.Tensor],
 ) -> Checkpoint:
-    if shards[0].suffix == ".bin":
-        tensors = families.text_tensors(config, _joined(shards, pytorch.read_tensors))
-    else:
-        raw = families.text_tensors(config, _safetensors(shards))
-        tensors = layers.matrices(raw, settings)
-        # Quantizers give a tied model a head of its own, and leave its config as it was.
-        head = raw.get("lm_head.weight")
-        if "lm_head.weight" in tensors and not (head and head.type in safetensors.FLOATS):
-            config["tie_word_embeddings"] = False
+    if layers.VERSION_KEY in settings:
+        return Checkpoint(config, Weights(restacked(layers.matrices(raw, settings))))
+    config = families.text_config(config)
+    raw = families.text_tensors(config, raw)
+    tensors = layers.matrices(raw, settings)
+    # Quantizers give a tied model a head of its own, and leave its config as it was.
+    head = raw.get("lm_head.weight")
+    if "lm_head.weight" in tensors and not (head and head.type in safetensors.FLOATS):
+        config["tie_word_embeddings"] = False
+    return _translated(folder, config, tensors)
+
+
+def _translated(
+    folder: Path, config: dict[str, Any], tensors: dict[str, StoredMatrix]
+) -> Checkpoint:
     if config.get("model_type") in rwkv.FOLDER_TYPES:
         return rwkv.from_folder(folder, config, tensors)
     return Checkpoint(config, Weights(families.turned(config, tensors)))
-
-
-def _safetensors(shards: list[Path]) -> dict[str, safetensors.Tensor]:
-    """A layer's tensors may lie in two shards."""
-    return _joined(shards, lambda shard: safetensors.read_header(shard)[1])
 
 
 def _joined(shards: list[Path], read: Callable[[Path], dict[str, _T]]) -> dict[str, _T]:

@@ -10,7 +10,7 @@ import numpy as np
 from treadle.errors import TreadleError
 from treadle.files import damaged
 from treadle.formats import rwkv
-from treadle.formats.checkpoint import Checkpoint
+from treadle.formats.checkpoint import Checkpoint, spans_of
 from treadle.formats.folder import siblings
 from treadle.formats.gguf_families import PAIRED_ROPE, config_of, picked, tensor_name
 from treadle.formats.gguf_header import read_header
@@ -58,7 +58,13 @@ def _read_parts(path: Path) -> tuple[dict[str, Any], dict[str, StoredMatrix]]:
 
 
 def open_model(path: Path) -> Checkpoint:
-    metadata, stored = _read_parts(path)
+    metadata, tensors = _read_parts(path)
+    return replace(_translated(path, metadata, dict(tensors)), stored=spans_of(tensors))
+
+
+def _translated(
+    path: Path, metadata: dict[str, Any], stored: dict[str, StoredMatrix]
+) -> Checkpoint:
     architecture = str(metadata.get("general.architecture"))
     if architecture in rwkv.GGUF_TYPES:
         return rwkv.from_gguf(path, metadata, stored)

@@ -6,6 +6,7 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ import numpy as np
 from treadle.errors import TreadleError
 from treadle.files import damaged, open_file
 from treadle.formats import rwkv
-from treadle.formats.checkpoint import Checkpoint
+from treadle.formats.checkpoint import Checkpoint, spans_of
 from treadle.formats.pickles import Call, parse
 from treadle.formats.tensor_file import MAX_TENSORS, TensorType, float_type, stored_tensor
 from treadle.weights import Matrix, StoredMatrix
@@ -30,7 +31,8 @@ _MISSHAPEN = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
 
 def open_model(path: Path) -> Checkpoint:
     """Only RWKV's tensors say enough without a config."""
-    return rwkv.from_authors(path, read_tensors(path))
+    tensors = read_tensors(path)
+    return replace(rwkv.from_authors(path, tensors), stored=spans_of(tensors))
 
 
 def read_tensors(path: Path) -> dict[str, StoredMatrix]:

@@ -1,12 +1,13 @@
 """rwkv.cpp's `.bin` files: a header, and then one record for each tensor."""
 
 import struct
+from dataclasses import replace
 from pathlib import Path
 
 from treadle.errors import TreadleError
 from treadle.files import damaged, open_file
 from treadle.formats import rwkv
-from treadle.formats.checkpoint import Checkpoint
+from treadle.formats.checkpoint import Checkpoint, spans_of
 from treadle.formats.ggml_blocks import TYPES
 from treadle.formats.tensor_file import MAX_TENSORS, TensorType, stored_tensor
 from treadle.weights import FloatCoding, StoredMatrix
@@ -21,7 +22,8 @@ def open_model(path: Path) -> Checkpoint:
     tensors = read_tensors(path)
     # rwkv.cpp differs from the authors' code in this, and its files run here as they do there.
     is_fifth = rwkv.version_of(path, tensors) == 5
-    return rwkv.checkpoint(path, tensors, **({"group_norm_epsilon": 1e-5} if is_fifth else {}))
+    settings = {"group_norm_epsilon": 1e-5} if is_fifth else {}
+    return replace(rwkv.checkpoint(path, tensors, **settings), stored=spans_of(tensors))
 
 
 def read_tensors(path: Path) -> dict[str, StoredMatrix]:

@@ -77,7 +77,7 @@ def convert(
     make_tokens = None if tokens.exists() else calibration.source(source, text, count)
     _check_room({work: 2 * likely_bytes, measured: measurement.disk_bytes})
     purpose = {
-        "model": _digest(source.checkpoint.weights.fingerprint(), source.checkpoint.config),
+        "model": _digest(source.checkpoint.fingerprint(), source.checkpoint.config),
         "calibration": _digest(text, recipe.windows, options.length),
         "RoPE or --experts-per-token": _digest(
             options.rope_scale, options.rope_alpha, options.experts_per_token

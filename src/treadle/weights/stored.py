@@ -1,6 +1,5 @@
 """Matrices that are known by their shape and coding, and read only when rows are asked for."""
 
-import hashlib
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
@@ -18,8 +17,6 @@ from treadle.weights.trellis import RowTrellis, RowTrellisCoding, Trellis, Trell
 
 Matrix = Dense | Grouped | GroupedBlocks | Trellis | RowTrellis
 Coding = FloatCoding | GroupCoding | TrellisCoding | RowTrellisCoding
-
-_SAMPLE_BYTES = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,10 +90,8 @@ def stack(parts: Sequence[StoredMatrix]) -> StoredMatrix:
         if len(pieces) == 1:
             return pieces[0]
         # Blocks of one kind stay packed, as a back end repacks those much faster.
-        if (
-            len({piece.unpack if isinstance(piece, GroupedBlocks) else None for piece in pieces})
-            > 1
-        ):
+        kinds = {piece.unpack if isinstance(piece, GroupedBlocks) else None for piece in pieces}
+        if len(kinds) > 1:
             pieces = list(map(unpacked, pieces))
         return map_rows(lambda *arrays: np.concatenate(arrays), *pieces)
 
@@ -142,11 +137,3 @@ class Weights:
     @property
     def spans(self) -> list[Span]:
         return [span for name in sorted(self._tensors) for span in self._tensors[name].spans]
-
-    def fingerprint(self) -> str:
-        """Tells checkpoints apart by the start of each tensor. Saved sessions depend on it."""
-        digest = hashlib.sha256()
-        for span in self.spans:
-            digest.update(span.name.encode(errors="replace"))
-            digest.update(span.read(0, min(span.size, _SAMPLE_BYTES)).data)
-        return digest.hexdigest()
