@@ -259,6 +259,17 @@ def test_bad_options_are_refused_by_name(tiny_folder, options):
         LLM(tiny_folder, **options)
 
 
+def test_numbers_from_numpy_count_as_pythons(tiny_folder):
+    def reply(whole, byte, real):
+        options = {"length": whole(400), "max_batch": byte(200), "rope_alpha": real(2)}
+        sampling = Sampling(temperature=real(2**-20), top_k=byte(5), logprobs=byte(3))
+        with LLM(tiny_folder, device="reference", **options) as llm:
+            result = llm.generate(PROMPTS[4], sampling, max_tokens=byte(6))
+        return result.tokens, result.logprobs
+
+    assert reply(np.int64, np.uint8, np.float16) == reply(int, int, float)
+
+
 def test_a_model_that_does_not_fit_is_refused(tiny_folder, monkeypatch):
     with pytest.raises(TreadleError, match=r"needs .* GB of memory"):
         LLM(tiny_folder, length=2**30)

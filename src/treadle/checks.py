@@ -40,6 +40,13 @@ def check_text(name: str, value: Any, longest: int) -> None:
         raise TreadleError(f"{name} has {len(value)} characters; use at most {longest}")
 
 
+def plain(value: Any) -> Any:
+    """Any number as Python's own. NumPy's overflow or wrap round, and JSON takes none of them."""
+    if isinstance(value, bool) or not isinstance(value, Real):
+        return value
+    return int(value) if isinstance(value, Integral) else float(value)
+
+
 def as_strings(name: str, value: Any, longest: int) -> tuple[str, ...]:
     """One string or several, with at most `longest` characters in all."""
     strings = [value] if isinstance(value, str) else () if value is None else value
@@ -50,6 +57,7 @@ def as_strings(name: str, value: Any, longest: int) -> tuple[str, ...]:
 
 
 def _check_range(name: str, value: Any, kind: type, noun: str, low: float, high: float) -> None:
+    value = plain(value)
     is_kind = isinstance(value, kind) and not isinstance(value, bool)
     if value is None or (is_kind and low <= value <= high and abs(value) != math.inf):
         return

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.backends import DEVICES
-from treadle.checks import check_choice, check_flag, check_number, check_path, check_whole
+from treadle.checks import check_choice, check_flag, check_number, check_path, check_whole, plain
 from treadle.errors import TreadleError
 from treadle.weights.rounding import QUANTS
 
@@ -182,7 +182,7 @@ class LoadOptions:
             if name not in known:
                 raise TreadleError(f"there is no option {name!r}; use {', '.join(known)}")
             known[name].metadata["check"](name, value)
-        given = {name: value for name, value in keywords.items() if value is not None}
+        given = {name: plain(value) for name, value in keywords.items() if value is not None}
         return cls(**{"draft": keywords.get("draft", "auto")} | given)  # there, None is "off"
 
 

@@ -90,7 +90,7 @@ class Runtime:
         room = self.length - len(prompt)
         if not room:
             raise self._too_long(f"{self.length} tokens, with no room for a reply")
-        max_tokens = room if max_tokens is None else min(max_tokens, room)
+        max_tokens = room if max_tokens is None else min(int(max_tokens), room)
         generation = self.generations.start(prompt, sampling, max_tokens, choice, choices)
         return Job(context, prompt, generation)
 

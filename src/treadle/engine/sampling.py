@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from treadle.backends.drawing import NOT_FINITE, Candidates, Draw, Floats, draw_token
-from treadle.checks import as_strings, check_flag, check_number, check_text, check_whole
+from treadle.checks import as_strings, check_flag, check_number, check_text, check_whole, plain
 from treadle.engine.dry import LONGEST_MATCH
 from treadle.errors import TreadleError
 
@@ -55,8 +55,8 @@ class Sampling:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if value is None:  # the default, as in a request or on a command line
-                self._set(name, getattr(Sampling, name))
+            # None is the default, as in a request or on a command line.
+            self._set(name, getattr(Sampling, name) if value is None else plain(value))
         self._check_numbers()
         for name in ("temperature_last", "ignore_eos", "token_healing"):
             check_flag(name, getattr(self, name))
@@ -187,9 +187,9 @@ class Sampler:
             return NOT_FINITE
         candidates = Candidates(logits, top, draw)
         if sampling.typical_p < 1:
-            candidates.keep_typical(float(sampling.typical_p))
+            candidates.keep_typical(sampling.typical_p)
         if self._fraction(position, " xtc") < sampling.xtc_probability:
-            candidates.exclude_top_choices(float(sampling.xtc_threshold), self._is_spared)
+            candidates.exclude_top_choices(sampling.xtc_threshold, self._is_spared)
         return candidates.pick()
 
     def retry(self) -> None:
