@@ -114,6 +114,20 @@ def test_healing_completes_a_word_that_the_prompt_cuts(smol):
     assert session.tokens == smol.tokenizer.encode(cut)[:-1] + whole.tokens
 
 
+def test_a_healed_prompt_is_scored_to_its_end(smol):
+    plain, healed = (
+        smol.submit("In Par", Sampling(token_healing=heals), max_tokens=1, prompt_logprobs=True)
+        for heals in (False, True)
+    )
+    assert healed.result().prompt_logprobs == plain.result().prompt_logprobs != []
+
+
+def test_a_chat_is_not_healed(smol):
+    messages = [{"role": "user", "content": "Hi"}]
+    plain = smol.chat(messages, max_tokens=2)
+    assert smol.chat(messages, Sampling(token_healing=True), max_tokens=2).tokens == plain.tokens
+
+
 def generated(capsys, *flags):
     assert main(["generate", "-m", tiny.SMOL, "--device", "cpu", "--max-tokens", "9", *flags]) == 0
     return capsys.readouterr().out

@@ -130,7 +130,7 @@ class LLM:
         runtime, tokens = self._runtime, self._runtime.tokens(prompt, add_bos)
         job = runtime.job(runtime.context(lora), tokens, sampling, max_tokens, choice, choices)
         if prompt_logprobs:
-            runtime.score_prompt(job, sampling)
+            runtime.score_prompt(job, tokens, sampling)
         return Request(self._engine, job)
 
     def _jobs(
@@ -160,7 +160,7 @@ class LLM:
     ) -> Result:
         """The assistant's next reply, under the model's chat template."""
         prompt = self.tokenizer.encode_chat(messages)
-        sampling = checked(sampling).stopping_at(self.tokenizer.chat.stops)
+        sampling = checked(sampling).for_chat(self.tokenizer.chat.stops)
         return self.generate(prompt, sampling, max_tokens=max_tokens, lora=lora)
 
     def session(self, path: str | Path | None = None, *, lora: Lora = None) -> Session:

@@ -94,10 +94,10 @@ class Runtime:
         generation = self.generations.start(prompt, sampling, max_tokens, choice, choices)
         return Job(context, prompt, generation)
 
-    def score_prompt(self, job: Job, sampling: Sampling | None) -> None:
-        """Have the job work out the log-probability of each of its prompt's tokens."""
+    def score_prompt(self, job: Job, prompt: list[int], sampling: Sampling | None) -> None:
+        """Have the job work out each token's log-probability, even one that healing took off."""
         scores: list[Logprobs] = []
-        prompt, alternatives = job.tokens.copy(), checked(sampling).logprobs or 0
+        alternatives = checked(sampling).logprobs or 0
 
         def score(first: int, rows: NDArray[np.float32]) -> None:
             for logits, token in zip(rows, prompt[first + 1 : first + 1 + len(rows)], strict=False):

@@ -43,7 +43,7 @@ class _Conversation:
         self, llm: LLM, sampling: Sampling, system: str | None, max_tokens: int | None
     ) -> None:
         self._llm, self._max_tokens = llm, max_tokens
-        self._sampling = sampling.stopping_at(llm.tokenizer.chat.stops)
+        self._sampling = sampling.for_chat(llm.tokenizer.chat.stops)
         self._system = [{"role": "system", "content": system}] if system else []
         self._messages: list[dict[str, str]] = []  # the user's and the assistant's in turn
         self._dropped = 0  # how many of them the model no longer sees

@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> None:
             for text in texts
         ]
         if args.chat:
-            sampling = sampling.stopping_at(llm.tokenizer.chat.stops)
+            sampling = sampling.for_chat(llm.tokenizer.chat.stops)
         started, request = perf_counter(), {"max_tokens": args.max_tokens, "n": args.n}
         if args.json:
             print(json.dumps([asdict(each) for each in llm.generate(prompts, sampling, **request)]))

@@ -94,8 +94,9 @@ class Sampling:
         given = ((name, getattr(self, name)) for name in _CONSTRAINTS)
         return next(((name, text) for name, text in given if text is not None), None)
 
-    def stopping_at(self, stops: Sequence[str]) -> "Sampling":
-        return replace(self, stop=(*self.stop, *stops))
+    def for_chat(self, stops: Sequence[str]) -> "Sampling":
+        """With a template's stops. A prompt that ends where a turn begins has no token to heal."""
+        return replace(self, stop=(*self.stop, *stops), token_healing=False)
 
     def completed(self, generation_config: Mapping[str, Any], choices: int = 1) -> "Sampling":
         """With the model's defaults. Unless either side asks for chance, that is greedy."""

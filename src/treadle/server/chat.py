@@ -36,8 +36,7 @@ class ChatWork(Work[ChatBody]):
     def start(self) -> None:
         body, tokenizer = self.body, self.llm.tokenizer
         sampling = body.sampling(body.top_logprobs if body.logprobs else None)
-        # A prompt that ends where a turn begins has no token to heal.
-        sampling = replace(sampling.stopping_at(tokenizer.chat.stops), token_healing=False)
+        sampling = sampling.for_chat(tokenizer.chat.stops)
         turn = turn_of(body, self.llm)
         sampling = self._enforcing_tools(turn, sampling)
         self._progress = [_Progress(turn.reader()) for _ in range(body.n)]
