@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from functools import partial
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -95,7 +96,8 @@ def adapters_of(value: Any) -> dict[str, str | Path]:
     if not isinstance(pairs, list) or not all(type(p) is tuple and len(p) == 2 for p in pairs):
         raise TreadleError(f"lora is {value!r:.60}; use a path, or a dict of paths by name")
     for name, path in pairs:
-        check_path("lora", path or 0)
+        if not isinstance(path, str | PathLike):
+            raise TreadleError(f"lora is {path!r:.60}; use a string or a Path")
         if not isinstance(name, str) or [each for each, _ in pairs].count(name) > 1:
             raise TreadleError(f"a lora is called {name!r:.60}; give each a name of its own")
     return dict(pairs)
