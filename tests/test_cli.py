@@ -8,7 +8,7 @@ import pytest
 import tiny
 
 from treadle import Sampling
-from treadle.cli.main import main
+from treadle.cli.main import main, parse
 
 
 def output_of(capsys, *arguments):
@@ -110,3 +110,12 @@ def test_ctrl_c_ends_without_a_traceback(smol):
     process.send_signal(signal.SIGINT)
     assert b"Traceback" not in process.communicate()[1]
     assert process.returncode == 130
+
+
+@pytest.mark.parametrize(
+    ("arguments", "prompts"),
+    [("a -n 2 b", ["a", "b"]), ("-n 2 -- -a --json", ["-a", "--json"])],
+)
+def test_prompts_stand_between_flags_or_after_two_hyphens(arguments, prompts):
+    args = parse(["generate", *arguments.split()])
+    assert (args.prompts, args.n, args.json) == (prompts, 2, False)

@@ -46,7 +46,9 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     if not is_known:
         parser.parse_args(arguments)
     # Prompts may stand between flags, which argparse allows only to a parser with no commands.
-    return commands.choices[arguments[0]].parse_intermixed_args(arguments[1:])
+    # But then it may drop a `--`, and take the prompts after that for flags.
+    command, rest = commands.choices[arguments[0]], arguments[1:]
+    return command.parse_args(rest) if "--" in rest else command.parse_intermixed_args(rest)
 
 
 def _run(arguments: Sequence[str]) -> None:
