@@ -15,7 +15,7 @@ from treadle.weights.stored import unpacked
 from treadle.weights.trellis import TrellisCoding
 
 MATRICES = {kind.name: tiny.random_matrix(kind, 90, 512) for kind in tiny.GGML_TYPES}
-for bits, group in (2, 64), (3, 32), (4, 128), (6, 64), (7, 128), (8, 128):
+for bits, group in (2, 64), (3, 32), (4, 128), (5, 128), (6, 64), (7, 128), (8, 128):
     coded = rounded(MATRICES["F32"].dequantize(), rotated_coding(bits, group))
     MATRICES[f"{bits} bits, rotated by {group}"] = tiny.stored(coded)
 MATRICES["IQ2_XS"] = tiny.random_matrix(gguf.GGMLQuantizationType.IQ2_XS, 90, 512)

@@ -82,11 +82,9 @@ def test_kernels_match_the_reference_in_any_steps(forced_isa, isa, case):
 
 
 @pytest.mark.skipif(runnable_isas()[0].lanes != 16, reason="only AVX-512 trades products")
-@pytest.mark.parametrize("case", ["product Q4_1", "product 4 bits, rotated by 128"])
-def test_products_as_another_maker_of_processors_runs_them(case, monkeypatch):
-    isa = runnable_isas()[0]
+def test_products_as_another_maker_of_processors_runs_them(monkeypatch):
     monkeypatch.setattr(layouts, "has_spare_adders", lambda isa: not has_spare_adders(isa))
-    check_case(isa, case)
+    check_case(runnable_isas()[0], "product 4 bits, rotated by 128")
 
 
 def check_case(isa, case):

@@ -136,8 +136,7 @@ class GroupedPanels(_ByLane):
     def unpacks_freely(self) -> bool:
         """So cheaply that even many rows do better with a packed panel, which is smaller."""
         coding = self.coding
-        is_plain = not (coding.table or coding.factor_bits or coding.has_byte)
-        return coding.bits in (4, 8) and is_plain and not self.trades_products
+        return coding.bits in (4, 8) and not (coding.table or coding.factor_bits or coding.has_byte)
 
     @property
     def factors(self) -> int:
@@ -274,9 +273,8 @@ def panels_for(coding: Coding, isa: Isa) -> Layout:
     if isinstance(coding, RowTrellisCoding):
         return RowRecords(coding)
     signed = coding.level_bits == 8 and not isa.has_vnni
-    # Trading takes range from the inputs. Rotated ones, having no outliers, can spare more.
-    is_narrow = coding.level_bits <= (6 if coding.is_rotated else 4) and coding.bits < 6
-    trades = is_narrow and coding.group >= RUN and has_spare_adders(isa)
+    # Trading takes range from the inputs, which only rotated ones beside coarse weights can spare.
+    trades = coding.is_rotated and coding.bits < 6 and has_spare_adders(isa)
     return GroupedPanels(coding, isa.lanes, signed, trades)
 
 
