@@ -24,6 +24,11 @@ class Request:
         return self._job.finished
 
     @property
+    def is_healed(self) -> bool:
+        """Whether its first token takes the place of the prompt's last."""
+        return self._job.is_healed
+
+    @property
     def prompt_logprobs(self) -> list[Logprobs] | None:
         """If they were asked for. They are complete before the first piece comes."""
         return self._job.prompt_logprobs

@@ -55,6 +55,15 @@ def test_echo_scores_the_prompt_as_transformers_does(
         assert token.startswith("bytes:") or choice.text.startswith(token, offset)
 
 
+@pytest.mark.parametrize("echo", [False, True])
+def test_a_healed_token_begins_within_the_prompt(complete, llm, echo):
+    last = llm.tokenizer.decode(llm.tokenizer.encode(PROMPT)[-1:])
+    healing = {"extra_body": {"token_healing": True}, "logprobs": 0, "max_tokens": 2}
+    scores = complete(prompt=PROMPT, echo=echo, **healing).choices[0].logprobs
+    start = len(PROMPT) - len(last)
+    assert scores.text_offset[-2:] == [start, start + len(scores.tokens[-2])]
+
+
 def test_tabbyapis_names_reach_the_samplers(complete, llm):
     usual = {"temperature": 0.7, "seed": 5, "min_p": 0.1, "xtc_probability": 0.5}
     [banned] = llm.generate(PROMPT, Sampling(**usual), max_tokens=1).tokens

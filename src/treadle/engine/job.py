@@ -58,6 +58,7 @@ class Job:
         self.logits: Floats | None = None  # after the prompt; may be set beforehand if known
         self.prompt_logprobs: list[Logprobs] | None = None
         self.tokens = generation.tokens if generation else prompt
+        self.is_healed = len(self.tokens) < len(prompt)
         self.pieces: deque[Piece] = deque()  # but those that a stream has taken
         self.index = 0
         self.is_streamed = False  # if so, it pauses when its reader is far behind

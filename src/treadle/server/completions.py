@@ -76,29 +76,36 @@ class CompletionWork(Work[CompletionBody]):
         prompt, tokens = self._prompts[index // self.body.n]
         text = "".join(piece.text for piece in pieces)
         echoed: list[_Scored] = []
+        overlap = 0  # characters of the prompt that the first new token spells again
         if index not in self._offsets:
             self._offsets[index] = len(prompt)
+            if self.requests[index].is_healed:
+                overlap = _characters(self._spelled(tokens[-1])[1])
             if self.body.echo:
                 scores = self.requests[index].prompt_logprobs or []
                 text, echoed = prompt + text, list(zip(tokens, [None, *scores], strict=False))
         logprobs = None
         if self.body.logprobs is not None:
-            logprobs = self._logprobs(index, echoed, [(p.token, p.logprobs) for p in pieces])
+            new: list[_Scored] = [(piece.token, piece.logprobs) for piece in pieces]
+            logprobs = self._logprobs(index, echoed, new, overlap)
         reason = result.finish_reason if result else None
         return {"text": text, "logprobs": logprobs, "finish_reason": reason}
 
-    def _logprobs(self, index: int, echoed: list[_Scored], new: list[_Scored]) -> Json:
+    def _logprobs(
+        self, index: int, echoed: list[_Scored], new: list[_Scored], overlap: int
+    ) -> Json:
         scored = echoed + new
         spelled = [self._spelled(token) for token, _ in scored]
         lengths = [_characters(data) for _, data in spelled]
         # Counting back from the prompt's end leaves out a BOS or a space that was put before it.
-        start = self._offsets[index] - sum(lengths[: len(echoed)])
-        *offsets, self._offsets[index] = accumulate(lengths, initial=start)
+        old = lengths[: len(echoed)]
+        *offsets, end = accumulate(old, initial=self._offsets[index] - sum(old))
+        *later, self._offsets[index] = accumulate(lengths[len(old) :], initial=end - overlap)
         return {
             "tokens": [text for text, _ in spelled],
             "token_logprobs": [each and each.chosen for _, each in scored],
             "top_logprobs": [each and self._top(token, each) for token, each in scored],
-            "text_offset": [max(0, offset) for offset in offsets],
+            "text_offset": [max(0, offset) for offset in offsets + later],
         }
 
     def _top(self, chosen: int, logprobs: Logprobs) -> dict[str, float]:
