@@ -22,6 +22,7 @@ from treadle.backends.cpu.kernels.tiles import (
     prefetch,
     spread,
     store,
+    store_past_cache,
     store_some,
     zeros,
 )
@@ -70,17 +71,24 @@ def recur(key_size: int, value_size: int, is_revised: bool, reads_first: bool) -
     cols = next(cols for cols in (ISA.registers // 8, 2, 1) if vectors % cols == 0)
     operand_count = 6 if is_revised else 4
     probes, revisions = operand_count - 2, operand_count - 1
-    put: Function = (
-        store_some if value_size % LANES else inline(lambda to, tile, count: store(to, tile))
-    )
+    is_aligned = value_size % LANES == 0
+    put: Function = inline(lambda to, tile, count: store(to, tile)) if is_aligned else store_some
 
     @inline
     def advance(
-        rows: Tile, first_key: int, values: Tile, old: Floats, new: Floats, n: int, lead: int
+        rows: Tile,
+        first_key: int,
+        values: Tile,
+        old: Floats,
+        new: Floats,
+        n: int,
+        lead: int,
+        is_alone: bool,
     ) -> Tile:
         """Some columns of the matrix, `n` or more short of its edge. Gives their result.
 
-        As many floats are fetched meanwhile, from `lead` floats on, unless that is 0.
+        As many floats are fetched meanwhile, from `lead` floats on, unless that is 0. A token that is
+        alone in its run writes what no other will read in this step, so that goes past the cache.
         """
         probed = result = zeros(1, cols)
         for key in range(key_size if is_revised else 0):
@@ -90,12 +98,16 @@ def recur(key_size: int, value_size: int, is_revised: bool, reads_first: bool) -
             at = first_key + key
             for line in range(0, cols * LANES if lead else 0, 16):
                 prefetch(old + lead + key * cols * LANES + line)
-                prefetch(new + lead + key * cols * LANES + line)
+                if not is_alone:
+                    prefetch(new + lead + key * cols * LANES + line)
             before = load(old + key * value_size, cols)
             after = fma(spread(rows[1] + at), values, before * spread(rows[3] + at))
             if is_revised:
                 after = fma(spread(rows[revisions] + at), probed, after)
-            put(new + key * value_size, after, n)
+            if is_alone:
+                store_past_cache(new + key * value_size, after)
+            else:
+                put(new + key * value_size, after, n)
             result = fma(spread(rows[0] + at), before if reads_first else after, result)
         return result
 
@@ -113,6 +125,7 @@ def recur(key_size: int, value_size: int, is_revised: bool, reads_first: bool) -
         run, head = divmod(item, parts)
         own = states + head * key_size * value_size
         first, end, state, next_state = _run(runs, run, own, states_stride)
+        is_alone = is_aligned and end == first + 1
         # Columns are independent, and a block of them stays in the first-level cache.
         for at in range(0, value_size, cols * LANES):
             feature, left = head * value_size + at, value_size - at
@@ -128,7 +141,7 @@ def recur(key_size: int, value_size: int, is_revised: bool, reads_first: bool) -
                 rows = rows_at(operands, operand_count, row)
                 lead = key_size * (value_size + at) - at if row == first else 0  # the next head's
                 values = load(rows[2] + feature, cols)
-                result = advance(rows, head * key_size, values, old, new, left, lead)
+                result = advance(rows, head * key_size, values, old, new, left, lead, is_alone)
                 put(out + row * out_stride + feature, result, left)
                 old = new
 

@@ -126,6 +126,15 @@ store, store_shorts, store_bytes = _storer(None), _storer(I16), _storer(I8)
 
 
 @primitive(types.void)
+def store_past_cache(b: Any, _: Any, pointer: Any, cells: Cells) -> None:
+    """One aligned row, without first reading its lines. The atomic that ends a step orders it."""
+    for c in range(cells.cols):
+        target = b.bitcast(b.gep(pointer, [I64(c * LANES)]), FLOATS.as_pointer())
+        stored = b.store(cells(0, c), target, align=4 * LANES)
+        stored.set_metadata("nontemporal", b.module.add_metadata([I32(1)]))
+
+
+@primitive(types.void)
 def store_rows(b: Any, _: Any, pointer: Any, cells: Cells, stride: Any, count: Any) -> None:
     """The first `count` rows of a column, which are at least one. Spare rows go to the first."""
     for r in reversed(range(cells.rows)):
