@@ -28,6 +28,7 @@ class Work:
 class Peer(ABC):
     name: str
     settings: list[list[str]]
+    repeats_tokens = False
 
     @abstractmethod
     def rate(self, model: str, work: Work, threads: int, settings: list[str]) -> float:
@@ -98,7 +99,9 @@ class LlamaBatchedBench(Peer):
     def __init__(self, name: str, binary: str) -> None:
         self.name, self._binary = name, binary
         usage = subprocess.run([binary, "--help"], capture_output=True, text=True).stdout
-        if "--run-time-repack" in usage:
+        # ik_llama.cpp gives all sequences the same token, so that they choose the same experts.
+        self.repeats_tokens = "--run-time-repack" in usage
+        if self.repeats_tokens:
             self.settings = [["--no-mmap", "-rtr"], ["--no-mmap", "-rtr", "-no-fa"], ["--no-mmap"]]
         else:
             self.settings = [["--load-mode", "none", "-fa", state] for state in ("on", "off")]

@@ -73,6 +73,7 @@ def main() -> None:
             peers = [
                 p for p in args.peer if isinstance(p, LlamaBatchedBench) == (work.sequences > 1)
             ]
+            peers = [peer for peer in peers if not (shape == "experts" and peer.repeats_tokens)]
             model = shape_file(args.folder, shape, kind)
             rates = measure(model, work, peers, machine.usable_cores(), args.rounds)
             figures = {"treadle": rates.ours, "peer": rates.theirs.fastest, "ratio": rates.ratios}
