@@ -83,11 +83,13 @@ def interfaces(llm: LLM, model: str, peer: Path | None) -> None:
             ways["llama.cpp"] = partial(peer_rate, "--ignore-eos")
             ways["llama.cpp, JSON schema"] = partial(peer_rate, "-j", json.dumps(SCHEMA))
         in_turn("tokens/s", ways)
-    starts = {"treadle": [*ours, "--max-tokens", 1], "llama.cpp": [*theirs, "-n", 1]}
-    commands = list(starts.items())[: 1 + bool(peer)]
+    starts = {"treadle": [*ours, "--max-tokens", 1]}
+    if peer:
+        starts["llama.cpp"] = [*theirs, "-n", 1]
+        starts["llama.cpp, only mapping"] = [*theirs, "-n", 1, "--no-warmup", "--no-repack"]
     in_turn(
         "seconds for a run of one token",
-        {n: partial(seconds, partial(run, *c)) for n, c in commands},
+        {n: partial(seconds, partial(run, *c)) for n, c in starts.items()},
     )
 
 

@@ -87,8 +87,8 @@ def recur(key_size: int, value_size: int, is_revised: bool, reads_first: bool) -
     ) -> Tile:
         """Some columns of the matrix, `n` or more short of its edge. Gives their result.
 
-        As many floats are fetched meanwhile, from `lead` floats on, unless that is 0. A token that is
-        alone in its run writes what no other will read in this step, so that goes past the cache.
+        As many floats are fetched meanwhile, from `lead` floats on, unless that is 0. No other
+        token reads what one that is alone in its run writes, so that goes past the cache.
         """
         probed = result = zeros(1, cols)
         for key in range(key_size if is_revised else 0):

@@ -127,7 +127,7 @@ store, store_shorts, store_bytes = _storer(None), _storer(I16), _storer(I8)
 
 @primitive(types.void)
 def store_past_cache(b: Any, _: Any, pointer: Any, cells: Cells) -> None:
-    """One aligned row, without first reading its lines. The atomic that ends a step orders it."""
+    """One aligned row, without first reading its lines. The thread's next atomic orders it."""
     for c in range(cells.cols):
         target = b.bitcast(b.gep(pointer, [I64(c * LANES)]), FLOATS.as_pointer())
         stored = b.store(cells(0, c), target, align=4 * LANES)
