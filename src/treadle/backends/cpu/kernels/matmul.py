@@ -99,11 +99,8 @@ def _grouped_step(
 ) -> Function:
     rows, cols = tile
     start, add, finish, capacity = byte_dot(layout.coding.level_bits, layout.signed)
-    inputs, term, add_quad = (
-        layout.inputs,
-        reader.term,
-        _quad_adder(reader.codes, add, rows, trades),
-    )
+    inputs, term = layout.inputs, reader.term
+    add_quad = _quad_adder(reader.codes, add, rows, trades)
     groups, runs, record_words = layout.step // inputs.group, layout.step // RUN, inputs.words
     quads = min(inputs.group, RUN) // 4  # of a group in a run
     fetch = _fetcher(lines, tile, layout.step // 4)
