@@ -36,7 +36,7 @@ def table(rows):
 @pytest.mark.parametrize("bits", [(8, 8), (6, 6), (4, 4), (16, 4)], ids=str)
 def test_pages_and_errors_are_as_large_as_the_bits_say(device, bits):
     layer = replace(LAYER, cache_bits=bits)
-    page_bytes = backend_for(device).footprint(layer, 1, 1).pages[FULL]
+    page_bytes = backend_for(device).footprint(layer, 1, 1, 1).pages[FULL]
     assert 0 < page_bytes / PAGE - 64 * sum(bits) / 8 <= 8
     assert 0.8 < rounding(layer, device) * 2 ** min(bits) < 2.2
 

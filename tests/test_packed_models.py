@@ -154,7 +154,7 @@ def test_weights_take_at_most_a_twentieth_more_than_on_disk(tmp_path, device):
     def share(matrix, size):
         x = ops.Embed(tiny.stored(np.zeros((1, matrix.shape[1]), np.float32)))
         sizes = (
-            backend_for(device).footprint(g, 1, 1).weights
+            backend_for(device).footprint(g, 1, 1, 1).weights
             for g in (ops.Linear(x, matrix), ops.Linear(x, x.table))
         )
         with_matrix, with_table = sizes

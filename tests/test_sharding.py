@@ -236,6 +236,16 @@ def test_predicted_bytes_are_those_allocated_on_a_gpu(monkeypatch, no_gpus, opti
         assert predicted == pytest.approx(sum(sizes), rel=0.05)
 
 
+def test_a_gpu_keeps_room_for_the_turns_of_a_long_context(no_gpus):
+    def working(tokens):
+        options = LoadOptions("cuda", cache_size=tokens)
+        return Plan(synthetic_checkpoint("llama-3.2-1b"), options).footprint.working
+
+    head_size, length = 64, 131072
+    assert working(length) - working(4096) == (length - 4096) * head_size * 4
+    assert working(2 * length) == working(length)
+
+
 def test_info_prints_the_placement(tiny_folder, capsys):
     flags = ["info", "-m", str(tiny_folder), "--device", "cpu", "-tp", "-gs", "3,1"]
     assert main([*flags, "--json"]) == main(flags) == 0

@@ -233,7 +233,7 @@ class DeviceBackend(Backend):
 
     @staticmethod
     @abstractmethod
-    def footprint(logits: Op, rows: int, outputs: int) -> Footprint:
+    def footprint(logits: Op, rows: int, outputs: int, length: int) -> Footprint:
         """What the graph would take, worked out without loading it."""
 
     @staticmethod

@@ -70,7 +70,8 @@ def lay_out(graph: Op, devices: Sequence[Device], sizing: Sizing) -> Layout:
 
 
 def _share(device: Device, graph: Op, sizing: Sizing) -> Share:
-    footprint = device.backend.footprint(graph, sizing.rows, sizing.outputs)
+    length = min(sizing.length, sizing.tokens)
+    footprint = device.backend.footprint(graph, sizing.rows, sizing.outputs, length)
     return Share(device, graph, footprint, sizing.needed_bytes(footprint))
 
 

@@ -64,7 +64,7 @@ class CpuBackend(DeviceBackend):
             raise
 
     @staticmethod
-    def footprint(logits: Op, rows: int, outputs: int) -> Footprint:
+    def footprint(logits: Op, rows: int, outputs: int, length: int) -> Footprint:
         graph = optimize(logits)
         weights = sum(matrix.words for matrix in _matrices(graph, chosen_isa()))
         space = spaces(graph)

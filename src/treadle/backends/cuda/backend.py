@@ -63,9 +63,9 @@ class CudaBackend(DeviceBackend):
             raise
 
     @staticmethod
-    def footprint(logits: Op, rows: int, outputs: int) -> Footprint:
+    def footprint(logits: Op, rows: int, outputs: int, length: int) -> Footprint:
         graph = optimize(logits)
-        working = working_bytes(graph, rows, outputs) + _RESERVE
+        working = working_bytes(graph, rows, outputs, length) + _RESERVE
         weights = sum(matrix.nbytes for matrix in packed_matrices(graph))
         pages = [2 * halves for halves in page_layout(graph, layer_halves)[1]]
         return Footprint(weights, pages, 4 * state_layout(graph)[1], working)

@@ -74,17 +74,19 @@ def _copy_sort(op: ops.Linear, sort_of: Callable[[Op], _Sort]) -> _Sort | None:
     return None if is_usable else (width, height, wanted)
 
 
-def working_bytes(result: Op, rows: int, outputs: int) -> int:
-    """All that grows with the size of a step."""
+def working_bytes(result: Op, rows: int, outputs: int, length: int) -> int:
+    """All that grows with the size of a step, and the tables of RoPE's turns."""
     sort_of, space = _sorts(result, rows, outputs), spaces(result)
     linears = [op for op in ops.in_order(result) if isinstance(op, ops.Linear)]
     copies = filter(None, {_copy_sort(op, sort_of) for op in linears})
     sorts = [*buffer_sorts(result, sort_of), *copies]
     uses = [(PackedMatrix.of(op), space[op].rows(rows, outputs)) for op in linears]
+    layers = ops.attention_layers(result)
     return (
         sum(round_up(width, CHUNK) * height * dtype.itemsize for width, height, dtype in sorts)
         + max((products.expanded_bytes(*use) for use in uses), default=0)
-        + max((2 * rows * op.queries.width for op in ops.attention_layers(result)), default=0)
+        + max((2 * rows * op.queries.width for op in layers), default=0)
+        + sum(8 * length * len(rope.frequencies) for rope in {op.rope for op in layers})
         + 8 * outputs * result.width  # for drawing
     )
 

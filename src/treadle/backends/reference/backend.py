@@ -43,7 +43,7 @@ class ReferenceBackend(DeviceBackend):
         self.states = np.zeros((resources.states, size), np.float32)
 
     @staticmethod
-    def footprint(logits: Op, rows: int, outputs: int) -> Footprint:
+    def footprint(logits: Op, rows: int, outputs: int, length: int) -> Footprint:
         weights = sum(matrix.size for matrix in ops.matrices(logits))
         row = sum(op.width for op in ops.in_order(logits))
         pages = [4 * PAGE * size for size in page_layout(logits, _token_floats)[1]]
