@@ -43,18 +43,9 @@ def limit(plan: Plan, work: Work, threads: int) -> float:
     )
     features = sum(op.queries.width + op.width for op in ops.attention_layers(plan.graph))
     arithmetic += tokens * seen * features / rates[16]
-    read = sum(
-        _bytes_read(op, tokens) for op in ops.in_order(plan.graph) if isinstance(op, ops.Linear)
-    )
-    read += work.sequences * seen * plan.footprint.pages[0] / PAGE
+    read = plan.bytes_read(tokens) + work.sequences * seen * plan.footprint.pages[0] / PAGE
     read += work.sequences * 2 * plan.footprint.state  # it is read and written
     return tokens / max(arithmetic, read / read_bandwidth(threads, rounds=3))
-
-
-def _bytes_read(op: ops.Linear, tokens: int) -> float:
-    """Of a mixture, if tokens choose experts evenly."""
-    unused = (1 - op.route.chosen / op.experts) ** tokens if op.route else 0
-    return op.matrix.nbytes * (1 - unused)
 
 
 def _bits(matrix: StoredMatrix) -> int:

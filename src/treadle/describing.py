@@ -78,13 +78,14 @@ class Description:
         """The matrices that tokens are multiplied by; the head is the last."""
         return [op.matrix for op in ops.in_order(self.graph) if isinstance(op, ops.Linear)]
 
-    @property
-    def bytes_per_token(self) -> int:
-        """Of stored weights, which a decode step has to read."""
+    def bytes_read(self, tokens: int) -> int:
+        """Of stored weights, by a step of so many tokens that choose any experts evenly."""
+
+        def unused(op: ops.Linear) -> float:
+            return (1 - op.route.chosen / op.experts) ** tokens if op.route else 0
+
         linears = [op for op in ops.in_order(self.graph) if isinstance(op, ops.Linear)]
-        return sum(
-            op.matrix.nbytes // op.experts * (op.route.chosen if op.route else 1) for op in linears
-        )
+        return sum(round(op.matrix.nbytes * (1 - unused(op))) for op in linears)
 
     def load_tokenizer(self) -> "tuple[Tokenizer | None, str]":
         """The tokenizer, or why there is none. Token ids work without it."""

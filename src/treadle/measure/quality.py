@@ -135,7 +135,7 @@ def quality_of(plan: Plan, windows: Windows, expected: Predictions | None = None
     perplexity, reference_perplexity = np.exp(means[:2]).tolist()
     kl, agreement = np.maximum(means[2:], 0).tolist()  # rounding can take a KL of 0 below it
     compared = (reference_perplexity, kl, agreement) if expected else ()
-    sizes = _stored_bytes(plan), plan.bytes_per_token
+    sizes = _stored_bytes(plan), plan.bytes_read(1)
     return Quality(*sizes, len(windows), count, perplexity, *compared)
 
 

@@ -74,7 +74,7 @@ class Benchmark:
         seconds = self._time([self._runtime.job(*each, greedy, steps) for each in contexts.items()])
         for context in contexts:
             self._engine.abandon(context)
-        weights = self._plan.bytes_per_token
+        weights = self._plan.bytes_read(1)
         tokens, (full, windowed) = cached + steps / 2, footprint.pages
         pages = (tokens * full + min(tokens, window_of(self._plan.graph)) * windowed) / PAGE
         cache = batch * (pages + footprint.state)
