@@ -11,3 +11,11 @@ class TreadleError(Exception):
 
 class TooLongError(TreadleError):
     """The prompt does not fit."""
+
+
+class SandboxError(TreadleError):
+    """A template or a grammar was stopped: it passed a limit, or its request was cancelled."""
+
+
+class DeviceError(TreadleError):
+    """The GPU or its software failed, through no fault of the request."""
