@@ -16,10 +16,12 @@ from safetensors.torch import load_file, save_file
 import treadle
 from treadle import LLM, TreadleError
 from treadle.formats import open_checkpoint
+from treadle.formats.identity import Identity
 from treadle.loading import Plan
 from treadle.measure.facts import model_facts
 from treadle.options import LoadOptions
 from treadle.rounding import quantized
+from treadle.pinned_file import PinnedFile
 from treadle.spans import Span
 
 Kind = gguf.GGMLQuantizationType
@@ -29,6 +31,16 @@ LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 
 def logits(model, **options):
     with LLM(model, device="reference", **options) as llm:
         return llm.session().feed(tiny.some_tokens(9)).logits
+
+
+def hashes(checkpoint):
+    identity = Identity(checkpoint.stored)
+    return identity.sample(), identity.digest(threads=2)
+
+
+def pinned(path):
+    with path.open("rb") as file:
+        return PinnedFile(path, file)
 
 
 @pytest.fixture
@@ -162,15 +174,15 @@ def test_odd_safetensors_matter_only_where_they_are_used(folder, tiny_folder):
 
 def test_a_fingerprint_is_of_the_files_whatever_is_read_of_them(folder, sharded, monkeypatch):
     """Or a release that reads more of a model would refuse its saved sessions."""
-    plain = open_checkpoint(folder).fingerprint()
-    assert open_checkpoint(sharded).fingerprint() == plain
+    plain = hashes(open_checkpoint(folder))
+    assert hashes(open_checkpoint(sharded)) == plain
     path = folder / "model.safetensors"
     save_file(load_file(path) | {"visual.weight": torch.ones(3)}, path)
     before = open_checkpoint(folder)
     monkeypatch.setattr("treadle.formats.families.text_tensors", lambda _, tensors: tensors)
     after = open_checkpoint(folder)
     assert after.weights.unused > before.weights.unused
-    assert after.fingerprint() == before.fingerprint() != plain
+    assert hashes(after) == hashes(before) != plain
 
 
 def test_an_unsupported_block_type_is_named(tmp_path):
@@ -206,7 +218,7 @@ def test_a_split_gguf_opens_by_any_part_and_names_a_missing_one(tmp_path, tiny_f
 @given(start=st.integers(0, 9000), length=st.integers(1, 9000))
 def test_direct_reads_give_the_same_bytes_at_any_offset(tiny_folder, start, length):
     content = (path := tiny_folder / "model.safetensors").read_bytes()
-    span = Span(path, "end", len(content) - start - length, start + length, is_direct=True)
+    span = Span(pinned(path), "end", len(content) - start - length, start + length, is_direct=True)
     assert span.read(0, length).tobytes() == content[span.offset :][:length]
 
 
@@ -219,7 +231,7 @@ def test_direct_reads_on_other_systems(tiny_folder, monkeypatch, system):
         patch.delattr("os.O_DIRECT" if system == "darwin" else "os.preadv")
         patch.setattr("fcntl.F_NOCACHE", 48, raising=False)
         patch.setattr("fcntl.fcntl", lambda _, *command: commands.append(command))
-        data = Span(path, "any", 3, 9, is_direct=True).read(0, 9)
+        data = Span(pinned(path), "any", 3, 9, is_direct=True).read(0, 9)
     assert data.tobytes() == path.read_bytes()[3:12]
     assert commands == [(48, 1)] * (system == "darwin")
 

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from treadle import LLM, TreadleError, read_matrix
 from treadle.formats import open_checkpoint
 from treadle.formats.choice import choose_files
+from treadle.formats.identity import Identity
 
 SMALL = rwkvs.checkpoint("4", width=4, layers=1, vocabulary=5)
 
@@ -70,8 +71,10 @@ def test_every_container_tells_models_apart(tmp_path):
             rwkvs.write_gguf(tmp_path / f"{n}.gguf", "6", tensors),
             rwkvs.write_folder(tmp_path / str(n), "6", tensors),
         ]
-        prints |= set(enumerate(open_checkpoint(path).fingerprint() for path in paths))
-    assert len(prints) == 8
+        for kind, path in enumerate(paths):
+            identity = Identity(open_checkpoint(path).stored)
+            prints |= {(kind, identity.sample()), (kind, identity.digest(threads=1))}
+    assert len(prints) == 16
 
 
 @pytest.mark.parametrize("write", [rwkvs.write_bin, rwkvs.write_pth])

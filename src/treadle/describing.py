@@ -1,6 +1,5 @@
 """A model's graph under the load options, from its headers."""
 
-import json
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,6 +8,7 @@ from treadle.backends.base import window_of
 from treadle.errors import TreadleError
 from treadle.formats import Checkpoint, open_checkpoint
 from treadle.formats.hub import locate
+from treadle.formats.identity import Identity
 from treadle.formats.lora import with_adapters
 from treadle.graph import ops
 from treadle.graph.passes import map_matrices, with_cache_bits
@@ -17,6 +17,7 @@ from treadle.models.config import Config, Overrides
 from treadle.models.rope import with_usual_length
 from treadle.options import LoadOptions, adapters_of, cache_bits_of
 from treadle.rounding import quantized
+from treadle.stamps import Sources
 from treadle.weights import StoredMatrix
 from treadle.weights.rounding import QUANTS
 
@@ -37,10 +38,12 @@ class Description:
             raise TreadleError("no model was given; name a hub id, folder or file, as with -m")
         self.options = options
         self.path: Path | None = None
+        self.sources = Sources()
         if not isinstance(model, Checkpoint):
             self.path = locate(model)
-            model = open_checkpoint(self.path)
-        self.checkpoint = model
+            with self.sources.recording():
+                model = open_checkpoint(self.path)
+        self.checkpoint, self.identity = model, Identity(model.stored)
         for span in self.checkpoint.weights.spans:
             span.is_direct = options.fast_safetensors
         overrides = Overrides(
@@ -49,7 +52,8 @@ class Description:
         self.config = with_usual_length(Config(self.checkpoint.config, overrides))
         self.graph = build_graph(self.config, self.checkpoint.weights)
         adapters, build = adapters_of(options.lora), partial(build_graph, self.config)
-        self.graph, prints = with_adapters(self.graph, self.checkpoint, [*adapters.values()], build)
+        with self.sources.recording():
+            self.graph, prints = with_adapters(self.graph, model, [*adapters.values()], build)
         self.adapter_names, self.adapter_prints = list(adapters), ["", *prints]
         if options.quant:
             self.graph = _quantize(self.graph, *QUANTS[options.quant])
@@ -66,12 +70,8 @@ class Description:
             [[*rope.frequencies.tolist(), rope.magnitude] for rope in ropes],
             window_of(self.graph),
             self.options.experts_per_token,
+            self.checkpoint.quantization,
         ]
-
-    @property
-    def identity(self) -> str:
-        """The same wherever the graph is the same."""
-        return json.dumps([self.checkpoint.fingerprint(), self.settings, self.adapter_prints])
 
     @property
     def products(self) -> list[StoredMatrix]:
@@ -94,7 +94,8 @@ class Description:
         from treadle.text.choice import UnavailableError, choose_tokenizer
 
         try:
-            return choose_tokenizer(source, named, self.graph.width, is_rwkv), _NO_TOKENIZER
+            with self.sources.recording():
+                return choose_tokenizer(source, named, self.graph.width, is_rwkv), _NO_TOKENIZER
         except UnavailableError as error:
             return None, str(error)
 

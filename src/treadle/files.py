@@ -2,13 +2,15 @@
 
 import json
 import os
+import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from io import BufferedReader, TextIOWrapper
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
 from treadle.errors import TreadleError
+from treadle.stamps import record
 
 CACHE_VARIABLE = "TREADLE_CACHE"
 _LFS_POINTER = b"version https://git-lfs"
@@ -16,6 +18,7 @@ _LFS_POINTER = b"version https://git-lfs"
 
 @contextmanager
 def open_file(path: Path) -> Iterator[BufferedReader]:
+    record(path)
     try:
         with path.open("rb") as file:
             if file.peek().startswith(_LFS_POINTER):
@@ -26,7 +29,11 @@ def open_file(path: Path) -> Iterator[BufferedReader]:
     except FileNotFoundError:
         raise TreadleError(f"{path} is missing; download the whole model again") from None
     except OSError as error:
-        raise TreadleError(f"cannot read {path}: {error.strerror}") from error
+        raise unreadable(path, error) from error
+
+
+def unreadable(path: Path, error: OSError) -> TreadleError:
+    return TreadleError(f"cannot read {path}: {error.strerror}")
 
 
 def read_bytes(path: Path) -> bytes:
@@ -48,6 +55,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_optional_json(path: Path) -> dict[str, Any]:
+    record(path)
     return read_json(path) if path.exists() else {}
 
 
@@ -90,15 +98,38 @@ def cache_folder() -> Path:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a draft to write. Readers of `path` see the old file or the whole new one."""
+    """Yields a draft to write. Readers of `path` see the old file or the whole new one.
+
+    As with a plain write, a symbolic link is followed, and the file keeps its permissions.
+    """
+    path = Path(os.path.realpath(path))
+    try:
+        old = path.stat()
+    except FileNotFoundError:
+        old = None
+    if old and not stat.S_ISREG(old.st_mode):
+        raise OSError("it is not a regular file")
     draft = path.with_name(f".treadle-{os.urandom(8).hex()}")
     try:
+        if old:
+            draft.touch(0o600)  # the old file may be private
         yield draft
         with draft.open("r+b") as file:
             os.fsync(file.fileno())
+        if old:
+            copy_permissions(old, draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def copy_permissions(old: os.stat_result, path: Path) -> None:
+    """Give a file or folder another's group, owner and mode, as far as the system allows."""
+    for owner, group in (-1, old.st_gid), (old.st_uid, -1):
+        with suppress(OSError, AttributeError):  # Windows has no owners
+            os.chown(path, owner, group)
+    with suppress(OSError):
+        path.chmod(stat.S_IMODE(old.st_mode))
 
 
 def first_line(error: Exception) -> str:

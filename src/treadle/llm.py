@@ -185,6 +185,7 @@ class LLM:
     def close(self) -> None:
         """Stop the threads and return the memory."""
         self._engine.close()
+        self._runtime.model_files.close()
 
     def __enter__(self) -> Self:
         return self

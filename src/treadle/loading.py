@@ -100,6 +100,15 @@ class Plan(Description):
 
     def load_backend(self) -> Backend:
         self.check_fit()
+        backend = self._start_backend()
+        try:
+            self.sources.check()
+        except BaseException:
+            backend.close()
+            raise
+        return backend
+
+    def _start_backend(self) -> Backend:
         if len(self.layout.shares) == 1:
             return self.layout.shares[0].device.backend(self.graph, self.resources)
         from treadle.parallel.group import Group

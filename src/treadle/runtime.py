@@ -13,6 +13,7 @@ from treadle.engine.job import Job, Watch
 from treadle.engine.logprobs import Logprobs, logprobs_of
 from treadle.engine.sampling import Sampling, checked
 from treadle.errors import TooLongError, TreadleError
+from treadle.formats.identity import ModelFiles
 from treadle.generating import Generations
 from treadle.loading import Plan
 from treadle.options import USUAL_ADAPTER
@@ -32,7 +33,7 @@ class Runtime:
             "--cache-size" if self.length == plan.options.cache_size else "--length"
         )
         self.generations = Generations(plan)
-        self.fingerprint = plan.checkpoint.fingerprint()
+        self.model_files = ModelFiles(plan.identity, plan.resources.threads)
         self._state_settings, self._adapter_prints = plan.state_settings, plan.adapter_prints
         self.adapters = {name: number for number, name in enumerate(plan.adapter_names, 1)}
         self.engine = start_engine(plan, self.generations.optional_tokenizer, speculates)

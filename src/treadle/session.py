@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
+from threading import RLock
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +21,11 @@ from treadle.runtime import Prompt, Runtime
 
 
 class Session:
-    """All that was fed and generated so far. `LLM.session` makes one."""
+    """All that was fed and generated so far. `LLM.session` makes one.
+
+    Threads may share it: their calls take turns. While a stream is open, calls that would compute
+    are refused, as its reader might never come back.
+    """
 
     def __init__(
         self,
@@ -31,7 +36,7 @@ class Session:
     ) -> None:
         # The context is only a cache: a job may run ahead of its reader, or be given up.
         self._runtime, self._context, self._tokens, self._logits = runtime, context, tokens, logits
-        self._is_streaming = False
+        self._is_streaming, self._lock = False, RLock()
         weakref.finalize(self, runtime.engine.abandon, context)
 
     @property
@@ -41,45 +46,55 @@ class Session:
     @property
     def logits(self) -> NDArray[np.float32]:
         """The scores of the next token."""
-        if self._logits is None:
-            self._read(self._tokens)
-        return np.array(self._logits)
+        with self._lock:
+            if self._logits is None:
+                self._read(self._tokens)
+            return np.array(self._logits)
 
     def feed(self, prompt: Prompt, *, add_bos: bool | None = None) -> "Session":
         """Read text or token ids. If that fails or is interrupted, none of them is added."""
-        self._read(self._tokens + self._runtime.tokens(prompt, add_bos, after=len(self._tokens)))
+        with self._lock:
+            added = self._runtime.tokens(prompt, add_bos, after=len(self._tokens))
+            self._read(self._tokens + added)
         return self
 
     def generate(
         self, sampling: Sampling | None = None, *, max_tokens: int | None = None
     ) -> Result:
-        job = self._job(sampling, max_tokens)
-        self._runtime.engine.run([job])
-        if job.pieces:
-            self._tokens, self._logits = job.tokens, None
+        with self._lock:
+            job = self._job(sampling, max_tokens)
+            self._runtime.engine.run([job])
+            if job.pieces:
+                self._tokens, self._logits = job.tokens, None
         return job.result()
 
     def stream(
         self, sampling: Sampling | None = None, *, max_tokens: int | None = None
     ) -> Iterator[Piece]:
-        job = self._job(sampling, max_tokens)
-        tokens, self._is_streaming = job.tokens.copy(), True
+        with self._lock:
+            job = self._job(sampling, max_tokens)
+            tokens, self._is_streaming = job.tokens.copy(), True
         try:
             with closing(self._runtime.engine.stream([job])) as pieces:
                 for piece in pieces:
-                    tokens.append(piece.token)
-                    self._tokens, self._logits = tokens, None
+                    with self._lock:
+                        tokens.append(piece.token)
+                        self._tokens, self._logits = tokens, None
                     yield piece
         finally:
-            self._is_streaming = False
+            self._is_streaming = False  # with no lock, as the collector may run this on any thread
 
     def fork(self) -> "Session":
         """An independent copy. The two share the memory that they have in common."""
-        twin = self._runtime.engine.fork(self._context)
-        return Session(self._runtime, twin, self.tokens, self._logits)
+        with self._lock:
+            twin = self._runtime.engine.fork(self._context)
+            return Session(self._runtime, twin, self.tokens, self._logits)
 
     def save(self, path: str | Path) -> None:
-        session_file.save(self._runtime, self._context, self.tokens, self._logits, as_path(path))
+        with self._lock:
+            session_file.save(
+                self._runtime, self._context, self.tokens, self._logits, as_path(path)
+            )
 
     def _read(self, tokens: list[int]) -> None:
         self._check_ready(tokens)

@@ -9,13 +9,15 @@ from numpy.typing import NDArray
 
 from treadle.engine import memory as memories
 from treadle.engine.context import Context
+from treadle.engine.job import Job
 from treadle.errors import TreadleError
 from treadle.files import replacing
 from treadle.runtime import Runtime
 
 Logits = NDArray[np.float32] | None
 
-FORMAT, VERSION = "treadle-session", "1"
+FORMAT, VERSION = "treadle-session", "2"
+_READABLE_VERSIONS = "1", "2"
 _PAGE_NAMES = "pages", "window_pages"
 
 
@@ -37,10 +39,12 @@ def save(runtime: Runtime, context: Context, tokens: list[int], logits: Logits, 
     metadata = {
         "format": FORMAT,
         "version": VERSION,
-        "model": runtime.fingerprint,
+        "model": runtime.model_files.sample,
         "settings": runtime.state_settings(context),
         "checksum": _checksum(tensors),
     }
+    if digest := runtime.model_files.digest():
+        metadata["weights"] = digest
     try:
         with replacing(path) as draft:
             save_file(tensors, draft, metadata)
@@ -55,19 +59,27 @@ def load(runtime: Runtime, context: Context, path: Path) -> tuple[list[int], Log
     try:
         with safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
-            _check_origin(runtime, path, metadata)
+            _check_format(path, metadata)
+            is_same_model = _check_model(runtime, path, metadata)
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if metadata["checksum"] != _checksum(tensors):
             raise ValueError("its checksum does not match")
         tokens = runtime.tokens(tensors["tokens"]) if tensors["tokens"].size else []
-        if metadata["settings"] != runtime.state_settings(context):
-            return tokens, None
         pages, logits = [tensors[name] for name in _PAGE_NAMES], tensors.get("logits")
         memory = memories.Memory(int(tensors["cached"].item()), pages, tensors["state"])
-        if not _fits(runtime, len(tokens), logits, memory):
-            return tokens, None
+        is_alike = metadata["settings"] == runtime.state_settings(context)
     except (OSError, SafetensorError, ValueError, TypeError, KeyError) as error:
         raise TreadleError(f"cannot load the session {path} ({error}); save it again") from error
+    if tokens and not is_same_model:
+        # Only the tokens can be trusted. They are read now, so that the session opens ready.
+        try:
+            runtime.engine.run([job := Job(context, tokens)])
+        except BaseException:
+            runtime.engine.abandon(context)
+            raise
+        return tokens, job.logits
+    if not (is_same_model and is_alike and _fits(runtime, len(tokens), logits, memory)):
+        return tokens, None
     runtime.engine.call(memories.restore, context, tokens, memory)
     return tokens, logits
 
@@ -81,16 +93,25 @@ def _fits(runtime: Runtime, length: int, logits: Logits, memory: memories.Memory
     )
 
 
-def _check_origin(runtime: Runtime, path: Path, metadata: dict[str, str]) -> None:
+def _check_format(path: Path, metadata: dict[str, str]) -> None:
     if metadata.get("format") != FORMAT:
         raise TreadleError(f"{path} is not a session; give a file written by Session.save")
-    if metadata["version"] != VERSION:
+    if metadata["version"] not in _READABLE_VERSIONS:
         raise TreadleError(
             f"{path} is a session of version {metadata['version']:.20}, and this treadle reads "
-            f"version {VERSION}; upgrade treadle"
+            f"up to version {VERSION}; upgrade treadle"
         )
-    if metadata["model"] != runtime.fingerprint:
-        raise TreadleError(f"{path} was saved from another model; load it with that one")
+
+
+def _check_model(runtime: Runtime, path: Path, metadata: dict[str, str]) -> bool:
+    """Refuse another model's session. Returns whether it is known to be this model's."""
+    files = runtime.model_files
+    if metadata["model"] == files.sample:
+        if "weights" not in metadata or not (digest := files.digest()):
+            return False
+        if metadata["weights"] == digest:
+            return True
+    raise TreadleError(f"{path} was saved from another model; load it with that one")
 
 
 def _checksum(tensors: dict[str, NDArray[Any]]) -> str:

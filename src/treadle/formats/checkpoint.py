@@ -1,6 +1,5 @@
 """What every format is read into."""
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,8 +7,6 @@ from typing import Any
 
 from treadle.spans import Span
 from treadle.weights import StoredMatrix, Weights
-
-_SAMPLE_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -23,14 +20,8 @@ class Checkpoint:
     vocabulary: Path | dict[str, Any] = field(default_factory=dict)
     # Every tensor as its files have it, before any is renamed, cut up or left out.
     stored: Sequence[Span] = ()
-
-    def fingerprint(self) -> str:
-        """Tells checkpoints apart. Saved sessions hold it, so it may depend on the files alone."""
-        digest = hashlib.sha256()
-        for span in sorted(self.stored, key=lambda span: span.name):
-            digest.update(span.name.encode(errors="replace"))
-            digest.update(span.read(0, min(span.size, _SAMPLE_BYTES)).data)
-        return digest.hexdigest()
+    # How a folder's packed tensors are to be read, which may be said outside of its config.
+    quantization: dict[str, Any] = field(default_factory=dict)
 
 
 def spans_of(tensors: Mapping[str, StoredMatrix]) -> list[Span]:

@@ -1,6 +1,5 @@
 """The GGUF container. The `gguf` package's reader takes seconds over a vocabulary."""
 
-import mmap
 import struct
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from treadle.files import damaged, open_file
 from treadle.formats.ggml_blocks import TYPES
 from treadle.formats.ggml_recoded import recoded_type
 from treadle.formats.tensor_file import MAX_TENSORS, TensorType, stored_tensor
+from treadle.pinned_file import PinnedFile
 from treadle.weights import StoredMatrix
 
 MAGIC = b"GGUF"
@@ -28,25 +28,39 @@ _SCALARS = {
 }
 _STRING, _ARRAY = 8, 9
 _MAX_HEADER_BYTES, _MAX_VALUES = 100_000_000, 1 << 22
+_READ_AHEAD = 1 << 18
 
 
 class _Cursor:
-    def __init__(self, data: mmap.mmap) -> None:
-        self.data, self.at, self._values = data, 0, 0
+    """Reads the header as it goes. A mapped file would crash the process if it were cut short."""
+
+    def __init__(self, file: PinnedFile) -> None:
+        self._file, self.data, self.at, self._values = file, bytearray(), 0, 0
+
+    def _reach(self, end: int) -> int:
+        """Read at least this far, and return how far that is."""
+        if end > (limit := min(self._file.size, _MAX_HEADER_BYTES)):
+            raise ValueError("a value runs past the header")
+        if end > (done := len(self.data)):
+            self.data += self._file.read(done, min(end + _READ_AHEAD, limit) - done).data
+        return len(self.data)
 
     def numbers(self, layout: str) -> tuple[Any, ...]:
-        values = struct.unpack_from("<" + layout, self.data, self.at)
+        start = self.at
         self.at += struct.calcsize("<" + layout)
-        return values
+        self._reach(self.at)
+        return struct.unpack_from("<" + layout, self.data, start)
 
     def strings(self, count: int) -> list[str]:
         data, at, read_length = self.data, self.at, struct.Struct("<Q").unpack_from
         strings, end = [], len(data)
         for _ in range(count):
             start = at + 8
+            if start > end:
+                end = self._reach(start)
             at = start + read_length(data, at)[0]
             if at > end:
-                raise ValueError("a string runs past the header")
+                end = self._reach(at)
             strings.append(data[start:at].decode("utf-8", "replace"))
         self.at = at
         return strings
@@ -67,17 +81,17 @@ def read_header(path: Path) -> tuple[dict[str, Any], dict[str, StoredMatrix]]:
     with open_file(path) as file:
         if file.read(4) != MAGIC:
             raise damaged(path, "it does not start as a GGUF file does")
-        length = min(path.stat().st_size, _MAX_HEADER_BYTES)
-        with mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ) as data:
-            try:
-                return _parse(path, _Cursor(data))
-            except OverflowError:
-                raise damaged(path, f"its header claims more than {_MAX_VALUES} values") from None
-            except (struct.error, ValueError, KeyError, RecursionError) as error:
-                raise damaged(path, "its header is cut short or malformed") from error
+        pinned = PinnedFile(path, file)
+    try:
+        return _parse(pinned)
+    except OverflowError:
+        raise damaged(path, f"its header claims more than {_MAX_VALUES} values") from None
+    except (struct.error, ValueError, KeyError, RecursionError) as error:
+        raise damaged(path, "its header is cut short or malformed") from error
 
 
-def _parse(path: Path, cursor: _Cursor) -> tuple[dict[str, Any], dict[str, StoredMatrix]]:
+def _parse(file: PinnedFile) -> tuple[dict[str, Any], dict[str, StoredMatrix]]:
+    path, cursor = file.path, _Cursor(file)
     version, tensor_count, key_count = cursor.numbers("4xIQQ")
     if version in (2 << 24, 3 << 24):
         raise TreadleError(f"{path} is a big-endian GGUF; use the usual, little-endian file")
@@ -99,13 +113,13 @@ def _parse(path: Path, cursor: _Cursor) -> tuple[dict[str, Any], dict[str, Store
     if not isinstance(alignment, int) or alignment < 1:
         raise damaged(path, f"its alignment is {alignment!r}")
     start = cursor.at + -cursor.at % alignment
-    tensors = {
-        name: stored_tensor(path, name, _tensor_type(path, name, type_id), shape, start + offset)
-        for name, shape, type_id, offset in entries
-    }
+    tensors = {}
+    for name, shape, type_id, offset in entries:
+        kind = _tensor_type(path, name, type_id)
+        tensors[name] = stored_tensor(file, name, kind, shape, start + offset, (type_id, shape))
     if len(tensors) < len(entries):
         raise damaged(path, "two of its tensors have the same name")
-    if sum(tensor.spans[0].size for tensor in tensors.values()) > path.stat().st_size:
+    if sum(tensor.spans[0].size for tensor in tensors.values()) > file.size:
         raise damaged(path, "its tensors overlap")
     return metadata, tensors
 

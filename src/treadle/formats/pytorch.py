@@ -18,6 +18,7 @@ from treadle.formats import rwkv
 from treadle.formats.checkpoint import Checkpoint, spans_of
 from treadle.formats.pickles import Call, parse
 from treadle.formats.tensor_file import MAX_TENSORS, TensorType, float_type, stored_tensor
+from treadle.pinned_file import PinnedFile
 from treadle.weights import Matrix, StoredMatrix
 from treadle.weights.dense import BF16, F16, F32
 from treadle.weights.stored import map_rows
@@ -37,6 +38,7 @@ def open_model(path: Path) -> Checkpoint:
 
 def read_tensors(path: Path) -> dict[str, StoredMatrix]:
     with open_file(path) as file:
+        pinned = PinnedFile(path, file)
         try:
             archive = zipfile.ZipFile(file)
             index = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
@@ -53,7 +55,7 @@ def read_tensors(path: Path) -> dict[str, StoredMatrix]:
                 entries = parse(pickled.read(_MAX_PICKLE_BYTES))
             if not isinstance(entries, dict) or len(entries) > MAX_TENSORS:
                 raise _not_tensors(path)
-            return {name: _tensor(path, name, call, place_of) for name, call in entries.items()}
+            return {name: _tensor(pinned, name, call, place_of) for name, call in entries.items()}
         except (*_MALFORMED, *_MISSHAPEN) as error:
             raise damaged(path, "it is not a whole PyTorch file of tensors") from error
 
@@ -65,7 +67,10 @@ def _not_tensors(path: Path) -> TreadleError:
     )
 
 
-def _tensor(path: Path, name: str, call: Any, place_of: Callable[[str], range]) -> StoredMatrix:
+def _tensor(
+    file: PinnedFile, name: str, call: Any, place_of: Callable[[str], range]
+) -> StoredMatrix:
+    path = file.path
     if isinstance(call, Call) and call.name == "_rebuild_parameter":
         call = call.arguments[0]
     if not isinstance(call, Call) or call.name != "_rebuild_tensor_v2":
@@ -81,22 +86,24 @@ def _tensor(path: Path, name: str, call: Any, place_of: Callable[[str], range]) 
     fits = math.prod(shape) <= span <= len(place) // kind.block_bytes - first
     if not fits or min([first, *strides]) < 0:
         raise damaged(path, f"the tensor {name} does not fit its storage")
-    return _strided(path, name, kind, shape, strides, span, place[first * kind.block_bytes])
+    form = storage_type, shape, strides
+    return _strided(file, name, kind, shape, strides, span, place[first * kind.block_bytes], form)
 
 
 def _strided(
-    path: Path,
+    file: PinnedFile,
     name: str,
     kind: TensorType,
     shape: list[int],
     strides: list[int],
     span: int,
     at: int,
+    form: tuple[object, ...],
 ) -> StoredMatrix:
-    tensor = stored_tensor(path, name, kind, shape, at)
+    tensor = stored_tensor(file, name, kind, shape, at, form)
     if all(n == 1 or strides[i] == math.prod(shape[i + 1 :]) for i, n in enumerate(shape)):
         return tensor
-    storage = stored_tensor(path, name, kind, [span], at)
+    storage = stored_tensor(file, name, kind, [span], at, form)
 
     def read(start: int, stop: int) -> Matrix:
         def gather(flat: Any) -> Any:

@@ -10,6 +10,7 @@ from treadle.formats import rwkv
 from treadle.formats.checkpoint import Checkpoint, spans_of
 from treadle.formats.ggml_blocks import TYPES
 from treadle.formats.tensor_file import MAX_TENSORS, TensorType, stored_tensor
+from treadle.pinned_file import PinnedFile
 from treadle.weights import FloatCoding, StoredMatrix
 
 MAGIC = b"fmgg"
@@ -29,6 +30,7 @@ def open_model(path: Path) -> Checkpoint:
 def read_tensors(path: Path) -> dict[str, StoredMatrix]:
     tensors: dict[str, StoredMatrix] = {}
     with open_file(path) as file:
+        pinned = PinnedFile(path, file)
 
         def numbers(count: int) -> tuple[int, ...]:
             if len(data := file.read(4 * count)) < 4 * count:
@@ -49,8 +51,8 @@ def read_tensors(path: Path) -> dict[str, StoredMatrix]:
             if name in tensors:
                 raise damaged(path, f"it repeats the tensor {name}")
             kind = _tensor_type(path, name, type_id, version)
-            tensors[name] = tensor = stored_tensor(path, name, kind, shape, file.tell())
-            file.seek(tensor.spans[0].size, 1)
+            tensors[name] = stored_tensor(pinned, name, kind, shape, file.tell(), (type_id, shape))
+            file.seek(tensors[name].spans[0].size, 1)
     if f"blocks.{layers - 1}.ln1.weight" not in tensors:
         raise damaged(path, f"it ends before the last of its {layers} layers")
     return tensors

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from treadle.errors import TreadleError
 from treadle.files import damaged, open_file
 from treadle.formats.tensor_file import MAX_TENSORS, float_type, stored_tensor
+from treadle.pinned_file import PinnedFile
 from treadle.spans import Span
 from treadle.weights import StoredMatrix
 from treadle.weights.dense import BF16, F8, F16, F32
@@ -62,7 +63,7 @@ class Tensor:
         span, count = self.span, (stop or self.shape[0]) - start
         row_bytes = span.size // self.shape[0]
         place = span.offset + start * row_bytes, count * row_bytes
-        part = Span(span.path, span.name, *place, is_scattered=True)
+        part = Span(span.file, span.name, *place, is_scattered=True)
         return replace(self, shape=(count, *self.shape[1:]), span=part)
 
     def columns(self, start: int, stop: int) -> NDArray[Any]:
@@ -73,7 +74,7 @@ class Tensor:
         if self.type not in FLOATS:
             raise _unread(span.path, span.name, self.type)
         kind = float_type(FLOATS[self.type])
-        return stored_tensor(span.path, span.name, kind, self.shape, span.offset)
+        return stored_tensor(span.file, span.name, kind, self.shape, span.offset)
 
     def invalid(self, problem: str = "") -> TreadleError:
         problem = problem or f"is {self.type} {list(self.shape)}, which does not fit its layer"
@@ -83,8 +84,9 @@ class Tensor:
 def read_header(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The file's metadata and tensors."""
     with open_file(path) as file:
+        pinned = PinnedFile(path, file)
         header_bytes = int.from_bytes(file.read(8), "little")
-        if header_bytes > min(_MAX_HEADER_BYTES, path.stat().st_size - 8):
+        if header_bytes > min(_MAX_HEADER_BYTES, pinned.size - 8):
             raise damaged(path, "it does not start with a whole safetensors header")
         header = file.read(header_bytes)
     if header.count(b"data_offsets") > MAX_TENSORS:
@@ -92,25 +94,26 @@ def read_header(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     try:
         entries = json.loads(header)
         metadata = dict(entries.pop("__metadata__", None) or {})
-        tensors = {name: _tensor(path, name, e, 8 + header_bytes) for name, e in entries.items()}
+        tensors = {name: _tensor(pinned, name, e, 8 + header_bytes) for name, e in entries.items()}
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise damaged(path, "its header is malformed") from error
     # Tensors that shared bytes could make a small file ask for any amount of memory.
-    if sum(tensor.span.size for tensor in tensors.values()) > path.stat().st_size:
+    if sum(tensor.span.size for tensor in tensors.values()) > pinned.size:
         raise damaged(path, "its tensors overlap")
     return metadata, tensors
 
 
-def _tensor(path: Path, name: str, entry: dict[str, Any], data_start: int) -> Tensor:
+def _tensor(file: PinnedFile, name: str, entry: dict[str, Any], data_start: int) -> Tensor:
     """Of any type and size: a model's unused parts, such as a vision tower, may have odd ones."""
     if not (bits := _BITS.fullmatch(entry["dtype"].replace("BOOL", "U8"))):
-        raise _unread(path, name, entry["dtype"])
+        raise _unread(file.path, name, entry["dtype"])
     shape = tuple(map(operator.index, entry["shape"]))
     start, stop = map(operator.index, entry["data_offsets"])
     is_possible = start >= 0 and len(shape) <= 8 and min(shape, default=0) >= 0
     if not is_possible or 8 * (stop - start) != math.prod(shape) * int(bits[1]):
-        raise damaged(path, f"the size of {name} does not match its shape")
-    return Tensor(entry["dtype"], shape, Span(path, name, data_start + start, stop - start))
+        raise damaged(file.path, f"the size of {name} does not match its shape")
+    span = Span(file, name, data_start + start, stop - start, form=(entry["dtype"], shape))
+    return Tensor(entry["dtype"], shape, span)
 
 
 def _unread(path: Path, name: str, type_name: str) -> TreadleError:

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from treadle.files import damaged
+from treadle.pinned_file import PinnedFile
 from treadle.spans import Bytes, Span
 from treadle.weights import Coding, Dense, FloatCoding, Matrix, StoredMatrix
 
@@ -32,15 +32,20 @@ def float_type(coding: FloatCoding) -> TensorType:
 
 
 def stored_tensor(
-    path: Path, name: str, kind: TensorType, shape: Sequence[int], offset: int
+    file: PinnedFile,
+    name: str,
+    kind: TensorType,
+    shape: Sequence[int],
+    offset: int,
+    form: tuple[object, ...] = (),
 ) -> StoredMatrix:
     """The tensor at `offset`, as rows of its last dimension."""
     rows, columns = math.prod(shape[:-1]), math.prod(shape[-1:])
     blocks, left_over = divmod(columns, kind.block_weights)
     row_bytes = blocks * kind.block_bytes
     if left_over or any(length <= 0 for length in shape):
-        raise damaged(path, f"the tensor {name} has an impossible shape")
-    span = Span(path, name, offset, rows * row_bytes)
+        raise damaged(file.path, f"the tensor {name} has an impossible shape")
+    span = Span(file, name, offset, rows * row_bytes, form)
 
     def read(start: int, stop: int) -> Matrix:
         data = span.read(start * row_bytes, stop * row_bytes)

@@ -16,7 +16,7 @@ from treadle.describing import Description
 from treadle.errors import TreadleError
 from treadle.graph.ops import Op
 from treadle.graph.passes import map_matrices
-from treadle.parallel import torchrun
+from treadle.parallel import agreeing, torchrun
 from treadle.parallel.crew import Crew
 from treadle.parallel.gathering import invite_workers, start_workers
 from treadle.parallel.linking import Meeting, join, link_for
@@ -60,12 +60,12 @@ class Group(Backend):
 
     def _load(self, model: Description, layout: Layout, meeting: Meeting) -> None:
         crew, (own, *others) = self._crew, layout.shares
-        identity, resources = model.identity, asdict(self.resources)
+        summary, resources = agreeing.summary(model), asdict(self.resources)
         for rank, share in enumerate(others, 1):
-            crew.tell(rank, identity, layout.placement, share.device, resources, meeting)
+            crew.tell(rank, summary, layout.placement, share.device, resources, meeting)
         if meeting.link != "memory":
             torchrun.distributed()  # the import may take longer than the others would wait
-        crew.answers()
+        agreeing.check_proofs(model, crew.answers(), own.device.threads)
         crew.tell_all("join")
         link = crew.meet(lambda: join(meeting, 0, own.device, own.graph))
         crew.on_end = link.abort

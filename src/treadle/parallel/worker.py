@@ -14,7 +14,7 @@ from treadle.backends import Resources
 from treadle.describing import Description, Model
 from treadle.errors import TreadleError
 from treadle.options import LoadOptions
-from treadle.parallel import torchrun
+from treadle.parallel import agreeing, torchrun
 from treadle.parallel.channel import BEATS, Channel, Motion, patience
 from treadle.parallel.devices import Device, own_device
 from treadle.parallel.gathering import Invitation
@@ -76,18 +76,18 @@ def _message(error: BaseException) -> str:
 
 
 def _load(channel: Channel, number: int, description: Description) -> Rank:
-    (identity, placement, device, resources, meeting), _ = channel.receive()
+    (summary, placement, device, resources, meeting), _ = channel.receive()
     device, meeting = Device(*device), Meeting(*meeting)
-    if identity != description.identity:
-        raise TreadleError("it has another model than rank 0; give all the same files and flags")
+    proof = agreeing.proof(description, summary, device.threads)
     graph = Parts(description.graph).sharding(placement).graph(number)
     # All that may fail or take long comes first, so that no rank is left waiting in the link.
     device.backend.free_memory(device.gpu)
     if meeting.link != "memory":
         torchrun.distributed()
-    channel.send("answer")
+    channel.send("answer", data=proof)
     channel.receive()
     rank = Rank(device, graph, Resources(**resources), join(meeting, number, device, graph))
+    description.sources.check()
     channel.send("answer")
     return rank
 

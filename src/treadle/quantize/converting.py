@@ -12,10 +12,13 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from threadpoolctl import threadpool_limits
+
+from treadle import machine
 from treadle.checks import check_choice, check_number, check_whole
 from treadle.describing import Description
 from treadle.errors import TreadleError
-from treadle.files import read_text
+from treadle.files import copy_permissions, read_text
 from treadle.options import LoadOptions
 from treadle.quantize import calibration
 from treadle.quantize.contents import Allotment, Contents
@@ -58,15 +61,23 @@ def convert(
     """Returns facts about the result."""
     if options.quant or options.lora:
         raise TreadleError("convert takes the model as it is stored; leave out --quant and --lora")
-    source, gpu, output = Description(model, options), gpu_for(options.device), output.resolve()
+    threads = options.threads or machine.usable_cores()
+    with threadpool_limits(threads):
+        return _convert(Description(model, options), output.resolve(), recipe, threads)
+
+
+def _convert(source: Description, output: Path, recipe: Recipe, threads: int) -> dict[str, Any]:
+    options, checkpoint = source.options, source.checkpoint
+    gpu = gpu_for(options.device)
     work = output.parent / f"{output.name}.unfinished"
     measured = recipe.measurement.resolve() if recipe.measurement else work / "measurement"
     assert source.path
     _check_places(source.path.resolve(), output, work, measured if recipe.measurement else None)
     stages = stages_of(source.graph)
     families = families_of(source.graph, stages)
-    target = TARGETS[recipe.format](source.checkpoint.weights, options)
-    contents = Contents(source, target, families, recipe.head_bits)
+    target = TARGETS[recipe.format](checkpoint.weights, options)
+    with source.sources.recording():  # it reads the tokenizer's files
+        contents = Contents(source, target, families, recipe.head_bits)
     measurement = Measurement(measured, stages, families)
 
     # All that can be refused is refused before the long work.
@@ -77,18 +88,23 @@ def convert(
     make_tokens = None if tokens.exists() else calibration.source(source, text, count)
     _check_room({work: 2 * likely_bytes, measured: measurement.disk_bytes})
     purpose = {
-        "model": _digest(source.checkpoint.fingerprint(), source.checkpoint.config),
+        "model": _digest(
+            source.identity.digest(threads), checkpoint.config, checkpoint.quantization
+        ),
         "calibration": _digest(text, recipe.windows, options.length),
         "RoPE or --experts-per-token": _digest(
             options.rope_scale, options.rope_alpha, options.experts_per_token
         ),
         "version of treadle": _digest(measurement.layout),
     }
+    source.sources.check()
     for folder in (measured, work) if recipe.measurement else (work, measured):
         claim(folder, purpose)
 
     if make_tokens:
-        save_arrays(tokens, tokens=make_tokens())
+        windows = make_tokens()
+        source.sources.check()  # from here on, only files that are held open are read
+        save_arrays(tokens, tokens=windows)
     if not measurement.is_done:
         measurement.take(load_arrays(tokens)["tokens"], gpu)
     chosen = contents.allot(measurement.sensitivities(), recipe.bits, recipe.size)
@@ -99,6 +115,7 @@ def convert(
     write_shards(draft, chain(contents.uncalibrated(chosen), map(load_arrays, pieces)))
     write_files(draft, contents.files | {"config.json": contents.config(chosen)})
     if output.exists():
+        copy_permissions(output.stat(), draft)
         output.rmdir()
     draft.rename(output)
     shutil.rmtree(work)

@@ -1,0 +1,67 @@
+"""Which model some files hold. Saved sessions store both hashes, so neither may ever change."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from threading import Lock
+
+from treadle.errors import TreadleError
+from treadle.spans import Span
+
+_SAMPLE_BYTES = 4096
+_PIECE_BYTES = 1 << 20  # small enough to be hashed from the processor's cache
+
+
+class Identity:
+    """Hashes of every tensor in a model's files, used or not, however they are sharded."""
+
+    def __init__(self, stored: Sequence[Span]) -> None:
+        self._spans = sorted(stored, key=lambda span: span.name)
+        self._digest: str | None = None
+        self._lock = Lock()
+
+    def sample(self) -> str:
+        """A quick hash of the start of each tensor. It can only prove that two models differ."""
+        digest = hashlib.sha256()
+        for span in self._spans:
+            digest.update(span.name.encode(errors="replace"))
+            digest.update(span.read(0, min(span.size, _SAMPLE_BYTES)).data)
+        return digest.hexdigest()
+
+    def digest(self, threads: int) -> str:
+        """A hash of every byte. The first call reads the whole model."""
+        from xxhash import xxh3_128
+
+        def entry(span: Span) -> list[object]:
+            digest = xxh3_128()
+            for start in range(0, span.size, _PIECE_BYTES):
+                digest.update(span.read(start, min(start + _PIECE_BYTES, span.size)).data)
+            return [span.name, span.form, digest.hexdigest()]
+
+        with self._lock:
+            if self._digest is None:
+                with ThreadPoolExecutor(threads) as pool:
+                    entries = list(pool.map(entry, self._spans))
+                self._digest = xxh3_128(json.dumps(entries).encode()).hexdigest()
+            return self._digest
+
+
+class ModelFiles:
+    """A loaded model's files, kept open so that it can be identified when a session needs that."""
+
+    def __init__(self, identity: Identity, threads: int) -> None:
+        self.sample = identity.sample()
+        self._identity: Identity | None = identity
+        self._threads = threads
+
+    def digest(self) -> str | None:
+        """That of the model that was loaded, or None if its bytes can no longer be read."""
+        if identity := self._identity:
+            with suppress(TreadleError):
+                return identity.digest(self._threads)
+        return None
+
+    def close(self) -> None:
+        self._identity = None
