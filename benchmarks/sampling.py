@@ -78,6 +78,7 @@ def microseconds(
         logits = rows[len(times) % ROWS].copy()  # just written, as a back end's are
         started = perf_counter()
         generation.accept_logits(logits)
+        generation.settle()
         times.append(perf_counter() - started)
     return 1e6 * float(np.median(times))
 

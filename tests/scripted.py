@@ -1,5 +1,7 @@
 """Replies to logits that a test makes up, with no model."""
 
+import json
+from functools import lru_cache
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,14 +10,26 @@ from treadle import Sampling
 from treadle.generating import Generations
 
 
-def start(tokenizer, prompt, max_tokens=50, *, width=None, config=None, **settings):
+@lru_cache(maxsize=2)
+def generations(tokenizer, width, config="{}"):
+    """Kept, as the first grammar of each starts a process."""
     plan = SimpleNamespace(
         load_tokenizer=lambda: (tokenizer, "there is no tokenizer"),
-        checkpoint=SimpleNamespace(config={}, generation_config=config or {}),
-        graph=SimpleNamespace(width=width or tokenizer.size),
+        checkpoint=SimpleNamespace(config={}, generation_config=json.loads(config)),
+        graph=SimpleNamespace(width=width),
     )
+    return Generations(plan)
+
+
+def start(tokenizer, prompt, max_tokens=50, *, width=None, config=None, **settings):
     prompt = tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
-    return Generations(plan).start(prompt, Sampling(**settings), max_tokens)
+    shared = generations(tokenizer, width or tokenizer.size, json.dumps(config or {}))
+    return shared.start(prompt, Sampling(**settings), max_tokens)
+
+
+def accept(generation, logits):
+    generation.accept_logits(logits)
+    return generation.settle()
 
 
 def finish(generation, model):
@@ -24,7 +38,7 @@ def finish(generation, model):
     while not generation.finished:
         before, logits = generation.tokens.copy(), model(generation.tokens)
         logits.flags.writeable = False
-        pieces += generation.accept_logits(logits)
+        pieces += accept(generation, logits)
         after = generation.tokens
         assert after[:-1] == before or (len(after) < len(before) and after == before[: len(after)])
         assert [piece.token for piece in pieces] == after[first : first + len(pieces)]

@@ -38,7 +38,7 @@ class Reply:
             {len(prompt) + n: back for n, back in ((2, 0), (9, 5), (30, 25))} if rewinds else {}
         )
 
-    draws = 0
+    draws, pending = 0, None
     room = property(lambda self: self._end - len(self.tokens))
     finished = property(lambda self: not self.room)
 
@@ -50,9 +50,14 @@ class Reply:
         self.draws += 1
         if (length := len(self.tokens)) in self._rewinds:
             del self.tokens[length - self._rewinds.pop(length) :]
-            return []
-        self.tokens.append(token)
-        return [Piece("", token)]
+        else:
+            self.tokens.append(token)
+
+    def settle(self):
+        return [Piece("", self.tokens[-1])]
+
+    def close(self):
+        pass
 
 
 class Model:

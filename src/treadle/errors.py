@@ -19,3 +19,7 @@ class SandboxError(TreadleError):
 
 class DeviceError(TreadleError):
     """The GPU or its software failed, through no fault of the request."""
+
+
+def closed() -> TreadleError:
+    return TreadleError("the model is closed; load it again")

@@ -1,7 +1,9 @@
 """Putting a request's settings together with a model's tokenizer and defaults."""
 
+import threading
+from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from treadle.checks import check_whole
@@ -15,7 +17,9 @@ from treadle.loading import Plan
 
 if TYPE_CHECKING:
     from treadle.engine.bans import Bans
+    from treadle.engine.constraint import Constraint
     from treadle.text import TextStream, Tokenizer
+    from treadle.text.grammar import Grammars
 
 
 class Generations:
@@ -27,6 +31,15 @@ class Generations:
         if self.optional_tokenizer:
             self.vocabulary = min(self.vocabulary, self.optional_tokenizer.size)
             self._end_ids |= set(self.optional_tokenizer.end_ids)
+        self._grammars: Grammars | None = None
+        self._lock = threading.Lock()
+
+    def close(self) -> None:
+        """End the sandboxes of grammars and chat templates."""
+        if self._grammars:
+            self._grammars.close()
+        if self.optional_tokenizer:
+            self.optional_tokenizer.chat.close()
 
     @property
     def tokenizer(self) -> "Tokenizer":
@@ -51,12 +64,14 @@ class Generations:
         text = tokenizer.stream(prompt, sampling.stop, healing) if tokenizer else None
         kept = prompt[:-1] if healing else prompt
         end_ids = () if sampling.ignore_eos else self._end_ids
-        stages = list(self._adjustments(kept, sampling, end_ids))
+        if sampling.logit_bias:
+            last = self.vocabulary - 1
+            check_whole("a token id in logit_bias", max(sampling.logit_bias), 0, last)
         if healing:
-            longer = self.tokenizer.starting_with(self.tokenizer.token_bytes(prompt[-1]))
-            stages.append(FirstToken(self._drawable(longer)))
+            self.tokenizer.sort_spellings()  # once, and not on the engine's thread
+        constraint = None
         if text and sampling.constraint:
-            stages.append(self._constraint(*sampling.constraint, text, end_ids))
+            constraint = self._constraint(*sampling.constraint, text, end_ids)
         has_newline = self._holding(["\n"])
         return Generation(
             kept,
@@ -64,7 +79,8 @@ class Generations:
             max_tokens,
             end_ids,
             text,
-            stages,
+            partial(self._stages, kept, prompt[-1] if healing else None, sampling, end_ids),
+            constraint,
             _bans(sampling.banned_strings),
             sampling.logprobs,
         )
@@ -75,9 +91,10 @@ class Generations:
             return False
         return prompt[-1] not in self._end_ids and bool(self._text_of(prompt[-1], special=False))
 
-    def _adjustments(
-        self, prompt: list[int], sampling: Sampling, end_ids: Collection[int]
+    def _stages(
+        self, prompt: list[int], healed: int | None, sampling: Sampling, end_ids: Collection[int]
     ) -> Iterator[Stage]:
+        """`healed` is the token that was taken off the prompt."""
         size = self.vocabulary
         if (penalty := sampling.repetition_penalty) and penalty != 1:
             yield RepetitionPenalty(penalty, self._drawable(prompt), size)
@@ -93,17 +110,23 @@ class Generations:
                 prompt,
             )
         if sampling.logit_bias:
-            check_whole("a token id in logit_bias", max(sampling.logit_bias), 0, size - 1)
             yield Bias(sampling.logit_bias)
         if sampling.min_tokens and end_ids:
             yield MinimumLength(sampling.min_tokens, self._drawable(end_ids))
+        if healed is not None:
+            longer = self.tokenizer.starting_with(self.tokenizer.token_bytes(healed))
+            yield FirstToken(self._drawable(longer))
 
     def _constraint(
         self, kind: str, source: str, text: "TextStream", end_ids: Collection[int]
-    ) -> Stage:
-        from treadle.engine.constraint import Constraint  # it imports llguidance
+    ) -> "Constraint":
+        # Only constraints pay for importing these.
+        from treadle.engine.constraint import Constraint
+        from treadle.text.grammar import Grammars
 
-        matcher = self.tokenizer.grammars.start(kind, source)
+        with self._lock:
+            self._grammars = grammars = self._grammars or Grammars(self.tokenizer)
+        matcher = grammars.start(kind, source)
         return Constraint(matcher, self.tokenizer, text.reasoning, self._drawable(end_ids))
 
     def _drawable(self, tokens: Collection[int]) -> list[int]:
@@ -111,8 +134,15 @@ class Generations:
 
     def _holding(self, strings: Sequence[str]) -> Callable[[int], bool]:
         """A test of whether a token's text has one of these in it."""
-        parts = [string.encode(errors="surrogatepass") for string in strings if string]
-        return lambda token: any(map(self._text_of(token).__contains__, parts))
+        parts = {string.encode(errors="surrogatepass") for string in strings if string}
+        sizes = sorted(set(map(len, parts)))
+
+        def holds(token: int) -> bool:  # in a time that does not grow with the list
+            text = self._text_of(token)
+            fitting = sizes[: bisect_right(sizes, len(text))]
+            return any(text[at : at + size] in parts for size in fitting for at in range(len(text)))
+
+        return holds
 
     def _text_of(self, token: int, special: bool = True) -> bytes:
         if not self.optional_tokenizer or token >= self.vocabulary:

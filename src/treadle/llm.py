@@ -183,8 +183,8 @@ class LLM:
         self._runtime.warmup()
 
     def close(self) -> None:
-        """Stop the threads and return the memory."""
-        self._engine.close()
+        """Stop the threads and processes, and return the memory."""
+        self._runtime.close()
         self._runtime.model_files.close()
 
     def __enter__(self) -> Self:

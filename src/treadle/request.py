@@ -1,14 +1,19 @@
 """A request that runs in the background, for threads and for asyncio."""
 
-from collections.abc import AsyncIterator, Callable, Generator, Iterator
+import weakref
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator
 from contextlib import suppress
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from treadle.engine.engine import Engine
 from treadle.engine.generation import Piece
 from treadle.engine.job import Job, Result, changes
 from treadle.engine.logprobs import Logprobs
 
+if TYPE_CHECKING:
+    from asyncio import Task
+
+_T = TypeVar("_T")
 Listeners = list[Callable[[], object]]
 
 
@@ -57,13 +62,15 @@ class Request:
 
         return result().__await__()
 
-    async def __aiter__(self) -> AsyncIterator[Piece]:
-        async for pieces in self.bursts():
-            for piece in pieces:
-                yield piece
+    def __aiter__(self) -> AsyncIterator[Piece]:
+        pieces = (piece async for burst in self._bursts() for piece in burst)
+        return _TaskBound(pieces, self.cancel)
 
-    async def bursts(self) -> AsyncIterator[list[Piece]]:
+    def bursts(self) -> AsyncIterator[list[Piece]]:
         """Its pieces, as many at a time as have come."""
+        return _TaskBound(self._bursts(), self.cancel)
+
+    async def _bursts(self) -> AsyncGenerator[list[Piece], None]:
         read, pieces = 0, self._job.pieces
         async for _ in self._async_changes(self._job.on_pieces):
             if burst := [pieces[index] for index in range(read, len(pieces))]:
@@ -108,3 +115,47 @@ class Request:
             listeners.remove(wake)
         if self._job.error:
             raise self._job.error
+
+
+class _TaskBound(AsyncIterator[_T]):
+    """An async iterator that calls `cancel` if the task is cancelled in the body of its loop.
+
+    A generator cannot tell that from a `break`, after which a request goes on.
+    """
+
+    def __init__(self, items: AsyncGenerator[_T, None], cancel: Callable[[], None]) -> None:
+        self._items, self._reader = items, _Reader(cancel)
+        # Leaving an `async for` drops its iterator at once, before a timeout uncancels the task.
+        weakref.finalize(self, self._reader.leave)
+
+    async def __anext__(self) -> _T:
+        import asyncio
+
+        self._reader.follow(asyncio.current_task())
+        return await anext(self._items)
+
+    async def aclose(self) -> None:
+        self._reader.leave()
+        await self._items.aclose()
+
+
+class _Reader:
+    """Watches the task that last read from an iterator."""
+
+    def __init__(self, cancel: Callable[[], None]) -> None:
+        self._cancel = cancel
+        self._task: Task[Any] | None = None
+        self._cancellations = 0  # that the task had when it read
+
+    def follow(self, task: "Task[Any] | None") -> None:
+        if task and task is not self._task:
+            self.leave()
+            task.add_done_callback(self.leave)  # for an iterator that a variable keeps
+        self._task, self._cancellations = task, task.cancelling() if task else 0
+
+    def leave(self, *_: object) -> None:
+        task, self._task = self._task, None
+        if task:
+            task.remove_done_callback(self.leave)
+            if task.cancelled() or task.cancelling() > self._cancellations:
+                self._cancel()

@@ -1,6 +1,7 @@
 """A loaded model: turns requests, once they are checked, into jobs for its engine."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from numbers import Integral
 from typing import Any, Literal
 
@@ -87,6 +88,7 @@ class Runtime:
         choice: int = 0,
         choices: int = 1,
     ) -> Job:
+        self.engine.check()  # before a grammar's processes are started
         check_whole("max_tokens", max_tokens, 0)
         room = self.length - len(prompt)
         if not room:
@@ -112,6 +114,13 @@ class Runtime:
             context, sampling = Context(), Sampling(temperature=1, ignore_eos=True)
             self.engine.run([self.job(context, prompt, sampling, 2)])
             self.engine.abandon(context)
+        if tokenizer := self.generations.optional_tokenizer:
+            with suppress(TreadleError):  # each chat will be told why
+                tokenizer.encode_chat([{"role": "user", "content": "Hello"}])
+
+    def close(self) -> None:
+        if self.engine.close():
+            self.generations.close()
 
     def _too_long(self, size: str) -> TreadleError:
         return TooLongError(

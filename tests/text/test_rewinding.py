@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scripted import finish, noise, reciting, start, text_of
+from scripted import accept, finish, noise, reciting, start, text_of
 
 from treadle import TreadleError
 
@@ -60,7 +60,7 @@ def test_pieces_wait_only_while_a_ban_could_take_them(ours):
     reply = tokenizer.encode("one two three four two three")
     generation = start(tokenizer, [5], len(reply), banned_strings="two three five")
     model = reciting(tokenizer.size, [5], reply)
-    given = [text_of(generation.accept_logits(model(generation.tokens))) for _ in reply]
+    given = [text_of(accept(generation, model(generation.tokens))) for _ in reply]
     assert given == ["one", "", "", " two three four", "", " two three"]
 
 
@@ -70,7 +70,7 @@ def test_what_replaces_a_banned_token_is_drawn_fairly(ours):
     logits = np.full(tokenizer.size, -np.inf, np.float32)
     logits[tokens] = np.log([0.8, 0.05, 0.15])
     counts = Counter(
-        start(tokenizer, [1], 1, banned_strings="a", seed=seed).accept_logits(logits)[0].text
+        accept(start(tokenizer, [1], 1, banned_strings="a", seed=seed), logits)[0].text
         for seed in range(600)
     )
     assert counts["b"] / 600 == pytest.approx(0.25, abs=0.05) and not counts["a"]

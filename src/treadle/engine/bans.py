@@ -9,7 +9,7 @@ from treadle.backends.drawing import Floats
 from treadle.engine.stages import Stage
 from treadle.errors import TreadleError
 from treadle.text import TextStream
-from treadle.text.stops import automaton_for
+from treadle.text.stops import State, automaton_for
 
 _MAX_TRIES = 1000  # in one place
 
@@ -18,8 +18,8 @@ _MAX_TRIES = 1000  # in one place
 class _Place:
     """The reply as it stands after `token`."""
 
-    token: int = -1
-    state: int = 0  # of the automaton
+    token: int
+    state: State  # of the automaton
     characters: int = 0
     begun: int = 0  # as `characters`, with one that is unfinished
     forbidden: list[int] = field(default_factory=list)  # as the next token
@@ -30,7 +30,8 @@ class Bans(Stage):
 
     def __init__(self, strings: Sequence[str]) -> None:
         self._automaton = automaton_for(tuple(string.casefold() for string in strings))
-        self._places = [_Place()]  # after the last final token, and after each doubtful one
+        # After the last final token, and after each doubtful one.
+        self._places = [_Place(-1, self._automaton.start)]
 
     @property
     def doubtful(self) -> int:
@@ -48,11 +49,11 @@ class Bans(Stage):
         starts = []
         for character in stream.latest.casefold():
             state, characters = automaton.step(state, character), characters + 1
-            if length := automaton.matched[state]:
+            if length := state.matched:
                 starts.append(characters - length)
         places.append(_Place(token, state, characters, characters + bool(stream.unfinished)))
         if not starts:
-            del places[: self._last_before(characters - automaton.depth[state])]
+            del places[: self._last_before(characters - state.depth)]
             return None
         kept = self._last_before(min(starts))
         places[kept].forbidden.append(places[kept + 1].token)

@@ -1,7 +1,8 @@
 """Planning a step, running it and recording it, for all jobs at once. It is for one thread."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from time import perf_counter
 
 from treadle.backends.base import Backend, Segment
@@ -10,10 +11,11 @@ from treadle.engine.context import Context
 from treadle.engine.job import Job
 from treadle.engine.scheduler import Scheduler
 from treadle.engine.speculation import Speculation
-from treadle.engine.worker import closed
-from treadle.errors import TreadleError
+from treadle.errors import TreadleError, closed
 
 MOST_UNREAD = 64  # pieces by which a streamed job may lead its reader
+# The next step waits for masks this long, or this share of the last one, and goes without the rest.
+_MASK_SECONDS, _MASK_SHARE = 0.002, 0.1
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,16 @@ class Batcher:
     ) -> None:
         self.backend, self.scheduler, self._speculation = backend, scheduler, speculation
         self._jobs: dict[Context, Job] = {}
+        self._parked: dict[Job, None] = {}  # an ordered set of those that wait for a mask
         self.has_failed = False
+
+    def when_unparked(self, callback: Callable[[], object]) -> None:
+        """Have it called, on any thread, as each parked job's mask comes."""
+        for job in self._parked:
+            if pending := job.pending:
+                pending.add_done_callback(lambda _: callback())
+            else:
+                callback()
 
     def add(self, job: Job) -> None:
         context = job.context
@@ -64,6 +75,7 @@ class Batcher:
         """When it is complete, cancelled or failed."""
         if self._jobs.get(job.context) is job:
             del self._jobs[job.context]
+            self._unpark(job)
             (self.scheduler.forget if error or job.error else self.scheduler.finish)(job.context)
             if self._speculation:
                 self._speculation.forget(job)
@@ -95,10 +107,15 @@ class Batcher:
         if self._speculation:
             self._speculation.close()
 
-    def step(self) -> None:
-        planned = self.scheduler.plan()
+    def step(self) -> bool:
+        """Says whether there was anything to run."""
+        for job in [job for job in self._parked if job.settle(deadline=0)]:
+            self._unpark(job)
+            self._report(job)
+        if not (planned := self.scheduler.plan()):
+            return False
         jobs = [self._jobs[context] for context, _ in planned]
-        is_decode = all(count == len(each.tokens) - each.cached == 1 for each, count in planned)
+        is_decode = all(count == each.uncached == 1 for each, count in planned)
         is_decode &= not any(job.watch for job in jobs)
         speculation = self._speculation if is_decode else None
         drafts = self._drafts(speculation, jobs) if speculation else [[] for _ in jobs]
@@ -107,22 +124,27 @@ class Batcher:
         try:
             outcomes = self._run(jobs, batch)
         except _UnwantedError:  # it has written nothing that counts yet
-            return
+            return True
+        seconds = perf_counter() - started
         if speculation:
-            speculation.record(len(jobs), sum(map(len, drafts)), perf_counter() - started)
+            speculation.record(len(jobs), sum(map(len, drafts)), seconds)
+
+        deadline = perf_counter() + max(_MASK_SECONDS, _MASK_SHARE * seconds)
 
         for job, segment, own in zip(jobs, batch, drafts, strict=True):
             if job.cached_tokens is None:
                 job.cached_tokens = segment.start
             context, end = job.context, segment.start + len(segment.tokens)
             if segment.outputs:
-                job.accept(outcomes[: segment.outputs], own)
+                job.accept(outcomes[: segment.outputs], own, deadline)
                 outcomes, context.watched = outcomes[segment.outputs :], job.watched
             has_drawn = job.generation and end >= len(context.tokens)
             self.scheduler.advance(context, end, job.tokens if has_drawn else None)
         self.has_failed = False
-        for job in jobs:
+        for job in sorted(jobs, key=attrgetter("is_settled"), reverse=True):
+            job.settle(deadline)
             self._report(job)
+        return True
 
     def _drafts(self, speculation: Speculation, jobs: Sequence[Job]) -> list[list[int]]:
         drafts = speculation.propose(jobs, self.backend.resources.outputs - len(jobs))
@@ -145,12 +167,19 @@ class Batcher:
     def _report(self, job: Job) -> None:
         if job.is_complete:
             return self.remove(job)
-        if job.is_streamed and len(job.pieces) >= MOST_UNREAD:
+        if not job.is_settled:
+            self._parked[job] = None
+            job.context.is_parked = True
+        elif job.is_streamed and len(job.pieces) >= MOST_UNREAD:
             job.is_paused = True
             self.scheduler.pause(job.context)
         if job.pieces or job.is_paused:
             for listener in job.on_pieces.copy():
                 listener()
+
+    def _unpark(self, job: Job) -> None:
+        self._parked.pop(job, None)
+        job.context.is_parked = False
 
 
 def still_generating() -> TreadleError:

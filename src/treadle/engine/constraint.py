@@ -1,5 +1,8 @@
 """Keeping the answer, but not the reasoning before it, within a grammar."""
 
+from concurrent.futures import Future
+from typing import Any
+
 import numpy as np
 
 from treadle.backends.drawing import Floats
@@ -25,7 +28,13 @@ class Constraint(Stage):
 
     @property
     def is_complete(self) -> bool:
-        return not self._history[-1].has_last_token and self._matcher.is_complete
+        """Whether the reply has to end here."""
+        return not self._history[-1].has_last_token and self._matcher.state.result().is_complete
+
+    @property
+    def pending(self) -> Future[Any] | None:
+        """The next mask while it is being computed. `is_complete` and `apply` would wait for it."""
+        return None if (state := self._matcher.state).done() else state
 
     def apply(self, logits: Floats) -> None:
         reasoning, size = self._history[-1], len(logits)
@@ -36,10 +45,11 @@ class Constraint(Stage):
             logits[self._end_ids + overrunning] = -np.inf
             return
         exempt = [token for token in reasoning.extending(self._tokenizer) if token < size]
-        if self._matcher.may_end:
+        state = self._matcher.state.result()
+        if state.may_end:
             exempt += self._end_ids
         kept = logits[exempt]
-        mask = np.frombuffer(self._matcher.mask(), np.uint8)
+        mask = np.frombuffer(state.mask, np.uint8)
         for start in range(0, size, 8 * _CHUNK):
             part = logits[start : start + 8 * _CHUNK]
             part += _ADDENDS.take(mask[start // 8 :][:_CHUNK], axis=0).ravel()[: len(part)]
@@ -54,3 +64,6 @@ class Constraint(Stage):
     def pop(self, token: int) -> None:
         if not self._history.pop().has_last_token:
             self._matcher.pop()
+
+    def close(self) -> None:
+        self._matcher.close()

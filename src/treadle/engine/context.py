@@ -25,12 +25,22 @@ class Context:
     marks: set[int] = field(default_factory=set)  # lengths at which a snapshot is wanted
     fallback: "Context | None" = None  # its own snapshot to go back to, which gives way last
     fallback_mark: int = 0  # a length at which to replace that
+    is_parked: bool = False  # it keeps its place, but takes no step until a mask has come
     arrival: int = 0  # its place in the order of service
     watched: int | None = None  # the first token whose logits are wanted, if not only the last's
 
     @property
     def slots(self) -> list[int]:
         return [slot for slot in (self.state, self.next_state) if slot != BLANK]
+
+    @property
+    def uncached(self) -> int:
+        """How many of its tokens have yet to be run."""
+        return len(self.tokens) - self.cached
+
+    @property
+    def has_memory(self) -> bool:
+        return self.cached > 0 or self.next_state != BLANK or any(self.pages)
 
     @property
     def first_wanted(self) -> int:

@@ -16,11 +16,17 @@ _T = TypeVar("_T")
 class Engine:
     def __init__(self, batcher: Batcher) -> None:
         self._batcher, self._worker = batcher, Worker(batcher.close)
-        self._is_stepping = False
+        self._is_stepping = self._is_idle = False
 
-    def close(self) -> None:
-        if self._worker.stop():
+    def check(self) -> None:
+        """Refuse if it is closed, or belongs to the process that this one was forked from."""
+        self._worker.check()
+
+    def close(self) -> bool:
+        """Says whether this was the call that closed it."""
+        if is_stopped := self._worker.stop():
             del self._batcher
+        return is_stopped
 
     def call(
         self, task: Callable[Concatenate[Batcher, _P], _T], *values: _P.args, **named: _P.kwargs
@@ -75,18 +81,20 @@ class Engine:
 
     def _do(self, task: Callable[..., None], *arguments: Any) -> None:
         """Each step posts the next, so other tasks wait for one step at most."""
+        self._is_idle = False
         try:
             task(self._batcher, *arguments)
         except BaseException as error:  # such as a lack of memory; later jobs start afresh
             self._batcher.fail_all(error)
-        if self._batcher.scheduler.active and not self._is_stepping:
+        if self._batcher.scheduler.active and not (self._is_stepping or self._is_idle):
             self._is_stepping = True
             self._post(self._step)
 
     def _step(self, batcher: Batcher) -> None:
         self._is_stepping = False
-        if batcher.scheduler.active:
-            batcher.step()
+        self._is_idle = not batcher.step()
+        if self._is_idle:  # all jobs wait for masks, and any task starts the steps again
+            batcher.when_unparked(lambda: self._post(lambda batcher: None))
 
 
 def _add(batcher: Batcher, jobs: Sequence[Job]) -> None:

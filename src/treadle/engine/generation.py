@@ -2,9 +2,11 @@
 
 import math
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable
+from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from treadle.backends.drawing import NOT_FINITE, Draw, Floats
 from treadle.engine.logprobs import Logprobs, logprobs_of
@@ -14,6 +16,7 @@ from treadle.errors import TreadleError
 
 if TYPE_CHECKING:
     from treadle.engine.bans import Bans
+    from treadle.engine.constraint import Constraint
     from treadle.text import TextStream
 
 FinishReason = Literal["stop", "length"]
@@ -38,6 +41,15 @@ def not_finite() -> TreadleError:
     )
 
 
+class _Unsettled(NamedTuple):
+    """The last token, of which the constraint has yet to say whether it ends the reply."""
+
+    token: int
+    text: str
+    logprobs: Logprobs | None
+    text_before: "TextStream | None"
+
+
 class Generation:
     """`tokens` is the prompt and the reply so far. Accepting adds one, or takes some back."""
 
@@ -48,15 +60,17 @@ class Generation:
         max_tokens: int,
         end_ids: Collection[int],
         text: "TextStream | None",
-        stages: Sequence[Stage] = (),
+        make_stages: Callable[[], Iterable[Stage]] = tuple,
+        constraint: "Constraint | None" = None,
         bans: "Bans | None" = None,
         alternatives: int | None = None,
     ) -> None:
         """Pieces have log-probabilities if there is a number of `alternatives`."""
         self.tokens = prompt.copy()
         self._sampler, self._end_ids, self._text = sampler, end_ids, text
-        self._stages = [*stages, bans] if bans else stages
+        self._make_stages, self._constraint = make_stages, constraint
         self._bans, self._alternatives = bans, alternatives
+        self._unsettled: _Unsettled | None = None
         # Pieces that a banned string may yet take back, each with the text as it was before.
         self._held: deque[tuple[Piece, TextStream | None]] = deque()
         self._end = len(prompt) + max_tokens
@@ -67,23 +81,48 @@ class Generation:
         """How many more tokens there may be."""
         return self._end - len(self.tokens)
 
+    @property
+    def pending(self) -> Future[Any] | None:
+        """A mask that is still being computed, for which `settle` would wait."""
+        return self._constraint.pending if self._constraint else None
+
     def draw(self, ahead: int = 0) -> Draw | None:
         """How a device may draw the next token or a later one; None if the logits are needed."""
         if self._sampler.needs_logits or self._alternatives is not None or self._active_stages():
             return None
         return self._sampler.draw(len(self.tokens) + ahead, self.room == ahead + 1)
 
-    def accept_logits(self, logits: Floats) -> list[Piece]:
-        """Gives the pieces that are now final."""
+    def accept_logits(self, logits: Floats) -> None:
+        """Choose the next token. `settle` has to follow."""
         logits, length = logits[: self._sampler.vocabulary], len(self.tokens)
-        pieces: list[Piece] = []
         while len(self.tokens) == length:  # a token that is banned by itself needs no new logits
-            pieces = self._accept(self._choose(logits), logits)
-        return pieces
+            self._accept(self._choose(logits), logits)
 
-    def accept_token(self, token: int) -> list[Piece]:
+    def accept_token(self, token: int) -> None:
         """The same for the outcome of a `draw`."""
-        return self._accept(token, None)
+        self._accept(token, None)
+
+    def settle(self) -> list[Piece]:
+        """Decide whether the last token ends the reply, and give the pieces that are now final."""
+        last, self._unsettled = self._unsettled, None
+        if not last:
+            return []
+        self._held.append((self._piece(last), last.text_before))
+        doubtful = self._bans.doubtful if self._bans and not self.finished else 0
+        return [self._held.popleft()[0] for _ in range(len(self._held) - doubtful)]
+
+    def close(self) -> None:
+        """Free what only generating needs, as a batch's results are kept until all have ended."""
+        if self._constraint:
+            self._constraint.close()
+        self._stages = []
+        self._constraint = self._bans = self._text = None
+        self._held.clear()
+
+    @cached_property
+    def _stages(self) -> list[Stage]:
+        """Made for the first token, so that prompts that wait for their turn take no memory."""
+        return [*self._make_stages(), *filter(None, [self._constraint, self._bans])]
 
     def _active_stages(self) -> list[Stage]:
         return [stage for stage in self._stages if stage.is_active]
@@ -103,7 +142,7 @@ class Generation:
             )
         return token
 
-    def _accept(self, token: int, logits: Floats | None) -> list[Piece]:
+    def _accept(self, token: int, logits: Floats | None) -> None:
         if token == NOT_FINITE:
             raise not_finite()
         is_end, text, before = token in self._end_ids, "", self._text
@@ -111,20 +150,20 @@ class Generation:
             stream = before.fork() if self._bans else before
             text = stream.push(token)
             if self._bans and (count := self._bans.check(token, stream)) is not None:
-                self._take_back(count)
-                return []
+                return self._take_back(count)
             self._text = stream
         self.tokens.append(token)
         for stage in () if is_end else self._stages:
             stage.push(token)
-        self._held.append((self._piece(token, text, logits), before))
-        doubtful = self._bans.doubtful if self._bans and not self.finished else 0
-        return [self._held.popleft()[0] for _ in range(len(self._held) - doubtful)]
+        logprobs = None
+        if logits is not None and self._alternatives is not None:
+            logprobs = logprobs_of(logits, token, self._alternatives)
+        self._unsettled = _Unsettled(token, text, logprobs, before)
 
-    def _piece(self, token: int, text: str, logits: Floats | None) -> Piece:
-        stream = self._text
+    def _piece(self, last: _Unsettled) -> Piece:
+        token, text, stream = last.token, last.text, self._text
         reason: FinishReason | None = None
-        is_complete = any(stage.is_complete for stage in self._stages)
+        is_complete = self._constraint is not None and self._constraint.is_complete
         if token in self._end_ids or is_complete or (stream and stream.stopped):
             reason = "stop"
         elif not self.room:
@@ -132,11 +171,8 @@ class Generation:
         if stream and reason:
             text += stream.finish()
         self.finished = reason is not None
-        logprobs = None
-        if logits is not None and self._alternatives is not None:
-            logprobs = logprobs_of(logits, token, self._alternatives)
         is_reasoning = stream is not None and stream.reasoning.has_last_token
-        return Piece(text, token, reason, logprobs=logprobs, is_reasoning=is_reasoning)
+        return Piece(text, token, reason, logprobs=last.logprobs, is_reasoning=is_reasoning)
 
     def _take_back(self, count: int) -> None:
         self._sampler.retry()

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -63,6 +64,7 @@ class Job:
         self.index = 0
         self.is_streamed = False  # if so, it pauses when its reader is far behind
         self.is_paused = self.is_cancelled = self.finished = False
+        self.is_settled = True  # False while its last token waits for the next mask
         self.error: BaseException | None = None
         # Called on the engine's thread: at the end, and when there are new pieces.
         self.on_end: list[Callable[[], object]] = []
@@ -84,8 +86,18 @@ class Job:
             return []
         return list(filter(None, map(self.generation.draw, range(count))))
 
-    def accept(self, outcomes: Sequence[int] | Floats, drafts: Sequence[int] = ()) -> None:
-        """Take drawn tokens or logits: what follows the last token, and then each right draft."""
+    @property
+    def pending(self) -> Future[Any] | None:
+        """A mask that is still being computed. Until it is done, the job can take no step."""
+        return self.generation.pending if self.generation and not self.error else None
+
+    def accept(
+        self, outcomes: Sequence[int] | Floats, drafts: Sequence[int] = (), deadline: float = 0
+    ) -> None:
+        """Take drawn tokens or logits: what follows the last token, and then each right draft.
+
+        The mask after a draft has to come by the `deadline`, or the later drafts are dropped.
+        """
         try:
             if self.watch:
                 outcomes = self._show(self.watch, np.asarray(outcomes))
@@ -94,13 +106,28 @@ class Job:
                     break
                 length = len(self.tokens)
                 self._accept(outcome)
-                self._last = perf_counter()
-                self._first = self._first or self._last
-                if self.tokens[length:] != [draft]:
+                is_right = self.tokens[length:] == [draft]
+                self._accepted_drafts += is_right
+                if not (self.settle(deadline if is_right else 0) and is_right):
                     break
-                self._accepted_drafts += 1
         except BaseException as error:  # a library's panic too: one bad job stops no other
             self.error = error
+
+    def settle(self, deadline: float) -> bool:
+        """Make the last token's piece, unless its mask is not done by then. Says whether it was."""
+        if self.is_settled:
+            return True
+        if (pending := self.pending) and not wait([pending], deadline - perf_counter()).done:
+            return False
+        try:
+            pieces = self.generation.settle() if self.generation and not self.error else []
+        except BaseException as error:
+            self.error, pieces = error, []
+        self.pieces += [replace(piece, index=self.index) for piece in pieces]
+        self._last = perf_counter()
+        self._first = self._first or self._last
+        self.is_settled = True
+        return True
 
     def _show(self, watch: Watch, rows: Floats) -> Floats:
         """Gives the row after the prompt's last token, if that is among them."""
@@ -116,12 +143,12 @@ class Job:
         return self.watch.first if self.watch else None
 
     def _accept(self, outcome: Any) -> None:
+        self.is_settled = False
         if generation := self.generation:
             if isinstance(outcome, int):
-                pieces = generation.accept_token(outcome)
+                generation.accept_token(outcome)
             else:
-                pieces = generation.accept_logits(outcome)
-            self.pieces += [replace(piece, index=self.index) for piece in pieces]
+                generation.accept_logits(outcome)
         elif np.isfinite(outcome).all():
             self.logits = np.array(outcome)
         else:
@@ -130,6 +157,8 @@ class Job:
     def end(self, error: BaseException | None = None) -> None:
         if self.finished:
             return
+        if self.generation:
+            self.generation.close()
         self.error, self.finished = self.error or error, True
         for listener in [*self.on_pieces, *self.on_end]:
             listener()

@@ -69,14 +69,14 @@ class Prefixes:
         if parting >= longest + WORTH_A_STEP:  # where two have parted, a third may
             self.mark(context, parting)
 
-    def is_worth_waiting(self, context: Context, older: Iterable[Context]) -> bool:
-        """Whether one of these is about to compute much of the context. If so, it gets a mark."""
+    def leader(self, context: Context, older: Iterable[Context]) -> Context | None:
+        """One of these that is about to compute much of the context. It gets a mark there."""
         enough = min(context.cached + WORTH_A_STEP, context.first_wanted)
         for leader in older if enough > context.cached else ():
             if (common := _shared(context, leader, enough)) > leader.cached:
                 self.mark(leader, common)
-                return True
-        return False
+                return leader
+        return None
 
     def mark(self, context: Context, length: int) -> None:
         if self._cache.needs_snapshots:

@@ -5,6 +5,7 @@ import json
 import math
 import secrets
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -112,9 +113,13 @@ class Sampling:
         if self.repetition_penalty is None:
             settings["repetition_penalty"] = generation_config.get("repetition_penalty")
         try:
-            return replace(self, **settings)
+            valid = Sampling(**settings)
         except TreadleError as error:
             raise TreadleError(f"in the model's generation config, {error}") from error
+        completed = copy(self)  # so that the prompts of a batch share its lists and its bias
+        for name in settings:
+            completed._set(name, getattr(valid, name))
+        return completed
 
 
 def _checked_bias(bias: object) -> dict[int, float] | None:

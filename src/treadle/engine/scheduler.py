@@ -1,6 +1,7 @@
 """Which tokens run next, and who gives up memory for them. It knows no model and no device."""
 
-from collections.abc import Collection, Iterator
+import math
+from collections.abc import Collection
 from itertools import chain, count, islice, takewhile
 from operator import attrgetter
 
@@ -11,7 +12,10 @@ from treadle.engine.prefixes import WORTH_A_STEP, Prefixes
 
 
 class Scheduler:
-    """Serves the oldest first. Memory comes from the remembered, the idle, and the youngest."""
+    """Admits the oldest first, and shares each step among them (see `_share_step`).
+
+    Memory comes from the remembered, the idle, and the youngest.
+    """
 
     def __init__(
         self,
@@ -86,22 +90,20 @@ class Scheduler:
 
     def plan(self) -> list[tuple[Context, int]]:
         """The contexts of the next step, each with how many of its tokens to run."""
-        planned, rows, outputs = [], self._rows, self._max_batch
-        ready, self._blocked = list(self._ready()), None
-        for context in ready:
-            if context.seeks_prefix and context.is_temporary:
-                self.prefixes.mark_prompt(context, self._turn_ends)
-            stops = [n for n in (*context.marks, context.fallback_mark) if n > context.cached]
-            wanted = max(context.cached, context.first_wanted)
-            end = min(context.cached + rows, wanted + outputs, len(context.tokens), *stops)
-            if not (rows and outputs):
-                break
-            if not self._reserve(context, end):
-                self._blocked = context
+        ready, self._blocked = self._ready(), None
+        chunks = dict.fromkeys(ready, 1)
+        if any(context.uncached > 1 for context in ready):
+            # Even those that get no rows take their pages, or a younger one could take them first.
+            admitted = takewhile(lambda context: self._admit(context, 0), ready)
+            chunks = self._share_step({context: ready[context] for context in admitted})
+        planned = []
+        for context, size in chunks.items():
+            if not size:
+                continue
+            if not self._admit(context, size):
                 break
             context.seeks_prefix = False
-            planned.append((context, end - context.cached))
-            rows, outputs = rows - (end - context.cached), outputs - max(1, end - wanted)
+            planned.append((context, size))
         return planned
 
     def room_for_drafts(self, context: Context, wanted: int) -> int:
@@ -151,17 +153,61 @@ class Scheduler:
             self._evict(context.fallback)
             context.fallback = None
 
-    def _ready(self) -> Iterator[Context]:
-        """The oldest, given their prefixes, but for those whose prefixes are still to come."""
+    def _ready(self) -> dict[Context, int]:
+        """The oldest that can run, each with the fewest tokens that lead to a reply through it.
+
+        That is the rest of its own prompt, or of another's that waits to share its start.
+        """
         oldest = list(islice(self.active, self._max_batch))
-        for place, context in enumerate(oldest):
+        ready: dict[Context, int] = {}
+        for context in oldest:
+            if context.is_parked:
+                continue
             if context.seeks_prefix:
                 self.prefixes.adopt(context, chain(oldest, self._idle))
-                if self.prefixes.is_worth_waiting(context, oldest[:place]):
+                if leader := self.prefixes.leader(context, ready):
+                    ready[leader] = min(ready[leader], context.uncached)
                     continue
-            yield context
+            ready[context] = context.uncached
             if context is self._blocked:  # looking further would most likely be in vain
-                return
+                break
+        return ready
+
+    def _share_step(self, remaining: dict[Context, int]) -> dict[Context, int]:
+        """How many tokens each runs, when there are prompts to prefill in chunks.
+
+        Decoding comes first. The oldest prompt then has half of the rest, so it cannot starve, and
+        the other half goes to the shortest, so a newcomer need not wait for a long one.
+        """
+        chunks = {context: int(context.uncached == 1) for context in remaining}
+        rows = self._rows - sum(chunks.values())
+        outputs = self._max_batch - sum(chunks.values())
+
+        def extend(context: Context, most_rows: int, most_outputs: int) -> None:
+            nonlocal rows, outputs
+            if not chunks[context] and context.seeks_prefix and context.is_temporary:
+                self.prefixes.mark_prompt(context, self._turn_ends)
+            start = context.cached + chunks[context]
+            first_output = max(start, context.first_wanted)
+            stops = [n for n in (*context.marks, context.fallback_mark) if n > context.cached]
+            end = min(start + most_rows, first_output + most_outputs, len(context.tokens), *stops)
+            chunks[context] = end - context.cached
+            rows -= end - start
+            outputs -= max(0, end - first_output)
+
+        prompts = [context for context, size in chunks.items() if not size]
+        for context in prompts[:1]:
+            extend(context, math.ceil(rows / 2), math.ceil(outputs / 2))
+        for context in sorted(prompts, key=remaining.__getitem__):
+            if rows:
+                extend(context, rows, outputs)
+        return chunks
+
+    def _admit(self, context: Context, size: int) -> bool:
+        """Get it the memory to run so many tokens, or note that it is blocked."""
+        if not (fits := self._reserve(context, context.cached + size)):
+            self._blocked = context
+        return fits
 
     def _reserve(self, context: Context, end: int) -> bool:
         while (kind := self.cache.lacking(context, end)) is not None:
@@ -172,7 +218,7 @@ class Scheduler:
 
     def _evict_for(self, needy: Context, kind: int) -> bool:
         younger = takewhile(lambda context: context is not needy, reversed(self.active))
-        others = filter(attrgetter("cached"), chain(self._idle, younger))
+        others = filter(attrgetter("has_memory"), chain(self._idle, younger))
         holders = [each for each in others if self.cache.held(each, kind)]
         # Evicting the rest frees nothing until the last sharer goes; only the oldest cannot wait.
         sharer = holders[0] if holders and needy is next(iter(self.active)) else None

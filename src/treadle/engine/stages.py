@@ -20,11 +20,6 @@ class Stage(ABC):
         """Once it is not, it changes no later logits either."""
         return True
 
-    @property
-    def is_complete(self) -> bool:
-        """Whether the reply has to end here."""
-        return False
-
     @abstractmethod
     def apply(self, logits: Floats) -> None:
         """Change the next token's logits, in place."""

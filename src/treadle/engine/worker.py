@@ -8,7 +8,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from treadle.errors import TreadleError
+from treadle.errors import TreadleError, closed
 
 _T = TypeVar("_T")
 Task = Callable[[], object]
@@ -55,10 +55,6 @@ class Worker:
     def stop(self) -> bool:
         """Wait for what has been posted. Says whether this was the call that stopped it."""
         return self._process == os.getpid() and bool(self._stop())
-
-
-def closed() -> TreadleError:
-    return TreadleError("the model is closed; load it again")
 
 
 def _work(tasks: SimpleQueue[Task | None]) -> None:

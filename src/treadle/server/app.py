@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from functools import partial
 from importlib.resources import files
 from pathlib import PurePath
 
@@ -18,7 +19,7 @@ from treadle.server.chat import ChatWork, turn_of
 from treadle.server.chat_body import MAX_MESSAGES, ChatBody, Conversation, Message
 from treadle.server.completions import CompletionBody, CompletionWork
 from treadle.server.errors import ApiError, as_api_error
-from treadle.server.responding import WorkResponse
+from treadle.server.responding import WorkResponse, while_connected
 from treadle.server.service import Service
 
 _MEDIA_TYPES = {
@@ -82,7 +83,10 @@ def _add_tokens(app: FastAPI, service: Service) -> None:
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        return await asyncio.to_thread(encode, await read_body(request, _TokenizeBody))
+        encoding = service.prepare(partial(encode, await read_body(request, _TokenizeBody)))
+        if response := await while_connected(request.receive, encoding):
+            return response
+        raise ClientDisconnect
 
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+from collections.abc import Awaitable
+from typing import TypeVar
 
 from fastapi.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
@@ -13,6 +15,7 @@ from treadle.server.streaming import EventStream
 from treadle.server.tasks import running
 from treadle.server.work import AnyWork
 
+_T = TypeVar("_T")
 _log = logging.getLogger("treadle")
 
 
@@ -22,17 +25,12 @@ class WorkResponse(Response):
         self._service, self._work = service, work
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with (
-            self._service.admitting(self._work),
-            running(self._respond(scope, receive, send), _departure(receive)) as tasks,
-        ):
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            for task in done:
-                task.result()
+        with self._service.admitting(self._work):
+            await while_connected(receive, self._respond(scope, receive, send))
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         work = self._work
-        await asyncio.to_thread(work.start)
+        await self._service.prepare(work.start)
         if work.body.stream:
             stream = EventStream(work, send, self._service.seconds_to_next_write)
             counted = self._service.metrics.counted
@@ -51,6 +49,14 @@ class WorkResponse(Response):
             return as_api_error(error)
         _log.error("generation failed", exc_info=error)
         return ApiError(500, str(error)) if is_refusal else as_api_error(error)
+
+
+async def while_connected(receive: Receive, work: Awaitable[_T]) -> _T | None:
+    """The work's result. If the client leaves first, the work is cancelled and there is none."""
+    with running(work, _departure(receive)) as (working, leaving):
+        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
+        result: _T | None = (working if working.done() else leaving).result()
+        return result
 
 
 async def _departure(receive: Receive) -> None:

@@ -1,15 +1,24 @@
 """The model as it is served: its names, and how much work it takes on."""
 
-from collections.abc import Iterator
+import asyncio
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import copy_context
 from time import monotonic
+from typing import TypeVar
 
 from treadle.llm import LLM
 from treadle.options import USUAL_ADAPTER
+from treadle.sandbox.cancellation import is_cancelled
 from treadle.server.errors import ApiError
 from treadle.server.metrics import Metrics
 from treadle.server.work import AnyWork
 
+_T = TypeVar("_T")
+
+_UNQUEUED_THREADS = 32  # for /tokenize, which takes no place in the queue
 _FEW_SEQUENCES = 4
 _CALM_BEAT, _BUSY_BEAT = 0.025, 0.1  # seconds
 
@@ -21,6 +30,7 @@ class Service:
         self.llm, self.metrics = llm, Metrics(llm)
         self.names = [name, *(each for each in llm.adapters if each != USUAL_ADAPTER)]
         self._max_queue, self._admitted = max_queue, 0
+        self._threads = ThreadPoolExecutor(max_queue + _UNQUEUED_THREADS, "treadle-prepare")
 
     def choose(self, model: str | None) -> tuple[str, str | None]:
         """A model's name and its adapter. While there is only one, any name means that."""
@@ -34,6 +44,18 @@ class Service:
     def seconds_to_next_write(self) -> float:
         """A write for each token would take a CPU from the model. All streams keep one beat."""
         return -monotonic() % (_CALM_BEAT if self._admitted <= _FEW_SEQUENCES else _BUSY_BEAT)
+
+    async def prepare(self, task: Callable[[], _T]) -> _T:
+        """Do what may wait for a template or a grammar. Cancelling this stops that work too.
+
+        Each such task has a thread, so that slow ones cannot use up a pool that others need.
+        """
+        is_abandoned, context = threading.Event(), copy_context()
+        context.run(is_cancelled.set, is_abandoned.is_set)
+        try:
+            return await asyncio.wrap_future(self._threads.submit(context.run, task))
+        finally:
+            is_abandoned.set()
 
     @contextmanager
     def admitting(self, work: AnyWork) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """From a conversation to the prompt that a model was trained on."""
 
 import json
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -55,12 +56,14 @@ class ChatTemplates:
             "tools": guard(tools) or None,
         }
 
-        from treadle.text.sandbox import compile_template  # Only chats pay for importing jinja2.
+        from treadle.text.rendering import render  # Only chats pay for importing it.
 
-        with refusing("the model's chat template does not compile", "give it a plain prompt"):
-            template = compile_template(source)
-        with refusing("the chat template failed", "change the messages to suit this model"):
-            return template.render(context)
+        return render(source, context)
+
+    def close(self) -> None:
+        """End the processes that render templates, if any chat has started them."""
+        if rendering := sys.modules.get("treadle.text.rendering"):
+            rendering.close_idle()
 
 
 def prepared(messages: Any) -> list[dict[str, Any]]:

@@ -1,46 +1,60 @@
 """Finding many stop strings in text that arrives in pieces."""
 
-from collections import deque
-from functools import lru_cache
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
+
+
+@dataclass(eq=False, slots=True)
+class State:
+    """The longest end of the text that begins some stop string."""
+
+    depth: int  # its length
+    stops: range  # the places of the strings that it begins, in alphabetical order
+    matched: int = 0  # the length of the longest stop string that it ends with, or 0
+    fallback: "State | None" = None  # the next shorter such end
+    following: dict[str, "State"] = field(default_factory=dict)  # for the characters met so far
 
 
 class StopAutomaton:
-    """Aho-Corasick. A state is the longest end of the text that begins some stop string."""
+    """Aho-Corasick, whose states are made as a text reaches them. So a long list costs little."""
 
     def __init__(self, stops: tuple[str, ...]) -> None:
-        self.children: list[dict[str, int]] = [{}]
-        self.depth = [0]
-        # The length of the longest stop string that the state ends with, or 0.
-        self.matched = [0]
-        for stop in stops:
-            self._insert(stop)
-        self._fallback = [0] * len(self.children)
-        waiting = deque(self.children[0].values())
-        while waiting:
-            parent = waiting.popleft()
-            for character, state in self.children[parent].items():
-                self._fallback[state] = shorter = self.step(self._fallback[parent], character)
-                self.matched[state] = self.matched[state] or self.matched[shorter]
-                waiting.append(state)
+        self._stops = sorted(stops)
+        self.start = State(0, range(len(stops)))
 
-    def step(self, state: int, character: str) -> int:
-        while state and character not in self.children[state]:
-            state = self._fallback[state]
-        return self.children[state].get(character, 0)
+    def step(self, state: State, character: str) -> State:
+        unknown: list[State] = []
+        shorter: State | None = state
+        while shorter and character not in shorter.following:
+            unknown.append(shorter)
+            shorter = shorter.fallback
+        reached = shorter.following[character] if shorter else self.start
+        for each in reversed(unknown):
+            reached = each.following[character] = self._extended(each, character, reached)
+        return reached
 
-    def _insert(self, stop: str) -> None:
-        state = 0
-        for depth, character in enumerate(stop, start=1):
-            state = self.children[state].setdefault(character, len(self.children))
-            if state == len(self.children):
-                self.children.append({})
-                self.depth.append(depth)
-                self.matched.append(0)
-        self.matched[state] = len(stop)
+    def _extended(self, state: State, character: str, fallback: State) -> State:
+        """The state that is longer by this character, or else the fallback."""
+        depth, places = state.depth + 1, (state.stops.start, state.stops.stop)
+
+        def next_character(stop: str) -> str:
+            return stop[state.depth : depth]
+
+        first = bisect_left(self._stops, character, *places, key=next_character)
+        end = bisect_right(self._stops, character, *places, key=next_character)
+        if first == end:
+            return fallback
+        matched = depth if len(self._stops[first]) == depth else fallback.matched
+        return State(depth, range(first, end), matched, fallback)
 
 
-# The prompts of a batch share their stop strings.
-automaton_for = lru_cache(maxsize=8)(StopAutomaton)
+_in_use: WeakValueDictionary[tuple[str, ...], StopAutomaton] = WeakValueDictionary()
+
+
+def automaton_for(stops: tuple[str, ...]) -> StopAutomaton:
+    """The prompts of a batch share one, which lasts no longer than they do."""
+    return _in_use.get(stops) or _in_use.setdefault(stops, StopAutomaton(stops))
 
 
 class StopScanner:
@@ -54,7 +68,7 @@ class StopScanner:
         self.found = False
         self.reserved = 0
         self._automaton = automaton_for(stops)
-        self._state = 0
+        self._state = self._automaton.start
         self._shown = 0  # A bit for each reserved character, the latest lowest.
 
     def scan(self, text: str, shown: bool = True) -> None:
@@ -62,12 +76,12 @@ class StopScanner:
         since_match = 0
         for index, character in enumerate(text, start=1):
             state = automaton.step(state, character)
-            if length := automaton.matched[state]:
+            if length := state.matched:
                 since_match = max(since_match, length + len(text) - index)
         self._state = state
         self.found = since_match > 0
         bits = self._shown << len(text) | (_ones(len(text)) if shown else 0)
-        self._shown = bits & _ones(since_match or automaton.depth[state])
+        self._shown = bits & _ones(since_match or state.depth)
         self.reserved = self._shown.bit_count()
 
 

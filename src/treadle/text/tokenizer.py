@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, cached_property, partial
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from treadle.errors import TreadleError
 from treadle.text.chat import ChatTemplates
@@ -12,9 +12,6 @@ from treadle.text.markers import Markers, new_flag
 from treadle.text.reasoning import REASONING_TAGS
 from treadle.text.stream import TextStream
 from treadle.text.vocabulary import Vocabulary, refusing
-
-if TYPE_CHECKING:
-    from treadle.text.grammar import Grammars
 
 _LONER = "\N{SNOWMAN}"
 _AUTHORS = ("system", "developer", "assistant")
@@ -42,6 +39,7 @@ class Tokenizer:
         self.chat = chat
         # Spelling tokens as they are met keeps a pass over the whole vocabulary out of start-up.
         self._token_bytes = cache(vocabulary.token_bytes)
+        self._alphabetical: list[int] = []
 
     def encode(
         self, text: str, add_bos: bool | None = None, *, continues: bool = False
@@ -142,7 +140,7 @@ class Tokenizer:
 
     def starting_with(self, prefix: bytes) -> list[int]:
         """The tokens, special ones aside, whose bytes begin with these."""
-        tokens, spell = self._alphabetical, self.spellings.__getitem__
+        tokens, spell = self.sort_spellings(), self.spellings.__getitem__
         first = end = bisect_left(tokens, prefix, key=spell)
         while end < len(tokens) and spell(tokens[end]).startswith(prefix):
             end += 1
@@ -152,13 +150,9 @@ class Tokenizer:
     def spellings(self) -> list[bytes]:
         return list(map(self._vocabulary.token_bytes, range(self.size)))
 
-    @cached_property
-    def grammars(self) -> "Grammars":
-        from treadle.text.grammar import Grammars  # Only constraints pay for importing llguidance.
-
-        return Grammars(self)
-
-    @cached_property
-    def _alphabetical(self) -> list[int]:
-        plain = (token for token in range(self.size) if token not in self.special_ids)
-        return sorted(plain, key=self.spellings.__getitem__)
+    def sort_spellings(self) -> list[int]:
+        """The tokens, special ones aside, in the order of their bytes. The first call is slow."""
+        if not self._alphabetical:
+            plain = (token for token in range(self.size) if token not in self.special_ids)
+            self._alphabetical = sorted(plain, key=self.spellings.__getitem__)
+        return self._alphabetical

@@ -42,7 +42,7 @@ class Turn:
 
     def force_calls(self, name: str | None, is_parallel: bool, otherwise: Schema | None) -> str:
         """A grammar for calls of this tool or of any, or else for JSON that fits `otherwise`."""
-        from treadle.text.tools.forcing import call_grammar  # It imports llguidance.
+        from treadle.text.tools.forcing import call_grammar  # Few requests need it.
 
         format = self._format
         if format is HARMONY:

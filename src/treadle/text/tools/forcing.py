@@ -3,7 +3,11 @@
 import json
 import re
 from collections.abc import Mapping
+from time import thread_time
 
+from treadle.errors import TreadleError
+from treadle.sandbox.cancellation import check_cancelled
+from treadle.sandbox.limits import LIMITS
 from treadle.text.grammar import JSON_SPACING
 from treadle.text.tools.formats import NAME, CallFormat, Pairs
 from treadle.text.tools.parsing import Tools
@@ -15,6 +19,8 @@ from treadle.text.tools.schemas import (
     required_of,
     values_of,
 )
+
+_MAX_CHARACTERS = 1_000_000  # as for a grammar that a request sends
 
 
 def call_grammar(
@@ -45,9 +51,12 @@ class _Rules:
     def __init__(self, special_tags: Mapping[str, int]) -> None:
         self.lines: list[str] = []
         self._special = special_tags
+        self._characters, self._deadline = 0, thread_time() + LIMITS.seconds
         self._splitter = re.compile(f"({'|'.join(map(re.escape, special_tags)) or '(?!)'})")
 
     def add(self, expression: str, attribute: str = "") -> str:
+        # Each parameter repeats its tool's definitions, so a small schema can make a vast grammar.
+        self._check_limits(len(expression))
         self.lines.append(f"{(name := f'r{len(self.lines)}')}{attribute}: {expression}")
         return name
 
@@ -66,13 +75,23 @@ class _Rules:
         head = self.literal(format.head.replace(NAME, name))
         return f"{head} {arguments} {self.literal(format.tail)}"
 
+    def _check_limits(self, characters: int) -> None:
+        check_cancelled()
+        self._characters += characters
+        if self._characters > _MAX_CHARACTERS or thread_time() > self._deadline:
+            raise TreadleError(
+                f"a grammar for calls of these tools needs more than {_MAX_CHARACTERS} characters "
+                f"or {LIMITS.seconds} s; simplify their schemas, or set tool_choice to auto"
+            )
+
     def _pairs(self, pairs: Pairs, parameters: Schema) -> str:
         """In the schema's order. `first` has no separator before it, and `later` has one."""
         first = later = '""'
+        required = required_of(parameters)
         for name in reversed(list(properties_of(parameters))):
             values = " | ".join(self._value(pairs, each) for each in branches_of(parameters, name))
             onward = self.add(f"{self.literal(pairs.head.replace(NAME, name))} ({values}) {later}")
-            is_optional = name not in required_of(parameters)
+            is_optional = name not in required
             first = self.add(onward + f" | {first}" * is_optional)
             later = self.add(
                 f"{self.literal(pairs.separator)} {onward}" + f" | {later}" * is_optional
@@ -85,7 +104,7 @@ class _Rules:
             return f"{self.json(branch)} {self.literal(pairs.tail)}"
         end = pairs.quote + pairs.tail
         if values := values_of(branch):
-            text = f"({' | '.join(map(_quoted, values))}) {self.literal(end)}"
+            text = f"{self.add(' | '.join(map(_quoted, values)))} {self.literal(end)}"
         else:
             text = self._text_until(end, branch.get("minLength"), branch.get("maxLength"))
         return f"{self.literal(pairs.quote)} {text}"

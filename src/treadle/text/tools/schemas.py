@@ -1,6 +1,7 @@
 """What the parameters of a tool may hold, for notations that do not spell JSON."""
 
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 Schema = Mapping[str, Any]
@@ -28,8 +29,10 @@ def branches_of(parameters: Schema, name: str) -> list[Schema]:
     for _ in range(_MAX_BRANCHES):
         if not waiting:
             return branches
+        if len(waiting) >= _MAX_BRANCHES:
+            break
         schema = _as_schema(waiting.pop(0))
-        if alternatives := list(_alternatives(schema, definitions)):
+        if alternatives := list(islice(_alternatives(schema, definitions), _MAX_BRANCHES)):
             waiting += alternatives
         else:
             branches.append({**schema, **definitions})
@@ -46,8 +49,8 @@ def values_of(branch: Schema) -> list[Any]:
     return [branch["const"]] if "const" in branch else _as_list(branch.get("enum"))
 
 
-def required_of(parameters: Schema) -> list[Any]:
-    return _as_list(parameters.get("required"))
+def required_of(parameters: Schema) -> set[str]:
+    return {name for name in _as_list(parameters.get("required")) if isinstance(name, str)}
 
 
 def _alternatives(schema: Schema, definitions: Schema) -> Iterator[Any]:

@@ -2,11 +2,10 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from treadle.errors import TreadleError
+from treadle.errors import SandboxError, TreadleError
 from treadle.text.chat import ChatTemplates, prepared
 from treadle.text.tools.formats import ToolCall
 from treadle.text.vocabulary import refusing
@@ -63,9 +62,12 @@ def _shown_by(source: str, named_tokens: tuple[tuple[str, str], ...]) -> _Shown:
     chat = ChatTemplates(source, None, dict(named_tokens))
 
     def shows(*messages: Message, tools: Sequence[Message] | None = None) -> bool:
-        with suppress(TreadleError):
+        try:
             return "Visible" in chat.render(messages, tools, {})
-        return False
+        except SandboxError:  # which says nothing of what the template shows
+            raise
+        except TreadleError:
+            return False
 
     def calling(name: str) -> Message:
         call = {"id": _PROBE, "type": "function", "function": {"name": name, "arguments": {}}}

@@ -1,6 +1,7 @@
-"""The Jinja dialect that chat templates are written in. They come with models, so are untrusted."""
+"""The service that renders chat templates, in the Jinja dialect that they are written in."""
 
 import json
+import pickle
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -9,6 +10,9 @@ from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+# A template may write this many characters, and so many more for each byte of its input.
+_OWN_CHARACTERS, _GROWTH = 1_000_000, 8
 
 
 class _GenerationTag(Extension):
@@ -31,7 +35,7 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 @lru_cache(maxsize=8)
-def compile_template(source: str) -> Template:
+def _compiled(source: str) -> Template:
     environment = ImmutableSandboxedEnvironment(
         extensions=[loopcontrols, _GenerationTag], lstrip_blocks=True, trim_blocks=True
     )
@@ -41,3 +45,18 @@ def compile_template(source: str) -> Template:
         strftime_now=lambda format: datetime.now().strftime(format),
     )
     return environment.from_string(source)
+
+
+class TemplateRenderer:
+    def __init__(self, ask_parent: object) -> None:
+        """A template has nothing to ask."""
+
+    def compile(self, source: str) -> None:
+        self._template = _compiled(source)
+
+    def render(self, context: bytes) -> str:
+        """The text is bounded too, as the parent has to tokenize it."""
+        text = self._template.render(pickle.loads(context))
+        if len(text) > (longest := _OWN_CHARACTERS + _GROWTH * len(context)):
+            raise ValueError(f"it wrote {len(text)} characters, where the limit is {longest}")
+        return text
