@@ -11,12 +11,20 @@ from treadle.formats.hub import locate
 from treadle.graph import ops
 from treadle.graph.passes import optimize
 from treadle.loading import Plan
+from treadle.measure import quality
 from treadle.options import LoadOptions
 
 Kind = gguf.GGMLQuantizationType
 TOLERANCES = {"reference": 2e-4, "cpu": 1e-3}
 ORIGINAL = {"original_max_position_embeddings": 512}
 YARN = {"rope_type": "yarn", "factor": 8.0, **ORIGINAL}
+DYNAMIC = {"rope_type": "dynamic", "factor": 8.0}
+LONG_ROPE = {
+    "rope_type": "longrope",
+    "short_factor": [1.5] * 8,
+    "long_factor": [9.0] * 8,
+    **ORIGINAL,
+}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
 
@@ -96,10 +104,18 @@ def test_rope_flags_follow_their_formulas(folder):
     tiny.edit_json(folder / "config.json", rope_parameters={"rope_type": "linear", "factor": 4})
     np.testing.assert_allclose(rope_of(folder, rope_scale=3).frequencies, plain / 3)
 
-    tiny.edit_json(folder / "config.json", rope_parameters=YARN)
-    np.testing.assert_allclose(rope_of(folder, length=512).frequencies, plain)
-    assert rope_of(folder, length=512).magnitude == 1
-    assert rope_of(folder, length=513).magnitude == pytest.approx(1 + 0.1 * np.log(8))
+
+@pytest.mark.parametrize("rope", [YARN, LONG_ROPE, DYNAMIC], ids=lambda rope: rope["rope_type"])
+def test_a_short_length_or_cache_changes_no_logit(tmp_path, rope):
+    model, tokens = tiny.llama(rope_parameters=rope | {"rope_theta": 1e4}), tiny.some_tokens(90)
+    model.save_pretrained(tmp_path)
+    options = [{}, {"length": 100}, {"length": 512}, {"cache_size": 128}, {"cache_size": 8192}]
+    graphs = [graph_of(tmp_path, **each) for each in options]
+    graphs.append(quality.plan_for(tmp_path, LoadOptions()).graph)
+    graphs.append(Plan(tmp_path, LoadOptions(length=100, draft=tmp_path)).graph)
+    for graph in graphs:
+        ours = tiny.run_graph(graph, tokens, "reference")
+        assert tiny.error(ours, tiny.judged(model, tokens)) < TOLERANCES["reference"]
 
 
 @pytest.mark.parametrize("scaling", ["llama3", "yarn", "linear"])
@@ -116,9 +132,11 @@ def test_a_ggufs_rope_scaling(tmp_path, scaling):
         writer.add_rope_scaling_factor(8.0)
         writer.add_rope_scaling_orig_ctx_len(512)
 
-    ours = rope_of(tiny.write_gguf(tmp_path / "m.gguf", model, extra=describe))
-    np.testing.assert_allclose(ours.frequencies, expected, rtol=1e-6)
-    assert ours.magnitude == pytest.approx(model.model.rotary_emb.attention_scaling)
+    path = tiny.write_gguf(tmp_path / "m.gguf", model, extra=describe)
+    for length in (None, 64, 512, 10_000):
+        ours = rope_of(path, length=length)
+        np.testing.assert_allclose(ours.frequencies, expected, rtol=1e-6)
+        assert ours.magnitude == pytest.approx(model.model.rotary_emb.attention_scaling)
 
 
 @pytest.mark.parametrize(("device", "tolerance"), [("reference", 2e-4), ("cpu", 0.1)])

@@ -74,10 +74,9 @@ def rope_from(config: Config, size: int, may_turn_a_part: bool = False) -> Rope:
         magnitude = rope.number("attention_factor", usual)
     elif kind == "yarn":
         original = rope.count("original_max_position_embeddings", config.trained_length)
-        if overrides.length is None or length > original or rope.get("trained_with_yarn"):
-            factor = rope.number("factor", config.trained_length / original)
-            frequencies = _yarn(frequencies, theta, factor, original, rope)
-            magnitude = rope.number("attention_factor", _yarn_magnitude(factor, rope))
+        factor = rope.number("factor", config.trained_length / original)
+        frequencies = _yarn(frequencies, theta, factor, original, rope)
+        magnitude = rope.number("attention_factor", _yarn_magnitude(factor, rope))
     elif kind not in ("default", "dynamic"):
         raise TreadleError(
             f"RoPE scaling of the kind {kind!r} is not supported; "
