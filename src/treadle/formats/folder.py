@@ -10,7 +10,9 @@ from treadle.errors import TreadleError
 from treadle.files import read_json, read_optional_json
 from treadle.formats import families, layers, pytorch, rwkv, safetensors
 from treadle.formats.checkpoint import Checkpoint, spans_of
+from treadle.formats.names import renamed
 from treadle.formats.stacks import restacked
+from treadle.formats.tied_head import EMBEDDING, HEAD, untied_if_different, with_embedding
 from treadle.weights import StoredMatrix, Weights
 
 GENERATION_CONFIG = "generation_config.json"
@@ -39,9 +41,16 @@ def open_folder(folder: Path, names: Sequence[str] = ()) -> Checkpoint:
     return replace(
         model,
         generation_config=read_optional_json(folder / GENERATION_CONFIG),
-        vocabulary=read_optional_json(folder / GGUF_TOKENIZER) or folder,
+        vocabulary=_gguf_vocabulary(folder, config) or folder,
         stored=stored,
+        quantization=settings,
     )
+
+
+def _gguf_vocabulary(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
+    """The metadata kept from a converted GGUF. Phi-3's tokenizer is told by its architecture."""
+    metadata = read_optional_json(folder / GGUF_TOKENIZER)
+    return metadata and {"general.architecture": config.get("model_type")} | metadata
 
 
 def _from_safetensors(
@@ -54,19 +63,18 @@ def _from_safetensors(
         return Checkpoint(config, Weights(restacked(layers.matrices(raw, settings))))
     config = families.text_config(config)
     raw = families.text_tensors(config, raw)
-    tensors = layers.matrices(raw, settings)
-    # Quantizers give a tied model a head of its own, and leave its config as it was.
-    head = raw.get("lm_head.weight")
-    if "lm_head.weight" in tensors and not (head and head.type in safetensors.FLOATS):
-        config["tie_word_embeddings"] = False
-    return _translated(folder, config, tensors)
+    return _translated(folder, config, layers.matrices(raw, settings))
 
 
 def _translated(
     folder: Path, config: dict[str, Any], tensors: dict[str, StoredMatrix]
 ) -> Checkpoint:
     if config.get("model_type") in rwkv.FOLDER_TYPES:
+        own = renamed(tensors, rwkv.FOLDER_NAMES)
+        config = untied_if_different(config, own.get("head.weight"), own.get("emb.weight"))
         return rwkv.from_folder(folder, config, tensors)
+    tensors = with_embedding(config, tensors)
+    config = untied_if_different(config, tensors.get(HEAD), tensors.get(EMBEDDING))
     return Checkpoint(config, Weights(families.turned(config, tensors)))
 
 

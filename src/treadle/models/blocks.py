@@ -123,7 +123,7 @@ class Blocks:
     def head(self, x: Op, embedding: Embed, name: str = "lm_head") -> Op:
         if not self.config.flag("tie_word_embeddings", False):
             return self.linear(name, x, embedding.table.shape[0])
-        self.ignore([name])  # some tied checkpoints store a copy
+        self.ignore([name])  # a copy: a stored head that differs unties the config
         return Linear(x, embedding.table)
 
     def ignore(self, modules: Sequence[str]) -> None:
