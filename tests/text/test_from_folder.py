@@ -105,3 +105,31 @@ def test_files_saved_by_an_editor_give_the_same_chat(smol_folder, tmp_path):
     tokenizer = tokenizer_from_folder(tmp_path)
     ids = tokenizer.encode_chat([{"role": "user", "content": "Hi"}])
     assert tokenizer.decode(ids) == "<|im_start|>Hié\n"
+
+
+def test_a_template_is_found_wherever_transformers_keeps_one(spm_model, tmp_path):
+    """Each place outranks those before it. The first two are read by processors alone."""
+    (tmp_path / "tokenizer.model").write_bytes(spm_model)
+    (tmp_path / "additional_chat_templates").mkdir()
+    for name in (
+        "chat_template.json",
+        "processor_config.json",
+        "tokenizer_config.json",
+        "chat_template.jinja",
+        "additional_chat_templates/default.jinja",
+    ):
+        content = {"chat_template": name, "tokenizer_class": "LlamaTokenizer"}
+        (tmp_path / name).write_text(json.dumps(content) if name.endswith(".json") else name)
+        assert tokenizer_from_folder(tmp_path).chat.default == name
+        if (tmp_path / "tokenizer_config.json").exists():
+            assert AutoTokenizer.from_pretrained(tmp_path).get_chat_template() == name
+
+
+def test_a_template_file_replaces_the_configs_template_for_tools(spm_model, tmp_path):
+    (tmp_path / "tokenizer.model").write_bytes(spm_model)
+    templates = {"default": "plain", "tool_use": "tools"}
+    write_config(tmp_path, tokenizer_class="LlamaTokenizer", chat_template=templates)
+    assert tokenizer_from_folder(tmp_path).chat.source(has_tools=True) == "tools"
+    (tmp_path / "chat_template.jinja").write_text("newer")
+    expected = AutoTokenizer.from_pretrained(tmp_path).get_chat_template(tools=[{}])
+    assert tokenizer_from_folder(tmp_path).chat.source(has_tools=True) == expected == "newer"

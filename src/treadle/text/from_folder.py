@@ -2,10 +2,9 @@
 
 from pathlib import Path
 
-import tokenizers
-
 from treadle.files import as_text, damaged, open_file, read_bytes
 from treadle.text.pipeline import PipelineVocabulary, SpaceOnceVocabulary
+from treadle.text.pipeline_limits import checked_pipeline
 from treadle.text.sentence_pieces import SentencePieceVocabulary
 from treadle.text.tokenizer import Tokenizer
 from treadle.text.tokenizer_config import TokenizerConfig, read_fields
@@ -27,10 +26,10 @@ def tokenizer_from_file(path: Path) -> Tokenizer:
 
 def _read_pipeline(path: Path, config: TokenizerConfig) -> Tokenizer:
     with open_file(path) as file, as_text(file, path) as text:
-        pipeline = tokenizers.Tokenizer.from_str(text.read())
+        pipeline = checked_pipeline(text.read())
     pipeline.no_truncation()
     pipeline.no_padding()
-    pipeline.add_tokens(list(config.added_tokens().values()))
+    pipeline.add_tokens(config.tokens_to_add(pipeline.get_added_tokens_decoder().values()))
     ids = pipeline.get_vocab()
     if not ids:
         raise damaged(path, "it holds no tokens")
@@ -39,8 +38,7 @@ def _read_pipeline(path: Path, config: TokenizerConfig) -> Tokenizer:
 
     normalizer = pipeline.normalizer
     spaces_every_run = normalizer and normalizer.normalize_str("a") == SPACE_MARK + "a"
-    is_llama = (config.fields.get("tokenizer_class", str) or "").startswith("LlamaTokenizer")
-    corrected = spaces_every_run and is_llama and not config.fields.flag("legacy", False)
+    corrected = spaces_every_run and _is_corrected_by_transformers(path.parent, config)
     vocabulary = (SpaceOnceVocabulary if corrected else PipelineVocabulary)(
         pipeline, max(ids.values()) + 1
     )
@@ -51,6 +49,13 @@ def _read_pipeline(path: Path, config: TokenizerConfig) -> Tokenizer:
     bos_id = leading_id if leading_id is not None else _find_bos(path.parent, config, vocabulary)
     expects_bos = leading_id is not None or config.fields.flag("add_bos_token", False)
     return _assemble(vocabulary, config, config.named_tokens, bos_id, expects_bos)
+
+
+def _is_corrected_by_transformers(folder: Path, config: TokenizerConfig) -> bool:
+    """Whether no space follows a special token. Phi-3 names Llama's class, but keeps the space."""
+    is_llama = (config.fields.get("tokenizer_class", str) or "").startswith("LlamaTokenizer")
+    is_phi3 = read_fields(folder / "config.json").values.get("model_type") == "phi3"
+    return is_llama and not is_phi3 and not config.fields.flag("legacy", False)
 
 
 def _find_bos(folder: Path, config: TokenizerConfig, vocabulary: Vocabulary) -> int | None:
@@ -66,7 +71,7 @@ def _read_sentencepiece(path: Path, config: TokenizerConfig) -> Tokenizer:
         read_bytes(path),
         config.added_tokens(),
         config.special_tokens,
-        space_after_added=config.fields.flag("legacy", False),
+        space_after_added="if it has none" if config.fields.flag("legacy", False) else "never",
     )
     named_tokens = vocabulary.named_tokens | config.named_tokens
     bos_id = vocabulary.find(named_tokens.get("bos_token", ""))

@@ -1,5 +1,6 @@
 """The tokenizer that a GGUF file carries in its metadata."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -34,6 +35,9 @@ _END_TOKENS = (
     "<|tool_response>",
 )
 _ADDED_KINDS = {Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED}
+# Phi-3's other added tokens swallow the whitespace after them, which a GGUF has no way to record.
+_PHI3_KEEPS_WHITESPACE = ("<unk>", "<s>", "<|endoftext|>")
+_PHI3_NAME = re.compile(r"phi-?3|\bphi 3", re.IGNORECASE)
 
 
 def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer | None:
@@ -58,9 +62,13 @@ def _build(metadata: Fields, model: str) -> Tokenizer:
     roles = _read_roles(metadata, pieces, has_usual_names=model == "llama")
     kinds = _read_kinds(metadata, pieces, roles.get("unknown"))
     named_ids = set(roles.values())
+    is_phi3 = _is_phi3(metadata, model)
     added = {
         token: AddedToken(
-            pieces[token], special=kind != Kind.USER_DEFINED or token in named_ids, normalized=False
+            pieces[token],
+            special=kind != Kind.USER_DEFINED or token in named_ids,
+            rstrip=is_phi3 and pieces[token] not in _PHI3_KEEPS_WHITESPACE,
+            normalized=False,
         )
         for token, kind in enumerate(kinds)
         if kind in _ADDED_KINDS or token in named_ids
@@ -81,7 +89,9 @@ def _build(metadata: Fields, model: str) -> Tokenizer:
         vocabulary = byte_level_vocabulary(metadata, pieces, added, rule)
         usually_expects_bos = rule.expects_bos
     else:
-        vocabulary = sentencepiece_vocabulary(metadata, pieces, kinds, added)
+        vocabulary = sentencepiece_vocabulary(
+            metadata, pieces, kinds, added, space_after_added="always" if is_phi3 else "never"
+        )
         usually_expects_bos = True
     variables = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token"}
     chat = ChatTemplates(
@@ -96,6 +106,16 @@ def _build(metadata: Fields, model: str) -> Tokenizer:
         expects_bos=metadata.flag("tokenizer.ggml.add_bos_token", usually_expects_bos),
         end_ids=frozenset(end_ids),
     )
+
+
+def _is_phi3(metadata: Fields, model: str) -> bool:
+    """Whether the vocabulary is Phi-3's. llama.cpp goes by the name, which fine-tunes change.
+
+    Phi-4 has the same architecture, but not a SentencePiece vocabulary.
+    """
+    if model == "llama" and metadata.values.get("general.architecture") == "phi3":
+        return True
+    return bool(_PHI3_NAME.search(str(metadata.values.get("general.name"))))
 
 
 def _read_roles(metadata: Fields, pieces: list[str], has_usual_names: bool) -> dict[str, int]:

@@ -6,13 +6,17 @@ from collections.abc import Mapping
 from tokenizers import AddedToken
 
 from treadle.text.fields import Fields
-from treadle.text.sentence_pieces import SentencePieceVocabulary
+from treadle.text.sentence_pieces import SentencePieceVocabulary, SpaceAfterAdded
 from treadle.text.sentencepiece_file import Kind, bpe_field, piece_field, spacing_field
 from treadle.text.vocabulary import BYTE_PIECES, SPACE_MARK
 
 
 def sentencepiece_vocabulary(
-    metadata: Fields, pieces: list[str], kinds: list[int], added: Mapping[int, AddedToken]
+    metadata: Fields,
+    pieces: list[str],
+    kinds: list[int],
+    added: Mapping[int, AddedToken],
+    space_after_added: SpaceAfterAdded,
 ) -> SentencePieceVocabulary:
     model = bytearray()
     seen: set[str] = set()
@@ -27,7 +31,7 @@ def sentencepiece_vocabulary(
         add_space=metadata.flag("tokenizer.ggml.add_space_prefix", True),
         collapse=metadata.flag("tokenizer.ggml.remove_extra_whitespaces", False),
     )
-    return SentencePieceVocabulary(bytes(model), added)
+    return SentencePieceVocabulary(bytes(model), added, space_after_added=space_after_added)
 
 
 def _scores(metadata: Fields, pieces: list[str]) -> list[float]:

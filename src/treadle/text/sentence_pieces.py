@@ -3,12 +3,15 @@
 import re
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 from tokenizers import AddedToken
 
 from treadle.text.sentencepiece_file import spacing_field
 from treadle.text.vocabulary import BYTE_PIECES, SPACE_MARK
+
+# When the text after an added token gets a leading space, as the text at the start does.
+SpaceAfterAdded = Literal["never", "if it has none", "always"]
 
 
 def _load(model: bytes) -> Any:
@@ -26,7 +29,7 @@ class SentencePieceVocabulary:
         added: Mapping[int, AddedToken],
         special_tokens: Iterable[str] = (),
         *,
-        space_after_added: bool = False,
+        space_after_added: SpaceAfterAdded = "never",
     ) -> None:
         """`special_tokens` names pieces of the model to treat as special, beside its own."""
         self._model = model
@@ -84,8 +87,10 @@ class SentencePieceVocabulary:
         return None if self._processor.is_unknown(token) else token
 
     def _encode_after_added(self, run: str) -> list[int]:
-        if self._space_after_added and self.adds_space and not run.startswith(" "):
-            run = run and " " + run
+        rule = self._space_after_added
+        wants_space = rule == "always" or (rule == "if it has none" and not run.startswith(" "))
+        if run and wants_space and self.adds_space:
+            run = " " + run
         ids: list[int] = self._mid_text_processor.encode(run)
         return ids
 

@@ -1,5 +1,6 @@
 """The small files that lie beside a folder's vocabulary."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -47,24 +48,47 @@ class TokenizerConfig:
             entry.special = entry.special or entry.content in self.special_tokens
         return dict(sorted(added.items()))
 
+    def tokens_to_add(self, present: Iterable[AddedToken]) -> list[AddedToken]:
+        """The added tokens for a tokenizer.json that has these already.
+
+        added_tokens.json has no flags such as `rstrip`, so it must not replace tokens that do.
+        """
+        kept = set() if self._listed else {entry.content for entry in present}
+        return [entry for entry in self.added_tokens().values() if entry.content not in kept]
+
     def chat_templates(self, named_tokens: dict[str, str]) -> ChatTemplates:
-        key = "chat_template"
-        if isinstance(self.fields.values.get(key), list):
-            entries = self.fields.list_of(key, dict)
-            named = {str(entry.get("name")): entry.get("template") for entry in entries}
-        else:
-            named = {"default": self.fields.get(key, str)}
-        inline = Fields(named, f"the chat templates of {self.fields.source}")
-        return ChatTemplates(
-            self._read_template("chat_template.jinja") or inline.get("default", str),
-            self._read_template("additional_chat_templates/tool_use.jinja")
-            or inline.get("tool_use", str),
-            named_tokens,
-        )
+        """The tokenizer's templates as transformers ranks them, or else the processor's."""
+        inline = _inline_templates(self.fields)
+        default = self._read_template("additional_chat_templates/default.jinja")
+        default = default or self._read_template("chat_template.jinja")
+        tool_use = self._read_template("additional_chat_templates/tool_use.jinja")
+        if not default:  # a file replaces all the templates of the config, which may be stale
+            default, tool_use = inline.get("default", str), tool_use or inline.get("tool_use", str)
+        for name in "processor_config.json", "chat_template.json":
+            if not default:
+                older = _inline_templates(read_fields(self._folder / name))
+                default, tool_use = (
+                    older.get("default", str),
+                    tool_use or older.get("tool_use", str),
+                )
+        return ChatTemplates(default, tool_use, named_tokens)
 
     def _read_template(self, name: str) -> str | None:
         path = self._folder / name
         return read_text(path) if path.exists() else None
+
+
+def _inline_templates(owner: Fields) -> Fields:
+    """A JSON file's templates by name. It may have one, a dict of them, or a list with names."""
+    key = "chat_template"
+    value = owner.values.get(key)
+    if isinstance(value, list):
+        named = {
+            str(entry.get("name")): entry.get("template") for entry in owner.list_of(key, dict)
+        }
+    else:
+        named = value if isinstance(value, dict) else {"default": owner.get(key, str)}
+    return Fields(named, f"the chat templates of {owner.source}")
 
 
 def _added_token(owner: Fields, key: str, entry: Any) -> AddedToken:
