@@ -7,7 +7,7 @@ from treadle.errors import TreadleError
 from treadle.files import as_path, open_file
 from treadle.formats import gguf, gguf_header, layers, pytorch, rwkv_cpp, safetensors
 from treadle.formats.checkpoint import Checkpoint
-from treadle.formats.choice import choose_files
+from treadle.formats.choice import choose_local_files
 from treadle.formats.folder import open_folder, siblings, weight_files
 from treadle.weights import StoredMatrix
 
@@ -20,8 +20,7 @@ _CONTAINERS = {gguf_header.MAGIC: gguf, pytorch.MAGIC: pytorch, rwkv_cpp.MAGIC: 
 def open_checkpoint(path: Path) -> Checkpoint:
     """Read the headers of a model's folder or file."""
     if path.is_dir():
-        names = [file.name for file in path.glob("*")]
-        chosen = choose_files(str(path), names)
+        chosen = choose_local_files(path)
         return open_checkpoint(path / chosen[0]) if chosen else open_folder(path)
     if path.name == "config.json":
         return open_folder(path.parent)
