@@ -1,65 +1,194 @@
-"""Hub ids, against a stand-in for the hub's client."""
+"""Hub ids, through the real client and its cache, against a hub that lives in this process."""
 
-from types import SimpleNamespace
+import contextlib
+import hashlib
+import json
+import re
+import shutil
+from pathlib import Path
 
+import httpx2
 import huggingface_hub
 import pytest
-from huggingface_hub.errors import CachedRepoTreeNotFoundError
+from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub.utils._http import default_client_factory
 
 from treadle import TreadleError
 from treadle.formats.hub import locate
 from treadle.formats.lora_files import locate_adapter
 
 SHARDS = [f"model-{n}-of-2.safetensors" for n in (1, 2)]
-FOLDER = ["config.json", *SHARDS, "tokenizer.json", "additional_chat_templates/tool_use.jinja"]
+SMALL_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "generation_config.json"]
+FOLDER = [*SMALL_FILES, *SHARDS, "chat_template.jinja"]
+FIRST, SECOND = "1" * 40, "2" * 40
 
 
-@pytest.fixture(params=["listed", "unlisted"])
-def hub(request, tmp_path, monkeypatch):
-    """The client caches a repository's listing, but its older versions did not."""
-    hub = SimpleNamespace(names=[], fetched=[], asked=[], is_listed=request.param == "listed")
+class Hub:
+    """One repository, a/b, whose files hold `{}` unless `contents` says otherwise."""
 
-    def info(repo, revision):
-        hub.asked.append((repo, revision))
-        return SimpleNamespace(siblings=[SimpleNamespace(rfilename=name) for name in hub.names])
+    def __init__(self, cache):
+        self.cache = cache / "models--a--b"
+        self.names, self.contents, self.commits = [], {}, [FIRST]
+        self.is_online = True
+        self.requests, self.fetched = [], []
 
-    def tree(repo, revision):
-        if not hub.is_listed:
-            raise CachedRepoTreeNotFoundError(repo)
-        return [SimpleNamespace(path=name) for name in hub.names]
+    def answer(self, request):
+        path = request.url.path
+        self.requests.append(path)
+        if not self.is_online:
+            raise httpx2.ConnectError("no network")
+        asked = re.search("[12]{40}", path)
+        commit = asked[0] if asked else self.commits[-1]
+        if commit not in self.commits:
+            return httpx2.Response(404, headers={"X-Error-Code": "RevisionNotFound"})
+        if "/tree/" in path:
+            files = [{"type": "file", "path": n, "size": 2, "oid": "0"} for n in self.names]
+            return httpx2.Response(200, json=files)
+        if path.startswith("/api/"):
+            files = [{"rfilename": name} for name in self.names]
+            return httpx2.Response(200, json={"id": "a/b", "sha": commit, "siblings": files})
+        name, headers = path.split("/", 5)[-1], {"X-Repo-Commit": commit}
+        if name not in self.names:
+            return httpx2.Response(404, headers=headers | {"X-Error-Code": "EntryNotFound"})
+        if request.method == "GET":
+            self.fetched.append(name)
+        headers["ETag"] = hashlib.sha256(f"{commit}/{name}".encode()).hexdigest()
+        content = json.dumps(self.contents.get(name, {})).encode()
+        return httpx2.Response(200, headers=headers, content=content)
 
-    def download(repo, revision, allow_patterns=(), **_):
-        for name in filter(allow_patterns.__contains__, hub.names):
-            hub.fetched.append(name)
-            (tmp_path / name).parent.mkdir(exist_ok=True)
-            (tmp_path / name).touch()
-        return tmp_path
+    def lose(self, name):
+        path = self.cache / "snapshots" / FIRST / name
+        path.resolve().unlink()
+        path.unlink(missing_ok=True)
 
-    monkeypatch.setattr(huggingface_hub, "model_info", info)
-    monkeypatch.setattr(huggingface_hub, "get_cached_repo_tree", tree)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    return hub
+    def forget_listing(self):
+        shutil.rmtree(self.cache / "trees")
+
+    def fetch_one_by_one(self, names):
+        """As transformers does, which leaves no listing, but a note of each 404."""
+        for name in names:
+            with contextlib.suppress(EntryNotFoundError):
+                huggingface_hub.hf_hub_download("a/b", name)
+
+    def locate_unasked(self, model="a/b"):
+        self.requests.clear()
+        path = locate(model)
+        assert not self.requests
+        return path
 
 
-def test_only_the_tag_is_fetched_from_its_branch(hub, tmp_path):
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    hub = Hub(tmp_path)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    transport = httpx2.MockTransport(hub.answer)
+    huggingface_hub.set_client_factory(lambda: httpx2.Client(transport=transport))
+    yield hub
+    huggingface_hub.set_client_factory(default_client_factory)
+
+
+def test_only_the_tag_is_fetched_from_its_branch(hub):
     hub.names = ["m-Q4_K_M.gguf", "m-Q8_0.gguf", "config.json"]
-    assert locate("a/b@4.0bpw:Q4_K_M") == locate("a/b@4.0bpw:q4_k_m") == tmp_path / hub.names[0]
-    assert (hub.asked, hub.fetched) == ([("a/b", "4.0bpw")], hub.names[:1])
+    path = locate("a/b@4.0bpw:Q4_K_M")
+    assert hub.fetched == [path.name] == hub.names[:1]
+    assert any(request.endswith("/4.0bpw") for request in hub.requests)
+    assert hub.locate_unasked("a/b@4.0bpw:q4_k_m") == path
 
 
-def test_a_repositorys_only_file_is_found_without_the_network(hub, tmp_path):
-    hub.names = ["README.md", "m.gguf"]
-    assert locate("a/b") == locate("a/b") == tmp_path / "m.gguf"
-    assert len(hub.asked) == 1
+def test_a_repositorys_only_model_is_found_without_the_network(hub):
+    hub.names = ["README.md", "m.gguf", "m.mmproj-f16.gguf"]
+    path = locate("a/b")
+    assert hub.fetched == [path.name] == ["m.gguf"]
+    assert hub.locate_unasked() == path
+    hub.forget_listing()
+    assert hub.locate_unasked() == path
 
 
-@pytest.mark.parametrize("lost", [SHARDS[1], "tokenizer.json"])
-def test_a_download_that_was_cut_short_goes_on(hub, tmp_path, lost):
+@pytest.mark.parametrize("is_listed", [True, False])
+@pytest.mark.parametrize("lost", FOLDER)
+def test_a_download_cut_short_is_refused_offline_and_completed_online(hub, lost, is_listed):
     hub.names = [*FOLDER, "consolidated.safetensors", "pytorch_model.bin"]
-    assert locate("a/b") == locate("a/b") == tmp_path
-    assert hub.fetched == FOLDER
-    (tmp_path / lost).unlink()
+    folder = locate("a/b")
+    assert sorted(hub.fetched) == sorted(FOLDER)
+    if not is_listed:
+        hub.forget_listing()
+    assert hub.locate_unasked() == folder
+    hub.lose(lost)
+    hub.is_online = False
+    with pytest.raises(TreadleError, match="nor whole" if lost in SHARDS else f"lacks {lost}"):
+        locate("a/b")
+    hub.is_online, hub.fetched = True, []
+    assert locate("a/b") == hub.locate_unasked() == folder
+    assert hub.fetched == [lost]
+
+
+@pytest.mark.parametrize(
+    "lost",
+    [
+        "additional_chat_templates/tool_use.jinja",
+        "chat_template.json",
+        "special_tokens_map.json",
+        "quantize_config.json",
+        "model.safetensors.index.json",
+    ],
+)
+def test_the_listing_shows_rarer_files_to_be_lacking(hub, lost):
+    hub.names = [*SMALL_FILES, *SHARDS, lost]
+    huggingface_hub.snapshot_download("a/b", ignore_patterns=lost)
     assert (locate("a/b") / lost).exists()
+
+
+def test_files_that_add_nothing_are_not_missed(hub):
+    needless = ["chat_template.json", "processor_config.json", "tokenizer.model"]
+    hub.names = [*FOLDER, *needless, "quantize_config.json"]
+    hub.contents["config.json"] = {"quantization_config": {"bits": 4}}
+    folder = huggingface_hub.snapshot_download("a/b", allow_patterns=FOLDER)
+    assert hub.locate_unasked() == Path(folder)
+
+
+def test_what_transformers_cached_is_whole_unless_a_processor_may_have_the_template(hub):
+    hub.names = ["config.json", "tokenizer.json", *SHARDS]
+    hub.fetch_one_by_one(FOLDER)
+    hub.locate_unasked()
+
+    shutil.rmtree(hub.cache)
+    hub.names.append("chat_template.json")
+    hub.contents["config.json"] = {"vision_config": {}}
+    hub.fetch_one_by_one(FOLDER)
+    assert (locate("a/b") / "chat_template.json").exists()
+
+
+def test_a_whole_copy_with_no_listing_is_asked_about_once(hub):
+    hub.names = ["config.json", "tokenizer.json", *SHARDS]
+    hub.fetch_one_by_one(hub.names)
+    assert locate("a/b") == hub.locate_unasked()
+    assert hub.fetched == hub.names
+
+
+@pytest.mark.parametrize("commits", [[FIRST, SECOND], [SECOND]])
+def test_a_copy_is_completed_from_its_own_commit_while_the_hub_has_that(hub, commits):
+    hub.names = FOLDER
+    locate("a/b")
+    hub.lose("generation_config.json")
+    hub.commits = commits
+    folder = locate("a/b")
+    assert folder.name == commits[0]
+    assert all((folder / name).exists() for name in FOLDER)
+
+
+def test_a_connection_that_breaks_midway_gives_no_partial_folder(hub, monkeypatch):
+    hub.names = FOLDER
+    hub.fetch_one_by_one(FOLDER[:-1])
+    model_info = huggingface_hub.model_info
+
+    def last_answer(*arguments, **keywords):
+        info, hub.is_online = model_info(*arguments, **keywords), False
+        return info
+
+    monkeypatch.setattr(huggingface_hub, "model_info", last_answer)
+    with pytest.raises(TreadleError, match=r"lacks chat_template\.jinja"):
+        locate("a/b")
 
 
 def test_a_repository_with_its_weights_on_branches_says_so(hub):
@@ -68,12 +197,18 @@ def test_a_repository_with_its_weights_on_branches_says_so(hub):
         locate("a/b")
 
 
-def test_one_adapter_is_fetched_once(hub, tmp_path):
+def test_one_adapter_is_fetched_once(hub):
     config, weights = "adapter_config.json", "adapter_model.safetensors"
     names = [config, "adapter_model.bin", weights, "optimizer.pt"]
     hub.names = [*names, *(f"step-9/{name}" for name in names), "r.pth"]
     for tag, file in 2 * [("", weights), (":step-9", f"step-9/{weights}"), (":r.pth", "r.pth")]:
-        assert locate_adapter(f"a/b{tag}") == tmp_path / file
-    assert hub.fetched == [config, weights, f"step-9/{config}", f"step-9/{weights}", "r.pth"]
+        assert locate_adapter(f"a/b{tag}").match(f"{FIRST}/{file}")
+    assert sorted(hub.fetched) == [
+        config,
+        weights,
+        "r.pth",
+        f"step-9/{config}",
+        f"step-9/{weights}",
+    ]
     with pytest.raises(TreadleError, match="has no adapter at step-8"):
         locate_adapter("a/b:step-8")

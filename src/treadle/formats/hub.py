@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from treadle.errors import TreadleError
-from treadle.files import as_path, first_line
+from treadle.files import as_path, first_line, read_optional_json
 from treadle.formats.choice import WHOLE_MODELS, choose_files
 from treadle.formats.folder import GENERATION_CONFIG, GGUF_TOKENIZER, INDEX, siblings, weight_files
 from treadle.formats.layers import SETTINGS_FILES
@@ -23,7 +23,10 @@ TOKENIZER_FILES = {
     "added_tokens.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "additional_chat_templates/default.jinja",
     "additional_chat_templates/tool_use.jinja",
+    "chat_template.json",
+    "processor_config.json",
 }
 
 
@@ -32,7 +35,19 @@ class Wanted(NamedTuple):
 
     entry: str  # the one to open, or "" for the folder
     needed: Collection[str]
-    optional: Collection[str] = ()
+    optional: Collection[str] = ()  # needed too if the repository has them
+
+    def among(self, names: Collection[str]) -> set[str]:
+        """All that are to be fetched from a repository with these files."""
+        return {*self.needed, *(name for name in self.optional if name in names)}
+
+
+class _Cached(NamedTuple):
+    """A snapshot that has the weights. Another program, or a cut download, leaves out files."""
+
+    path: Path
+    commit: str
+    lacking: Collection[str]
 
 
 # From the repository's name, its files and the id's tag.
@@ -52,19 +67,32 @@ def find(source: str | Path, kind: str, choose: Chooser) -> Path:
     hub_id = _HUB_ID.fullmatch(source) if isinstance(source, str) else None
     if not hub_id or hub_id["repo"].endswith((*WHOLE_MODELS, ".safetensors")):
         raise TreadleError(f"there is no {kind} at '{source}'; give a folder, a file or a hub id")
-    place = hub_id["repo"], hub_id["revision"], hub_id["tag"] or ""
+    repo, revision, tag = hub_id["repo"], hub_id["revision"], hub_id["tag"] or ""
+    cached = None
     with suppress(Exception):
-        if cached := _cached(*place, choose):
-            return cached
+        cached = _cached(repo, revision, tag, choose)
+    if cached and not cached.lacking:
+        return cached.path
+    from huggingface_hub.errors import RevisionNotFoundError
+
     try:
-        return _download(*place, choose)
+        if cached:  # at its own commit, since a newer one may mean new weights
+            with suppress(RevisionNotFoundError):
+                return _download(repo, cached.commit, tag, choose)
+        return _download(repo, revision, tag, choose)
     except TreadleError:
         raise
     except Exception as error:  # the client raises its own errors, its transport's and the disk's
+        if cached:
+            raise TreadleError(
+                f"the cached copy of '{source}' lacks {', '.join(sorted(cached.lacking))}, and "
+                f"asking the hub failed ({first_line(error)}); run this once with the network, or "
+                f"give the path {cached.path} to use the copy as it is"
+            ) from error
         raise TreadleError(
-            f"'{source}' is no folder or file here, and downloading it failed "
-            f"({first_line(error)}); check the name and the network, and run `hf auth login` for "
-            f"a gated {kind}"
+            f"'{source}' is no folder or file here, nor whole in the cache, and downloading it "
+            f"failed ({first_line(error)}); check the name and the network, and run "
+            f"`hf auth login` for a gated {kind}"
         ) from error
 
 
@@ -79,31 +107,74 @@ def _model_files(repo: str, names: list[str], tag: str) -> Wanted:
     return Wanted("", ["config.json", *shards, *vocabulary], others)
 
 
-def _cached(repo: str, revision: str | None, tag: str, choose: Chooser) -> Path | None:
-    """Without the network. Another program, or a download that was cut short, leaves a part."""
+def _cached(repo: str, revision: str | None, tag: str, choose: Chooser) -> _Cached | None:
+    """What the cache has, found without the network."""
     from huggingface_hub import get_cached_repo_tree, snapshot_download
     from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
     folder = Path(
         snapshot_download(repo, revision=revision, local_files_only=True, ignore_patterns=["*"])
     )
-    present = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+    present = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
     try:
-        wanted = choose(
-            repo, [file.path for file in get_cached_repo_tree(repo, revision=revision)], tag
-        )
-    except CachedRepoTreeNotFoundError:  # so what is not here may well be on the hub
-        wanted = choose(repo, present, tag)
-        if not wanted.entry and _VOCABULARIES.isdisjoint(present):
-            return None
-    return folder / wanted.entry if set(wanted.needed) <= set(present) else None
+        names = {file.path for file in get_cached_repo_tree(repo, revision=revision)}
+    except CachedRepoTreeNotFoundError:  # transformers and older clients keep no listing
+        names = present | _likely_files(repo, folder, present)
+    wanted = choose(repo, sorted(names), tag)
+    lacking = wanted.among(names) - present
+    if lacking and (wanted.entry or weight_files(list(lacking))):
+        return None
+    lacking = {name for name in lacking if not _is_redundant(name, folder)}
+    return _Cached(folder / wanted.entry, folder.name, lacking)
+
+
+def _likely_files(repo: str, folder: Path, present: set[str]) -> set[str]:
+    """The files that a model usually has, less those that the hub has answered with a 404."""
+    from huggingface_hub import _CACHED_NO_EXIST, try_to_load_from_cache
+
+    names = {GENERATION_CONFIG, "tokenizer_config.json"}
+    if _VOCABULARIES.isdisjoint(present):
+        names |= {"tokenizer.json", "tokenizer.model"}
+    if not _has_template(folder):
+        names.add("chat_template.jinja")
+        if "vision_config" in read_optional_json(folder / "config.json"):
+            names.add("chat_template.json")
+    return {
+        name
+        for name in names
+        if try_to_load_from_cache(repo, name, revision=folder.name) is not _CACHED_NO_EXIST
+    }
+
+
+def _is_redundant(name: str, folder: Path) -> bool:
+    """Whether the folder is whole without this file, which other programs do not fetch."""
+    if name == "processor_config.json":  # most multimodal models have one, and few a template in it
+        return True
+    if name == "chat_template.json":
+        return _has_template(folder)
+    if name in SETTINGS_FILES:
+        return "quantization_config" in read_optional_json(folder / "config.json")
+    replacements = {INDEX: "model.safetensors", "tokenizer.model": "tokenizer.json"}
+    return name in replacements and (folder / replacements[name]).exists()
+
+
+def _has_template(folder: Path) -> bool:
+    """Whether the tokenizer has a chat template of its own, which a processor's cannot replace."""
+    if (folder / "chat_template.jinja").exists():
+        return True
+    return bool(read_optional_json(folder / "tokenizer_config.json").get("chat_template"))
 
 
 def _download(repo: str, revision: str | None, tag: str, choose: Chooser) -> Path:
     from huggingface_hub import model_info, snapshot_download
 
     # Unlike list_repo_files, this fails at once where there is no network.
-    files = model_info(repo, revision=revision).siblings or []
-    wanted = choose(repo, [file.rfilename for file in files], tag)
-    patterns = [glob.escape(name) for name in (*wanted.needed, *wanted.optional)]
-    return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns), wanted.entry)
+    names = [file.rfilename for file in model_info(repo, revision=revision).siblings or []]
+    wanted = choose(repo, names, tag)
+    patterns = [glob.escape(name) for name in wanted.among(names)]
+    folder = Path(snapshot_download(repo, revision=revision, allow_patterns=patterns))
+    # If the connection breaks before it has a listing, the client returns whatever is cached.
+    for name in sorted(wanted.among(names).intersection(names)):
+        if not (folder / name).exists():
+            raise ConnectionError(f"{name} did not arrive")
+    return folder / wanted.entry
