@@ -1,11 +1,19 @@
 import os
+import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import pytest
+import tiny
+from threadpoolctl import threadpool_info, threadpool_limits
 
-from treadle import machine
+from treadle import LLM, address_space, machine
+from treadle.backends import packing
+from treadle.backends.cpu import jit
+from treadle.cli import info
+from treadle.cli.main import main
 
 
 @pytest.mark.parametrize(
@@ -48,3 +56,77 @@ def test_a_child_looks_for_modules_in_the_parents_order(monkeypatch):
     for ours, theirs in [(["", "lib", home], ["lib", home]), ([home, "lib"], [home, "lib"])]:
         monkeypatch.setattr(sys, "path", ours)
         assert machine.child_environment()["PYTHONPATH"].split(os.pathsep) == theirs
+
+
+_UNDER_A_LIMIT = """
+import resource, sys, psutil, treadle.llm, treadle.backends.cpu.backend
+kind, field, room = sys.argv[2:]
+limit = getattr(psutil.Process().memory_info(), field) + int(room)
+resource.setrlimit(getattr(resource, kind), (limit, limit))
+try:
+    llm = treadle.LLM(sys.argv[1], device="cpu", threads=16)
+    print(len(llm.generate([1], max_tokens=3).tokens), "tokens")
+except treadle.TreadleError as error:
+    print(error)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces these")
+@pytest.mark.parametrize(
+    ("kind", "field", "room", "outcome"),
+    [
+        ("RLIMIT_AS", "vms", 1_500_000_000, "3 tokens"),
+        ("RLIMIT_DATA", "data", 1_500_000_000, "3 tokens"),
+        ("RLIMIT_AS", "vms", 150_000_000, "ulimit -v"),
+    ],
+)
+def test_the_cache_shrinks_to_a_limit_on_reserved_memory(folder, kind, field, room, outcome):
+    tiny.edit_json(folder / "config.json", max_position_embeddings=2**20)  # a cache of many GB
+    command = [sys.executable, "-c", _UNDER_A_LIMIT, folder, kind, field, str(room)]
+    assert outcome in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has it")
+def test_strict_overcommit_limits_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(address_space, "PROC", tmp_path)
+    (tmp_path / "meminfo").write_text("CommitLimit: 9000000 kB\nCommitted_AS: 8000000 kB\nX: 0\n")
+    (mode := tmp_path / "sys/vm/overcommit_memory").parent.mkdir(parents=True)
+    mode.write_text("2\n")
+    assert 0 < machine.free_memory() < 1_024_000_000
+    mode.write_text("0\n")
+    assert address_space.free_bytes(1) > 1_024_000_000
+
+
+def blas_threads():
+    return {each["num_threads"] for each in threadpool_info() if each["user_api"] == "blas"}
+
+
+def test_threads_bound_blas_under_the_reference_back_end(monkeypatch):
+    seen = []
+    monkeypatch.setattr(info, "run", lambda _: seen.append(blas_threads()))
+    with threadpool_limits(2):
+        assert main(["info", "--device", "reference", "--threads", "1"]) == 0
+        assert (seen, blas_threads()) == ([{1}], {2})
+
+
+def test_a_lower_limit_on_blas_is_kept():
+    with threadpool_limits(1), machine.limit_blas(2):
+        assert blas_threads() == {1}
+
+
+def test_one_thread_loads_with_one_reader_and_one_compiler(tiny_folder, monkeypatch):
+    sizes, compile_kernels = [], jit.compile_kernels
+
+    def pool(size):
+        sizes.append(size)
+        return ThreadPoolExecutor(size)
+
+    def compiled(specs, isa, cores):
+        sizes.append(cores)
+        return compile_kernels(specs, isa, cores)
+
+    monkeypatch.setattr(machine, "usable_cores", lambda: 8)
+    monkeypatch.setattr(packing, "ThreadPoolExecutor", pool)
+    monkeypatch.setattr(jit, "compile_kernels", compiled)
+    LLM(tiny_folder, device="cpu", threads=1).close()
+    assert len(sizes) > 1 and set(sizes) == {1}

@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Sequence
 
+from treadle import address_space
 from treadle.backends import PAGE, Backend, Resources
 from treadle.backends.base import Footprint, window_of
 from treadle.describing import Description, Model
@@ -21,6 +22,7 @@ _DRAFT_TOKENS, _DRAFT_STATES = 16_384, 32
 
 class Plan(Description):
     def __init__(self, model: Model | None, options: LoadOptions) -> None:
+        address_space.limit_arenas()
         super().__init__(model, options)
         if options.length and options.cache_size and options.cache_size < options.length:
             raise TreadleError(
@@ -122,6 +124,8 @@ class Plan(Description):
         remedy = "use --quant q4 or a smaller file, or lower --length or --cache-size"
         if self.backend.is_gpu and not self.options.offload:
             remedy += "; or use --offload" + " or -gs auto" * (not is_divided(self.options))
+        if not self.backend.is_gpu and address_space.free_bytes(self.resources.threads) < needed[0]:
+            remedy += "; or raise the limit on reserved memory (ulimit -v or -d, or overcommit)"
         return (
             f"the model needs {_gigabytes(needed)} of memory ({self.footprint.weights / 1e9:.1f} "
             f"GB for weights), and {_gigabytes(free)} is free; {remedy}"
@@ -137,7 +141,7 @@ def follow_if_asked(model: Model | None, options: LoadOptions) -> None:
 
 
 def _gigabytes(sizes: Sequence[int]) -> str:
-    return " + ".join(f"{size / 1e9:.1f}" for size in sizes) + " GB"
+    return " + ".join(f"{size / 1e9:.{2 if size < 1e9 else 1}f}" for size in sizes) + " GB"
 
 
 def _total(footprints: Sequence[Footprint]) -> Footprint:

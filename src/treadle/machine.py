@@ -5,8 +5,10 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
+
+from treadle import address_space
 
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
@@ -29,7 +31,18 @@ def free_memory() -> int:
 
     ceilings = *_limits("memory.max"), *_limits("memory/memory.limit_in_bytes")
     used: int = psutil.Process().memory_info().rss
-    return min([psutil.virtual_memory().available, *(ceiling - used for [ceiling] in ceilings)])
+    free = [psutil.virtual_memory().available, *(ceiling - used for [ceiling] in ceilings)]
+    return int(min(*free, address_space.free_bytes(usable_cores())))
+
+
+def limit_blas(threads: int) -> AbstractContextManager[object]:
+    """Within this, NumPy's matmuls take at most so many threads, and no more than before."""
+    from threadpoolctl import ThreadpoolController
+
+    libraries = ThreadpoolController().select(user_api="blas")
+    limits = {each["prefix"]: min(threads, each["num_threads"]) for each in libraries.info()}
+    limited: AbstractContextManager[object] = libraries.limit(limits=limits)
+    return limited
 
 
 def child_environment() -> dict[str, str]:

@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import zip_longest
 from typing import Any
 
+from treadle import machine
 from treadle.progress import progress_bar
 from treadle.weights import StoredMatrix
 
@@ -30,8 +31,9 @@ def fill_slabs(
     """
     matrices = sorted(slabs, key=lambda m: [(span.path, span.offset) for span in m.spans[:1]])
     pending: deque[tuple[StoredMatrix, list[Future[Any]]]] = deque()
-    # Half of the threads can wait for the disk while the others repack.
-    pool = ThreadPoolExecutor(min(2 * threads, _MAX_READERS))
+    # More threads can wait for the disk while the others repack, unless they would take more cores.
+    readers = 2 * threads if threads >= machine.usable_cores() else threads
+    pool = ThreadPoolExecutor(min(readers, _MAX_READERS))
 
     def finish_oldest() -> None:
         matrix, futures = pending.popleft()

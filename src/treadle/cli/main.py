@@ -6,6 +6,7 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from importlib import import_module
 from typing import NoReturn
 
@@ -53,14 +54,18 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
 
 def _run(arguments: Sequence[str]) -> None:
     from treadle.loading import follow_if_asked
+    from treadle.machine import limit_blas
     from treadle.options import LoadOptions, keywords_from
 
     args = parse(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Windows would write files and pipes in a code page. A terminal may lack a character.
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
-    follow_if_asked(args.model, LoadOptions.from_keywords(keywords_from(args)))
-    args.run(args)
+    options = LoadOptions.from_keywords(keywords_from(args))
+    follow_if_asked(args.model, options)
+    uses_blas = options.device == "reference"  # the other back ends have their own matmuls
+    with limit_blas(options.threads) if uses_blas and options.threads else nullcontext():
+        args.run(args)
     print(end="", flush=True)
 
 

@@ -3,7 +3,7 @@
 import os
 from typing import NamedTuple
 
-from treadle import machine
+from treadle import address_space, machine
 from treadle.backends import DeviceBackend, backend_for, default_device
 from treadle.errors import TreadleError
 from treadle.options import LoadOptions, split_of
@@ -43,7 +43,10 @@ def devices_for(options: LoadOptions) -> list[Device]:
     cores = options.threads or machine.usable_cores()
     if not is_divided(options):
         kind = options.device or default_device()
-        return [Device(kind, None, backend_for(kind).free_memory(), cores)]
+        free = backend_for(kind).free_memory()
+        if options.threads and not backend_for(kind).is_gpu:  # each has a stack
+            free = int(min(free, address_space.free_bytes(options.threads)))
+        return [Device(kind, None, free, cores)]
     sizes = split_of(options.gpu_split)
     kind = options.device or ("cuda" if sizes or options.offload else default_device())
     if kind == "reference" or (options.offload and kind != "cuda"):

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
+from treadle import address_space
 from treadle.backends import Resources
 from treadle.describing import Description, Model
 from treadle.errors import TreadleError
@@ -93,6 +94,7 @@ def _load(channel: Channel, number: int, description: Description) -> Rank:
 
 
 def main() -> None:
+    address_space.limit_arenas()
     sys.stderr = None  # errors go to the leader, which has the only progress bar
     invitation, rank, model, options = json.load(sys.stdin)
     channel = _connect(Invitation(*invitation), rank)

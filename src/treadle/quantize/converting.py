@@ -12,8 +12,6 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from threadpoolctl import threadpool_limits
-
 from treadle import machine
 from treadle.checks import check_choice, check_number, check_whole
 from treadle.describing import Description
@@ -62,7 +60,7 @@ def convert(
     if options.quant or options.lora:
         raise TreadleError("convert takes the model as it is stored; leave out --quant and --lora")
     threads = options.threads or machine.usable_cores()
-    with threadpool_limits(threads):
+    with machine.limit_blas(threads):
         return _convert(Description(model, options), output.resolve(), recipe, threads)
 
 

@@ -53,11 +53,11 @@ _loaded: dict[str, Kernel] = {}
 _loading = Lock()
 
 
-def load_kernels(specs: Iterable[Spec], isa: Isa) -> dict[Spec, Kernel]:
+def load_kernels(specs: Iterable[Spec], isa: Isa, cores: int = 1) -> dict[Spec, Kernel]:
     symbols = {spec: _symbol(spec, isa) for spec in specs}
     with _loading:
         missing = [spec for spec, symbol in symbols.items() if symbol not in _loaded]
-        for spec, compiled in compile_kernels(missing, isa).items():
+        for spec, compiled in compile_kernels(missing, isa, cores).items():
             _linker().add_object_file(llvm.ObjectFileRef.from_data(compiled.code))
             _linker().finalize_object()
             address = _linker().get_function_address(symbols[spec])
@@ -65,13 +65,15 @@ def load_kernels(specs: Iterable[Spec], isa: Isa) -> dict[Spec, Kernel]:
     return {spec: _loaded[symbol] for spec, symbol in symbols.items()}
 
 
-def compile_kernels(specs: Iterable[Spec], isa: Isa) -> dict[Spec, Compiled]:
+def compile_kernels(
+    specs: Iterable[Spec], isa: Isa, cores: int = _MAX_COMPILERS
+) -> dict[Spec, Compiled]:
     """Machine code for any instruction set, whether or not this processor has it."""
     cached = {spec: _read_cached(_symbol(spec, isa)) for spec in specs}
     done = {spec: compiled for spec, compiled in cached.items() if compiled}
     if missing := [spec for spec in cached if spec not in done]:
         with progress_bar("Compiling kernels, only this once", len(missing)) as advance:
-            done |= _compile_in_processes(missing, isa, advance)
+            done |= _compile_in_processes(missing, isa, cores, advance)
     return done
 
 
@@ -131,7 +133,7 @@ def _checksum(content: bytes) -> bytes:
 
 
 def _compile_in_processes(
-    specs: list[Spec], isa: Isa, advance: Callable[[int], None]
+    specs: list[Spec], isa: Isa, cores: int, advance: Callable[[int], None]
 ) -> dict[Spec, Compiled]:
     idle: SimpleQueue[Any] = SimpleQueue()
 
@@ -151,7 +153,7 @@ def _compile_in_processes(
         advance(1)
         return compiled
 
-    count = min(len(specs), os.cpu_count() or 1, _MAX_COMPILERS)
+    count = min(len(specs), cores, os.cpu_count() or 1, _MAX_COMPILERS)
     with ThreadPoolExecutor(count) as pool, ExitStack() as processes:
         for _ in range(count):
             process = processes.enter_context(_start_compiler(isa))
@@ -164,4 +166,5 @@ def _start_compiler(isa: Isa) -> "subprocess.Popen[bytes]":
     # The user's Numba settings are for their own code, and would go into the cache unnoticed.
     environment = {name: each for name, each in child_environment().items() if "NUMBA_" not in name}
     environment |= {ISA_VARIABLE: isa.name, "NUMBA_LOOP_VECTORIZE": "0"}
+    environment["OPENBLAS_NUM_THREADS"] = "1"  # or importing NumPy starts one for each core
     return start_module("treadle.backends.cpu.kernels.compiler", environment, subprocess.PIPE)

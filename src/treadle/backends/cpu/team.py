@@ -47,7 +47,7 @@ class Team:
     """The calling thread leads. The others follow while work keeps coming, and then sleep."""
 
     def __init__(self, steps: Sequence[Step], isa: Isa, threads: int, scratch_words: int) -> None:
-        kernels = load_kernels([*(step.spec for step in steps), _LEAD, _FOLLOW], isa)
+        kernels = load_kernels([*(step.spec for step in steps), _LEAD, _FOLLOW], isa, threads)
         table = allocate((len(steps), STEP.length), np.int64)
         upcoming = Streams()
         for row, step in zip(table[::-1], steps[::-1], strict=True):
