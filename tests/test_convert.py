@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 import rwkvs
 import tiny
+from changes import late_change
 from safetensors.numpy import load_file, save_file
+from threadpoolctl import threadpool_info, threadpool_limits
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from treadle import LLM, TreadleError, read_matrix
@@ -229,6 +231,51 @@ def test_an_interrupted_run_resumes(model, converted, tmp_path, monkeypatch, own
     assert not (tmp_path / "out.unfinished").exists()
     assert files_of(model) == before
     assert error_of(tmp_path / "out", model) < 0.5
+
+
+def test_work_is_not_resumed_for_a_model_that_differs_late(model, converted, tmp_path):
+    converted(model, "first", measurement=tmp_path / "measured")
+    (model / "model.safetensors").write_bytes(late_change(model / "model.safetensors"))
+    with pytest.raises(TreadleError, match="another model"):
+        converted(model, measurement=tmp_path / "measured")
+
+
+def test_a_long_conversion_never_mixes_two_models(model, converted, monkeypatch):
+    expected, encode = files_of(converted(model, "whole")), targets.GroupedTarget.encode
+    path = model / "model.safetensors"
+    first, second = path.read_bytes(), late_change(path)
+
+    def before_rounding(change):
+        monkeypatch.setattr(
+            targets.GroupedTarget, "encode", lambda *given: (change(), encode(*given))[1]
+        )
+
+    before_rounding(lambda: path.write_bytes(second))
+    with pytest.raises(TreadleError, match="changed while"):
+        converted(model)
+    path.write_bytes(first)
+    before_rounding(lambda: (path.unlink(), path.write_bytes(second)))
+    assert files_of(converted(model)) == expected
+
+
+def test_threads_bound_blas(model, converted, monkeypatch):
+    seen, take = [], measuring.Measurement.take
+
+    def noted(*arguments):
+        seen.extend(each["num_threads"] for each in threadpool_info() if each["user_api"] == "blas")
+        return take(*arguments)
+
+    monkeypatch.setattr(measuring.Measurement, "take", noted)
+    with threadpool_limits(2):
+        converted(model, options=replace(OPTIONS, threads=1))
+    assert min(seen) == 1
+
+
+def test_an_output_keeps_its_link_and_its_permissions(model, converted, tmp_path):
+    (tmp_path / "private").mkdir(0o700)
+    (tmp_path / "out").symlink_to("private")
+    assert converted(model).is_symlink() and (tmp_path / "private/config.json").exists()
+    assert (tmp_path / "private").stat().st_mode & 0o777 == 0o700
 
 
 def test_a_text_from_windows_gives_the_same_model(model, converted, text, tmp_path):

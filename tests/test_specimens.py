@@ -1,6 +1,7 @@
 """What users have stored must open in every later release.
 
 `specimens/1` has tiny random models and their sessions, as version 1 of each format wrote them.
+`specimens/2` has sessions of version 2 for the same models.
 Never write those again: a new version gets a folder of its own beside them.
 """
 
@@ -26,6 +27,7 @@ from treadle.options import LoadOptions
 from treadle.runtime import Runtime
 
 SPECIMENS = Path(__file__).parent / "specimens" / "1"
+SESSIONS = SPECIMENS.with_name("2") / "sessions"
 TOKENS, SAVED = [n * n % 31 for n in range(71)], 63
 LOGITS = load_file(SPECIMENS / "logits.safetensors")  # of the tokens after those that were saved
 
@@ -106,7 +108,7 @@ def test_a_session_goes_on(load, model, device, cache_bits, tolerance, monkeypat
     """If this fails because pages or states have changed, give `page_format` another name."""
     if device == "cuda":
         pytest.importorskip("triton")
-    path = SPECIMENS / "sessions" / f"{Path(model).stem}-{device}.safetensors"
+    path = SESSIONS / f"{Path(model).stem}-{device}.safetensors"
     settings = read_session(path)[1]["settings"]
     if is_alike := f'"{backend_for(device).page_format}"' in settings:
         # The other settings may come to be spelled otherwise, which must not hide a change.
@@ -115,6 +117,15 @@ def test_a_session_goes_on(load, model, device, cache_bits, tolerance, monkeypat
         cached, logits = resumed(llm, path)
     assert cached == SAVED * is_alike
     assert tiny.error(logits, LOGITS[model][0]) < tolerance
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in SPECIMENS.glob("sessions/*")))
+def test_a_session_of_version_1_opens_ready_with_its_tokens(load, name):
+    model = name.partition("-")[0].replace("llama", "llama.gguf")
+    with load(model) as llm:
+        cached, logits = resumed(llm, SPECIMENS / "sessions" / name)
+        np.testing.assert_array_equal(logits, llm.session().feed(TOKENS[: SAVED + 1]).logits)
+    assert cached == SAVED
 
 
 @pytest.mark.parametrize("change", ["page format", "pages", "state", "logits"])
@@ -136,8 +147,8 @@ def test_a_session_of_another_layout_is_recomputed(load, change, tmp_path):
 
 
 def test_a_later_session_is_refused(load, tmp_path):
-    save_file({}, tmp_path / "session", {"format": "treadle-session", "version": "2"})
-    with load("grouped") as llm, pytest.raises(TreadleError, match=r"version 2.*upgrade treadle"):
+    save_file({}, tmp_path / "session", {"format": "treadle-session", "version": "3"})
+    with load("grouped") as llm, pytest.raises(TreadleError, match=r"version 3.*upgrade treadle"):
         llm.session(tmp_path / "session")
 
 

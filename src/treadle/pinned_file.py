@@ -25,7 +25,7 @@ class PinnedFile:
     def __init__(self, path: Path, opened: BufferedReader) -> None:
         self.path, self._place = path, path.absolute()
         self._file, self._lock = FileIO(os.dup(opened.fileno())), Lock()
-        weakref.finalize(self, self._file.close)
+        self.close = weakref.finalize(self, self._file.close)
         if not (stamp := stamp_of(self._file.fileno())):
             raise FileChangedError(path)
         self.stamp = stamp

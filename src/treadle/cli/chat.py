@@ -12,7 +12,7 @@ from treadle.cli.sampling_flags import add_sampling_flags, sampling_from
 from treadle.cli.terminal import ReplyPrinter, lines, note
 from treadle.engine.sampling import Sampling
 from treadle.errors import TreadleError
-from treadle.files import as_path
+from treadle.files import as_path, replacing
 from treadle.llm import LLM
 from treadle.options import spellings
 
@@ -88,7 +88,9 @@ class _Conversation:
     def _save(self, name: str) -> None:
         try:
             path = as_path(name)
-            with path.open("w" if path in self._saved else "x", encoding="utf-8") as file:
+            if path.exists() and path not in self._saved:
+                raise FileExistsError(f"{path} exists already")
+            with replacing(path) as draft, draft.open("w", encoding="utf-8") as file:
                 json.dump(self._system + self._messages, file, ensure_ascii=False, indent=2)
         except (OSError, ValueError) as error:
             raise TreadleError(f"cannot save ({error}); give another name") from error

@@ -47,6 +47,12 @@ class Identity:
                 self._digest = xxh3_128(json.dumps(entries).encode()).hexdigest()
             return self._digest
 
+    def close(self) -> None:
+        """Close the files, once any hashing has ended."""
+        with self._lock:
+            for span in self._spans:
+                span.file.close()
+
 
 class ModelFiles:
     """A loaded model's files, kept open so that it can be identified when a session needs that."""
@@ -64,4 +70,6 @@ class ModelFiles:
         return None
 
     def close(self) -> None:
-        self._identity = None
+        identity, self._identity = self._identity, None
+        if identity:
+            identity.close()

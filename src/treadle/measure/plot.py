@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from treadle.errors import TreadleError
+from treadle.files import replacing
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -60,6 +61,8 @@ def _figure(path: Path, width: float, height: float) -> Iterator["Figure"]:
 
     yield (figure := Figure(figsize=(width, height), layout="constrained"))
     try:
-        figure.savefig(path)
+        path = path if path.suffix else path.with_suffix(".png")
+        with replacing(path) as draft:
+            figure.savefig(draft, format=path.suffix[1:])
     except (OSError, ValueError) as error:
         raise TreadleError(f"cannot write {path} ({error}); name a .png or .svg file") from error
