@@ -1,7 +1,7 @@
 """Bringing each family's folder to the names that Llama's has, and to its text model alone."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 from treadle.formats.latent import cut_up
@@ -25,15 +25,21 @@ _ALIASES: dict[str, dict[str, Any]] = {
     "ministral": {"model_type": "mistral"},
     "gemma4_unified_text": {"model_type": "gemma4_text", "hidden_size_per_layer_input": 0},
 }
-# Other senses, heads that guess further tokens, and GPT-2's stored masks.
+# Releases of transformers have nested a text model's names under any number of these.
+_WRAPPERS = r"(model\.|language_model\.)"
+# Other senses, multi-token prediction (MTP) and value heads; then buffers that the config implies.
 _NOT_TEXT = re.compile(
-    r"(model\.)?(visual|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector|mtp)\."
-    r"|.*\.attn\.(masked_)?bias$"
+    rf"{_WRAPPERS}*(visual|(vision|audio)_(tower|embedder)|embed_(vision|audio)"
+    r"|multi_modal_projector|mtp|v_head)\."
+    r"|.*\.(attn\.(masked_)?bias|inv_freq|rotary_emb\w*\.\w+|position_ids)$"
 )
 _TEXT_NAMES = {
-    r"^(model\.language_model|language_model\.model)\.": "model.",
-    r"^language_model\.": "",
+    rf"^{_WRAPPERS}*lm_head\.": "lm_head.",
+    rf"^{_WRAPPERS}+": "model.",
+    # Saved with no head around it.
+    r"^(?=(layers|embed\w+|norm(_f)?|per_layer_\w+)\.)": "model.",
 }
+_LAYER = re.compile(r"model\.layers\.(?P<number>\d{1,9})\.(?P<mtp>eh_proj\.)?")
 _SHARED_EXPERT = {r"\.shared_experts\.": ".shared_expert."}
 _NAMES = {
     "gpt2": {
@@ -117,10 +123,21 @@ def text_config(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def text_tensors(config: Mapping[str, Any], tensors: Mapping[str, _T]) -> dict[str, _T]:
-    layers, guessing = config.get("num_hidden_layers"), config.get("num_nextn_predict_layers")
-    extra = f"model.layers.{layers}." if guessing else "\0"
-    kept = {n: t for n, t in tensors.items() if not (_NOT_TEXT.match(n) or n.startswith(extra))}
-    return renamed(kept, _TEXT_NAMES | _NAMES.get(str(config.get("model_type")), {}))
+    """The tensors that the text model's logits depend on, under Llama's names."""
+    kept = {name: tensor for name, tensor in tensors.items() if not _NOT_TEXT.match(name)}
+    kept = renamed(kept, _TEXT_NAMES | _NAMES.get(str(config.get("model_type")), {}))
+    mtp = tuple(f"model.layers.{number}." for number in _mtp_layers(config, kept))
+    return {name: tensor for name, tensor in kept.items() if not name.startswith(mtp)}
+
+
+def _mtp_layers(config: Mapping[str, Any], names: Iterable[str]) -> set[int]:
+    """The MTP layers past the last layer. A fine-tune's config may not count those it keeps."""
+    layers, counted = config.get("num_hidden_layers"), config.get("num_nextn_predict_layers")
+    if not isinstance(layers, int):
+        return set()
+    end = layers + (counted if isinstance(counted, int) else 0)
+    found = [(int(each["number"]), each["mtp"]) for each in map(_LAYER.match, names) if each]
+    return {number for number, is_mtp in found if number >= layers and (is_mtp or number < end)}
 
 
 def turned(config: Mapping[str, Any], tensors: dict[str, StoredMatrix]) -> dict[str, StoredMatrix]:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,17 @@ from treadle.files import damaged
 from treadle.formats import rwkv
 from treadle.formats.checkpoint import Checkpoint, spans_of
 from treadle.formats.folder import siblings
-from treadle.formats.gguf_families import PAIRED_ROPE, config_of, picked, tensor_name
+from treadle.formats.gguf_families import (
+    PAIRED_ROPE,
+    Settings,
+    config_of,
+    is_needed,
+    picked,
+    tensor_name,
+)
 from treadle.formats.gguf_header import read_header
 from treadle.formats.latent import cut_up
+from treadle.formats.names import renamed_by
 from treadle.weights import Matrix, StoredMatrix, Weights
 from treadle.weights.stored import map_rows
 
@@ -30,6 +39,7 @@ _ROPE_TENSORS = {
     "rope_factors_long.weight": "long_factor",
     "rope_factors_short.weight": "short_factor",
 }
+_ROTATED = re.compile(r"blk\.\d+\.attn_(q|k|qkv)\.(weight|bias)")
 
 
 def read_tensors(path: Path) -> dict[str, StoredMatrix]:
@@ -83,34 +93,30 @@ def _translated(
     if embedding := stored.get("token_embd.weight"):
         config["vocab_size"] = embedding.shape[0]
 
-    tensors = {}
-    for name, tensor in stored.items():
-        layer = re.match(r"blk\.(\d{1,9})\.", name)
-        if (
-            layer
-            and own.get("nextn_predict_layers")
-            and int(layer[1]) >= config["num_hidden_layers"]
-        ):
-            continue  # it guesses further tokens
-        if architecture in PAIRED_ROPE and (".attn_q." in name or ".attn_k." in name):
-            heads = config.get("num_attention_heads")
-            if ".attn_k." in name:
-                heads = config.get("num_key_value_heads", heads)
-            tensor = _unpaired(path, tensor, heads, is_bias=name.endswith(".bias"))
-        elif architecture in PAIRED_ROPE and ".attn_qkv." in name:
-            raise TreadleError(f"{path} fuses queries, keys and values; convert it without that")
-        tensors[tensor_name(architecture, name)] = tensor
+    kept = {name: tensor for name, tensor in stored.items() if is_needed(own, config, name)}
+    if architecture in PAIRED_ROPE:
+        kept = {name: _unpaired(path, config, name, tensor) for name, tensor in kept.items()}
+    tensors = renamed_by(partial(tensor_name, architecture, kept), kept)
     sampling = picked(under("general.sampling."), _SAMPLING_SETTINGS)
     return Checkpoint(config, Weights(cut_up(config, tensors)), sampling, metadata)
 
 
-def _unpaired(path: Path, tensor: StoredMatrix, heads: object, is_bias: bool) -> StoredMatrix:
+def _unpaired(path: Path, config: Settings, name: str, tensor: StoredMatrix) -> StoredMatrix:
     """Undo the converter's interleaving of the two halves of each head that RoPE rotates."""
+    if not (part := _ROTATED.fullmatch(name)):
+        return tensor
+    queries = config.get("num_attention_heads")
+    keys = config.get("num_key_value_heads", queries)
+    if not (isinstance(queries, int) and isinstance(keys, int) and min(queries, keys) > 0):
+        raise damaged(path, f"it has {queries!r:.20} and {keys!r:.20} attention heads")
+    rotated, plain = {"q": (queries, 0), "k": (keys, 0), "qkv": (queries + keys, keys)}[part[1]]
+    heads, is_bias = rotated + plain, part[2] == "bias"
     features = tensor.shape[1 if is_bias else 0]
-    if not isinstance(heads, int) or heads < 1 or features % (2 * heads):
+    if features % (2 * heads):
         raise damaged(path, f"{features} features do not make {heads} attention heads")
     size = features // heads
-    order = np.arange(features).reshape(heads, size // 2, 2).transpose(0, 2, 1).ravel()
+    halves = np.arange(rotated * size).reshape(rotated, size // 2, 2).transpose(0, 2, 1).ravel()
+    order = np.concatenate([halves, np.arange(rotated * size, features)])
 
     def read(start: int, stop: int) -> Matrix:
         if is_bias:

@@ -1,6 +1,7 @@
 """What llama.cpp's converter does to each family's names and settings, undone."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 from treadle.errors import TreadleError
@@ -26,6 +27,8 @@ _SETTINGS = {
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
     "attention.layer_norm_epsilon": "layer_norm_epsilon",
     "attention.sliding_window": "sliding_window",
+    "attention.causal": "is_causal",
+    "attention.temperature_scale": "attention_temperature_scale",
     "attn_logit_softcapping": "attn_logit_softcapping",
     "final_logit_softcapping": "final_logit_softcapping",
     "rope.dimension_count": "rotary_dim",
@@ -100,13 +103,18 @@ _ENDINGS = {
     r"(\.dt|_correction|\.experts\.\w+)\.bias$": r"\1_bias",
     r"(layer_scalar|sinks|\.experts\.\w+)\.weight$": r"\1",
     r"experts\.down_proj\.scale$": "gate.per_expert_scale",
+    r"mlp\.(\w+)\.(\d+)\.weight$": r"mlp.experts.\2.\1.weight",  # as Mixtral was first converted
 }
+# RoPE's frequencies, and scales for engines that round activations and the cache.
+_UNNEEDED = re.compile(r".*\.(attn_rot_embd(\.weight)?|(input|k|v)_scale)")
+_LAYER = re.compile(r"blk\.(\d{1,9})\.")
 _OWN_MODULES = {
     **dict.fromkeys(("gemma2", "gemma3", "gemma4"), _GEMMA_MODULES),
     "phi3": {"ffn_up": "mlp.gate_up_proj"},
     **dict.fromkeys(("qwen35", "qwen35moe", "qwen3next"), _DELTA_MODULES),
 }
 _MODEL_TYPES = {
+    "mistral3": "mistral",
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
     "qwen35": "qwen3_5_text",
@@ -118,11 +126,22 @@ _MODEL_TYPES = {
     "deepseek2": "deepseek_v3",
     "nemotron_h_moe": "nemotron_h",
 }
-PAIRED_ROPE = ("llama", "smollm3")  # their queries' and keys' rows are interleaved
+PAIRED_ROPE = ("llama", "mistral3", "smollm3")  # their queries' and keys' rows are interleaved
 
 
-def tensor_name(architecture: str, name: str) -> str:
+def is_needed(own: Settings, config: Settings, name: str) -> bool:
+    """Whether the logits depend on a tensor. Those of multi-token prediction come last."""
+    layer = _LAYER.match(name)
+    if layer and own.get("nextn_predict_layers") and int(layer[1]) >= config["num_hidden_layers"]:
+        return False
+    return not _UNNEEDED.fullmatch(name)
+
+
+def tensor_name(architecture: str, names: Container[str], name: str) -> str:
+    """The name that a checkpoint has for one of a file's `names`."""
     modules = _MODULES | _OWN_MODULES.get(architecture, {})
+    if (layer := _LAYER.match(name)) and f"{layer[0]}attn_output.weight" in names:
+        modules["attn_qkv"] = _MODULES["attn_qkv"]  # also among layers of the gated delta rule
     [name] = renamed({".".join(modules.get(part, part) for part in name.split(".")): 0}, _ENDINGS)
     return name
 
@@ -158,9 +177,20 @@ def _gemma(own: Settings, config: Settings, names: list[str]) -> Settings:
     """The files lack the queries' scale, which differs only in the 27B models."""
     is_largest = config["num_hidden_layers"] in (46, 62)
     plain = config["hidden_size"] // config["num_attention_heads"]
-    return {"query_pre_attn_scalar": plain if is_largest else config["head_dim"]} | picked(
-        own, {"rope.freq_base_swa": "rope_local_base_freq"}
-    )
+    settings = {"query_pre_attn_scalar": plain if is_largest else config["head_dim"]}
+    pattern = own.get("attention.sliding_window_pattern")
+    if isinstance(pattern, list):
+        settings["layer_types"] = _sliding_types(pattern)
+    elif pattern is not None:
+        settings["sliding_window_pattern"] = pattern
+    if not config["sliding_window"]:  # the first Gemma 2 files lack it; in Gemma 3, none slides
+        is_second = config["model_type"] == "gemma2"
+        settings |= {"sliding_window": 4096} if is_second else {"sliding_window_pattern": 1}
+    return settings | picked(own, {"rope.freq_base_swa": "rope_local_base_freq"})
+
+
+def _sliding_types(slides: list[bool]) -> list[str]:
+    return ["sliding_attention" if each else "full_attention" for each in slides]
 
 
 def _gemma4(own: Settings, config: Settings, names: list[str]) -> Settings:
@@ -172,16 +202,28 @@ def _gemma4(own: Settings, config: Settings, names: list[str]) -> Settings:
         }
         for index, is_sliding in enumerate(slides)
     }
+    values = {f"blk.{slides.index(False)}.attn_{part}.weight" for part in ("v", "qkv")}
     return {
-        "layer_types": [("sliding" if each else "full") + "_attention" for each in slides],
+        "layer_types": _sliding_types(slides),
         "per_layer_config": layers,
         "rotary_dim": None,
         "rope_local_base_freq": own.get("rope.freq_base_swa", 1e4),
-        "attention_k_eq_v": f"blk.{slides.index(False)}.attn_v.weight" not in names,
+        "attention_k_eq_v": values.isdisjoint(names),
         "num_kv_shared_layers": own.get("attention.shared_kv_layers"),
         "hidden_size_per_layer_input": own.get("embedding_length_per_layer_input", 0),
         "enable_moe_block": bool(own.get("expert_count")),
     }
+
+
+def _mistral3(own: Settings, config: Settings, names: list[str]) -> Settings:
+    return {"mscale": 1, "mscale_all_dim": own.get("rope.scaling.yarn_log_multiplier")}
+
+
+def _smollm3(own: Settings, config: Settings, names: list[str]) -> Settings:
+    """The usual pattern is left unsaid, as saved sessions hold the config."""
+    pattern = own.get("attention.rope_pattern", [])
+    is_usual = all(has_rope == (index % 4 != 3) for index, has_rope in enumerate(pattern))
+    return {} if is_usual else {"no_rope_layers": pattern}
 
 
 def _qwen35(own: Settings, config: Settings, names: list[str]) -> Settings:
@@ -261,6 +303,8 @@ _EXTRAS: dict[str, Callable[[Settings, Settings, list[str]], Settings]] = {
     "gemma3": _gemma,
     "gemma4": _gemma4,
     "llama": lambda own, *_: {"model_type": "mixtral"} if own.get("expert_count") else {},
+    "mistral3": _mistral3,
+    "smollm3": _smollm3,
     "glm4moe": lambda own, config, names: {"use_qk_norm": "blk.0.attn_q_norm.weight" in names},
     "gpt-oss": lambda own, config, _: {
         "rope_parameters": {"truncate": False} | config["rope_parameters"]

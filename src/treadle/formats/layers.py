@@ -22,7 +22,9 @@ _FORMATS = [
 _METHODS = [method for each in _FORMATS for method in each.METHODS]
 _READERS: list[LayerReader] = [reader for each in _FORMATS for reader in each.READERS]
 # For engines that round activations and the cache to 8-bit floats.
-_UNNEEDED = tuple(f".{name}_scale" for name in ("input", "output", "q", "k", "v", "kv", "prob"))
+_UNNEEDED = tuple(
+    f".{name}_scale" for name in ("input", "activation", "output", "q", "k", "v", "kv", "prob")
+)
 
 
 def quantization_settings(folder: Path) -> dict[str, Any]:

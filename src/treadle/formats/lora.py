@@ -26,8 +26,7 @@ _FUSED = {
     "in_proj_qkv_z": ("in_proj_qkv", "in_proj_z"),
     "in_proj_b_a": ("in_proj_b", "in_proj_a"),
 }
-_HEADLESS = {r"^(?=(layers|embed_tokens)\.)": "model."}  # trained with no head around it
-_SAMPLE_ROWS = 256
+_SLAB_ROWS = 256
 
 
 def with_adapters(
@@ -107,7 +106,7 @@ class _Model:
     def _named(self, tensors: Mapping[str, _T]) -> dict[str, _T]:
         if self._is_rwkv:
             return renamed(tensors, rwkv.FOLDER_NAMES)
-        return renamed(families.text_tensors(self._config, tensors), _HEADLESS)
+        return families.text_tensors(self._config, tensors)
 
     def _placed(self, file: AdapterFile, name: str, update: LowRank) -> Iterator[Change]:
         if ".experts." in name:
@@ -156,11 +155,12 @@ class _Model:
 
 
 def _is_copy(tensor: StoredMatrix, own: StoredMatrix) -> bool:
-    """But for rounding, judged by its first rows and by its last, where added tokens are."""
+    """Whether they differ only by rounding, in every slab: a few tokens may have been trained."""
     bits = 9 if float_coding(own) else min(6, 8 * own.nbytes / own.size)
     tolerance = 2.0 ** (2 - bits)  # a few times what rounding to so many bits changes
     rows = own.shape[0]
-    for span in ((0, min(rows, _SAMPLE_ROWS)), (max(0, rows - _SAMPLE_ROWS), rows)):
+    for start in range(0, rows, _SLAB_ROWS):
+        span = max(0, min(start, rows - _SLAB_ROWS)), min(start + _SLAB_ROWS, rows)
         theirs, ours = (matrix.read(*span).dequantize() for matrix in (tensor, own))
         if np.linalg.norm(theirs - ours) > tolerance * np.linalg.norm(ours):
             return False

@@ -1,12 +1,13 @@
 """Renaming and turning tensors, for formats that bring a family to the usual conventions."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.errors import TreadleError
 from treadle.weights import Matrix, StoredMatrix, Wrapped
 from treadle.weights.dense import BF16, F16, F32
 from treadle.weights.stored import map_rows
@@ -23,7 +24,19 @@ def renamed(tensors: Mapping[str, _T], rules: Mapping[str, str]) -> dict[str, _T
             name = pattern.sub(replacement, name)
         return name
 
-    return {new_name(name): tensor for name, tensor in tensors.items()}
+    return renamed_by(new_name, tensors)
+
+
+def renamed_by(new_name: Callable[[str], str], tensors: Mapping[str, _T]) -> dict[str, _T]:
+    """The tensors under their new names. Two with one name are refused, as one would be lost."""
+    old_names: dict[str, str] = {}
+    for name in tensors:
+        if (first := old_names.setdefault(new_name(name), name)) != name:
+            raise TreadleError(
+                f"the tensors {first} and {name} have the same place in the model; "
+                "use files that hold only one of them"
+            )
+    return {new: tensors[old] for new, old in old_names.items()}
 
 
 def transposed(tensor: StoredMatrix, count: int = 1) -> StoredMatrix:

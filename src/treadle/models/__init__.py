@@ -34,9 +34,10 @@ def build_graph(config: Config, weights: Weights) -> Op:
         raise TreadleError(
             f"the architecture {name!r} is not supported; treadle runs {', '.join(ARCHITECTURES)}"
         )
+    config.require("is_causal", True)
+    config.require("attention_temperature_scale", 0)
     logits = ARCHITECTURES[name](config, weights)
-    # Old checkpoints store RoPE's frequencies, which follow from the config.
-    if unused := sorted(name for name in weights.unused if not name.endswith(".inv_freq")):
+    if unused := sorted(weights.unused):
         raise TreadleError(
             f"the {name} architecture has no place for {unused[0]} ({len(unused)} such tensors in "
             "all); use the config that belongs to these weights"

@@ -64,16 +64,19 @@ def gemma4_text(config: Config, weights: Weights) -> Op:
     def attention(index: int, name: str, x: Op) -> Op:
         kind = FULL if index == count - 1 else _type(config, index)
         heads = _fourth_heads(config, index, kind)
-        if index < count - borrowers or kind not in last_memories:
-            keys = values = blocks.linear(f"{name}.k_proj", x, heads.kv * heads.size)
-            if kind == SLIDING or not config.flag("attention_k_eq_v", False):
-                values = blocks.linear(f"{name}.v_proj", x, keys.width)
-            keys = blocks.rms_norm(f"{name}.k_norm", keys, heads.size)
-            last_memories[kind] = keys, blocks.plain_norm(values, heads.size)
+        is_own = index < count - borrowers or kind not in last_memories
+        has_values = kind == SLIDING or not config.flag("attention_k_eq_v", False)
+        widths = {"q_proj": heads.queries * heads.size}
+        if is_own or f"{name}.qkv_proj.weight" in weights:
+            parts = ("k_proj", "v_proj") if has_values else ("k_proj",)
+            widths |= dict.fromkeys(parts, heads.kv * heads.size)
+        queries, *memories = blocks.linears(name, "qkv_proj", x, widths)
+        if is_own:
+            keys = blocks.rms_norm(f"{name}.k_norm", memories[0], heads.size)
+            last_memories[kind] = keys, blocks.plain_norm(memories[-1], heads.size)
         blocks.ignore([f"{name}.{part}" for part in ("k_proj", "v_proj", "k_norm")])
         if last_memories[kind][0].width != heads.kv * heads.size:
             raise invalid("per_layer_config", config.get("per_layer_config"), "alike where shared")
-        queries = blocks.linear(f"{name}.q_proj", x, heads.queries * heads.size)
         queries = blocks.rms_norm(f"{name}.q_norm", queries, heads.size)
         looking = rope_of(kind, heads.size), window_of(config, kind)
         mixed = Attention(queries, *last_memories[kind], heads.size, *looking, scale=1.0)
