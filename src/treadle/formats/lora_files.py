@@ -4,13 +4,14 @@ import hashlib
 import math
 import re
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from treadle.errors import TreadleError
+from treadle.errors import SandboxError, TreadleError
 from treadle.files import damaged, read_json
 from treadle.formats import pytorch, safetensors
 from treadle.formats.hub import Wanted, find
@@ -38,6 +39,8 @@ _KNOWN_SETTINGS = {
 }
 # Others, such as PiSSA and LoftQ, change the model's own weights before training.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+
+_Scales = Callable[[dict[str, int]], dict[str, float]]  # from each module's rank to its scale
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,8 @@ def _adapter_files(repo: str, names: list[str], tag: str) -> Wanted:
 def open_adapter(source: str | Path) -> AdapterFile:
     """A folder, a file in it or a hub id; or `FILE.pth:ALPHA`."""
     if given := _WITH_ALPHA.fullmatch(str(source)):
-        return _read(locate_adapter(given["file"]), lambda _, rank: float(given["alpha"]) / rank)
+        alpha, path = float(given["alpha"]), locate_adapter(given["file"])
+        return _read(path, lambda ranks: {module: alpha / rank for module, rank in ranks.items()})
     path = locate_adapter(source)
     if path.suffix == ".pth":
         remedy = f"add the lora_alpha that it was trained with, as in {path.name}:32"
@@ -93,8 +97,8 @@ def open_adapter(source: str | Path) -> AdapterFile:
     return _read(path, _peft_scales(folder / ADAPTER_CONFIG))
 
 
-def _peft_scales(path: Path) -> Callable[[str, int], float]:
-    """Checks the config. Gives the scale for a module's name and the rank of its tensors."""
+def _peft_scales(path: Path) -> _Scales:
+    """The scales that a PEFT config gives, once it is checked."""
     config = read_json(path)
     unsupported = [name for name in config if config[name] and name not in _KNOWN_SETTINGS]
     if config.get("init_lora_weights", True) not in _PLAIN_STARTS:
@@ -105,27 +109,46 @@ def _peft_scales(path: Path) -> Callable[[str, int], float]:
         name = unsupported[0]
         raise _refusal(path, f"sets {name} to {config.get(name)!r:.60}, which is not supported")
 
-    def setting(name: str, exceptions: str, module: str) -> float:
+    def setting(name: str, exceptions: str, modules: list[str]) -> dict[str, float]:
+        own = _by_pattern(path, exceptions, config.get(exceptions) or {}, modules)
+        values: dict[str, Any] = {module: own.get(module, config.get(name)) for module in modules}
+        for module, value in values.items():
+            if type(value) not in (int, float) or not abs(value) < 1e9:
+                raise damaged(path, f"its {name} for {module} is {value!r:.40}")
+        return values
+
+    def scales(ranks: dict[str, int]) -> dict[str, float]:
+        for module, stated in setting("r", "rank_pattern", list(ranks)).items():
+            if stated != (rank := ranks[module]):
+                problem = f"it gives {module} a rank of {stated:g}, and the tensors {rank}"
+                raise damaged(path, problem)
+        divisor = math.sqrt if config.get("use_rslora") else float
+        alphas = setting("lora_alpha", "alpha_pattern", list(ranks))
+        return {module: alphas[module] / divisor(rank) for module, rank in ranks.items()}
+
+    return scales
+
+
+def _by_pattern(path: Path, name: str, patterns: Any, modules: list[str]) -> dict[str, Any]:
+    """For each module whose name ends in one of the patterns, the value of the first such."""
+    if not isinstance(patterns, dict):
+        raise damaged(path, f"its {name} is malformed")
+    if not patterns:
+        return {}
+    from treadle.sandbox.fork_server import ForkServer, RefusedError, Sandbox  # few adapters do
+
+    server = ForkServer("treadle.sandbox.patterns:PatternMatcher")
+    with closing(server), closing(Sandbox(server)) as sandbox:
         try:
-            patterns = (config.get(exceptions) or {}).items()
-            own = (value for key, value in patterns if re.fullmatch(rf"(.*\.)?({key})", module))
-            value: Any = next(own, config.get(name))
-        except (AttributeError, re.error) as error:
-            raise damaged(path, f"its {exceptions} is malformed") from error
-        if type(value) not in (int, float) or not abs(value) < 1e9:
-            raise damaged(path, f"its {name} for {module} is {value!r:.40}")
-        return float(value)
-
-    def scale(module: str, rank: int) -> float:
-        if rank != (stated := setting("r", "rank_pattern", module)):
-            raise damaged(path, f"it gives {module} a rank of {stated:g}, and the tensors {rank}")
-        divisor = math.sqrt(rank) if config.get("use_rslora") else rank
-        return setting("lora_alpha", "alpha_pattern", module) / divisor
-
-    return scale
+            sandbox.prepare(("compile", [[rf"(.*\.)?({key})" for key in patterns]]))
+            matches = zip(modules, sandbox.call("first_matches", modules), strict=True)
+        except (RefusedError, SandboxError) as error:
+            raise damaged(path, f"its {name} is malformed ({error})") from error
+    values = list(patterns.values())
+    return {module: values[index] for module, index in matches if index is not None}
 
 
-def _read(path: Path, scale_of: Callable[[str, int], float]) -> AdapterFile:
+def _read(path: Path, scales_of: _Scales) -> AdapterFile:
     if path.suffix == ".safetensors":
         tensors = {name: t.as_matrix() for name, t in safetensors.read_header(path)[1].items()}
     else:
@@ -140,12 +163,14 @@ def _read(path: Path, scale_of: Callable[[str, int], float]) -> AdapterFile:
         sides = pairs.setdefault(factor["module"], {})
         sides[factor["side"]] = transposed(tensor) if is_table else tensor
 
-    updates = {}
     for module, sides in pairs.items():
         if len(sides) < 2:
             raise damaged(path, f"{module} has only one of lora_A and lora_B")
-        scale = scale_of(module, sides["B"].shape[1])
-        updates[f"{module}.weight"] = LowRank(sides["A"], sides["B"], scale)
+    scales = scales_of({module: sides["B"].shape[1] for module, sides in pairs.items()})
+    updates = {
+        f"{module}.weight": LowRank(sides["A"], sides["B"], scales[module])
+        for module, sides in pairs.items()
+    }
     return AdapterFile(path, updates, whole, _checked_digest(path, updates, whole))
 
 

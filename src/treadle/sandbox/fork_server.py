@@ -111,8 +111,8 @@ class ForkServer:
                 return self._fork_from(self._server)
         except (EOFError, OSError) as error:
             raise TreadleError(
-                f"a process for templates and grammars cannot start ({error!r}); free some memory, "
-                "or allow more processes"
+                f"a process for templates, grammars or patterns cannot start ({error!r}); "
+                "free some memory, or allow more processes"
             ) from error
 
     def close(self) -> None:
