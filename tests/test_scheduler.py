@@ -1,6 +1,7 @@
 """The engine over a mock model, whose next token follows from all that its memory holds."""
 
 from collections import Counter
+from concurrent.futures import Future
 from itertools import count
 from types import SimpleNamespace
 from zlib import crc32
@@ -30,9 +31,10 @@ def next_token(tokens, adapter):
 
 
 class Reply:
-    """Stands for a generation. At some lengths it takes tokens back, once."""
+    """Stands for a generation. At some lengths it takes tokens back, once, or its mask is late."""
 
-    def __init__(self, prompt, room, adapter, rewinds):
+    def __init__(self, prompt, room, adapter, rewinds, is_late):
+        self._is_late = is_late
         self.tokens, self.adapter, self._end = prompt.copy(), adapter, len(prompt) + room
         self._rewinds = (
             {len(prompt) + n: back for n, back in ((2, 0), (9, 5), (30, 25))} if rewinds else {}
@@ -40,20 +42,25 @@ class Reply:
 
     draws, pending = 0, None
     room = property(lambda self: self._end - len(self.tokens))
-    finished = property(lambda self: not self.room)
+    finished = False
 
     def draw(self, ahead):
         return True
 
     def accept_token(self, token):
         assert token == next_token(self.tokens, self.adapter), "it differs from its run alone"
+        assert not self.pending
         self.draws += 1
+        if self._is_late and self.draws in (1, 4):
+            self.pending = Future()
         if (length := len(self.tokens)) in self._rewinds:
             del self.tokens[length - self._rewinds.pop(length) :]
         else:
             self.tokens.append(token)
 
     def settle(self):
+        assert not self.pending
+        self.finished = not self.room
         return [Piece("", self.tokens[-1])]
 
     def close(self):
@@ -120,6 +127,10 @@ class Eager(Speculation):
         super().record(jobs, drafts, 1.0)
 
 
+def progress(job):
+    return job.context.cached, job.generation.draws, job.finished
+
+
 class Scheduling(RuleBasedStateMachine):
     pages, slots = (PAGES, 0), 1
 
@@ -137,9 +148,10 @@ class Scheduling(RuleBasedStateMachine):
     def running(self):
         return [job for job in self.jobs if not job.finished]
 
-    def start(self, context, prompt, room, rewinds=False):
+    def start(self, context, prompt, room, rewinds, is_late):
         prompt = prompt[: LENGTH - room]
-        self.jobs.append(job := Job(context, prompt, Reply(prompt, room, context.adapter, rewinds)))
+        reply = Reply(prompt, room, context.adapter, rewinds, is_late)
+        self.jobs.append(job := Job(context, prompt, reply))
         self.texts.append(job.tokens)
         self.batcher.add(job)
         return job
@@ -151,8 +163,9 @@ class Scheduling(RuleBasedStateMachine):
         room=st.sampled_from([1, 3, 40]),
         holder=st.sampled_from([0, 1, 2, "plain", "plain", "adapted"]),
         rewinds=st.booleans(),
+        is_late=st.booleans(),
     )
-    def submit(self, text, dropped, added, room, holder, rewinds):
+    def submit(self, text, dropped, added, room, holder, rewinds, is_late):
         """Continue or edit an earlier text, in a session or on its own."""
         earlier = self.texts[-1 - text % len(self.texts)]
         new = np.random.default_rng(len(self.jobs)).integers(50, size=added).tolist()
@@ -161,7 +174,8 @@ class Scheduling(RuleBasedStateMachine):
         else:
             context = self.sessions[holder % len(self.sessions)]
         if context not in self.scheduler.active:
-            self.start(context, earlier[: max(1, len(earlier) - dropped)] + new, room, rewinds)
+            prompt = earlier[: max(1, len(earlier) - dropped)] + new
+            self.start(context, prompt, room, rewinds, is_late)
 
     @precondition(lambda self: self.running)
     @rule(index=st.integers(0, 9))
@@ -183,13 +197,19 @@ class Scheduling(RuleBasedStateMachine):
         for _ in range(steps):
             if self.running:
                 oldest = self.running[0]
-                before = oldest.context.cached, oldest.generation.draws
+                before, is_late = progress(oldest), oldest.pending
                 self.batcher.step()
-                assert (oldest.context.cached, oldest.generation.draws) != before, "it never waits"
+                assert is_late or progress(oldest) != before, "it waits for nothing but its mask"
+
+    @rule()
+    def bring_masks(self):
+        for job in self.running:
+            job.generation.pending = None
 
     @rule()
     def finish(self):
         while self.running:
+            self.bring_masks()
             self.step(1)
 
     @property

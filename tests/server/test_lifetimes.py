@@ -1,8 +1,10 @@
 """Clients that leave, a full queue, a failing engine and a server that is told to stop."""
 
-from contextlib import ExitStack, closing
+import os
+from contextlib import ExitStack, closing, suppress
 
 import openai
+import psutil
 import pytest
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client, of completions
@@ -86,3 +88,26 @@ def test_sigterm_lets_a_reply_finish(serving, tmp_path):
         (tmp_path / "wait").unlink()
         assert list(stream)[-1].choices[0].finish_reason == "length"
         assert server.process.wait(100) == 0
+
+
+def test_slow_grammars_hold_up_nobody_and_stop_when_their_clients_leave(serving):
+    prelude = "import treadle.sandbox.fork_server as f; f.LIMITS = f.LIMITS._replace(seconds=999)"
+    chain = "".join(f'r{n} ::= "x" r{n + 1} | "y"\n' for n in range(20_000))
+    count = min(32, os.cpu_count() + 4) + 1  # more than asyncio's own pool has threads
+    with serving(prelude=prelude) as server:
+
+        def compiling():
+            with suppress(psutil.Error):
+                children = psutil.Process(server.process.pid).children(recursive=True)
+                return sum(each.nice() >= 10 for each in children)
+
+        with ExitStack() as clients:
+            for number in range(count):
+                body = {"prompt": "Go", "grammar": f'root ::= r0\n{chain}r20000 ::= "{number}"'}
+                clients.enter_context(closing(server.send(COMPLETE, body)))
+            server.wait_until(lambda: compiling() == count)
+            reply = server.ask(COMPLETE, {"prompt": "</think>", "regex": "yes"})
+            assert reply.json["choices"][0]["text"] == "yes"
+        server.wait_until(lambda: compiling() == 0)
+        server.process.terminate()
+        assert server.process.wait(100) == 0 and "Traceback" not in server.log
