@@ -143,6 +143,20 @@ assert not child or os.wait()[1] == 0
     subprocess.run([sys.executable, "-c", script], check=True, timeout=100)
 
 
+def test_a_programs_own_settings_for_sockets_and_signals_do_no_harm():
+    script = f"""
+import signal, socket
+from treadle.sandbox import fork_server, limits
+from treadle.text.rendering import render
+socket.setdefaulttimeout(9)
+signal.signal(signal.SIGCHLD, signal.SIG_IGN), signal.signal(signal.SIGPROF, signal.SIG_IGN)
+fork_server.LIMITS = limits.Limits(seconds=0.2)
+render({ENDLESS!r}, {{}})
+"""
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=100)
+    assert b"more than 0.2 s" in ended.stderr
+
+
 def chained_schema(count):
     types = {
         f"t{n}": {"type": "object", "properties": {"next": {"$ref": f"#/$defs/t{n + 1}"}}}

@@ -39,6 +39,10 @@ class _Child:
 
     def _fork_on_demand(self) -> None:
         """The fork server's loop. It returns only in a fork, which has a connection of its own."""
+        for inherited in signal.SIGCHLD, signal.SIGPROF:  # the parent may ignore them
+            signal.signal(inherited, signal.SIG_DFL)
+        # A service manager tells every process to stop, while the parent finishes its requests.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         try:
             while True:
                 command, arguments = self._connection.recv()
@@ -56,7 +60,7 @@ class _Child:
 
     def _serve(self, service: Any, limits: Limits) -> None:
         # The parent says why a sandbox ended, in place of a library's last words.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
         confine(limits)
         while True:
             method, arguments = self._connection.recv()

@@ -156,6 +156,8 @@ class ForkServer:
             server.send(call)
             if passed:
                 reduction.send_handle(server.connection, passed.fileno(), server.pid)
+                # That undoes it if the program has set a default timeout for sockets.
+                os.set_blocking(server.connection.fileno(), True)
             return server.receive(self.answer)
         except BaseException:  # such as Ctrl-C, after which replies would be out of step
             if server is self._server:
