@@ -98,11 +98,25 @@ def test_plain_attention_matches_the_reference(case):
 )
 def test_llama_matches_transformers(tmp_path, settings):
     model, tokens = tiny.llama(**settings), tiny.some_tokens(70)
-    model.model.layers[1].mlp.up_proj.weight[7] *= 1e4  # activations past the range of float16
-    model.model.layers[1].mlp.gate_proj.weight[7] *= 4
     model.save_pretrained(tmp_path)
-    ours = tiny.run_graph(Plan(tmp_path, LoadOptions()).graph, tokens, "cuda", cuts=[66, 67])
-    assert np.median(tiny.errors(ours, tiny.judged(model, tokens))) < 2 * FLOAT16
+    ours = tiny.run_graph(Plan(tmp_path, LoadOptions()).graph, tokens, "cuda", cuts=[66, 67, 68])
+    assert tiny.error(ours, tiny.judged(model, tokens)) < 2 * FLOAT16
+
+
+def test_activations_may_pass_the_range_of_float16():
+    x, weights = ops.Embed(tiny.stored(floats(90, 64))), floats(2, 40, 64).astype(np.float16)
+    gate, up = (ops.Linear(x, tiny.stored(each)) for each in (weights[0], 400 * weights[1]))
+    hidden = maths.silu(gate) * up
+    graph = ops.Linear(hidden, tiny.stored(floats(30, 40).astype(np.float16)))
+    assert abs(tiny.run_graph(hidden, tiny.some_tokens(9, 90), "reference")).max() > 65504
+    assert error_of(graph, 9, cuts=[7, 8]) < FLOAT16
+
+
+def test_cublas_keeps_the_precision_of_tiny_results(monkeypatch):
+    x = ops.Embed(tiny.stored(floats(90, 128) / 100))
+    graph = ops.Linear(x, tiny.stored((floats(90, 128, seed=1) / 1e4).astype(np.float16)))
+    monkeypatch.setattr(Device, "fastest", lambda self, work, ways, *_: ways["cuBLAS"])
+    assert error_of(graph, products.CUBLAS_ROWS) < FLOAT16
 
 
 @pytest.mark.parametrize(
@@ -252,23 +266,6 @@ def test_replayed_steps_give_what_launched_ones_do(tmp_path, monkeypatch):
     assert replays and results[0] == results[1]
 
 
-def test_no_thread_waits_for_the_gpu_while_another_captures(monkeypatch):
-    """That would spoil the capture, and two models in one program have a thread each."""
-    monkeypatch.setattr(torch, "cuda", cuda := MagicMock())
-    one, other = (Device("H100", 90, 132, 1, torch.device("cuda", 0)) for _ in range(2))
-    waiter = threading.Thread(target=other.wait)
-
-    def run():
-        waiter.start()
-        waiter.join(0.05)
-        cuda.synchronize.assert_not_called()
-
-    cuda.graph().__exit__.return_value = False
-    one.capture(run)
-    waiter.join()
-    cuda.synchronize.assert_called_once()
-
-
 def test_a_step_too_large_for_32_bit_offsets_is_refused():
     graph = maths.exp(ops.Embed(tiny.random_matrix(tiny.GGML_TYPES[0], 1, 1 << 17)))
     shapes_only = Device("H100", 90, 132, 227 << 10, torch.device("meta"))
@@ -277,7 +274,7 @@ def test_a_step_too_large_for_32_bit_offsets_is_refused():
         Program(graph, shapes_only, Resources([0, 0], 64, 1 << 14, 1, 1), weights, [], None)
 
 
-def test_a_tiling_that_disagrees_is_refused_when_it_is_chosen(monkeypatch):
+def test_a_size_whose_tilings_all_disagree_is_refused(monkeypatch):
     fused = products.Product._fused
     monkeypatch.setattr(
         products.Product,

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from treadle.backends import backend_for
+from treadle.backends.cuda.failures import gpu_failures
 from treadle.weights.wrapped import Floats
 
 if TYPE_CHECKING:
@@ -30,17 +31,31 @@ def held(array: Floats, gpu: Gpu) -> Held:
         return array
     import torch
 
-    torch.cuda.empty_cache()  # or what earlier stages took would not count as free
-    has_room = not gpu.is_gpu or array.nbytes + _SPARE_BYTES < gpu.free_memory()
-    return torch.tensor(array, device=gpu.place) if has_room else array
+    with gpu_failures("copy memory"):
+        torch.cuda.empty_cache()  # or what earlier stages took would not count as free
+        has_room = not gpu.is_gpu or array.nbytes + _SPARE_BYTES < gpu.free_memory()
+        return torch.tensor(array, device=gpu.place) if has_room else array
 
 
 def beside(other: Held, array: Floats) -> Held:
-    return array if isinstance(other, np.ndarray) else other.new_tensor(array)
+    if isinstance(other, np.ndarray):
+        return array
+    with gpu_failures("copy memory"):
+        return other.new_tensor(array)
 
 
 def fetched(values: Held) -> Floats:
-    return np.asarray(values if isinstance(values, np.ndarray) else values.cpu())
+    if isinstance(values, np.ndarray):
+        return values
+    with gpu_failures("copy memory"):
+        return np.asarray(values.cpu())
+
+
+def matmul(left: Held, right: Held) -> Held:
+    if isinstance(left, np.ndarray):
+        return left @ right
+    with gpu_failures("multiply with cuBLAS"):
+        return left @ right
 
 
 class Factor:
@@ -52,7 +67,7 @@ class Factor:
         self._matrix, self.shape = matrix, matrix.shape
 
     def __rmatmul__(self, x: Floats) -> Floats:
-        return fetched(beside(self._matrix, x) @ self._matrix)
+        return fetched(matmul(beside(self._matrix, x), self._matrix))
 
     def __getitem__(self, index: int) -> "Factor":
         return Factor(self._matrix[index])

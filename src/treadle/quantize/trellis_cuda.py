@@ -5,6 +5,7 @@ import torch
 from numpy.typing import NDArray
 
 from treadle.backends.cuda.device import Device
+from treadle.backends.cuda.failures import gpu_failures
 from treadle.backends.cuda.kernels import viterbi
 from treadle.weights.trellis import RING
 
@@ -12,6 +13,7 @@ _WORKING_BYTES = 1 << 30
 _NODES_AT_ONCE = 512  # one for each thread
 
 
+@gpu_failures("search a trellis")
 def cuda_search(
     device: Device, bits: int, lead: int, targets: NDArray[np.int32]
 ) -> NDArray[np.int32]:

@@ -2,6 +2,7 @@
 
 import traceback
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -21,12 +22,12 @@ from treadle.backends.base import (
 from treadle.backends.cuda.attention import layer_halves
 from treadle.backends.cuda.check import check_kernels
 from treadle.backends.cuda.device import current_device
+from treadle.backends.cuda.failures import gpu_failures
 from treadle.backends.cuda.pages import key_and_value_codes, rows_and_scales
 from treadle.backends.cuda.program import working_bytes
 from treadle.backends.cuda.runner import Runner, packed_matrices
 from treadle.backends.drawing import Draw
 from treadle.backends.link import Link
-from treadle.errors import TreadleError
 from treadle.graph import ops
 from treadle.graph.ops import Op
 from treadle.graph.passes import optimize
@@ -39,6 +40,7 @@ class CudaBackend(DeviceBackend):
     page_format = "cuda-1"
     default_rows, is_gpu = 4096, True
 
+    @gpu_failures("load the model")
     def __init__(self, logits: Op, resources: Resources, link: Link | None = None) -> None:
         super().__init__(logits, resources)
         graph, self._device = optimize(logits), current_device(resources.gpu)
@@ -47,7 +49,8 @@ class CudaBackend(DeviceBackend):
             page_layout(graph, layer_halves)[0],
         )
         try:
-            with self._device.selected():
+            # Tensors made in the caller's inference mode could be written only in that mode.
+            with self._device.selected(), torch.inference_mode(False):
                 if self._device.is_gpu:
                     check_kernels(graph, self._device, resources)
                     self._device.release()
@@ -55,11 +58,6 @@ class CudaBackend(DeviceBackend):
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # they hold the tensors made so far
             self._device.release()
-            if isinstance(error, torch.OutOfMemoryError):
-                raise TreadleError(
-                    f"the {self._device.name} ran out of memory while loading; close other "
-                    "programs that use it, or lower --cache-size or --chunk-size"
-                ) from error
             raise
 
     @staticmethod
@@ -75,6 +73,7 @@ class CudaBackend(DeviceBackend):
         return current_device(gpu).free_memory()
 
     @staticmethod
+    @gpu_failures("start")
     def gpu_count() -> int:
         return _INTERPRETERS if triton.knobs.runtime.interpret else torch.cuda.device_count()
 
@@ -87,6 +86,7 @@ class CudaBackend(DeviceBackend):
         }
 
     @classmethod
+    @gpu_failures("copy memory")
     def read_bandwidth(cls, threads: int) -> float:
         """Of a copy, counting the bytes read and those written."""
         device = current_device()
@@ -100,9 +100,11 @@ class CudaBackend(DeviceBackend):
         torch.cuda.empty_cache()
         return float(2e3 * size / milliseconds)
 
+    @gpu_failures("run the model")
     def step(self, batch: Sequence[Segment]) -> NDArray[np.float32]:
         return self._runner.step(batch)
 
+    @gpu_failures("run the model")
     def draw(self, batch: Sequence[Segment], draws: Sequence[Draw]) -> list[int]:
         return self._runner.draw(batch, draws)
 
@@ -119,6 +121,7 @@ class CudaBackend(DeviceBackend):
                         part[:, :, kept:] = 0
 
     # Page by page, as the GPU may have no room for a second copy of a long sequence.
+    @gpu_failures("copy memory")
     def read_pages(self, kind: int, pages: Sequence[int]) -> NDArray[Any]:
         cache = self._runner.caches[kind]
         content = np.empty((len(pages), cache.shape[1]), np.float16)
@@ -126,22 +129,27 @@ class CudaBackend(DeviceBackend):
             torch.from_numpy(target).copy_(cache[page])
         return content
 
+    @gpu_failures("copy memory")
     def write_pages(self, kind: int, pages: Sequence[int], content: NDArray[Any]) -> None:
         sources = torch.from_numpy(content).expand(len(pages), -1)
         for page, source in zip(pages, sources, strict=True):
             self._runner.caches[kind][page].copy_(source)
 
+    @gpu_failures("copy memory")
     def copy_page(self, kind: int, source: int, target: int) -> None:
         cache = self._runner.caches[kind]
         cache[target] = cache[source]
 
+    @gpu_failures("copy memory")
     def read_state(self, slot: int) -> NDArray[np.float32]:
         return np.array(self._runner.states[slot].cpu().numpy())
 
+    @gpu_failures("copy memory")
     def write_state(self, slot: int, content: NDArray[np.float32]) -> None:
         self._runner.states[slot].copy_(torch.from_numpy(content))
 
     def close(self) -> None:
-        self._device.wait()  # a step launched ahead may still be running
+        with suppress(RuntimeError):  # a GPU that has failed fails every later call
+            self._device.wait()  # a step launched ahead may still be running
         del self._runner
         self._device.release()

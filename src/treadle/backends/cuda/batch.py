@@ -30,8 +30,8 @@ class Mailbox:
     """Pinned memory for one step's trip to the GPU and back."""
 
     def __init__(self, device: Device, cells: int, outputs: int) -> None:
-        self.description = torch.empty(cells, dtype=torch.int32, pin_memory=device.is_gpu)
-        self._drawn = torch.empty(outputs, dtype=torch.int32, pin_memory=device.is_gpu)
+        self.description = device.pinned(cells, dtype=torch.int32)
+        self._drawn = device.pinned(outputs, dtype=torch.int32)
         self._arrival: Any = torch.cuda.Event() if device.is_gpu else None  # type: ignore[no-untyped-call]
 
     def send_back(self, drawn: torch.Tensor) -> None:

@@ -67,7 +67,7 @@ def exchange(
         if isinstance(link, NcclLink):
             link.exchange_tensors(op, sent, result := sent.new_empty(shape))
         else:
-            result = torch.empty(shape, dtype=torch.float32, pin_memory=out.is_cuda)
+            result = torch.empty(shape, dtype=torch.float32, device="cpu", pin_memory=out.is_cuda)
             link.exchange(op, sent.cpu().numpy(), result.numpy())
         if op.receives:
             out[order, : op.width] = result.to(out.device, non_blocking=True)

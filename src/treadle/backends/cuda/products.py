@@ -28,10 +28,10 @@ class Tiling(NamedTuple):
 
 
 def expanded_bytes(matrix: PackedMatrix, rows: int) -> int:
-    """The scratch memory that cuBLAS needs for this many rows."""
+    """The scratch memory that cuBLAS needs for this many rows: its weights and its result."""
     if rows < CUBLAS_ROWS or matrix.input_type != torch.half or matrix.experts > 1:
         return 0
-    return 2 * matrix.features * (matrix.chunks * CHUNK + rows)
+    return matrix.features * (2 * matrix.chunks * CHUNK + 4 * rows)
 
 
 class Workspace:
@@ -90,6 +90,7 @@ class Product:
     def _error(self, way: Way, rows: int) -> float:
         """Against the tiling that all others, and through them the reference, are compared with."""
         last_rows = self._ending[-1][max(0, rows - _COMPARED_ROWS) : rows]
+        self._workspace.arrivals.zero_()  # a faulty way may have left a count
         self._fused(self._tilings(1)[0], rows)
         expected = last_rows.to(torch.float64, copy=True)
         last_rows.zero_()
@@ -168,11 +169,12 @@ class Product:
         device, matrix, scratch = self._device, self._matrix, self._workspace.expanded
         features, size = matrix.features, matrix.features * matrix.chunks * CHUNK
         weights = scratch[:size].view(features, -1)
-        plain = scratch[size : size + rows * features].view(rows, features)
+        # Float16 would round a result near 1e-5 by several percent.
+        plain = scratch[size : size + 2 * rows * features].view(torch.float).view(rows, features)
         grid = matrix.chunks, features // 64
         coding = matrix.kernel_coding
         device.launch(matmul.expand, grid, *self._weights, weights, CODING=coding, FEATURES=64)
-        torch.mm(self._x[:rows], weights.T, out=plain)
+        device.matmul(self._x[:rows], weights.T, plain)
         device.launch(
             matmul.finish_product,
             (features // FEATURE_BLOCK, cdiv(rows, 32)),

@@ -63,7 +63,7 @@ def attend(
     if sinks is not None:  # the first split starts as if it had seen that token
         top = tl.where(split == 0, tl.load(sinks + head * GROUP + numbers % GROUP), top)
         total = tl.where(split == 0, 1.0, total)
-    mixed = tl.zeros((QUERIES, VALUE.padded), tl.float32)
+    mixed = tl.full((QUERIES, VALUE.padded), 0, tl.float32)
     offsets = tl.arange(0, KEYS)
     for block in tl.range(split * share, tl.minimum((split + 1) * share, blocks)):
         key = (passed + block) * KEYS

@@ -153,9 +153,9 @@ def finish_product(
     TOKENS: tl.constexpr,
     FEATURES: tl.constexpr,
 ):
-    """What `product` does last, for a plain product from cuBLAS."""
+    """What `product` does last, for cuBLAS's float32 product of float16 activations."""
     block, tokens = tl.program_id(0), tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
     columns = block * FEATURES + tl.arange(0, FEATURES)
     places = tokens[:, None].to(tl.int64) * features + columns[None, :]
-    total = read(plain + places, (tokens < rows)[:, None])
+    total = tl.load(plain + places, (tokens < rows)[:, None], 0.0) * HALF_UNIT
     _finish(total, tokens, block, bias, residual, residual_stride, out, rows, width, stride, GATED)
