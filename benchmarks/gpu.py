@@ -1,6 +1,6 @@
 """Check the CUDA back end on this GPU, then time it beside the baselines. It needs no network.
 
-    python benchmarks/gpu.py [--only checks,limits,...] [--minutes 7.5]
+    python benchmarks/gpu.py [--only checks,limits,...] [--minutes 7.5] [--checks REGEX] [--jobs N]
 
 Each section runs in a process of its own, so a failure or a hang costs only that section. Running
 it again is quicker, as compiled kernels and tuning results are kept.
@@ -8,6 +8,7 @@ it again is quicker, as compiled kernels and tuning results are kept.
 
 import argparse
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Callable
@@ -21,14 +22,22 @@ os.environ.setdefault("TREADLE_CACHE", str(ROOT / ".benchmark_cache"))
 
 import gpu_baselines
 import gpu_treadle
+from gpu_checking import run_checks
+from gpu_checks import all_checks
+
+from treadle.errors import TreadleError
 
 SHAPES = ("llama-3.1-8b", "llama-3.2-1b")
-_LEAST_SECONDS = 15
-# In the order that they run, each with its share of the time.
-SECTIONS: dict[str, tuple[Callable[[], None], int]] = {
-    "checks": (gpu_treadle.check_everything, 6),
+_LEAST_SECONDS, _START_SECONDS = 15, 20
+_CHECKS_SHARE = 8
+# The sections after the checks, in the order that they run, each with its share of the time.
+TIMINGS: dict[str, tuple[Callable[[], None], int]] = {
     "limits": (gpu_treadle.measure_limits, 1),
     **{f"treadle {shape}": (partial(gpu_treadle.time_model, shape), 6) for shape in SHAPES},
+    **{
+        f"coding {coding}": (partial(gpu_treadle.time_coding, SHAPES[0], coding), 4)
+        for coding in gpu_treadle.CODINGS
+    },
     **{
         f"{name} {shape}": (partial(baseline, shape), share)
         for name, baseline, share in [
@@ -39,10 +48,12 @@ SECTIONS: dict[str, tuple[Callable[[], None], int]] = {
         for shape in SHAPES
     },
 }
+SHARES = {"checks": _CHECKS_SHARE} | {name: share for name, (_, share) in TIMINGS.items()}
 
 
 def run_apart(name: str, seconds: float) -> str:
-    command = [sys.executable, "-u", __file__, "--inside", name]
+    inside = ["--inside", name, "--minutes", str(seconds / 60)]
+    command = [sys.executable, "-u", __file__, *sys.argv[1:], *inside]
     try:  # with stderr in a pipe, there are no progress bars, which would need another package
         done = subprocess.run(command, stderr=subprocess.PIPE, text=True, timeout=seconds)
     except subprocess.TimeoutExpired:
@@ -55,19 +66,24 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--only", default="", help=f"starts of: {', '.join(SECTIONS)}")
+    parser.add_argument("--only", default="", help=f"starts of: {', '.join(SHARES)}")
     parser.add_argument("--minutes", type=float, default=7.5)
-    parser.add_argument("--inside", choices=SECTIONS, help=argparse.SUPPRESS)
+    parser.add_argument("--checks", default="", help="only the checks whose names match this")
+    parser.add_argument("--jobs", type=int, help="checks at a time; by default, one for each core")
+    parser.add_argument("--inside", choices=SHARES, help=argparse.SUPPRESS)
     args = parser.parse_args()
+    if args.inside == "checks":
+        checks = {name: each for name, each in all_checks().items() if re.search(args.checks, name)}
+        return int(not run_checks(checks, 60 * args.minutes - _START_SECONDS, args.jobs))
     if args.inside:
-        SECTIONS[args.inside][0]()
+        TIMINGS[args.inside][0]()
         return 0
 
-    names = [name for name in SECTIONS if name.startswith(tuple(args.only.split(",")))]
+    names = [name for name in SHARES if name.startswith(tuple(args.only.split(",")))]
     deadline, outcomes = perf_counter() + 60 * args.minutes, {}
     for index, name in enumerate(names):
         print(f"\n== {name}", flush=True)
-        share = SECTIONS[name][1] / sum(SECTIONS[later][1] for later in names[index:])
+        share = SHARES[name] / sum(SHARES[later] for later in names[index:])
         # A section may overrun its share, at the expense of those after it.
         left = deadline - perf_counter()
         spare = max(0, left - _LEAST_SECONDS * len(names[index:]))
@@ -77,4 +93,7 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    try:
+        sys.exit(main())
+    except TreadleError as error:
+        sys.exit(str(error))

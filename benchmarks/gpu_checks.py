@@ -1,0 +1,282 @@
+"""The checks of `gpu.py`. Each gives an error, relative to the size of what it computes."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from treadle.backends import PAGE, Backend, Resources, Segment, backend_for
+from treadle.backends.cuda.backend import CudaBackend
+from treadle.backends.cuda.check import measure_error
+from treadle.backends.cuda.device import Device, Way, current_device
+from treadle.backends.cuda.runner import Runner
+from treadle.backends.drawing import Draw, draw_token
+from treadle.errors import DeviceError
+from treadle.formats.ggml_blocks import TYPES
+from treadle.graph import maths, ops
+from treadle.graph.passes import optimize
+from treadle.measure.synthetic import PACKED_CODINGS, random_matrix, synthetic_checkpoint
+from treadle.models import build_graph
+from treadle.models.config import Config
+from treadle.quantize.trellis_cuda import cuda_search
+from treadle.weights import Coding, Dense, StoredMatrix
+from treadle.weights.dense import BF16, F8
+from treadle.weights.rounding import WIDTHS, rotated_coding
+from treadle.weights.stored import in_memory
+from treadle.weights.trellis import HASHES, RING, RowTrellis, RowTrellisCoding, TrellisCoding
+
+Check = Callable[[], float]
+
+_RESOURCES = Resources(pages=(8, 8), length=512, rows=256, outputs=256, threads=2, states=16)
+_TOKENS, _WIDTH = 64, 1024
+_STEPS = (130, 5, 1, 1)  # tokens; cuBLAS may take the first, and the last replays a CUDA graph
+_ALL_TILES = (130, 40, 20, 12, 5, 1, 1)
+_Q4_0 = TYPES[2].coding
+
+
+def all_checks() -> dict[str, Check]:
+    """By name. The slowest come first, so that they do not run alone at the end."""
+    return {
+        "model": model_error,
+        "model, -nfa": partial(model_error, flash=False),
+        "graphs and the step ahead": decode_error,
+        "closing": memory_kept,
+        **{name: partial(attention_error, op) for name, op in attention_cases()},
+        **{name: partial(graph_error, op, _ALL_TILES) for name, op in tiling_cases()},
+        **{name: partial(graph_error, op, _STEPS) for name, op in kernel_cases()},
+        "sampling": sampling_error,
+        **{f"Viterbi search in {bits} bits": partial(viterbi_error, bits) for bits in WIDTHS},
+    }
+
+
+def _floats(*shape: int) -> NDArray[np.float32]:
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def _inputs(width: int, size: float = 1) -> ops.Op:
+    return ops.Embed(in_memory(Dense(size * _floats(_TOKENS, width))))
+
+
+def _error(actual: NDArray[Any], expected: NDArray[Any]) -> float:
+    """That of the worst row."""
+    sizes = np.linalg.norm(expected, axis=-1) + 1e-30
+    return float(np.max(np.linalg.norm(actual - expected, axis=-1) / sizes))
+
+
+def attention_cases() -> Iterator[tuple[str, ops.Attention]]:
+    def attention(heads: int, kv_heads: int, size: int, value_size: int = 0) -> ops.Attention:
+        rope = ops.Rope(1e4 ** -np.linspace(0, 1, 32 if value_size else size // 2))
+        widths = heads * size, kv_heads * size, kv_heads * (value_size or size)
+        queries, keys, values = map(_inputs, widths)
+        return ops.Attention(queries, keys, values, size, rope)
+
+    for heads, kv_heads, size in [(32, 8, 128), (9, 3, 64), (4, 4, 256), (7, 1, 100), (8, 1, 512)]:
+        yield f"attention {heads}/{kv_heads} x {size}", attention(heads, kv_heads, size)
+    usual, latent = attention(8, 2, 128), attention(16, 1, 576, 512)
+    yield "attention, latent", latent
+    yield "attention, sliding and capped", replace(usual, window=50, cap=5.0)
+    yield "attention with sinks", replace(usual, sinks=_floats(8))
+    for bits in (8, 8), (6, 6), (4, 4), (16, 4):
+        yield f"attention, cache of {bits} bits", replace(usual, cache_bits=bits)
+    yield "attention, latent, cache of (6, 8) bits", replace(latent, cache_bits=(6, 8))
+
+
+def tiling_cases() -> Iterator[tuple[str, ops.Op]]:
+    x, ones = _inputs(_WIDTH), np.ones(_WIDTH, np.float32)
+    normed, matrix = maths.rms_norm(x, 1e-5) * ones, random_matrix(_Q4_0, 330, _WIDTH)
+    yield "matmul, fused", ops.Linear(normed, matrix, ones[:330], True, _inputs(165))
+
+    route = ops.Route(_inputs(8), 2, True)
+    gated = ops.Linear(x, random_matrix(_Q4_0, 8 * 256, _WIDTH), gated=True, route=route)
+    down = ops.Linear(gated, random_matrix(_Q4_0, 8 * 200, 128), route=route)
+    yield "experts", ops.Combine(down, route)
+
+
+def kernel_cases() -> Iterator[tuple[str, ops.Op]]:
+    x = _inputs(_WIDTH)
+    codings: dict[str, Coding] = {f"ggml type {n}": kind.coding for n, kind in TYPES.items()}
+    codings |= {str(coding): coding for coding in [*PACKED_CODINGS, TrellisCoding(4, "3inst")]}
+    codings |= {f"treadle's {bits} bits": rotated_coding(bits, 128) for bits in WIDTHS}
+    for name, coding in codings.items():
+        if coding in (BF16, F8) and not find_spec("ml_dtypes"):
+            print(f"skipped: {name}, as ml_dtypes is not installed", flush=True)
+            continue
+        matrix = random_matrix(coding, 256, _WIDTH)
+        yield f"matmul in {name}", ops.Linear(x, matrix)
+        if not isinstance(coding, TrellisCoding):
+            yield f"embedding in {name}", ops.Embed(matrix)
+    yield "embedding in a trellis", ops.Embed(_trellis_table())
+    yield "matmul in blocks", ops.Linear(x, random_matrix(_Q4_0, 4 * 70, _WIDTH // 4), blocks=4)
+
+    route = ops.Route(
+        maths.sigmoid(_inputs(64)), 6, True, False, _floats(64) / np.float32(99), 8, 4
+    )
+    orders = np.argsort(_floats(64, _WIDTH))
+    own = ops.Gather(ops.Dispatch(x, route), orders, route) * ops.Lookup(route, _floats(64, _WIDTH))
+    yield "experts from groups", ops.Combine(own, route)
+    yield "rotation", maths.rotate(ops.Gather(x, orders[0]), 128)
+    yield "formula", maths.silu(x) * maths.standardize(x, 1e-5, 64) + maths.tanh(x)
+    yield "formula with exp", maths.exp(-maths.softplus(x)) * maths.square(maths.maximum(x, 0))
+    yield "join", ops.Join(_inputs(37), x)
+    yield "shift", ops.Shift(x)
+    small, decays = _inputs(_WIDTH, 0.05), maths.sigmoid(x)  # or the state would grow without end
+    yield "recurrence", ops.Recurrence(x, small, x, decays, 16, reads_first=True)
+    yield "recurrence by the delta rule", ops.Recurrence(x, small, x, decays, 8, small, small)
+    yield "fading mean", ops.FadingMean(x, x, x, x)
+
+
+def _trellis_table(bits: int = 3, rings: int = 2) -> StoredMatrix:
+    coding, rng = RowTrellisCoding(bits), np.random.default_rng(0)
+    records = rng.integers(1 << 16, size=(_TOKENS, rings, 1 + 16 * bits), dtype=np.uint16)
+    records[..., 0] = np.float16(1).view(np.uint16)  # each ring's scale
+    return StoredMatrix(
+        (_TOKENS, rings * RING), coding, lambda start, stop: RowTrellis(coding, records[start:stop])
+    )
+
+
+class _StrictDevice(Device):
+    """Fails if any tiling does. Autotuning would pass over it, and nobody would learn of it."""
+
+    def _autotune(
+        self, work: str, ways: Mapping[str, Way], rows: int, error_of: Callable[[Way, int], float]
+    ) -> str:
+        failures = []
+        for name, way in ways.items():
+            try:
+                super()._autotune(work, {name: way}, rows, error_of)
+            except DeviceError as error:
+                failures.append(f"{name} on {rows} rows: {error}")
+        if failures:
+            raise AssertionError("\n".join(failures))
+        return next(iter(ways))
+
+
+def _batches(steps: Sequence[int]) -> Iterator[list[Segment]]:
+    """One sequence in steps of these sizes, over pages that are out of order."""
+    rng, pages = np.random.default_rng(0), [range(_RESOURCES.pages[0])[::-1]] * 2
+    for slot, (start, stop) in enumerate(pairwise(np.cumsum([0, *steps]).tolist())):
+        tokens = rng.integers(_TOKENS, size=stop - start).tolist()
+        yield [Segment(tokens, start, pages, len(tokens), slot, slot + 1)]
+
+
+def _largest_error(step: Any, judge: Any, batches: Iterator[list[Segment]]) -> float:
+    """Of two functions that run a batch. NumPy's maximum keeps a NaN."""
+    return float(np.max([_error(step(batch), judge(batch)) for batch in batches]))
+
+
+def graph_error(graph: ops.Op, steps: Sequence[int]) -> float:
+    runner = Runner(optimize(graph), _StrictDevice(**vars(current_device())), _RESOURCES)
+    reference = backend_for("reference")(graph, _RESOURCES)
+    return _largest_error(runner.step, reference.step, _batches(steps))
+
+
+def attention_error(op: ops.Attention) -> float:
+    """Against the reference, which allows for a cache's rounding, and -nfa, which need not."""
+    device = current_device()
+    flash, plain = (Runner(op, device, replace(_RESOURCES, flash=on)) for on in (True, False))
+    from_plain = _largest_error(flash.step, plain.step, _batches((200, 130, 5, 1, 1)))
+    return float(np.max([from_plain, measure_error(op, device, _RESOURCES)]))
+
+
+def _small_llama() -> ops.Op:
+    checkpoint = synthetic_checkpoint("smollm2-135m")
+    config = checkpoint.config | {"num_hidden_layers": 2, "vocab_size": 300}
+    config |= {"hidden_size": 192, "intermediate_size": 256, "num_attention_heads": 3}
+    config |= {"num_key_value_heads": 1}
+    return build_graph(Config(config), checkpoint.weights)
+
+
+def model_error(**switches: Any) -> float:
+    """A prompt, a mixed batch, decode of two sequences, and then the checking of drafts."""
+    graph, resources = _small_llama(), replace(_RESOURCES, **switches)
+    with torch.inference_mode():
+        ours = CudaBackend(graph, resources)
+    first, second = [3, 0, 1], [2]
+    batches = [
+        [Segment(range(140), 0, [first], 140)],
+        [Segment([5], 140, [first], 1), Segment(range(200, 209), 0, [second], 1)],
+        *([Segment([n], 141 + n, [first], 1), Segment([7], 9 + n, [second], 1)] for n in range(3)),
+        *([Segment(range(n, n + 4), 12 + n, [second], 4)] for n in (0, 4)),
+    ]
+    reference = backend_for("reference")(graph, resources)
+    return _largest_error(ours.step, reference.step, iter(batches))
+
+
+def decode_error(steps: int = 6) -> float:
+    """Three sequences sample on, and one of them enters a new page. A fault in that counts as 1."""
+    graph, resources = _small_llama(), replace(_RESOURCES, outputs=4)
+    lengths, pages = (PAGE - 3, 2, 9), ([[1, 0]], [[3]], [[2]])
+    fractions = np.random.default_rng(0).random(steps + 1).tolist()
+
+    def decode(backend: Backend) -> list[list[int]]:
+        starts = zip(lengths, pages, strict=True)
+        backend.step([Segment(range(length), 0, own, 1) for length, own in starts])
+        tokens = [[1, 2, 3]]
+        for step, (now, later) in enumerate(pairwise(fractions)):
+            draw = Draw(graph.width, 1.0, top_k=20, fraction=now, next_fraction=later)
+            tokens.append(backend.draw(batch_of(tokens[-1], step), [draw] * len(lengths)))
+        return tokens
+
+    def batch_of(tokens: list[int], step: int) -> list[Segment]:
+        rows = zip(tokens, lengths, pages, strict=True)
+        return [Segment([token], length + step, own, 1) for token, length, own in rows]
+
+    ours, plain = (CudaBackend(graph, replace(resources, graphs=on)) for on in (True, False))
+    tokens, expected = decode(ours), decode(plain)
+    assert ours._runner._ahead, "no step was launched ahead"
+    assert ours._runner._graphs or not current_device().is_gpu, "no CUDA graph was captured"
+    assert tokens == expected, f"sampled {tokens}, and with --no-graphs {expected}"
+    # The step ahead has guessed other tokens than these, and must have done no harm.
+    return _largest_error(ours.step, plain.step, iter([batch_of([4, 5, 6], steps)]))
+
+
+def memory_kept() -> float:
+    """The share of a model's memory that outlasts it, after its pages have been out and back."""
+    graph = dict(attention_cases())["attention with sinks"]
+    backend = CudaBackend(graph, replace(_RESOURCES, pages=(8192, 0)))
+    for batch in _batches(_STEPS[1:]):
+        backend.step(batch)
+    backend.write_pages(0, [1], page := backend.random_page(0, np.random.default_rng(0))[None])
+    backend.copy_page(0, 1, 2)
+    assert np.array_equal(backend.read_pages(0, [2]), page), "a page came back changed"
+    before = torch.cuda.memory_reserved()
+    backend.close()
+    return torch.cuda.memory_reserved() / max(1, before)
+
+
+def sampling_error(vocabulary: int = 128_256) -> float:
+    """The share of draws that give another token than on the host."""
+    settings = [
+        Draw(vocabulary),
+        Draw(vocabulary, 1.0),
+        Draw(vocabulary, 0.7, min_p=0.05),
+        Draw(vocabulary, 1.0, top_k=300),
+        Draw(vocabulary, 1.0, top_p=0.9),
+        Draw(vocabulary, 1.0, top_k=9, top_p=0.8, min_p=0.1),
+        Draw(vocabulary, 1.0, top_p=0.9, late_sharpness=2.0),
+    ]
+    draws = [draw._replace(fraction=fraction) for draw in settings for fraction in (0.2, 0.7)]
+    logits = 4 * _floats(len(draws), vocabulary)
+    resources = replace(_RESOURCES, rows=16, outputs=16)
+    runner = Runner(ops.Embed(in_memory(Dense(logits))), current_device(), resources)
+    tokens = runner.draw([Segment([row], 0, [], 1) for row in range(len(draws))], draws)
+    return float(np.mean(np.not_equal(tokens, list(map(draw_token, logits, draws)))))
+
+
+def viterbi_error(bits: int, rings: int = 2) -> float:
+    """The search is given the levels of random rings, so it can meet them exactly."""
+
+    def levels(symbols: NDArray[Any]) -> NDArray[np.int32]:
+        states = sum(np.roll(symbols, age, 1) << age * bits for age in range(-(-16 // bits)))
+        hashes = (np.asarray(states, np.uint32) & 0xFFFF) * np.uint32(HASHES["mul1"][0])
+        sums = hashes.view(np.uint8).reshape(rings, RING, 4).sum(2, dtype=np.int32)
+        return np.asarray(sums - 510)
+
+    wanted = levels(np.random.default_rng(0).integers(1 << bits, size=(rings, RING)))
+    return _error(levels(cuda_search(current_device(), bits, 32, 4 * wanted)), wanted)
