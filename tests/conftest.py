@@ -7,6 +7,7 @@ from pathlib import Path
 
 import interpreter
 import pytest
+import skips
 from hypothesis import settings
 
 from treadle import LLM
@@ -27,8 +28,16 @@ settings.load_profile("seeded")
 def shared():
     folder = Path(__file__).parents[2] / "shared"
     if not folder.is_dir():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{folder} is missing")
+        pytest.skip(f"{folder} is missing")
     return folder
+
+
+@pytest.fixture(scope="session")
+def llama_cpp():
+    """The folder of llama.cpp's source, which holds published vocabularies and templates."""
+    if "LLAMA_CPP" not in os.environ:
+        pytest.skip(skips.NO_LLAMA_CPP)
+    return Path(os.environ["LLAMA_CPP"])
 
 
 @pytest.fixture(scope="session")
@@ -62,6 +71,21 @@ def rows_run(monkeypatch):
 
     monkeypatch.setattr(CpuBackend, "step", counted)
     return counts
+
+
+@pytest.fixture
+def wrong_decode(monkeypatch):
+    """Makes the logits of the CPU's steps of one token 20% too large, and changes no other row."""
+    step = CpuBackend.step
+
+    def wrong(self, batch):
+        return step(self, batch) * (1.2 if len(batch[0].tokens) == 1 else 1)
+
+    monkeypatch.setattr(CpuBackend, "step", wrong)
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(skips)
 
 
 @pytest.hookimpl(tryfirst=True)

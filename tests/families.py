@@ -1,9 +1,12 @@
 """A small random model of each transformer and hybrid family, made by transformers."""
 
+from pathlib import Path
+
 import tiny
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+GGUF_SPECIMENS = Path(__file__).parent / "gguf_specimens"  # written by freeze_ggufs.py
 LENGTH, WINDOW = 600, 70
 _SLIDING = {"sliding_window": WINDOW}
 _GEMMA = _SLIDING | {"head_dim": 24, "query_pre_attn_scalar": 24}
@@ -84,12 +87,25 @@ ALIASES = {
     "ministral": _SLIDING | {"head_dim": 24, "layer_types": _GEMMA4["layer_types"][:2]},
     "gemma4_unified_text": _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
 }
+# Each multimodal type, and a family for its text model.
+WRAPPERS = {
+    "mistral3": "mistral",
+    "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text small",
+    "gemma4_unified": "gemma4_unified_text",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
+    "lfm2_vl": "lfm2",
+}
+_TOWER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "depth": 1}
+_TOWER |= {"num_attention_heads": 2, "num_key_value_heads": 2, "num_heads": 2, "head_dim": 4}
+_TOWER |= {"patch_size": 2, "image_size": 32, "position_embedding_size": 4, "out_hidden_size": 8}
+_TOWER |= {"mm_embed_dim": 8, "mm_posemb_size": 4, "output_proj_dims": 8, "audio_embed_dim": 8}
 
 
 def config_of(family, **changes):
-    settings = (
-        tiny.SETTINGS | {"max_position_embeddings": LENGTH} | (FAMILIES | ALIASES)[family] | changes
-    )
+    own = ({"llama": {}} | FAMILIES | ALIASES)[family]
+    settings = tiny.SETTINGS | {"max_position_embeddings": LENGTH} | own | changes
     settings = {name: value for name, value in settings.items() if value is not None}
     ids = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"])
     return AutoConfig.for_model(family.split()[0], **settings | ids)
@@ -99,3 +115,23 @@ def model_of(family, **changes):
     torch.manual_seed(0)
     config = config_of(family, **changes)
     return tiny.randomized(AutoModelForCausalLM.from_config(config, attn_implementation="eager"))
+
+
+def multimodal_of(wrapper, family, **changes):
+    """The family's text model, with every tower that the wrapper can have."""
+    torch.manual_seed(0)
+    towers = ["vision_config", "audio_config"] if "gemma4" in wrapper else ["vision_config"]
+    parts = {tower: dict(_TOWER) for tower in towers}
+    text = config_of(family, **changes)
+    text.pad_token_id = 0  # Gemma 4 needs one, to put in the place of images
+    config = AutoConfig.for_model(wrapper, text_config=text, **parts)
+    model = AutoModelForImageTextToText.from_config(config, attn_implementation="eager")
+    return tiny.randomized(model)
+
+
+def specimen(name):
+    """A frozen GGUF's path, and transformers' model of the checkpoint that it was made from."""
+    folder = GGUF_SPECIMENS / name
+    loader = AutoModelForImageTextToText if name in WRAPPERS else AutoModelForCausalLM
+    model = loader.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    return folder / "m.gguf", model.requires_grad_(False)

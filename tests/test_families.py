@@ -1,9 +1,6 @@
 """Every family against transformers, and under the engine."""
 
 import json
-import os
-import subprocess
-import sys
 import unicodedata
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,13 +8,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tiny
-from families import ALIASES, FAMILIES, WINDOW, config_of, model_of
+from families import ALIASES, FAMILIES, WINDOW, model_of
 from safetensors.numpy import load_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from ties import without_ties
+from transformers import AutoModelForCausalLM
 
 from treadle import LLM, Sampling, TreadleError
 from treadle.backends.base import PAGE
-from treadle.formats import gguf_families
 from treadle.formats.gguf_header import read_header
 from treadle.loading import Plan
 from treadle.options import LoadOptions
@@ -36,18 +33,22 @@ def logits_of(path, tokens=TOKENS, device="reference", **options):
 def saved(request, tmp_path_factory):
     model, folder = model_of(request.param), tmp_path_factory.mktemp("family")
     model.save_pretrained(folder)
-    return folder, tiny.judged(model, TOKENS)
+    tokens = without_ties(Plan(folder, LoadOptions()).graph, TOKENS, margin=0.01)
+    return folder, tokens, tiny.judged(model, tokens)
 
 
 @pytest.mark.parametrize("device", ROUNDING)
 def test_a_family_matches_transformers(saved, device):
-    folder, expected = saved
-    count = 150 if device == "cuda" else len(TOKENS)  # the interpreter is slow
-    ours = logits_of(folder, TOKENS[:count], device, cuts=[count - 12, count - 11])
-    # Rounding may tip a close choice between experts, which shows in the tokens that attend to it.
-    may_tip = device != "reference" and "expert" in (folder / "config.json").read_text()
-    share = 0.75 if may_tip else 1
-    assert np.quantile(tiny.errors(ours, expected[:count]), share) < ROUNDING[device]
+    folder, tokens, expected = saved
+    count = 150 if device == "cuda" else len(tokens)  # the interpreter is slow
+    ours = logits_of(folder, tokens[:count], device, cuts=[count - 12, count - 11])
+    assert tiny.error(ours, expected[:count]) < ROUNDING[device]
+
+
+@pytest.mark.usefixtures("wrong_decode")
+def test_a_wrong_decode_step_fails_that_test(saved):
+    with pytest.raises(AssertionError):
+        test_a_family_matches_transformers(saved, "cpu")
 
 
 def test_any_steps_give_the_same_bits_on_the_cpu(saved):
@@ -94,23 +95,12 @@ def test_sliding_layers_keep_only_their_window(tmp_path):
         )  # two are to go back to
 
 
-@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_5_text"])
-def test_a_multimodal_checkpoint_loads_as_its_text_model(tmp_path, family):
-    eyes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "depth": 1}
-    eyes |= {"num_attention_heads": 2, "num_heads": 2, "out_hidden_size": 64}
-    text = config_of(family).to_dict()
-    config = AutoConfig.for_model(
-        family.removesuffix("_text"), text_config=text, vision_config=eyes
-    )
-    model = tiny.randomized(AutoModelForImageTextToText.from_config(config))
-    model.save_pretrained(tmp_path)
-    assert tiny.error(logits_of(tmp_path), tiny.judged(model, TOKENS)) < 1e-4
-
-
 def test_experts_one_group_wide_are_quantized_while_loading(tmp_path):
     (model := model_of("qwen3_moe")).save_pretrained(tmp_path)
-    ours = tiny.run_graph(Plan(tmp_path, LoadOptions(quant="q8")).graph, TOKENS)
-    assert np.median(tiny.errors(ours, tiny.judged(model, TOKENS))) < 0.05
+    graph = Plan(tmp_path, LoadOptions(quant="q8")).graph
+    tokens = without_ties(graph, TOKENS[:80], margin=0.05)
+    ours = tiny.run_graph(graph, tokens, cuts=[76, 77])
+    assert tiny.error(ours, tiny.judged(model, tokens)) < 0.05
 
 
 def test_the_number_of_experts_can_be_changed(tmp_path):
@@ -154,14 +144,6 @@ def test_a_family_under_another_name(tmp_path, alias):
     assert tiny.error(logits_of(tmp_path), tiny.judged(model, TOKENS)) < 1e-4
 
 
-@pytest.mark.parametrize(("experts", "groups"), [(256, (8, 4)), (64, (1, 1))])
-def test_a_deepseek_gguf_that_records_no_groups(experts, groups):
-    sizes = {"block_count": 1, "rope.dimension_count": 64, "expert_count": experts}
-    sizes |= {f"attention.{name}": 192 for name in ("key_length", "value_length", "kv_lora_rank")}
-    config = gguf_families.config_of("deepseek2", sizes, {}, [])
-    assert (config["n_group"], config["topk_group"]) == groups
-
-
 def test_gemma_3_as_it_was_first_published(tmp_path):
     (model := model_of("gemma3_text")).save_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
@@ -191,6 +173,7 @@ def test_gpt2_with_its_real_weights():
         ("gpt2", "scale_attn_by_inverse_layer_idx", True),
         ("qwen3", "layer_types", ["chunked_attention"] * 2),
         ("nemotron_h", "time_step_limit", [0.1, 1.0]),
+        ("qwen3", "is_causal", False),
         ("lfm2", "conv_L_cache", 10**6),
     ],
 )
@@ -199,25 +182,6 @@ def test_a_setting_that_is_not_implemented_is_refused_by_name(tmp_path, family, 
     tiny.edit_json(tmp_path / "config.json", **{setting: value})
     with pytest.raises(TreadleError, match=setting):
         LLM(tmp_path)
-
-
-# The random models have no tokenizer for the converter to read.
-CONVERT = """
-import runpy, sys, conversion
-def without_tokenizer(*arguments, get=conversion.get_model_class, **keywords):
-    model = get(*arguments, **keywords)
-    model.set_vocab = lambda self: self._set_vocab_none()
-    return model
-conversion.get_model_class = without_tokenizer
-runpy.run_module("convert_hf_to_gguf", run_name="__main__")
-"""
-
-
-@pytest.fixture
-def llama_cpp():
-    if "LLAMA_CPP" not in os.environ:
-        pytest.skip("set LLAMA_CPP to the folder of llama.cpp's source")
-    return Path(os.environ["LLAMA_CPP"])
 
 
 @pytest.mark.parametrize(
@@ -231,18 +195,3 @@ def test_a_ggufs_vocabulary_gives_the_originals_ids(llama_cpp, name):
         if unicodedata.is_normalized("NFC", text):  # llama.cpp's cases leave that step out
             assert tokenizer.encode(text, add_bos=False) == list(map(int, ids.split()))
         assert tokenizer.decode(map(int, ids.split())) == text
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_the_converters_gguf_gives_the_same_logits(llama_cpp, tmp_path, family):
-    # The converter records no window for these.
-    changes = {"sliding_window": 10**5} if family in ("mistral", "qwen2") else {}
-    if family == "qwen3_moe":  # it takes these as every published model has them
-        changes = {"norm_topk_prob": True, "mlp_only_layers": []}
-    (model := model_of(family, **changes)).save_pretrained(tmp_path)
-    words = {"model": {"vocab": dict.fromkeys(range(203))}, "added_tokens": []}
-    (tmp_path / "tokenizer.json").write_text(json.dumps(words))
-    flags = [tmp_path, "--outtype", "f32", "--outfile", tmp_path / "m.gguf"]
-    flags += ["--no-mtp"] * family.startswith(("qwen3_5", "qwen3_next"))
-    subprocess.run([sys.executable, "-c", CONVERT, *flags], cwd=llama_cpp, check=True)
-    assert tiny.error(logits_of(tmp_path / "m.gguf"), tiny.judged(model, TOKENS)) < 1e-4

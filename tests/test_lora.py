@@ -1,10 +1,6 @@
 """Adapters, judged by PEFT, and for RWKV by merged weights in the authors' package."""
 
-import json
-import os
 import shutil
-import subprocess
-import sys
 from functools import partial
 from importlib.util import find_spec
 
@@ -14,10 +10,9 @@ import pytest
 import rwkvs
 import tiny
 import torch
-from families import model_of
+from families import model_of, specimen
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
-from test_families import CONVERT
 from test_packed_models import write as write_packed
 
 from treadle import LLM, Sampling, TreadleError
@@ -38,14 +33,14 @@ WEIGHTS = "adapter_model.safetensors"
 QUERIES = "base_model.model.model.layers.0.self_attn.q_proj"
 
 
-def train(model, folder, seed=0, safe=True, **settings):
+def train(model, folder, seed=0, safe=True, exact_in=torch.float32, **settings):
     """Saves a random adapter. Gives the logits with it, and leaves the model as it was."""
     torch.manual_seed(seed)
     config = LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | settings)
     adapted = get_peft_model(model, config).eval()
     for name, tensor in adapted.named_parameters():
         if "lora_" in name:
-            tensor.data.normal_(0, 0.1)
+            tensor.data.copy_(tensor.data.normal_(0, 0.1).to(exact_in))
     adapted.save_pretrained(folder, safe_serialization=safe)
     logits = tiny.judged(adapted, TOKENS)
     assert tiny.error(tiny.judged(adapted.unload(), TOKENS), logits) > 0.1
@@ -221,16 +216,11 @@ def test_separate_layers_adapters_fit_a_model_that_fuses_them(folder, trained):
     assert tiny.error(ours, np.stack([*trained[1].values()])) < 1e-4
 
 
-@pytest.mark.skipif("LLAMA_CPP" not in os.environ, reason="needs llama.cpp's source")
-@pytest.mark.parametrize("family", ["phi3", "qwen3_5_text"])
-def test_an_adapter_fits_the_converters_gguf(tmp_path, family):
-    (model := model_of(family)).save_pretrained(tmp_path)
-    words = {"model": {"vocab": dict.fromkeys(range(203))}, "added_tokens": []}
-    (tmp_path / "tokenizer.json").write_text(json.dumps(words))
-    flags = [tmp_path, "--outtype", "f32", "--outfile", tmp_path / "m.gguf"]
-    flags += ["--no-mtp"] * (family != "phi3")
-    subprocess.run([sys.executable, "-c", CONVERT, *flags], cwd=os.environ["LLAMA_CPP"], check=True)
-    assert error_of(tmp_path / "m.gguf", tmp_path / "a", train(model, tmp_path / "a")) < 1e-4
+@pytest.mark.parametrize("name", ["phi3", "qwen3_5_text", "llama-fused", "gemma4_text-fused"])
+def test_an_adapter_fits_the_converters_gguf(tmp_path, name):
+    path, model = specimen(name)
+    expected = train(model, tmp_path, exact_in=torch.bfloat16, lora_alpha=8)  # the layers' type
+    assert error_of(path, tmp_path, expected) < 1e-4
 
 
 def test_layers_share_masks_and_siblings_share_products(tmp_path, adapter):

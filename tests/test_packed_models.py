@@ -14,6 +14,7 @@ from families import model_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
+from ties import without_ties
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from treadle import LLM, Sampling, TreadleError, read_matrix
@@ -115,13 +116,17 @@ def test_quantized_parts_match_their_twins(tmp_path, part, method, device):
         floats[name] = (
             read_matrix(tmp_path / "layer.safetensors", prefix).as_shape(*shape).dequantize()
         )
+        if "kv_b_proj" in name:  # the up-projection is kept in float16
+            floats[name] = floats[name].astype(np.float16).astype(np.float32)
         tensors |= own
     save_file(floats, tmp_path / "twin/model.safetensors")
     packed.write_checkpoint(tmp_path / "m", model.config.to_dict(), tensors)
-    expected = tiny.run_graph(Plan(tmp_path / "twin", LoadOptions()).graph, TOKENS, "reference")
-    ours = tiny.run_graph(Plan(tmp_path / "m", LoadOptions()).graph, TOKENS, device, cuts=[36, 37])
-    rounding = ROUNDING[device] + 1e-3 * is_latent  # its up-projection is kept in float16
-    assert np.quantile(tiny.errors(ours, expected), 0.9) < rounding
+    twin = Plan(tmp_path / "twin", LoadOptions()).graph
+    tokens = without_ties(twin, TOKENS, margin=0.02)
+    expected = tiny.run_graph(twin, tokens, "reference")
+    ours = tiny.run_graph(Plan(tmp_path / "m", LoadOptions()).graph, tokens, device, cuts=[36, 37])
+    rounding = ROUNDING[device] + 1e-4 * is_latent  # a few weights may round the other way
+    assert tiny.error(ours, expected) < rounding
 
 
 @pytest.mark.parametrize("device", ROUNDING)
@@ -139,8 +144,24 @@ def test_gpt_oss_as_it_is_published_matches_transformers(tmp_path, device):
         tensors[f"{name}_blocks"], tensors[f"{name}_scales"] = stored
     config = model.config.to_dict() | {"quantization_config": {"quant_method": "mxfp4"}}
     graph = Plan(packed.write_checkpoint(tmp_path, config, tensors), LoadOptions()).graph
-    errors = tiny.errors(tiny.run_graph(graph, TOKENS, device), tiny.judged(model, TOKENS))
-    assert np.quantile(errors, 0.9) < ROUNDING[device]
+    tokens = without_ties(graph, TOKENS, margin=0.02)
+    ours = tiny.run_graph(graph, tokens, device, cuts=[36, 37])
+    assert tiny.error(ours, tiny.judged(model, tokens)) < ROUNDING[device]
+
+
+@pytest.mark.usefixtures("wrong_decode")
+@pytest.mark.parametrize(
+    "test",
+    [
+        partial(test_quantized_parts_match_their_twins, part=".experts.", method="gptq"),
+        partial(test_quantized_parts_match_their_twins, part="_proj", method="gptq"),
+        test_gpt_oss_as_it_is_published_matches_transformers,
+    ],
+    ids=["experts", "latent", "gpt-oss"],
+)
+def test_a_wrong_decode_step_fails_those_tests(tmp_path, test):
+    with pytest.raises(AssertionError):
+        test(tmp_path, device="cpu")
 
 
 def test_a_sliced_mlp_is_the_sum_of_its_slices(tmp_path):

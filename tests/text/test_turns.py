@@ -1,9 +1,7 @@
 """Reasoning and tool calls, in the spelling of each family."""
 
-import os
 import re
 from functools import cache
-from pathlib import Path
 
 import pytest
 from scripted import finish, noise, reciting, start
@@ -270,7 +268,6 @@ def test_a_template_without_tools_is_taught_them(ours):
     assert result == "user\n<tool_response>\nAllston\n</tool_response><|im_end|>\n"
 
 
-@pytest.mark.skipif("LLAMA_CPP" not in os.environ, reason="it has the published templates")
 @pytest.mark.parametrize(
     ("template", "name"),
     [
@@ -299,8 +296,8 @@ def test_a_template_without_tools_is_taught_them(ours):
         ("openai-gpt-oss-120b", "harmony"),
     ],
 )
-def test_published_templates_get_their_format(with_template, template, name):
-    path = Path(os.environ["LLAMA_CPP"], "models", "templates", f"{template}.jinja")
+def test_published_templates_get_their_format(llama_cpp, with_template, template, name):
+    path = llama_cpp / "models" / "templates" / f"{template}.jinja"
     tokenizer = with_template(path.read_text("utf-8"))
     assert tokenizer.chat.calls.write(calls_of(name)) == REPLIES[name]
     prompt = tokenizer.decode(Turn(tokenizer, exchange("find", ARGUMENTS), TOOLS).prompt)
