@@ -89,8 +89,8 @@ def test_a_gguf_header_may_be_read_in_pieces_of_any_size(tmp_path, monkeypatch):
     path = tmp_path / "m.gguf"
     tiny.write_gguf(path, tiny.llama(), extra=lambda writer: writer.add_array("words", words))
     expected = read_matrix(path, "output").dequantize()
-    for size in (0, 5, 11):
-        monkeypatch.setattr(gguf_header, "_READ_AHEAD", size)
+    for size in range(1, 200, 7):
+        monkeypatch.setattr(gguf_header, "_FIRST_READ", size)
         assert gguf_header.read_header(path)[0]["words"] == words
         np.testing.assert_array_equal(read_matrix(path, "output").dequantize(), expected)
 

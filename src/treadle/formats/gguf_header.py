@@ -28,39 +28,38 @@ _SCALARS = {
 }
 _STRING, _ARRAY = 8, 9
 _MAX_HEADER_BYTES, _MAX_VALUES = 100_000_000, 1 << 22
-_READ_AHEAD = 1 << 18
+_FIRST_READ = 1 << 18
 
 
 class _Cursor:
     """Reads the header as it goes. A mapped file would crash the process if it were cut short."""
 
     def __init__(self, file: PinnedFile) -> None:
-        self._file, self.data, self.at, self._values = file, bytearray(), 0, 0
+        self._file, self.data, self.at, self._values = file, b"", 0, 0
 
-    def _reach(self, end: int) -> int:
-        """Read at least this far, and return how far that is."""
+    def _reach(self, end: int) -> bytes:
+        """The file up to here, and at least the next string's length if it has that."""
         if end > (limit := min(self._file.size, _MAX_HEADER_BYTES)):
             raise ValueError("a value runs past the header")
-        if end > (done := len(self.data)):
-            self.data += self._file.read(done, min(end + _READ_AHEAD, limit) - done).data
-        return len(self.data)
+        if end + 8 > (done := len(self.data)):
+            wanted = min(max(end + 8, done + done // 2, _FIRST_READ), limit)
+            self.data += self._file.read(done, wanted - done).data
+        return self.data
 
     def numbers(self, layout: str) -> tuple[Any, ...]:
         start = self.at
         self.at += struct.calcsize("<" + layout)
-        self._reach(self.at)
-        return struct.unpack_from("<" + layout, self.data, start)
+        return struct.unpack_from("<" + layout, self._reach(self.at), start)
 
     def strings(self, count: int) -> list[str]:
         data, at, read_length = self.data, self.at, struct.Struct("<Q").unpack_from
-        strings, end = [], len(data)
+        strings, end = [], len(data) - 8
         for _ in range(count):
             start = at + 8
-            if start > end:
-                end = self._reach(start)
             at = start + read_length(data, at)[0]
             if at > end:
-                end = self._reach(at)
+                data = self._reach(at)
+                end = len(data) - 8
             strings.append(data[start:at].decode("utf-8", "replace"))
         self.at = at
         return strings
