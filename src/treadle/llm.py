@@ -185,7 +185,6 @@ class LLM:
     def close(self) -> None:
         """Stop the threads and processes, and return the memory."""
         self._runtime.close()
-        self._runtime.model_files.close()
 
     def __enter__(self) -> Self:
         return self

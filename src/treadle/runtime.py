@@ -121,6 +121,7 @@ class Runtime:
     def close(self) -> None:
         if self.engine.close():
             self.generations.close()
+            self.model_files.close()
 
     def _too_long(self, size: str) -> TreadleError:
         return TooLongError(

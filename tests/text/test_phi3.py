@@ -2,11 +2,13 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 from transformers import AutoTokenizer
 
 from treadle.formats import open_checkpoint
+from treadle.quantize.output import small_files
 from treadle.text import tokenizer_from_folder, tokenizer_from_gguf
 
 TEXT = "<s>\nthe<|im_start|>\n the other<think> \t\n</s>\nthe<s> the<s>the</s>"
@@ -47,6 +49,12 @@ def test_a_folder_converted_from_a_gguf_matches_too(spm_metadata, expected, fold
     (folder / "gguf_tokenizer.json").write_text(json.dumps(spm_metadata))
     (folder / "config.json").write_text('{"model_type": "phi3"}')
     assert tokenizer_from_gguf(open_checkpoint(folder).vocabulary).encode(TEXT) == expected
+
+
+def test_converting_keeps_the_name_that_tells_the_tokenizer(spm_metadata, expected):
+    source = spm_metadata | {"general.architecture": "llama", "general.name": "Phi-3-mini"}
+    files = small_files(SimpleNamespace(vocabulary=source, generation_config={}))
+    assert tokenizer_from_gguf(json.loads(files["gguf_tokenizer.json"])).encode(TEXT) == expected
 
 
 def test_other_vocabularies_keep_their_whitespace(spm_metadata, smol_metadata):

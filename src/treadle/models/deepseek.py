@@ -14,7 +14,6 @@ _MAX_TURNING = 64
 
 def deepseek_v3(config: Config, weights: Weights) -> Op:
     config = config.with_defaults(routed_scaling_factor=2.5, n_group=8, topk_group=4)
-    config = config.with_settings(trained_with_yarn=True)
     config.require("scoring_func", "sigmoid")
     config.require("topk_method", "noaux_tc")
     for name, most in ("kv_lora_rank", MAX_HEAD_SIZE), ("qk_rope_head_dim", _MAX_TURNING):

@@ -19,7 +19,7 @@ def gpt_oss(config: Config, weights: Weights) -> Op:
         rope_theta=150000, rms_norm_eps=1e-5, head_dim=64, sliding_window=128
     )
     blocks, heads = Blocks(config, weights), Heads.from_config(config)
-    rope = rope_from(config.with_settings(trained_with_yarn=True), heads.size)
+    rope = rope_from(config, heads.size)
 
     embedding = blocks.embedding()
     x: Op = embedding

@@ -30,6 +30,8 @@ def small_files(checkpoint: Checkpoint) -> dict[str, bytes]:
         paths = {name: source / name for name in TOKENIZER_FILES}
         return files | {name: read_bytes(path) for name, path in paths.items() if path.exists()}
     metadata = {key: value for key, value in source.items() if key.startswith("tokenizer.")}
+    if metadata and "general.name" in source:  # by which Phi-3's tokenizer is known
+        metadata["general.name"] = source["general.name"]
     return files | ({GGUF_TOKENIZER: json.dumps(metadata).encode()} if metadata else {})
 
 
