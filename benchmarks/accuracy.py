@@ -17,11 +17,11 @@ from tempfile import TemporaryDirectory
 import torch
 from transformers import AutoModelForCausalLM
 
-from treadle.files import read_text
 from treadle.formats.hub import locate
 from treadle.measure.predictions import Predictions, temporary_predictions
 from treadle.measure.quality import WINDOW, Windows, plan_for, quality_of, scored_count, windows_of
 from treadle.options import LoadOptions, cache_bits_of
+from treadle.util.files import read_text
 
 PEER_CACHES = {16: "f16", 8: "q8_0", 4: "q4_0"}
 Setting = tuple[str, tuple[int, int]]  # a model, and the bits of its keys and values

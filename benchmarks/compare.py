@@ -19,9 +19,10 @@ import numpy as np
 from limits import limit
 from peers import Contest, Peer, RwkvCpp, Work, peer_from
 
-from treadle import LLM, Sampling, machine
-from treadle.loading import Plan
+from treadle import LLM, Sampling
+from treadle.load.plan import Plan
 from treadle.options import LoadOptions
+from treadle.util import machine
 
 _TOKEN_IDS = 30000  # of prompts; any vocabulary worth timing has as many
 SAMPLING = Sampling(temperature=0.8, top_k=40, top_p=0.95, min_p=0.05, seed=1, ignore_eos=True)

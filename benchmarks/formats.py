@@ -10,7 +10,7 @@ from contextlib import closing
 from statistics import median
 
 from treadle.backends.cpu.bandwidth import read_bandwidth
-from treadle.loading import Plan
+from treadle.load.plan import Plan
 from treadle.measure.speed import Benchmark
 from treadle.options import LoadOptions
 

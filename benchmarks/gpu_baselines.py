@@ -8,7 +8,7 @@ import torch
 import triton
 from gpu_treadle import BATCH, PREFILL
 
-from treadle.loading import Plan
+from treadle.load.plan import Plan
 from treadle.measure.synthetic import synthetic_checkpoint
 from treadle.options import LoadOptions
 

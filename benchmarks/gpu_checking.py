@@ -21,7 +21,7 @@ import triton
 from gpu_checks import Check
 
 from treadle.backends.cuda.device import TOLERANCE, current_device
-from treadle.files import CACHE_VARIABLE
+from treadle.util.files import CACHE_VARIABLE
 
 # A fork shares the libraries that are imported. CUDA must not have started in the parent.
 _FORK = multiprocessing.get_context("fork")

@@ -16,9 +16,9 @@ from treadle.backends.cuda.backend import CudaBackend
 from treadle.backends.cuda.check import measure_error
 from treadle.backends.cuda.device import Device, Way, current_device
 from treadle.backends.cuda.runner import Runner
-from treadle.backends.drawing import Draw, draw_token
+from treadle.backends.sampler import Draw, draw_token
 from treadle.errors import DeviceError
-from treadle.formats.ggml_blocks import TYPES
+from treadle.formats.quant.ggml_blocks import TYPES
 from treadle.graph import maths, ops
 from treadle.graph.passes import optimize
 from treadle.measure.synthetic import PACKED_CODINGS, random_matrix, synthetic_checkpoint

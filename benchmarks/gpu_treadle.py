@@ -9,10 +9,10 @@ import torch
 import triton
 
 from treadle.backends import backend_for
-from treadle.engine.sampling import Sampling
-from treadle.formats.exl3 import ROTATION
-from treadle.formats.ggml_blocks import TYPES
-from treadle.loading import Plan
+from treadle.engine.sampling.params import Sampling
+from treadle.formats.quant.exl3 import ROTATION
+from treadle.formats.quant.ggml_blocks import TYPES
+from treadle.load.plan import Plan
 from treadle.measure.speed import Benchmark
 from treadle.measure.synthetic import random_matrix, synthetic_checkpoint
 from treadle.options import LoadOptions

@@ -24,7 +24,8 @@ import psutil
 from compare import quotients, spread
 from serving import SETTINGS, serving, through_http
 
-from treadle import LLM, Sampling, machine
+from treadle import LLM, Sampling
+from treadle.util import machine
 
 SAMPLING, TOKENS, ROUNDS = Sampling(**SETTINGS), 256, 5
 _PROMPT = "Once upon a time,"

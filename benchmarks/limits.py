@@ -10,11 +10,11 @@ from treadle.backends.cpu.bandwidth import read_bandwidth
 from treadle.backends.cpu.isa import chosen_isa
 from treadle.backends.cpu.jit import Spec
 from treadle.backends.cpu.layouts import DensePanels, panels_for
-from treadle.backends.cpu.team import Step, Team
+from treadle.backends.cpu.thread_pool import Step, Team
 from treadle.graph import ops
 from treadle.graph.passes import simplify
 from treadle.graph.spaces import spaces
-from treadle.loading import Plan
+from treadle.load.plan import Plan
 from treadle.weights import FloatCoding, StoredMatrix
 
 _ITEMS, _ROUNDS = 256, 20_000

@@ -16,10 +16,11 @@ from typing import Any
 import numpy as np
 
 from treadle import Sampling
-from treadle.backends.drawing import Floats
-from treadle.generating import Generations
-from treadle.text import Tokenizer, world
-from treadle.text.chat import ChatTemplates
+from treadle.backends.sampler import Floats
+from treadle.engine.generation_factory import Generations
+from treadle.text import Tokenizer
+from treadle.text.chat.templates import ChatTemplates
+from treadle.text.tokenizers import world
 
 VOCABULARY = 150_000
 ROWS = 8

@@ -10,7 +10,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.files import replacing
+from treadle.util.files import replacing
 
 _VOCABULARY, _LENGTH, _PERIOD = 32000, 16384, 251
 

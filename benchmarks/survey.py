@@ -19,8 +19,8 @@ from compare import measure
 from peers import LlamaBatchedBench, Work, peer_from
 from shapes import SHAPES, shape_file
 
-from treadle import machine
 from treadle.backends.cpu.isa import ISA_VARIABLE
+from treadle.util import machine
 
 
 def rows() -> Iterator[tuple[str, str, Work]]:

@@ -15,7 +15,8 @@ from compare import rate_of, spread, treadle_run
 from matplotlib.figure import Figure
 from peers import Contest, Peer, Work, peer_from
 
-from treadle import LLM, machine
+from treadle import LLM
+from treadle.util import machine
 
 WORKS = Work("prefill of 512", 512, 0, repeats=1), Work("decode", 0, 24)
 

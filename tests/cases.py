@@ -7,8 +7,8 @@ import numpy as np
 import tiny
 
 from treadle.graph import maths, ops
+from treadle.load.quantization import rounded
 from treadle.measure.synthetic import PACKED_CODINGS, random_matrix
-from treadle.rounding import rounded
 from treadle.weights.dense import F8
 from treadle.weights.rounding import rotated_coding
 from treadle.weights.stored import unpacked

@@ -26,10 +26,10 @@ from treadle.backends.cuda.batch import Shape
 from treadle.backends.cuda.device import Device
 from treadle.backends.cuda.program import Program
 from treadle.backends.cuda.runner import packed_matrices
-from treadle.describing import Description
-from treadle.formats.ggml_blocks import TYPES
+from treadle.formats.quant.ggml_blocks import TYPES
 from treadle.graph import maths, ops
 from treadle.graph.passes import optimize
+from treadle.load.description import Description
 from treadle.measure.synthetic import PACKED_CODINGS, synthetic_checkpoint
 from treadle.models import build_graph
 from treadle.models.config import Config

@@ -10,12 +10,12 @@ import rwkvs
 
 from treadle.backends import Resources, Segment, backend_for
 from treadle.backends.base import pages_for
-from treadle.backends.cpu.memory_link import MemoryLink
-from treadle.describing import Description
-from treadle.formats.stacks import member_names
+from treadle.backends.cpu.shared_memory import MemoryLink
+from treadle.formats.quant.stacks import member_names
 from treadle.graph import ops
+from treadle.load.description import Description
+from treadle.load.parts import Parts
 from treadle.options import LoadOptions
-from treadle.parallel.parts import Parts
 from treadle.quantize.layers import names_of
 
 # Wide enough for several rotations, with heads that no count of ranks divides.

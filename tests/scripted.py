@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from treadle import Sampling
-from treadle.generating import Generations
+from treadle.engine.generation_factory import Generations
 
 
 @lru_cache(maxsize=2)

@@ -11,8 +11,9 @@ import tiny
 from safetensors.numpy import save_file
 
 from treadle import LLM, TreadleError, read_matrix
-from treadle.formats import gguf_header, open_checkpoint
-from treadle.loading import Plan
+from treadle.formats import open_checkpoint
+from treadle.formats.gguf import gguf_header
+from treadle.load.plan import Plan
 from treadle.options import LoadOptions
 
 CHANGES = [*changes.OF_THE_NAME, *changes.IN_PLACE]

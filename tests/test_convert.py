@@ -17,7 +17,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from treadle import LLM, TreadleError, read_matrix
 from treadle.cli.main import main
-from treadle.loading import Plan
+from treadle.load.plan import Plan
 from treadle.options import LoadOptions
 from treadle.quantize import gpu, measuring, output, targets
 from treadle.quantize.converting import Recipe, convert
@@ -332,12 +332,12 @@ def test_a_resumed_run_needs_no_memory_to_write_its_text_again(
 ):
     recipe = {"calibration": None, "windows": 1, "measurement": tmp_path / "measured"}
     first = converted(model, "first", **recipe)
-    monkeypatch.setattr("treadle.machine.free_memory", lambda: 1000)
+    monkeypatch.setattr("treadle.util.machine.free_memory", lambda: 1000)
     assert files_of(converted(model, **recipe)) == files_of(first)
 
 
 def test_too_little_memory_or_disk_is_refused(model, converted, monkeypatch):
-    monkeypatch.setattr("treadle.machine.free_memory", lambda: 1000)
+    monkeypatch.setattr("treadle.util.machine.free_memory", lambda: 1000)
     with pytest.raises(TreadleError, match="give a text file with --calibration"):
         converted(model, calibration=None)
     usage = shutil.disk_usage(model)._replace(free=1000)

@@ -19,9 +19,9 @@ from treadle.backends.cpu.batch import Batch
 from treadle.backends.cpu.isa import ISA_VARIABLE, ISAS, has_spare_adders, runnable_isas
 from treadle.backends.cpu.layouts import GroupedPanels
 from treadle.backends.cpu.program import Program
-from treadle.files import CACHE_VARIABLE
 from treadle.graph import ops
 from treadle.graph.passes import optimize
+from treadle.util.files import CACHE_VARIABLE
 from treadle.weights.dense import F8, Dense
 from treadle.weights.stored import in_memory
 from treadle.weights.trellis import codebook
@@ -57,8 +57,13 @@ def runs(cases):
 
 @cache
 def compile_cases(isa, is_exhaustive):
-    makers = "walk.lead", "walk.follow", "repack.move_bits", "repack.to_shifted_integers"
-    makers += "weighing.weigh", "weighing.mean_depth", "weighing.nearest"
+    makers = (
+        "work_stealing.lead",
+        "work_stealing.follow",
+        "repack.move_bits",
+        "repack.to_shifted_integers",
+    )
+    makers += "probabilities.weigh", "probabilities.mean_depth", "probabilities.nearest"
     specs = set(map(jit.Spec, makers))
     for graph, _ in map(CASES.get, CASES if is_exhaustive else selected(isa, CASES)):
         batch, memory = Batch(Resources([1, 1], 1, 1, 1, 1)), np.zeros((1, 1), np.int32)

@@ -15,17 +15,17 @@ from families import model_of
 
 from treadle import LLM, Sampling, TreadleError
 from treadle.backends import Resources, Segment, backend_for
-from treadle.backends.drawing import NOT_FINITE, Draw, draw_token
-from treadle.files import CACHE_VARIABLE
+from treadle.backends.sampler import NOT_FINITE, Draw, draw_token
 from treadle.graph import maths, ops
 from treadle.graph.passes import optimize
-from treadle.loading import Plan
+from treadle.load.plan import Plan
 from treadle.options import LoadOptions
+from treadle.util.files import CACHE_VARIABLE
 
 pytest.importorskip("triton")
 import torch
 
-from treadle.backends.cuda import check, packing, products
+from treadle.backends.cuda import check, matmul, packing
 from treadle.backends.cuda.device import Device, current_device
 from treadle.backends.cuda.program import Program
 from treadle.backends.cuda.runner import Runner, packed_matrices
@@ -77,7 +77,7 @@ def test_every_way_to_launch_a_product_is_right(monkeypatch, rows, gated):
     while index < max(1, len(names)):
         assert error_of(graph, rows) < FLOAT16, names[index]
         index += 1
-    assert ("cuBLAS" in names) == (rows >= products.CUBLAS_ROWS)
+    assert ("cuBLAS" in names) == (rows >= matmul.CUBLAS_ROWS)
 
 
 @pytest.mark.parametrize(
@@ -116,7 +116,7 @@ def test_cublas_keeps_the_precision_of_tiny_results(monkeypatch):
     x = ops.Embed(tiny.stored(floats(90, 128) / 100))
     graph = ops.Linear(x, tiny.stored((floats(90, 128, seed=1) / 1e4).astype(np.float16)))
     monkeypatch.setattr(Device, "fastest", lambda self, work, ways, *_: ways["cuBLAS"])
-    assert error_of(graph, products.CUBLAS_ROWS) < FLOAT16
+    assert error_of(graph, matmul.CUBLAS_ROWS) < FLOAT16
 
 
 @pytest.mark.parametrize(
@@ -239,7 +239,7 @@ def test_experts_are_tuned_once_for_sizes_that_take_turns(monkeypatch):
     route = ops.Route(ops.Columns(x, 0, 6), 2, True)
     graph = ops.Combine(ops.Linear(x, tiny.stored(floats(6 * 8, 32)), route=route), route)
     tuned = []
-    monkeypatch.setattr(products.Product, "_error", lambda _, way, rows: tuned.append(rows) or 0)
+    monkeypatch.setattr(matmul.Product, "_error", lambda _, way, rows: tuned.append(rows) or 0)
     assert error_of(graph, 56, cuts=accumulate([12, 16, 12])) < FLOAT16
     assert tuned == [24, 32]
 
@@ -275,9 +275,9 @@ def test_a_step_too_large_for_32_bit_offsets_is_refused():
 
 
 def test_a_size_whose_tilings_all_disagree_is_refused(monkeypatch):
-    fused = products.Product._fused
+    fused = matmul.Product._fused
     monkeypatch.setattr(
-        products.Product,
+        matmul.Product,
         "_fused",
         lambda self, tiling, rows: fused(self, tiling, rows - (tiling.tokens == 32)),
     )

@@ -15,9 +15,9 @@ from treadle import LLM
 from treadle.backends import Resources, Segment, default_device
 from treadle.cli.main import main
 from treadle.errors import DeviceError
-from treadle.files import CACHE_VARIABLE
 from treadle.graph import ops
 from treadle.quantize import gpu
+from treadle.util.files import CACHE_VARIABLE
 
 pytest.importorskip("triton")
 import torch

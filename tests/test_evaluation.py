@@ -9,7 +9,7 @@ import torch
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers, processors
 
 from treadle.cli.main import main
-from treadle.files import CACHE_VARIABLE
+from treadle.util.files import CACHE_VARIABLE
 
 SIZE = tiny.SETTINGS["vocab_size"]
 BOS, WINDOW = 0, 40
@@ -94,7 +94,7 @@ def test_each_m_adds_a_model(evaluate):
 
 def test_a_model_that_does_not_fit_is_refused_before_any_runs(evaluate, monkeypatch):
     save(tiny.llama(intermediate_size=16384), Path("b"))
-    monkeypatch.setattr("treadle.machine.free_memory", lambda: 120_000_000)
+    monkeypatch.setattr("treadle.util.machine.free_memory", lambda: 120_000_000)
     monkeypatch.delattr("treadle.measure.quality.Runtime")
     assert "GB of memory" in evaluate("-m a b --reference a", status=1)
 

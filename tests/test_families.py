@@ -15,8 +15,8 @@ from transformers import AutoModelForCausalLM
 
 from treadle import LLM, Sampling, TreadleError
 from treadle.backends.base import PAGE
-from treadle.formats.gguf_header import read_header
-from treadle.loading import Plan
+from treadle.formats.gguf.gguf_header import read_header
+from treadle.load.plan import Plan
 from treadle.options import LoadOptions
 from treadle.text import tokenizer_from_gguf
 

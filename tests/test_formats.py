@@ -17,12 +17,12 @@ import treadle
 from treadle import LLM, TreadleError
 from treadle.formats import open_checkpoint
 from treadle.formats.identity import Identity
-from treadle.loading import Plan
+from treadle.load.plan import Plan
+from treadle.load.quantization import quantized
 from treadle.measure.facts import model_facts
 from treadle.options import LoadOptions
-from treadle.rounding import quantized
-from treadle.pinned_file import PinnedFile
-from treadle.spans import Span
+from treadle.util.pinned_file import PinnedFile
+from treadle.weights.spans import Span
 
 Kind = gguf.GGMLQuantizationType
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
@@ -179,7 +179,7 @@ def test_a_fingerprint_is_of_the_files_whatever_is_read_of_them(folder, sharded,
     path = folder / "model.safetensors"
     save_file(load_file(path) | {"visual.weight": torch.ones(3)}, path)
     before = open_checkpoint(folder)
-    monkeypatch.setattr("treadle.formats.families.text_tensors", lambda _, tensors: tensors)
+    monkeypatch.setattr("treadle.formats.hf.families.text_tensors", lambda _, tensors: tensors)
     after = open_checkpoint(folder)
     assert after.weights.unused > before.weights.unused
     assert hashes(after) == hashes(before) != plain

@@ -15,10 +15,10 @@ from families import model_of
 
 from treadle import LLM, Sampling, TreadleError
 from treadle.backends.cpu.backend import CpuBackend
-from treadle.backends.cpu.team import Team
-from treadle.engine import ngrams
+from treadle.backends.cpu.thread_pool import Team
 from treadle.engine.batcher import MOST_UNREAD
-from treadle.engine.speculation import Speculation
+from treadle.engine.speculative import ngrams
+from treadle.engine.speculative.speculation import Speculation
 from treadle.formats.hub import locate
 
 GREEDY, SEEDED = Sampling(temperature=0), Sampling(temperature=0.5, top_k=5, seed=4)

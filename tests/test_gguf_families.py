@@ -7,8 +7,8 @@ import tiny
 from families import FAMILIES, GGUF_SPECIMENS, specimen
 
 from treadle import TreadleError
-from treadle.formats import gguf_families
-from treadle.loading import Plan
+from treadle.formats.gguf import gguf_families
+from treadle.load.plan import Plan
 from treadle.models import ARCHITECTURES
 from treadle.options import LoadOptions
 

@@ -9,8 +9,8 @@ import pytest
 import tiny
 import torch
 
-from treadle.files import CACHE_VARIABLE
 from treadle.measure.synthetic import SHAPES
+from treadle.util.files import CACHE_VARIABLE
 
 pytest.importorskip("triton")
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"

@@ -15,7 +15,7 @@ from huggingface_hub.utils._http import default_client_factory
 
 from treadle import TreadleError
 from treadle.formats.hub import locate
-from treadle.formats.lora_files import locate_adapter
+from treadle.formats.lora.files import locate_adapter
 
 SHARDS = [f"model-{n}-of-2.safetensors" for n in (1, 2)]
 SMALL_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "generation_config.json"]

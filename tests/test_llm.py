@@ -19,10 +19,11 @@ from safetensors.numpy import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import treadle
-from treadle import LLM, Sampling, TreadleError, machine
+from treadle import LLM, Sampling, TreadleError
 from treadle.backends.cpu import packing
 from treadle.backends.cpu.backend import CpuBackend
 from treadle.formats.hub import locate
+from treadle.util import machine
 
 SEEDED = Sampling(temperature=1, top_p=0.95, seed=5)
 PROMPTS = [tiny.some_tokens(length, seed=length) for length in (1, 5, 64, 65, 250, 300)]

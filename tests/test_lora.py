@@ -18,10 +18,10 @@ from test_packed_models import write as write_packed
 from treadle import LLM, Sampling, TreadleError
 from treadle.backends import Resources, Segment, backend_for
 from treadle.backends.base import BLANK
-from treadle.formats.lora_files import open_adapter
+from treadle.formats.lora.files import open_adapter
 from treadle.graph import ops
 from treadle.graph.passes import optimize
-from treadle.loading import Plan
+from treadle.load.plan import Plan
 from treadle.options import LoadOptions
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")

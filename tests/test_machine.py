@@ -9,11 +9,12 @@ import pytest
 import tiny
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from treadle import LLM, address_space, machine
+from treadle import LLM
 from treadle.backends import packing
 from treadle.backends.cpu import jit
 from treadle.cli import info
 from treadle.cli.main import main
+from treadle.util import address_space, machine
 
 
 @pytest.mark.parametrize(
@@ -52,7 +53,7 @@ def test_a_system_with_no_control_groups_and_no_affinity(tmp_path, monkeypatch):
 
 
 def test_a_child_looks_for_modules_in_the_parents_order(monkeypatch):
-    home = str(Path(machine.__file__).parents[1])
+    home = str(Path(machine.__file__).parents[2])
     for ours, theirs in [(["", "lib", home], ["lib", home]), ([home, "lib"], [home, "lib"])]:
         monkeypatch.setattr(sys, "path", ours)
         assert machine.child_environment()["PYTHONPATH"].split(os.pathsep) == theirs

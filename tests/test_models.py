@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from treadle.formats.hub import locate
 from treadle.graph import ops
 from treadle.graph.passes import optimize
-from treadle.loading import Plan
+from treadle.load.plan import Plan
 from treadle.measure import quality
 from treadle.options import LoadOptions
 

@@ -20,7 +20,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from treadle import LLM, Sampling, TreadleError, read_matrix
 from treadle.backends import backend_for
 from treadle.graph import ops
-from treadle.loading import Plan
+from treadle.load.plan import Plan
 from treadle.options import LoadOptions
 
 TOKENS = tiny.some_tokens(40)

@@ -20,10 +20,11 @@ from peft import LoraConfig, get_peft_model
 
 from treadle import LLM, Sampling, TreadleError
 from treadle.formats.hub import locate
-from treadle.loading import Plan
+from treadle.load import torchrun
+from treadle.load.plan import Plan
 from treadle.measure.synthetic import synthetic_checkpoint
 from treadle.options import LoadOptions
-from treadle.parallel import crew, gathering, group, torchrun, worker
+from treadle.parallel import backend, rendezvous, worker, worker_pool
 
 SAMPLING = Sampling(temperature=1, seed=3, ignore_eos=True)
 PROMPTS = [tiny.some_tokens(n, seed=n) for n in (150, 7, 40)]
@@ -160,7 +161,7 @@ def test_ranks_that_wait_for_each_other_are_an_error(tiny_folder, monkeypatch):
 
 @pytest.mark.parametrize("step", ["join", "Rank"])
 def test_a_worker_lost_while_loading_stops_the_leader_at_once(tiny_folder, monkeypatch, step):
-    original, finished = getattr(group, step), []
+    original, finished = getattr(backend, step), []
 
     def lose_the_worker(*arguments):
         workers()[0].kill()
@@ -168,7 +169,7 @@ def test_a_worker_lost_while_loading_stops_the_leader_at_once(tiny_folder, monke
         finished.append(original(*arguments))
 
     monkeypatch.setenv("TREADLE_PATIENCE", "5")
-    monkeypatch.setattr(group, step, lose_the_worker)
+    monkeypatch.setattr(backend, step, lose_the_worker)
     with pytest.raises(TreadleError, match="rank 1 has died"):
         LLM(tiny_folder, tensor_parallel=2, **SMALL)
     assert not finished and not workers()
@@ -192,8 +193,8 @@ def test_under_torchrun_a_failed_rank_and_a_second_model_are_refused(tiny_folder
     with pytest.raises(TreadleError, match="rank 1 failed: there is no model"):
         Plan(tiny_folder, options)
     torchrun.post("invitation", [])
-    with closing(crew.Crew(2)) as second, pytest.raises(TreadleError, match="for one model"):
-        gathering.invite_workers(second)
+    with closing(worker_pool.Crew(2)) as second, pytest.raises(TreadleError, match="for one model"):
+        rendezvous.invite_workers(second)
 
 
 @pytest.fixture

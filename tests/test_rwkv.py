@@ -12,7 +12,7 @@ from transformers import RwkvConfig, RwkvForCausalLM
 
 from treadle import LLM
 from treadle.graph import ops
-from treadle.loading import Plan
+from treadle.load.plan import Plan
 from treadle.options import LoadOptions
 
 DEVICES = ["reference", "cpu", *["cuda"] * bool(find_spec("triton"))]

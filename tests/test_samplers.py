@@ -12,10 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from treadle import Sampling, TreadleError
-from treadle.backends.drawing import Candidates, Draw
-from treadle.engine.dry import LONGEST_MATCH, Dry
-from treadle.engine.penalties import FrequencyPenalty, RepetitionPenalty
-from treadle.engine.sampling import Sampler
+from treadle.backends.sampler import Candidates, Draw
+from treadle.engine.sampling.dry import LONGEST_MATCH, Dry
+from treadle.engine.sampling.params import Sampler
+from treadle.engine.sampling.penalties import FrequencyPenalty, RepetitionPenalty
 
 SIZE, END = 40, 7
 

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper, TypicalLogitsWarper
 
 from treadle import Sampling, TreadleError
-from treadle.backends.drawing import NOT_FINITE, draw_token
-from treadle.engine.sampling import Sampler
+from treadle.backends.sampler import NOT_FINITE, draw_token
+from treadle.engine.sampling.params import Sampler
 
 
 def sample(logits, position=0, **settings):

@@ -13,14 +13,14 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from treadle.backends.base import BLANK, FULL, GONE, PAGE, WINDOWED, first_seen
 from treadle.engine.batcher import Batcher
-from treadle.engine.cache import Cache
-from treadle.engine.context import Context
-from treadle.engine.drafts import Drafter, Drafts
+from treadle.engine.cache.manager import Cache
+from treadle.engine.cache.prefix_cache import Prefixes
 from treadle.engine.generation import Piece
 from treadle.engine.job import Job
-from treadle.engine.prefixes import Prefixes
 from treadle.engine.scheduler import Scheduler
-from treadle.engine.speculation import Speculation
+from treadle.engine.sequence import Context
+from treadle.engine.speculative.drafter import Drafter, Drafts
+from treadle.engine.speculative.speculation import Speculation
 
 PAGES, ROWS, OUTPUTS, WINDOW, TURN_END = 5, 100, 8, 20, 7
 LENGTH = PAGES * PAGE

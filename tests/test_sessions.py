@@ -15,7 +15,7 @@ from safetensors.numpy import load_file, save_file
 
 from treadle import LLM, Sampling, TreadleError
 from treadle.measure.plot import plot_divergences
-from treadle.spans import Span
+from treadle.weights.spans import Span
 
 PROMPT = tiny.some_tokens(40)
 

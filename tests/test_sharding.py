@@ -15,15 +15,15 @@ import tiny
 from treadle import TreadleError
 from treadle.backends.cpu import backend, memory, program
 from treadle.cli.main import main
-from treadle.describing import Description
 from treadle.formats import Checkpoint
 from treadle.graph import ops
-from treadle.loading import Plan
+from treadle.load.description import Description
+from treadle.load.devices import devices_for
+from treadle.load.parts import Parts
+from treadle.load.plan import Plan
 from treadle.measure.facts import placement_facts
 from treadle.measure.synthetic import SHAPES, random_matrix, synthetic_checkpoint
 from treadle.options import LoadOptions
-from treadle.parallel.devices import devices_for
-from treadle.parallel.parts import Parts
 from treadle.weights.rounding import behind_rotation, rotated_coding, signs
 
 TOKENS, CUTS = tiny.some_tokens(80), [70, 71]
@@ -45,7 +45,7 @@ def test_every_architecture_keeps_its_bits(family, tmp_path):
 
 
 def test_rows_that_fill_several_slots_arrive(tiny_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("treadle.backends.cpu.memory_link._LEAST_SLOT_WORDS", 500)
+    monkeypatch.setattr("treadle.backends.cpu.shared_memory._LEAST_SLOT_WORDS", 500)
     graph = Description(tiny_folder, LoadOptions()).graph
     actual, _ = ranks.run_divided(graph, ranks.side_by_side(1, 1), TOKENS, CUTS, tmp_path)
     np.testing.assert_array_equal(actual, tiny.run_graph(graph, TOKENS))
@@ -53,7 +53,7 @@ def test_rows_that_fill_several_slots_arrive(tiny_folder, tmp_path, monkeypatch)
 
 def test_a_rank_with_no_experts_keeps_in_step_with_their_exchanges(tmp_path, monkeypatch):
     """As the CPU under `-tp --offload`. Each token has several rows there, and so more rounds."""
-    monkeypatch.setattr("treadle.backends.cpu.memory_link._LEAST_SLOT_WORDS", 500)
+    monkeypatch.setattr("treadle.backends.cpu.shared_memory._LEAST_SLOT_WORDS", 500)
     families.model_of("mixtral").save_pretrained(tmp_path)
     graph = Description(tmp_path, LoadOptions()).graph
 
@@ -111,7 +111,7 @@ def six_bits(shape):
 @pytest.fixture
 def no_gpus(monkeypatch):
     monkeypatch.setattr("treadle.backends.cuda.backend.CudaBackend.gpu_count", lambda: 0)
-    monkeypatch.setattr("treadle.machine.free_memory", lambda: 32 * GIB)
+    monkeypatch.setattr("treadle.util.machine.free_memory", lambda: 32 * GIB)
 
 
 @pytest.mark.parametrize("tensor_parallel", [None, True])
@@ -168,7 +168,7 @@ def test_a_device_that_gets_nothing_has_no_rank(tiny_folder, no_gpus, options, n
 def test_ranks_that_share_a_memory_divide_it_by_their_sizes(monkeypatch):
     cuda = "treadle.backends.cuda.backend.CudaBackend"
     monkeypatch.setattr(f"{cuda}.gpu_count", lambda: 1)
-    for function in f"{cuda}.free_memory", "treadle.machine.free_memory":
+    for function in f"{cuda}.free_memory", "treadle.util.machine.free_memory":
         monkeypatch.setattr(function, lambda *_: 40 * GIB)
     monkeypatch.setenv("TREADLE_LINK", "gloo")
     for device, name in ("cpu", "cpu"), ("cuda", "cuda:0"):

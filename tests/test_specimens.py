@@ -17,10 +17,11 @@ import tiny
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
-from treadle import LLM, TreadleError, session_file
+from treadle import LLM, TreadleError
 from treadle.backends import backend_for
-from treadle.describing import Description
+from treadle.engine import session_file
 from treadle.graph.passes import map_matrices
+from treadle.load.description import Description
 from treadle.models import build_graph
 from treadle.models.config import Config
 from treadle.options import LoadOptions
@@ -39,7 +40,7 @@ def load(monkeypatch):
     def in_floats(*given):
         return map_matrices(build_graph(*given), lambda matrix: tiny.stored(matrix.dequantize()))
 
-    monkeypatch.setattr("treadle.describing.build_graph", in_floats)
+    monkeypatch.setattr("treadle.load.description.build_graph", in_floats)
     return lambda model, device="cpu", **options: LLM(
         SPECIMENS / model, device=device, chunk_size=80, prefix_cache=0, **options
     )

@@ -11,7 +11,7 @@ from families import FAMILIES, GGUF_SPECIMENS, WRAPPERS, model_of, multimodal_of
 from safetensors.torch import load_file, save_file
 
 from treadle import TreadleError
-from treadle.loading import Plan
+from treadle.load.plan import Plan
 from treadle.options import LoadOptions
 
 TOKENS = tiny.some_tokens(80)  # past a window

@@ -13,9 +13,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from treadle import TreadleError
-from treadle.formats import tied_head
+from treadle.formats.hf import tied_head
 from treadle.graph import ops
-from treadle.loading import Plan
+from treadle.load.plan import Plan
 from treadle.options import LoadOptions
 from treadle.quantize.converting import Recipe, convert
 

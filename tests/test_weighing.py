@@ -8,8 +8,8 @@ from functools import cache
 import numpy as np
 import pytest
 
-from treadle.backends import weighing as twins
-from treadle.backends.cpu import weighing as kernels
+from treadle.backends import probabilities as twins
+from treadle.backends.cpu import probabilities as kernels
 from treadle.backends.cpu.isa import ISA_VARIABLE, runnable_isas
 
 SIZES = 1, 31, 32, 1025, 20_001
@@ -62,7 +62,7 @@ def test_the_same_tokens_are_nearest(isa, centre, share):
 def test_greedy_decoding_and_top_k_load_no_kernel():
     script = """
 import sys, numpy as np
-from treadle.backends.drawing import Draw, draw_token
+from treadle.backends.sampler import Draw, draw_token
 logits = np.linspace(0, 9, 50_000, dtype=np.float32)
 for draw in Draw(50_000), Draw(50_000, 1, top_k=50, top_p=0.9), Draw(50_000, 1):
     draw_token(logits, draw)

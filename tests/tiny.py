@@ -10,8 +10,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from treadle.backends import Resources, Segment, backend_for
 from treadle.backends.base import BLANK, pages_for
-from treadle.formats.ggml_blocks import TYPES
-from treadle.formats.ggml_recoded import recoded_type
+from treadle.formats.quant.ggml_blocks import TYPES
+from treadle.formats.quant.ggml_recoded import recoded_type
 from treadle.weights import Dense, StoredMatrix
 from treadle.weights.stored import in_memory
 

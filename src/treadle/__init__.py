@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from treadle.engine.generation import Piece as Piece
     from treadle.engine.job import Result as Result
-    from treadle.engine.logprobs import Logprobs as Logprobs
-    from treadle.engine.sampling import Sampling as Sampling
+    from treadle.engine.sampling.logprobs import Logprobs as Logprobs
+    from treadle.engine.sampling.params import Sampling as Sampling
     from treadle.errors import TreadleError as TreadleError
     from treadle.formats import read_matrix as read_matrix
     from treadle.llm import LLM as LLM

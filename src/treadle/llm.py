@@ -8,19 +8,19 @@ from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 import numpy as np
 
-from treadle import session_file
-from treadle.checks import check_whole
-from treadle.describing import Model
+from treadle.engine import session_file
 from treadle.engine.batcher import Status
 from treadle.engine.generation import Piece
 from treadle.engine.job import Job, Result
-from treadle.engine.sampling import Sampling, checked
-from treadle.files import as_path
-from treadle.loading import Plan, follow_if_asked
+from treadle.engine.sampling.params import Sampling, checked
+from treadle.load.description import Model
+from treadle.load.plan import Plan, follow_if_asked
 from treadle.options import LoadOptions, keywords_from
 from treadle.request import Request
 from treadle.runtime import Lora, Prompt, Runtime
 from treadle.session import Session
+from treadle.util.checks import check_whole
+from treadle.util.files import as_path
 
 if TYPE_CHECKING:
     from treadle.text import Tokenizer

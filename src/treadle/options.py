@@ -10,8 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from treadle.backends import DEVICES
-from treadle.checks import check_choice, check_flag, check_number, check_path, check_whole, plain
 from treadle.errors import TreadleError
+from treadle.util.checks import (
+    check_choice,
+    check_flag,
+    check_number,
+    check_path,
+    check_whole,
+    plain,
+)
 from treadle.weights.rounding import QUANTS
 
 Adapters = str | Path | Mapping[str, str | Path] | list[tuple[str, str]]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from treadle.engine.engine import Engine
 from treadle.engine.generation import Piece
 from treadle.engine.job import Job, Result, changes
-from treadle.engine.logprobs import Logprobs
+from treadle.engine.sampling.logprobs import Logprobs
 
 if TYPE_CHECKING:
     from asyncio import Task

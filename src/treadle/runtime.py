@@ -8,17 +8,17 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.checks import check_whole
-from treadle.engine.context import Context
+from treadle.engine.generation_factory import Generations
 from treadle.engine.job import Job, Watch
-from treadle.engine.logprobs import Logprobs, logprobs_of
-from treadle.engine.sampling import Sampling, checked
+from treadle.engine.sampling.logprobs import Logprobs, logprobs_of
+from treadle.engine.sampling.params import Sampling, checked
+from treadle.engine.sequence import Context
 from treadle.errors import TooLongError, TreadleError
 from treadle.formats.identity import ModelFiles
-from treadle.generating import Generations
-from treadle.loading import Plan
+from treadle.load.plan import Plan
 from treadle.options import USUAL_ADAPTER
 from treadle.starting import start_engine
+from treadle.util.checks import check_whole
 
 Prompt = str | Sequence[int]
 Lora = str | Literal[False] | None  # an adapter's name, none, or the usual one

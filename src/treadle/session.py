@@ -9,15 +9,15 @@ from threading import RLock
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle import session_file
+from treadle.engine import session_file
 from treadle.engine.batcher import still_generating
-from treadle.engine.context import Context
 from treadle.engine.generation import Piece
 from treadle.engine.job import Job, Result
-from treadle.engine.sampling import Sampling
+from treadle.engine.sampling.params import Sampling
+from treadle.engine.sequence import Context
 from treadle.errors import TreadleError
-from treadle.files import as_path
 from treadle.runtime import Prompt, Runtime
+from treadle.util.files import as_path
 
 
 class Session:

@@ -4,16 +4,16 @@ from typing import TYPE_CHECKING
 
 from treadle.backends import Backend
 from treadle.engine.batcher import Batcher
-from treadle.engine.cache import Cache
-from treadle.engine.draft_model import ModelDrafter
-from treadle.engine.drafts import Drafter
+from treadle.engine.cache.manager import Cache
+from treadle.engine.cache.prefix_cache import Prefixes
 from treadle.engine.engine import Engine
-from treadle.engine.ngrams import NgramDrafter
-from treadle.engine.prefixes import Prefixes
 from treadle.engine.scheduler import Scheduler
-from treadle.engine.speculation import MOST_DRAFTING_JOBS, Speculation
+from treadle.engine.speculative.draft_model import ModelDrafter
+from treadle.engine.speculative.drafter import Drafter
+from treadle.engine.speculative.ngrams import NgramDrafter
+from treadle.engine.speculative.speculation import MOST_DRAFTING_JOBS, Speculation
 from treadle.errors import TreadleError
-from treadle.loading import Plan
+from treadle.load.plan import Plan
 
 if TYPE_CHECKING:
     from treadle.text import Tokenizer

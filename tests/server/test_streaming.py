@@ -1,9 +1,9 @@
 import asyncio
 from types import SimpleNamespace
 
-from treadle.engine.context import Context
 from treadle.engine.generation import Piece
 from treadle.engine.job import Job
+from treadle.engine.sequence import Context
 from treadle.request import Request
 from treadle.server.streaming import EventStream
 

@@ -18,10 +18,11 @@ from treadle import TreadleError
 from treadle.sandbox import fork_server
 from treadle.sandbox.cancellation import is_cancelled
 from treadle.sandbox.limits import Limits
-from treadle.text import rendering, tokenizer_from_folder
+from treadle.text import tokenizer_from_folder
+from treadle.text.chat import rendering
+from treadle.text.chat.tools.forcing import call_grammar
+from treadle.text.chat.tools.formats import QWEN_XML
 from treadle.text.grammar import Grammars
-from treadle.text.tools.forcing import call_grammar
-from treadle.text.tools.formats import QWEN_XML
 
 ENDLESS = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
 # Translating it from GBNF takes minutes.
@@ -133,7 +134,7 @@ def test_sandboxes_end_with_a_program_that_is_killed():
 def test_a_forked_program_has_sandboxes_of_its_own():
     script = """
 import os
-from treadle.text.rendering import close_idle, render
+from treadle.text.chat.rendering import close_idle, render
 render("", {})
 child = os.fork()
 assert all(render("{{ n }}", {"n": child + n}) == str(child + n) for n in range(300))
@@ -147,7 +148,7 @@ def test_a_programs_own_settings_for_sockets_and_signals_do_no_harm():
     script = f"""
 import signal, socket
 from treadle.sandbox import fork_server, limits
-from treadle.text.rendering import render
+from treadle.text.chat.rendering import render
 socket.setdefaulttimeout(9)
 signal.signal(signal.SIGCHLD, signal.SIG_IGN), signal.signal(signal.SIGPROF, signal.SIG_IGN)
 fork_server.LIMITS = limits.Limits(seconds=0.2)

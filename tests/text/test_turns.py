@@ -8,10 +8,10 @@ from scripted import finish, noise, reciting, start
 
 from treadle.errors import TreadleError
 from treadle.text import tokenizer_from_gguf
-from treadle.text.reasoning import Reasoning
-from treadle.text.reply import Reply, Splitter
-from treadle.text.tools.parsing import parse_calls
-from treadle.text.turn import Turn
+from treadle.text.chat.reasoning import Reasoning
+from treadle.text.chat.reply import Reply, Splitter
+from treadle.text.chat.tools.parsing import parse_calls
+from treadle.text.chat_turn import Turn
 
 HELLO = [{"role": "user", "content": "Hello"}]
 PARAMETERS = {
@@ -204,7 +204,7 @@ def test_what_is_no_call_stays_in_the_answer(family, name, text):
 def test_a_model_that_repeats_a_broken_call_costs_one_parse_each(family, monkeypatch, name, text):
     parses = []
     monkeypatch.setattr(
-        "treadle.text.reply.parse_calls", lambda *args: parses.append(1) or parse_calls(*args)
+        "treadle.text.chat.reply.parse_calls", lambda *args: parses.append(1) or parse_calls(*args)
     )
     splitter = Splitter(Reasoning(), family(name).chat.calls, {"find": {}})
     replies = [splitter.push(text, is_last=number == 99) for number in range(100)]

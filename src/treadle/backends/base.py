@@ -9,11 +9,11 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle import machine
-from treadle.backends.drawing import Draw, draw_token
-from treadle.backends.link import Link
+from treadle.backends.communicator import Link
 from treadle.backends.packing import round_up
+from treadle.backends.sampler import Draw, draw_token
 from treadle.graph.ops import Attention, Op, attention_layers, stateful_layers
+from treadle.util import machine
 
 PAGE = 64  # tokens in a page of the cache
 # Layers that see a whole sequence and layers that see a window have pages of their own kinds.

@@ -6,8 +6,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import zip_longest
 from typing import Any
 
-from treadle import machine
-from treadle.progress import progress_bar
+from treadle.util import machine
+from treadle.util.progress import progress_bar
 from treadle.weights import StoredMatrix
 
 _MAX_READERS, _MATRICES_AHEAD = 16, 4

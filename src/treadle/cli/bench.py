@@ -8,16 +8,16 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from treadle.checks import check_whole
 from treadle.cli.facts import print_facts
 from treadle.errors import TreadleError
-from treadle.loading import Plan
+from treadle.load.plan import Plan
 from treadle.measure.facts import machine_facts, model_facts
 from treadle.measure.plot import check_plot, plot_report
 from treadle.measure.reading import load_rates, read_rates
 from treadle.measure.speed import Benchmark, DecodeRate, PrefillRate, doublings
 from treadle.measure.synthetic import SHAPES, synthetic_checkpoint
 from treadle.options import LoadOptions, keywords_from, spellings
+from treadle.util.checks import check_whole
 
 _COLUMNS = {"tokens_per_second": "tokens/s", "gb_per_second": "GB/s"}
 

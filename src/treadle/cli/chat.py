@@ -7,17 +7,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from treadle.checks import check_whole
 from treadle.cli.sampling_flags import add_sampling_flags, sampling_from
 from treadle.cli.terminal import ReplyPrinter, lines, note
-from treadle.engine.sampling import Sampling
+from treadle.engine.sampling.params import Sampling
 from treadle.errors import TreadleError
-from treadle.files import as_path, replacing
 from treadle.llm import LLM
 from treadle.options import spellings
+from treadle.util.checks import check_whole
+from treadle.util.files import as_path, replacing
 
 if TYPE_CHECKING:
-    from treadle.text.turn import Turn
+    from treadle.text.chat_turn import Turn
 
 _COMMANDS = "The commands are /clear, /retry, /save FILE and /quit."
 
@@ -98,7 +98,7 @@ class _Conversation:
         note(f"Saved to {path}.")
 
     def _turn(self, messages: list[dict[str, str]]) -> "Turn":
-        from treadle.text.turn import Turn  # `treadle.text` is kept out of start-up
+        from treadle.text.chat_turn import Turn  # `treadle.text` is kept out of start-up
 
         return Turn(self._llm.tokenizer, self._system + messages)
 

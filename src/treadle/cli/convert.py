@@ -6,8 +6,8 @@ import re
 from dataclasses import fields
 
 from treadle.cli.facts import print_facts
-from treadle.files import as_path
 from treadle.options import LoadOptions, keywords_from, spellings
+from treadle.util.files import as_path
 
 _SIZE = re.compile(r"(?P<number>\d{1,15}(\.\d*)?) ?((?P<prefix>[KMGT])(?P<binary>I)?)?B?")
 

@@ -6,12 +6,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from treadle.checks import check_whole
 from treadle.errors import TreadleError
-from treadle.files import as_path, read_text
 from treadle.measure.plot import check_plot, plot_divergences
 from treadle.measure.quality import WINDOW, evaluate
 from treadle.options import LoadOptions, keywords_from
+from treadle.util.checks import check_whole
+from treadle.util.files import as_path, read_text
 
 # Each has a heading, and a format for its value.
 _COLUMNS = {

@@ -11,10 +11,10 @@ from time import perf_counter
 from treadle.cli.sampling_flags import add_sampling_flags, sampling_from
 from treadle.engine.generation import Piece
 from treadle.errors import TreadleError
-from treadle.files import as_text
 from treadle.llm import LLM
 from treadle.options import spellings
 from treadle.runtime import Prompt
+from treadle.util.files import as_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,7 +4,7 @@ import argparse
 import json
 
 from treadle.cli.facts import print_facts
-from treadle.loading import Plan
+from treadle.load.plan import Plan
 from treadle.measure.facts import machine_facts, model_facts, placement_facts
 from treadle.options import LoadOptions, keywords_from
 

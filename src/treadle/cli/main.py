@@ -53,9 +53,9 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
 
 
 def _run(arguments: Sequence[str]) -> None:
-    from treadle.loading import follow_if_asked
-    from treadle.machine import limit_blas
+    from treadle.load.plan import follow_if_asked
     from treadle.options import LoadOptions, keywords_from
+    from treadle.util.machine import limit_blas
 
     args = parse(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -4,10 +4,10 @@ import argparse
 from dataclasses import fields
 from typing import Any
 
-from treadle.engine.sampling import Sampling
+from treadle.engine.sampling.params import Sampling
 from treadle.errors import TreadleError
-from treadle.files import as_path, read_text
 from treadle.options import spellings
+from treadle.util.files import as_path, read_text
 
 
 def add_sampling_flags(parser: argparse.ArgumentParser) -> None:

@@ -5,10 +5,10 @@ import os
 import re
 from pathlib import Path
 
-from treadle.checks import check_whole
 from treadle.errors import TreadleError
 from treadle.llm import LLM
 from treadle.options import spellings
+from treadle.util.checks import check_whole
 
 _KEY_VARIABLE = "TREADLE_API_KEY"
 

@@ -5,10 +5,10 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from treadle.files import as_text
+from treadle.util.files import as_text
 
 if TYPE_CHECKING:
-    from treadle.text.reply import Reply
+    from treadle.text.chat.reply import Reply
 
 _CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

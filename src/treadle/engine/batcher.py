@@ -6,11 +6,11 @@ from operator import attrgetter
 from time import perf_counter
 
 from treadle.backends.base import Backend, Segment
-from treadle.backends.drawing import Floats
-from treadle.engine.context import Context
+from treadle.backends.sampler import Floats
 from treadle.engine.job import Job
 from treadle.engine.scheduler import Scheduler
-from treadle.engine.speculation import Speculation
+from treadle.engine.sequence import Context
+from treadle.engine.speculative.speculation import Speculation
 from treadle.errors import TreadleError, closed
 
 MOST_UNREAD = 64  # pieces by which a streamed job may lead its reader

@@ -4,9 +4,9 @@ from collections.abc import Callable, Generator, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from treadle.engine.batcher import Batcher, Status
-from treadle.engine.context import Context
 from treadle.engine.generation import Piece
 from treadle.engine.job import Job, changes
+from treadle.engine.sequence import Context
 from treadle.engine.worker import Worker
 
 _P = ParamSpec("_P")

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from treadle.backends.drawing import NOT_FINITE, Draw, Floats
-from treadle.engine.logprobs import Logprobs, logprobs_of
-from treadle.engine.sampling import Sampler
-from treadle.engine.stages import Stage
+from treadle.backends.sampler import NOT_FINITE, Draw, Floats
+from treadle.engine.sampling.logits_processors import Stage
+from treadle.engine.sampling.logprobs import Logprobs, logprobs_of
+from treadle.engine.sampling.params import Sampler
 from treadle.errors import TreadleError
 
 if TYPE_CHECKING:
-    from treadle.engine.bans import Bans
-    from treadle.engine.constraint import Constraint
+    from treadle.engine.sampling.banned_strings import Bans
+    from treadle.engine.sampling.constraint import Constraint
     from treadle.text import TextStream
 
 FinishReason = Literal["stop", "length"]

@@ -12,10 +12,10 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from treadle.backends.drawing import Draw, Floats
-from treadle.engine.context import Context
+from treadle.backends.sampler import Draw, Floats
 from treadle.engine.generation import FinishReason, Generation, Piece, not_finite
-from treadle.engine.logprobs import Logprobs
+from treadle.engine.sampling.logprobs import Logprobs
+from treadle.engine.sequence import Context
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from treadle.backends.base import BLANK, KINDS, PAGE, pages_for
 from treadle.engine.batcher import Batcher
-from treadle.engine.cache import Cache
-from treadle.engine.context import Context, common_length
+from treadle.engine.cache.manager import Cache
+from treadle.engine.sequence import Context, common_length
 
 
 class Memory(NamedTuple):

@@ -6,9 +6,9 @@ from itertools import chain, count, islice, takewhile
 from operator import attrgetter
 
 from treadle.backends.base import GONE, PAGE, WINDOWED
-from treadle.engine.cache import Cache
-from treadle.engine.context import Context, common_length
-from treadle.engine.prefixes import WORTH_A_STEP, Prefixes
+from treadle.engine.cache.manager import Cache
+from treadle.engine.cache.prefix_cache import WORTH_A_STEP, Prefixes
+from treadle.engine.sequence import Context, common_length
 
 
 class Scheduler:

@@ -4,17 +4,20 @@ from pathlib import Path
 from types import ModuleType
 
 from treadle.errors import TreadleError
-from treadle.files import as_path, open_file
-from treadle.formats import gguf, gguf_header, layers, pytorch, rwkv_cpp, safetensors
+from treadle.formats import pytorch, safetensors
 from treadle.formats.checkpoint import Checkpoint
 from treadle.formats.choice import choose_local_files
-from treadle.formats.folder import open_folder, siblings, weight_files
+from treadle.formats.gguf import gguf_header, gguf_model
+from treadle.formats.hf.folder import open_folder, siblings, weight_files
+from treadle.formats.quant import layers
+from treadle.formats.rwkv import rwkv_cpp
+from treadle.util.files import as_path, open_file
 from treadle.weights import StoredMatrix
 
 __all__ = ["Checkpoint", "open_checkpoint", "read_matrix"]
 
 # Models in one file, by its first bytes. Each has `open_model` and `read_tensors`.
-_CONTAINERS = {gguf_header.MAGIC: gguf, pytorch.MAGIC: pytorch, rwkv_cpp.MAGIC: rwkv_cpp}
+_CONTAINERS = {gguf_header.MAGIC: gguf_model, pytorch.MAGIC: pytorch, rwkv_cpp.MAGIC: rwkv_cpp}
 
 
 def open_checkpoint(path: Path) -> Checkpoint:

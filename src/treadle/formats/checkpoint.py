@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from treadle.spans import Span
 from treadle.weights import StoredMatrix, Weights
+from treadle.weights.spans import Span
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ import re
 from pathlib import Path, PurePosixPath
 
 from treadle.errors import TreadleError
-from treadle.formats import sidecars
-from treadle.formats.folder import siblings, weight_files
+from treadle.formats.gguf import sidecars
+from treadle.formats.hf.folder import siblings, weight_files
 
 WHOLE_MODELS = (".gguf", ".pth", ".bin")
 _NOT_MODELS = (".", "training_args", "adapter_model", "consolidated")

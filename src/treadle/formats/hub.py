@@ -8,10 +8,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from treadle.errors import TreadleError
-from treadle.files import as_path, first_line, read_optional_json
 from treadle.formats.choice import WHOLE_MODELS, choose_files
-from treadle.formats.folder import GENERATION_CONFIG, GGUF_TOKENIZER, INDEX, siblings, weight_files
-from treadle.formats.layers import SETTINGS_FILES
+from treadle.formats.hf.folder import (
+    GENERATION_CONFIG,
+    GGUF_TOKENIZER,
+    INDEX,
+    siblings,
+    weight_files,
+)
+from treadle.formats.quant.layers import SETTINGS_FILES
+from treadle.util.files import as_path, first_line, read_optional_json
 
 _HUB_ID = re.compile(
     r"(?P<repo>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>\w[\w./-]*))?(:(?P<tag>\w[\w./-]*))?"

@@ -8,7 +8,7 @@ from contextlib import suppress
 from threading import Lock
 
 from treadle.errors import TreadleError
-from treadle.spans import Span
+from treadle.weights.spans import Span
 
 _SAMPLE_BYTES = 4096
 _PIECE_BYTES = 1 << 20  # small enough to be hashed from the processor's cache

@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 
 from treadle.errors import TreadleError
-from treadle.files import damaged, open_file
-from treadle.formats import rwkv
 from treadle.formats.checkpoint import Checkpoint, spans_of
 from treadle.formats.pickles import Call, parse
+from treadle.formats.rwkv import rwkv_checkpoint
 from treadle.formats.tensor_file import MAX_TENSORS, TensorType, float_type, stored_tensor
-from treadle.pinned_file import PinnedFile
+from treadle.util.files import damaged, open_file
+from treadle.util.pinned_file import PinnedFile
 from treadle.weights import Matrix, StoredMatrix
 from treadle.weights.dense import BF16, F16, F32
 from treadle.weights.stored import map_rows
@@ -33,7 +33,7 @@ _MISSHAPEN = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
 def open_model(path: Path) -> Checkpoint:
     """Only RWKV's tensors say enough without a config."""
     tensors = read_tensors(path)
-    return replace(rwkv.from_authors(path, tensors), stored=spans_of(tensors))
+    return replace(rwkv_checkpoint.from_authors(path, tensors), stored=spans_of(tensors))
 
 
 def read_tensors(path: Path) -> dict[str, StoredMatrix]:

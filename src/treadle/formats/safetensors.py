@@ -12,12 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.errors import TreadleError
-from treadle.files import damaged, open_file
 from treadle.formats.tensor_file import MAX_TENSORS, float_type, stored_tensor
-from treadle.pinned_file import PinnedFile
-from treadle.spans import Span
+from treadle.util.files import damaged, open_file
+from treadle.util.pinned_file import PinnedFile
 from treadle.weights import StoredMatrix
 from treadle.weights.dense import BF16, F8, F16, F32
+from treadle.weights.spans import Span
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 FLOATS = {"F32": F32, "F16": F16, "BF16": BF16}

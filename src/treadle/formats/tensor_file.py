@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from treadle.files import damaged
-from treadle.pinned_file import PinnedFile
-from treadle.spans import Bytes, Span
+from treadle.util.files import damaged
+from treadle.util.pinned_file import PinnedFile
 from treadle.weights import Coding, Dense, FloatCoding, Matrix, StoredMatrix
+from treadle.weights.spans import Bytes, Span
 
 MAX_TENSORS = 1 << 18  # in a file
 

@@ -4,15 +4,15 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from treadle import machine
 from treadle.backends import PAGE, backend_for
 from treadle.backends.base import FULL, WINDOWED, window_of
-from treadle.files import cache_folder
 from treadle.graph import ops
-from treadle.loading import Plan
+from treadle.load.parts import Role
+from treadle.load.placement import Layout
+from treadle.load.plan import Plan
 from treadle.options import LoadOptions
-from treadle.parallel.parts import Role
-from treadle.parallel.placing import Layout
+from treadle.util import machine
+from treadle.util.files import cache_folder
 from treadle.weights import StoredMatrix
 
 _ROLES: dict[Role, str] = {

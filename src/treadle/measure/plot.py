@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from treadle.errors import TreadleError
-from treadle.files import replacing
+from treadle.util.files import replacing
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

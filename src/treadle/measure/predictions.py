@@ -8,9 +8,9 @@ from typing import IO
 
 import numpy as np
 
-from treadle.backends.drawing import Floats
+from treadle.backends.sampler import Floats
 from treadle.errors import TreadleError
-from treadle.files import CACHE_VARIABLE, cache_folder
+from treadle.util.files import CACHE_VARIABLE, cache_folder
 
 # A logit is kept as its distance below the highest. Steps of this size add about 1e-8 to a KL
 # divergence, and 16 bits of them reach a probability of 1e-14.

@@ -7,16 +7,16 @@ from functools import partial
 
 import numpy as np
 
-from treadle.backends.drawing import Floats
-from treadle.describing import Model
+from treadle.backends.sampler import Floats
 from treadle.engine.job import Job, Watch
 from treadle.errors import TreadleError
 from treadle.graph import ops
-from treadle.loading import Plan
+from treadle.load.description import Model
+from treadle.load.plan import Plan
 from treadle.measure.predictions import Predictions, log_softmax, temporary_predictions
 from treadle.options import LoadOptions
-from treadle.progress import progress_bar
 from treadle.runtime import Runtime
+from treadle.util.progress import progress_bar
 
 WINDOW = 512
 _LOGITS_AT_ONCE = 256

@@ -11,8 +11,8 @@ from time import perf_counter
 from typing import Any
 
 from treadle.errors import TreadleError
-from treadle.loading import Plan
-from treadle.spans import Bytes, Span
+from treadle.load.plan import Plan
+from treadle.weights.spans import Bytes, Span
 
 _PIECE = 4 << 20
 

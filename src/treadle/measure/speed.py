@@ -9,11 +9,11 @@ import numpy as np
 from treadle.backends import PAGE
 from treadle.backends.base import BLANK, KINDS, pages_for, window_of
 from treadle.engine.batcher import Batcher
-from treadle.engine.context import Context
 from treadle.engine.job import Job
 from treadle.engine.memory import Memory, restore
-from treadle.engine.sampling import Sampling
-from treadle.loading import Plan
+from treadle.engine.sampling.params import Sampling
+from treadle.engine.sequence import Context
+from treadle.load.plan import Plan
 from treadle.runtime import Runtime
 
 

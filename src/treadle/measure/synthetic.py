@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from treadle.checks import check_choice
 from treadle.formats import Checkpoint
-from treadle.formats.rwkv import LENGTH
+from treadle.formats.rwkv.rwkv_checkpoint import LENGTH
+from treadle.util.checks import check_choice
 from treadle.weights import (
     Coding,
     Dense,

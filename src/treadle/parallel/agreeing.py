@@ -2,8 +2,8 @@
 
 import json
 
-from treadle.describing import Description
 from treadle.errors import TreadleError
+from treadle.load.description import Description
 
 _REMEDY = "give all the same files and flags"
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.checks import check_number
+from treadle.util.checks import check_number
 
 PATIENCE_VARIABLE = "TREADLE_PATIENCE"
 BEATS = 10  # that a worker sends within the patience

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.backends import Resources, Segment
-from treadle.backends.link import Link
+from treadle.backends.communicator import Link
 from treadle.errors import TreadleError
 from treadle.graph.ops import Op
-from treadle.parallel.devices import Device
+from treadle.load.devices import Device
 
 
 class Rank:

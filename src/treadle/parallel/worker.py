@@ -10,18 +10,19 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
-from treadle import address_space
 from treadle.backends import Resources
-from treadle.describing import Description, Model
 from treadle.errors import TreadleError
+from treadle.load import torchrun
+from treadle.load.description import Description, Model
+from treadle.load.devices import Device, own_device
+from treadle.load.parts import Parts
 from treadle.options import LoadOptions
-from treadle.parallel import agreeing, torchrun
+from treadle.parallel import agreeing
 from treadle.parallel.channel import BEATS, Channel, Motion, patience
-from treadle.parallel.devices import Device, own_device
-from treadle.parallel.gathering import Invitation
-from treadle.parallel.linking import Meeting, join
-from treadle.parallel.parts import Parts
+from treadle.parallel.communicators import Meeting, join
 from treadle.parallel.rank import Rank
+from treadle.parallel.rendezvous import Invitation
+from treadle.util import address_space
 
 
 def follow_torchrun(model: Model | None, options: LoadOptions) -> NoReturn:

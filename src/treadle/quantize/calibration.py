@@ -7,11 +7,11 @@ from itertools import cycle
 
 import numpy as np
 
-from treadle.describing import Description
-from treadle.engine.sampling import Sampling
+from treadle.engine.sampling.params import Sampling
 from treadle.errors import TreadleError
 from treadle.llm import LLM
-from treadle.loading import Plan
+from treadle.load.description import Description
+from treadle.load.plan import Plan
 from treadle.quantize.openings import OPENINGS
 from treadle.quantize.reporting import reporter
 from treadle.quantize.stages import Tokens

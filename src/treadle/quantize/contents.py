@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from treadle.describing import Description
 from treadle.errors import TreadleError
-from treadle.formats.layers import VERSION, VERSION_KEY
+from treadle.formats.quant.layers import VERSION, VERSION_KEY
 from treadle.graph import ops
+from treadle.load.description import Description
 from treadle.quantize.allotting import Option, allot
 from treadle.quantize.layers import Family, Unit, names_of
 from treadle.quantize.output import as_json, plain_coding, plain_tensor, small_files

@@ -12,11 +12,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from treadle import machine
-from treadle.checks import check_choice, check_number, check_whole
-from treadle.describing import Description
 from treadle.errors import TreadleError
-from treadle.files import copy_permissions, read_text
+from treadle.load.description import Description
 from treadle.options import LoadOptions
 from treadle.quantize import calibration
 from treadle.quantize.contents import Allotment, Contents
@@ -28,6 +25,9 @@ from treadle.quantize.reporting import reporter
 from treadle.quantize.stages import stages_of
 from treadle.quantize.targets import TARGETS, Target
 from treadle.quantize.work import claim, load_arrays, save_arrays
+from treadle.util import machine
+from treadle.util.checks import check_choice, check_number, check_whole
+from treadle.util.files import copy_permissions, read_text
 from treadle.weights.rounding import WIDTHS
 
 

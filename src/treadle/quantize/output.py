@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import save
 
-from treadle.files import read_bytes, replacing
 from treadle.formats import Checkpoint
-from treadle.formats.folder import GENERATION_CONFIG, GGUF_TOKENIZER, INDEX
+from treadle.formats.hf.folder import GENERATION_CONFIG, GGUF_TOKENIZER, INDEX
 from treadle.formats.hub import TOKENIZER_FILES
 from treadle.graph.adapters import float_coding
 from treadle.quantize.grouped import slabs
 from treadle.quantize.work import Arrays
+from treadle.util.files import read_bytes, replacing
 from treadle.weights import FloatCoding, StoredMatrix
 from treadle.weights.dense import F16, F32
 

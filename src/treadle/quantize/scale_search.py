@@ -7,7 +7,7 @@ import numpy as np
 
 from treadle.backends.cpu.isa import chosen_isa
 from treadle.backends.cpu.jit import Spec
-from treadle.backends.cpu.team import Argument, Step, Team
+from treadle.backends.cpu.thread_pool import Argument, Step, Team
 from treadle.backends.packing import round_up
 from treadle.quantize.hessians import feedback
 from treadle.weights import GroupCoding

@@ -6,19 +6,19 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from treadle import machine
 from treadle.backends.packing import round_up
-from treadle.formats.exl3 import ROTATION
-from treadle.formats.grouped import GROUPS, INPUT_SCALES, records_of
-from treadle.formats.stacks import member_names
+from treadle.formats.quant.exl3 import ROTATION
+from treadle.formats.quant.grouped import GROUPS, INPUT_SCALES, records_of
+from treadle.formats.quant.stacks import member_names
 from treadle.graph.ops import Linear
+from treadle.load.quantization import rounded
 from treadle.options import LoadOptions
 from treadle.quantize.grouped import Encoder, input_scales, slabs
 from treadle.quantize.layers import Family, names_of
 from treadle.quantize.moments import Moments
 from treadle.quantize.trellis import encode_trellis
 from treadle.quantize.work import Arrays
-from treadle.rounding import rounded
+from treadle.util import machine
 from treadle.weights import StoredMatrix, Weights
 from treadle.weights.rounding import WIDTHS, group_for, rotated_coding, signs
 

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.checks import check_whole
 from treadle.errors import TreadleError
-from treadle.formats.exl3 import ROTATION, layer_tensors
+from treadle.formats.quant.exl3 import ROTATION, layer_tensors
 from treadle.quantize.hessians import cholesky, feedback, rotated_hessian, round_with_feedback
 from treadle.quantize.trellis_search import RingFinder, ring_finder
+from treadle.util.checks import check_whole
 from treadle.weights.trellis import RING, TILE, Trellis, TrellisCoding
 from treadle.weights.wrapped import Floats, rotated
 

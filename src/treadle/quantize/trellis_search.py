@@ -16,12 +16,12 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle import machine
 from treadle.backends.cpu.isa import chosen_isa
 from treadle.backends.cpu.jit import Spec
-from treadle.backends.cpu.team import Step, Team
+from treadle.backends.cpu.thread_pool import Step, Team
 from treadle.backends.packing import round_up
 from treadle.quantize.gpu import gpu_for
+from treadle.util import machine
 from treadle.weights.trellis import MUL1_SLOPE, MUL1_START, RING, codebook
 from treadle.weights.wrapped import Floats
 

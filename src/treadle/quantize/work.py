@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.errors import TreadleError
-from treadle.files import read_json, replacing
+from treadle.util.files import read_json, replacing
 
 Arrays = dict[str, NDArray[Any]]
 

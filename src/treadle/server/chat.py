@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 
 from treadle.engine.generation import Piece
 from treadle.engine.job import Result
-from treadle.engine.sampling import Sampling
+from treadle.engine.sampling.params import Sampling
 from treadle.llm import LLM
 from treadle.server.chat_body import ChatBody, Conversation
 from treadle.server.work import Json, Work
-from treadle.text.tools.formats import ToolCall
-from treadle.text.turn import ReplyReader, Turn
+from treadle.text.chat.tools.formats import ToolCall
+from treadle.text.chat_turn import ReplyReader, Turn
 
 
 def turn_of(body: Conversation, llm: LLM) -> Turn:

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from treadle.engine.generation import Piece
 from treadle.engine.job import Result
-from treadle.engine.logprobs import Logprobs
+from treadle.engine.sampling.logprobs import Logprobs
 from treadle.runtime import Prompt
 from treadle.server.bodies import Items
 from treadle.server.generation_body import MAX_ALTERNATIVES, GenerationBody

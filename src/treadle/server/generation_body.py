@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from treadle.engine.sampling import Sampling
+from treadle.engine.sampling.params import Sampling
 from treadle.server.bodies import Body, Items, JsonSchema, also
 from treadle.server.errors import ApiError
 

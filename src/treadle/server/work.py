@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from treadle.engine.generation import Piece
 from treadle.engine.job import Result
-from treadle.engine.sampling import Sampling
+from treadle.engine.sampling.params import Sampling
 from treadle.llm import LLM
 from treadle.request import Request
 from treadle.runtime import Prompt

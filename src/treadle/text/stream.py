@@ -6,7 +6,7 @@ from copy import copy
 from typing import TYPE_CHECKING
 
 from treadle.errors import TreadleError
-from treadle.text.reasoning import Reasoning
+from treadle.text.chat.reasoning import Reasoning
 from treadle.text.stops import StopScanner
 
 if TYPE_CHECKING:

@@ -7,9 +7,9 @@ from numbers import Integral
 from typing import Any
 
 from treadle.errors import TreadleError
-from treadle.text.chat import ChatTemplates
-from treadle.text.markers import Markers, new_flag
-from treadle.text.reasoning import REASONING_TAGS
+from treadle.text.chat.markers import Markers, new_flag
+from treadle.text.chat.reasoning import REASONING_TAGS
+from treadle.text.chat.templates import ChatTemplates
 from treadle.text.stream import TextStream
 from treadle.text.vocabulary import Vocabulary, refusing
 

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.errors import TreadleError
-from treadle.spans import Span
 from treadle.weights.dense import Dense, FloatCoding
 from treadle.weights.grouped import GroupCoding, Grouped, GroupedBlocks
+from treadle.weights.spans import Span
 from treadle.weights.trellis import RowTrellis, RowTrellisCoding, Trellis, TrellisCoding
 
 Matrix = Dense | Grouped | GroupedBlocks | Trellis | RowTrellis

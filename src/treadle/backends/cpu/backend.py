@@ -18,6 +18,7 @@ from treadle.backends.base import (
     state_layout,
 )
 from treadle.backends.buffers import buffer_sorts
+from treadle.backends.communicator import Link
 from treadle.backends.cpu import packing
 from treadle.backends.cpu.attention import head_layout, layer_words
 from treadle.backends.cpu.batch import Batch
@@ -25,8 +26,7 @@ from treadle.backends.cpu.isa import Isa, chosen_isa, host_machine, host_process
 from treadle.backends.cpu.layouts import SHORT_LIMIT, HeadLayout
 from treadle.backends.cpu.memory import allocate
 from treadle.backends.cpu.program import Program, packed_matrix
-from treadle.backends.cpu.team import Team
-from treadle.backends.link import Link
+from treadle.backends.cpu.thread_pool import Team
 from treadle.graph import ops
 from treadle.graph.ops import Op
 from treadle.graph.passes import optimize

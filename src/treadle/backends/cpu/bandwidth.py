@@ -7,7 +7,7 @@ import numpy as np
 from treadle.backends.cpu.isa import chosen_isa
 from treadle.backends.cpu.jit import Spec
 from treadle.backends.cpu.memory import allocate
-from treadle.backends.cpu.team import Argument, Step, Team
+from treadle.backends.cpu.thread_pool import Argument, Step, Team
 
 _PATTERNS = [(1, 1024), (4, 0), (4, 512), (8, 0), (8, 256)]  # streams a thread, and lookahead
 _ITEM_WORDS = 16 * 1031  # an odd number of lines keeps the streams out of each other's cache sets

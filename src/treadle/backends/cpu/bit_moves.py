@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from treadle.backends.cpu.isa import Isa
 from treadle.backends.cpu.jit import Spec
 from treadle.backends.cpu.layouts import GroupedPanels
-from treadle.backends.cpu.team import single_call
-from treadle.spans import Bytes
+from treadle.backends.cpu.thread_pool import single_call
+from treadle.weights.spans import Bytes
 
 Words = NDArray[np.uint32]
 

@@ -24,9 +24,9 @@ import llvmlite.binding as llvm
 
 from treadle.backends.cpu.isa import ISA_VARIABLE, Isa
 from treadle.errors import TreadleError
-from treadle.files import cache_folder, replacing
-from treadle.machine import child_environment, start_module
-from treadle.progress import progress_bar
+from treadle.util.files import cache_folder, replacing
+from treadle.util.machine import child_environment, start_module
+from treadle.util.progress import progress_bar
 
 _MAX_COMPILERS = 4
 

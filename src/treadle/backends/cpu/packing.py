@@ -23,12 +23,12 @@ from treadle.backends.cpu.layouts import (
     TrellisPanels,
     plane_words,
 )
-from treadle.backends.cpu.team import single_call
+from treadle.backends.cpu.thread_pool import single_call
 from treadle.backends.packing import fill_slabs, planes, round_up
-from treadle.spans import Bytes
 from treadle.weights import Dense, Grouped, StoredMatrix
 from treadle.weights.dense import BF16
 from treadle.weights.grouped import GroupedBlocks
+from treadle.weights.spans import Bytes
 from treadle.weights.stored import unpacked
 from treadle.weights.trellis import RowTrellis, Trellis
 

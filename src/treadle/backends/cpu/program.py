@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from treadle.backends.base import kind_of, page_layout, state_layout, writes_cache
 from treadle.backends.buffers import assign_buffers
+from treadle.backends.communicator import Link
 from treadle.backends.cpu.attention import SCRATCH_WORDS, attention_steps, layer_words
 from treadle.backends.cpu.batch import Batch, RowCounts
 from treadle.backends.cpu.bit_moves import Words
@@ -30,11 +31,10 @@ from treadle.backends.cpu.layouts import (
     panels_for,
 )
 from treadle.backends.cpu.memory import allocate
-from treadle.backends.cpu.memory_link import EXCHANGE, MemoryLink
 from treadle.backends.cpu.packing import PackedMatrix
+from treadle.backends.cpu.shared_memory import EXCHANGE, MemoryLink
 from treadle.backends.cpu.steps import each_row, strided
-from treadle.backends.cpu.team import Argument, Step, Streams
-from treadle.backends.link import Link
+from treadle.backends.cpu.thread_pool import Argument, Step, Streams
 from treadle.backends.packing import round_up
 from treadle.graph import ops
 from treadle.graph.ops import Op

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from treadle.backends.cpu.batch import RowCounts
 from treadle.backends.cpu.jit import Spec
-from treadle.backends.cpu.team import Argument, Step
+from treadle.backends.cpu.thread_pool import Argument, Step
 
 
 def strided(**arrays: NDArray[Any] | None) -> dict[str, Argument]:

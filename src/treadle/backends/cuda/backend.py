@@ -19,6 +19,7 @@ from treadle.backends.base import (
     page_layout,
     state_layout,
 )
+from treadle.backends.communicator import Link
 from treadle.backends.cuda.attention import layer_halves
 from treadle.backends.cuda.check import check_kernels
 from treadle.backends.cuda.device import current_device
@@ -26,8 +27,7 @@ from treadle.backends.cuda.failures import gpu_failures
 from treadle.backends.cuda.pages import key_and_value_codes, rows_and_scales
 from treadle.backends.cuda.program import working_bytes
 from treadle.backends.cuda.runner import Runner, packed_matrices
-from treadle.backends.drawing import Draw
-from treadle.backends.link import Link
+from treadle.backends.sampler import Draw
 from treadle.graph import ops
 from treadle.graph.ops import Op
 from treadle.graph.passes import optimize

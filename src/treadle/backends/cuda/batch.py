@@ -11,7 +11,7 @@ from treadle.backends.base import PAGE, PageTables, Resources, Rows, Run, Segmen
 from treadle.backends.cuda.device import Device
 from treadle.backends.cuda.kernels.attention import TASK_CELLS
 from treadle.backends.cuda.kernels.sampling import DRAW_CELLS
-from treadle.backends.drawing import Draw
+from treadle.backends.sampler import Draw
 
 LAST_DRAWN = -1  # as a token: the one that this row drew in the step before
 

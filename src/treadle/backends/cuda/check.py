@@ -9,14 +9,14 @@ import numpy as np
 
 from treadle.backends.base import Resources, Segment, pages_for
 from treadle.backends.cuda.device import Device
-from treadle.backends.cuda.products import CUBLAS_ROWS
+from treadle.backends.cuda.matmul import CUBLAS_ROWS
 from treadle.backends.cuda.runner import Runner
-from treadle.backends.drawing import Draw, draw_token
 from treadle.backends.reference.backend import ReferenceBackend
+from treadle.backends.sampler import Draw, draw_token
 from treadle.graph import ops
 from treadle.graph.ops import Op
 from treadle.graph.passes import optimize
-from treadle.progress import progress_bar
+from treadle.util.progress import progress_bar
 from treadle.weights import Dense, stack
 from treadle.weights.stored import in_memory, row_range
 

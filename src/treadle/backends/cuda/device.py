@@ -14,11 +14,11 @@ from typing import Any
 import torch
 import triton
 
-from treadle import machine
 from treadle.backends.cuda.failures import gpu_failure, gpu_failures
 from treadle.backends.cuda.interpreter import repair_loop_bounds
 from treadle.errors import DeviceError, TreadleError
-from treadle.files import cache_folder, replacing
+from treadle.util import machine
+from treadle.util.files import cache_folder, replacing
 
 TURING, HOPPER = 75, 90
 TOLERANCE = 0.01  # of a result's size; float16 rounding comes to about a tenth of this

@@ -16,15 +16,15 @@ from treadle.backends.base import (
     writes_cache,
 )
 from treadle.backends.buffers import assign_buffers, buffer_sorts
-from treadle.backends.cuda import attention, products, scans
+from treadle.backends.communicator import Link
+from treadle.backends.cuda import attention, matmul, scans
+from treadle.backends.cuda.all_gather import NcclLink, exchange
 from treadle.backends.cuda.batch import Batch, Shape
 from treadle.backends.cuda.device import Device
-from treadle.backends.cuda.exchanges import NcclLink, exchange
 from treadle.backends.cuda.experts import Routing
 from treadle.backends.cuda.kernels import formulas, sampling, trellis
 from treadle.backends.cuda.kernels import rows as row_kernels
 from treadle.backends.cuda.packing import CHUNK, Arrays, PackedMatrix
-from treadle.backends.link import Link
 from treadle.backends.packing import round_up
 from treadle.errors import TreadleError
 from treadle.graph import ops
@@ -84,7 +84,7 @@ def working_bytes(result: Op, rows: int, outputs: int, length: int) -> int:
     layers = ops.attention_layers(result)
     return (
         sum(round_up(width, CHUNK) * height * dtype.itemsize for width, height, dtype in sorts)
-        + max((products.expanded_bytes(*use) for use in uses), default=0)
+        + max((matmul.expanded_bytes(*use) for use in uses), default=0)
         + max((2 * rows * op.queries.width for op in layers), default=0)
         + sum(8 * length * len(rope.frequencies) for rope in {op.rope for op in layers})
         + 8 * outputs * result.width  # for drawing
@@ -113,7 +113,7 @@ class Program:
         self.batch = Batch(resources, device, min(task_tokens, default=resources.rows), windows)
         linears = [op for op in ops.in_order(result) if isinstance(op, ops.Linear)]
         uses = [(PackedMatrix.of(op), self._capacity(op)) for op in linears]
-        self._for_products = products.Workspace(device, uses)
+        self._for_products = matmul.Workspace(device, uses)
         self._for_attention = attention.Workspace(device, layers, resources.rows)
         self._turns = {rope: self._turn_table(rope) for rope in {op.rope for op in layers}}
         self._states = {op: states[:, start:] for op, start in state_layout(result)[0].items()}
@@ -302,7 +302,7 @@ class Program:
         ending = bias, residual, 0 if residual is None else residual.stride(0), out
         arrays, rows = self._weights[matrix], self._row_count(op)
         routed = self._routings[op.route] if op.route else None, not self._spaces[op.x].route
-        product = products.Product(
+        product = matmul.Product(
             self._device, self._for_products, matrix, arrays, x, ending, *routed
         )
         self.launches.append(lambda shape: product(rows(shape)))

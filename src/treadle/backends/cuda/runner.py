@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 from triton import next_power_of_2
 
 from treadle.backends.base import BLANK, PAGE, Resources, Segment, page_layout, state_layout
+from treadle.backends.communicator import Link
 from treadle.backends.cuda import packing
 from treadle.backends.cuda.attention import layer_halves
 from treadle.backends.cuda.batch import LAST_DRAWN, Mailbox, Shape
 from treadle.backends.cuda.device import Device, Run
 from treadle.backends.cuda.kernels.activations import HALF_UNIT
 from treadle.backends.cuda.program import Program
-from treadle.backends.drawing import Draw
-from treadle.backends.link import Link
+from treadle.backends.sampler import Draw
 from treadle.graph import ops
 from treadle.graph.ops import Op
 

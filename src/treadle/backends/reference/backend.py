@@ -19,7 +19,7 @@ from treadle.backends.base import (
     page_layout,
     state_layout,
 )
-from treadle.backends.link import Link
+from treadle.backends.communicator import Link
 from treadle.backends.reference import experts, recurrences
 from treadle.backends.reference.formulas import evaluate
 from treadle.graph import ops

@@ -37,7 +37,7 @@ from treadle.backends.cpu.kernels.tiles import (
     widen,
     zeros,
 )
-from treadle.backends.cpu.kernels.trading import BUNDLE
+from treadle.backends.cpu.kernels.winograd import BUNDLE
 from treadle.backends.cpu.layouts import (
     JOB_CELLS,
     RUN,

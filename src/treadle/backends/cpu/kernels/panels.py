@@ -14,7 +14,7 @@ from treadle.backends.cpu.kernels.tiles import (
     store,
     to_float,
 )
-from treadle.backends.cpu.kernels.trading import weight_preparer
+from treadle.backends.cpu.kernels.winograd import weight_preparer
 from treadle.backends.cpu.layouts import (
     RUN,
     DensePanels,

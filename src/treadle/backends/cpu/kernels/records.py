@@ -11,7 +11,7 @@ from treadle.backends.cpu.kernels.tiles import (
     store_shorts,
     to_float,
 )
-from treadle.backends.cpu.kernels.trading import input_surplus
+from treadle.backends.cpu.kernels.winograd import input_surplus
 from treadle.backends.cpu.layouts import FloatInputs, Inputs, ShortInputs
 
 

@@ -1,0 +1,52 @@
+"""The functions of `backends/probabilities.py` as kernels, each loaded when it is first needed."""
+
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+
+from treadle.backends.cpu.isa import ISAS, chosen_isa
+from treadle.backends.cpu.jit import Spec
+from treadle.backends.cpu.thread_pool import single_call
+from treadle.backends.probabilities import Floats, Ids
+
+_OVERRUN = 4 * max(isa.lanes for isa in ISAS.values())
+
+
+def weigh(logits: Floats, top: float, sharpness: float) -> Floats:
+    logits, weights = _packed(logits), np.empty(len(logits), np.float32)
+    _kernel("weigh")(
+        weights, logits=logits, count=len(logits), top=float(top), sharpness=float(sharpness)
+    )
+    return weights
+
+
+def mean_depth(logits: Floats, weights: Floats, top: float) -> float:
+    logits, weights, result = _packed(logits), _packed(weights), np.empty(1, np.float32)
+    _kernel("mean_depth")(result, logits=logits, weights=weights, count=len(logits), top=float(top))
+    return float(result[0])
+
+
+def nearest(weights: Floats, centre: float, share: float) -> tuple[Ids, Floats]:
+    places, kept, spare = np.empty((3, len(weights) + _OVERRUN), np.float32)
+    count = np.empty(1, np.int32)
+    _kernel("nearest")(
+        count,
+        weights=_packed(weights),
+        count=len(weights),
+        centre=float(centre),
+        share=float(share),
+        kept_places=places,
+        kept_weights=kept,
+        spare=spare,
+    )
+    return places[: count[0]].view(np.int32), kept[: count[0]]
+
+
+def _packed(numbers: Floats) -> Floats:
+    return np.ascontiguousarray(numbers, np.float32)
+
+
+@cache
+def _kernel(name: str) -> Callable[..., None]:
+    return single_call(Spec(f"probabilities.{name}"), chosen_isa())

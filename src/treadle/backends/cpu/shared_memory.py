@@ -1,0 +1,63 @@
+"""Exchanges through a file that the ranks of one machine all map."""
+
+import mmap
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.backends.communicator import Link
+from treadle.backends.cpu.isa import chosen_isa
+from treadle.backends.cpu.jit import Spec
+from treadle.backends.cpu.layouts import LINE
+from treadle.backends.cpu.steps import strided
+from treadle.backends.cpu.thread_pool import Argument, single_call, yielder
+from treadle.graph.ops import Exchange
+
+EXCHANGE = Spec("all_gather.exchange")
+_LEAST_SLOT_WORDS = 1 << 19  # containers have little memory to share
+
+
+class MemoryLink(Link):
+    def __init__(self, path: Path, ranks: int, widest: int) -> None:
+        """No rank may exchange until all have come this far."""
+        board_bytes, self.round_words = 8 * LINE * (ranks + 1), max(widest, _LEAST_SLOT_WORDS)
+        path.touch()
+        with path.open("r+b") as file:
+            # Written out, so that a full disk is an error now and no crash later.
+            size = file.write(bytes(board_bytes + 8 * self.round_words))
+            file.flush()
+            memory = np.frombuffer(mmap.mmap(file.fileno(), size), np.uint8)
+        self._board, self._slots = memory[:board_bytes].view(np.int64), memory[board_bytes:]
+        self._call, self._ranks = single_call(EXCHANGE, chosen_isa()), ranks
+
+    def arguments(
+        self,
+        op: Exchange,
+        rows: NDArray[np.int64],
+        piece: NDArray[Any] | None,
+        result: NDArray[Any],
+        places: NDArray[np.int64] | None = None,
+    ) -> dict[str, Argument]:
+        """For the kernel, which the CPU's programs have as a step like any other."""
+        return {
+            "rows": rows,
+            "places": places,
+            **strided(piece=piece, out=result if op.receives else None),
+            "start": op.edges[op.rank],
+            "stop": op.edges[op.rank + 1],
+            "width": op.edges[-1],
+            "board": self._board,
+            "rank": op.rank,
+            "ranks": self._ranks,
+            "slots": self._slots,
+            "slot_words": self.round_words,
+            "yielder": yielder(),
+        }
+
+    def exchange(self, op: Exchange, piece: NDArray[Any], result: NDArray[Any]) -> None:
+        self._call(self._slots, **self.arguments(op, np.array([len(piece)]), piece, result))
+
+    def abort(self) -> None:
+        self._board[self._ranks * LINE] = 1

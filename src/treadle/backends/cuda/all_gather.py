@@ -1,0 +1,73 @@
+"""A GPU's part in an exchange: over NCCL, or by way of the host's memory."""
+
+import os
+import threading
+from typing import Any
+
+import torch
+
+from treadle.backends.communicator import Link
+from treadle.backends.cuda.device import current_device
+from treadle.backends.cuda.kernels.activations import HALF_UNIT
+from treadle.backends.torch_communicator import TorchLink
+from treadle.graph.ops import Exchange
+
+_ABORT_SECONDS = 10
+
+
+class NcclLink(TorchLink):
+    def __init__(self, group: Any, seconds: float, gpu: int | None) -> None:
+        super().__init__(group, seconds)
+        device = current_device(gpu)
+        # NCCL connects, and takes its buffers, at the first use. In a step that looks like a hang.
+        with device.selected():
+            incoming, outgoing = device.zeros(group.size()), device.zeros(group.size())
+            group.alltoall_base(incoming, outgoing, [], [], self._options).wait()
+            device.wait()
+        self._is_over = threading.Event()
+        self._aborting = threading.Thread(target=self._abort_when_over, daemon=True)
+        self._aborting.start()
+
+    def abort(self) -> None:
+        self._is_over.set()
+
+    def close(self) -> None:
+        self.abort()
+        self._aborting.join(_ABORT_SECONDS)
+
+    def _abort_when_over(self) -> None:
+        """This ends NCCL's kernels at once, but returns only when no CUDA graph holds one."""
+        self._is_over.wait()
+        self._group.abort()
+
+
+def nccl_group(store: Any, rank: int, ranks: int, is_local: bool) -> Any:
+    if is_local:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")  # or a failure ends the process
+    nccl: Any = torch.distributed.ProcessGroupNCCL
+    return nccl(store, rank, ranks, nccl.Options())
+
+
+def exchange(
+    op: Exchange,
+    link: Link,
+    rows: int,
+    piece: torch.Tensor | None,
+    out: torch.Tensor,
+    places: torch.Tensor | None,
+) -> None:
+    """`places` has the row of each token's each expert, as every GPU has an order of its own."""
+    source = out[:, :0] if piece is None or not op.piece else piece[:, : op.piece.width]
+    for some in link.rounds(op, rows):
+        order = some if places is None else places[some].long()
+        sent = source[order]
+        sent = sent.float() * HALF_UNIT.value if sent.dtype == torch.half else sent
+        shape = len(sent), op.width * op.receives
+        if isinstance(link, NcclLink):
+            link.exchange_tensors(op, sent, result := sent.new_empty(shape))
+        else:
+            result = torch.empty(shape, dtype=torch.float32, device="cpu", pin_memory=out.is_cuda)
+            link.exchange(op, sent.cpu().numpy(), result.numpy())
+        if op.receives:
+            out[order, : op.width] = result.to(out.device, non_blocking=True)

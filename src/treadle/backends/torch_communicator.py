@@ -1,0 +1,48 @@
+"""Exchanges through `torch.distributed`: over gloo, unless a back end has a better way."""
+
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from treadle.backends.communicator import Link
+from treadle.graph.ops import Exchange
+
+_dist: Any = torch.distributed  # its classes are not annotated
+
+
+class TorchLink(Link):
+    """It has a process group of its own, so the user's program may have others."""
+
+    round_words = 1 << 23
+
+    def __init__(self, group: Any, seconds: float) -> None:
+        self._group, self._options = group, _dist.distributed_c10d.AllToAllOptions()
+        self._options.timeout = timedelta(seconds=seconds)
+
+    def exchange(self, op: Exchange, piece: NDArray[Any], result: NDArray[Any]) -> None:
+        self.exchange_tensors(op, torch.from_numpy(piece), torch.from_numpy(result))
+
+    def exchange_tensors(self, op: Exchange, piece: torch.Tensor, result: torch.Tensor) -> None:
+        rows, widths = len(piece), np.diff(op.edges).tolist()
+        sent = [piece.numel() * (rank in op.receivers) for rank in range(len(widths))]
+        taken = [rows * width * op.receives for width in widths]
+        outgoing, incoming = piece.flatten().repeat(len(op.receivers)), piece.new_empty(sum(taken))
+        self._group.alltoall_base(incoming, outgoing, taken, sent, self._options).wait()
+        if op.receives:
+            pieces = zip(incoming.split_with_sizes(taken), widths, strict=True)
+            result.copy_(torch.cat([each.view(rows, width) for each, width in pieces], 1))
+
+    def abort(self) -> None:
+        """gloo gives up when a peer's process ends, or else at its timeout."""
+
+
+def gloo_group(store: Any, rank: int, ranks: int, is_local: bool, seconds: float) -> Any:
+    gloo, timeout = _dist.ProcessGroupGloo, timedelta(seconds=seconds)
+    if not is_local:
+        return gloo(store, rank, ranks, timeout)
+    options = gloo._Options()
+    options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], timeout
+    return gloo(store, rank, ranks, options)

@@ -1,0 +1,168 @@
+"""Putting a request's settings together with a model's tokenizer and defaults."""
+
+import threading
+from bisect import bisect_right
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
+
+from treadle.engine.generation import Generation
+from treadle.engine.sampling.dry import Dry
+from treadle.engine.sampling.logits_processors import Bias, FirstToken, MinimumLength, Stage
+from treadle.engine.sampling.params import Sampler, Sampling, checked
+from treadle.engine.sampling.penalties import FrequencyPenalty, RepetitionPenalty
+from treadle.errors import TreadleError
+from treadle.load.plan import Plan
+from treadle.util.checks import check_whole
+
+if TYPE_CHECKING:
+    from treadle.engine.sampling.banned_strings import Bans
+    from treadle.engine.sampling.constraint import Constraint
+    from treadle.text import TextStream, Tokenizer
+    from treadle.text.grammar import Grammars
+
+
+class Generations:
+    def __init__(self, plan: Plan) -> None:
+        self.optional_tokenizer, self._why_no_tokenizer = plan.load_tokenizer()
+        self._defaults = plan.checkpoint.generation_config
+        self.vocabulary = plan.graph.width
+        self._end_ids = _end_ids(plan.checkpoint.config) | _end_ids(self._defaults)
+        if self.optional_tokenizer:
+            self.vocabulary = min(self.vocabulary, self.optional_tokenizer.size)
+            self._end_ids |= set(self.optional_tokenizer.end_ids)
+        self._grammars: Grammars | None = None
+        self._lock = threading.Lock()
+
+    def close(self) -> None:
+        """End the sandboxes of grammars and chat templates."""
+        if self._grammars:
+            self._grammars.close()
+        if self.optional_tokenizer:
+            self.optional_tokenizer.chat.close()
+
+    @property
+    def tokenizer(self) -> "Tokenizer":
+        if not self.optional_tokenizer:
+            raise TreadleError(self._why_no_tokenizer)
+        return self.optional_tokenizer
+
+    def start(
+        self,
+        prompt: list[int],
+        sampling: Sampling | None,
+        max_tokens: int,
+        choice: int = 0,
+        choices: int = 1,
+    ) -> Generation:
+        sampling = checked(sampling).completed(self._defaults, choices)
+        needs_text = sampling.stop or sampling.banned_strings or sampling.constraint
+        tokenizer = (
+            self.tokenizer if needs_text or sampling.token_healing else self.optional_tokenizer
+        )
+        healing = max_tokens > 0 and self._heals(prompt, sampling)
+        text = tokenizer.stream(prompt, sampling.stop, healing) if tokenizer else None
+        kept = prompt[:-1] if healing else prompt
+        end_ids = () if sampling.ignore_eos else self._end_ids
+        if sampling.logit_bias:
+            last = self.vocabulary - 1
+            check_whole("a token id in logit_bias", max(sampling.logit_bias), 0, last)
+        if healing:
+            self.tokenizer.sort_spellings()  # once, and not on the engine's thread
+        constraint = None
+        if text and sampling.constraint:
+            constraint = self._constraint(*sampling.constraint, text, end_ids)
+        has_newline = self._holding(["\n"])
+        return Generation(
+            kept,
+            Sampler(sampling, self.vocabulary, choice, lambda t: t in end_ids or has_newline(t)),
+            max_tokens,
+            end_ids,
+            text,
+            partial(self._stages, kept, prompt[-1] if healing else None, sampling, end_ids),
+            constraint,
+            _bans(sampling.banned_strings),
+            sampling.logprobs,
+        )
+
+    def _heals(self, prompt: list[int], sampling: Sampling) -> bool:
+        """A constraint starts where the prompt ends, and a lone token has none to follow."""
+        if not sampling.token_healing or sampling.constraint or len(prompt) < 2:
+            return False
+        return prompt[-1] not in self._end_ids and bool(self._text_of(prompt[-1], special=False))
+
+    def _stages(
+        self, prompt: list[int], healed: int | None, sampling: Sampling, end_ids: Collection[int]
+    ) -> Iterator[Stage]:
+        """`healed` is the token that was taken off the prompt."""
+        size = self.vocabulary
+        if (penalty := sampling.repetition_penalty) and penalty != 1:
+            yield RepetitionPenalty(penalty, self._drawable(prompt), size)
+        if sampling.frequency_penalty or sampling.presence_penalty:
+            yield FrequencyPenalty(sampling.frequency_penalty, sampling.presence_penalty, size)
+        if sampling.dry_multiplier:
+            has_breaker = self._holding(sampling.dry_sequence_breakers)
+            yield Dry(
+                sampling.dry_multiplier,
+                sampling.dry_base,
+                sampling.dry_allowed_length,
+                cache(lambda token: token >= size or has_breaker(token)),
+                prompt,
+            )
+        if sampling.logit_bias:
+            yield Bias(sampling.logit_bias)
+        if sampling.min_tokens and end_ids:
+            yield MinimumLength(sampling.min_tokens, self._drawable(end_ids))
+        if healed is not None:
+            longer = self.tokenizer.starting_with(self.tokenizer.token_bytes(healed))
+            yield FirstToken(self._drawable(longer))
+
+    def _constraint(
+        self, kind: str, source: str, text: "TextStream", end_ids: Collection[int]
+    ) -> "Constraint":
+        # Only constraints pay for importing these.
+        from treadle.engine.sampling.constraint import Constraint
+        from treadle.text.grammar import Grammars
+
+        with self._lock:
+            self._grammars = grammars = self._grammars or Grammars(self.tokenizer)
+        matcher = grammars.start(kind, source)
+        return Constraint(matcher, self.tokenizer, text.reasoning, self._drawable(end_ids))
+
+    def _drawable(self, tokens: Collection[int]) -> list[int]:
+        return [token for token in tokens if 0 <= token < self.vocabulary]
+
+    def _holding(self, strings: Sequence[str]) -> Callable[[int], bool]:
+        """A test of whether a token's text has one of these in it."""
+        parts = {string.encode(errors="surrogatepass") for string in strings if string}
+        sizes = sorted(set(map(len, parts)))
+
+        def holds(token: int) -> bool:  # in a time that does not grow with the list
+            text = self._text_of(token)
+            fitting = sizes[: bisect_right(sizes, len(text))]
+            return any(text[at : at + size] in parts for size in fitting for at in range(len(text)))
+
+        return holds
+
+    def _text_of(self, token: int, special: bool = True) -> bytes:
+        if not self.optional_tokenizer or token >= self.vocabulary:
+            return b""
+        return self.optional_tokenizer.token_bytes(token, special=special)
+
+
+def _bans(strings: Sequence[str]) -> "Bans | None":
+    if not any(strings):
+        return None
+    from treadle.engine.sampling.banned_strings import (
+        Bans,  # `treadle.text` is kept out of start-up
+    )
+
+    return Bans(strings)
+
+
+def _end_ids(config: Mapping[str, Any]) -> set[int]:
+    ids = config.get("eos_token_id")
+    ids = ids if isinstance(ids, list) else [ids]
+    for token in ids:  # one that is passed over could leave a reply with no end
+        check_whole("eos_token_id in the model's config or generation config", token)
+    return set(ids) - {None}

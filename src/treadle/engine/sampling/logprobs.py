@@ -1,0 +1,28 @@
+"""How likely the model found a token, and its alternatives."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from treadle.backends.sampler import Floats, largest, total, weigh
+
+_LEAST = -9999.0  # stands for minus infinity, which JSON lacks
+
+
+@dataclass(frozen=True)
+class Logprobs:
+    """Natural logarithms, from the model's own logits. They are always finite."""
+
+    chosen: float
+    top: tuple[tuple[int, float], ...]  # tokens with theirs, the likeliest first
+
+
+def logprobs_of(logits: Floats, token: int, alternatives: int) -> Logprobs:
+    best = largest(logits, alternatives) if alternatives else np.array([logits.argmax()])
+    best = best[np.argsort(-logits[best], kind="stable")]
+    top = float(logits[best[0]])
+    normalizer = top + math.log(total(weigh(logits, top)))
+    tokens = [token, *best[:alternatives].tolist()]
+    values = [max(logit - normalizer, _LEAST) for logit in logits[tokens].tolist()]
+    return Logprobs(values[0], tuple(zip(tokens[1:], values[1:], strict=True)))

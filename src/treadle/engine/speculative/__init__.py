@@ -1,0 +1,1 @@
+"""Speculative decoding: drafters guess tokens, and one step verifies several."""

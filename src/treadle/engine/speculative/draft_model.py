@@ -1,0 +1,96 @@
+"""Drafting with a small model of the same vocabulary."""
+
+from collections.abc import Sequence
+from time import perf_counter
+
+import numpy as np
+
+from treadle.backends.base import FULL, Backend, pages_for
+from treadle.backends.sampler import NOT_FINITE, Draw, Floats, draw_token
+from treadle.engine.generation import Generation
+from treadle.engine.scheduler import Scheduler
+from treadle.engine.sequence import Context
+from treadle.engine.speculative.drafter import Drafter, Drafts
+from treadle.engine.speculative.speculation import USUAL_ROW_COST
+
+_ODDS = (0.3, 0.5, 0.65, 0.8, 0.93)  # a guess is graded by the small model's own confidence
+_SMOOTHING, _RECOVERY = 0.1, 0.002
+
+
+class _Track(Drafts):
+    def __init__(self, generation: Generation) -> None:
+        super().__init__(generation, _ODDS)
+        self.context = Context()
+        self.hit_rate = 0.7
+
+    def restart(self) -> None:
+        self.hit_rate += _RECOVERY * (1 - self.hit_rate)  # so that it is tried again some time
+        for is_right in self.clear():
+            self.hit_rate += (is_right - self.hit_rate) * _SMOOTHING
+
+
+class ModelDrafter(Drafter):
+    def __init__(self, backend: Backend, scheduler: Scheduler, vocabulary: int) -> None:
+        """Ids from `vocabulary` up are padding in one of the two models."""
+        self._backend, self._scheduler, self._vocabulary = backend, scheduler, vocabulary
+        self._tracks: dict[Generation, _Track] = {}
+        self._step_seconds = 0.0
+
+    def guess(self, replies: Sequence[Generation], most: int, step_seconds: float) -> list[Drafts]:
+        self._tracks |= {reply: _Track(reply) for reply in replies if reply not in self._tracks}
+        going = tracks = [self._tracks[reply] for reply in replies]
+        for track in tracks:
+            track.restart()
+        pages = sum(pages_for(len(reply.tokens) + most) for reply in replies)
+        if 0 < self._backend.resources.pages[FULL] < pages:  # they would evict each other
+            return list(tracks)
+        cost = USUAL_ROW_COST + self._step_seconds / step_seconds
+        self._step_seconds *= 1 - _RECOVERY
+        while going := [track for track in going if self._is_worth_more(track, most, cost)]:
+            self._extend(going)
+        return list(tracks)
+
+    def forget(self, reply: Generation) -> None:
+        if track := self._tracks.pop(reply, None):
+            track.context.is_temporary = True
+            self._scheduler.finish(track.context)
+
+    def close(self) -> None:
+        self._backend.close()
+
+    def _is_worth_more(self, track: _Track, most: int, cost: float) -> bool:
+        fits = len(track.generation.tokens) + len(track.tokens) <= self._backend.resources.length
+        return fits and track.has_room(most) and track.chance * track.hit_rate > cost
+
+    def _extend(self, tracks: Sequence[_Track]) -> None:
+        """By one guess each."""
+        scheduler, by_context = self._scheduler, {track.context: track for track in tracks}
+        for context, track in by_context.items():
+            scheduler.assign(context, track.generation.tokens + track.tokens)
+            if len(track.tokens) == 1:  # it is about to read a token that may be wrong
+                scheduler.keep_fallback(context)
+            scheduler.start(context)
+        while planned := scheduler.plan():
+            batch = [context.segment(count, []) for context, count in planned]
+            started = perf_counter()
+            rows = iter(
+                self._backend.step([s._replace(tokens=self._known(s.tokens)) for s in batch])
+            )
+            if all(count <= 2 for _, count in planned):
+                self._step_seconds += (perf_counter() - started - self._step_seconds) * _SMOOTHING
+            for (context, count), segment in zip(planned, batch, strict=True):
+                scheduler.advance(context, context.cached + count)
+                if segment.outputs:
+                    scheduler.pause(context)
+                    self._add_guess(by_context[context], next(rows)[: self._vocabulary])
+
+    def _known(self, tokens: Sequence[int]) -> list[int]:
+        return [min(token, self._vocabulary - 1) for token in tokens]
+
+    def _add_guess(self, track: _Track, logits: Floats) -> None:
+        # With the reply's own random number, the two models agree more often than by chance.
+        draw = track.generation.draw(len(track.tokens)) or Draw(len(logits))
+        if (token := draw_token(logits, draw)) == NOT_FINITE:
+            return track.add(0, 0)
+        confidence = 1 / np.exp(np.minimum(logits - logits[token], 30)).sum()
+        track.add(token, min(int(confidence * len(_ODDS)), len(_ODDS) - 1))

@@ -1,0 +1,1 @@
+"""GGUF files. Their quantization types are in `quant/ggml_blocks.py`."""

@@ -1,0 +1,1 @@
+"""Hugging Face folders: a config beside files of weights."""

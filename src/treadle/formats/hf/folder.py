@@ -1,0 +1,126 @@
+"""Hugging Face folders: `config.json` beside one or several files of weights."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from treadle.errors import TreadleError
+from treadle.formats import pytorch, safetensors
+from treadle.formats.checkpoint import Checkpoint, spans_of
+from treadle.formats.hf import families
+from treadle.formats.hf.tied_head import EMBEDDING, HEAD, untied_if_different, with_embedding
+from treadle.formats.names import renamed
+from treadle.formats.quant import layers
+from treadle.formats.quant.stacks import restacked
+from treadle.formats.rwkv import rwkv_checkpoint
+from treadle.util.files import read_json, read_optional_json
+from treadle.weights import StoredMatrix, Weights
+
+GENERATION_CONFIG = "generation_config.json"
+INDEX = "model.safetensors.index.json"
+GGUF_TOKENIZER = "gguf_tokenizer.json"  # in a folder that was converted from such a file
+
+_SHARD_NAME = re.compile(r"(?P<stem>.+)-(?P<number>\d+)-of-(?P<count>\d{1,5})(?P<suffix>\.\w+)")
+# Files that publishers put beside a model's weights.
+_OTHER_WEIGHTS = ("consolidated", "adapter_model", "cal_data", "hidden_states", ".")
+_T = TypeVar("_T")
+
+
+def open_folder(folder: Path, names: Sequence[str] = ()) -> Checkpoint:
+    """With these files of weights, or with the folder's own."""
+    config, settings = read_json(folder / "config.json"), layers.quantization_settings(folder)
+    shards = [folder / name for name in names] or _shards(folder)
+    if shards[0].suffix == ".bin":
+        stored = spans_of(floats := _joined(shards, pytorch.read_tensors))
+        config = families.text_config(config)
+        model = _translated(folder, config, families.text_tensors(config, floats))
+    else:
+        # A layer's tensors may lie in two shards.
+        raw = _joined(shards, lambda shard: safetensors.read_header(shard)[1])
+        stored = [tensor.span for tensor in raw.values()]
+        model = _from_safetensors(folder, config, settings, raw)
+    return replace(
+        model,
+        generation_config=read_optional_json(folder / GENERATION_CONFIG),
+        vocabulary=_gguf_vocabulary(folder, config) or folder,
+        stored=stored,
+        quantization=settings,
+    )
+
+
+def _gguf_vocabulary(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
+    """The metadata kept from a converted GGUF. Phi-3's tokenizer is told by its architecture."""
+    metadata = read_optional_json(folder / GGUF_TOKENIZER)
+    return metadata and {"general.architecture": config.get("model_type")} | metadata
+
+
+def _from_safetensors(
+    folder: Path,
+    config: dict[str, Any],
+    settings: dict[str, Any],
+    raw: dict[str, safetensors.Tensor],
+) -> Checkpoint:
+    if layers.VERSION_KEY in settings:
+        return Checkpoint(config, Weights(restacked(layers.matrices(raw, settings))))
+    config = families.text_config(config)
+    raw = families.text_tensors(config, raw)
+    return _translated(folder, config, layers.matrices(raw, settings))
+
+
+def _translated(
+    folder: Path, config: dict[str, Any], tensors: dict[str, StoredMatrix]
+) -> Checkpoint:
+    if config.get("model_type") in rwkv_checkpoint.FOLDER_TYPES:
+        own = renamed(tensors, rwkv_checkpoint.FOLDER_NAMES)
+        config = untied_if_different(config, own.get("head.weight"), own.get("emb.weight"))
+        return rwkv_checkpoint.from_folder(folder, config, tensors)
+    tensors = with_embedding(config, tensors)
+    config = untied_if_different(config, tensors.get(HEAD), tensors.get(EMBEDDING))
+    return Checkpoint(config, Weights(families.turned(config, tensors)))
+
+
+def _joined(shards: list[Path], read: Callable[[Path], dict[str, _T]]) -> dict[str, _T]:
+    tensors: dict[str, _T] = {}
+    for shard in shards:
+        found = read(shard)
+        if repeated := found.keys() & tensors.keys():
+            raise TreadleError(
+                f"{shard} repeats the tensor {min(repeated)}; keep one set of weights in the folder"
+            )
+        tensors |= found
+    return tensors
+
+
+def weight_files(names: list[str]) -> set[str]:
+    """Among a folder's files, its safetensors or, failing those, its PyTorch files."""
+    own = {name for name in names if "/" not in name and not name.startswith(_OTHER_WEIGHTS)}
+    return {name for name in own if name.endswith(".safetensors")} or {
+        name for name in own if re.fullmatch(r"pytorch_model.*\.bin", name)
+    }
+
+
+def siblings(name: str) -> list[str]:
+    """All the parts of a file that was split, which may be just itself."""
+    if not (shard := _SHARD_NAME.fullmatch(name)):
+        return [name]
+    stem, digits, count = shard["stem"], len(shard["number"]), shard["count"]
+    numbers = range(1, int(count) + 1)
+    return [f"{stem}-{number:0{digits}}-of-{count}{shard['suffix']}" for number in numbers]
+
+
+def _shards(folder: Path) -> list[Path]:
+    """The weight files. Their names say which belong together; an index may be stale."""
+    present = weight_files([path.name for path in folder.iterdir()])
+    weight_map = read_optional_json(folder / INDEX).get("weight_map")
+    indexed = set(map(str, weight_map.values())) if isinstance(weight_map, dict) else set()
+    if "model.safetensors" in present:
+        names = {"model.safetensors"}
+    elif indexed and (indexed <= present or present <= indexed):
+        names = {Path(name).name for name in indexed}
+    else:
+        names = present.union(*map(siblings, present))
+    if not names:
+        raise TreadleError(f"{folder} holds no model's weights; download them there")
+    return [folder / name for name in sorted(names)]

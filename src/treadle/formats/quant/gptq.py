@@ -1,0 +1,136 @@
+"""GPTQ and AWQ layers: codes with a scale and a zero point for each group of inputs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.errors import TreadleError
+from treadle.formats.quant.bit_streams import as_rows, fields, row_fields
+from treadle.formats.quant.groups import EvenGroups, Indices
+from treadle.formats.quant.layer import Layer, LayerReader
+from treadle.formats.safetensors import FLOATS, Tensor
+from treadle.weights import GroupCoding, Matrix, StoredMatrix, Wrapped
+from treadle.weights.spans import Bytes
+
+_AWQ_PLACES = np.array([0, 4, 1, 5, 2, 6, 3, 7])  # of eight outputs, among a word's fields
+# (first output, end): for each, its stream of codes, or a byte for each group
+Reader = Callable[[int, int], NDArray[Any]]
+
+
+def read_layer(layer: Layer) -> StoredMatrix:
+    scales = layer.take(".scales", FLOATS, None, None).scattered()
+    count, outputs = scales.shape
+    zeros = layer.take(".qzeros", ["I32"], count, None).scattered()
+    words = layer.take(".qweight", ["I32"], None, None).scattered()
+    bits, rest = divmod(32 * zeros.shape[1], outputs)
+    if rest or bits not in (2, 3, 4, 8):
+        raise zeros.invalid()
+    unpack = _gptq if words.shape[1] == outputs else _awq
+    inputs, read_codes, read_zeros = unpack(layer, words, zeros, bits)
+
+    membership = _membership(layer, count, inputs)
+    groups = EvenGroups.of(np.bincount(membership), membership.argsort(kind="stable"))
+    if len(groups.sources) > 4 * inputs + 128:
+        raise scales.invalid("makes groups that are too small to run")
+    sizes, middle = {"group": groups.size, "block": groups.size}, 1 << bits - 1
+    coding = GroupCoding(bits, has_offsets=True, rule="zero point", **sizes)  # type: ignore[arg-type]
+    if (read_zeros(0, min(32, outputs)) == middle).all() and (
+        read_zeros(0, outputs) == middle
+    ).all():
+        coding = GroupCoding(bits, zero=middle, **sizes)  # type: ignore[arg-type]
+    zeros.span.release()
+
+    def read(start: int, stop: int) -> Matrix:
+        halves = scales.columns(start, stop).T.astype(np.float16)
+        points = read_zeros(start, stop) if coding.has_byte else None
+        return groups.matrix(coding, read_codes(start, stop), halves, points)
+
+    spans = words.span, scales.span, zeros.span
+    matrix = StoredMatrix((outputs, len(groups.sources)), coding, read, spans)
+    if groups.is_in_order:
+        return matrix
+    return Wrapped((outputs, inputs), order=groups.sources, parts=[matrix])
+
+
+def _gptq(layer: Layer, words: Tensor, zeros: Tensor, bits: int) -> tuple[int, Reader, Reader]:
+    """Each output's codes run down a column."""
+    if 32 * words.shape[0] % bits:
+        raise words.invalid()
+    layout = layer.settings.get("checkpoint_format") or layer.settings.get("format") or "gptq"
+    if layout not in ("gptq", "gptq_v2") or layer.settings.get("is_marlin_format"):
+        raise _other_layout(words, layout if layout != "gptq" else "marlin")
+
+    def read_zeros(start: int, stop: int) -> Bytes:
+        # The first version stores one less, so its all-ones field stands for zero.
+        stored = row_fields(zeros, bits, start, stop)
+        return (stored + np.uint8(layout == "gptq")) & np.uint8((1 << bits) - 1)
+
+    return (
+        32 * words.shape[0] // bits,
+        lambda *range: as_rows(words.columns(*range)),
+        read_zeros,
+    )
+
+
+def _awq(layer: Layer, words: Tensor, zeros: Tensor, bits: int) -> tuple[int, Reader, Reader]:
+    """Each input's codes run along a row, shuffled within each word."""
+    if (layout := str(layer.settings.get("version", "gemm")).lower()) != "gemm":
+        raise _other_layout(words, layout)
+    if bits != 4 or words.shape[1] != zeros.shape[1] or words.shape[0] % 8:
+        raise words.invalid()
+
+    def read_codes(start: int, stop: int) -> NDArray[Any]:
+        by_word = as_rows(words.columns(start // 8, -(-stop // 8)))
+        squares = by_word.reshape(len(by_word), -1, 8).swapaxes(1, 2).copy()
+        _turn_nibbles(squares)
+        return squares[:, _AWQ_PLACES].reshape(8 * len(by_word), -1)[start % 8 :][: stop - start]
+
+    def read_zeros(start: int, stop: int) -> Bytes:
+        outputs = np.arange(start, stop)
+        places = outputs // 8 * 8 + _AWQ_PLACES[outputs % 8] - start // 8 * 8
+        return np.asarray(fields(zeros.columns(start // 8, -(-stop // 8)), 4).T[places])
+
+    return words.shape[0], read_codes, read_zeros
+
+
+def _turn_nibbles(squares: NDArray[np.uint32]) -> None:
+    """Transposes the 8 by 8 nibbles of the words along the middle axis, by swapping quarters."""
+    for size, mask in (4, 0x0000FFFF), (2, 0x00FF00FF), (1, 0x0F0F0F0F):
+        upper, lower = np.moveaxis(
+            squares.reshape(len(squares), -1, 2, size * squares.shape[2]), 2, 0
+        )
+        changes = (upper >> 4 * size ^ lower) & mask
+        lower ^= changes
+        upper ^= changes << 4 * size
+
+
+def _membership(layer: Layer, count: int, inputs: int) -> Indices:
+    """Each input's group."""
+    if ".g_idx" in layer:
+        table = layer.take(".g_idx", ["I32", "I64"], inputs)
+        if (membership := table.load()).max() >= count:
+            raise table.invalid("names a group that is not there")
+        if membership.any():
+            return membership.astype(np.intp)
+    size = layer.settings.get("group_size")
+    if not isinstance(size, int) or size < 1 or -(-inputs // size) != count:
+        size = 1 << ((inputs - 1) // count).bit_length()
+    if -(-inputs // size) != count:
+        raise TreadleError(
+            f"the layer {layer.prefix} has {count} groups of an unknown size; set group_size "
+            "under quantization_config in config.json"
+        )
+    return np.arange(inputs) // size
+
+
+def _other_layout(words: Tensor, layout: object) -> TreadleError:
+    return TreadleError(
+        f"{words.span.path} is packed for {layout!s:.30} kernels, which treadle does not read; use "
+        "a plain GPTQ or AWQ GEMM checkpoint"
+    )
+
+
+METHODS = ["gptq", "awq"]
+READERS = [LayerReader(".qweight", "I32", read_layer)]

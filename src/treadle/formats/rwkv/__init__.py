@@ -1,0 +1,1 @@
+"""RWKV checkpoints, and the files of rwkv.cpp."""

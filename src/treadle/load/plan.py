@@ -1,0 +1,151 @@
+"""What loading a model will take, worked out from its headers."""
+
+import json
+import math
+from collections.abc import Sequence
+
+from treadle.backends import PAGE, Backend, Resources
+from treadle.backends.base import Footprint, window_of
+from treadle.engine.speculative.speculation import MOST_DRAFTING_JOBS
+from treadle.errors import TreadleError
+from treadle.load import torchrun
+from treadle.load.description import Description, Model
+from treadle.load.devices import devices_for, is_divided
+from treadle.load.memory import Sizing, fixed_bytes
+from treadle.load.placement import Layout, lay_out
+from treadle.options import LoadOptions
+from treadle.util import address_space
+
+_PREFIX_SHARE = 0.25
+_DRAFT_TOKENS, _DRAFT_STATES = 16_384, 32
+
+
+class Plan(Description):
+    def __init__(self, model: Model | None, options: LoadOptions) -> None:
+        address_space.limit_arenas()
+        super().__init__(model, options)
+        if options.length and options.cache_size and options.cache_size < options.length:
+            raise TreadleError(
+                f"a cache of {options.cache_size} tokens cannot hold a length of "
+                f"{options.length}; raise the one or lower the other"
+            )
+
+        devices = devices_for(options)
+        self.draft = self._draft(devices[0].kind)
+        self._draft_bytes = self.draft.needed_bytes if self.draft else 0
+        devices[0] = devices[0]._replace(free_bytes=devices[0].free_bytes - self._draft_bytes)
+
+        rows = devices[0].backend.default_rows // (2 if options.low_mem else 1)
+        rows = options.chunk_size or rows
+        tokens = options.cache_size or options.length or 1
+        sizing = Sizing(options, self.config.length, window_of(self.graph), rows, tokens)
+        self.layout: Layout = lay_out(self.graph, devices, sizing)
+        shares, sizing = self.layout.shares, self.layout.sizing
+        self.backend = shares[0].device.backend
+        self.footprint = _total([share.footprint for share in shares])
+        self.free_bytes = sum(share.device.free_bytes for share in shares) + self._draft_bytes
+        self.needed_bytes: int = sum(share.needed_bytes for share in shares) + self._draft_bytes
+
+        states, windowed, full = sizing.counts([(s.footprint, s.device.free_bytes) for s in shares])
+        held = options.cache_size or full * PAGE or self.config.length
+        self.resources = Resources(
+            pages=(full, windowed),
+            states=1 + states,
+            length=min(self.config.length, held),
+            rows=sizing.rows,
+            # A step reads one state of each sequence, and writes another.
+            outputs=min(sizing.outputs, states // 2 or sizing.outputs),
+            threads=shares[0].device.threads,
+            gpu=shares[0].device.gpu,
+            graphs=not options.no_graphs,
+            flash=not options.no_flash_attn,
+        )
+        # The host's memory is taken only as it is used, and other programs want it too.
+        spare = sum(share.device.free_bytes - fixed_bytes(share.footprint) for share in shares)
+        usual = math.inf if options.cache_size or self.backend.is_gpu else spare * _PREFIX_SHARE
+        self.prefix_bytes = usual if options.prefix_cache is None else options.prefix_cache * 1e9
+
+    @property
+    def drafts_ngrams(self) -> bool:
+        return self.options.draft == "ngram" or (
+            self.options.draft == "auto" and not self.backend.is_gpu
+        )
+
+    def _draft(self, device: str) -> "Plan | None":
+        """Its precision cannot change the output, so floats are quantized."""
+        options = self.options
+        if options.draft in (None, "none", "auto", "ngram"):
+            return None
+        own = LoadOptions(
+            device=device,
+            threads=options.threads,
+            quant=options.quant or "q8",
+            cache_size=min(MOST_DRAFTING_JOBS * (self.config.length + PAGE), _DRAFT_TOKENS),
+            states=_DRAFT_STATES,
+            max_batch=MOST_DRAFTING_JOBS,
+            draft=None,
+        )
+        return Plan(options.draft, own)
+
+    @property
+    def fits(self) -> bool:
+        return self.layout.fits
+
+    @property
+    def state_settings(self) -> str:
+        """All besides the checkpoint's weights that the content of a page or state depends on."""
+        return json.dumps([self.layout.page_format, *self.settings])
+
+    def check_fit(self) -> None:
+        if not self.fits:
+            raise TreadleError(self._shortfall())
+
+    def load_backend(self) -> Backend:
+        self.check_fit()
+        backend = self._start_backend()
+        try:
+            self.sources.check()
+        except BaseException:
+            backend.close()
+            raise
+        return backend
+
+    def _start_backend(self) -> Backend:
+        if len(self.layout.shares) == 1:
+            return self.layout.shares[0].device.backend(self.graph, self.resources)
+        from treadle.parallel.backend import Group
+
+        return Group(self, self.layout, self.resources)
+
+    def _shortfall(self) -> str:
+        needed = [share.needed_bytes for share in self.layout.shares]
+        free = [share.device.free_bytes for share in self.layout.shares]
+        needed[0], free[0] = needed[0] + self._draft_bytes, free[0] + self._draft_bytes
+        remedy = "use --quant q4 or a smaller file, or lower --length or --cache-size"
+        if self.backend.is_gpu and not self.options.offload:
+            remedy += "; or use --offload" + " or -gs auto" * (not is_divided(self.options))
+        if not self.backend.is_gpu and address_space.free_bytes(self.resources.threads) < needed[0]:
+            remedy += "; or raise the limit on reserved memory (ulimit -v or -d, or overcommit)"
+        return (
+            f"the model needs {_gigabytes(needed)} of memory ({self.footprint.weights / 1e9:.1f} "
+            f"GB for weights), and {_gigabytes(free)} is free; {remedy}"
+        )
+
+
+def follow_if_asked(model: Model | None, options: LoadOptions) -> None:
+    """Under torchrun, all ranks but the first become its workers here, and never return."""
+    if torchrun.is_follower(options):
+        from treadle.parallel.worker import follow_torchrun
+
+        follow_torchrun(model, options)
+
+
+def _gigabytes(sizes: Sequence[int]) -> str:
+    return " + ".join(f"{size / 1e9:.{2 if size < 1e9 else 1}f}" for size in sizes) + " GB"
+
+
+def _total(footprints: Sequence[Footprint]) -> Footprint:
+    weights, pages, state, working = zip(*footprints, strict=True)
+    return Footprint(
+        sum(weights), list(map(sum, zip(*pages, strict=True))), sum(state), sum(working)
+    )

@@ -1,0 +1,1 @@
+"""Chat templates, and the reasoning and tool calls in replies."""

@@ -1,0 +1,90 @@
+"""The assistant's next turn in a chat: its prompt, its grammar, and readers for its replies."""
+
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Protocol
+
+from treadle.errors import TreadleError
+from treadle.text.chat.reply import HarmonySplitter, Reply, Splitter
+from treadle.text.chat.tools.formats import HARMONY
+from treadle.text.chat.tools.schemas import Schema, parameters_of
+from treadle.text.chat.tools.teaching import Message, taught
+from treadle.text.stream import TextStream
+from treadle.text.tokenizer import Tokenizer
+
+
+class Piece(Protocol):
+    @property
+    def text(self) -> str: ...
+    @property
+    def token(self) -> int: ...
+
+
+class Turn:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        messages: Sequence[Message],
+        tools: Sequence[Message] = (),
+        variables: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Messages and tools are in OpenAI's form, with text for content."""
+        self._tokenizer, self._format = tokenizer, tokenizer.chat.calls
+        self._tools = {tool["function"]["name"]: parameters_of(tool["function"]) for tool in tools}
+        self._lead = ""  # the start of the reply, which the prompt has already
+        if self._format is HARMONY:  # its template fails without one
+            tools = [
+                {**tool, "function": {"description": "", **tool["function"]}} for tool in tools
+            ]
+        messages = taught(tokenizer.chat, messages, tools)
+        self.prompt = tokenizer.encode_chat(messages, tools, **(variables or {}))
+
+    def force_calls(self, name: str | None, is_parallel: bool, otherwise: Schema | None) -> str:
+        """A grammar for calls of this tool or of any, or else for JSON that fits `otherwise`."""
+        from treadle.text.chat.tools.forcing import call_grammar  # Few requests need it.
+
+        format = self._format
+        if format is HARMONY:
+            # Its reasoning runs up to the final answer, and would leave a call unconstrained.
+            if otherwise is not None:
+                raise TreadleError("this model cannot choose between tools and a schema; give one")
+            self._lead, format = format.opener, replace(format, opener="")
+            self.prompt += self._tokenizer.encode(self._lead, continues=True)
+        tools = self._tools if name is None else {name: self._tools[name]}
+        special = self._tokenizer.special_among(format.tags)
+        return call_grammar(format, tools, special, is_parallel=is_parallel, otherwise=otherwise)
+
+    def reader(self) -> "ReplyReader":
+        stream = self._tokenizer.stream(self.prompt)
+        kind = HarmonySplitter if self._format is HARMONY else Splitter
+        splitter = kind(stream.reasoning, self._format, self._tools)
+        splitter.push(self._lead)
+        return ReplyReader(splitter, stream, self._tokenizer.special_among(splitter.tags))
+
+
+class ReplyReader:
+    """Puts the tags that are special tokens back into the pieces' text, and splits that."""
+
+    def __init__(self, splitter: Splitter, stream: TextStream, tags: Mapping[str, int]) -> None:
+        self._splitter, self._stream = splitter, stream
+        self._tags = {token: tag for tag, token in tags.items()}
+        # Pieces hold text back while it may be a stop string, so a tag waits for its place.
+        self._waiting: deque[tuple[int, str]] = deque()
+        self._written = self._read = 0
+
+    def read(self, pieces: Iterable[Piece], is_last: bool) -> Reply:
+        texts = (self._with_tags(piece) if self._tags else piece.text for piece in pieces)
+        return self._splitter.push("".join(texts), is_last)
+
+    def _with_tags(self, piece: Piece) -> str:
+        self._written += len(self._stream.push(piece.token))
+        if piece.token in self._tags:
+            self._waiting.append((self._written, self._tags[piece.token]))
+        text, rest = "", piece.text
+        self._read += len(rest)
+        while self._waiting and self._waiting[0][0] <= self._read:
+            place, tag = self._waiting.popleft()
+            cut = max(0, len(rest) - (self._read - place))
+            text, rest = text + rest[:cut] + tag, rest[cut:]
+        return text + rest

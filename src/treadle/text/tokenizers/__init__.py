@@ -1,0 +1,1 @@
+"""Reading tokenizers: tokenizer.json, SentencePiece, GGUF vocabularies and RWKV's World."""

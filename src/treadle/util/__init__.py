@@ -1,0 +1,1 @@
+"""Plumbing that knows no model: checks of values, files, the machine and progress bars."""

@@ -1,0 +1,140 @@
+"""Reading and writing files, with errors that say what to do about a bad one."""
+
+import json
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from io import BufferedReader, TextIOWrapper
+from pathlib import Path
+from typing import Any, BinaryIO, TextIO
+
+from treadle.errors import TreadleError
+from treadle.util.stamps import record
+
+CACHE_VARIABLE = "TREADLE_CACHE"
+_LFS_POINTER = b"version https://git-lfs"
+
+
+@contextmanager
+def open_file(path: Path) -> Iterator[BufferedReader]:
+    record(path)
+    try:
+        with path.open("rb") as file:
+            if file.peek().startswith(_LFS_POINTER):
+                raise TreadleError(
+                    f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` there"
+                )
+            yield file
+    except FileNotFoundError:
+        raise TreadleError(f"{path} is missing; download the whole model again") from None
+    except OSError as error:
+        raise unreadable(path, error) from error
+
+
+def unreadable(path: Path, error: OSError) -> TreadleError:
+    return TreadleError(f"cannot read {path}: {error.strerror}")
+
+
+def read_bytes(path: Path) -> bytes:
+    with open_file(path) as file:
+        return file.read()
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    remedy = "correct it, or download it again"
+    try:
+        content = json.loads(read_bytes(path))
+    except UnicodeError as error:
+        raise _not_utf8(path, error) from error
+    except (ValueError, RecursionError) as error:
+        raise TreadleError(f"{path} is not valid JSON ({error}); {remedy}") from error
+    if not isinstance(content, dict):
+        raise TreadleError(f"{path} does not hold a JSON object; {remedy}")
+    return content
+
+
+def read_optional_json(path: Path) -> dict[str, Any]:
+    record(path)
+    return read_json(path) if path.exists() else {}
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file, as_text(file, path) as text:
+            return text.read()
+    except OSError as error:
+        raise TreadleError(f"cannot read {path} ({error.strerror}); name a text file") from error
+
+
+@contextmanager
+def as_text(file: BinaryIO, name: object) -> Iterator[TextIO]:
+    """Without a byte-order mark, and with plain line ends."""
+    try:
+        with TextIOWrapper(file, "utf-8-sig") as text:
+            yield text
+    except UnicodeDecodeError as error:
+        raise _not_utf8(name, error) from error
+
+
+def _not_utf8(name: object, error: UnicodeError) -> TreadleError:
+    return TreadleError(f"{name} is not UTF-8 ({error}); save it as that")
+
+
+def as_path(given: str | os.PathLike[str]) -> Path:
+    if not isinstance(given, str | os.PathLike):
+        raise TreadleError(f"{given!r:.60} is not a path; give a string or a Path")
+    return Path(os.path.expanduser(given))  # noqa: PTH111  (pathlib's raises on an unknown user)
+
+
+def cache_folder() -> Path:
+    """Where compiled kernels and tuning results are kept."""
+    if chosen := os.environ.get(CACHE_VARIABLE):
+        return as_path(chosen)
+    import platformdirs
+
+    return platformdirs.user_cache_path("treadle")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a draft to write. Readers of `path` see the old file or the whole new one.
+
+    As with a plain write, a symbolic link is followed, and the file keeps its permissions.
+    """
+    path = Path(os.path.realpath(path))
+    try:
+        old = path.stat()
+    except FileNotFoundError:
+        old = None
+    if old and not stat.S_ISREG(old.st_mode):
+        raise OSError("it is not a regular file")
+    draft = path.with_name(f".treadle-{os.urandom(8).hex()}")
+    try:
+        if old:
+            draft.touch(0o600)  # the old file may be private
+        yield draft
+        with draft.open("r+b") as file:
+            os.fsync(file.fileno())
+        if old:
+            copy_permissions(old, draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def copy_permissions(old: os.stat_result, path: Path) -> None:
+    """Give a file or folder another's group, owner and mode, as far as the system allows."""
+    for owner, group in (-1, old.st_gid), (old.st_uid, -1):
+        with suppress(OSError, AttributeError):  # Windows has no owners
+            os.chown(path, owner, group)
+    with suppress(OSError):
+        path.chmod(stat.S_IMODE(old.st_mode))
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+def damaged(path: Path, reason: str) -> TreadleError:
+    return TreadleError(f"{path} is damaged or incomplete ({reason}); download it again")

@@ -1,0 +1,78 @@
+"""The cores and memory that this process may really use."""
+
+import math
+import os
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
+
+from treadle.util import address_space
+
+CGROUPS = Path("/sys/fs/cgroup")
+MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def usable_cores() -> int:
+    """Physical cores: two threads on one core share its vector units."""
+    import psutil
+
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(psutil.Process, "cpu_affinity"):  # macOS has no affinity
+        limits.append(len(psutil.Process().cpu_affinity()))
+    quotas = *_limits("cpu.max"), *_limits("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
+    limits += [math.ceil(quota / period) for quota, period in quotas if quota > 0]
+    return min(limits)
+
+
+def free_memory() -> int:
+    import psutil
+
+    ceilings = *_limits("memory.max"), *_limits("memory/memory.limit_in_bytes")
+    used: int = psutil.Process().memory_info().rss
+    free = [psutil.virtual_memory().available, *(ceiling - used for [ceiling] in ceilings)]
+    return int(min(*free, address_space.free_bytes(usable_cores())))
+
+
+def limit_blas(threads: int) -> AbstractContextManager[object]:
+    """Within this, NumPy's matmuls take at most so many threads, and no more than before."""
+    from threadpoolctl import ThreadpoolController
+
+    libraries = ThreadpoolController().select(user_api="blas")
+    limits = {each["prefix"]: min(threads, each["num_threads"]) for each in libraries.info()}
+    limited: AbstractContextManager[object] = libraries.limit(limits=limits)
+    return limited
+
+
+def child_environment() -> dict[str, str]:
+    """For a Python process that is to import this very package, however this one found it."""
+    home, paths = str(Path(__file__).parents[2]), sys.path[1:]
+    # Moved to the front, site-packages could hide a standard module behind an old backport.
+    paths = paths if home in paths else [home, *paths]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+
+
+def start_module(name: str, variables: Mapping[str, str], output: int) -> "subprocess.Popen[bytes]":
+    """A Python process that reads a pipe, and is spared Ctrl-C."""
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", name],
+        stdin=subprocess.PIPE,
+        stdout=output,
+        env=variables,
+        start_new_session=True,
+        creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),  # the same for Windows
+    )
+
+
+def _limits(*files: str) -> Iterator[list[int]]:
+    """The numbers in these files, for each control group around this process that sets them."""
+    groups = {Path()}
+    with suppress(OSError):
+        for line in MEMBERSHIP.read_text().splitlines():
+            group = Path(line.split(":", 2)[2].lstrip("/"))
+            groups |= {group, *group.parents}
+    for group in groups:
+        paths = [CGROUPS / Path(file).parent / group / Path(file).name for file in files]
+        with suppress(OSError, ValueError):  # absent, or "max"
+            yield [int(number) for path in paths for number in path.read_text().split()]

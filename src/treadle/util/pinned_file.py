@@ -1,0 +1,93 @@
+"""A file that is held open, so that every read is of the version that was first opened."""
+
+import os
+import sys
+import weakref
+from contextlib import suppress
+from io import BufferedReader, FileIO
+from pathlib import Path
+from threading import Lock
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.util.files import damaged, unreadable
+from treadle.util.stamps import FileChangedError, stamp_of
+
+Bytes = NDArray[np.uint8]
+
+_SECTOR = 4096  # direct reads start, end and land on multiples of this
+
+
+class PinnedFile:
+    """It stays readable if it is moved, replaced or deleted. If it is written to, reads fail."""
+
+    def __init__(self, path: Path, opened: BufferedReader) -> None:
+        self.path, self._place = path, path.absolute()
+        self._file, self._lock = FileIO(os.dup(opened.fileno())), Lock()
+        self.close = weakref.finalize(self, self._file.close)
+        if not (stamp := stamp_of(self._file.fileno())):
+            raise FileChangedError(path)
+        self.stamp = stamp
+
+    @property
+    def size(self) -> int:
+        return self.stamp.size
+
+    def read(self, offset: int, size: int, is_direct: bool = False) -> Bytes:
+        """Safe on any thread. A direct read goes past the page cache, where the system can."""
+        data = None
+        if is_direct and hasattr(os, "preadv"):  # Windows has none
+            with suppress(OSError):
+                data = self._read_directly(offset, size)
+        if data is None:
+            data = self._read_plainly(offset, size)
+        self._check()  # afterwards, as a write stamps the file before it changes any byte
+        if len(data) < size:
+            raise damaged(self.path, "it is shorter than its size says")
+        return data
+
+    def _check(self) -> None:
+        now = stamp_of(self._file.fileno())
+        if now == self.stamp:
+            return
+        # Moving or deleting a file changes its ctime, and nothing in it.
+        has_new_ctime_only = now and now._replace(ctime=self.stamp.ctime) == self.stamp
+        if not has_new_ctime_only or stamp_of(self._place) == now:
+            raise FileChangedError(self.path)
+
+    def _read_plainly(self, offset: int, size: int) -> Bytes:
+        data, done = np.empty(size, np.uint8), 0
+        try:
+            while done < size and (count := self._read_into(data[done:], offset + done)):
+                done += count
+        except OSError as error:
+            raise unreadable(self.path, error) from error
+        return data[:done]
+
+    def _read_into(self, data: Bytes, offset: int) -> int:
+        part = data[: 1 << 30].data  # macOS refuses 2 GB at once
+        if hasattr(os, "preadv"):
+            return os.preadv(self._file.fileno(), [part], offset)
+        with self._lock:
+            self._file.seek(offset)
+            return self._file.readinto(part) or 0
+
+    def _read_directly(self, offset: int, size: int) -> Bytes | None:
+        """None if the path now names another file, or the read falls short."""
+        lead = offset % _SECTOR
+        length = lead + size + -(lead + size) % _SECTOR
+        memory = np.empty(length + _SECTOR, np.uint8)
+        data = memory[-memory.ctypes.data % _SECTOR :][:length]
+        descriptor = os.open(self._place, os.O_RDONLY | getattr(os, "O_DIRECT", 0))
+        try:
+            if not os.path.sameopenfile(descriptor, self._file.fileno()):
+                return None
+            if sys.platform == "darwin":
+                import fcntl
+
+                fcntl.fcntl(descriptor, fcntl.F_NOCACHE, 1)
+            count = os.preadv(descriptor, [data.data], offset - lead)
+        finally:
+            os.close(descriptor)
+        return data[lead : lead + size] if count >= lead + size else None
