@@ -5,12 +5,12 @@ import timeit
 import numpy as np
 from peers import Work
 
-from treadle.backends.base import PAGE
 from treadle.backends.cpu.bandwidth import read_bandwidth
 from treadle.backends.cpu.isa import chosen_isa
 from treadle.backends.cpu.jit import Spec
 from treadle.backends.cpu.layouts import DensePanels, panels_for
 from treadle.backends.cpu.thread_pool import Step, Team
+from treadle.backends.kv_cache import PAGE
 from treadle.graph import ops
 from treadle.graph.passes import simplify
 from treadle.graph.spaces import spaces

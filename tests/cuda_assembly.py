@@ -20,12 +20,12 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from treadle.backends import Resources
-from treadle.backends.base import page_layout, state_layout
 from treadle.backends.cuda.attention import layer_halves
 from treadle.backends.cuda.batch import Shape
 from treadle.backends.cuda.device import Device
 from treadle.backends.cuda.program import Program
 from treadle.backends.cuda.runner import packed_matrices
+from treadle.backends.kv_cache import page_layout, state_layout
 from treadle.formats.quant.ggml_blocks import TYPES
 from treadle.graph import maths, ops
 from treadle.graph.passes import optimize

@@ -9,8 +9,8 @@ import packed
 import rwkvs
 
 from treadle.backends import Resources, Segment, backend_for
-from treadle.backends.base import pages_for
 from treadle.backends.cpu.shared_memory import MemoryLink
+from treadle.backends.kv_cache import pages_for
 from treadle.formats.quant.stacks import member_names
 from treadle.graph import ops
 from treadle.load.description import Description

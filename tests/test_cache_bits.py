@@ -10,7 +10,7 @@ from cases import attention, floats
 
 from treadle import LLM
 from treadle.backends import PAGE, Resources, Segment, backend_for
-from treadle.backends.base import FULL
+from treadle.backends.kv_cache import FULL
 from treadle.graph import ops
 
 NEEDS_TRITON = pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")

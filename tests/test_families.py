@@ -14,7 +14,7 @@ from ties import without_ties
 from transformers import AutoModelForCausalLM
 
 from treadle import LLM, Sampling, TreadleError
-from treadle.backends.base import PAGE
+from treadle.backends.kv_cache import PAGE
 from treadle.formats.gguf.gguf_header import read_header
 from treadle.load.plan import Plan
 from treadle.options import LoadOptions

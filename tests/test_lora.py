@@ -17,7 +17,7 @@ from test_packed_models import write as write_packed
 
 from treadle import LLM, Sampling, TreadleError
 from treadle.backends import Resources, Segment, backend_for
-from treadle.backends.base import BLANK
+from treadle.backends.kv_cache import BLANK
 from treadle.formats.lora.files import open_adapter
 from treadle.graph import ops
 from treadle.graph.passes import optimize

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from treadle import Sampling, TreadleError
 from treadle.backends.sampler import Candidates, Draw
 from treadle.engine.sampling.dry import LONGEST_MATCH, Dry
+from treadle.engine.sampling.logits_processors import FrequencyPenalty, RepetitionPenalty
 from treadle.engine.sampling.params import Sampler
-from treadle.engine.sampling.penalties import FrequencyPenalty, RepetitionPenalty
 
 SIZE, END = 40, 7
 

@@ -11,7 +11,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from treadle.backends.base import BLANK, FULL, GONE, PAGE, WINDOWED, first_seen
+from treadle.backends.kv_cache import BLANK, FULL, GONE, PAGE, WINDOWED, first_seen
 from treadle.engine.batcher import Batcher
 from treadle.engine.cache.manager import Cache
 from treadle.engine.cache.prefix_cache import Prefixes

@@ -9,7 +9,7 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from treadle.backends import Resources, Segment, backend_for
-from treadle.backends.base import BLANK, pages_for
+from treadle.backends.kv_cache import BLANK, pages_for
 from treadle.formats.quant.ggml_blocks import TYPES
 from treadle.formats.quant.ggml_recoded import recoded_type
 from treadle.weights import Dense, StoredMatrix

@@ -6,8 +6,10 @@ from contextlib import nullcontext
 from importlib import import_module
 from importlib.util import find_spec
 
-from treadle.backends.base import PAGE, Backend, DeviceBackend, Resources, Segment
+from treadle.backends.base import Backend, DeviceBackend, Resources
+from treadle.backends.batch import Segment
 from treadle.backends.cuda.failures import gpu_failures
+from treadle.backends.kv_cache import PAGE
 from treadle.errors import TreadleError
 
 __all__ = ["DEVICES", "PAGE", "Backend", "DeviceBackend", "Resources", "Segment", "backend_for"]

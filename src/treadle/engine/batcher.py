@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from operator import attrgetter
 from time import perf_counter
 
-from treadle.backends.base import Backend, Segment
+from treadle.backends.base import Backend
+from treadle.backends.batch import Segment
 from treadle.backends.sampler import Floats
 from treadle.engine.job import Job
 from treadle.engine.scheduler import Scheduler

@@ -8,9 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.engine.generation import Generation
 from treadle.engine.sampling.dry import Dry
-from treadle.engine.sampling.logits_processors import Bias, FirstToken, MinimumLength, Stage
+from treadle.engine.sampling.logits_processors import (
+    Bias,
+    FirstToken,
+    FrequencyPenalty,
+    MinimumLength,
+    RepetitionPenalty,
+    Stage,
+)
 from treadle.engine.sampling.params import Sampler, Sampling, checked
-from treadle.engine.sampling.penalties import FrequencyPenalty, RepetitionPenalty
 from treadle.errors import TreadleError
 from treadle.load.plan import Plan
 from treadle.util.checks import check_whole

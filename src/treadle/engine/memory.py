@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.backends.base import BLANK, KINDS, PAGE, pages_for
+from treadle.backends.kv_cache import BLANK, KINDS, PAGE, pages_for
 from treadle.engine.batcher import Batcher
 from treadle.engine.cache.manager import Cache
 from treadle.engine.sequence import Context, common_length

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from itertools import chain, count, islice, takewhile
 from operator import attrgetter
 
-from treadle.backends.base import GONE, PAGE, WINDOWED
+from treadle.backends.kv_cache import GONE, PAGE, WINDOWED
 from treadle.engine.cache.manager import Cache
 from treadle.engine.cache.prefix_cache import WORTH_A_STEP, Prefixes
 from treadle.engine.sequence import Context, common_length

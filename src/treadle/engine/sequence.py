@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from itertools import compress, count
 from operator import ne
 
-from treadle.backends.base import BLANK, GONE, KINDS, Segment
+from treadle.backends.batch import Segment
+from treadle.backends.kv_cache import BLANK, GONE, KINDS
 
 _BLOCK = 512
 

@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from treadle.backends.base import window_of
+from treadle.backends.kv_cache import window_of
 from treadle.errors import TreadleError
 from treadle.formats import Checkpoint, open_checkpoint
 from treadle.formats.hub import locate

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from treadle.backends.base import Footprint, pages_for
+from treadle.backends.base import Footprint
+from treadle.backends.kv_cache import pages_for
 from treadle.options import LEAST_STATES, LoadOptions
 
 _RESERVE = 100_000_000  # bytes for the tokenizer, the kernels and reading

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from treadle.backends.base import PAGE, Footprint, kind_of
+from treadle.backends.base import Footprint
+from treadle.backends.kv_cache import PAGE, kind_of
 from treadle.graph import ops
 from treadle.graph.blocks import blocks_of
 from treadle.graph.ops import Op

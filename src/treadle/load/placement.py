@@ -2,19 +2,61 @@
 
 import json
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from treadle.backends.base import Footprint
 from treadle.graph.ops import Op, attention_layers, stateful_layers
-from treadle.load import filling, torchrun
+from treadle.load import torchrun
 from treadle.load.devices import Device, is_divided
 from treadle.load.memory import Sizing, fixed_bytes
 from treadle.load.parts import Part, Parts, Placement
 from treadle.options import LoadOptions
+
+Table = NDArray[np.float64]  # shares, as `[part, device]`
+# From the parts' bytes and the devices' rooms to a table, and whether that fits.
+Fill = Callable[[Sequence[int], Sequence[int]], tuple[Table, bool]]
+
+_STEPS = 64  # shares are multiples of one in so many, so that like devices get like ones
+_OFFLOADING_ORDER = "embedding", "experts", "block", "head"  # a token reads least of the first
+
+
+def side_by_side(costs: Sequence[int], rooms: Sequence[int]) -> tuple[Table, bool]:
+    weights = np.array(rooms) if any(rooms) else np.ones(len(rooms))
+    steps = np.rint(weights / weights.max() * _STEPS)
+    shares = steps / steps.sum()
+    return np.tile(shares, (len(costs), 1)), bool((shares * sum(costs) <= rooms).all())
+
+
+def in_turn(costs: Sequence[int], rooms: Sequence[int]) -> tuple[Table, bool]:
+    """What does not fit goes to the last device."""
+    table, device, used = np.zeros((len(costs), len(rooms))), 0, 0
+    for index, cost in enumerate(costs):
+        while used + cost > rooms[device] and device + 1 < len(rooms):
+            device, used = device + 1, 0
+        table[index, device], used = 1, used + cost
+    return table, used <= rooms[device]
+
+
+def offloaded(
+    fill: Fill, parts: Sequence[Part], costs: Sequence[int], rooms: Sequence[int]
+) -> Table:
+    """With one more device, which takes parts until the rest fits. The last layers go first."""
+    table = np.zeros((len(parts), len(rooms) + 1))
+    kept = list(range(len(parts)))
+    for part in sorted(kept, key=lambda n: (_OFFLOADING_ORDER.index(parts[n].role), -n)):
+        shares, fits = fill([costs[n] for n in kept], rooms)
+        if fits:
+            table[kept, :-1] = shares
+            break
+        kept.remove(part)
+        table[part, -1] = 1
+    return table
+
 
 _LEAST_TOKENS = 4096  # that room is kept for, if the cache's size was not given
 _LEAST_ROWS = 512  # that the chunk size is lowered to, if it was not given
@@ -128,13 +170,13 @@ class _Planner:
         estimates = (part.estimate for part in self._parts.all)
         return [each.weights + sizing.cache_bytes(each) for each in estimates]
 
-    def _table(self, costs: Sequence[int], rooms: Sequence[int]) -> filling.Table:
-        fill = filling.side_by_side if self._options.tensor_parallel else filling.in_turn
+    def _table(self, costs: Sequence[int], rooms: Sequence[int]) -> Table:
+        fill = side_by_side if self._options.tensor_parallel else in_turn
         if self._options.offload:
-            return filling.offloaded(fill, self._parts.all, costs, rooms)
+            return offloaded(fill, self._parts.all, costs, rooms)
         return fill(costs, rooms)[0]
 
-    def _shares(self, table: filling.Table, sizing: Sizing) -> dict[int, Share]:
+    def _shares(self, table: Table, sizing: Sizing) -> dict[int, Share]:
         """By their devices' numbers. One that gets nothing has no rank, except under torchrun."""
         used = np.flatnonzero(table.any(0) | torchrun.is_in_use(self._options)).tolist()
         if len(used) == 1:

@@ -5,7 +5,8 @@ import math
 from collections.abc import Sequence
 
 from treadle.backends import PAGE, Backend, Resources
-from treadle.backends.base import Footprint, window_of
+from treadle.backends.base import Footprint
+from treadle.backends.kv_cache import window_of
 from treadle.engine.speculative.speculation import MOST_DRAFTING_JOBS
 from treadle.errors import TreadleError
 from treadle.load import torchrun

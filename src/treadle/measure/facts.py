@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from treadle.backends import PAGE, backend_for
-from treadle.backends.base import FULL, WINDOWED, window_of
+from treadle.backends.kv_cache import FULL, WINDOWED, window_of
 from treadle.graph import ops
 from treadle.load.parts import Role
 from treadle.load.placement import Layout

@@ -7,7 +7,7 @@ from time import perf_counter
 import numpy as np
 
 from treadle.backends import PAGE
-from treadle.backends.base import BLANK, KINDS, pages_for, window_of
+from treadle.backends.kv_cache import BLANK, KINDS, pages_for, window_of
 from treadle.engine.batcher import Batcher
 from treadle.engine.job import Job
 from treadle.engine.memory import Memory, restore

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.backends import Resources, Segment
-from treadle.backends.base import BLANK, pages_for
+from treadle.backends.kv_cache import BLANK, pages_for
 from treadle.backends.reference.backend import ReferenceBackend
 from treadle.graph import ops
 from treadle.graph.blocks import blocks_of

@@ -7,16 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.backends.base import (
-    PAGE,
-    DeviceBackend,
-    Footprint,
-    Resources,
-    Segment,
-    kind_of,
-    page_layout,
-    state_layout,
-)
+from treadle.backends.base import DeviceBackend, Footprint, Resources
+from treadle.backends.batch import Segment
 from treadle.backends.buffers import buffer_sorts
 from treadle.backends.communicator import Link
 from treadle.backends.cpu import packing
@@ -27,6 +19,7 @@ from treadle.backends.cpu.layouts import SHORT_LIMIT, HeadLayout
 from treadle.backends.cpu.memory import allocate
 from treadle.backends.cpu.program import Program, packed_matrix
 from treadle.backends.cpu.thread_pool import Team
+from treadle.backends.kv_cache import PAGE, kind_of, page_layout, state_layout
 from treadle.graph import ops
 from treadle.graph.ops import Op
 from treadle.graph.passes import optimize

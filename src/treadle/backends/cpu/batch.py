@@ -6,19 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.backends.base import (
-    PAGE,
-    PageTables,
-    Resources,
-    Rows,
-    Run,
-    Segment,
-    first_seen,
-    kind_of,
-    pages_for,
-)
+from treadle.backends.base import Resources
+from treadle.backends.batch import PageTables, Rows, Run, Segment
 from treadle.backends.cpu.layouts import JOB_CELLS, ROWS_PER_ITEM, SPAN, Task
 from treadle.backends.cpu.memory import allocate
+from treadle.backends.kv_cache import PAGE, first_seen, kind_of, pages_for
 from treadle.graph.ops import Attention, Rope
 from treadle.graph.spaces import Space
 

@@ -93,7 +93,8 @@ def _toolchain() -> bytes:
     sources = [
         here / "layouts.py",
         here / "isa.py",
-        here.parent / "base.py",
+        here.parent / "batch.py",
+        here.parent / "kv_cache.py",
         here.parent / "packing.py",
         *sorted((here.parents[1] / "weights").glob("*.py")),
     ]

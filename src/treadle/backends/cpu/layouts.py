@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from math import gcd
 from typing import NamedTuple
 
-from treadle.backends.base import PAGE
 from treadle.backends.cpu.isa import Isa, has_spare_adders
+from treadle.backends.kv_cache import PAGE
 from treadle.backends.packing import planes, round_up
 from treadle.weights import Coding, FloatCoding, GroupCoding
 from treadle.weights.dense import F8, FLOAT8_GROUP

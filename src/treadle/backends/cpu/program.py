@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.backends.base import kind_of, page_layout, state_layout, writes_cache
 from treadle.backends.buffers import assign_buffers
 from treadle.backends.communicator import Link
 from treadle.backends.cpu.attention import SCRATCH_WORDS, attention_steps, layer_words
@@ -35,6 +34,7 @@ from treadle.backends.cpu.packing import PackedMatrix
 from treadle.backends.cpu.shared_memory import EXCHANGE, MemoryLink
 from treadle.backends.cpu.steps import each_row, strided
 from treadle.backends.cpu.thread_pool import Argument, Step, Streams
+from treadle.backends.kv_cache import kind_of, page_layout, state_layout, writes_cache
 from treadle.backends.packing import round_up
 from treadle.graph import ops
 from treadle.graph.ops import Op

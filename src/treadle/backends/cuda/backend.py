@@ -10,15 +10,8 @@ import torch
 import triton
 from numpy.typing import NDArray
 
-from treadle.backends.base import (
-    DeviceBackend,
-    Footprint,
-    Resources,
-    Segment,
-    kind_of,
-    page_layout,
-    state_layout,
-)
+from treadle.backends.base import DeviceBackend, Footprint, Resources
+from treadle.backends.batch import Segment
 from treadle.backends.communicator import Link
 from treadle.backends.cuda.attention import layer_halves
 from treadle.backends.cuda.check import check_kernels
@@ -27,6 +20,7 @@ from treadle.backends.cuda.failures import gpu_failures
 from treadle.backends.cuda.pages import key_and_value_codes, rows_and_scales
 from treadle.backends.cuda.program import working_bytes
 from treadle.backends.cuda.runner import Runner, packed_matrices
+from treadle.backends.kv_cache import kind_of, page_layout, state_layout
 from treadle.backends.sampler import Draw
 from treadle.graph import ops
 from treadle.graph.ops import Op

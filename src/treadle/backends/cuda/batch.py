@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from treadle.backends.base import PAGE, PageTables, Resources, Rows, Run, Segment, pages_for
+from treadle.backends.base import Resources
+from treadle.backends.batch import PageTables, Rows, Run, Segment
 from treadle.backends.cuda.device import Device
 from treadle.backends.cuda.kernels.attention import TASK_CELLS
 from treadle.backends.cuda.kernels.sampling import DRAW_CELLS
+from treadle.backends.kv_cache import PAGE, pages_for
 from treadle.backends.sampler import Draw
 
 LAST_DRAWN = -1  # as a token: the one that this row drew in the step before

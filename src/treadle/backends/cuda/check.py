@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from treadle.backends.base import Resources, Segment, pages_for
+from treadle.backends.base import Resources
+from treadle.backends.batch import Segment
 from treadle.backends.cuda.device import Device
 from treadle.backends.cuda.matmul import CUBLAS_ROWS
 from treadle.backends.cuda.runner import Runner
+from treadle.backends.kv_cache import pages_for
 from treadle.backends.reference.backend import ReferenceBackend
 from treadle.backends.sampler import Draw, draw_token
 from treadle.graph import ops

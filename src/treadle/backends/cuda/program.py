@@ -7,14 +7,7 @@ import numpy as np
 import torch
 from triton import cdiv, next_power_of_2
 
-from treadle.backends.base import (
-    Resources,
-    kind_of,
-    page_layout,
-    rotation_blocks,
-    state_layout,
-    writes_cache,
-)
+from treadle.backends.base import Resources
 from treadle.backends.buffers import assign_buffers, buffer_sorts
 from treadle.backends.communicator import Link
 from treadle.backends.cuda import attention, matmul, scans
@@ -25,6 +18,13 @@ from treadle.backends.cuda.experts import Routing
 from treadle.backends.cuda.kernels import formulas, sampling, trellis
 from treadle.backends.cuda.kernels import rows as row_kernels
 from treadle.backends.cuda.packing import CHUNK, Arrays, PackedMatrix
+from treadle.backends.kv_cache import (
+    kind_of,
+    page_layout,
+    rotation_blocks,
+    state_layout,
+    writes_cache,
+)
 from treadle.backends.packing import round_up
 from treadle.errors import TreadleError
 from treadle.graph import ops

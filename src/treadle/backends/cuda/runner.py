@@ -10,7 +10,8 @@ import torch
 from numpy.typing import NDArray
 from triton import next_power_of_2
 
-from treadle.backends.base import BLANK, PAGE, Resources, Segment, page_layout, state_layout
+from treadle.backends.base import Resources
+from treadle.backends.batch import Segment
 from treadle.backends.communicator import Link
 from treadle.backends.cuda import packing
 from treadle.backends.cuda.attention import layer_halves
@@ -18,6 +19,7 @@ from treadle.backends.cuda.batch import LAST_DRAWN, Mailbox, Shape
 from treadle.backends.cuda.device import Device, Run
 from treadle.backends.cuda.kernels.activations import HALF_UNIT
 from treadle.backends.cuda.program import Program
+from treadle.backends.kv_cache import BLANK, PAGE, page_layout, state_layout
 from treadle.backends.sampler import Draw
 from treadle.graph import ops
 from treadle.graph.ops import Op

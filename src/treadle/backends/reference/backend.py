@@ -7,19 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.backends.base import (
-    PAGE,
-    DeviceBackend,
-    Footprint,
-    Resources,
-    Rows,
-    Segment,
-    first_seen,
-    kind_of,
-    page_layout,
-    state_layout,
-)
+from treadle.backends.base import DeviceBackend, Footprint, Resources
+from treadle.backends.batch import Rows, Segment
 from treadle.backends.communicator import Link
+from treadle.backends.kv_cache import PAGE, first_seen, kind_of, page_layout, state_layout
 from treadle.backends.reference import experts, recurrences
 from treadle.backends.reference.formulas import evaluate
 from treadle.graph import ops

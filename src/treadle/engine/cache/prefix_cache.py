@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 from itertools import chain, islice
 
-from treadle.backends.base import PAGE
+from treadle.backends.kv_cache import PAGE
 from treadle.engine.cache.manager import Cache
 from treadle.engine.sequence import Context, common_length
 

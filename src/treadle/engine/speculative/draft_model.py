@@ -5,7 +5,8 @@ from time import perf_counter
 
 import numpy as np
 
-from treadle.backends.base import FULL, Backend, pages_for
+from treadle.backends.base import Backend
+from treadle.backends.kv_cache import FULL, pages_for
 from treadle.backends.sampler import NOT_FINITE, Draw, Floats, draw_token
 from treadle.engine.generation import Generation
 from treadle.engine.scheduler import Scheduler

@@ -3,8 +3,11 @@
 from pathlib import Path
 
 from treadle.text.tokenizer import Tokenizer
-from treadle.text.tokenizers.pipeline import PipelineVocabulary, SpaceOnceVocabulary
-from treadle.text.tokenizers.pipeline_limits import checked_pipeline
+from treadle.text.tokenizers.pipeline import (
+    PipelineVocabulary,
+    SpaceOnceVocabulary,
+    checked_pipeline,
+)
 from treadle.text.tokenizers.sentencepiece import SentencePieceVocabulary
 from treadle.text.tokenizers.tokenizer_config import TokenizerConfig, read_fields
 from treadle.text.vocabulary import SPACE_MARK, Vocabulary, refusing

@@ -12,7 +12,7 @@ from treadle.text.tokenizer import Tokenizer
 from treadle.text.tokenizers.fields import Fields
 from treadle.text.tokenizers.gguf_bpe import byte_level_vocabulary, whole_text_vocabulary, word_rule
 from treadle.text.tokenizers.gguf_sentencepiece import sentencepiece_vocabulary
-from treadle.text.tokenizers.sentencepiece_file import Kind
+from treadle.text.tokenizers.sentencepiece import Kind
 from treadle.text.vocabulary import BYTE_PIECES, Vocabulary, refusing
 
 # The full list of end tokens is in generation_config.json, which a GGUF does not keep.

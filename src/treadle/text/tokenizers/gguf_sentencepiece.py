@@ -6,8 +6,14 @@ from collections.abc import Mapping
 from tokenizers import AddedToken
 
 from treadle.text.tokenizers.fields import Fields
-from treadle.text.tokenizers.sentencepiece import SentencePieceVocabulary, SpaceAfterAdded
-from treadle.text.tokenizers.sentencepiece_file import Kind, bpe_field, piece_field, spacing_field
+from treadle.text.tokenizers.sentencepiece import (
+    Kind,
+    SentencePieceVocabulary,
+    SpaceAfterAdded,
+    bpe_field,
+    piece_field,
+    spacing_field,
+)
 from treadle.text.vocabulary import BYTE_PIECES, SPACE_MARK
 
 

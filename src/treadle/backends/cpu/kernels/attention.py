@@ -4,7 +4,6 @@ Spans lie at fixed positions and are always folded in order, so the bits do not 
 work is split into tasks. Scores are in base 2.
 """
 
-from treadle.backends.base import PAGE
 from treadle.backends.cpu.kernels.cache_codes import pair_reader, rotator
 from treadle.backends.cpu.kernels.dots import dot_shorts
 from treadle.backends.cpu.kernels.language import (
@@ -34,6 +33,7 @@ from treadle.backends.cpu.kernels.tiles import (
     zeros,
 )
 from treadle.backends.cpu.layouts import SPAN, Codes, HeadLayout, Task
+from treadle.backends.kv_cache import PAGE
 
 TASK_CELLS, SPAN_PAGES = len(Task._fields), SPAN // PAGE
 FINE = 8  # fetching counts words in fixed point, with this many bits of fraction

@@ -1,6 +1,5 @@
 """Rounding keys and values to codes, and placing those as `layouts.Codes` describes."""
 
-from treadle.backends.base import PAGE, TRIAL_STEP, TRIALS
 from treadle.backends.cpu.kernels.dots import short_fields
 from treadle.backends.cpu.kernels.language import LANES, Function, Tile, Words, inline, longs_at
 from treadle.backends.cpu.kernels.maths import TINY, scale_and_round
@@ -16,6 +15,7 @@ from treadle.backends.cpu.kernels.tiles import (
     to_float,
 )
 from treadle.backends.cpu.layouts import Codes
+from treadle.backends.kv_cache import PAGE, TRIAL_STEP, TRIALS
 
 
 def rotator(codes: Codes) -> Function:

@@ -3,7 +3,6 @@
 Queries and 16-bit keys are scaled to a fixed Euclidean length, so no dot product overflows int32.
 """
 
-from treadle.backends.base import PAGE, QUERY_WEIGHT
 from treadle.backends.cpu.kernels.cache_codes import fitter, key_placer, rotator, value_placer
 from treadle.backends.cpu.kernels.language import (
     LANES,
@@ -28,6 +27,7 @@ from treadle.backends.cpu.kernels.tiles import (
     zeros,
 )
 from treadle.backends.cpu.layouts import VALUE_LIMIT, Codes, HeadLayout
+from treadle.backends.kv_cache import PAGE, QUERY_WEIGHT
 
 
 def _key_rounder(codes: Codes) -> Function:

@@ -1,6 +1,6 @@
 """The ops with a state. A run of tokens reads one slot of the states and writes another."""
 
-from treadle.backends.base import Run
+from treadle.backends.batch import Run
 from treadle.backends.cpu.kernels.language import (
     ISA,
     LANES,

@@ -10,12 +10,12 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from treadle.backends import base
+from treadle.backends import kv_cache
 from treadle.backends.cuda.kernels.formulas import rotated_rows
 from treadle.backends.cuda.kernels.weights import split_halves, unpack_pairs
 
-PAGE = tl.constexpr(base.PAGE)
-TRIALS, TRIAL_STEP = tl.constexpr(base.TRIALS), tl.constexpr(base.TRIAL_STEP)
+PAGE = tl.constexpr(kv_cache.PAGE)
+TRIALS, TRIAL_STEP = tl.constexpr(kv_cache.TRIALS), tl.constexpr(kv_cache.TRIAL_STEP)
 TINY = tl.constexpr(1e-30)
 
 

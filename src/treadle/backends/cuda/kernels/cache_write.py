@@ -3,11 +3,11 @@
 import triton
 import triton.language as tl
 
-from treadle.backends import base
+from treadle.backends import kv_cache
 from treadle.backends.cuda.kernels.activations import read
 from treadle.backends.cuda.kernels.cache_codes import PAGE, TINY, rotate, store_row
 
-QUERY_WEIGHT = tl.constexpr(base.QUERY_WEIGHT)
+QUERY_WEIGHT = tl.constexpr(kv_cache.QUERY_WEIGHT)
 
 
 @triton.jit
