@@ -5,10 +5,9 @@ import signal
 from importlib.util import find_spec
 from pathlib import Path
 
-import interpreter
 import pytest
-import skips
 from hypothesis import settings
+from support import interpreter, skips
 
 from treadle import LLM
 from treadle.backends.cpu.backend import CpuBackend
@@ -16,7 +15,7 @@ from treadle.backends.cpu.backend import CpuBackend
 if find_spec("triton") and not ctypes.util.find_library("cuda"):
     interpreter.turn_on()
 
-import tiny
+from support import tiny
 
 # A shell's background job ignores Ctrl-C, and so would the commands that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)

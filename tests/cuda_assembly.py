@@ -95,8 +95,8 @@ def graphs():
 
 def family_graphs():
     """Each family's small model, and the graphs of the kernels' tests, which have odd sizes."""
-    from cases import CASES  # these import transformers, which takes a while
-    from families import FAMILIES, model_of
+    from support.cases import CASES  # these import transformers, which takes a while
+    from support.families import FAMILIES, model_of
 
     for family in FAMILIES:
         with tempfile.TemporaryDirectory() as folder:

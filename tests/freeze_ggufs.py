@@ -10,9 +10,9 @@ import sys
 from unittest.mock import patch
 
 import conversion
-import tiny
 import torch
-from families import FAMILIES, GGUF_SPECIMENS, model_of, multimodal_of
+from support import tiny
+from support.families import FAMILIES, GGUF_SPECIMENS, model_of, multimodal_of
 
 _SMALL = {"hidden_size": 16, "intermediate_size": 24, "head_dim": 8}
 _WINDOW = {"sliding_window": 20}

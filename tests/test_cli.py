@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-import tiny
+from support import tiny
 
 from treadle import Sampling
 from treadle.cli.main import main, parse

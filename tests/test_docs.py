@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import tiny
-from manual import PAGES, examples
 from safetensors.numpy import save_file
+from support import tiny
+from support.manual import PAGES, examples
 
 from treadle import add_args
 from treadle.cli.main import main, parse

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-import tiny
+from support import tiny
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from treadle import LLM

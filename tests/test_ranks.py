@@ -13,10 +13,9 @@ import numpy as np
 import packed
 import psutil
 import pytest
-import ranks
-import tiny
 import torch
 from peft import LoraConfig, get_peft_model
+from support import ranks, tiny
 
 from treadle import LLM, Sampling, TreadleError
 from treadle.formats.hub import locate

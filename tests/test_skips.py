@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-import skips
+from support import skips
 
 TESTS = f"""
 import pytest

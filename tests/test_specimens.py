@@ -9,13 +9,11 @@ import re
 import shutil
 from pathlib import Path
 
-import families
 import numpy as np
 import pytest
-import rwkvs
-import tiny
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
+from support import families, rwkvs, tiny
 
 from treadle import LLM, TreadleError
 from treadle.backends import backend_for

@@ -10,8 +10,8 @@ from contextlib import ExitStack, closing, contextmanager
 
 import openai
 import pytest
-import tiny
 from prometheus_client.parser import text_string_to_metric_families
+from support import tiny
 from transformers import AutoTokenizer
 
 from treadle import LLM

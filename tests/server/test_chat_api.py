@@ -2,10 +2,10 @@ import json
 import re
 
 import pytest
-from manual import examples
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from pydantic import BaseModel, Field
+from support.manual import examples
 
 from treadle import Sampling
 

@@ -2,9 +2,9 @@ import math
 
 import openai
 import pytest
-import tiny
 import torch
 from peft import LoraConfig, get_peft_model
+from support import tiny
 from transformers import AutoModelForCausalLM
 
 from treadle import LLM, Sampling

@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 import pytest
-from scripted import finish, noise, reciting, start, text_of
+from support.scripted import finish, noise, reciting, start, text_of
 
 from treadle import TreadleError
 from treadle.text import choose_tokenizer, tokenizer_from_gguf

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scripted import accept, finish, noise, reciting, start, text_of
+from support.scripted import accept, finish, noise, reciting, start, text_of
 
 from treadle import TreadleError
 

@@ -4,7 +4,7 @@ import re
 from functools import cache
 
 import pytest
-from scripted import finish, noise, reciting, start
+from support.scripted import finish, noise, reciting, start
 
 from treadle.errors import TreadleError
 from treadle.text import tokenizer_from_gguf

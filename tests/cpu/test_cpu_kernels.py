@@ -1,0 +1,201 @@
+"""Every lowering of every kernel: run where this processor can, and compiled where it cannot."""
+
+import os
+import subprocess
+import sys
+from collections import defaultdict
+from functools import cache
+
+import gguf
+import numpy as np
+import pytest
+from support import tiny
+from support.cases import CASES, MATRICES, SHORTS, product
+
+from treadle import LLM, TreadleError
+from treadle.backends import Resources
+from treadle.backends.cpu import jit, layouts
+from treadle.backends.cpu.batch import Batch
+from treadle.backends.cpu.isa import ISA_VARIABLE, ISAS, has_spare_adders, runnable_isas
+from treadle.backends.cpu.layouts import GroupedPanels
+from treadle.backends.cpu.program import Program
+from treadle.graph import ops
+from treadle.graph.passes import optimize
+from treadle.util.files import CACHE_VARIABLE
+from treadle.weights.dense import F8, Dense
+from treadle.weights.stored import in_memory
+from treadle.weights.trellis import codebook
+
+TOKENS = tiny.some_tokens(300, 90)
+# Steps of one, a few and many rows, across pages and spans.
+CUTS = [1, 2, 5, 22, 63, 64, 65, 255, 257, 258, 259]
+
+
+# Between them, these use all that differs from one instruction set to another.
+USUAL = "product Q4_K", "product Q8_0", "product IQ4_XS", "product F16", "attention 6/2", "row ops"
+USUAL += "product TrellisCoding(pair_bits=4", "rows of Q4_K"
+
+
+def selected(isa, cases):
+    """All of them only on this processor's best instruction set."""
+    is_best = isa == runnable_isas()[0]
+    return [case for case in cases if is_best or case.startswith(USUAL)]
+
+
+def runs(cases):
+    return [
+        pytest.param(
+            isa,
+            case,
+            id=f"{isa.name} {case}",
+            marks=() if case in selected(isa, cases) else pytest.mark.exhaustive,
+        )
+        for isa in runnable_isas()
+        for case in cases
+    ]
+
+
+@cache
+def compile_cases(isa, is_exhaustive):
+    makers = (
+        "work_stealing.lead",
+        "work_stealing.follow",
+        "repack.move_bits",
+        "repack.to_shifted_integers",
+    )
+    makers += "probabilities.weigh", "probabilities.mean_depth", "probabilities.nearest"
+    specs = set(map(jit.Spec, makers))
+    for graph, _ in map(CASES.get, CASES if is_exhaustive else selected(isa, CASES)):
+        batch, memory = Batch(Resources([1, 1], 1, 1, 1, 1)), np.zeros((1, 1), np.int32)
+        program = Program(
+            optimize(graph), isa, batch, defaultdict(lambda: np.zeros(1)), [memory] * 2, memory
+        )
+        specs |= {step.spec for step in program.steps}
+    return jit.compile_kernels(specs, isa)
+
+
+@pytest.fixture
+def forced_isa(isa, request, monkeypatch):
+    is_exhaustive = bool(request.node.get_closest_marker("exhaustive"))
+    compile_cases(isa, is_exhaustive)  # together, to start the compilers once
+    monkeypatch.setenv(ISA_VARIABLE, isa.name)
+
+
+@pytest.mark.parametrize(("isa", "case"), runs(CASES))
+def test_kernels_match_the_reference_in_any_steps(forced_isa, isa, case):
+    check_case(isa, case)
+
+
+@pytest.mark.skipif(runnable_isas()[0].lanes != 16, reason="only AVX-512 trades products")
+def test_products_as_another_maker_of_processors_runs_them(monkeypatch):
+    monkeypatch.setattr(layouts, "has_spare_adders", lambda isa: not has_spare_adders(isa))
+    check_case(runnable_isas()[0], "product 4 bits, rotated by 128")
+
+
+def check_case(isa, case):
+    graph, tolerance = CASES[case]
+    if case.startswith("product") and (matrix := MATRICES.get(case.removeprefix("product "))):
+        inputs = layouts.panels_for(matrix.coding, isa).inputs
+        graph = product(matrix, getattr(inputs, "limit", 127))
+    whole = tiny.run_graph(graph, TOKENS, threads=1)
+    assert tiny.error(whole, tiny.run_graph(graph, TOKENS, "reference")) < tolerance
+    np.testing.assert_array_equal(tiny.run_graph(graph, TOKENS, cuts=CUTS, threads=3), whole)
+
+
+@pytest.mark.parametrize(("isa", "case"), runs([f"rows of {k.name}" for k in tiny.GGML_TYPES]))
+def test_whole_panels_of_blocks_are_repacked_exactly(forced_isa, isa, case):
+    kind = gguf.GGMLQuantizationType[case.removeprefix("rows of ")]
+    matrix = tiny.random_matrix(kind, 48, 512)
+    actual, tolerance = tiny.run_graph(ops.Embed(matrix), list(range(48))), 1e-7
+    if kind.name in SHORTS:
+        tolerance = np.abs(matrix.dequantize()).max() / 2**14
+    np.testing.assert_allclose(actual, matrix.dequantize(), atol=tolerance)
+
+
+@pytest.mark.parametrize("name", [name for name in ISAS if ISAS[name] not in runnable_isas()])
+@pytest.mark.parametrize("is_exhaustive", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+def test_other_instruction_sets_compile(name, is_exhaustive):
+    compiled = compile_cases(ISAS[name], is_exhaustive)
+    if sys.platform == "linux":
+        elf_machine = {"x86_64": 62, "aarch64": 183}[ISAS[name].machine]
+        assert {kernel.code[18] for kernel in compiled.values()} == {elf_machine}
+    if name == "neon-dot":
+        for spec, kernel in compiled.items():
+            if "matmul" in spec.maker and isinstance(spec.constants[0], GroupedPanels):
+                words = np.frombuffer(kernel.code[: len(kernel.code) // 4 * 4], "<u4")
+                sdot, sdot_by_lane = (
+                    words & 0xFFE0FC00 == 0x4E809400,
+                    words & 0xFFC0F400 == 0x4F80E000,
+                )
+                assert np.any(sdot | sdot_by_lane)
+
+
+@pytest.mark.parametrize("size", [1e-6, 1.0, 6e4])
+def test_products_in_int16_cannot_overflow(size):
+    rows = np.stack([np.ones(96), -np.ones(96), np.eye(96)[5], np.zeros(96)]) * size
+    graph = ops.Linear(ops.Embed(tiny.stored(rows.astype("f4"))), tiny.stored(rows.astype("f2")))
+    assert (
+        tiny.error(*(tiny.run_graph(graph, range(4), each) for each in ("cpu", "reference"))) < 1e-4
+    )
+
+
+@pytest.mark.parametrize("name", ["3inst", "mcg"])
+def test_folded_levels_leave_room_in_int16_for_an_input(name):
+    levels = np.abs(codebook(name).astype(float)).max() * 2**13
+    assert levels + 8 + 127 < 2**15  # rounding to float16 may have taken 8 off
+
+
+def float8s(codes):
+    scales = np.full((len(codes), 1), 0.75, np.float32)
+    return in_memory(Dense(np.ascontiguousarray(codes, np.uint8).view(F8.dtype), scales))
+
+
+def test_fp8_keeps_the_larger_weights_of_a_group_exactly():
+    """Each row has every code up to its own largest."""
+    codes = np.minimum(np.arange(128), np.arange(127)[:, None])
+    matrix = float8s(np.vstack([codes, codes | 128]))
+    expected, actual = matrix.dequantize(), tiny.run_graph(ops.Embed(matrix), range(254))
+    largest = np.abs(expected).max(1, keepdims=True)
+    assert (np.abs(actual - expected) <= largest / 2**11).all()
+    assert (actual == expected)[np.abs(expected) >= largest / 2**7].all()
+
+
+def test_fp8_products_cannot_overflow_and_keep_a_nan():
+    matrix = float8s(np.array([[126] * 128, [1] * 127 + [127]]))
+    graph = ops.Linear(ops.Embed(tiny.stored(np.ones((1, 128), "f4"))), matrix)
+    np.testing.assert_allclose(tiny.run_graph(graph, [0]), [[128 * 448 * 0.75, np.nan]], 2e-4)
+
+
+@pytest.mark.parametrize("weight", [np.nan, np.inf])
+def test_products_in_int16_keep_a_weight_that_is_not_finite(weight):
+    weights = np.ones((2, 40), np.float16)
+    weights[1, 33] = weight
+    graph = ops.Linear(ops.Embed(tiny.stored(np.ones((1, 40), "f4"))), tiny.stored(weights))
+    assert np.isfinite(tiny.run_graph(graph, [0])).tolist() == [[True, False]]
+
+
+def test_an_instruction_set_that_the_processor_lacks_is_refused(tiny_folder, monkeypatch):
+    lacking = next(name for name in ISAS if ISAS[name] not in runnable_isas())
+    monkeypatch.setenv(ISA_VARIABLE, lacking)
+    with pytest.raises(TreadleError, match="runs only"):
+        LLM(tiny_folder, device="cpu")
+
+
+def test_the_kernel_cache_survives_a_race_and_damage(tiny_folder, tmp_path):
+    script = (
+        "import sys, treadle; llm = treadle.LLM(sys.argv[1], device='cpu');"
+        "print(llm.generate([1, 2], max_tokens=5).tokens, {'numba', 'torch'} & set(sys.modules))"
+    )
+
+    def start():
+        environment = os.environ | {CACHE_VARIABLE: str(tmp_path)}
+        command = [sys.executable, "-c", script, tiny_folder]
+        return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
+
+    first, second = [process.communicate()[0] for process in (start(), start())]
+    victim = next((tmp_path / "cpu").glob("matmul*"))
+    content = victim.read_bytes()
+    victim.write_bytes(content[:-500] + bytes(500))
+    assert first == second == start().communicate()[0]
+    assert first.endswith("] set()\n")
+    assert victim.read_bytes()[-500:] != bytes(500)

@@ -1,0 +1,317 @@
+"""The real Triton kernels: on a GPU if there is one, and otherwise in Triton's interpreter."""
+
+import gc
+import threading
+import weakref
+from functools import partial
+from itertools import accumulate
+from unittest.mock import MagicMock
+
+import numpy as np
+import pytest
+from support import tiny
+from support.cases import CASES, floats, product
+from support.families import model_of
+
+from treadle import LLM, Sampling, TreadleError
+from treadle.backends import Resources, Segment, backend_for
+from treadle.backends.sampler import NOT_FINITE, Draw, draw_token
+from treadle.graph import maths, ops
+from treadle.graph.passes import optimize
+from treadle.load.plan import Plan
+from treadle.options import LoadOptions
+from treadle.util.files import CACHE_VARIABLE
+
+pytest.importorskip("triton")
+import torch
+
+from treadle.backends.cuda import check, matmul, packing
+from treadle.backends.cuda.device import Device, current_device
+from treadle.backends.cuda.program import Program
+from treadle.backends.cuda.runner import Runner, packed_matrices
+
+FLOAT16 = 2e-3
+SEEDED = Sampling(temperature=1, seed=5)
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_notes(tmp_path, monkeypatch):
+    monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path / "cache"))
+
+
+def error_of(graph, count, **options):
+    tokens = tiny.some_tokens(count, 90)
+    ours = tiny.run_graph(graph, tokens, "cuda", **options)
+    return tiny.error(ours, tiny.run_graph(graph, tokens, "reference"))
+
+
+def load(folder, **options):
+    return LLM(folder, **{"device": "cuda", "chunk_size": 64, "length": 200} | options)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_kernels_match_the_reference(case):
+    if "attention" in case:  # single tokens, whose context is split, around the edges of pages
+        error = error_of(CASES[case][0], 200, cuts=[1, 2, 63, 64, 65, 198, 199])
+    else:
+        error = error_of(CASES[case][0], 25, cuts=[1, 6])
+    # A quantized cache rounds alike on every back end.
+    assert error < max(CASES[case][1], FLOAT16 * (10 if case == "row ops" else 1))
+
+
+@pytest.mark.parametrize("rows", [3, 40, 130])
+@pytest.mark.parametrize("gated", [False, True])
+def test_every_way_to_launch_a_product_is_right(monkeypatch, rows, gated):
+    plain = product(tiny.random_matrix(tiny.GGML_TYPES[7], 90, 512))
+    residual = ops.Embed(tiny.stored(floats(90, 45 if gated else 90)))
+    x = maths.rms_norm(plain.x, 1e-5) * floats(512)
+    graph = ops.Linear(x, plain.matrix, plain.bias, gated=gated, residual=residual)
+    names = []
+
+    def chosen(self, work, ways, *_):
+        names.extend(name for name in ways if name not in names)
+        return ways[names[index]]
+
+    monkeypatch.setattr(Device, "fastest", chosen)
+    index = 0
+    while index < max(1, len(names)):
+        assert error_of(graph, rows) < FLOAT16, names[index]
+        index += 1
+    assert ("cuBLAS" in names) == (rows >= matmul.CUBLAS_ROWS)
+
+
+@pytest.mark.parametrize(
+    "case", ["attention 4/2 x 40 and 24", "attention, sliding and capped", "attention with sinks"]
+)
+def test_plain_attention_matches_the_reference(case):
+    assert error_of(CASES[case][0], 80, cuts=[70, 71], flash=False) < FLOAT16
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"tie_word_embeddings": True},
+        {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 1},
+        {"hidden_size": 72, "intermediate_size": 101, "head_dim": 100},
+    ],
+    ids=["tied", "biased", "odd sizes"],
+)
+def test_llama_matches_transformers(tmp_path, settings):
+    model, tokens = tiny.llama(**settings), tiny.some_tokens(70)
+    model.save_pretrained(tmp_path)
+    ours = tiny.run_graph(Plan(tmp_path, LoadOptions()).graph, tokens, "cuda", cuts=[66, 67, 68])
+    assert tiny.error(ours, tiny.judged(model, tokens)) < 2 * FLOAT16
+
+
+def test_activations_may_pass_the_range_of_float16():
+    x, weights = ops.Embed(tiny.stored(floats(90, 64))), floats(2, 40, 64).astype(np.float16)
+    gate, up = (ops.Linear(x, tiny.stored(each)) for each in (weights[0], 400 * weights[1]))
+    hidden = maths.silu(gate) * up
+    graph = ops.Linear(hidden, tiny.stored(floats(30, 40).astype(np.float16)))
+    assert abs(tiny.run_graph(hidden, tiny.some_tokens(9, 90), "reference")).max() > 65504
+    assert error_of(graph, 9, cuts=[7, 8]) < FLOAT16
+
+
+def test_cublas_keeps_the_precision_of_tiny_results(monkeypatch):
+    x = ops.Embed(tiny.stored(floats(90, 128) / 100))
+    graph = ops.Linear(x, tiny.stored((floats(90, 128, seed=1) / 1e4).astype(np.float16)))
+    monkeypatch.setattr(Device, "fastest", lambda self, work, ways, *_: ways["cuBLAS"])
+    assert error_of(graph, matmul.CUBLAS_ROWS) < FLOAT16
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"sharpness": 0.7},
+        {"sharpness": 0.7, "min_p": 0.05},
+        {"sharpness": 1.0, "top_k": 300},
+        {"sharpness": 0.5, "top_p": 0.99},
+        {"sharpness": 1.0, "top_k": 9, "top_p": 0.8, "min_p": 0.1},
+        {"sharpness": 1.0, "top_p": 0.0},
+        {"sharpness": 1e20, "top_k": 5},
+        {"sharpness": 1.0, "top_p": 0.9, "late_sharpness": 0.4},
+        {"sharpness": 1.0, "late_sharpness": 1e20},
+    ],
+    ids=str,
+)
+def test_draws_on_the_device_equal_those_on_the_host(settings):
+    logits = floats(4, 5000) * 4
+    logits[:, -1], logits[3, 77] = 99, np.nan  # padding, and a broken row
+    logits[1, 2500:-1] = logits[1, :2499]  # ties
+    draws = [Draw(4999, **settings, fraction=fraction) for fraction in (0, 0.37, 0.93, 0.5)]
+    backend = backend_for("cuda")(ops.Embed(tiny.stored(logits)), Resources([0, 0], 64, 4, 4, 1))
+    tokens = backend.draw([Segment([n], 0, [], 1) for n in range(4)], draws)
+    assert tokens == list(map(draw_token, logits, draws))
+    assert tokens[3] == NOT_FINITE
+
+
+@pytest.mark.parametrize("options", [{}, {"no_graphs": True, "no_flash_attn": True}], ids=str)
+def test_a_ragged_batch_generates_as_the_reference_does(tiny_folder, options):
+    prompts = [tiny.some_tokens(length, seed=length) for length in (2, 62, 9)]
+    with (
+        load(tiny_folder, quant="q8", **options) as ours,
+        load(tiny_folder, quant="q8", device="reference") as reference,
+    ):
+        few = Sampling(top_k=4, seed=1)  # under some seeds, rounding moves a draw that is close
+        results = [llm.generate(prompts, few, max_tokens=5) for llm in (ours, reference)]
+    assert [result.tokens for result in results[0]] == [result.tokens for result in results[1]]
+
+
+def test_decode_launches_each_step_once_and_before_the_last_is_read(tiny_folder, monkeypatch):
+    launched, launch = [], Runner._launch
+
+    def watched(self, batch, draws):
+        launched.append((batch[0].start, batch[0].tokens[0] < 0))
+        return launch(self, batch, draws)
+
+    monkeypatch.setattr(Runner, "_launch", watched)
+    with load(tiny_folder) as llm:
+        llm.generate([5] * 61, max_tokens=6)
+    # A step cannot go ahead into a page that its sequence does not have yet.
+    assert launched == [(0, False), (61, False), (62, True), (63, True), (64, False), (65, True)]
+
+
+def test_sessions_are_unharmed_by_a_step_launched_in_vain(tiny_folder, tmp_path):
+    logits = []
+    for device in ("cuda", "reference"):
+        with load(tiny_folder, device=device) as llm:
+            session = llm.session().feed([1, 2, 3])
+            stream = session.stream(SEEDED)
+            next(stream), next(stream)
+            stream.close()
+            twin = session.fork().feed([7])
+            session.save(tmp_path / "s.safetensors")
+            resumed = llm.session(tmp_path / "s.safetensors")
+            logits.append([twin.logits, session.feed([8]).logits, resumed.feed([9]).logits])
+    assert tiny.error(*np.array(logits)) < 2 * FLOAT16
+
+
+def test_closing_drops_every_tensor(tiny_folder, monkeypatch):
+    tensors, zeros = [], Device.zeros
+
+    def watched(*arguments, **keywords):
+        tensors.append(weakref.ref(tensor := zeros(*arguments, **keywords)))
+        return tensor
+
+    monkeypatch.setattr(Device, "zeros", watched)
+    with load(tiny_folder) as llm:
+        session = llm.session().feed([1, 2])
+    gc.collect()
+    assert session.tokens == [1, 2]
+    assert tensors
+    assert not any(tensor() is not None for tensor in tensors)
+
+
+def test_closing_may_collect_another_model_that_was_dropped(tiny_folder):
+    closer = threading.Thread(target=load(tiny_folder).close, daemon=True)
+    cycle = [load(tiny_folder)]
+    cycle.append(cycle)
+    del cycle
+    closer.start()
+    closer.join(100)
+    assert not closer.is_alive()
+
+
+def test_the_cache_is_sized_from_free_memory(tiny_folder, monkeypatch):
+    def plan(free):
+        monkeypatch.setattr(Device, "free_memory", lambda self: free)
+        return Plan(tiny_folder, LoadOptions(device="cuda"))
+
+    least, page = plan(0).needed_bytes, plan(0).footprint.pages[0]
+    assert plan(least + 99 * page).resources.pages == (80, 0)
+    with pytest.raises(TreadleError, match=r"needs 0\.7 GB of memory .* 0\.5 GB is free"):
+        plan(500_000_000).load_backend()
+
+
+def test_the_fastest_way_is_timed_once_and_remembered(monkeypatch):
+    runs = []
+    ways = {name: lambda _, name=name: runs.append(name) for name in ("slow", "fast")}
+    monkeypatch.setattr(Device, "_time", lambda self, run: run() or (runs[-1] == "slow"))
+    for error in (0, 1):
+        current_device().fastest("work", ways, 1, lambda *_, error=error: error)(1)
+    assert runs == ["slow", "fast", "fast", "fast"]
+
+
+def test_experts_are_tuned_once_for_sizes_that_take_turns(monkeypatch):
+    """12 and 16 tokens come to one power of two of rows, but to other tilings for six experts."""
+    x = ops.Embed(tiny.stored(floats(90, 32)))
+    route = ops.Route(ops.Columns(x, 0, 6), 2, True)
+    graph = ops.Combine(ops.Linear(x, tiny.stored(floats(6 * 8, 32)), route=route), route)
+    tuned = []
+    monkeypatch.setattr(matmul.Product, "_error", lambda _, way, rows: tuned.append(rows) or 0)
+    assert error_of(graph, 56, cuts=accumulate([12, 16, 12])) < FLOAT16
+    assert tuned == [24, 32]
+
+
+def test_replayed_steps_give_what_launched_ones_do(tmp_path, monkeypatch):
+    """As a CUDA graph does, this keeps the launches and their arguments, and runs none."""
+    replays, start = [], Device._start
+
+    def capture(device, run, pool):
+        launches = []
+        with monkeypatch.context() as patch:
+            patch.setattr(Device, "_start", lambda *given: launches.append(partial(start, *given)))
+            patch.delattr(Device, "fastest")
+            run()
+        return MagicMock(replay=lambda: replays.append([launch() for launch in launches]))
+
+    monkeypatch.setattr(Device, "capture", capture)
+    model_of("lfm2").save_pretrained(tmp_path)
+    prompts, results = [tiny.some_tokens(length, seed=length) for length in (1, 2, 3)], []
+    for captures in False, True:
+        with load(tmp_path) as llm:
+            tiny.backend_of(llm)._runner._captures = captures
+            results.append([r.tokens for r in llm.generate(prompts, SEEDED, max_tokens=3)])
+    assert replays and results[0] == results[1]
+
+
+def test_a_step_too_large_for_32_bit_offsets_is_refused():
+    graph = maths.exp(ops.Embed(tiny.random_matrix(tiny.GGML_TYPES[0], 1, 1 << 17)))
+    shapes_only = Device("H100", 90, 132, 227 << 10, torch.device("meta"))
+    weights = {matrix: matrix.allocate(shapes_only) for matrix in packed_matrices(graph)}
+    with pytest.raises(TreadleError, match="lower --chunk-size"):
+        Program(graph, shapes_only, Resources([0, 0], 64, 1 << 14, 1, 1), weights, [], None)
+
+
+def test_a_size_whose_tilings_all_disagree_is_refused(monkeypatch):
+    fused = matmul.Product._fused
+    monkeypatch.setattr(
+        matmul.Product,
+        "_fused",
+        lambda self, tiling, rows: fused(self, tiling, rows - (tiling.tokens == 32)),
+    )
+    graph = CASES["product Q4_0"][0]
+    assert error_of(graph, 12) < FLOAT16
+    with pytest.raises(TreadleError, match=r"tokens=32.* is off by .* --device cpu"):
+        error_of(graph, 20)
+
+
+def test_the_first_use_check_passes_every_sort_of_op(tmp_path, monkeypatch):
+    monkeypatch.setattr(check, "_STEPS", (5, 1))
+    model_of(
+        "qwen3_next", num_hidden_layers=2, layer_types=["linear_attention", "full_attention"]
+    ).save_pretrained(tmp_path)
+    errors, require = [], Device.require_close
+    monkeypatch.setattr(
+        Device, "require_close", lambda *given: errors.append(given[1]) or require(*given)
+    )
+    graph = optimize(Plan(tmp_path, LoadOptions(quant="q8")).graph)
+    check.check_kernels(graph, current_device(), Resources([1, 1], 64, 64, 1, 1))
+    for sort in ("experts", "Recurrence", "Shift", "Gather", "formula", "attention"):
+        assert any(sort in name for name in errors), sort
+
+
+def test_the_first_use_check_remembers_a_pass_and_refuses_a_mismatch(tmp_path, monkeypatch):
+    tiny.llama(num_hidden_layers=1, mlp_bias=True).save_pretrained(tmp_path)
+    resources = Resources([1, 1], 64, 64, 1, 1)
+    q8, q4 = (optimize(Plan(tmp_path, LoadOptions(quant=q)).graph) for q in ("q8", "q4"))
+    monkeypatch.setattr(check, "_STEPS", (20, 1))
+    check.check_kernels(q8, current_device(), resources)
+
+    words = packing._words
+    monkeypatch.setattr(packing, "_words", lambda *fields, **run: words(*fields, **run) ^ 4)
+    check.check_kernels(q8, current_device(), resources)
+    for _ in range(2):
+        with pytest.raises(TreadleError, match=r"is off by .* --device cpu"):
+            check.check_kernels(q4, current_device(), resources)

@@ -1,0 +1,125 @@
+"""As much of `benchmarks/gpu.py` as runs without a GPU."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from support import tiny
+
+from treadle.measure.synthetic import SHAPES
+from treadle.util.files import CACHE_VARIABLE
+
+pytest.importorskip("triton")
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+KERNELS = BENCHMARKS.parent / "src/treadle/backends/cuda/kernels"
+
+
+def test_a_section_that_fails_hides_no_other():
+    command = [sys.executable, BENCHMARKS / "gpu.py", "--only", "limits,int4", "--minutes", "0.001"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert done.stdout.count(": STOPPED") == 3
+
+
+def run_python(script):
+    """In a process of its own, as the checks fork, and a GPU must not have started by then."""
+    command = [sys.executable, "-c", script]
+    return subprocess.run(command, cwd=BENCHMARKS, capture_output=True, text=True)
+
+
+def test_the_checks_need_only_torch_and_triton():
+    absent = "numba llvmlite tokenizers safetensors ml_dtypes gguf psutil platformdirs rich jinja2"
+    done = run_python(
+        f"import sys; sys.modules.update(dict.fromkeys({absent.split()} + ['xxhash']));"
+        "import gpu, gpu_checks; sys.exit(not gpu.all_checks()['model']() < 0.01)"
+    )
+    assert done.returncode == 0, done.stderr
+
+
+def test_the_checks_launch_every_kernel(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path))
+    import gpu_checks
+
+    from treadle.backends.cuda.device import Device
+
+    launches = []
+    monkeypatch.setattr(Device, "_start", lambda _, kernel, *rest: launches.append((kernel, rest)))
+    monkeypatch.setattr(Device, "require_close", lambda *_: None)
+    errors = {name: check() for name, check in gpu_checks.all_checks().items()}
+
+    source = "".join(path.read_text() for path in KERNELS.glob("*.py"))
+    functions = re.findall(r"@triton.jit.*\ndef (\w+)", source)
+    never_called = {
+        name for name in functions if len(re.findall(rf"(?<![\w.]){name}\(", source)) == 1
+    }
+    assert {kernel.__name__ for kernel, _ in launches} == never_called
+    attends = [constants for kernel, (*_, constants) in launches if kernel.__name__ == "attend"]
+    assert {constants["VALUE"].bits for constants in attends} == {4, 6, 8, 16}
+    # As no kernel has run, only checks that compare the GPU with itself can pass.
+    passed = {name for name, error in errors.items() if error < 0.01}
+    assert passed <= {"graphs and the step ahead", "closing"}
+
+
+def test_one_run_of_the_checks_reports_every_failure():
+    done = run_python("""
+import os, signal, sys
+import gpu
+from treadle.backends.cuda.device import Device
+start = Device._start
+
+def faulty(device, kernel, grid, arguments, constants):
+    formula = constants.get("FORMULA", "")
+    if kernel.__name__ == "shift":
+        raise RuntimeError("it does not compile")
+    if "softplus" in formula:
+        os.kill(os.getpid(), signal.SIGKILL)
+    if "tanh" in formula:
+        os.kill(os.getpid(), signal.SIGALRM)
+    if kernel.__name__ != "fading_mean":
+        start(device, kernel, grid, arguments, constants)
+
+Device._start = faulty
+import gpu_checks
+gpu_checks._STEPS, gpu_checks._WIDTH = (2,), 256
+sys.argv[1:] = "--inside", "checks", "--jobs", "2", "--checks", "formula|join|shift|fading"
+sys.exit(gpu.main())
+""")
+    assert done.returncode == 1
+    assert re.search(r"(?m)^ok .* join$", done.stdout), done.stdout + done.stderr
+    summary = done.stdout.partition("4 of 5 checks failed")[2]
+    for failure in "shift: .*does not compile", "exp: .* died", "formula: .*too long", "00 fading":
+        assert re.search(failure, summary), done.stdout
+
+
+@pytest.mark.parametrize("coding", ["Q4_K", "IQ4_XS", "q4", "EXL3"])
+def test_each_coding_is_timed_with_and_without_sampling(coding, monkeypatch, capsys, tmp_path):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path))
+    import gpu_treadle
+
+    from treadle.backends.cuda.device import Device
+
+    small = {"num_hidden_layers": 1, "hidden_size": 256, "intermediate_size": 256}
+    small |= {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 300}
+    monkeypatch.setitem(SHAPES, "small", SHAPES["smollm2-135m"] | small)
+    codings = set()
+    monkeypatch.setattr(Device, "_start", lambda *given: codings.add(given[-1].get("CODING")))
+    monkeypatch.setattr(Device, "require_close", lambda *_: None)
+    gpu_treadle.time_coding("small", coding, tokens=2)
+    matrix = gpu_treadle.CODINGS[coding](256, 256)
+    assert getattr(matrix, "parts", [matrix])[0].coding in codings
+    assert capsys.readouterr().out.count("tokens/s") == 6
+
+
+def test_the_transformers_baseline_can_repeat_its_step(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    import gpu_baselines
+
+    model = gpu_baselines.random_llama(tiny.SETTINGS | {"model_type": "llama"}, "cpu")
+    with torch.no_grad():
+        step = gpu_baselines.decode_step(model, 2)
+        assert len({tuple(step().ravel().tolist()) for _ in range(200)}) == 1

@@ -1,0 +1,1 @@
+"""What tests share: tiny models, graphs, stand-ins and judges."""
