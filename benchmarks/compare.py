@@ -20,7 +20,7 @@ from limits import limit
 from peers import Contest, Peer, RwkvCpp, Work, peer_from
 
 from treadle import LLM, Sampling
-from treadle.load.plan import Plan
+from treadle.load.plan import LoadPlan
 from treadle.options import LoadOptions
 from treadle.util import machine
 
@@ -90,7 +90,7 @@ def measure(
     cache_bits: Sequence[str] = (),
     peer_model: str | None = None,
 ) -> Rates:
-    plan = Plan(model, LoadOptions(device="cpu"))
+    plan = LoadPlan(model, LoadOptions(device="cpu"))
     contest = Contest(peers, peer_model or model, work, threads)
     rates = Rates({bits: [] for bits in ("16", *cache_bits)}, contest, [])
     with ExitStack() as loaded:

@@ -10,15 +10,15 @@ from contextlib import closing
 from statistics import median
 
 from treadle.backends.cpu.bandwidth import read_bandwidth
-from treadle.load.plan import Plan
+from treadle.load.plan import LoadPlan
 from treadle.measure.speed import Benchmark
 from treadle.options import LoadOptions
 
 PROMPT, GENERATED = 256, 16
 
 
-def load(model: str) -> tuple[Plan, Benchmark]:
-    plan = Plan(model, LoadOptions(device="cpu", length=2 * PROMPT, max_batch=1))
+def load(model: str) -> tuple[LoadPlan, Benchmark]:
+    plan = LoadPlan(model, LoadOptions(device="cpu", length=2 * PROMPT, max_batch=1))
     benchmark = Benchmark(plan, GENERATED)
     benchmark.warmup()
     return plan, benchmark

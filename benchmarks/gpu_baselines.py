@@ -8,7 +8,7 @@ import torch
 import triton
 from gpu_treadle import BATCH, PREFILL
 
-from treadle.load.plan import Plan
+from treadle.load.plan import LoadPlan
 from treadle.measure.synthetic import synthetic_checkpoint
 from treadle.options import LoadOptions
 
@@ -28,7 +28,7 @@ def is_installed(package: str) -> bool:
 
 def time_products(shape: str, make: Callable[[int, int], Callable[[Any], Any]], dtype: Any) -> None:
     """Only the layers' and head's products, so a whole engine on these kernels would be slower."""
-    plan = Plan(synthetic_checkpoint(shape), LoadOptions(device="cuda", threads=1))
+    plan = LoadPlan(synthetic_checkpoint(shape), LoadOptions(device="cuda", threads=1))
     products = [(make(*matrix.shape), matrix.shape[1]) for matrix in plan.products]
     for rows in (1, BATCH):
         x = {n: torch.randn(rows, n, dtype=dtype, device="cuda") for _, n in products}

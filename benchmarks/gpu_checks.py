@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from treadle.backends import PAGE, Backend, Resources, Segment, backend_for
+from treadle.backends import PAGE, Backend, Resources, ScheduledChunk, backend_for
 from treadle.backends.cuda.backend import CudaBackend
 from treadle.backends.cuda.check import measure_error
 from treadle.backends.cuda.device import Device, Way, current_device
 from treadle.backends.cuda.runner import Runner
-from treadle.backends.sampler import Draw, draw_token
+from treadle.backends.sampler import SampleSpec, sample_token
 from treadle.errors import DeviceError
 from treadle.formats.quant.ggml_blocks import TYPES
 from treadle.graph import maths, ops
@@ -92,10 +92,10 @@ def tiling_cases() -> Iterator[tuple[str, ops.Op]]:
     normed, matrix = maths.rms_norm(x, 1e-5) * ones, random_matrix(_Q4_0, 330, _WIDTH)
     yield "matmul, fused", ops.Linear(normed, matrix, ones[:330], True, _inputs(165))
 
-    route = ops.Route(_inputs(8), 2, True)
-    gated = ops.Linear(x, random_matrix(_Q4_0, 8 * 256, _WIDTH), gated=True, route=route)
-    down = ops.Linear(gated, random_matrix(_Q4_0, 8 * 200, 128), route=route)
-    yield "experts", ops.Combine(down, route)
+    router = ops.Router(_inputs(8), 2, True)
+    gated = ops.Linear(x, random_matrix(_Q4_0, 8 * 256, _WIDTH), gated=True, router=router)
+    down = ops.Linear(gated, random_matrix(_Q4_0, 8 * 200, 128), router=router)
+    yield "experts", ops.Combine(down, router)
 
 
 def kernel_cases() -> Iterator[tuple[str, ops.Op]]:
@@ -114,21 +114,23 @@ def kernel_cases() -> Iterator[tuple[str, ops.Op]]:
     yield "embedding in a trellis", ops.Embed(_trellis_table())
     yield "matmul in blocks", ops.Linear(x, random_matrix(_Q4_0, 4 * 70, _WIDTH // 4), blocks=4)
 
-    route = ops.Route(
+    router = ops.Router(
         maths.sigmoid(_inputs(64)), 6, True, False, _floats(64) / np.float32(99), 8, 4
     )
     orders = np.argsort(_floats(64, _WIDTH))
-    own = ops.Gather(ops.Dispatch(x, route), orders, route) * ops.Lookup(route, _floats(64, _WIDTH))
-    yield "experts from groups", ops.Combine(own, route)
+    own = ops.Gather(ops.Dispatch(x, router), orders, router) * ops.ExpertLookup(
+        router, _floats(64, _WIDTH)
+    )
+    yield "experts from groups", ops.Combine(own, router)
     yield "rotation", maths.rotate(ops.Gather(x, orders[0]), 128)
     yield "formula", maths.silu(x) * maths.standardize(x, 1e-5, 64) + maths.tanh(x)
     yield "formula with exp", maths.exp(-maths.softplus(x)) * maths.square(maths.maximum(x, 0))
-    yield "join", ops.Join(_inputs(37), x)
-    yield "shift", ops.Shift(x)
+    yield "join", ops.Concat(_inputs(37), x)
+    yield "shift", ops.TokenShift(x)
     small, decays = _inputs(_WIDTH, 0.05), maths.sigmoid(x)  # or the state would grow without end
-    yield "recurrence", ops.Recurrence(x, small, x, decays, 16, reads_first=True)
-    yield "recurrence by the delta rule", ops.Recurrence(x, small, x, decays, 8, small, small)
-    yield "fading mean", ops.FadingMean(x, x, x, x)
+    yield "recurrence", ops.LinearAttention(x, small, x, decays, 16, reads_first=True)
+    yield "recurrence by the delta rule", ops.LinearAttention(x, small, x, decays, 8, small, small)
+    yield "fading mean", ops.Wkv4(x, x, x, x)
 
 
 def _trellis_table(bits: int = 3, rings: int = 2) -> StoredMatrix:
@@ -157,15 +159,15 @@ class _StrictDevice(Device):
         return next(iter(ways))
 
 
-def _batches(steps: Sequence[int]) -> Iterator[list[Segment]]:
+def _batches(steps: Sequence[int]) -> Iterator[list[ScheduledChunk]]:
     """One sequence in steps of these sizes, over pages that are out of order."""
     rng, pages = np.random.default_rng(0), [range(_RESOURCES.pages[0])[::-1]] * 2
     for slot, (start, stop) in enumerate(pairwise(np.cumsum([0, *steps]).tolist())):
         tokens = rng.integers(_TOKENS, size=stop - start).tolist()
-        yield [Segment(tokens, start, pages, len(tokens), slot, slot + 1)]
+        yield [ScheduledChunk(tokens, start, pages, len(tokens), slot, slot + 1)]
 
 
-def _largest_error(step: Any, judge: Any, batches: Iterator[list[Segment]]) -> float:
+def _largest_error(step: Any, judge: Any, batches: Iterator[list[ScheduledChunk]]) -> float:
     """Of two functions that run a batch. NumPy's maximum keeps a NaN."""
     return float(np.max([_error(step(batch), judge(batch)) for batch in batches]))
 
@@ -199,10 +201,13 @@ def model_error(**switches: Any) -> float:
         ours = CudaBackend(graph, resources)
     first, second = [3, 0, 1], [2]
     batches = [
-        [Segment(range(140), 0, [first], 140)],
-        [Segment([5], 140, [first], 1), Segment(range(200, 209), 0, [second], 1)],
-        *([Segment([n], 141 + n, [first], 1), Segment([7], 9 + n, [second], 1)] for n in range(3)),
-        *([Segment(range(n, n + 4), 12 + n, [second], 4)] for n in (0, 4)),
+        [ScheduledChunk(range(140), 0, [first], 140)],
+        [ScheduledChunk([5], 140, [first], 1), ScheduledChunk(range(200, 209), 0, [second], 1)],
+        *(
+            [ScheduledChunk([n], 141 + n, [first], 1), ScheduledChunk([7], 9 + n, [second], 1)]
+            for n in range(3)
+        ),
+        *([ScheduledChunk(range(n, n + 4), 12 + n, [second], 4)] for n in (0, 4)),
     ]
     reference = backend_for("reference")(graph, resources)
     return _largest_error(ours.step, reference.step, iter(batches))
@@ -216,16 +221,16 @@ def decode_error(steps: int = 6) -> float:
 
     def decode(backend: Backend) -> list[list[int]]:
         starts = zip(lengths, pages, strict=True)
-        backend.step([Segment(range(length), 0, own, 1) for length, own in starts])
+        backend.step([ScheduledChunk(range(length), 0, own, 1) for length, own in starts])
         tokens = [[1, 2, 3]]
         for step, (now, later) in enumerate(pairwise(fractions)):
-            draw = Draw(graph.width, 1.0, top_k=20, fraction=now, next_fraction=later)
-            tokens.append(backend.draw(batch_of(tokens[-1], step), [draw] * len(lengths)))
+            sample = SampleSpec(graph.width, 1.0, top_k=20, uniform=now, next_uniform=later)
+            tokens.append(backend.sample(batch_of(tokens[-1], step), [sample] * len(lengths)))
         return tokens
 
-    def batch_of(tokens: list[int], step: int) -> list[Segment]:
+    def batch_of(tokens: list[int], step: int) -> list[ScheduledChunk]:
         rows = zip(tokens, lengths, pages, strict=True)
-        return [Segment([token], length + step, own, 1) for token, length, own in rows]
+        return [ScheduledChunk([token], length + step, own, 1) for token, length, own in rows]
 
     ours, plain = (CudaBackend(graph, replace(resources, graphs=on)) for on in (True, False))
     tokens, expected = decode(ours), decode(plain)
@@ -253,20 +258,22 @@ def memory_kept() -> float:
 def sampling_error(vocabulary: int = 128_256) -> float:
     """The share of draws that give another token than on the host."""
     settings = [
-        Draw(vocabulary),
-        Draw(vocabulary, 1.0),
-        Draw(vocabulary, 0.7, min_p=0.05),
-        Draw(vocabulary, 1.0, top_k=300),
-        Draw(vocabulary, 1.0, top_p=0.9),
-        Draw(vocabulary, 1.0, top_k=9, top_p=0.8, min_p=0.1),
-        Draw(vocabulary, 1.0, top_p=0.9, late_sharpness=2.0),
+        SampleSpec(vocabulary),
+        SampleSpec(vocabulary, 1.0),
+        SampleSpec(vocabulary, 0.7, min_p=0.05),
+        SampleSpec(vocabulary, 1.0, top_k=300),
+        SampleSpec(vocabulary, 1.0, top_p=0.9),
+        SampleSpec(vocabulary, 1.0, top_k=9, top_p=0.8, min_p=0.1),
+        SampleSpec(vocabulary, 1.0, top_p=0.9, late_inverse_temperature=2.0),
     ]
-    draws = [draw._replace(fraction=fraction) for draw in settings for fraction in (0.2, 0.7)]
-    logits = 4 * _floats(len(draws), vocabulary)
+    samples = [sample._replace(uniform=uniform) for sample in settings for uniform in (0.2, 0.7)]
+    logits = 4 * _floats(len(samples), vocabulary)
     resources = replace(_RESOURCES, rows=16, outputs=16)
     runner = Runner(ops.Embed(in_memory(Dense(logits))), current_device(), resources)
-    tokens = runner.draw([Segment([row], 0, [], 1) for row in range(len(draws))], draws)
-    return float(np.mean(np.not_equal(tokens, list(map(draw_token, logits, draws)))))
+    tokens = runner.sample(
+        [ScheduledChunk([row], 0, [], 1) for row in range(len(samples))], samples
+    )
+    return float(np.mean(np.not_equal(tokens, list(map(sample_token, logits, samples)))))
 
 
 def viterbi_error(bits: int, rings: int = 2) -> float:

@@ -12,7 +12,7 @@ from treadle.backends import backend_for
 from treadle.engine.sampling.params import Sampling
 from treadle.formats.quant.exl3 import ROTATION
 from treadle.formats.quant.ggml_blocks import TYPES
-from treadle.load.plan import Plan
+from treadle.load.plan import LoadPlan
 from treadle.measure.speed import Benchmark
 from treadle.measure.synthetic import random_matrix, synthetic_checkpoint
 from treadle.options import LoadOptions
@@ -80,7 +80,7 @@ def time_model(shape: str) -> None:
     length = LONG_CONTEXT + 128
     options = LoadOptions(device="cuda", length=length, cache_size=length, threads=8)
     bandwidth = backend_for("cuda").read_bandwidth(1) / 1e9
-    benchmark = Benchmark(Plan(synthetic_checkpoint(shape), options))
+    benchmark = Benchmark(LoadPlan(synthetic_checkpoint(shape), options))
     print(f"loaded in {benchmark.load_seconds:.1f} s")
     for context, batch in [(0, 1), (0, BATCH), (LONG_CONTEXT, 1)]:
         runs = [benchmark.decode(context, batch) for _ in range(4)][1:]
@@ -99,10 +99,10 @@ def time_coding(shape: str, coding: str, tokens: int = 100) -> None:
     checkpoint = synthetic_checkpoint(shape)
     checkpoint = replace(checkpoint, weights=_Recoded(checkpoint.weights, coding))
     options = LoadOptions(device="cuda", length=256, cache_size=256 * BATCH, threads=8)
-    runtime = Runtime(Plan(checkpoint, options), speculates=False)
+    runtime = Runtime(LoadPlan(checkpoint, options), speculates=False)
 
     def rate(batch: int, sampling: Sampling) -> float:
-        jobs = [runtime.job(runtime.context(), [n], sampling, tokens) for n in range(batch)]
+        jobs = [runtime.job(runtime.sequence(), [n], sampling, tokens) for n in range(batch)]
         started = perf_counter()
         runtime.engine.run(jobs)
         return batch * tokens / (perf_counter() - started)

@@ -9,12 +9,12 @@ from treadle.backends.cpu.bandwidth import read_bandwidth
 from treadle.backends.cpu.isa import chosen_isa
 from treadle.backends.cpu.jit import Spec
 from treadle.backends.cpu.layouts import DensePanels, panels_for
-from treadle.backends.cpu.thread_pool import Step, Team
+from treadle.backends.cpu.thread_pool import Step, ThreadPool
 from treadle.backends.kv_cache import PAGE
 from treadle.graph import ops
 from treadle.graph.passes import simplify
 from treadle.graph.spaces import spaces
-from treadle.load.plan import Plan
+from treadle.load.plan import LoadPlan
 from treadle.weights import FloatCoding, StoredMatrix
 
 _ITEMS, _ROUNDS = 256, 20_000
@@ -24,14 +24,14 @@ def multiplications(bits: int, threads: int) -> float:
     """A second, of numbers this wide."""
     isa = chosen_isa()
     step = Step(Spec("peaks.multiply", (bits,)), np.ones(1, np.int64), _ITEMS, {"count": _ROUNDS})
-    team = Team([step], isa, threads, scratch_words=2048)
+    team = ThreadPool([step], isa, threads, scratch_words=2048)
     seconds = min(timeit.repeat(lambda: team.run(0, 1), number=1, repeat=3))
     team.close()
     each = isa.scaled_tile.rows * isa.scaled_tile.cols * isa.lanes * 32 // bits
     return _ITEMS * _ROUNDS * each / seconds
 
 
-def limit(plan: Plan, work: Work, threads: int) -> float:
+def limit(plan: LoadPlan, work: Work, threads: int) -> float:
     """For a model whose attention, if it has any, sees all tokens."""
     rates = {bits: multiplications(bits, threads) for bits in (8, 16, 32)}
     tokens = work.prompt or work.sequences

@@ -17,7 +17,7 @@ import numpy as np
 
 from treadle import Sampling
 from treadle.backends.sampler import Floats
-from treadle.engine.generation_factory import Generations
+from treadle.engine.generation_factory import GenerationFactory
 from treadle.text import Tokenizer
 from treadle.text.chat.templates import ChatTemplates
 from treadle.text.tokenizers import world
@@ -71,7 +71,7 @@ def zipf_logits(exponent: float) -> Floats:
 
 
 def microseconds(
-    generations: Generations, prompt: list[int], sampling: Sampling, rows: Floats, tokens: int
+    generations: GenerationFactory, prompt: list[int], sampling: Sampling, rows: Floats, tokens: int
 ) -> float:
     generation = generations.start(prompt, sampling, tokens)
     times: list[float] = []
@@ -96,7 +96,7 @@ def main() -> None:
         checkpoint=SimpleNamespace(config={}, generation_config={}),
         graph=SimpleNamespace(width=VOCABULARY),
     )
-    generations = Generations(plan)
+    generations = GenerationFactory(plan)
     prompt = tokenizer.encode("".join(topics.values()))[: args.prompt]
     shapes = [zipf_logits(exponent) for exponent in SHAPES.values()]
     print(f"median microseconds a token, after {len(prompt)} tokens, at temperature 0.8")

@@ -29,7 +29,7 @@ from treadle.backends.kv_cache import page_layout, state_layout
 from treadle.formats.quant.ggml_blocks import TYPES
 from treadle.graph import maths, ops
 from treadle.graph.passes import optimize
-from treadle.load.description import Description
+from treadle.load.description import ModelDescription
 from treadle.measure.synthetic import PACKED_CODINGS, synthetic_checkpoint
 from treadle.models import build_graph
 from treadle.models.config import Config
@@ -80,11 +80,11 @@ def graphs():
         yield ops.Linear(x, replace(x.table, coding=coding)), False
     yield maths.rotate(ops.Gather(x, np.arange(4096)), 128), False
     yield maths.rotate(ops.Embed(replace(x.table, coding=RowTrellisCoding(3))), 256), False
-    route = ops.Route(ops.Columns(x, 0, 256), 8, True, False, np.zeros(256, "f4"), 8, 4)
+    router = ops.Router(ops.Columns(x, 0, 256), 8, True, False, np.zeros(256, "f4"), 8, 4)
     stack = replace(x.table, shape=(256 * 512, 4096), coding=TYPES[2].coding)
-    yield ops.Combine(ops.Linear(x, stack, gated=True, route=route), route), True
-    yield ops.FadingMean(x, x, x, x), False
-    yield ops.Recurrence(x, x, x, x, 32, reads_first=True), False
+    yield ops.Combine(ops.Linear(x, stack, gated=True, router=router), router), True
+    yield ops.Wkv4(x, x, x, x), False
+    yield ops.LinearAttention(x, x, x, x, 32, reads_first=True), False
     yield attention(64, 16, 64, sinks=np.ones(64, "f4")), True
     yield attention(16, 16, 256, window=50, cap=30.0), True
     yield attention(8, 1, 512), True
@@ -101,7 +101,7 @@ def family_graphs():
     for family in FAMILIES:
         with tempfile.TemporaryDirectory() as folder:
             model_of(family).save_pretrained(folder)
-            yield Description(folder, LoadOptions(quant="q4")).graph, False
+            yield ModelDescription(folder, LoadOptions(quant="q4")).graph, False
     for name, (graph, _) in CASES.items():
         yield graph, not name.startswith("product")
 

@@ -20,7 +20,7 @@ from support import ranks, tiny
 from treadle import LLM, Sampling, TreadleError
 from treadle.formats.hub import locate
 from treadle.load import torchrun
-from treadle.load.plan import Plan
+from treadle.load.plan import LoadPlan
 from treadle.measure.synthetic import synthetic_checkpoint
 from treadle.options import LoadOptions
 from treadle.parallel import backend, rendezvous, worker, worker_pool
@@ -48,10 +48,10 @@ def results_of(model, **options):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize("kind", ranks.KINDS)
+@pytest.mark.parametrize("kind", ranks.PAGE_KINDS)
 def test_processes_give_the_bits_of_one(kind, format, tmp_path, monkeypatch):
     """Each kind, and each format, meets each link with two ranks and with three."""
-    case = ([*ranks.KINDS].index(kind) + [*FORMATS].index(format)) % 4
+    case = ([*ranks.PAGE_KINDS].index(kind) + [*FORMATS].index(format)) % 4
     monkeypatch.setenv("TREADLE_LINK", ("gloo", "memory")[case // 2])
     model = ranks.write_model(tmp_path, kind, FORMATS[format])
     options = {"quant": "q4" if format == "grouped" else None, "cache_bits": (6, 4)}
@@ -110,7 +110,7 @@ def test_gpus_agree_with_the_reference(kind, options, link, tmp_path, monkeypatc
     ranks.families.model_of(family, num_hidden_layers=1).save_pretrained(tmp_path)
     small = {"cache_size": 256, "chunk_size": 16, "max_batch": 4}
     if "offload" in options:
-        whole = Plan(tmp_path, LoadOptions(device="cuda", **small)).needed_bytes
+        whole = LoadPlan(tmp_path, LoadOptions(device="cuda", **small)).needed_bytes
         options = options | {"gpu_split": [(whole - 300_000) / 2**30]}
     prompts, sampling = [p[:4] for p in PROMPTS], Sampling(temperature=0, logprobs=0)
     with (
@@ -175,7 +175,7 @@ def test_a_worker_lost_while_loading_stops_the_leader_at_once(tiny_folder, monke
 
 
 def test_a_worker_that_cannot_load_says_why(folder):
-    plan = Plan(folder, LoadOptions(tensor_parallel=2, **SMALL))
+    plan = LoadPlan(folder, LoadOptions(tensor_parallel=2, **SMALL))
     (folder / "config.json").write_text("{")
     with pytest.raises(TreadleError, match=r"rank 1 failed: .*config\.json"):
         plan.load_backend()
@@ -190,9 +190,12 @@ def test_under_torchrun_a_failed_rank_and_a_second_model_are_refused(tiny_folder
     with pytest.raises(TreadleError):
         worker.follow_torchrun(tiny_folder / "absent", options)
     with pytest.raises(TreadleError, match="rank 1 failed: there is no model"):
-        Plan(tiny_folder, options)
+        LoadPlan(tiny_folder, options)
     torchrun.post("invitation", [])
-    with closing(worker_pool.Crew(2)) as second, pytest.raises(TreadleError, match="for one model"):
+    with (
+        closing(worker_pool.WorkerPool(2)) as second,
+        pytest.raises(TreadleError, match="for one model"),
+    ):
         rendezvous.invite_workers(second)
 
 

@@ -19,7 +19,7 @@ from treadle import LLM, TreadleError
 from treadle.backends import backend_for
 from treadle.engine import session_file
 from treadle.graph.passes import map_matrices
-from treadle.load.description import Description
+from treadle.load.description import ModelDescription
 from treadle.models import build_graph
 from treadle.models.config import Config
 from treadle.options import LoadOptions
@@ -59,12 +59,12 @@ def resumed(llm, path):
 
 @pytest.mark.parametrize("model", ["grouped", "exl3", "from_gguf"])
 def test_a_converted_model_gives_its_logits(model):
-    graph = Description(SPECIMENS / model, LoadOptions()).graph
+    graph = ModelDescription(SPECIMENS / model, LoadOptions()).graph
     assert tiny.error(tiny.run_graph(graph, TOKENS, "reference")[SAVED:], LOGITS[model]) < 1e-4
 
 
 def test_a_converted_gguf_file_has_its_tokenizer():
-    tokenizer, _ = Description(SPECIMENS / "from_gguf", LoadOptions()).load_tokenizer()
+    tokenizer, _ = ModelDescription(SPECIMENS / "from_gguf", LoadOptions()).load_tokenizer()
     assert tokenizer.encode_chat([{"role": "user", "content": "loom"}]) == [30, 3, 31, 18, 16]
 
 
@@ -82,7 +82,7 @@ def names_read(folder, monkeypatch):
         families.model_of(family).save_pretrained(folder / family)
         sources.append(folder / family)
     for source in sources:
-        names.update(Description(source, LoadOptions()).checkpoint.weights.taken)
+        names.update(ModelDescription(source, LoadOptions()).checkpoint.weights.taken)
     return {re.sub(r"\.\d+\.", ".N.", name) for name in names}
 
 

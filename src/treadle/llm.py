@@ -13,8 +13,8 @@ from treadle.engine.batcher import Status
 from treadle.engine.generation import Piece
 from treadle.engine.job import Job, Result
 from treadle.engine.sampling.params import Sampling, checked
-from treadle.load.description import Model
-from treadle.load.plan import Plan, follow_if_asked
+from treadle.load.description import ModelSource
+from treadle.load.plan import LoadPlan, follow_if_asked
 from treadle.options import LoadOptions, keywords_from
 from treadle.request import Request
 from treadle.runtime import Lora, Prompt, Runtime
@@ -31,10 +31,10 @@ _MAX_CHOICES = 4096
 class LLM:
     """A model from a hub id, a folder or a file. `LoadOptions` lists the keywords."""
 
-    def __init__(self, model: Model, **options: Any) -> None:
+    def __init__(self, model: ModelSource, **options: Any) -> None:
         chosen = LoadOptions.from_keywords(options)
         follow_if_asked(model, chosen)
-        self._runtime = Runtime(Plan(model, chosen))
+        self._runtime = Runtime(LoadPlan(model, chosen))
         self._engine = self._runtime.engine
 
     @classmethod
@@ -128,7 +128,7 @@ class LLM:
         check_whole("choices", choices or 0, 1, _MAX_CHOICES)
         check_whole("choice", -1 if choice is None else choice, 0, choices - 1)
         runtime, tokens = self._runtime, self._runtime.tokens(prompt, add_bos)
-        job = runtime.job(runtime.context(lora), tokens, sampling, max_tokens, choice, choices)
+        job = runtime.job(runtime.sequence(lora), tokens, sampling, max_tokens, choice, choices)
         if prompt_logprobs:
             runtime.score_prompt(job, tokens, sampling)
         return Request(self._engine, job)
@@ -146,7 +146,7 @@ class LLM:
         check_whole("n", n or 0, 1, _MAX_CHOICES)
         runtime, prompts = self._runtime, prompt if _is_batch(prompt) else [prompt]
         return [
-            runtime.job(runtime.context(lora), tokens, sampling, max_tokens, choice, n)
+            runtime.job(runtime.sequence(lora), tokens, sampling, max_tokens, choice, n)
             for tokens, choice in product([runtime.tokens(p, add_bos) for p in prompts], range(n))
         ]
 
@@ -165,10 +165,10 @@ class LLM:
 
     def session(self, path: str | Path | None = None, *, lora: Lora = None) -> Session:
         """An empty session, or the one saved at `path`."""
-        runtime, context = self._runtime, self._runtime.context(lora, is_temporary=False)
+        runtime, sequence = self._runtime, self._runtime.sequence(lora, is_temporary=False)
         if path is None:
-            return Session(runtime, context, [])
-        return Session(runtime, context, *session_file.load(runtime, context, as_path(path)))
+            return Session(runtime, sequence, [])
+        return Session(runtime, sequence, *session_file.load(runtime, sequence, as_path(path)))
 
     def check_size(self, characters: int = 0, tokens: int = 0) -> None:
         """Refuse a prompt that cannot fit. Tokenizing megabytes to find that out takes seconds."""

@@ -10,22 +10,22 @@ from numpy.typing import NDArray
 
 from treadle.backends import Backend
 from treadle.engine.batcher import Batcher
-from treadle.engine.cache.manager import Cache
-from treadle.engine.cache.prefix_cache import Prefixes
+from treadle.engine.cache.manager import CacheManager
+from treadle.engine.cache.prefix_cache import PrefixCache
 from treadle.engine.engine import Engine
-from treadle.engine.generation_factory import Generations
+from treadle.engine.generation_factory import GenerationFactory
 from treadle.engine.job import Job, Watch
 from treadle.engine.sampling.logprobs import Logprobs, logprobs_of
 from treadle.engine.sampling.params import Sampling, checked
 from treadle.engine.scheduler import Scheduler
-from treadle.engine.sequence import Context
+from treadle.engine.sequence import TokenSequence
 from treadle.engine.speculative.draft_model import ModelDrafter
 from treadle.engine.speculative.drafter import Drafter
 from treadle.engine.speculative.ngrams import NgramDrafter
 from treadle.engine.speculative.speculation import MOST_DRAFTING_JOBS, Speculation
 from treadle.errors import TooLongError, TreadleError
 from treadle.formats.identity import ModelFiles
-from treadle.load.plan import Plan
+from treadle.load.plan import LoadPlan
 from treadle.options import USUAL_ADAPTER
 from treadle.util.checks import check_whole
 
@@ -37,29 +37,29 @@ _CHARACTERS_PER_TOKEN = 64  # a text with more than this for each place is not e
 
 
 class Runtime:
-    def __init__(self, plan: Plan, speculates: bool = True) -> None:
+    def __init__(self, plan: LoadPlan, speculates: bool = True) -> None:
         self.length, self.vocabulary = plan.resources.length, plan.graph.width
         self._limiting_flag = (
             "--cache-size" if self.length == plan.options.cache_size else "--length"
         )
-        self.generations = Generations(plan)
+        self.generations = GenerationFactory(plan)
         self.model_files = ModelFiles(plan.identity, plan.resources.threads)
         self._state_settings, self._adapter_prints = plan.state_settings, plan.adapter_prints
         self.adapters = {name: number for number, name in enumerate(plan.adapter_names, 1)}
         self.engine = start_engine(plan, self.generations.optional_tokenizer, speculates)
 
-    def state_settings(self, context: Context) -> str:
-        return self._state_settings + self._adapter_prints[context.adapter]
+    def state_settings(self, sequence: TokenSequence) -> str:
+        return self._state_settings + self._adapter_prints[sequence.adapter]
 
-    def context(self, lora: Lora = None, is_temporary: bool = True) -> Context:
+    def sequence(self, lora: Lora = None, is_temporary: bool = True) -> TokenSequence:
         if lora is None or lora is False:
-            return Context(
+            return TokenSequence(
                 0 if lora is False else self.adapters.get(USUAL_ADAPTER, 0), is_temporary
             )
         if not isinstance(lora, str) or lora not in self.adapters:
             remedy = f"use {', '.join(self.adapters)}" if self.adapters else "load it with --lora"
             raise TreadleError(f"there is no LoRA adapter called {lora!r:.60}; {remedy}")
-        return Context(self.adapters[lora], is_temporary)
+        return TokenSequence(self.adapters[lora], is_temporary)
 
     def check_size(self, characters: int = 0, tokens: int = 0) -> None:
         if characters > self.length * _CHARACTERS_PER_TOKEN:
@@ -90,7 +90,7 @@ class Runtime:
 
     def job(
         self,
-        context: Context,
+        sequence: TokenSequence,
         prompt: list[int],
         sampling: Sampling | None,
         max_tokens: int | None,
@@ -104,7 +104,7 @@ class Runtime:
             raise self._too_long(f"{self.length} tokens, with no room for a reply")
         max_tokens = room if max_tokens is None else min(int(max_tokens), room)
         generation = self.generations.start(prompt, sampling, max_tokens, choice, choices)
-        return Job(context, prompt, generation)
+        return Job(sequence, prompt, generation)
 
     def score_prompt(self, job: Job, prompt: list[int], sampling: Sampling | None) -> None:
         """Have the job work out each token's log-probability, even one that healing took off."""
@@ -120,9 +120,9 @@ class Runtime:
 
     def warmup(self) -> None:
         if prompt := [0] * min(_WARMUP_TOKENS, self.length - 1):
-            context, sampling = Context(), Sampling(temperature=1, ignore_eos=True)
-            self.engine.run([self.job(context, prompt, sampling, 2)])
-            self.engine.abandon(context)
+            sequence, sampling = TokenSequence(), Sampling(temperature=1, ignore_eos=True)
+            self.engine.run([self.job(sequence, prompt, sampling, 2)])
+            self.engine.abandon(sequence)
         if tokenizer := self.generations.optional_tokenizer:
             with suppress(TreadleError):  # each chat will be told why
                 tokenizer.encode_chat([{"role": "user", "content": "Hello"}])
@@ -145,7 +145,7 @@ if TYPE_CHECKING:
 _PROBE = "The 3 looms' treadles,\n  naïvely: 织布机 weave()"
 
 
-def start_engine(plan: Plan, tokenizer: "Tokenizer | None", speculates: bool) -> Engine:
+def start_engine(plan: LoadPlan, tokenizer: "Tokenizer | None", speculates: bool) -> Engine:
     if plan.draft:
         _check_vocabularies(tokenizer, plan.draft.load_tokenizer()[0])
     backend = plan.load_backend()
@@ -161,7 +161,7 @@ def start_engine(plan: Plan, tokenizer: "Tokenizer | None", speculates: bool) ->
     return Engine(Batcher(backend, scheduler, speculation))
 
 
-def _drafter(plan: Plan) -> Drafter | None:
+def _drafter(plan: LoadPlan) -> Drafter | None:
     if not plan.draft:
         return NgramDrafter() if plan.drafts_ngrams else None
     small = plan.draft.load_backend()
@@ -169,10 +169,12 @@ def _drafter(plan: Plan) -> Drafter | None:
     return ModelDrafter(small, _scheduler(plan.draft, small), vocabulary)
 
 
-def _scheduler(plan: Plan, backend: Backend, turn_ends: frozenset[int] = frozenset()) -> Scheduler:
+def _scheduler(
+    plan: LoadPlan, backend: Backend, turn_ends: frozenset[int] = frozenset()
+) -> Scheduler:
     resources, footprint = plan.resources, plan.footprint
-    cache = Cache(resources.pages, backend.window, resources.states, backend.copy_page)
-    prefixes = Prefixes(cache, plan.prefix_bytes, [*footprint.pages, footprint.state])
+    cache = CacheManager(resources.pages, backend.window, resources.states, backend.copy_page)
+    prefixes = PrefixCache(cache, plan.prefix_bytes, [*footprint.pages, footprint.state])
     return Scheduler(cache, prefixes, resources.rows, resources.outputs, turn_ends)
 
 

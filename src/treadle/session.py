@@ -14,7 +14,7 @@ from treadle.engine.batcher import still_generating
 from treadle.engine.generation import Piece
 from treadle.engine.job import Job, Result
 from treadle.engine.sampling.params import Sampling
-from treadle.engine.sequence import Context
+from treadle.engine.sequence import TokenSequence
 from treadle.errors import TreadleError
 from treadle.runtime import Prompt, Runtime
 from treadle.util.files import as_path
@@ -30,14 +30,19 @@ class Session:
     def __init__(
         self,
         runtime: Runtime,
-        context: Context,
+        sequence: TokenSequence,
         tokens: list[int],
         logits: NDArray[np.float32] | None = None,
     ) -> None:
         # The context is only a cache: a job may run ahead of its reader, or be given up.
-        self._runtime, self._context, self._tokens, self._logits = runtime, context, tokens, logits
+        self._runtime, self._sequence, self._tokens, self._logits = (
+            runtime,
+            sequence,
+            tokens,
+            logits,
+        )
         self._is_streaming, self._lock = False, RLock()
-        weakref.finalize(self, runtime.engine.abandon, context)
+        weakref.finalize(self, runtime.engine.abandon, sequence)
 
     @property
     def tokens(self) -> list[int]:
@@ -87,23 +92,23 @@ class Session:
     def fork(self) -> "Session":
         """An independent copy. The two share the memory that they have in common."""
         with self._lock:
-            twin = self._runtime.engine.fork(self._context)
+            twin = self._runtime.engine.fork(self._sequence)
             return Session(self._runtime, twin, self.tokens, self._logits)
 
     def save(self, path: str | Path) -> None:
         with self._lock:
             session_file.save(
-                self._runtime, self._context, self.tokens, self._logits, as_path(path)
+                self._runtime, self._sequence, self.tokens, self._logits, as_path(path)
             )
 
     def _read(self, tokens: list[int]) -> None:
         self._check_ready(tokens)
-        self._runtime.engine.run([job := Job(self._context, tokens)])
+        self._runtime.engine.run([job := Job(self._sequence, tokens)])
         self._tokens, self._logits = tokens, job.logits
 
     def _job(self, sampling: Sampling | None, max_tokens: int | None) -> Job:
         self._check_ready(self._tokens)
-        job = self._runtime.job(self._context, self._tokens, sampling, max_tokens)
+        job = self._runtime.job(self._sequence, self._tokens, sampling, max_tokens)
         job.logits = self._logits if job.tokens == self._tokens else None  # unless it is healed
         return job
 

@@ -9,7 +9,7 @@ from support import tiny
 from support.cases import attention, floats
 
 from treadle import LLM
-from treadle.backends import PAGE, Resources, Segment, backend_for
+from treadle.backends import PAGE, Resources, ScheduledChunk, backend_for
 from treadle.backends.kv_cache import FULL
 from treadle.graph import ops
 
@@ -72,7 +72,7 @@ def test_stale_slots_do_not_matter_and_can_be_erased(device, bits):
     backend.write_pages(FULL, [0, 1], pages)
 
     def step(page, tokens, start):
-        return backend.step([Segment(tokens, start, [[page]], len(tokens))]).copy()
+        return backend.step([ScheduledChunk(tokens, start, [[page]], len(tokens))]).copy()
 
     results = []
     for page, drafts in enumerate([[], [50, 51, 52, 53]]):

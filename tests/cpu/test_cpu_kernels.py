@@ -63,7 +63,7 @@ def compile_cases(isa, is_exhaustive):
         "repack.move_bits",
         "repack.to_shifted_integers",
     )
-    makers += "probabilities.weigh", "probabilities.mean_depth", "probabilities.nearest"
+    makers += "probabilities.relative_probs", "probabilities.mean_depth", "probabilities.nearest"
     specs = set(map(jit.Spec, makers))
     for graph, _ in map(CASES.get, CASES if is_exhaustive else selected(isa, CASES)):
         batch, memory = Batch(Resources([1, 1], 1, 1, 1, 1)), np.zeros((1, 1), np.int32)

@@ -24,13 +24,15 @@ def isa(request, monkeypatch):
     monkeypatch.setattr(kernels, "_kernel", cache(kernels._kernel.__wrapped__))
 
 
-@pytest.mark.parametrize("sharpness", [1e-20, 0.3, 4, 1e20])
-def test_weights_and_their_mean(isa, sharpness):
+@pytest.mark.parametrize("inverse_temperature", [1e-20, 0.3, 4, 1e20])
+def test_weights_and_their_mean(isa, inverse_temperature):
     for size in SIZES:
         logits = np.random.default_rng(size).standard_normal(2 * size, np.float32)[::2] * 4
         logits[1::3] = -np.inf
         top = float(logits.max())
-        weights, expected = (each.weigh(logits, top, sharpness) for each in (kernels, twins))
+        weights, expected = (
+            each.relative_probs(logits, top, inverse_temperature) for each in (kernels, twins)
+        )
         np.testing.assert_allclose(weights, expected, rtol=2e-5, atol=2e-38)
         assert weights.max() == 1
         assert not weights[1::3].any()

@@ -14,11 +14,11 @@ from support.cases import CASES, floats, product
 from support.families import model_of
 
 from treadle import LLM, Sampling, TreadleError
-from treadle.backends import Resources, Segment, backend_for
-from treadle.backends.sampler import NOT_FINITE, Draw, draw_token
+from treadle.backends import Resources, ScheduledChunk, backend_for
+from treadle.backends.sampler import NOT_FINITE, SampleSpec, sample_token
 from treadle.graph import maths, ops
 from treadle.graph.passes import optimize
-from treadle.load.plan import Plan
+from treadle.load.plan import LoadPlan
 from treadle.options import LoadOptions
 from treadle.util.files import CACHE_VARIABLE
 
@@ -99,7 +99,9 @@ def test_plain_attention_matches_the_reference(case):
 def test_llama_matches_transformers(tmp_path, settings):
     model, tokens = tiny.llama(**settings), tiny.some_tokens(70)
     model.save_pretrained(tmp_path)
-    ours = tiny.run_graph(Plan(tmp_path, LoadOptions()).graph, tokens, "cuda", cuts=[66, 67, 68])
+    ours = tiny.run_graph(
+        LoadPlan(tmp_path, LoadOptions()).graph, tokens, "cuda", cuts=[66, 67, 68]
+    )
     assert tiny.error(ours, tiny.judged(model, tokens)) < 2 * FLOAT16
 
 
@@ -123,15 +125,15 @@ def test_cublas_keeps_the_precision_of_tiny_results(monkeypatch):
     "settings",
     [
         {},
-        {"sharpness": 0.7},
-        {"sharpness": 0.7, "min_p": 0.05},
-        {"sharpness": 1.0, "top_k": 300},
-        {"sharpness": 0.5, "top_p": 0.99},
-        {"sharpness": 1.0, "top_k": 9, "top_p": 0.8, "min_p": 0.1},
-        {"sharpness": 1.0, "top_p": 0.0},
-        {"sharpness": 1e20, "top_k": 5},
-        {"sharpness": 1.0, "top_p": 0.9, "late_sharpness": 0.4},
-        {"sharpness": 1.0, "late_sharpness": 1e20},
+        {"inverse_temperature": 0.7},
+        {"inverse_temperature": 0.7, "min_p": 0.05},
+        {"inverse_temperature": 1.0, "top_k": 300},
+        {"inverse_temperature": 0.5, "top_p": 0.99},
+        {"inverse_temperature": 1.0, "top_k": 9, "top_p": 0.8, "min_p": 0.1},
+        {"inverse_temperature": 1.0, "top_p": 0.0},
+        {"inverse_temperature": 1e20, "top_k": 5},
+        {"inverse_temperature": 1.0, "top_p": 0.9, "late_inverse_temperature": 0.4},
+        {"inverse_temperature": 1.0, "late_inverse_temperature": 1e20},
     ],
     ids=str,
 )
@@ -139,10 +141,10 @@ def test_draws_on_the_device_equal_those_on_the_host(settings):
     logits = floats(4, 5000) * 4
     logits[:, -1], logits[3, 77] = 99, np.nan  # padding, and a broken row
     logits[1, 2500:-1] = logits[1, :2499]  # ties
-    draws = [Draw(4999, **settings, fraction=fraction) for fraction in (0, 0.37, 0.93, 0.5)]
+    samples = [SampleSpec(4999, **settings, uniform=uniform) for uniform in (0, 0.37, 0.93, 0.5)]
     backend = backend_for("cuda")(ops.Embed(tiny.stored(logits)), Resources([0, 0], 64, 4, 4, 1))
-    tokens = backend.draw([Segment([n], 0, [], 1) for n in range(4)], draws)
-    assert tokens == list(map(draw_token, logits, draws))
+    tokens = backend.sample([ScheduledChunk([n], 0, [], 1) for n in range(4)], samples)
+    assert tokens == list(map(sample_token, logits, samples))
     assert tokens[3] == NOT_FINITE
 
 
@@ -161,9 +163,9 @@ def test_a_ragged_batch_generates_as_the_reference_does(tiny_folder, options):
 def test_decode_launches_each_step_once_and_before_the_last_is_read(tiny_folder, monkeypatch):
     launched, launch = [], Runner._launch
 
-    def watched(self, batch, draws):
+    def watched(self, batch, samples):
         launched.append((batch[0].start, batch[0].tokens[0] < 0))
-        return launch(self, batch, draws)
+        return launch(self, batch, samples)
 
     monkeypatch.setattr(Runner, "_launch", watched)
     with load(tiny_folder) as llm:
@@ -216,7 +218,7 @@ def test_closing_may_collect_another_model_that_was_dropped(tiny_folder):
 def test_the_cache_is_sized_from_free_memory(tiny_folder, monkeypatch):
     def plan(free):
         monkeypatch.setattr(Device, "free_memory", lambda self: free)
-        return Plan(tiny_folder, LoadOptions(device="cuda"))
+        return LoadPlan(tiny_folder, LoadOptions(device="cuda"))
 
     least, page = plan(0).needed_bytes, plan(0).footprint.pages[0]
     assert plan(least + 99 * page).resources.pages == (80, 0)
@@ -236,8 +238,8 @@ def test_the_fastest_way_is_timed_once_and_remembered(monkeypatch):
 def test_experts_are_tuned_once_for_sizes_that_take_turns(monkeypatch):
     """12 and 16 tokens come to one power of two of rows, but to other tilings for six experts."""
     x = ops.Embed(tiny.stored(floats(90, 32)))
-    route = ops.Route(ops.Columns(x, 0, 6), 2, True)
-    graph = ops.Combine(ops.Linear(x, tiny.stored(floats(6 * 8, 32)), route=route), route)
+    router = ops.Router(ops.Columns(x, 0, 6), 2, True)
+    graph = ops.Combine(ops.Linear(x, tiny.stored(floats(6 * 8, 32)), router=router), router)
     tuned = []
     monkeypatch.setattr(matmul.Product, "_error", lambda _, way, rows: tuned.append(rows) or 0)
     assert error_of(graph, 56, cuts=accumulate([12, 16, 12])) < FLOAT16
@@ -296,16 +298,16 @@ def test_the_first_use_check_passes_every_sort_of_op(tmp_path, monkeypatch):
     monkeypatch.setattr(
         Device, "require_close", lambda *given: errors.append(given[1]) or require(*given)
     )
-    graph = optimize(Plan(tmp_path, LoadOptions(quant="q8")).graph)
+    graph = optimize(LoadPlan(tmp_path, LoadOptions(quant="q8")).graph)
     check.check_kernels(graph, current_device(), Resources([1, 1], 64, 64, 1, 1))
-    for sort in ("experts", "Recurrence", "Shift", "Gather", "formula", "attention"):
+    for sort in ("experts", "LinearAttention", "TokenShift", "Gather", "formula", "attention"):
         assert any(sort in name for name in errors), sort
 
 
 def test_the_first_use_check_remembers_a_pass_and_refuses_a_mismatch(tmp_path, monkeypatch):
     tiny.llama(num_hidden_layers=1, mlp_bias=True).save_pretrained(tmp_path)
     resources = Resources([1, 1], 64, 64, 1, 1)
-    q8, q4 = (optimize(Plan(tmp_path, LoadOptions(quant=q)).graph) for q in ("q8", "q4"))
+    q8, q4 = (optimize(LoadPlan(tmp_path, LoadOptions(quant=q)).graph) for q in ("q8", "q4"))
     monkeypatch.setattr(check, "_STEPS", (20, 1))
     check.check_kernels(q8, current_device(), resources)
 

@@ -13,8 +13,8 @@ pytest.importorskip("triton")
 import triton
 from cuda_assembly import GPUS
 
-KERNELS = {"product", "expand", "finish_product", "attend", "write_heads", "draw"}
-KERNELS |= {"embed", "select", "map_rows", "shift", "recur", "fading_mean", "gather", "embed_rings"}
+KERNELS = {"product", "expand", "finish_product", "attend", "write_heads", "sample"}
+KERNELS |= {"embed", "select", "map_rows", "shift", "recur", "wkv4", "gather", "embed_rings"}
 KERNELS |= {"choose", "place", "combine", "search"}
 # Bytes. Older compilers put a register or two of a few kernels on the stack.
 MOST_SPILLED = 8 if triton.__version__.startswith(("3.6.", "3.7.", "3.8.")) else 0

@@ -12,7 +12,7 @@ from support import tiny
 from support.cases import floats
 
 from treadle import LLM
-from treadle.backends import Resources, Segment, default_device
+from treadle.backends import Resources, ScheduledChunk, default_device
 from treadle.cli.main import main
 from treadle.errors import DeviceError
 from treadle.graph import ops
@@ -143,7 +143,7 @@ def test_a_model_loaded_in_another_mode_of_torch_runs_outside_it(mode):
     table = floats(9, 8)
     with mode():
         backend = CudaBackend(ops.Embed(tiny.stored(table)), Resources([0, 0], 64, 1, 1, 1))
-    np.testing.assert_array_equal(backend.step([Segment([3], 0, [], 1)]), table[3:4])
+    np.testing.assert_array_equal(backend.step([ScheduledChunk([3], 0, [], 1)]), table[3:4])
 
 
 def test_autotuning_takes_the_fastest_way_that_works(monkeypatch):

@@ -14,7 +14,7 @@ from support.families import model_of
 
 from treadle import LLM, Sampling, TreadleError
 from treadle.backends.cpu.backend import CpuBackend
-from treadle.backends.cpu.thread_pool import Team
+from treadle.backends.cpu.thread_pool import ThreadPool
 from treadle.engine.batcher import MOST_UNREAD
 from treadle.engine.speculative import ngrams
 from treadle.engine.speculative.speculation import Speculation
@@ -228,13 +228,13 @@ def test_a_prompts_log_probabilities_are_those_of_transformers(tiny_folder, max_
 
 
 def test_a_step_that_nobody_wants_is_cut_short(llm, monkeypatch):
-    calls, run, requests = [], Team.run, SimpleQueue()
+    calls, run, requests = [], ThreadPool.run, SimpleQueue()
 
     def cancelling(*arguments):
         calls.append(requests.get().cancel())
         run(*arguments)
 
-    monkeypatch.setattr(Team, "run", cancelling)
+    monkeypatch.setattr(ThreadPool, "run", cancelling)
     request = llm.submit(TEXT)
     for _ in range(100):
         requests.put(request)

@@ -178,5 +178,5 @@ def test_the_example_reads_its_prompt_once(world_path, capsys, monkeypatch, rows
 def test_a_chat_reply_ends_where_the_next_turn_starts(world_path, monkeypatch):
     with LLM(world_path, device="cpu", draft=None) as llm:
         script = iter(llm.tokenizer.encode(" One.\n\nTwo.\n\nUser: more"))
-        monkeypatch.setattr(CpuBackend, "draw", lambda *_: [next(script)])
+        monkeypatch.setattr(CpuBackend, "sample", lambda *_: [next(script)])
         assert llm.chat([{"role": "user", "content": "Count"}]).text == " One.\n\nTwo."

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from support import scripted
 
 from treadle import Sampling, TreadleError
-from treadle.backends.sampler import Candidates, Draw
+from treadle.backends.sampler import Candidates, SampleSpec
 from treadle.engine.sampling.dry import LONGEST_MATCH, Dry
 from treadle.engine.sampling.logits_processors import FrequencyPenalty, RepetitionPenalty
 from treadle.engine.sampling.params import Sampler
@@ -56,7 +56,7 @@ def test_filters_leave_what_those_of_transformers_do(
         scores = scores if value == off else warper(value)(None, scores)
     expected = scores.softmax(-1)[0].numpy()
 
-    candidates = Candidates(logits, logits.max(), Draw(size, 1 / 0.8, top_k, top_p, min_p))
+    candidates = Candidates(logits, logits.max(), SampleSpec(size, 1 / 0.8, top_k, top_p, min_p))
     if typical_p < 1:
         candidates.keep_typical(typical_p)
     chances = np.zeros(size)
@@ -181,13 +181,13 @@ def test_logprobs_are_the_models_own_and_finite():
 
 def test_a_device_draws_whenever_no_stage_needs_the_logits():
     neutral = {"repetition_penalty": 1, "logit_bias": {}, "typical_p": 1, "banned_strings": []}
-    assert start(**neutral).draw()
-    assert start(temperature=0, typical_p=0.5, xtc_probability=1).draw()
+    assert start(**neutral).sample()
+    assert start(temperature=0, typical_p=0.5, xtc_probability=1).sample()
     for setting in ({"typical_p": 0.5}, {"xtc_probability": 1}, {"logprobs": 0}):
-        assert start(**setting).draw() is None
+        assert start(**setting).sample() is None
     generation, on_device = start(min_tokens=2, logit_bias=None), []
     for _ in range(3):
-        on_device.append(generation.draw() is not None)
+        on_device.append(generation.sample() is not None)
         generation.accept_logits(np.zeros(SIZE, np.float32))
     assert on_device == [False, False, True]
 

@@ -6,11 +6,11 @@ from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper, TypicalLogitsWarper
 
 from treadle import Sampling, TreadleError
-from treadle.backends.sampler import NOT_FINITE, draw_token
+from treadle.backends.sampler import NOT_FINITE, sample_token
 from treadle.engine.sampling.params import Sampler
 
 
-def sample(logits, position=0, **settings):
+def choose(logits, position=0, **settings):
     return Sampler(Sampling(**settings), len(logits)).choose(logits, position)
 
 
@@ -35,12 +35,14 @@ def random_logits(size, seed=0):
 )
 @pytest.mark.parametrize("size", [3001, 9001])  # for NumPy, and for kernels
 def test_draws_follow_the_distribution_of_transformers(settings, warpers, size):
-    logits, draws = random_logits(size), 8000
+    logits, samples = random_logits(size), 8000
     scores = torch.tensor(logits[None]) / 1.3
     for warper in warpers:
         scores = warper(None, scores)
-    expected = scores.softmax(-1)[0].numpy() * draws
-    tokens = [sample(logits, place, temperature=1.3, seed=1, **settings) for place in range(draws)]
+    expected = scores.softmax(-1)[0].numpy() * samples
+    tokens = [
+        choose(logits, place, temperature=1.3, seed=1, **settings) for place in range(samples)
+    ]
     counts = np.bincount(tokens, minlength=len(logits))
     assert not counts[expected == 0].any()
     assert counts[expected > 12].all()
@@ -55,7 +57,7 @@ def test_draws_follow_the_distribution_of_transformers(settings, warpers, size):
 )
 def test_the_narrowest_settings_are_greedy(size, settings):
     logits = random_logits(size, size)
-    assert sample(logits, **{"temperature": 1} | settings) == logits.argmax()
+    assert choose(logits, **{"temperature": 1} | settings) == logits.argmax()
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
@@ -63,7 +65,7 @@ def test_the_narrowest_settings_are_greedy(size, settings):
 def test_logits_that_are_not_finite_give_no_token(value, temperature):
     logits = random_logits(500)
     logits[300] = value
-    assert sample(logits, temperature=temperature) == NOT_FINITE
+    assert choose(logits, temperature=temperature) == NOT_FINITE
 
 
 @pytest.mark.parametrize(
@@ -98,6 +100,6 @@ def test_a_late_temperature_reweighs_only_what_top_p_kept(temperature):
     sampler = Sampler(
         Sampling(temperature=temperature, top_p=0.7, temperature_last=True, seed=0), 4
     )
-    tokens = [draw_token(np.log(chances), sampler.draw(position)) for position in range(4000)]
+    tokens = [sample_token(np.log(chances), sampler.sample(position)) for position in range(4000)]
     expected = (chances * [0, 1, 0, 1]) ** (1 / temperature)
     np.testing.assert_allclose(np.bincount(tokens) / 4000, expected / expected.sum(), atol=0.02)

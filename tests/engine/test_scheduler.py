@@ -11,14 +11,14 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from treadle.backends.kv_cache import BLANK, FULL, GONE, PAGE, WINDOWED, first_seen
+from treadle.backends.kv_cache import BLANK_STATE, FULL, NO_PAGE, PAGE, WINDOWED, first_seen
 from treadle.engine.batcher import Batcher
-from treadle.engine.cache.manager import Cache
-from treadle.engine.cache.prefix_cache import Prefixes
+from treadle.engine.cache.manager import CacheManager
+from treadle.engine.cache.prefix_cache import PrefixCache
 from treadle.engine.generation import Piece
 from treadle.engine.job import Job
 from treadle.engine.scheduler import Scheduler
-from treadle.engine.sequence import Context
+from treadle.engine.sequence import TokenSequence
 from treadle.engine.speculative.drafter import Drafter, Drafts
 from treadle.engine.speculative.speculation import Speculation
 
@@ -40,18 +40,18 @@ class Reply:
             {len(prompt) + n: back for n, back in ((2, 0), (9, 5), (30, 25))} if rewinds else {}
         )
 
-    draws, pending = 0, None
+    samples, pending = 0, None
     room = property(lambda self: self._end - len(self.tokens))
     finished = False
 
-    def draw(self, ahead):
+    def sample(self, ahead):
         return True
 
     def accept_token(self, token):
         assert token == next_token(self.tokens, self.adapter), "it differs from its run alone"
         assert not self.pending
-        self.draws += 1
-        if self._is_late and self.draws in (1, 4):
+        self.samples += 1
+        if self._is_late and self.samples in (1, 4):
             self.pending = Future()
         if (length := len(self.tokens)) in self._rewinds:
             del self.tokens[length - self._rewinds.pop(length) :]
@@ -80,26 +80,26 @@ class Model:
     def copy_page(self, kind, source, target):
         self.pages[kind, target] = self.pages[kind, source]
 
-    def draw(self, batch, draws):
-        assert sum(len(segment.tokens) for segment in batch) <= ROWS
-        assert len(draws) <= OUTPUTS
-        return [token for segment in batch for token in self._run(segment)]
+    def sample(self, batch, samples):
+        assert sum(len(chunk.tokens) for chunk in batch) <= ROWS
+        assert len(samples) <= OUTPUTS
+        return [token for chunk in batch for token in self._run(chunk)]
 
-    def _run(self, segment):
-        start, hashes = segment.start, []
-        sources = {self.stored(segment.pages, kind, start - 1) for kind in self.kinds if start}
-        sources |= {self.states[segment.state]} if start and self.is_recurrent else set()
-        [latest] = sources or [crc32(bytes([segment.adapter]))]
-        for place, token in enumerate(segment.tokens, start):
+    def _run(self, chunk):
+        start, hashes = chunk.start, []
+        sources = {self.stored(chunk.pages, kind, start - 1) for kind in self.kinds if start}
+        sources |= {self.states[chunk.state]} if start and self.is_recurrent else set()
+        [latest] = sources or [crc32(bytes([chunk.adapter]))]
+        for place, token in enumerate(chunk.tokens, start):
             hashes.append(latest := crc32(bytes([token]), latest))
             for kind in self.kinds:
-                self.pages[kind, segment.pages[kind][place // PAGE], place % PAGE] = latest
-        self.states[segment.next_state] = latest
+                self.pages[kind, chunk.pages[kind][place // PAGE], place % PAGE] = latest
+        self.states[chunk.next_state] = latest
         self.tokens_run += len(hashes)
-        return [each % 50 for each in hashes[len(hashes) - segment.outputs :]]
+        return [each % 50 for each in hashes[len(hashes) - chunk.outputs :]]
 
     def stored(self, pages, kind, place):
-        assert pages[kind][place // PAGE] != GONE
+        assert pages[kind][place // PAGE] != NO_PAGE
         return self.pages[kind, pages[kind][place // PAGE], place % PAGE]
 
 
@@ -128,7 +128,7 @@ class Eager(Speculation):
 
 
 def progress(job):
-    return job.context.cached, job.generation.draws, job.finished
+    return job.sequence.cached, job.generation.samples, job.finished
 
 
 class Scheduling(RuleBasedStateMachine):
@@ -138,20 +138,20 @@ class Scheduling(RuleBasedStateMachine):
         super().__init__()
         self.model = Model(self.pages, self.slots)
         window = WINDOW * bool(self.pages[WINDOWED])
-        self.cache = Cache(self.pages, window, self.slots, self.model.copy_page)
-        self.prefixes = Prefixes(self.cache, 8, [1, 1, 1])
+        self.cache = CacheManager(self.pages, window, self.slots, self.model.copy_page)
+        self.prefixes = PrefixCache(self.cache, 8, [1, 1, 1])
         self.scheduler = Scheduler(self.cache, self.prefixes, ROWS, 3, [TURN_END])
         self.batcher = Batcher(self.model, self.scheduler, Eager(Oracle(), self.slots > 1))
-        self.jobs, self.sessions, self.texts = [], [Context()], [[1]]
+        self.jobs, self.sessions, self.texts = [], [TokenSequence()], [[1]]
 
     @property
     def running(self):
         return [job for job in self.jobs if not job.finished]
 
-    def start(self, context, prompt, room, rewinds, is_late):
+    def start(self, sequence, prompt, room, rewinds, is_late):
         prompt = prompt[: LENGTH - room]
-        reply = Reply(prompt, room, context.adapter, rewinds, is_late)
-        self.jobs.append(job := Job(context, prompt, reply))
+        reply = Reply(prompt, room, sequence.adapter, rewinds, is_late)
+        self.jobs.append(job := Job(sequence, prompt, reply))
         self.texts.append(job.tokens)
         self.batcher.add(job)
         return job
@@ -170,12 +170,12 @@ class Scheduling(RuleBasedStateMachine):
         earlier = self.texts[-1 - text % len(self.texts)]
         new = np.random.default_rng(len(self.jobs)).integers(50, size=added).tolist()
         if isinstance(holder, str):
-            context = Context(int(holder == "adapted"), is_temporary=True)
+            sequence = TokenSequence(int(holder == "adapted"), is_temporary=True)
         else:
-            context = self.sessions[holder % len(self.sessions)]
-        if context not in self.scheduler.active:
+            sequence = self.sessions[holder % len(self.sessions)]
+        if sequence not in self.scheduler.active:
             prompt = earlier[: max(1, len(earlier) - dropped)] + new
-            self.start(context, prompt, room, rewinds, is_late)
+            self.start(sequence, prompt, room, rewinds, is_late)
 
     @precondition(lambda self: self.running)
     @rule(index=st.integers(0, 9))
@@ -213,8 +213,8 @@ class Scheduling(RuleBasedStateMachine):
             self.step(1)
 
     @property
-    def contexts(self):
-        running = (job.context for job in self.running)
+    def sequences(self):
+        running = (job.sequence for job in self.running)
         held = {*self.sessions, *running}
         return (
             held | {each.fallback for each in held if each.fallback} | {*self.prefixes.remembered}
@@ -227,22 +227,22 @@ class Scheduling(RuleBasedStateMachine):
     @invariant()
     def pages_and_states_balance(self):
         for kind, pool in self.cache.pools.items():
-            held = Counter(page for context in self.contexts for page in context.held(kind))
+            held = Counter(page for sequence in self.sequences for page in sequence.held(kind))
             assert held == pool.users
             assert pool.free == self.pages[kind] - len(held) >= 0
-        slots = (slot for context in self.contexts for slot in context.slots)
-        assert Counter([BLANK, *slots]) == self.cache.states.users
+        slots = (slot for sequence in self.sequences for slot in sequence.slots)
+        assert Counter([BLANK_STATE, *slots]) == self.cache.states.users
         assert max(self.cache.states.users) < self.slots
 
     @invariant()
     def each_context_sees_its_own_tokens(self):
-        for context in self.contexts:
-            hashes = [crc32(bytes([context.adapter]))]
-            hashes += (crc32(bytes([token]), hashes[-1]) for token in context.tokens)
+        for sequence in self.sequences:
+            hashes = [crc32(bytes([sequence.adapter]))]
+            hashes += (crc32(bytes([token]), hashes[-1]) for token in sequence.tokens)
             for kind in self.cache.pools:
-                first = 0 if kind == FULL else first_seen(context.cached, WINDOW)
-                for place in range(first, context.cached):
-                    assert self.model.stored(context.pages, kind, place) == hashes[place + 1]
+                first = 0 if kind == FULL else first_seen(sequence.cached, WINDOW)
+                for place in range(first, sequence.cached):
+                    assert self.model.stored(sequence.pages, kind, place) == hashes[place + 1]
 
 
 class Recurrent(Scheduling):

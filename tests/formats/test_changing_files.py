@@ -11,7 +11,7 @@ from support import changes, rwkvs, tiny
 from treadle import LLM, TreadleError, read_matrix
 from treadle.formats import open_checkpoint
 from treadle.formats.gguf import gguf_header
-from treadle.load.plan import Plan
+from treadle.load.plan import LoadPlan
 from treadle.options import LoadOptions
 
 CHANGES = [*changes.OF_THE_NAME, *changes.IN_PLACE]
@@ -60,7 +60,7 @@ def test_a_load_is_refused_if_any_of_its_files_changes(tmp_path, name, change):
     sides = {"A": np.ones((2, 64), "f4"), "B": np.ones((64, 2), "f4")}
     factors = {f"model.layers.0.self_attn.q_proj.lora_{n}.weight": m for n, m in sides.items()}
     save_file(factors, tmp_path / "adapter_model.safetensors")
-    plan = Plan(tmp_path, LoadOptions(device="reference", lora=tmp_path))
+    plan = LoadPlan(tmp_path, LoadOptions(device="reference", lora=tmp_path))
     [path] = tmp_path.glob(name)
     change(path, zeros_for(path))
     with pytest.raises(TreadleError, match=f"{path.name} changed while"):
@@ -69,7 +69,7 @@ def test_a_load_is_refused_if_any_of_its_files_changes(tmp_path, name, change):
 
 def test_other_files_beside_a_model_may_change(folder):
     (folder / "notes.txt").write_text("before")
-    plan = Plan(folder, LoadOptions(device="reference"))
+    plan = LoadPlan(folder, LoadOptions(device="reference"))
     (folder / "notes.txt").write_text("and after")
     assert plan.load_backend().vocabulary == tiny.SETTINGS["vocab_size"]
 
@@ -97,7 +97,7 @@ def test_a_gguf_header_may_be_read_in_pieces_of_any_size(tmp_path, monkeypatch):
 @pytest.mark.parametrize("differs", [False, True])
 def test_a_worker_with_its_own_copy_must_have_the_same_bytes(folder, tmp_path, differs):
     """As on another host."""
-    plan = Plan(folder, LoadOptions(device="cpu", tensor_parallel=2, threads=1))
+    plan = LoadPlan(folder, LoadOptions(device="cpu", tensor_parallel=2, threads=1))
     plan.path = shutil.copytree(folder, tmp_path / "copy")
     if not differs:
         backend = plan.load_backend()

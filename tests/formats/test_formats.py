@@ -17,7 +17,7 @@ import treadle
 from treadle import LLM, TreadleError
 from treadle.formats import open_checkpoint
 from treadle.formats.identity import Identity
-from treadle.load.plan import Plan
+from treadle.load.plan import LoadPlan
 from treadle.load.quantization import quantized
 from treadle.measure.facts import model_facts
 from treadle.options import LoadOptions
@@ -196,7 +196,7 @@ def test_an_unsupported_block_type_is_named(tmp_path):
 def test_a_recoded_type_counts_at_its_larger_size(tmp_path):
     model = tiny.llama(hidden_size=256, intermediate_size=256)
     path = tiny.write_gguf(tmp_path / "m.gguf", model, lambda _: Kind.IQ2_XXS)
-    facts = model_facts(Plan(path, LoadOptions(device="cpu")))
+    facts = model_facts(LoadPlan(path, LoadOptions(device="cpu")))
     assert 4 < facts["layer_bits_per_weight"] < 8 * facts["weight_bytes"] / facts["parameters"]
 
 

@@ -8,7 +8,7 @@ from support.families import FAMILIES, GGUF_SPECIMENS, specimen
 
 from treadle import TreadleError
 from treadle.formats.gguf import gguf_families
-from treadle.load.plan import Plan
+from treadle.load.plan import LoadPlan
 from treadle.models import ARCHITECTURES
 from treadle.options import LoadOptions
 
@@ -18,7 +18,7 @@ ONE = np.ones(1, np.float32)
 
 
 def logits_of(path):
-    return tiny.run_graph(Plan(path, LoadOptions()).graph, TOKENS, "reference", cuts=[48, 49])
+    return tiny.run_graph(LoadPlan(path, LoadOptions()).graph, TOKENS, "reference", cuts=[48, 49])
 
 
 def rewritten(source, path, settings=(), change=lambda tensors: tensors):

@@ -15,12 +15,12 @@ from support import rwkvs, tiny
 from support.families import model_of, specimen
 
 from treadle import LLM, Sampling, TreadleError
-from treadle.backends import Resources, Segment, backend_for
-from treadle.backends.kv_cache import BLANK
+from treadle.backends import Resources, ScheduledChunk, backend_for
+from treadle.backends.kv_cache import BLANK_STATE
 from treadle.formats.lora.files import open_adapter
 from treadle.graph import ops
 from treadle.graph.passes import optimize
-from treadle.load.plan import Plan
+from treadle.load.plan import LoadPlan
 from treadle.options import LoadOptions
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -48,7 +48,7 @@ def train(model, folder, seed=0, safe=True, exact_in=torch.float32, **settings):
 
 def graph_of(model, *adapters, **options):
     named = {str(number): path for number, path in enumerate(adapters, 1)}
-    return Plan(model, LoadOptions(lora=named, **options)).graph
+    return LoadPlan(model, LoadOptions(lora=named, **options)).graph
 
 
 def logits_of(graph, numbers, device="reference"):
@@ -62,9 +62,9 @@ def logits_of(graph, numbers, device="reference"):
     for start, stop, before, after in ((0, length - 1, 0, 1), (length - 1, length, 1, 2)):
         batch = []
         for n, number in enumerate(numbers):
-            slots = BLANK, 1 + 2 * n, 2 + 2 * n
+            slots = BLANK_STATE, 1 + 2 * n, 2 + 2 * n
             memory = [[n], [n]], stop - start, slots[before], slots[after]
-            batch.append(Segment(TOKENS[start:stop], start, *memory, adapter=number))
+            batch.append(ScheduledChunk(TOKENS[start:stop], start, *memory, adapter=number))
         steps.append(backend.step(batch).reshape(count, stop - start, -1).copy())
     backend.close()
     return np.concatenate(steps, 1)
@@ -183,7 +183,7 @@ def test_a_quantized_model_matches_peft_on_its_twin_of_floats(tmp_path, method):
 def test_quantizing_leaves_the_adapters_alone(tiny_folder, trained):
     def added(graph):
         masks = [op.table for op in ops.matrix_users(graph) if getattr(op, "by", "") == "adapters"]
-        products = [op.matrix for op in ops.in_order(graph) if getattr(op, "delicate", False)]
+        products = [op.matrix for op in ops.in_order(graph) if getattr(op, "keeps_floats", False)]
         return np.concatenate([matrix.dequantize() for matrix in masks + products], None)
 
     graph = partial(graph_of, tiny_folder, *trained[0].values())

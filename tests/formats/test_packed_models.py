@@ -20,7 +20,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from treadle import LLM, Sampling, TreadleError, read_matrix
 from treadle.backends import backend_for
 from treadle.graph import ops
-from treadle.load.plan import Plan
+from treadle.load.plan import LoadPlan
 from treadle.options import LoadOptions
 
 TOKENS = tiny.some_tokens(40)
@@ -74,7 +74,7 @@ def write(folder, method, slices=1, **changes):
 @pytest.mark.parametrize("method", FORMATS)
 def test_a_checkpoint_matches_its_twin_of_floats(tmp_path, method, device):
     twin = write(tmp_path / "m", method)
-    graph = Plan(tmp_path / "m", LoadOptions()).graph
+    graph = LoadPlan(tmp_path / "m", LoadOptions()).graph
     ours = tiny.run_graph(graph, TOKENS, device, cuts=[36, 37])
     assert tiny.error(ours, tiny.judged(twin, TOKENS)) < ROUNDING[device]
     assert not any(span._held is not None for m in ops.matrices(graph) for span in m.spans)
@@ -121,10 +121,12 @@ def test_quantized_parts_match_their_twins(tmp_path, part, method, device):
         tensors |= own
     save_file(floats, tmp_path / "twin/model.safetensors")
     packed.write_checkpoint(tmp_path / "m", model.config.to_dict(), tensors)
-    twin = Plan(tmp_path / "twin", LoadOptions()).graph
+    twin = LoadPlan(tmp_path / "twin", LoadOptions()).graph
     tokens = without_ties(twin, TOKENS, margin=0.02)
     expected = tiny.run_graph(twin, tokens, "reference")
-    ours = tiny.run_graph(Plan(tmp_path / "m", LoadOptions()).graph, tokens, device, cuts=[36, 37])
+    ours = tiny.run_graph(
+        LoadPlan(tmp_path / "m", LoadOptions()).graph, tokens, device, cuts=[36, 37]
+    )
     rounding = ROUNDING[device] + 1e-4 * is_latent  # a few weights may round the other way
     assert tiny.error(ours, expected) < rounding
 
@@ -143,7 +145,7 @@ def test_gpt_oss_as_it_is_published_matches_transformers(tmp_path, device):
         tensors.pop(name)[:] = convert_moe_packed_tensors(*map(torch.tensor, stored)).float()
         tensors[f"{name}_blocks"], tensors[f"{name}_scales"] = stored
     config = model.config.to_dict() | {"quantization_config": {"quant_method": "mxfp4"}}
-    graph = Plan(packed.write_checkpoint(tmp_path, config, tensors), LoadOptions()).graph
+    graph = LoadPlan(packed.write_checkpoint(tmp_path, config, tensors), LoadOptions()).graph
     tokens = without_ties(graph, TOKENS, margin=0.02)
     ours = tiny.run_graph(graph, tokens, device, cuts=[36, 37])
     assert tiny.error(ours, tiny.judged(model, tokens)) < ROUNDING[device]
@@ -166,7 +168,7 @@ def test_a_wrong_decode_step_fails_those_tests(tmp_path, test):
 
 def test_a_sliced_mlp_is_the_sum_of_its_slices(tmp_path):
     twin = write(tmp_path / "m", "exl3", slices=2, intermediate_size=256)
-    ours = tiny.run_graph(Plan(tmp_path / "m", LoadOptions()).graph, TOKENS, "reference")
+    ours = tiny.run_graph(LoadPlan(tmp_path / "m", LoadOptions()).graph, TOKENS, "reference")
     assert tiny.error(ours, tiny.judged(twin, TOKENS)) < 1e-5
 
 
@@ -229,7 +231,7 @@ def test_another_packing_is_refused_by_name(tmp_path, method, setting):
 def test_a_wrapped_head_needs_room_only_for_the_outputs(tmp_path, device):
     def working(method):
         write(tmp_path / method, method, vocab_size=8192, num_hidden_layers=1)
-        return Plan(
+        return LoadPlan(
             tmp_path / method, LoadOptions(device=device, chunk_size=4096, max_batch=8)
         ).footprint.working
 

@@ -11,14 +11,14 @@ from support import tiny
 from support.families import FAMILIES, GGUF_SPECIMENS, WRAPPERS, model_of, multimodal_of
 
 from treadle import TreadleError
-from treadle.load.plan import Plan
+from treadle.load.plan import LoadPlan
 from treadle.options import LoadOptions
 
 TOKENS = tiny.some_tokens(80)  # past a window
 
 
 def logits_of(path):
-    return tiny.run_graph(Plan(path, LoadOptions()).graph, TOKENS, "reference")
+    return tiny.run_graph(LoadPlan(path, LoadOptions()).graph, TOKENS, "reference")
 
 
 def copied(name, folder, change=lambda tensors: tensors, **settings):

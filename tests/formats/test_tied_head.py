@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from treadle import TreadleError
 from treadle.formats.hf import tied_head
 from treadle.graph import ops
-from treadle.load.plan import Plan
+from treadle.load.plan import LoadPlan
 from treadle.options import LoadOptions
 from treadle.quantize.converting import Recipe, convert
 
@@ -21,7 +21,7 @@ TOKENS = tiny.some_tokens(12)
 
 
 def graph_of(path, **options):
-    return Plan(path, LoadOptions(**options)).graph
+    return LoadPlan(path, LoadOptions(**options)).graph
 
 
 def logits_of(path):

@@ -14,10 +14,10 @@ from treadle.backends.cpu import backend, memory, program
 from treadle.cli.main import main
 from treadle.formats import Checkpoint
 from treadle.graph import ops
-from treadle.load.description import Description
+from treadle.load.description import ModelDescription
 from treadle.load.devices import devices_for
 from treadle.load.parts import Parts
-from treadle.load.plan import Plan
+from treadle.load.plan import LoadPlan
 from treadle.measure.facts import placement_facts
 from treadle.measure.synthetic import SHAPES, random_matrix, synthetic_checkpoint
 from treadle.options import LoadOptions
@@ -33,9 +33,9 @@ def test_every_architecture_keeps_its_bits(family, tmp_path):
         source = rwkvs.write_pth(tmp_path / "m.pth", rwkvs.checkpoint(family.split()[1]))
     else:
         families.model_of(family).save_pretrained(source := tmp_path / "model")
-    graph = Description(source, LoadOptions()).graph
+    graph = ModelDescription(source, LoadOptions()).graph
     expected = tiny.run_graph(graph, TOKENS, cuts=CUTS)
-    for place in ranks.side_by_side(3, 2, 1), ranks.in_turn:
+    for place in ranks.tensor_parallel_shares(3, 2, 1), ranks.in_turn:
         np.testing.assert_array_equal(
             ranks.run_divided(graph, place, TOKENS, CUTS, tmp_path)[0], expected
         )
@@ -43,8 +43,8 @@ def test_every_architecture_keeps_its_bits(family, tmp_path):
 
 def test_rows_that_fill_several_slots_arrive(tiny_folder, tmp_path, monkeypatch):
     monkeypatch.setattr("treadle.backends.cpu.shared_memory._LEAST_SLOT_WORDS", 500)
-    graph = Description(tiny_folder, LoadOptions()).graph
-    actual, _ = ranks.run_divided(graph, ranks.side_by_side(1, 1), TOKENS, CUTS, tmp_path)
+    graph = ModelDescription(tiny_folder, LoadOptions()).graph
+    actual, _ = ranks.run_divided(graph, ranks.tensor_parallel_shares(1, 1), TOKENS, CUTS, tmp_path)
     np.testing.assert_array_equal(actual, tiny.run_graph(graph, TOKENS))
 
 
@@ -52,7 +52,7 @@ def test_a_rank_with_no_experts_keeps_in_step_with_their_exchanges(tmp_path, mon
     """As the CPU under `-tp --offload`. Each token has several rows there, and so more rounds."""
     monkeypatch.setattr("treadle.backends.cpu.shared_memory._LEAST_SLOT_WORDS", 500)
     families.model_of("mixtral").save_pretrained(tmp_path)
-    graph = Description(tmp_path, LoadOptions()).graph
+    graph = ModelDescription(tmp_path, LoadOptions()).graph
 
     def place(parts):
         return [(0, 0, 1) if part.role == "embedding" else (1, 1, 0) for part in parts]
@@ -61,10 +61,10 @@ def test_a_rank_with_no_experts_keeps_in_step_with_their_exchanges(tmp_path, mon
     np.testing.assert_array_equal(actual, tiny.run_graph(graph, TOKENS))
 
 
-@pytest.mark.parametrize("place", [ranks.side_by_side(3, 2, 1), ranks.in_turn])
+@pytest.mark.parametrize("place", [ranks.tensor_parallel_shares(3, 2, 1), ranks.in_turn])
 def test_the_reference_runs_a_ranks_graph(place, tmp_path):
     families.model_of("qwen3_next").save_pretrained(tmp_path)
-    graph = Description(tmp_path, LoadOptions()).graph
+    graph = ModelDescription(tmp_path, LoadOptions()).graph
     actual, _ = ranks.run_divided(graph, place, TOKENS, CUTS, tmp_path, "reference")
     assert tiny.error(actual, tiny.run_graph(graph, TOKENS, "reference")) < 1e-4
 
@@ -73,22 +73,22 @@ def test_the_reference_runs_a_ranks_graph(place, tmp_path):
     ("shape", "exchanges"),
     [("smollm2-1.7b", 4 * 24 + 2), ("smollm2-135m", 4 * 30 + 2), ("rwkv7-1.5b", 4 * 24 + 2)],
 )
-def test_each_rank_holds_its_share_of_weights_and_cache(shape, exchanges):
+def test_each_rank_holds_its_share_of_weights_and_cache(shape, all_gathers):
     one, two = (
-        Plan(synthetic_checkpoint(shape), LoadOptions(device="cpu", tensor_parallel=count))
+        LoadPlan(synthetic_checkpoint(shape), LoadOptions(device="cpu", tensor_parallel=count))
         for count in (None, 2)
     )
     for share in two.layout.shares:
         assert 0.45 < share.footprint.weights / one.footprint.weights < 0.56
         assert 2 * share.footprint.pages[0] == one.footprint.pages[0]
         assert share.footprint.state <= 0.53 * one.footprint.state
-        assert len(ops.exchanges(share.graph)) == exchanges
+        assert len(ops.all_gathers(share.graph)) == all_gathers
 
 
 def test_a_layer_split_passes_on_only_the_residual_stream():
-    parts = Parts(Description(synthetic_checkpoint("llama-3.1-8b"), LoadOptions()).graph)
+    parts = Parts(ModelDescription(synthetic_checkpoint("llama-3.1-8b"), LoadOptions()).graph)
     graph = parts.sharding(ranks.in_turn(parts.all)).graph(0)
-    assert [op.edges[-1] for op in ops.exchanges(graph)] == [4096, 4096, 128256]
+    assert [op.edges[-1] for op in ops.all_gathers(graph)] == [4096, 4096, 128256]
 
 
 def six_bits(shape):
@@ -115,11 +115,11 @@ def no_gpus(monkeypatch):
 def test_llama_70b_fits_three_gpus_and_two_only_by_offloading(tensor_parallel, no_gpus):
     def plan(split, **more):
         options = {"cache_size": 16384, "cache_bits": 6, "tensor_parallel": tensor_parallel}
-        return Plan(six_bits("llama-3.1-70b"), LoadOptions(gpu_split=split, **options, **more))
+        return LoadPlan(six_bits("llama-3.1-70b"), LoadOptions(gpu_split=split, **options, **more))
 
     three = plan("24,24,16")
     assert three.fits and three.resources.pages[0] == 16384 // 64
-    assert len(ops.exchanges(three.layout.shares[0].graph)) == (
+    assert len(ops.all_gathers(three.layout.shares[0].graph)) == (
         4 * 80 + 2 if tensor_parallel else 3
     )
     assert 54e9 < three.footprint.weights < 55e9
@@ -139,7 +139,7 @@ def test_llama_70b_fits_three_gpus_and_two_only_by_offloading(tensor_parallel, n
 def test_gpus_are_filled_in_order_and_only_if_needed(no_gpus):
     def held(split):
         options = LoadOptions(gpu_split=split, cache_size=2048)
-        shares = Plan(six_bits("llama-3.1-8b"), options).layout.shares
+        shares = LoadPlan(six_bits("llama-3.1-8b"), options).layout.shares
         return {share.device.name: share.needed_bytes / GIB for share in shares}
 
     assert list(held("20,24")) == ["cuda:0"] and list(held([0, 24])) == ["cuda:1"]
@@ -157,7 +157,7 @@ def test_gpus_are_filled_in_order_and_only_if_needed(no_gpus):
     ],
 )
 def test_a_device_that_gets_nothing_has_no_rank(tiny_folder, no_gpus, options, names):
-    plan = Plan(tiny_folder, LoadOptions(**options))
+    plan = LoadPlan(tiny_folder, LoadOptions(**options))
     assert plan.fits and [share.device.name for share in plan.layout.shares] == names
     assert plan.backend.is_gpu == (names != ["cpu"])
 
@@ -176,8 +176,8 @@ def test_ranks_that_share_a_memory_divide_it_by_their_sizes(monkeypatch):
 def test_experts_are_offloaded_first(tmp_path, no_gpus):
     source = ranks.write_model(tmp_path, "experts")
     options = {"cache_size": 64, "chunk_size": 64}
-    whole = Plan(source, LoadOptions(gpu_split="9", **options)).needed_bytes
-    plan = Plan(source, LoadOptions(gpu_split=[(whole - 1e6) / GIB], offload=True, **options))
+    whole = LoadPlan(source, LoadOptions(gpu_split="9", **options)).needed_bytes
+    plan = LoadPlan(source, LoadOptions(gpu_split=[(whole - 1e6) / GIB], offload=True, **options))
     holdings = [device["holds"] for device in placement_facts(plan)["devices"]]
     assert holdings == ["4 of 4 blocks, the head", "the embedding, the experts of 1 of 1 layers"]
 
@@ -193,7 +193,7 @@ def test_predicted_bytes_are_those_allocated_on_the_cpu(monkeypatch, tmp_path):
         monkeypatch.setattr(module, "allocate", allocate)
     monkeypatch.setattr(backend.packing, "load", lambda *_: None)
     options = LoadOptions(device="cpu", tensor_parallel=True, gpu_split="3,2", cache_size=4096)
-    plan = Plan(synthetic_checkpoint("smollm2-1.7b"), options)
+    plan = LoadPlan(synthetic_checkpoint("smollm2-1.7b"), options)
     for share in plan.layout.shares:
         sizes.clear()
         share.device.backend(share.graph, plan.resources).close()
@@ -222,7 +222,7 @@ def test_predicted_bytes_are_those_allocated_on_a_gpu(monkeypatch, no_gpus, opti
 
     gpu.zeros, gpu.upload = partial(noted, gpu.zeros), partial(noted, gpu.upload)
     options = LoadOptions("cuda", cache_size=4096, cache_bits=6, **options)
-    plan = Plan(synthetic_checkpoint("smollm2-1.7b"), options)
+    plan = LoadPlan(synthetic_checkpoint("smollm2-1.7b"), options)
     assert len(plan.layout.shares) == 1 + bool(options.gpu_split)
     for share in plan.layout.shares:
         sizes.clear()
@@ -236,7 +236,7 @@ def test_predicted_bytes_are_those_allocated_on_a_gpu(monkeypatch, no_gpus, opti
 def test_a_gpu_keeps_room_for_the_turns_of_a_long_context(no_gpus):
     def working(tokens):
         options = LoadOptions("cuda", cache_size=tokens)
-        return Plan(synthetic_checkpoint("llama-3.2-1b"), options).footprint.working
+        return LoadPlan(synthetic_checkpoint("llama-3.2-1b"), options).footprint.working
 
     head_size, length = 64, 131072
     assert working(length) - working(4096) == (length - 4096) * head_size * 4

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 from treadle import LLM, Sampling, TreadleError
 from treadle.backends.kv_cache import PAGE
 from treadle.formats.gguf.gguf_header import read_header
-from treadle.load.plan import Plan
+from treadle.load.plan import LoadPlan
 from treadle.options import LoadOptions
 from treadle.text import tokenizer_from_gguf
 
@@ -26,14 +26,14 @@ SEEDED = Sampling(temperature=1, seed=2)
 
 
 def logits_of(path, tokens=TOKENS, device="reference", **options):
-    return tiny.run_graph(Plan(path, LoadOptions()).graph, tokens, device, **options)
+    return tiny.run_graph(LoadPlan(path, LoadOptions()).graph, tokens, device, **options)
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
 def saved(request, tmp_path_factory):
     model, folder = model_of(request.param), tmp_path_factory.mktemp("family")
     model.save_pretrained(folder)
-    tokens = without_ties(Plan(folder, LoadOptions()).graph, TOKENS, margin=0.01)
+    tokens = without_ties(LoadPlan(folder, LoadOptions()).graph, TOKENS, margin=0.01)
     return folder, tokens, tiny.judged(model, tokens)
 
 
@@ -97,7 +97,7 @@ def test_sliding_layers_keep_only_their_window(tmp_path):
 
 def test_experts_one_group_wide_are_quantized_while_loading(tmp_path):
     (model := model_of("qwen3_moe")).save_pretrained(tmp_path)
-    graph = Plan(tmp_path, LoadOptions(quant="q8")).graph
+    graph = LoadPlan(tmp_path, LoadOptions(quant="q8")).graph
     tokens = without_ties(graph, TOKENS[:80], margin=0.05)
     ours = tiny.run_graph(graph, tokens, cuts=[76, 77])
     assert tiny.error(ours, tiny.judged(model, tokens)) < 0.05

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from treadle.formats.hub import locate
 from treadle.graph import ops
 from treadle.graph.passes import optimize
-from treadle.load.plan import Plan
+from treadle.load.plan import LoadPlan
 from treadle.measure import quality
 from treadle.options import LoadOptions
 
@@ -29,7 +29,7 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_fr
 
 
 def graph_of(path, **options):
-    return Plan(path, LoadOptions(**options)).graph
+    return LoadPlan(path, LoadOptions(**options)).graph
 
 
 def rope_of(path, **options):
@@ -112,7 +112,7 @@ def test_a_short_length_or_cache_changes_no_logit(tmp_path, rope):
     options = [{}, {"length": 100}, {"length": 512}, {"cache_size": 128}, {"cache_size": 8192}]
     graphs = [graph_of(tmp_path, **each) for each in options]
     graphs.append(quality.plan_for(tmp_path, LoadOptions()).graph)
-    graphs.append(Plan(tmp_path, LoadOptions(length=100, draft=tmp_path)).graph)
+    graphs.append(LoadPlan(tmp_path, LoadOptions(length=100, draft=tmp_path)).graph)
     for graph in graphs:
         ours = tiny.run_graph(graph, tokens, "reference")
         assert tiny.error(ours, tiny.judged(model, tokens)) < TOLERANCES["reference"]
@@ -158,7 +158,7 @@ def test_passes_fuse_a_layer_and_keep_its_result(tmp_path):
     fused = optimize(graph)
     kinds = [type(op) for op in ops.in_order(fused)]
     assert kinds.count(ops.Linear) == 2 * 4 + 1
-    assert kinds.count(ops.Map) == len(ops.product_inputs(fused)) == 2 * 2 + 1
+    assert kinds.count(ops.Elementwise) == len(ops.matmul_inputs(fused)) == 2 * 2 + 1
     results = (tiny.run_graph(each, tokens, "reference") for each in (fused, graph))
     assert tiny.error(*results) < 1e-5
 

@@ -11,7 +11,7 @@ from transformers import RwkvConfig, RwkvForCausalLM
 
 from treadle import LLM
 from treadle.graph import ops
-from treadle.load.plan import Plan
+from treadle.load.plan import LoadPlan
 from treadle.options import LoadOptions
 
 DEVICES = ["reference", "cpu", *["cuda"] * bool(find_spec("triton"))]
@@ -30,7 +30,7 @@ FILES += [(model, "FP32") for model in ROUNDING if model != "6v0-3m"]
 
 
 def logits_of(path, tokens=TOKENS, device="reference", **options):
-    return tiny.run_graph(Plan(path, LoadOptions()).graph, tokens, device, **options)
+    return tiny.run_graph(LoadPlan(path, LoadOptions()).graph, tokens, device, **options)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -113,6 +113,6 @@ def test_any_steps_give_the_same_bits_on_the_cpu(model, quant):
 
 def test_quantizing_leaves_the_low_rank_matrices(tmp_path):
     path = rwkvs.write_pth(tmp_path / "m.pth", rwkvs.checkpoint("7", layers=1))
-    matrices = ops.matrices(Plan(path, LoadOptions(quant="q4")).graph)
+    matrices = ops.matrices(LoadPlan(path, LoadOptions(quant="q4")).graph)
     bits = sorted(8 * matrix.nbytes / matrix.size for matrix in matrices)
     assert bits == [4.25] * 5 + [5.125] + [6.25] * 2 + [32] * 6

@@ -15,7 +15,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from treadle import LLM, TreadleError, read_matrix
 from treadle.cli.main import main
-from treadle.load.plan import Plan
+from treadle.load.plan import LoadPlan
 from treadle.options import LoadOptions
 from treadle.quantize import gpu, measuring, output, targets
 from treadle.quantize.converting import Recipe, convert
@@ -65,7 +65,7 @@ def converted(tmp_path, text):
 
 def logits_of(path, device="reference", **options):
     return tiny.run_graph(
-        Plan(path, LoadOptions(device="reference", **options)).graph, TOKENS, device
+        LoadPlan(path, LoadOptions(device="reference", **options)).graph, TOKENS, device
     )
 
 

@@ -75,23 +75,23 @@ def formulas():
 def recurrence(heads, key_size, value_size, is_revised):
     queries, keys, decays, *delta = (rows(heads * key_size, seed, 0.1) for seed in range(5))
     inputs = queries, keys, rows(heads * value_size, 5), maths.sigmoid(decays * 10 + 1)
-    return ops.Recurrence(*inputs, heads, *delta * is_revised, reads_first=not is_revised)
+    return ops.LinearAttention(*inputs, heads, *delta * is_revised, reads_first=not is_revised)
 
 
 def mixture(**routing):
-    route = ops.Route(maths.sigmoid(rows(24, 1)), 3, **routing)
+    router = ops.Router(maths.sigmoid(rows(24, 1)), 3, **routing)
     gate, up = (
-        ops.Linear(rows(40, 2), tiny.stored(floats(24 * 20, 40, seed=n)), route=route)
+        ops.Linear(rows(40, 2), tiny.stored(floats(24 * 20, 40, seed=n)), router=router)
         for n in (3, 4)
     )
-    hidden = maths.silu(gate) * up + ops.Lookup(route, floats(24, 20))
-    return ops.Combine(ops.Linear(hidden, tiny.stored(floats(24 * 50, 20)), route=route), route)
+    hidden = maths.silu(gate) * up + ops.ExpertLookup(router, floats(24, 20))
+    return ops.Combine(ops.Linear(hidden, tiny.stored(floats(24 * 50, 20)), router=router), router)
 
 
-def fading_mean():
+def wkv4():
     """Its keys are past what exp can take."""
     constants = ops.Constant(-np.exp(floats(300))), ops.Constant(floats(300))
-    return ops.FadingMean(rows(300, 1, 5) + floats(300, seed=2) * 100, rows(300, 3), *constants)
+    return ops.Wkv4(rows(300, 1, 5) + floats(300, seed=2) * 100, rows(300, 3), *constants)
 
 
 SHORTS = "F16", "BF16"  # x86 multiplies them as int16
@@ -140,16 +140,16 @@ CASES = {
     "experts by softmax": (mixture(normalizes=False), 1e-5),
     "experts from groups": (
         mixture(
-            normalizes=True, takes_softmax=False, bias=floats(24) / 9, groups=4, chosen_groups=2
+            normalizes=True, takes_softmax=False, bias=floats(24) / 9, groups=4, top_k_groups=2
         ),
         1e-5,
     ),
     "blocks": (ops.Linear(rows(3 * 40, 1), tiny.stored(floats(3 * 70, 40)), blocks=3), 1e-5),
-    "join": (ops.Join(rows(37, 1), rows(70, 2)), 1e-7),
+    "join": (ops.Concat(rows(37, 1), rows(70, 2)), 1e-7),
     "row ops": (row_ops(), 1e-5),
     "formulas": (formulas(), 1e-5),
-    "shift": (ops.Shift(ops.Shift(rows(70, 1))), 1e-7),
+    "shift": (ops.TokenShift(ops.TokenShift(rows(70, 1))), 1e-7),
     "recurrence 2 x 64 x 64": (recurrence(2, 64, 64, True), 1e-5),
     "recurrence 3 x 10 x 21": (recurrence(3, 10, 21, False), 1e-5),
-    "fading mean": (fading_mean(), 1e-4),
+    "fading mean": (wkv4(), 1e-4),
 }

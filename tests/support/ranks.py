@@ -7,12 +7,12 @@ import numpy as np
 import packed
 
 from support import families, rwkvs
-from treadle.backends import Resources, Segment, backend_for
-from treadle.backends.cpu.shared_memory import MemoryLink
+from treadle.backends import Resources, ScheduledChunk, backend_for
+from treadle.backends.cpu.shared_memory import SharedMemoryCommunicator
 from treadle.backends.kv_cache import pages_for
 from treadle.formats.quant.stacks import member_names
 from treadle.graph import ops
-from treadle.load.description import Description
+from treadle.load.description import ModelDescription
 from treadle.load.parts import Parts
 from treadle.options import LoadOptions
 from treadle.quantize.layers import names_of
@@ -20,7 +20,7 @@ from treadle.quantize.layers import names_of
 # Wide enough for several rotations, with heads that no count of ranks divides.
 _WIDE = {"hidden_size": 256, "intermediate_size": 384, "head_dim": 64, "vocab_size": 300}
 _WIDE |= {"num_attention_heads": 10, "num_key_value_heads": 5}
-KINDS = {
+PAGE_KINDS = {
     "dense": ("qwen3", _WIDE),
     "experts": ("qwen3_moe", _WIDE | {"moe_intermediate_size": 256, "num_hidden_layers": 2}),
     "hybrid": ("qwen3_5_text", _WIDE | {"linear_value_head_dim": 64}),
@@ -33,15 +33,15 @@ def write_model(folder, kind, layers=None):
     if kind == "rwkv":
         source = rwkvs.write_pth(folder / "m.pth", rwkvs.checkpoint("7", 256, 2, 32, 300))
     else:
-        family, sizes = KINDS[kind]
+        family, sizes = PAGE_KINDS[kind]
         families.model_of(family, **sizes).save_pretrained(source := folder / "floats")
     if not layers:
         return source
-    model, rng = Description(source, LoadOptions()), np.random.default_rng(0)
+    model, rng = ModelDescription(source, LoadOptions()), np.random.default_rng(0)
     weights, users = model.checkpoint.weights, ops.matrix_users(model.graph)
     tensors = {name: matrix.dequantize() for name, matrix in weights.taken.items()}
     for op in users:
-        if isinstance(op, ops.Linear) and not op.delicate and op.matrix is not users[0].table:
+        if isinstance(op, ops.Linear) and not op.keeps_floats and op.matrix is not users[0].table:
             names = names_of(op.matrix, weights)
             for name in names:
                 del tensors[name]
@@ -52,7 +52,7 @@ def write_model(folder, kind, layers=None):
     return packed.write_checkpoint(folder / "packed", config, tensors)
 
 
-def side_by_side(*shares):
+def tensor_parallel_shares(*shares):
     return lambda parts: [shares] * len(parts)
 
 
@@ -69,13 +69,13 @@ def run_divided(graph, place, tokens, cuts, folder, device="cpu"):
     placement, pages = place(parts.all), list(range(pages_for(len(tokens))))
     graphs = list(map(parts.sharding(placement).graph, range(len(placement[0]))))
     resources = Resources([len(pages)] * 2, *[len(tokens)] * 3, 1, len(edges) + 1)
-    links = [MemoryLink(folder / "slots", len(graphs), graph.width) for _ in graphs]
+    links = [SharedMemoryCommunicator(folder / "slots", len(graphs), graph.width) for _ in graphs]
 
     def run(own, link):
         try:
             backend = backend_for(device)(own, resources, link)
             steps = (
-                Segment(tokens[a:b], a, [pages] * 2, b - a, n, n + 1)
+                ScheduledChunk(tokens[a:b], a, [pages] * 2, b - a, n, n + 1)
                 for n, (a, b) in enumerate(edges)
             )
             return np.concatenate([backend.step([segment]).copy() for segment in steps])

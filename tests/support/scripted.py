@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from treadle import Sampling
-from treadle.engine.generation_factory import Generations
+from treadle.engine.generation_factory import GenerationFactory
 
 
 @lru_cache(maxsize=2)
@@ -18,7 +18,7 @@ def generations(tokenizer, width, config="{}"):
         checkpoint=SimpleNamespace(config={}, generation_config=json.loads(config)),
         graph=SimpleNamespace(width=width),
     )
-    return Generations(plan)
+    return GenerationFactory(plan)
 
 
 def start(tokenizer, prompt, max_tokens=50, *, width=None, config=None, **settings):

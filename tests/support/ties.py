@@ -19,15 +19,15 @@ def near_ties(graph, tokens, margin):
     """Which tokens get other experts if scores move by `margin` of their standard deviation."""
     is_close, choose = np.zeros(len(tokens), bool), experts.choose
 
-    def watched(route, scores):
+    def watched(router, scores):
         def chosen(scores):
-            return np.sort(choose(route, scores)[:, : route.chosen])
+            return np.sort(choose(router, scores)[:, : router.top_k])
 
-        signs = np.random.default_rng(0).choice([-1, 1], (_TRIALS, 1, route.experts))
+        signs = np.random.default_rng(0).choice([-1, 1], (_TRIALS, 1, router.experts))
         moved = scores + signs * margin * scores.std(-1, keepdims=True)
-        others = chosen(moved.reshape(-1, route.experts)).reshape(_TRIALS, len(tokens), -1)
+        others = chosen(moved.reshape(-1, router.experts)).reshape(_TRIALS, len(tokens), -1)
         is_close[(others != chosen(scores)).any((0, 2))] = True
-        return choose(route, scores)
+        return choose(router, scores)
 
     with patch.object(experts, "choose", watched):
         tiny.run_graph(graph, tokens, "reference")
@@ -36,7 +36,7 @@ def near_ties(graph, tokens, margin):
 
 def without_ties(graph, tokens, margin):
     """The tokens, with others drawn for any that has a near tie. A dense model keeps them all."""
-    if not any(isinstance(op, ops.Route) for op in ops.in_order(graph)):
+    if not any(isinstance(op, ops.Router) for op in ops.in_order(graph)):
         return tokens
     rng, tokens = np.random.default_rng(0), np.array(tokens)
     # A row depends only on earlier tokens, so they settle from the first to the last.

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from treadle.backends import Resources, Segment, backend_for
-from treadle.backends.kv_cache import BLANK, pages_for
+from treadle.backends import Resources, ScheduledChunk, backend_for
+from treadle.backends.kv_cache import BLANK_STATE, pages_for
 from treadle.formats.quant.ggml_blocks import TYPES
 from treadle.formats.quant.ggml_recoded import recoded_type
 from treadle.weights import Dense, StoredMatrix
@@ -80,9 +80,9 @@ def run_graph(graph, tokens, device="cpu", cuts=(), threads=2, **switches):
     backend = backend_for(device)(
         graph, Resources([len(pages)] * 2, len(tokens), rows, rows, threads, 3, **switches)
     )
-    slots = pairwise(chain([BLANK], cycle([2, 1])))
+    slots = pairwise(chain([BLANK_STATE], cycle([2, 1])))
     results = [
-        backend.step([Segment(tokens[a:b], a, [pages, pages], b - a, *next(slots))]).copy()
+        backend.step([ScheduledChunk(tokens[a:b], a, [pages, pages], b - a, *next(slots))]).copy()
         for a, b in edges
     ]
     backend.close()

@@ -249,7 +249,7 @@ def test_a_schema_leaves_the_choice_of_a_call(family):
         Turn(family("harmony"), HELLO, TOOLS).force_calls(None, True, {})
 
 
-def exchange(name, arguments):
+def all_gather(name, arguments):
     call = {
         "id": "abcdefghi",
         "type": "function",
@@ -261,7 +261,7 @@ def exchange(name, arguments):
 
 def test_a_template_without_tools_is_taught_them(ours):
     tokenizer = ours["smol/json"]
-    prompt = tokenizer.decode(Turn(tokenizer, exchange("find", ARGUMENTS), TOOLS).prompt)
+    prompt = tokenizer.decode(Turn(tokenizer, all_gather("find", ARGUMENTS), TOOLS).prompt)
     system, _, assistant, result, _ = prompt.split("<|im_start|>")[1:]
     assert system.startswith("system") and '"maxLength": 5' in system and "<tool_call>" in system
     assert assistant == f"assistant\n<tool_call>\n{FIND}\n</tool_call><|im_end|>\n"
@@ -300,5 +300,5 @@ def test_published_templates_get_their_format(llama_cpp, with_template, template
     path = llama_cpp / "models" / "templates" / f"{template}.jinja"
     tokenizer = with_template(path.read_text("utf-8"))
     assert tokenizer.chat.calls.write(calls_of(name)) == REPLIES[name]
-    prompt = tokenizer.decode(Turn(tokenizer, exchange("find", ARGUMENTS), TOOLS).prompt)
+    prompt = tokenizer.decode(Turn(tokenizer, all_gather("find", ARGUMENTS), TOOLS).prompt)
     assert "wait" in prompt and prompt.count("02134") == prompt.count("Allston") == 1

@@ -7,12 +7,20 @@ from importlib import import_module
 from importlib.util import find_spec
 
 from treadle.backends.base import Backend, DeviceBackend, Resources
-from treadle.backends.batch import Segment
+from treadle.backends.batch import ScheduledChunk
 from treadle.backends.cuda.failures import gpu_failures
 from treadle.backends.kv_cache import PAGE
 from treadle.errors import TreadleError
 
-__all__ = ["DEVICES", "PAGE", "Backend", "DeviceBackend", "Resources", "Segment", "backend_for"]
+__all__ = [
+    "DEVICES",
+    "PAGE",
+    "Backend",
+    "DeviceBackend",
+    "Resources",
+    "ScheduledChunk",
+    "backend_for",
+]
 
 DEVICES = ("cpu", "cuda", "reference")
 _NO_GPU = 34, 100  # the driver's CUDA_ERROR_STUB_LIBRARY and CUDA_ERROR_NO_DEVICE

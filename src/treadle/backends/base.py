@@ -8,12 +8,12 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.backends.batch import Segment
-from treadle.backends.communicator import Link
+from treadle.backends.batch import ScheduledChunk
+from treadle.backends.communicator import Communicator
 from treadle.backends.kv_cache import (
     window_of,
 )
-from treadle.backends.sampler import Draw, draw_token
+from treadle.backends.sampler import SampleSpec, sample_token
 from treadle.graph.ops import Op
 from treadle.util import machine
 
@@ -54,12 +54,12 @@ class Backend(ABC):
         self.vocabulary, self.window = logits.width, window_of(logits)
 
     @abstractmethod
-    def step(self, batch: Sequence[Segment]) -> NDArray[np.float32]:
+    def step(self, batch: Sequence[ScheduledChunk]) -> NDArray[np.float32]:
         """Add the tokens to the cache. The logits, a row an output, last until the next step."""
 
-    def draw(self, batch: Sequence[Segment], draws: Sequence[Draw]) -> list[int]:
+    def sample(self, batch: Sequence[ScheduledChunk], samples: Sequence[SampleSpec]) -> list[int]:
         """A step that gives a token for each output."""
-        return list(map(draw_token, self.step(batch), draws))
+        return list(map(sample_token, self.step(batch), samples))
 
     @abstractmethod
     def random_page(self, kind: int, rng: "np.random.Generator") -> NDArray[Any]:
@@ -99,7 +99,9 @@ class DeviceBackend(Backend):
     default_rows: ClassVar[int] = 512
     is_gpu: ClassVar[bool] = False
 
-    def __init__(self, logits: Op, resources: Resources, link: Link | None = None) -> None:
+    def __init__(
+        self, logits: Op, resources: Resources, communicator: Communicator | None = None
+    ) -> None:
         """Load the graph's weights. A graph with exchanges needs a link."""
         super().__init__(logits, resources)
 

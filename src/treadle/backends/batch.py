@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from treadle.backends.kv_cache import BLANK, PAGE, first_seen, pages_for
+from treadle.backends.kv_cache import BLANK_STATE, PAGE, first_seen, pages_for
 
 
-class Segment(NamedTuple):
+class ScheduledChunk(NamedTuple):
     """One sequence's share of a step: a chunk of its prompt, or the token that it last drew."""
 
     tokens: Sequence[int]
@@ -14,12 +14,12 @@ class Segment(NamedTuple):
     pages: Sequence[Sequence[int]]  # for each kind, the sequence's through the last token
     outputs: int  # how many of the last tokens want logits
     # The slots of its recurrent state. A step only reads the one, so it can be repeated or dropped.
-    state: int = BLANK
-    next_state: int = BLANK
+    state: int = BLANK_STATE
+    next_state: int = BLANK_STATE
     adapter: int = 0  # the number of its LoRA adapter; 0 is none
 
 
-class Run(NamedTuple):
+class ChunkRows(NamedTuple):
     """A segment, as the kernels with a state see it."""
 
     first_row: int
@@ -28,7 +28,7 @@ class Run(NamedTuple):
     next_state: int
 
 
-class Rows(NamedTuple):
+class FlatBatch(NamedTuple):
     """A batch laid flat, as kernels want it."""
 
     tokens: list[int]
@@ -36,15 +36,15 @@ class Rows(NamedTuple):
     adapters: list[int]
     output_rows: list[int]
     row_runs: list[int]  # each row's index in `runs`
-    runs: list[Run]
+    runs: list[ChunkRows]
 
     @classmethod
-    def of(cls, batch: Sequence[Segment]) -> "Rows":
+    def of(cls, batch: Sequence[ScheduledChunk]) -> "FlatBatch":
         rows = cls([], [], [], [], [], [])
         for tokens, start, _, outputs, *states, adapter in batch:
             first, end = len(rows.tokens), len(rows.tokens) + len(tokens)
             rows.row_runs.extend([len(rows.runs)] * len(tokens))
-            rows.runs.append(Run(first, end, *states))
+            rows.runs.append(ChunkRows(first, end, *states))
             rows.tokens.extend(tokens)
             rows.positions.extend(range(start, start + len(tokens)))
             rows.adapters.extend([adapter] * len(tokens))
@@ -60,7 +60,7 @@ class PageTables(NamedTuple):
     starts: list[int]  # where each segment's table would start, had the window passed none of it
 
     @classmethod
-    def of(cls, batch: Sequence[Segment], kind: int, window: int) -> "PageTables":
+    def of(cls, batch: Sequence[ScheduledChunk], kind: int, window: int) -> "PageTables":
         tables = cls([], [], [])
         for tokens, start, by_kind, *_ in batch:
             pages, passed = by_kind[kind], first_seen(start, window) // PAGE

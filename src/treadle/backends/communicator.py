@@ -6,18 +6,18 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from treadle.graph.ops import Exchange
+from treadle.graph.ops import AllGather
 
 
-class Link(ABC):
-    round_words: int  # the most floats in one call of `exchange`
+class Communicator(ABC):
+    round_words: int  # the most floats in one call of `all_gather`
 
-    def rounds(self, op: Exchange, rows: int) -> Iterator[slice]:
+    def rounds(self, op: AllGather, rows: int) -> Iterator[slice]:
         at_once = self.round_words // op.edges[-1]
         return (slice(first, min(first + at_once, rows)) for first in range(0, rows, at_once))
 
     @abstractmethod
-    def exchange(self, op: Exchange, piece: NDArray[Any], result: NDArray[Any]) -> None:
+    def all_gather(self, op: AllGather, piece: NDArray[Any], result: NDArray[Any]) -> None:
         """Both are float32 rows in the order of the tokens, with no columns if they are unused."""
 
     @abstractmethod

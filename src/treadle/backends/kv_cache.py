@@ -9,9 +9,9 @@ from treadle.graph.ops import Attention, Op, attention_layers, stateful_layers
 
 PAGE = 64  # tokens in a page of the cache
 # Layers that see a whole sequence and layers that see a window have pages of their own kinds.
-KINDS = FULL, WINDOWED = 0, 1
-GONE = -1  # in place of a page that the window has passed
-BLANK = 0  # the slot of the recurrent state that every sequence starts from
+PAGE_KINDS = FULL, WINDOWED = 0, 1
+NO_PAGE = -1  # in place of a page that the window has passed
+BLANK_STATE = 0  # the slot of the recurrent state that every sequence starts from
 
 # A quantized cache holds signed codes, and a scale for each token of a head. Its largest feature
 # is scaled to 1 - 2 ** (bits - 1), less any of TRIALS multiples of TRIAL_STEP.
@@ -50,7 +50,7 @@ def page_layout(
     graph: Op, size_of: Callable[[Attention], int]
 ) -> tuple[dict[Op, slice], list[int]]:
     """Each attention layer's share of a page of its kind, and the size of each kind."""
-    sizes = [0 for _ in KINDS]
+    sizes = [0 for _ in PAGE_KINDS]
     shares: dict[Op, slice] = {}
     known: dict[tuple[Any, ...], slice] = {}
     for layer in attention_layers(graph):

@@ -9,9 +9,9 @@ Floats = NDArray[np.float32]
 Ids = NDArray[np.signedinteger[Any]]
 
 
-def weigh(logits: Floats, top: float, sharpness: float) -> Floats:
+def relative_probs(logits: Floats, top: float, inverse_temperature: float) -> Floats:
     """Probabilities, relative to that of the `top` logit."""
-    return np.exp((logits - top) * sharpness)
+    return np.exp((logits - top) * inverse_temperature)
 
 
 def mean_depth(logits: Floats, weights: Floats, top: float) -> float:

@@ -18,38 +18,38 @@ _FEW = 4096  # tokens, which are quick to weigh and to sort in NumPy
 _ROWS = 32
 
 
-class Draw(NamedTuple):
+class SampleSpec(NamedTuple):
     """The stages run in the order of these fields."""
 
     vocabulary: int  # logits past this are padding
-    sharpness: float = 0  # 1 / temperature; 0 is greedy
+    inverse_temperature: float = 0  # 1 / temperature; 0 is greedy
     top_k: int = 0
     top_p: float = 1
     min_p: float = 0
-    late_sharpness: float = 1  # for the tokens that are left
-    fraction: float = 0  # the random number, below 1
-    next_fraction: float | None = None  # of the sequence's next draw, if there may be one
+    late_inverse_temperature: float = 1  # for the tokens that are left
+    uniform: float = 0  # the random number, below 1
+    next_uniform: float | None = None  # of the sequence's next draw, if there may be one
 
 
-def draw_token(logits: Floats, draw: Draw) -> int:
-    logits = logits[: draw.vocabulary]
+def sample_token(logits: Floats, sample: SampleSpec) -> int:
+    logits = logits[: sample.vocabulary]
     best = int(logits.argmax())  # or the first NaN
     if not math.isfinite(logits[best]):
         return NOT_FINITE
-    return Candidates(logits, logits[best], draw).pick() if draw.sharpness else best
+    return Candidates(logits, logits[best], sample).pick() if sample.inverse_temperature else best
 
 
 class Candidates:
     """The tokens that a draw's filters leave, in order of id. The `top` logit has a weight of 1."""
 
-    def __init__(self, logits: Floats, top: float, draw: Draw) -> None:
-        self._logits, self._top, self._draw = logits, float(top), draw
-        self._tokens = _shortlist(logits, top, draw)
-        self.weights = weigh(self._own_logits(), self._top, draw.sharpness)
-        if draw.top_p < 1:
-            self._keep_nearest(math.inf, draw.top_p)
-        if draw.min_p:
-            kept = (self.weights >= draw.min_p).nonzero()[0]
+    def __init__(self, logits: Floats, top: float, sample: SampleSpec) -> None:
+        self._logits, self._top, self._draw = logits, float(top), sample
+        self._tokens = _shortlist(logits, top, sample)
+        self.weights = relative_probs(self._own_logits(), self._top, sample.inverse_temperature)
+        if sample.top_p < 1:
+            self._keep_nearest(math.inf, sample.top_p)
+        if sample.min_p:
+            kept = (self.weights >= sample.min_p).nonzero()[0]
             self._narrow(kept, self.weights[kept])
 
     def token(self, index: int) -> int:
@@ -58,7 +58,7 @@ class Candidates:
     def keep_typical(self, share: float) -> None:
         """Keep the fewest tokens that hold this share, those nearest the mean logit first."""
         depth = _passes(self.weights).mean_depth(self._own_logits(), self.weights, self._top)
-        self._keep_nearest(math.exp(-depth * self._draw.sharpness), share)
+        self._keep_nearest(math.exp(-depth * self._draw.inverse_temperature), share)
 
     def exclude_top_choices(self, threshold: float, is_spared: Callable[[int], bool]) -> None:
         """XTC: of the tokens that are at least this likely, keep only the least likely."""
@@ -69,9 +69,9 @@ class Candidates:
 
     def pick(self) -> int:
         weights = self.weights
-        if self._draw.late_sharpness != 1:
-            weights = (weights / weights.max()) ** self._draw.late_sharpness
-        return self.token(_pick(weights, self._draw.fraction))
+        if self._draw.late_inverse_temperature != 1:
+            weights = (weights / weights.max()) ** self._draw.late_inverse_temperature
+        return self.token(_pick(weights, self._draw.uniform))
 
     def _own_logits(self) -> Floats:
         return self._logits if self._tokens is None else self._logits.take(self._tokens)
@@ -85,7 +85,7 @@ class Candidates:
 
 
 class _Passes(Protocol):
-    def weigh(self, logits: Floats, top: float, sharpness: float) -> Floats: ...
+    def relative_probs(self, logits: Floats, top: float, inverse_temperature: float) -> Floats: ...
     def mean_depth(self, logits: Floats, weights: Floats, top: float) -> float: ...
     def nearest(self, weights: Floats, centre: float, share: float) -> tuple[Ids, Floats]: ...
 
@@ -99,8 +99,8 @@ def _passes(row: Floats) -> _Passes:
     return kernels
 
 
-def weigh(logits: Floats, top: float, sharpness: float = 1) -> Floats:
-    return _passes(logits).weigh(logits, top, sharpness)
+def relative_probs(logits: Floats, top: float, inverse_temperature: float = 1) -> Floats:
+    return _passes(logits).relative_probs(logits, top, inverse_temperature)
 
 
 def total(weights: Floats) -> float:
@@ -119,12 +119,12 @@ def largest(logits: Floats, count: int) -> Ids:
     return ids[_partitioned(logits[ids], count)]
 
 
-def _shortlist(logits: Floats, top: float, draw: Draw) -> Ids | None:
+def _shortlist(logits: Floats, top: float, sample: SampleSpec) -> Ids | None:
     """Tokens that include all which the filters keep, if they are known without any weights."""
-    if 0 < draw.top_k < len(logits):
-        return largest(logits, draw.top_k)
-    if draw.min_p and draw.top_p == 1:
-        with_margin = (math.log(draw.min_p) - 0.01) / draw.sharpness
+    if 0 < sample.top_k < len(logits):
+        return largest(logits, sample.top_k)
+    if sample.min_p and sample.top_p == 1:
+        with_margin = (math.log(sample.min_p) - 0.01) / sample.inverse_temperature
         return (logits >= top + with_margin).nonzero()[0]
     return None
 
@@ -143,11 +143,11 @@ def _block_sums(weights: Floats) -> NDArray[np.float64]:
     return sums
 
 
-def _pick(weights: Floats, fraction: float) -> int:
+def _pick(weights: Floats, uniform: float) -> int:
     """The index at this fraction of the total weight: first its block, then within that."""
     is_long = len(weights) > _BLOCK
     ends = (_block_sums(weights) if is_long else weights).cumsum(dtype=float)
-    point = fraction * ends[-1]
+    point = uniform * ends[-1]
     index = int(ends.searchsorted(point, "right"))
     if not is_long:
         return index

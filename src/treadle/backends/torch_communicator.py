@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from treadle.backends.communicator import Link
-from treadle.graph.ops import Exchange
+from treadle.backends.communicator import Communicator
+from treadle.graph.ops import AllGather
 
 _dist: Any = torch.distributed  # its classes are not annotated
 
 
-class TorchLink(Link):
+class TorchCommunicator(Communicator):
     """It has a process group of its own, so the user's program may have others."""
 
     round_words = 1 << 23
@@ -22,10 +22,10 @@ class TorchLink(Link):
         self._group, self._options = group, _dist.distributed_c10d.AllToAllOptions()
         self._options.timeout = timedelta(seconds=seconds)
 
-    def exchange(self, op: Exchange, piece: NDArray[Any], result: NDArray[Any]) -> None:
+    def all_gather(self, op: AllGather, piece: NDArray[Any], result: NDArray[Any]) -> None:
         self.exchange_tensors(op, torch.from_numpy(piece), torch.from_numpy(result))
 
-    def exchange_tensors(self, op: Exchange, piece: torch.Tensor, result: torch.Tensor) -> None:
+    def exchange_tensors(self, op: AllGather, piece: torch.Tensor, result: torch.Tensor) -> None:
         rows, widths = len(piece), np.diff(op.edges).tolist()
         sent = [piece.numel() * (rank in op.receivers) for rank in range(len(widths))]
         taken = [rows * width * op.receives for width in widths]

@@ -10,7 +10,7 @@ from typing import Any
 
 from treadle.cli.facts import print_facts
 from treadle.errors import TreadleError
-from treadle.load.plan import Plan
+from treadle.load.plan import LoadPlan
 from treadle.measure.facts import machine_facts, model_facts
 from treadle.measure.plot import check_plot, plot_report
 from treadle.measure.reading import load_rates, read_rates
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> None:
         check_plot(args.plot)
     options = LoadOptions.from_keywords(keywords_from(args))
     model = synthetic_checkpoint(args.synthetic, options.quant) if args.synthetic else args.model
-    plan = Plan(model, options)
+    plan = LoadPlan(model, options)
     if args.load:
         return _time_loading(plan, args.json)
     check_whole("the length of a benchmarked model", plan.resources.length, 2)
@@ -80,7 +80,7 @@ def run(args: argparse.Namespace) -> None:
         plot_report(report, args.plot)
 
 
-def _time_loading(plan: Plan, as_json: bool) -> None:
+def _time_loading(plan: LoadPlan, as_json: bool) -> None:
     shards = [
         asdict(rate) for rate in read_rates(plan.checkpoint.weights.spans, plan.resources.threads)
     ]

@@ -4,7 +4,7 @@ import argparse
 import json
 
 from treadle.cli.facts import print_facts
-from treadle.load.plan import Plan
+from treadle.load.plan import LoadPlan
 from treadle.measure.facts import machine_facts, model_facts, placement_facts
 from treadle.options import LoadOptions, keywords_from
 
@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     options = LoadOptions.from_keywords(keywords_from(args))
     facts = machine_facts(options)
-    plan = None if args.model is None else Plan(args.model, options)
+    plan = None if args.model is None else LoadPlan(args.model, options)
     if plan:
         facts |= {"model": args.model, **model_facts(plan), **placement_facts(plan)}
     if args.json:

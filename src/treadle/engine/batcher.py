@@ -6,11 +6,11 @@ from operator import attrgetter
 from time import perf_counter
 
 from treadle.backends.base import Backend
-from treadle.backends.batch import Segment
+from treadle.backends.batch import ScheduledChunk
 from treadle.backends.sampler import Floats
 from treadle.engine.job import Job
 from treadle.engine.scheduler import Scheduler
-from treadle.engine.sequence import Context
+from treadle.engine.sequence import TokenSequence
 from treadle.engine.speculative.speculation import Speculation
 from treadle.errors import TreadleError, closed
 
@@ -38,7 +38,7 @@ class Batcher:
         self, backend: Backend, scheduler: Scheduler, speculation: Speculation | None = None
     ) -> None:
         self.backend, self.scheduler, self._speculation = backend, scheduler, speculation
-        self._jobs: dict[Context, Job] = {}
+        self._jobs: dict[TokenSequence, Job] = {}
         self._parked: dict[Job, None] = {}  # an ordered set of those that wait for a mask
         self.has_failed = False
 
@@ -51,33 +51,33 @@ class Batcher:
                 callback()
 
     def add(self, job: Job) -> None:
-        context = job.context
-        if context in self._jobs:
+        sequence = job.sequence
+        if sequence in self._jobs:
             return job.end(still_generating())
         if job.logits is not None and not job.is_complete:
             job.cached_tokens = len(job.tokens)
             job.accept(job.logits[None])
         if job.is_complete:
             return job.end()
-        self._jobs[context] = job
-        context.watched = job.watched
-        self.scheduler.assign(context, job.tokens)
-        if not context.is_temporary:
-            self.scheduler.secure(context)
-        self.scheduler.start(context)
+        self._jobs[sequence] = job
+        sequence.watched = job.watched
+        self.scheduler.assign(sequence, job.tokens)
+        if not sequence.is_temporary:
+            self.scheduler.secure(sequence)
+        self.scheduler.start(sequence)
         self._report(job)
 
     def resume(self, job: Job) -> None:
         if job.is_paused and not job.finished:
             job.is_paused = False
-            self.scheduler.resume(job.context)
+            self.scheduler.resume(job.sequence)
 
     def remove(self, job: Job, error: BaseException | None = None) -> None:
         """When it is complete, cancelled or failed."""
-        if self._jobs.get(job.context) is job:
-            del self._jobs[job.context]
+        if self._jobs.get(job.sequence) is job:
+            del self._jobs[job.sequence]
             self._unpark(job)
-            (self.scheduler.forget if error or job.error else self.scheduler.finish)(job.context)
+            (self.scheduler.forget if error or job.error else self.scheduler.finish)(job.sequence)
             if self._speculation:
                 self._speculation.forget(job)
             job.end(error)
@@ -91,7 +91,7 @@ class Batcher:
         """Safe on any thread: it only reads sizes, and copies in single calls."""
         cache, remembered = self.scheduler.cache, list(self.scheduler.prefixes.remembered)
         pools, jobs = cache.pools, list(self._jobs.values())
-        waiting = sum(job.context.seeks_prefix for job in jobs)
+        waiting = sum(job.sequence.seeks_prefix for job in jobs)
         kept = [{page for each in remembered for page in each.held(kind)} for kind in pools]
         return Status(
             running=len(jobs) - waiting,
@@ -115,12 +115,12 @@ class Batcher:
             self._report(job)
         if not (planned := self.scheduler.plan()):
             return False
-        jobs = [self._jobs[context] for context, _ in planned]
+        jobs = [self._jobs[sequence] for sequence, _ in planned]
         is_decode = all(count == each.uncached == 1 for each, count in planned)
         is_decode &= not any(job.watch for job in jobs)
         speculation = self._speculation if is_decode else None
         drafts = self._drafts(speculation, jobs) if speculation else [[] for _ in jobs]
-        batch = [each.segment(n, own) for (each, n), own in zip(planned, drafts, strict=True)]
+        batch = [each.chunk(n, own) for (each, n), own in zip(planned, drafts, strict=True)]
         started = perf_counter()
         try:
             outcomes = self._run(jobs, batch)
@@ -132,15 +132,15 @@ class Batcher:
 
         deadline = perf_counter() + max(_MASK_SECONDS, _MASK_SHARE * seconds)
 
-        for job, segment, own in zip(jobs, batch, drafts, strict=True):
+        for job, chunk, own in zip(jobs, batch, drafts, strict=True):
             if job.cached_tokens is None:
-                job.cached_tokens = segment.start
-            context, end = job.context, segment.start + len(segment.tokens)
-            if segment.outputs:
-                job.accept(outcomes[: segment.outputs], own, deadline)
-                outcomes, context.watched = outcomes[segment.outputs :], job.watched
-            has_drawn = job.generation and end >= len(context.tokens)
-            self.scheduler.advance(context, end, job.tokens if has_drawn else None)
+                job.cached_tokens = chunk.start
+            sequence, end = job.sequence, chunk.start + len(chunk.tokens)
+            if chunk.outputs:
+                job.accept(outcomes[: chunk.outputs], own, deadline)
+                outcomes, sequence.watched = outcomes[chunk.outputs :], job.watched
+            has_drawn = job.generation and end >= len(sequence.tokens)
+            self.scheduler.advance(sequence, end, job.tokens if has_drawn else None)
         self.has_failed = False
         for job in sorted(jobs, key=attrgetter("is_settled"), reverse=True):
             job.settle(deadline)
@@ -150,19 +150,19 @@ class Batcher:
     def _drafts(self, speculation: Speculation, jobs: Sequence[Job]) -> list[list[int]]:
         drafts = speculation.propose(jobs, self.backend.resources.outputs - len(jobs))
         return [
-            own and own[: self.scheduler.room_for_drafts(job.context, len(own))]
+            own and own[: self.scheduler.room_for_drafts(job.sequence, len(own))]
             for job, own in zip(jobs, drafts, strict=True)
         ]
 
-    def _run(self, jobs: Sequence[Job], batch: Sequence[Segment]) -> list[int] | Floats:
+    def _run(self, jobs: Sequence[Job], batch: Sequence[ScheduledChunk]) -> list[int] | Floats:
         def check_in() -> None:
             if all(job.is_cancelled for job in jobs):
                 raise _UnwantedError
 
         self.backend.check_in, pairs = check_in, zip(jobs, batch, strict=True)
-        draws = [draw for job, segment in pairs for draw in job.draws(segment.outputs)]
-        if len(draws) == sum(segment.outputs for segment in batch):
-            return self.backend.draw(batch, draws)  # no logits have to leave the device
+        samples = [sample for job, chunk in pairs for sample in job.samples(chunk.outputs)]
+        if len(samples) == sum(chunk.outputs for chunk in batch):
+            return self.backend.sample(batch, samples)  # no logits have to leave the device
         return self.backend.step(batch)
 
     def _report(self, job: Job) -> None:
@@ -170,17 +170,17 @@ class Batcher:
             return self.remove(job)
         if not job.is_settled:
             self._parked[job] = None
-            job.context.is_parked = True
+            job.sequence.is_parked = True
         elif job.is_streamed and len(job.pieces) >= MOST_UNREAD:
             job.is_paused = True
-            self.scheduler.pause(job.context)
+            self.scheduler.pause(job.sequence)
         if job.pieces or job.is_paused:
             for listener in job.on_pieces.copy():
                 listener()
 
     def _unpark(self, job: Job) -> None:
         self._parked.pop(job, None)
-        job.context.is_parked = False
+        job.sequence.is_parked = False
 
 
 def still_generating() -> TreadleError:

@@ -6,7 +6,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from treadle.engine.batcher import Batcher, Status
 from treadle.engine.generation import Piece
 from treadle.engine.job import Job, changes
-from treadle.engine.sequence import Context
+from treadle.engine.sequence import TokenSequence
 from treadle.engine.worker import Worker
 
 _P = ParamSpec("_P")
@@ -48,11 +48,11 @@ class Engine:
             for job in unfinished:
                 job.is_cancelled = True
 
-    def abandon(self, context: Context) -> None:
-        self._post(lambda batcher: batcher.scheduler.forget(context))
+    def abandon(self, sequence: TokenSequence) -> None:
+        self._post(lambda batcher: batcher.scheduler.forget(sequence))
 
-    def fork(self, context: Context) -> Context:
-        return self.call(lambda batcher: batcher.scheduler.fork(context))
+    def fork(self, sequence: TokenSequence) -> TokenSequence:
+        return self.call(lambda batcher: batcher.scheduler.fork(sequence))
 
     def run(self, jobs: Sequence[Job]) -> None:
         try:

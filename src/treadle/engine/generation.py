@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from treadle.backends.sampler import NOT_FINITE, Draw, Floats
-from treadle.engine.sampling.logits_processors import Stage
+from treadle.backends.sampler import NOT_FINITE, Floats, SampleSpec
+from treadle.engine.sampling.logits_processors import LogitsProcessor
 from treadle.engine.sampling.logprobs import Logprobs, logprobs_of
 from treadle.engine.sampling.params import Sampler
 from treadle.errors import TreadleError
@@ -60,7 +60,7 @@ class Generation:
         max_tokens: int,
         end_ids: Collection[int],
         text: "TextStream | None",
-        make_stages: Callable[[], Iterable[Stage]] = tuple,
+        make_processors: Callable[[], Iterable[LogitsProcessor]] = tuple,
         constraint: "Constraint | None" = None,
         bans: "Bans | None" = None,
         alternatives: int | None = None,
@@ -68,7 +68,7 @@ class Generation:
         """Pieces have log-probabilities if there is a number of `alternatives`."""
         self.tokens = prompt.copy()
         self._sampler, self._end_ids, self._text = sampler, end_ids, text
-        self._make_stages, self._constraint = make_stages, constraint
+        self._make_processors, self._constraint = make_processors, constraint
         self._bans, self._alternatives = bans, alternatives
         self._unsettled: _Unsettled | None = None
         # Pieces that a banned string may yet take back, each with the text as it was before.
@@ -86,11 +86,15 @@ class Generation:
         """A mask that is still being computed, for which `settle` would wait."""
         return self._constraint.pending if self._constraint else None
 
-    def draw(self, ahead: int = 0) -> Draw | None:
+    def sample(self, ahead: int = 0) -> SampleSpec | None:
         """How a device may draw the next token or a later one; None if the logits are needed."""
-        if self._sampler.needs_logits or self._alternatives is not None or self._active_stages():
+        if (
+            self._sampler.needs_logits
+            or self._alternatives is not None
+            or self._active_processors()
+        ):
             return None
-        return self._sampler.draw(len(self.tokens) + ahead, self.room == ahead + 1)
+        return self._sampler.sample(len(self.tokens) + ahead, self.room == ahead + 1)
 
     def accept_logits(self, logits: Floats) -> None:
         """Choose the next token. `settle` has to follow."""
@@ -99,7 +103,7 @@ class Generation:
             self._accept(self._choose(logits), logits)
 
     def accept_token(self, token: int) -> None:
-        """The same for the outcome of a `draw`."""
+        """The same for the outcome of a `sample`."""
         self._accept(token, None)
 
     def settle(self) -> list[Piece]:
@@ -115,26 +119,26 @@ class Generation:
         """Free what only generating needs, as a batch's results are kept until all have ended."""
         if self._constraint:
             self._constraint.close()
-        self._stages = []
+        self._processors = []
         self._constraint = self._bans = self._text = None
         self._held.clear()
 
     @cached_property
-    def _stages(self) -> list[Stage]:
+    def _processors(self) -> list[LogitsProcessor]:
         """Made for the first token, so that prompts that wait for their turn take no memory."""
-        return [*self._make_stages(), *filter(None, [self._constraint, self._bans])]
+        return [*self._make_processors(), *filter(None, [self._constraint, self._bans])]
 
-    def _active_stages(self) -> list[Stage]:
-        return [stage for stage in self._stages if stage.is_active]
+    def _active_processors(self) -> list[LogitsProcessor]:
+        return [processor for processor in self._processors if processor.is_active]
 
     def _choose(self, logits: Floats) -> int:
-        if not (stages := self._active_stages()):
+        if not (processors := self._active_processors()):
             return self._sampler.choose(logits, len(self.tokens))
         if not math.isfinite(logits.max()):  # which a mask could hide
             return NOT_FINITE
         logits = logits.copy()
-        for stage in stages:
-            stage.apply(logits)
+        for processor in processors:
+            processor.apply(logits)
         if (token := self._sampler.choose(logits, len(self.tokens))) == NOT_FINITE:
             raise TreadleError(
                 "the settings together forbid every token; loosen logit_bias, banned_strings, "
@@ -153,8 +157,8 @@ class Generation:
                 return self._take_back(count)
             self._text = stream
         self.tokens.append(token)
-        for stage in () if is_end else self._stages:
-            stage.push(token)
+        for processor in () if is_end else self._processors:
+            processor.push(token)
         logprobs = None
         if logits is not None and self._alternatives is not None:
             logprobs = logprobs_of(logits, token, self._alternatives)
@@ -179,5 +183,5 @@ class Generation:
         for _ in range(count):
             _, self._text = self._held.pop()
             token = self.tokens.pop()
-            for stage in self._stages:
-                stage.pop(token)
+            for processor in self._processors:
+                processor.pop(token)

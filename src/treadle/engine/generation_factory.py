@@ -12,13 +12,13 @@ from treadle.engine.sampling.logits_processors import (
     Bias,
     FirstToken,
     FrequencyPenalty,
+    LogitsProcessor,
     MinimumLength,
     RepetitionPenalty,
-    Stage,
 )
 from treadle.engine.sampling.params import Sampler, Sampling, checked
 from treadle.errors import TreadleError
-from treadle.load.plan import Plan
+from treadle.load.plan import LoadPlan
 from treadle.util.checks import check_whole
 
 if TYPE_CHECKING:
@@ -28,8 +28,8 @@ if TYPE_CHECKING:
     from treadle.text.grammar import Grammars
 
 
-class Generations:
-    def __init__(self, plan: Plan) -> None:
+class GenerationFactory:
+    def __init__(self, plan: LoadPlan) -> None:
         self.optional_tokenizer, self._why_no_tokenizer = plan.load_tokenizer()
         self._defaults = plan.checkpoint.generation_config
         self.vocabulary = plan.graph.width
@@ -85,7 +85,7 @@ class Generations:
             max_tokens,
             end_ids,
             text,
-            partial(self._stages, kept, prompt[-1] if healing else None, sampling, end_ids),
+            partial(self._processors, kept, prompt[-1] if healing else None, sampling, end_ids),
             constraint,
             _bans(sampling.banned_strings),
             sampling.logprobs,
@@ -97,9 +97,9 @@ class Generations:
             return False
         return prompt[-1] not in self._end_ids and bool(self._text_of(prompt[-1], special=False))
 
-    def _stages(
+    def _processors(
         self, prompt: list[int], healed: int | None, sampling: Sampling, end_ids: Collection[int]
-    ) -> Iterator[Stage]:
+    ) -> Iterator[LogitsProcessor]:
         """`healed` is the token that was taken off the prompt."""
         size = self.vocabulary
         if (penalty := sampling.repetition_penalty) and penalty != 1:

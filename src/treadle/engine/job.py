@@ -12,10 +12,10 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from treadle.backends.sampler import Draw, Floats
+from treadle.backends.sampler import Floats, SampleSpec
 from treadle.engine.generation import FinishReason, Generation, Piece, not_finite
 from treadle.engine.sampling.logprobs import Logprobs
-from treadle.engine.sequence import Context
+from treadle.engine.sequence import TokenSequence
 
 
 @dataclass(frozen=True)
@@ -50,12 +50,12 @@ class Job:
 
     def __init__(
         self,
-        context: Context,
+        sequence: TokenSequence,
         prompt: list[int],
         generation: Generation | None = None,
         watch: Watch | None = None,
     ) -> None:
-        self.context, self.generation, self.watch = context, generation, watch
+        self.sequence, self.generation, self.watch = sequence, generation, watch
         self.logits: Floats | None = None  # after the prompt; may be set beforehand if known
         self.prompt_logprobs: list[Logprobs] | None = None
         self.tokens = generation.tokens if generation else prompt
@@ -80,11 +80,11 @@ class Job:
         is_done = self.generation.finished if self.generation else self.logits is not None
         return is_done and not self.watch
 
-    def draws(self, count: int) -> list[Draw]:
+    def samples(self, count: int) -> list[SampleSpec]:
         """For the next tokens; fewer if the logits are needed."""
         if not self.generation or self.watch:
             return []
-        return list(filter(None, map(self.generation.draw, range(count))))
+        return list(filter(None, map(self.generation.sample, range(count))))
 
     @property
     def pending(self) -> Future[Any] | None:

@@ -4,27 +4,27 @@ from dataclasses import dataclass, field
 from itertools import compress, count
 from operator import ne
 
-from treadle.backends.batch import Segment
-from treadle.backends.kv_cache import BLANK, GONE, KINDS
+from treadle.backends.batch import ScheduledChunk
+from treadle.backends.kv_cache import BLANK_STATE, NO_PAGE, PAGE_KINDS
 
 _BLOCK = 512
 
 
 @dataclass(eq=False)
-class Context:
+class TokenSequence:
     """Its memory can be taken away at any time, and is then recomputed."""
 
     adapter: int = 0
     is_temporary: bool = False  # nobody asks for it again once its job has ended
     tokens: list[int] = field(default_factory=list)
-    pages: list[list[int]] = field(default_factory=lambda: [[] for _ in KINDS])
+    pages: list[list[int]] = field(default_factory=lambda: [[] for _ in PAGE_KINDS])
     cached: int = 0  # how many of the tokens are in the pages and the state
     # Slots of recurrent state: after the cached tokens, and for the coming step to write.
-    state: int = BLANK
-    next_state: int = BLANK
+    state: int = BLANK_STATE
+    next_state: int = BLANK_STATE
     seeks_prefix: bool = True  # in other contexts, until it next runs
     marks: set[int] = field(default_factory=set)  # lengths at which a snapshot is wanted
-    fallback: "Context | None" = None  # its own snapshot to go back to, which gives way last
+    fallback: "TokenSequence | None" = None  # its own snapshot to go back to, which gives way last
     fallback_mark: int = 0  # a length at which to replace that
     is_parked: bool = False  # it keeps its place, but takes no step until a mask has come
     arrival: int = 0  # its place in the order of service
@@ -32,7 +32,7 @@ class Context:
 
     @property
     def slots(self) -> list[int]:
-        return [slot for slot in (self.state, self.next_state) if slot != BLANK]
+        return [slot for slot in (self.state, self.next_state) if slot != BLANK_STATE]
 
     @property
     def uncached(self) -> int:
@@ -41,7 +41,7 @@ class Context:
 
     @property
     def has_memory(self) -> bool:
-        return self.cached > 0 or self.next_state != BLANK or any(self.pages)
+        return self.cached > 0 or self.next_state != BLANK_STATE or any(self.pages)
 
     @property
     def first_wanted(self) -> int:
@@ -49,14 +49,14 @@ class Context:
         return max(0, len(self.tokens) - 1) if self.watched is None else self.watched
 
     def held(self, kind: int) -> list[int]:
-        return [page for page in self.pages[kind] if page != GONE]
+        return [page for page in self.pages[kind] if page != NO_PAGE]
 
-    def segment(self, count: int, drafts: list[int]) -> Segment:
+    def chunk(self, count: int, drafts: list[int]) -> ScheduledChunk:
         """Of its next tokens, and of any drafts after its last."""
         end = self.cached + count
         outputs = max(0, end - max(self.cached, self.first_wanted)) + len(drafts)
         tokens, states = self.tokens[self.cached : end] + drafts, (self.state, self.next_state)
-        return Segment(tokens, self.cached, self.pages, outputs, *states, self.adapter)
+        return ScheduledChunk(tokens, self.cached, self.pages, outputs, *states, self.adapter)
 
 
 def common_length(first: list[int], second: list[int]) -> int:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from treadle.engine import memory as memories
 from treadle.engine.job import Job
-from treadle.engine.sequence import Context
+from treadle.engine.sequence import TokenSequence
 from treadle.errors import TreadleError
 from treadle.runtime import Runtime
 from treadle.util.files import replacing
@@ -21,12 +21,14 @@ _READABLE_VERSIONS = "1", "2"
 _PAGE_NAMES = "pages", "window_pages"
 
 
-def save(runtime: Runtime, context: Context, tokens: list[int], logits: Logits, path: Path) -> None:
+def save(
+    runtime: Runtime, sequence: TokenSequence, tokens: list[int], logits: Logits, path: Path
+) -> None:
     from safetensors import SafetensorError
     from safetensors.numpy import save_file
 
     memory = runtime.engine.call(
-        memories.export, context, tokens[:-1] if logits is None else tokens
+        memories.export, sequence, tokens[:-1] if logits is None else tokens
     )
     tensors = {
         "tokens": np.array(tokens, np.int32),
@@ -40,7 +42,7 @@ def save(runtime: Runtime, context: Context, tokens: list[int], logits: Logits, 
         "format": FORMAT,
         "version": VERSION,
         "model": runtime.model_files.sample,
-        "settings": runtime.state_settings(context),
+        "settings": runtime.state_settings(sequence),
         "checksum": _checksum(tensors),
     }
     if digest := runtime.model_files.digest():
@@ -52,7 +54,7 @@ def save(runtime: Runtime, context: Context, tokens: list[int], logits: Logits, 
         raise TreadleError(f"cannot write {path} ({error}); choose another place") from error
 
 
-def load(runtime: Runtime, context: Context, path: Path) -> tuple[list[int], Logits]:
+def load(runtime: Runtime, sequence: TokenSequence, path: Path) -> tuple[list[int], Logits]:
     """Into a new context. Memory of other settings or shapes is left out, and so recomputed."""
     from safetensors import SafetensorError, safe_open
 
@@ -67,20 +69,20 @@ def load(runtime: Runtime, context: Context, path: Path) -> tuple[list[int], Log
         tokens = runtime.tokens(tensors["tokens"]) if tensors["tokens"].size else []
         pages, logits = [tensors[name] for name in _PAGE_NAMES], tensors.get("logits")
         memory = memories.Memory(int(tensors["cached"].item()), pages, tensors["state"])
-        is_alike = metadata["settings"] == runtime.state_settings(context)
+        is_alike = metadata["settings"] == runtime.state_settings(sequence)
     except (OSError, SafetensorError, ValueError, TypeError, KeyError) as error:
         raise TreadleError(f"cannot load the session {path} ({error}); save it again") from error
     if tokens and not is_same_model:
         # Only the tokens can be trusted. They are read now, so that the session opens ready.
         try:
-            runtime.engine.run([job := Job(context, tokens)])
+            runtime.engine.run([job := Job(sequence, tokens)])
         except BaseException:
-            runtime.engine.abandon(context)
+            runtime.engine.abandon(sequence)
             raise
         return tokens, job.logits
     if not (is_same_model and is_alike and _fits(runtime, len(tokens), logits, memory)):
         return tokens, None
-    runtime.engine.call(memories.restore, context, tokens, memory)
+    runtime.engine.call(memories.restore, sequence, tokens, memory)
     return tokens, logits
 
 

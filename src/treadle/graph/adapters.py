@@ -81,7 +81,10 @@ def differences(logits: Op, variant: Op) -> list[Change]:
             offset(op, op.values, twin.values)
         elif isinstance(op, Linear) and isinstance(twin, Linear):
             offset(op, op.bias, twin.bias)
-            if op.delicate and (step := twin.matrix.dequantize() - op.matrix.dequantize()).any():
+            if (
+                op.keeps_floats
+                and (step := twin.matrix.dequantize() - op.matrix.dequantize()).any()
+            ):
                 whole = in_memory(Dense(step))
                 unit = in_memory(Dense(np.eye(min(step.shape), dtype=np.float32)))
                 is_wide = step.shape[0] < step.shape[1]
@@ -102,9 +105,9 @@ def _update(op: Embed | Linear, parts: Sequence[LowRank], mask: Op) -> Op:
     if isinstance(op, Embed):
         hidden: Op = replace(op, table=_side_by_side(downs, coding))
     else:
-        hidden = Linear(op.x, stack([_side_by_side([d], coding) for d in downs]), delicate=True)
+        hidden = Linear(op.x, stack([_side_by_side([d], coding) for d in downs]), keeps_floats=True)
     ups = _side_by_side([(part.up, part.scale) for part in parts], coding)
-    return Linear(hidden * mask, ups, delicate=True)
+    return Linear(hidden * mask, ups, keeps_floats=True)
 
 
 def _side_by_side(parts: Sequence[tuple[StoredMatrix, float]], coding: FloatCoding) -> StoredMatrix:

@@ -45,7 +45,7 @@ class Cuts:
     def _add(self, op: Op) -> None:
         grain, shares = grain_of(op), self._shares[op]
         # What is normed as a whole row is on every rank already.
-        means = (x for x in op.inputs if isinstance(x, ops.Map) and x.group == x.width)
+        means = (x for x in op.inputs if isinstance(x, ops.Elementwise) and x.group == x.width)
         whole = {y for x in means for y in x.inputs}
         inputs = [
             x
@@ -59,11 +59,11 @@ class Cuts:
                     self._by_keys[key] = self._dealt(op.kv_heads, tuple(shares))
                 self._grains[op] = grain
                 self._fixed[op] = tuple(head * grain for head in self._by_keys[key])
-            case ops.Recurrence():
+            case ops.LinearAttention():
                 self._grains[op], self._fixed[op] = grain, edges_for(op.width, grain, shares)
-            case ops.Linear(delicate=False):  # the others are too small to be worth an exchange
+            case ops.Linear(keeps_floats=False):  # the others are too small to be worth an exchange
                 self._grains[op] = grain
-            case ops.Linear() | ops.Gather() | ops.Join() | ops.Route():
+            case ops.Linear() | ops.Gather() | ops.Concat() | ops.Router():
                 pass
             case _ if inputs and grain < op.width:
                 fixed = next((self._fixed[x] for x in inputs if x in self._fixed), None)

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.graph.ops import Gather, Map, Op, Vector, apply, operand
+from treadle.graph.ops import Elementwise, Gather, Op, Vector, apply, operand
 
 exp = partial(apply, "exp")
 rsqrt = partial(apply, "rsqrt")
@@ -21,12 +21,12 @@ maximum = partial(apply, "maximum")
 
 def mean(x: Op, group: int = 0) -> Op:
     """In place of each feature, the mean of its group of neighbours, or of the whole row."""
-    return Map(("mean", operand(0)), (x,), group or x.width)
+    return Elementwise(("mean", operand(0)), (x,), group or x.width)
 
 
 def rotate(x: Op, group: int) -> Op:
     """Each group of features times the Hadamard matrix. A group of 0 leaves x as it is."""
-    return Map(("rotate", operand(0)), (x,), group) if group else x
+    return Elementwise(("rotate", operand(0)), (x,), group) if group else x
 
 
 def pick_groups(x: Op, size: int, chosen: NDArray[np.intp]) -> Op:

@@ -63,7 +63,7 @@ class Rope:
     frequencies: NDArray[np.float64]
     magnitude: float = 1.0
 
-    def turns(self, positions: NDArray[np.int64]) -> NDArray[np.float32]:
+    def cos_sin(self, positions: NDArray[np.int64]) -> NDArray[np.float32]:
         """Cosines and sines, as `[positions, 2, half]`."""
         angles = positions[:, None] * self.frequencies
         return np.asarray(np.stack([np.cos(angles), np.sin(angles)], 1) * self.magnitude, "f4")
@@ -87,7 +87,7 @@ class Constant(Op):
         return len(self.values)
 
 
-class Map(Op):
+class Elementwise(Op):
     """A formula for each feature. The reference back end defines the functions."""
 
     formula: Formula
@@ -119,10 +119,10 @@ def apply(function: str, *terms: Term) -> Op:
         else:
             arguments.append(operand(len(operands)))
             operands.append(term if isinstance(term, Op) else Constant(term))
-    return Map((function, *arguments), tuple(operands))
+    return Elementwise((function, *arguments), tuple(operands))
 
 
-class Route(Op):
+class Router(Op):
     """Each token's best experts, and then their weights, which are their scores.
 
     An op that takes a route has a row for each of those experts, as has all that follows from it
@@ -130,16 +130,16 @@ class Route(Op):
     """
 
     scores: Op
-    chosen: int
+    top_k: int
     normalizes: bool  # the weights, to a sum of one
     takes_softmax: bool = True  # of the scores, first
     bias: Vector | None = None  # counts in the choice, but not in the weights
     # Only experts from the groups with the best two are chosen.
     groups: int = 1
-    chosen_groups: int = 1
+    top_k_groups: int = 1
 
     def _width(self) -> int:
-        return 2 * self.chosen
+        return 2 * self.top_k
 
     @property
     def experts(self) -> int:
@@ -150,13 +150,13 @@ class Dispatch(Op):
     """A token's row, for each of its experts."""
 
     x: Op
-    route: Route
+    router: Router
 
 
-class Lookup(Op):
+class ExpertLookup(Op):
     """Each expert's own row of a table."""
 
-    route: Route
+    router: Router
     table: NDArray[np.float32]
 
     def _width(self) -> int:
@@ -167,7 +167,7 @@ class Combine(Op):
     """The weighted sum of each token's experts' rows."""
 
     x: Op
-    route: Route
+    router: Router
 
 
 class Linear(Op):
@@ -181,8 +181,8 @@ class Linear(Op):
     bias: Vector | None = None
     gated: bool = False  # the result is the GATE of the product's two halves
     residual: Op | None = None  # added last
-    delicate: bool = False  # small, and hurt by rounding, so not to be quantized
-    route: Route | None = None
+    keeps_floats: bool = False  # small, and hurt by rounding, so not to be quantized
+    router: Router | None = None
     blocks: int = 1  # in a stack, also with no bias, each of which takes its own share of x
 
     def _width(self) -> int:
@@ -190,7 +190,7 @@ class Linear(Op):
 
     @property
     def experts(self) -> int:
-        return self.route.experts if self.route else 1
+        return self.router.experts if self.router else 1
 
     @property
     def stacked(self) -> int:
@@ -244,7 +244,7 @@ class Stateful(Op):
         raise NotImplementedError
 
 
-class Shift(Stateful):
+class TokenShift(Stateful):
     """The row of the token before."""
 
     x: Op
@@ -254,7 +254,7 @@ class Shift(Stateful):
         return self.width
 
 
-class Recurrence(Stateful):
+class LinearAttention(Stateful):
     """Linear attention. Each head keeps a matrix S of keys by values, and for each token
 
         S = decays * S + outer(revisions, probes @ S) + outer(keys, values)
@@ -267,8 +267,8 @@ class Recurrence(Stateful):
     values: Op
     decays: Op  # one for each feature of the keys
     heads: int
-    probes: Op | None = None
-    revisions: Op | None = None
+    delta_a: Op | None = None
+    delta_b: Op | None = None
     reads_first: bool = False
 
     def _width(self) -> int:
@@ -287,7 +287,7 @@ class Recurrence(Stateful):
         return self.keys.width * self.value_size
 
 
-class FadingMean(Stateful):
+class Wkv4(Stateful):
     """For each feature, the mean of its values so far, under weights of exp(key).
 
     The present token's key is raised by `bonus`. With each token, the keys of those before the
@@ -313,7 +313,7 @@ class Columns(Op):
         return self.stop - self.start
 
 
-class Join(Op):
+class Concat(Op):
     """The features of one, and then those of the other."""
 
     first: Op
@@ -328,7 +328,7 @@ class Gather(Op):
 
     x: Op
     sources: NDArray[np.intp]
-    route: Route | None = None  # if each expert has a row of sources
+    router: Router | None = None  # if each expert has a row of sources
 
     def _width(self) -> int:
         return int(self.sources.shape[-1])
@@ -340,16 +340,16 @@ class OutputRows(Op):
     x: Op
 
 
-class Exchange(Op):
+class AllGather(Op):
     """The ranks' pieces side by side, for those that receive them. Every rank has each exchange."""
 
     previous: Op | None  # exchange, which keeps them in one order on all ranks
     piece: Op | None
-    route: Route | None  # if there is a row for each expert
+    router: Router | None  # if there is a row for each expert
     edges: tuple[int, ...]  # of the pieces
     rank: int
     receivers: tuple[int, ...]
-    is_narrow: bool  # it has only the rows of the tokens whose logits are wanted
+    outputs_only: bool  # it has only the rows of the tokens whose logits are wanted
 
     def _width(self) -> int:
         return self.edges[-1] if self.receives else 1
@@ -393,8 +393,8 @@ def stateful_layers(result: Op) -> list[Stateful]:
     return [op for op in in_order(result) if isinstance(op, Stateful)]
 
 
-def exchanges(result: Op) -> list[Exchange]:
-    return [op for op in in_order(result) if isinstance(op, Exchange)]
+def all_gathers(result: Op) -> list[AllGather]:
+    return [op for op in in_order(result) if isinstance(op, AllGather)]
 
 
 def readers(result: Op) -> dict[Op, list[Op]]:
@@ -406,11 +406,11 @@ def readers(result: Op) -> dict[Op, list[Op]]:
     return found
 
 
-def product_inputs(result: Op) -> dict[Op, Linear]:
+def matmul_inputs(result: Op) -> dict[Op, Linear]:
     """The maps that only one product reads, so that they can be written in the form it wants."""
     return {
         op: users[0]
         for op, users in readers(result).items()
-        if isinstance(op, Map) and len(users) == 1
+        if isinstance(op, Elementwise) and len(users) == 1
         if isinstance(users[0], Linear) and users[0].x is op and users[0].blocks == 1
     }

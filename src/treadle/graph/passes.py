@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from treadle.graph import ops
-from treadle.graph.ops import Columns, Embed, Formula, Linear, Map, Op, in_order, operand
+from treadle.graph.ops import Columns, Elementwise, Embed, Formula, Linear, Op, in_order, operand
 from treadle.graph.unwrap import Unwrapper
 from treadle.weights import StoredMatrix, stack
 from treadle.weights.stored import row_range
@@ -26,7 +26,7 @@ def simplify(logits: Op) -> Op:
 
 def optimize(logits: Op) -> Op:
     """The simplified and fused graph. A rank's graph was simplified before it was cut."""
-    logits = _fuse_maps(logits) if isinstance(logits, ops.Exchange) else simplify(logits)
+    logits = _fuse_maps(logits) if isinstance(logits, ops.AllGather) else simplify(logits)
     return _merge_siblings(_fuse_into_products(logits))
 
 
@@ -58,14 +58,14 @@ def rewrite(result: Op, rule: Callable[[Any, Any], Op]) -> Op:
 def gate_of(op: Op) -> tuple[Linear, Linear] | None:
     """The gate and its partner, if this joins two products of one input. They can be one kernel."""
     match op:
-        case Map(formula, (Linear() as gate, Linear() as up)) if formula == ops.GATE:
+        case Elementwise(formula, (Linear() as gate, Linear() as up)) if formula == ops.GATE:
             pass
-        case Map(formula, (Map(inner, (Linear() as gate,)), Linear() as up)):
+        case Elementwise(formula, (Elementwise(inner, (Linear() as gate,)), Linear() as up)):
             if (formula, inner) != (_PRODUCT, ops.GATE[1]):
                 return None
         case _:
             return None
-    return (gate, up) if (gate.x, gate.route) == (up.x, up.route) else None
+    return (gate, up) if (gate.x, gate.router) == (up.x, up.router) else None
 
 
 def _fuse_maps(result: Op) -> Op:
@@ -75,33 +75,35 @@ def _fuse_maps(result: Op) -> Op:
     groups: dict[Op, int] = {}  # of each map that stays
     for op in reversed(readers):
         host, *others = {hosts[reader] for reader in readers[op]} or {op}
-        if isinstance(op, Map) and host in groups and not others and not gate_of(op):
+        if isinstance(op, Elementwise) and host in groups and not others and not gate_of(op):
             group = groups[host] or op.group
             if op.group in (0, group):
                 hosts[op], groups[host] = host, group
                 continue
         hosts[op] = op
-        if isinstance(op, Map):
+        if isinstance(op, Elementwise):
             groups[op] = op.group
 
     new: dict[Op, Op] = {}
 
-    def written_out(formula: Formula, op: Map, operands: dict[Op, int]) -> Formula:
+    def written_out(formula: Formula, op: Elementwise, operands: dict[Op, int]) -> Formula:
         match formula:
             case "number", _:
                 return formula
             case "operand", index:
-                if isinstance(x := op.operands[index], Map) and hosts[x] is not x:
+                if isinstance(x := op.operands[index], Elementwise) and hosts[x] is not x:
                     return written_out(x.formula, x, operands)
                 return operand(operands.setdefault(new[x], len(operands)))
         return formula[0], *(written_out(part, op, operands) for part in formula[1:])
 
     for op in readers:
-        if not isinstance(op, Map):
+        if not isinstance(op, Elementwise):
             new[op] = op.with_inputs(new.__getitem__)
         elif hosts[op] is op:
             operands: dict[Op, int] = {}
-            new[op] = Map(written_out(op.formula, op, operands), tuple(operands), groups[op])
+            new[op] = Elementwise(
+                written_out(op.formula, op, operands), tuple(operands), groups[op]
+            )
     return new[result]
 
 
@@ -130,11 +132,11 @@ def _stacked(x: Op, parts: Sequence[Linear], gated: bool = False) -> Linear:
     biases = [np.zeros(p.width, np.float32) if p.bias is None else p.bias for p in parts]
     bias = None if all(part.bias is None for part in parts) else np.concatenate(biases)
     # Under a route, each expert's rows stay together.
-    experts, route = parts[0].experts, parts[0].route
+    experts, router = parts[0].experts, parts[0].router
     pieces = [
         row_range(p.matrix, n * p.width, (n + 1) * p.width) for n in range(experts) for p in parts
     ]
-    return Linear(x, stack(pieces), bias, gated=gated, route=route)
+    return Linear(x, stack(pieces), bias, gated=gated, router=router)
 
 
 def _fuse_into_products(result: Op) -> Op:
@@ -146,11 +148,15 @@ def _fuse_into_products(result: Op) -> Op:
             case _ if (pair := gate_of(op)) and all(is_own):
                 if pair[0].matrix.coding == pair[1].matrix.coding:
                     return _stacked(pair[0].x, pair, gated=True)
-            case Map(formula, (Columns(Linear() as both, 0, half), Columns(other, start, stop))):
+            case Elementwise(
+                formula, (Columns(Linear() as both, 0, half), Columns(other, start, stop))
+            ):
                 is_whole = other is both and (start, stop) == (half, both.width) == (half, 2 * half)
                 if formula == ops.GATE and is_whole and _is_plain(both):
                     return replace(both, gated=True)
-            case Map(formula, (residual, Linear() as linear)) if formula == _SUM and is_own[1]:
+            case Elementwise(formula, (residual, Linear() as linear)) if (
+                formula == _SUM and is_own[1]
+            ):
                 return replace(linear, residual=residual)
         return op
 
@@ -161,12 +167,12 @@ def _merge_siblings(result: Op) -> Op:
     """Products of one input with matrices of one coding become one product."""
     families = defaultdict(list)
     for op in in_order(result):
-        if isinstance(op, Linear) and _is_plain(op) and not op.route:
+        if isinstance(op, Linear) and _is_plain(op) and not op.router:
             families[op.x, op.matrix.coding].append(op)
     merged: dict[Op, Op] = {}
 
     def rule(op: Op, old: Linear) -> Op:
-        if not isinstance(op, Linear) or not _is_plain(op) or op.route:
+        if not isinstance(op, Linear) or not _is_plain(op) or op.router:
             return op
         family = families[old.x, old.matrix.coding]
         if len(family) == 1:

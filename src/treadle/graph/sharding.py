@@ -12,7 +12,7 @@ import numpy as np
 
 from treadle.graph import ops
 from treadle.graph.cuts import Cuts, Edges, Shares, edges_for
-from treadle.graph.ops import Exchange, Op
+from treadle.graph.ops import AllGather, Op
 from treadle.graph.slicing import MATRIX_ROWS, Mask, Slicer, needs, picked, widened
 from treadle.graph.spaces import spaces
 from treadle.weights.trellis import RowTrellisCoding
@@ -27,7 +27,7 @@ class Sharding:
         self._order, self._spaces, self._shares = ops.in_order(logits), spaces(logits), shares
         self._cuts, ranks = Cuts(self._order, shares), len(shares[logits])
         # Ranks must choose the same experts, so they take the scores from one source.
-        self._scores = {op.scores for op in self._order if isinstance(op, ops.Route)}
+        self._scores = {op.scores for op in self._order if isinstance(op, ops.Router)}
         self._exchanged: dict[Op, tuple[Edges, tuple[int, ...]]] = {}  # with their receivers
         self._made: dict[Op, Mask] = {}  # each [rank, feature]
         wanted = {op: np.zeros((ranks, op.width), bool) for op in self._order}
@@ -37,10 +37,10 @@ class Sharding:
             if is_exchanged := op is logits or self._is_exchanged(op, asked):
                 receivers = tuple(np.flatnonzero(asked.any(1)).tolist())
                 self._exchanged[op] = self._edges(op), receivers
-            if is_exchanged or isinstance(op, ops.Attention | ops.Recurrence):
+            if is_exchanged or isinstance(op, ops.Attention | ops.LinearAttention):
                 made = self._own(op)
-            if is_exchanged and (route := self._spaces[op].route):
-                wanted[route][:] = True  # even a rank that only looks on must count the rows
+            if is_exchanged and (router := self._spaces[op].router):
+                wanted[router][:] = True  # even a rank that only looks on must count the rows
             self._made[op] = np.array([widened(op, mask) for mask in made])
             for rank in np.flatnonzero(made.any(1)):
                 for x in op.inputs:
@@ -70,9 +70,9 @@ class Sharding:
                 piece = ops.Embed(sliced.rows(op.table, 1, first, end), first=first)
             elif made.any():
                 piece = picked(held[op][0], np.flatnonzero(self._own(op)[rank][made]))
-            route = held[space.route][0] if space.route else None
-            assert route is None or isinstance(route, ops.Route)
-            last = Exchange(last, piece, route, edges, rank, receivers, space.is_narrow)
+            router = held[space.router][0] if space.router else None
+            assert router is None or isinstance(router, ops.Router)
+            last = AllGather(last, piece, router, edges, rank, receivers, space.outputs_only)
             if rank in receivers:
                 whole = _sum_of_pieces(last) if isinstance(op, ops.Embed) else last
                 held[op] = whole, np.ones(op.width, bool)
@@ -84,15 +84,17 @@ class Sharding:
         match op:
             case ops.Embed(table, "tokens") if not isinstance(table.coding, RowTrellisCoding):
                 return bool(askers.sum() > 1 or (askers != self._own(op).any(1)).any())
-            case ops.Embed() | ops.Constant() | ops.Route():
+            case ops.Embed() | ops.Constant() | ops.Router():
                 return False
-            case ops.Attention() | ops.Recurrence():
+            case ops.Attention() | ops.LinearAttention():
                 return bool((wanted & ~self._own(op)).any())
         if (askers & (np.array(self._shares[op]) == 0)).any():
             return True
         if op in self._scores:
             return bool(askers.sum() > 1)
-        is_work = isinstance(op, ops.Linear | ops.Map | ops.Combine) and self._cuts.is_divisible(op)
+        is_work = isinstance(
+            op, ops.Linear | ops.Elementwise | ops.Combine
+        ) and self._cuts.is_divisible(op)
         return is_work and bool(wanted.sum() > _MOST_REPEATED * wanted.any(0).sum())
 
     def _edges(self, op: Op) -> Edges:
@@ -112,7 +114,7 @@ class Sharding:
         return own
 
 
-def _sum_of_pieces(exchange: Exchange) -> Op:
+def _sum_of_pieces(all_gather: AllGather) -> Op:
     """All but one of them are zeros."""
-    pieces = (np.arange(*pair) for pair in pairwise(exchange.edges))
-    return reduce(add, (picked(exchange, piece) for piece in pieces if len(piece)))
+    pieces = (np.arange(*pair) for pair in pairwise(all_gather.edges))
+    return reduce(add, (picked(all_gather, piece) for piece in pieces if len(piece)))

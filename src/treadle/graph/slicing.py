@@ -26,7 +26,7 @@ def heads_of(op: Op) -> int:
     match op:
         case ops.Attention():
             return op.kv_heads
-        case ops.Recurrence():
+        case ops.LinearAttention():
             return op.heads
         case ops.Linear(blocks=blocks) if blocks > 1:
             return blocks
@@ -40,9 +40,9 @@ def grain_of(op: Op) -> int:
             return op.width // heads
         case ops.Linear():
             return _TRELLIS_ROWS if isinstance(op.matrix.coding, TrellisCoding) else MATRIX_ROWS
-        case ops.Map():
+        case ops.Elementwise():
             return op.group or 1
-        case ops.Route() | ops.Embed():
+        case ops.Router() | ops.Embed():
             return op.width
     return 1
 
@@ -59,13 +59,13 @@ def needs(op: Op, made: Mask, x: Op) -> Mask:
     match op:
         case _ if heads := heads_of(op):
             return made[:: op.width // heads].repeat(x.width // heads)
-        case _ if isinstance(x, ops.Route) or isinstance(op, ops.Route):
+        case _ if isinstance(x, ops.Router) or isinstance(op, ops.Router):
             return np.ones(x.width, bool)
         case ops.Linear() if x is op.x:
             return np.ones(x.width, bool)
         case ops.Columns(_, start, stop):
             return np.pad(made, (start, x.width - stop))
-        case ops.Join(first, _):
+        case ops.Concat(first, _):
             return made[: x.width] if x is first else made[-x.width :]
         case ops.Gather(_, sources):
             mask = np.zeros(x.width + 1, bool)
@@ -96,7 +96,7 @@ class Slicer:
         match op:
             case ops.Columns(x):
                 return given(x)
-            case ops.Join(first, second) if not all(needs(op, made, x).any() for x in op.inputs):
+            case ops.Concat(first, second) if not all(needs(op, made, x).any() for x in op.inputs):
                 return given(first if needs(op, made, first).any() else second)
         new = op.with_inputs(given) if op.inputs else op
         match new:
@@ -107,11 +107,11 @@ class Slicer:
                 return new
             case ops.Constant(values):
                 return ops.Constant(values[made])
-            case ops.Lookup(_, table):
+            case ops.ExpertLookup(_, table):
                 return replace(new, table=table.compress(made, 1))
             case ops.Attention(sinks=sinks) if sinks is not None:
                 return replace(new, sinks=sinks[made[:: new.value_size]])
-            case ops.Recurrence():
+            case ops.LinearAttention():
                 return replace(new, heads=int(made[:: grain_of(op)].sum()))
             case ops.Linear(_, matrix, bias):
                 edges = np.flatnonzero(np.diff(made, prepend=False, append=False)).tolist()

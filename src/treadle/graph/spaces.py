@@ -2,30 +2,30 @@
 
 from typing import NamedTuple
 
-from treadle.graph.ops import Combine, Exchange, Op, OutputRows, Route, in_order
+from treadle.graph.ops import AllGather, Combine, Op, OutputRows, Router, in_order
 
 
-class Space(NamedTuple):
-    is_narrow: bool = False  # only of the tokens whose logits are wanted
-    route: Route | None = None
+class RowSpace(NamedTuple):
+    outputs_only: bool = False  # only of the tokens whose logits are wanted
+    router: Router | None = None
 
     @property
     def per_token(self) -> int:
-        return self.route.chosen if self.route else 1
+        return self.router.top_k if self.router else 1
 
     def rows(self, tokens: int, outputs: int) -> int:
-        return (outputs if self.is_narrow else tokens) * self.per_token
+        return (outputs if self.outputs_only else tokens) * self.per_token
 
 
-def spaces(result: Op) -> dict[Op, Space]:
-    found: dict[Op, Space] = {}
+def spaces(result: Op) -> dict[Op, RowSpace]:
+    found: dict[Op, RowSpace] = {}
     for op in in_order(result):
-        if isinstance(op, Exchange):
-            found[op] = Space(op.is_narrow, op.route)
+        if isinstance(op, AllGather):
+            found[op] = RowSpace(op.outputs_only, op.router)
             continue
-        is_narrow = isinstance(op, OutputRows) or any(found[x].is_narrow for x in op.inputs)
-        routes = (x if isinstance(x, Route) else found[x].route for x in op.inputs)
-        found[op] = Space(
-            is_narrow, None if isinstance(op, Combine) else next(filter(None, routes), None)
+        outputs_only = isinstance(op, OutputRows) or any(found[x].outputs_only for x in op.inputs)
+        routes = (x if isinstance(x, Router) else found[x].router for x in op.inputs)
+        found[op] = RowSpace(
+            outputs_only, None if isinstance(op, Combine) else next(filter(None, routes), None)
         )
     return found

@@ -10,11 +10,11 @@ from treadle.graph.maths import rotate
 from treadle.graph.ops import (
     Columns,
     Dispatch,
+    Elementwise,
     Embed,
+    ExpertLookup,
     Gather,
     Linear,
-    Lookup,
-    Map,
     Op,
     Vector,
 )
@@ -43,7 +43,7 @@ class Unwrapper:
         return op
 
     def _product(self, op: Linear, matrix: Wrapped) -> Op:
-        x, route, scales = op.x, op.route, matrix.input_scales
+        x, router, scales = op.x, op.router, matrix.input_scales
         if isinstance(matrix.parts[0].coding, RowTrellisCoding):
             raise _misplaced("a trellis table in place of a layer")
 
@@ -51,17 +51,17 @@ class Unwrapper:
             if scales is None:
                 return y
             own = scales[..., start : start + y.width]
-            return y * (Lookup(route, own) if route and own.ndim > 1 else own)
+            return y * (ExpertLookup(router, own) if router and own.ndim > 1 else own)
 
         if op.blocks > 1:  # only treadle's own format has these, with one part
             assert scales is not None
             turned = rotate(x * np.tile(scales, op.blocks), matrix.input_rotation)
             return replace(op, x=turned, matrix=matrix.parts[0])
         differs = any(each is not None and each.ndim > 1 for each in (matrix.order, scales))
-        if route and differs and not _is_routed(x):
-            x = Dispatch(x, route)
+        if router and differs and not _is_routed(x):
+            x = Dispatch(x, router)
         if not np.array_equal(sources := matrix.sources, np.arange(x.width)):
-            gather = Gather(x, sources, route if sources.ndim > 1 else None)
+            gather = Gather(x, sources, router if sources.ndim > 1 else None)
             x = self._gathers.setdefault((x, sources.tobytes()), gather)
         total: Op | None = None
         ends = accumulate(part.shape[1] for part in matrix.parts)
@@ -71,7 +71,7 @@ class Unwrapper:
             if scales is not None:
                 key = x, start, end, scales.tobytes(), matrix.input_rotation
                 stretch = self._turned.setdefault(key, stretch)
-            total = Linear(stretch, part, residual=total, route=route)
+            total = Linear(stretch, part, residual=total, router=router)
         assert total
         total = times(rotate(total, matrix.output_rotation), matrix.output_scales)
         return _columns(total, 0, op.width)
@@ -79,9 +79,9 @@ class Unwrapper:
 
 def _is_routed(x: Op) -> bool:
     """Whether x has a row for each expert. All operands of a map have the same rows."""
-    while isinstance(x, Map | Columns) or (isinstance(x, Gather) and not x.route):
+    while isinstance(x, Elementwise | Columns) or (isinstance(x, Gather) and not x.router):
         x = x.inputs[0]
-    return isinstance(x, Linear | Gather | Dispatch | Lookup) and x.route is not None
+    return isinstance(x, Linear | Gather | Dispatch | ExpertLookup) and x.router is not None
 
 
 def _rows(op: Embed, table: Wrapped) -> Op:

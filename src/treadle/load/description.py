@@ -24,7 +24,7 @@ from treadle.weights.rounding import QUANTS
 if TYPE_CHECKING:
     from treadle.text import Tokenizer
 
-Model = str | Path | Checkpoint
+ModelSource = str | Path | Checkpoint
 
 _NO_TOKENIZER = (
     "the model has no tokenizer; put its tokenizer.json or tokenizer.model in its folder, name one "
@@ -32,9 +32,9 @@ _NO_TOKENIZER = (
 )
 
 
-class Description:
-    def __init__(self, model: Model | None, options: LoadOptions) -> None:
-        if not isinstance(model, Model):
+class ModelDescription:
+    def __init__(self, model: ModelSource | None, options: LoadOptions) -> None:
+        if not isinstance(model, ModelSource):
             raise TreadleError("no model was given; name a hub id, folder or file, as with -m")
         self.options = options
         self.path: Path | None = None
@@ -82,7 +82,7 @@ class Description:
         """Of stored weights, by a step of so many tokens that choose any experts evenly."""
 
         def unused(op: ops.Linear) -> float:
-            return (1 - op.route.chosen / op.experts) ** tokens if op.route else 0
+            return (1 - op.router.top_k / op.experts) ** tokens if op.router else 0
 
         linears = [op for op in ops.in_order(self.graph) if isinstance(op, ops.Linear)]
         return sum(round(op.matrix.nbytes * (1 - unused(op))) for op in linears)
@@ -104,15 +104,15 @@ def _quantize(graph: ops.Op, layer_bits: int, head_bits: int) -> ops.Op:
     linears = [op for op in ops.in_order(graph) if isinstance(op, ops.Linear)]
     # A dense product with fewer outputs than inputs suffers most, so it gets a bit more.
     layers = {
-        op.matrix: min(8, layer_bits + (op.width < op.x.width and not op.route))
+        op.matrix: min(8, layer_bits + (op.width < op.x.width and not op.router))
         for op in linears[:-1]
     }
-    delicate = {op.matrix for op in linears if op.delicate}
+    keeps_floats = {op.matrix for op in linears if op.keeps_floats}
     tables = [op for op in ops.in_order(graph) if isinstance(op, ops.Embed)]
-    delicate |= {op.table for op in tables if op.by == "adapters"}  # masks must stay exact
+    keeps_floats |= {op.table for op in tables if op.by == "adapters"}  # masks must stay exact
 
     def change(matrix: StoredMatrix) -> StoredMatrix:
         bits = layers.get(matrix, head_bits)
-        return matrix if matrix in delicate else quantized(matrix, bits)
+        return matrix if matrix in keeps_floats else quantized(matrix, bits)
 
     return map_matrices(graph, change)

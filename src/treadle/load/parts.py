@@ -34,7 +34,7 @@ class Parts:
 
         parts = [_part("embedding", [op for op in tables if op not in tied])]
         for block in blocks:
-            routed = [op for op in block if space[op].route or isinstance(op, ops.Combine)]
+            routed = [op for op in block if space[op].router or isinstance(op, ops.Combine)]
             parts += (
                 _part("block", [op for op in block if op not in routed]),
                 _part("experts", routed),

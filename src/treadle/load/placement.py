@@ -25,7 +25,7 @@ _STEPS = 64  # shares are multiples of one in so many, so that like devices get 
 _OFFLOADING_ORDER = "embedding", "experts", "block", "head"  # a token reads least of the first
 
 
-def side_by_side(costs: Sequence[int], rooms: Sequence[int]) -> tuple[Table, bool]:
+def tensor_parallel_shares(costs: Sequence[int], rooms: Sequence[int]) -> tuple[Table, bool]:
     weights = np.array(rooms) if any(rooms) else np.ones(len(rooms))
     steps = np.rint(weights / weights.max() * _STEPS)
     shares = steps / steps.sum()
@@ -171,7 +171,7 @@ class _Planner:
         return [each.weights + sizing.cache_bytes(each) for each in estimates]
 
     def _table(self, costs: Sequence[int], rooms: Sequence[int]) -> Table:
-        fill = side_by_side if self._options.tensor_parallel else in_turn
+        fill = tensor_parallel_shares if self._options.tensor_parallel else in_turn
         if self._options.offload:
             return offloaded(fill, self._parts.all, costs, rooms)
         return fill(costs, rooms)[0]

@@ -10,7 +10,7 @@ from treadle.backends.kv_cache import window_of
 from treadle.engine.speculative.speculation import MOST_DRAFTING_JOBS
 from treadle.errors import TreadleError
 from treadle.load import torchrun
-from treadle.load.description import Description, Model
+from treadle.load.description import ModelDescription, ModelSource
 from treadle.load.devices import devices_for, is_divided
 from treadle.load.memory import Sizing, fixed_bytes
 from treadle.load.placement import Layout, lay_out
@@ -21,8 +21,8 @@ _PREFIX_SHARE = 0.25
 _DRAFT_TOKENS, _DRAFT_STATES = 16_384, 32
 
 
-class Plan(Description):
-    def __init__(self, model: Model | None, options: LoadOptions) -> None:
+class LoadPlan(ModelDescription):
+    def __init__(self, model: ModelSource | None, options: LoadOptions) -> None:
         address_space.limit_arenas()
         super().__init__(model, options)
         if options.length and options.cache_size and options.cache_size < options.length:
@@ -72,7 +72,7 @@ class Plan(Description):
             self.options.draft == "auto" and not self.backend.is_gpu
         )
 
-    def _draft(self, device: str) -> "Plan | None":
+    def _draft(self, device: str) -> "LoadPlan | None":
         """Its precision cannot change the output, so floats are quantized."""
         options = self.options
         if options.draft in (None, "none", "auto", "ngram"):
@@ -86,7 +86,7 @@ class Plan(Description):
             max_batch=MOST_DRAFTING_JOBS,
             draft=None,
         )
-        return Plan(options.draft, own)
+        return LoadPlan(options.draft, own)
 
     @property
     def fits(self) -> bool:
@@ -114,9 +114,9 @@ class Plan(Description):
     def _start_backend(self) -> Backend:
         if len(self.layout.shares) == 1:
             return self.layout.shares[0].device.backend(self.graph, self.resources)
-        from treadle.parallel.backend import Group
+        from treadle.parallel.backend import ParallelBackend
 
-        return Group(self, self.layout, self.resources)
+        return ParallelBackend(self, self.layout, self.resources)
 
     def _shortfall(self) -> str:
         needed = [share.needed_bytes for share in self.layout.shares]
@@ -133,7 +133,7 @@ class Plan(Description):
         )
 
 
-def follow_if_asked(model: Model | None, options: LoadOptions) -> None:
+def follow_if_asked(model: ModelSource | None, options: LoadOptions) -> None:
     """Under torchrun, all ranks but the first become its workers here, and never return."""
     if torchrun.is_follower(options):
         from treadle.parallel.worker import follow_torchrun

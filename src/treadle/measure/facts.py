@@ -9,7 +9,7 @@ from treadle.backends.kv_cache import FULL, WINDOWED, window_of
 from treadle.graph import ops
 from treadle.load.parts import Role
 from treadle.load.placement import Layout
-from treadle.load.plan import Plan
+from treadle.load.plan import LoadPlan
 from treadle.options import LoadOptions
 from treadle.util import machine
 from treadle.util.files import cache_folder
@@ -32,7 +32,7 @@ def machine_facts(options: LoadOptions) -> dict[str, Any]:
     }
 
 
-def model_facts(plan: Plan) -> dict[str, Any]:
+def model_facts(plan: LoadPlan) -> dict[str, Any]:
     *layers, head = plan.products
     paged = {
         "cache_size": plan.resources.pages[FULL] * PAGE,
@@ -58,23 +58,23 @@ def model_facts(plan: Plan) -> dict[str, Any]:
     }
 
 
-def placement_facts(plan: Plan) -> dict[str, Any]:
+def placement_facts(plan: LoadPlan) -> dict[str, Any]:
     """Nothing, unless the options divide the model."""
     layout = plan.layout
     if not layout.parts:
         return {}
-    exchanges = [ops.exchanges(share.graph) for share in layout.shares]
+    all_gathers = [ops.all_gathers(share.graph) for share in layout.shares]
     return {
         "chunk_size": plan.resources.rows,
-        "exchanges_per_token": len(exchanges[0]),
-        "exchanged_bytes_per_token": sum(_sent_bytes(op) for own in exchanges for op in own),
+        "exchanges_per_token": len(all_gathers[0]),
+        "exchanged_bytes_per_token": sum(_sent_bytes(op) for own in all_gathers for op in own),
         "devices": [_device_facts(layout, rank) for rank in range(len(layout.shares))],
     }
 
 
-def _sent_bytes(op: ops.Exchange) -> int:
+def _sent_bytes(op: ops.AllGather) -> int:
     """By its rank to the others, for one token."""
-    rows, width = op.route.chosen if op.route else 1, op.edges[op.rank + 1] - op.edges[op.rank]
+    rows, width = op.router.top_k if op.router else 1, op.edges[op.rank + 1] - op.edges[op.rank]
     return 4 * rows * width * (len(op.receivers) - op.receives)
 
 

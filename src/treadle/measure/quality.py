@@ -11,8 +11,8 @@ from treadle.backends.sampler import Floats
 from treadle.engine.job import Job, Watch
 from treadle.errors import TreadleError
 from treadle.graph import ops
-from treadle.load.description import Model
-from treadle.load.plan import Plan
+from treadle.load.description import ModelSource
+from treadle.load.plan import LoadPlan
 from treadle.measure.predictions import Predictions, log_softmax, temporary_predictions
 from treadle.options import LoadOptions
 from treadle.runtime import Runtime
@@ -37,10 +37,10 @@ class Quality:
 
 
 def evaluate(
-    models: Sequence[Model],
+    models: Sequence[ModelSource],
     text: str,
     options: LoadOptions,
-    reference: Model | None = None,
+    reference: ModelSource | None = None,
     most_windows: int | None = None,
 ) -> Iterator[Quality]:
     """For each model in turn. All are checked before the first is loaded."""
@@ -65,7 +65,7 @@ def evaluate(
         yield from (quality_of(plan, windows, expected) for plan in plans)
 
 
-def plan_for(model: Model, options: LoadOptions) -> Plan:
+def plan_for(model: ModelSource, options: LoadOptions) -> LoadPlan:
     """With room for one window, and nothing that only generating needs."""
     options = replace(
         options,
@@ -75,12 +75,12 @@ def plan_for(model: Model, options: LoadOptions) -> Plan:
         prefix_cache=0,
         draft=None,
     )
-    plan = Plan(model, options)
+    plan = LoadPlan(model, options)
     plan.check_fit()
     return plan
 
 
-def windows_of(plan: Plan, text: str, most: int | None) -> Windows:
+def windows_of(plan: LoadPlan, text: str, most: int | None) -> Windows:
     """Whole ones. Where the model expects a BOS, it takes the place of each first token."""
     tokenizer, why_not = plan.load_tokenizer()
     if not tokenizer:
@@ -102,7 +102,7 @@ def scored_count(windows: Windows) -> int:
 
 
 def _predict(
-    plan: Plan, windows: Windows, description: str, take: Callable[[Floats, int], None]
+    plan: LoadPlan, windows: Windows, description: str, take: Callable[[Floats, int], None]
 ) -> None:
     """Calls `take(logits, the token that follows)` along the second half of each window."""
 
@@ -114,11 +114,11 @@ def _predict(
     with closing(runtime.engine), progress_bar(description, len(windows)) as advance:
         for window in map(runtime.tokens, windows):
             second_half = Watch(len(window) // 2, partial(watch, window))
-            runtime.engine.run([Job(runtime.context(), window[:-1], watch=second_half)])
+            runtime.engine.run([Job(runtime.sequence(), window[:-1], watch=second_half)])
             advance(1)
 
 
-def quality_of(plan: Plan, windows: Windows, expected: Predictions | None = None) -> Quality:
+def quality_of(plan: LoadPlan, windows: Windows, expected: Predictions | None = None) -> Quality:
     sums, references = np.zeros(4), iter(expected or ())
 
     def score(logits: Floats, token: int) -> None:
@@ -139,7 +139,7 @@ def quality_of(plan: Plan, windows: Windows, expected: Predictions | None = None
     return Quality(*sizes, len(windows), count, perplexity, *compared)
 
 
-def _stored_bytes(plan: Plan) -> int:
+def _stored_bytes(plan: LoadPlan) -> int:
     """As the files have them, if they do: some types are widened when they are loaded."""
     if plan.options.quant:
         return sum(matrix.nbytes for matrix in ops.matrices(plan.graph))

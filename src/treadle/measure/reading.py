@@ -11,7 +11,7 @@ from time import perf_counter
 from typing import Any
 
 from treadle.errors import TreadleError
-from treadle.load.plan import Plan
+from treadle.load.plan import LoadPlan
 from treadle.weights.spans import Bytes, Span
 
 _PIECE = 4 << 20
@@ -53,7 +53,7 @@ def read_rates(spans: list[Span], threads: int) -> Iterator[ReadRate]:
         yield ReadRate(path.name, *rates)
 
 
-def load_rates(plan: Plan) -> dict[str, float]:
+def load_rates(plan: LoadPlan) -> dict[str, float]:
     """Of whole loads, repacking included."""
     spans, rates = plan.checkpoint.weights.spans, {}
     plan.load_backend().close()  # any kernels get compiled

@@ -7,13 +7,13 @@ from time import perf_counter
 import numpy as np
 
 from treadle.backends import PAGE
-from treadle.backends.kv_cache import BLANK, KINDS, pages_for, window_of
+from treadle.backends.kv_cache import BLANK_STATE, PAGE_KINDS, pages_for, window_of
 from treadle.engine.batcher import Batcher
 from treadle.engine.job import Job
 from treadle.engine.memory import Memory, restore
 from treadle.engine.sampling.params import Sampling
-from treadle.engine.sequence import Context
-from treadle.load.plan import Plan
+from treadle.engine.sequence import TokenSequence
+from treadle.load.plan import LoadPlan
 from treadle.runtime import Runtime
 
 
@@ -37,7 +37,7 @@ def doublings(first: int, last: int) -> list[int]:
 
 
 class Benchmark:
-    def __init__(self, plan: Plan, decode_tokens: int = 100) -> None:
+    def __init__(self, plan: LoadPlan, decode_tokens: int = 100) -> None:
         started = perf_counter()
         self._plan, self._runtime = plan, Runtime(plan, speculates=False)
         self.load_seconds = perf_counter() - started
@@ -52,7 +52,7 @@ class Benchmark:
 
     def prefill(self, lengths: list[int]) -> Iterator[PrefillRate]:
         """A prompt starts with the same chunks as a shorter one, so those are timed just once."""
-        context, seconds = Context(), 0.0
+        context, seconds = TokenSequence(), 0.0
         tokens: list[int] = []
         for length in lengths:
             if len(tokens) % self._plan.resources.rows:
@@ -68,7 +68,7 @@ class Benchmark:
         cached = min(cached, self._runtime.length - steps - 1)
         greedy = Sampling(temperature=0, repetition_penalty=1, ignore_eos=True)
         footprint = self._plan.footprint
-        contexts = {Context(): self._random_tokens(cached + 1) for _ in range(batch)}
+        contexts = {TokenSequence(): self._random_tokens(cached + 1) for _ in range(batch)}
         for each in contexts.items():
             self._engine.call(self._fill, *each)
         seconds = self._time([self._runtime.job(*each, greedy, steps) for each in contexts.items()])
@@ -81,9 +81,9 @@ class Benchmark:
         rate = steps / seconds
         return DecodeRate(cached, batch, rate * batch, rate * (weights + cache) / 1e9)
 
-    def _fill(self, batcher: Batcher, context: Context, tokens: list[int]) -> None:
-        pages = [batcher.backend.random_page(kind, self._rng) for kind in KINDS]
-        memory = Memory(len(tokens) - 1, pages, batcher.backend.read_state(BLANK))
+    def _fill(self, batcher: Batcher, context: TokenSequence, tokens: list[int]) -> None:
+        pages = [batcher.backend.random_page(kind, self._rng) for kind in PAGE_KINDS]
+        memory = Memory(len(tokens) - 1, pages, batcher.backend.read_state(BLANK_STATE))
         restore(batcher, context, tokens, memory)
 
     def _random_tokens(self, count: int) -> list[int]:

@@ -10,7 +10,7 @@ from operator import add
 import numpy as np
 
 from treadle.graph import maths
-from treadle.graph.ops import Columns, Embed, Linear, Op, Shift, Vector
+from treadle.graph.ops import Columns, Embed, Linear, Op, TokenShift, Vector
 from treadle.models.config import Config, invalid
 from treadle.weights import Weights
 
@@ -39,12 +39,15 @@ class Blocks:
         return Embed(self.weights.matrix(f"{name}.weight", *shape))
 
     def linear(
-        self, name: str, x: Op, width: int, biased: bool = False, delicate: bool = False
+        self, name: str, x: Op, width: int, biased: bool = False, keeps_floats: bool = False
     ) -> Op:
         biased = biased or f"{name}.bias" in self.weights
         bias = self.weights.vector(f"{name}.bias", width) if biased else None
         return Linear(
-            x, self.weights.matrix(f"{name}.weight", width, x.width), bias, delicate=delicate
+            x,
+            self.weights.matrix(f"{name}.weight", width, x.width),
+            bias,
+            keeps_floats=keeps_floats,
         )
 
     def linears(
@@ -107,7 +110,7 @@ class Blocks:
         if (taps := self.config.count(setting, default)) > _MAX_TAPS:
             raise invalid(setting, taps, f"{_MAX_TAPS} or less")
         weights = self.weights.matrix(f"{name}.weight", x.width, taps).dequantize()
-        rows = accumulate(range(1, taps), lambda row, _: Shift(row), initial=x)
+        rows = accumulate(range(1, taps), lambda row, _: TokenShift(row), initial=x)
         total: Op = reduce(
             add, (row * tap.copy() for row, tap in zip(rows, weights.T[::-1], strict=True))
         )

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from treadle.graph.ops import Attention, Gather, Join, Linear, Op, Rope
+from treadle.graph.ops import Attention, Concat, Gather, Linear, Op, Rope
 from treadle.models.blocks import MAX_HEAD_SIZE, Blocks, split
 from treadle.models.config import Config, invalid
 from treadle.models.experts import feed_forward
@@ -50,14 +50,14 @@ def _latent_attention(blocks: Blocks, name: str, x: Op, rope: Rope) -> Op:
     both = blocks.linear(f"{name}.kv_a_proj_with_mqa", x, latent_size + turning)
     latent, turning_key = split(both, latent_size, turning)
     latent = blocks.rms_norm(f"{name}.kv_a_layernorm", latent)
-    keys = Join(Gather(turning_key, halves), latent)
+    keys = Concat(Gather(turning_key, halves), latent)
 
     queries = _queries(blocks, name, x, heads * (still + turning))
     places = np.arange(queries.width).reshape(heads, -1)
     absorbed = by_head("k_b_proj", Gather(queries, places[:, :still].ravel()), latent_size)
     absorbed_places = queries.width + np.arange(absorbed.width).reshape(heads, -1)
     sources = np.hstack([places[:, still + halves], absorbed_places]).ravel()
-    queries = Gather(Join(queries, absorbed), sources)
+    queries = Gather(Concat(queries, absorbed), sources)
 
     scale = (still + turning) ** -0.5 * yarn_score_factor(config)
     mixed = Attention(queries, keys, latent, keys.width, rope, scale=scale)

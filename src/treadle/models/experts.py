@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from treadle.graph import maths
-from treadle.graph.ops import Combine, Linear, Lookup, Op, Route
+from treadle.graph.ops import Combine, ExpertLookup, Linear, Op, Router
 from treadle.models.blocks import Blocks, split
 from treadle.models.config import Config, invalid
 from treadle.weights.wrapped import stack_experts
@@ -21,13 +21,13 @@ def expert_count(config: Config) -> int:
     return count
 
 
-def softmax_route(blocks: Blocks, name: str, x: Op) -> Route:
+def softmax_route(blocks: Blocks, name: str, x: Op) -> Router:
     scores = _scores(blocks, name, x)
     normalizes = blocks.config.flag("norm_topk_prob", True)
-    return Route(scores, _chosen(blocks.config, scores.width), normalizes)
+    return Router(scores, _chosen(blocks.config, scores.width), normalizes)
 
 
-def sigmoid_route(blocks: Blocks, name: str, x: Op) -> Route:
+def sigmoid_route(blocks: Blocks, name: str, x: Op) -> Router:
     """Experts are chosen with a bias that balances their load, from the best groups of them."""
     config, scores = blocks.config, maths.sigmoid(_scores(blocks, name, x))
     groups = config.count("n_group", 1)
@@ -37,11 +37,11 @@ def sigmoid_route(blocks: Blocks, name: str, x: Op) -> Route:
     chosen = _chosen(config, scores.width // groups * kept)
     normalizes = config.flag("norm_topk_prob", True)
     bias = blocks.flat(f"{name}.gate.e_score_correction_bias", scores.width)
-    return Route(scores, chosen, normalizes, False, bias, groups, kept)
+    return Router(scores, chosen, normalizes, False, bias, groups, kept)
 
 
 def _scores(blocks: Blocks, name: str, x: Op) -> Op:
-    return blocks.linear(f"{name}.gate", x, expert_count(blocks.config), delicate=True)
+    return blocks.linear(f"{name}.gate", x, expert_count(blocks.config), keeps_floats=True)
 
 
 def _chosen(config: Config, most: int) -> int:
@@ -57,10 +57,10 @@ class Experts:
 
     blocks: Blocks
     name: str
-    route: Route
+    router: Router
 
     def linear(self, part: str, x: Op, width: int) -> Op:
-        weights, count, stacked = self.blocks.weights, self.route.experts, f"{self.name}.{part}"
+        weights, count, stacked = self.blocks.weights, self.router.experts, f"{self.name}.{part}"
         if stacked in weights:
             matrix = weights.matrix(stacked, count * width, x.width)
         else:
@@ -68,13 +68,13 @@ class Experts:
             matrix = stack_experts([weights.matrix(f"{n}.weight", width, x.width) for n in names])
             if f"{names[0]}.bias" in weights:
                 biases = np.stack([weights.vector(f"{n}.bias", width) for n in names])
-                product = Linear(x, matrix, route=self.route)
-                return product + Lookup(self.route, biases) if biases.any() else product
-        product = Linear(x, matrix, route=self.route)
+                product = Linear(x, matrix, router=self.router)
+                return product + ExpertLookup(self.router, biases) if biases.any() else product
+        product = Linear(x, matrix, router=self.router)
         if f"{stacked}_bias" not in weights:
             return product
-        return product + Lookup(
-            self.route, weights.matrix(f"{stacked}_bias", count, width).dequantize()
+        return product + ExpertLookup(
+            self.router, weights.matrix(f"{stacked}_bias", count, width).dequantize()
         )
 
     def gate_and_up(self, x: Op, width: int) -> list[Op]:
@@ -84,7 +84,7 @@ class Experts:
 
     def finish(self, hidden: Op, width: int, scales: Op | None = None) -> Op:
         y = self.linear("down_proj", hidden, width)
-        return Combine(y * scales if scales else y, self.route)
+        return Combine(y * scales if scales else y, self.router)
 
     def gated_mlp(self, x: Op, scales: Op | None = None) -> Op:
         gate, up = self.gate_and_up(x, self.blocks.config.count("moe_intermediate_size"))
@@ -96,8 +96,8 @@ def feed_forward(blocks: Blocks, name: str, x: Op) -> Op:
     if f"{name}.gate.weight" not in blocks.weights:
         return blocks.gated_mlp(name, x)
     is_balanced = f"{name}.gate.e_score_correction_bias" in blocks.weights
-    route = (sigmoid_route if is_balanced else softmax_route)(blocks, name, x)
-    mixed = _scaled(blocks.config, Experts(blocks, f"{name}.experts", route).gated_mlp(x))
+    router = (sigmoid_route if is_balanced else softmax_route)(blocks, name, x)
+    mixed = _scaled(blocks.config, Experts(blocks, f"{name}.experts", router).gated_mlp(x))
     if f"{name}.shared_expert.down_proj.weight" not in blocks.weights and not is_balanced:
         return mixed
     shared = blocks.gated_mlp(
@@ -105,7 +105,7 @@ def feed_forward(blocks: Blocks, name: str, x: Op) -> Op:
     )
     if is_balanced:
         return mixed + shared
-    opening = maths.sigmoid(blocks.linear(f"{name}.shared_expert_gate", x, 1, delicate=True))
+    opening = maths.sigmoid(blocks.linear(f"{name}.shared_expert_gate", x, 1, keeps_floats=True))
     return mixed + shared * maths.repeat(opening, x.width)
 
 

@@ -4,7 +4,7 @@ from functools import cache, partial
 from typing import Any
 
 from treadle.graph.maths import soft_cap
-from treadle.graph.ops import Attention, Embed, Lookup, Op
+from treadle.graph.ops import Attention, Embed, ExpertLookup, Op
 from treadle.models.attention import FULL, SLIDING, Heads, layer_type, self_attention, window_of
 from treadle.models.blocks import Blocks, split
 from treadle.models.config import Config, invalid
@@ -156,12 +156,14 @@ def _feed_forward(blocks: Blocks, layer: str, x: Op, mixed: Op, width: int = 0) 
 
 def _mixture(blocks: Blocks, layer: str, x: Op) -> Op:
     heard = blocks.plain_norm(x) * (blocks.flat(f"{layer}.mlp.gate.scale", x.width) * x.width**-0.5)
-    route = softmax_route(blocks, f"{layer}.mlp", heard)
-    scales = blocks.flat(f"{layer}.mlp.gate.per_expert_scale", route.experts)[:, None].repeat(
+    router = softmax_route(blocks, f"{layer}.mlp", heard)
+    scales = blocks.flat(f"{layer}.mlp.gate.per_expert_scale", router.experts)[:, None].repeat(
         x.width, 1
     )
     normed = blocks.rms_norm(f"{layer}.pre_feedforward_layernorm_2", x)
-    mixed = Experts(blocks, f"{layer}.mlp.experts", route).gated_mlp(normed, Lookup(route, scales))
+    mixed = Experts(blocks, f"{layer}.mlp.experts", router).gated_mlp(
+        normed, ExpertLookup(router, scales)
+    )
     return blocks.rms_norm(f"{layer}.post_feedforward_layernorm_2", mixed)
 
 

@@ -22,7 +22,7 @@ def mistral(config: Config, weights: Weights) -> Op:
 
 def phi3(config: Config, weights: Weights) -> Op:
     config = config.with_defaults(rms_norm_eps=1e-5, max_position_embeddings=4096)
-    return _model(Blocks(config, weights), lambda index: SLIDING, may_turn_a_part=True)
+    return _model(Blocks(config, weights), lambda index: SLIDING, partial_rotary=True)
 
 
 def qwen2(config: Config, weights: Weights) -> Op:
@@ -49,7 +49,7 @@ def mixtral(config: Config, weights: Weights) -> Op:
 def glm4_moe(config: Config, weights: Weights) -> Op:
     blocks = Blocks(config.with_defaults(rms_norm_eps=1e-5, partial_rotary_factor=0.5), weights)
     return _model(
-        blocks, lambda index: FULL, norms=config.flag("use_qk_norm", False), may_turn_a_part=True
+        blocks, lambda index: FULL, norms=config.flag("use_qk_norm", False), partial_rotary=True
     )
 
 
@@ -79,10 +79,10 @@ def _model(
     usual_type: Callable[[int], str],
     turns: Callable[[int], bool] = lambda index: True,
     norms: bool = False,
-    may_turn_a_part: bool = False,
+    partial_rotary: bool = False,
 ) -> Op:
     config = blocks.config
-    rope = rope_from(config, Heads.from_config(config).size, may_turn_a_part)
+    rope = rope_from(config, Heads.from_config(config).size, partial_rotary)
 
     embedding = blocks.embedding()
     x: Op = embedding

@@ -6,7 +6,7 @@ import numpy as np
 
 from treadle.graph import maths
 from treadle.graph.maths import pick_groups, repeat
-from treadle.graph.ops import Op, Recurrence
+from treadle.graph.ops import LinearAttention, Op
 from treadle.models.attention import FULL, layer_type, self_attention
 from treadle.models.blocks import Blocks, split
 from treadle.models.config import Config
@@ -53,7 +53,7 @@ def _mamba(blocks: Blocks, name: str, x: Op) -> Op:
     keys, queries = (pick_groups(each, key_size, np.arange(heads) // share) for each in shared)
     steps = time_steps(blocks, name, steps)
     decays = repeat(maths.exp(steps * decay_rates(blocks, name, heads)), key_size)
-    y: Op = Recurrence(queries, keys, values * repeat(steps, size), decays, heads)
+    y: Op = LinearAttention(queries, keys, values * repeat(steps, size), decays, heads)
     y = (y + values * blocks.flat(f"{name}.D", heads).repeat(size)) * maths.silu(gates)
     normed = blocks.plain_norm(y, share * size) * blocks.flat(f"{name}.norm.weight", width)
     return blocks.linear(f"{name}.out_proj", normed, x.width)

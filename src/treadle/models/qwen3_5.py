@@ -6,7 +6,7 @@ import numpy as np
 
 from treadle.graph import maths
 from treadle.graph.maths import pick_groups, repeat
-from treadle.graph.ops import Attention, Op, Recurrence, Rope
+from treadle.graph.ops import Attention, LinearAttention, Op, Rope
 from treadle.models.attention import FULL, Heads, layer_type, project
 from treadle.models.blocks import Blocks, split
 from treadle.models.config import Config
@@ -21,7 +21,7 @@ LINEAR = "linear_attention"
 def qwen3_5_text(config: Config, weights: Weights) -> Op:
     config = config.with_defaults(norms_add_one=True, head_dim=256, partial_rotary_factor=0.25)
     blocks, heads = Blocks(config, weights), Heads.from_config(config)
-    rope = rope_from(config, heads.size, may_turn_a_part=True)
+    rope = rope_from(config, heads.size, partial_rotary=True)
 
     embedding = blocks.embedding()
     x: Op = embedding
@@ -93,11 +93,11 @@ def _gated_delta(blocks: Blocks, name: str, x: Op) -> Op:
 
     queries, keys, rates = unit(queries, key_size**-0.5), unit(keys, 1), maths.sigmoid(rates)
     decays = maths.exp(time_steps(blocks, name, steps) * decay_rates(blocks, name, heads))
-    written, revisions = (
+    written, delta_b = (
         values * repeat(rates, value_size),
         keys * repeat(-decays * rates, key_size),
     )
-    y = Recurrence(queries, keys, written, repeat(decays, key_size), heads, keys, revisions)
+    y = LinearAttention(queries, keys, written, repeat(decays, key_size), heads, keys, delta_b)
     weight = np.resize(blocks.flat(f"{name}.norm.weight", value_size), value_width)
     gated = blocks.plain_norm(y, value_size) * weight * maths.silu(gates)
     return blocks.linear(f"{name}.out_proj", gated, x.width)

@@ -35,12 +35,12 @@ def with_usual_length(config: Config) -> Config:
     return config
 
 
-def rope_from(config: Config, size: int, may_turn_a_part: bool = False) -> Rope:
+def rope_from(config: Config, size: int, partial_rotary: bool = False) -> Rope:
     """`size` is a head's. In some families, only its first features turn."""
     rope = _parameters(config)
     kind = rope.get("rope_type", rope.get("type", "default"))
     share = rope.number("partial_rotary_factor", 1)
-    if may_turn_a_part:
+    if partial_rotary:
         whole, size = size, config.count("rotary_dim", max(1, int(size * share)))
         if size > whole:
             raise invalid("the number of features that turn", size, f"{whole} or less")

@@ -18,7 +18,16 @@ from treadle.graph.maths import (
     standardize,
     tanh,
 )
-from treadle.graph.ops import Columns, Constant, FadingMean, Linear, Op, Recurrence, Shift, Vector
+from treadle.graph.ops import (
+    Columns,
+    Constant,
+    Linear,
+    LinearAttention,
+    Op,
+    TokenShift,
+    Vector,
+    Wkv4,
+)
 from treadle.models.blocks import MAX_HEAD_SIZE, Blocks
 from treadle.models.config import Config, invalid
 from treadle.weights import Weights
@@ -29,7 +38,7 @@ def rwkv4(config: Config, weights: Weights) -> Op:
     def time_mix(mix: _Mix) -> Op:
         keys, values, receptance = map(mix.project, ("key", "value", "receptance"))
         fading, bonus = (Constant(mix.vector(n, keys)) for n in ("time_decay", "time_first"))
-        return sigmoid(receptance) * FadingMean(keys, values, fading, bonus)
+        return sigmoid(receptance) * Wkv4(keys, values, fading, bonus)
 
     return _model(Blocks(config, weights), "time_mix_", time_mix)
 
@@ -52,7 +61,7 @@ def rwkv6(config: Config, weights: Weights) -> Op:
         for n, role in enumerate("wkvrg"):
             choice = tanh(Columns(choices, n * rank, (n + 1) * rank))
             matrix = row_range(expansions, n * width, (n + 1) * width)
-            share = Linear(choice, matrix, mix.vector(f"time_maa_{role}", mix.x), delicate=True)
+            share = Linear(choice, matrix, mix.vector(f"time_maa_{role}", mix.x), keeps_floats=True)
             shifted[role] = lerp(mix.x, mix.before, share)
         r, k, v, g = (mix.project(n, shifted[n[0]]) for n in ("receptance", "key", "value", "gate"))
         hidden = tanh(mix.low_rank("time_decay_w1", shifted["w"], config.count("decay_rank")))
@@ -82,7 +91,7 @@ def rwkv7(config: Config, weights: Weights) -> Op:
             v = lerp(v, first_values[0], sigmoid(adapter("v")))
         else:
             first_values.append(v)
-        y = Recurrence(r, k, v, decays, k.width // size, unit_keys, -unit_keys * rate)
+        y = LinearAttention(r, k, v, decays, k.width // size, unit_keys, -unit_keys * rate)
         return (mix.head_norm(y) + mix.bonus("r_k", r, k, v)) * adapter("g", sigmoid)
 
     return _model(Blocks(config, weights), "x_", time_mix)
@@ -94,10 +103,10 @@ def _model(blocks: Blocks, shares: str, time_mix: Callable[["_Mix"], Op]) -> Op:
     for index in range(blocks.config.count("num_hidden_layers")):
         layer = f"blocks.{index}"
         normed = blocks.layer_norm(f"{layer}.ln1", x)
-        mixed = time_mix(_Mix(blocks, f"{layer}.att", shares, normed, Shift(normed)))
+        mixed = time_mix(_Mix(blocks, f"{layer}.att", shares, normed, TokenShift(normed)))
         x = x + blocks.linear(f"{layer}.att.output", mixed, x.width)
         normed = blocks.layer_norm(f"{layer}.ln2", x)
-        x = x + _channel_mix(_Mix(blocks, f"{layer}.ffn", shares, normed, Shift(normed)))
+        x = x + _channel_mix(_Mix(blocks, f"{layer}.ffn", shares, normed, TokenShift(normed)))
     return blocks.head(blocks.layer_norm("ln_out", x), embedding, "head")
 
 
@@ -110,7 +119,7 @@ def _channel_mix(mix: "_Mix") -> Op:
 
 
 def _attend(mix: "_Mix", r: Op, k: Op, v: Op, decays: Op) -> Op:
-    past = Recurrence(r, k, v, decays, k.width // mix.head_size, reads_first=True)
+    past = LinearAttention(r, k, v, decays, k.width // mix.head_size, reads_first=True)
     return mix.head_norm(past + mix.bonus("time_faaaa", r, k, v))
 
 
@@ -152,7 +161,7 @@ class _Mix:
 
     def low_rank(self, name: str, x: Op, width: int, bias: str = "") -> Op:
         matrix = self.blocks.weights.matrix(f"{self.name}.{name}", width, x.width)
-        product = Linear(x, matrix, delicate=True)
+        product = Linear(x, matrix, keeps_floats=True)
         return replace(product, bias=self.vector(bias, product)) if bias else product
 
     def bonus(self, name: str, r: Op, k: Op, v: Op) -> Op:

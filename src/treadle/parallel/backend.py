@@ -10,31 +10,31 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.backends import Backend, Resources, Segment
-from treadle.backends.sampler import Draw
+from treadle.backends import Backend, Resources, ScheduledChunk
+from treadle.backends.sampler import SampleSpec
 from treadle.errors import TreadleError
 from treadle.graph.ops import Op
 from treadle.graph.passes import map_matrices
 from treadle.load import torchrun
-from treadle.load.description import Description
+from treadle.load.description import ModelDescription
 from treadle.load.placement import Layout
 from treadle.parallel import agreeing
-from treadle.parallel.communicators import Meeting, join, link_for
+from treadle.parallel.communicators import Rendezvous, join, link_for
 from treadle.parallel.rank import Rank
 from treadle.parallel.rendezvous import invite_workers, start_workers
-from treadle.parallel.worker_pool import Crew
+from treadle.parallel.worker_pool import WorkerPool
 from treadle.weights import Matrix, StoredMatrix
 
 _SHARED_MEMORY = "/dev/shm"
 
 
-class Group(Backend):
+class ParallelBackend(Backend):
     """A page or a state is each rank's own, one after the other."""
 
-    def __init__(self, model: Description, layout: Layout, resources: Resources) -> None:
+    def __init__(self, model: ModelDescription, layout: Layout, resources: Resources) -> None:
         super().__init__(model.graph, resources)
         self._footprints = [share.footprint for share in layout.shares]
-        self._crew, self._held = Crew(len(layout.shares)), ExitStack()
+        self._crew, self._held = WorkerPool(len(layout.shares)), ExitStack()
         try:
             with ExitStack() as while_loading:
                 self._load(model, layout, self._gather(model, layout, while_loading))
@@ -42,13 +42,15 @@ class Group(Backend):
             self.close()
             raise
 
-    def _gather(self, model: Description, layout: Layout, while_loading: ExitStack) -> Meeting:
+    def _gather(
+        self, model: ModelDescription, layout: Layout, while_loading: ExitStack
+    ) -> Rendezvous:
         devices = [share.device for share in layout.shares]
         is_local = not torchrun.is_in_use(model.options)
-        link = link_for(devices, bool(model.options.tensor_parallel), is_local)
+        communicator = link_for(devices, bool(model.options.tensor_parallel), is_local)
         if not is_local:
             invite_workers(self._crew)
-            return Meeting(link, len(devices), None)
+            return Rendezvous(communicator, len(devices), None)
         if not model.path:
             raise TreadleError(
                 "other processes cannot open this model; name a file, or use one device"
@@ -56,34 +58,36 @@ class Group(Backend):
         start_workers(self._crew, model.path, model.options)
         place = _SHARED_MEMORY if os.access(_SHARED_MEMORY, os.W_OK) else None
         folder = TemporaryDirectory(prefix="treadle-", dir=place, ignore_cleanup_errors=True)
-        keeper = self._held if link == "nccl" else while_loading  # torch goes on polling its store
-        return Meeting(link, len(devices), keeper.enter_context(folder))
+        keeper = (
+            self._held if communicator == "nccl" else while_loading
+        )  # torch goes on polling its store
+        return Rendezvous(communicator, len(devices), keeper.enter_context(folder))
 
-    def _load(self, model: Description, layout: Layout, meeting: Meeting) -> None:
+    def _load(self, model: ModelDescription, layout: Layout, meeting: Rendezvous) -> None:
         crew, (own, *others) = self._crew, layout.shares
         summary, resources = agreeing.summary(model), asdict(self.resources)
         for rank, share in enumerate(others, 1):
             crew.tell(rank, summary, layout.placement, share.device, resources, meeting)
-        if meeting.link != "memory":
+        if meeting.communicator != "memory":
             torchrun.distributed()  # the import may take longer than the others would wait
         agreeing.check_proofs(model, crew.answers(), own.device.threads)
         crew.tell_all("join")
-        link = crew.meet(lambda: join(meeting, 0, own.device, own.graph))
-        crew.on_end = link.abort
-        self._held.callback(link.close)
-        self._own = Rank(own.device, _checking(own.graph, crew.check), self.resources, link)
+        communicator = crew.meet(lambda: join(meeting, 0, own.device, own.graph))
+        crew.on_end = communicator.abort
+        self._held.callback(communicator.close)
+        self._own = Rank(own.device, _checking(own.graph, crew.check), self.resources, communicator)
         self._held.callback(self._own.backend.close)
         crew.answers()
 
-    def step(self, batch: Sequence[Segment]) -> NDArray[np.float32]:
+    def step(self, batch: Sequence[ScheduledChunk]) -> NDArray[np.float32]:
         with self._crew.watching():
             self._announce("step", batch)
             return self._own.backend.step(batch)
 
-    def draw(self, batch: Sequence[Segment], draws: Sequence[Draw]) -> list[int]:
+    def sample(self, batch: Sequence[ScheduledChunk], samples: Sequence[SampleSpec]) -> list[int]:
         with self._crew.watching():
             self._announce("step", batch)
-            return self._own.backend.draw(batch, draws)
+            return self._own.backend.sample(batch, samples)
 
     def copy_page(self, kind: int, source: int, target: int) -> None:
         self._announce("copy_page", kind, source, target)

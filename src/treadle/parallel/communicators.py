@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from treadle.backends.communicator import Link
+from treadle.backends.communicator import Communicator
 from treadle.errors import TreadleError
 from treadle.graph import ops
 from treadle.graph.ops import Op
@@ -16,8 +16,8 @@ from treadle.util.checks import check_choice
 _FOREVER = 1e6  # seconds; on one machine, a wait ends when the leader kills the workers
 
 
-class Meeting(NamedTuple):
-    link: str
+class Rendezvous(NamedTuple):
+    communicator: str
     ranks: int
     folder: str | None  # on one machine, a private one
 
@@ -32,28 +32,28 @@ def link_for(devices: Sequence[Device], is_parallel: bool, is_local: bool) -> st
     return named_link() or (usable[0] if is_parallel else "memory")
 
 
-def join(meeting: Meeting, rank: int, device: Device, graph: Op) -> Link:
-    link, ranks, folder = meeting
-    if link == "memory":
-        from treadle.backends.cpu.shared_memory import MemoryLink
+def join(meeting: Rendezvous, rank: int, device: Device, graph: Op) -> Communicator:
+    communicator, ranks, folder = meeting
+    if communicator == "memory":
+        from treadle.backends.cpu.shared_memory import SharedMemoryCommunicator
 
-        widest = max(op.edges[-1] for op in ops.exchanges(graph))
-        return MemoryLink(Path(folder or "", "slots"), ranks, widest)
+        widest = max(op.edges[-1] for op in ops.all_gathers(graph))
+        return SharedMemoryCommunicator(Path(folder or "", "slots"), ranks, widest)
     distributed = torchrun.distributed()
-    from treadle.backends.torch_communicator import TorchLink, gloo_group
+    from treadle.backends.torch_communicator import TorchCommunicator, gloo_group
 
     store = distributed.FileStore(f"{folder}/store", ranks) if folder else torchrun.store()
     place, seconds = (store, rank, ranks, bool(folder)), 1.25 * patience()
     try:
-        if link == "gloo":
-            return TorchLink(gloo_group(*place, seconds), _FOREVER if folder else seconds)
-        from treadle.backends.cuda.all_gather import NcclLink, nccl_group
+        if communicator == "gloo":
+            return TorchCommunicator(gloo_group(*place, seconds), _FOREVER if folder else seconds)
+        from treadle.backends.cuda.all_gather import NcclCommunicator, nccl_group
 
-        return NcclLink(nccl_group(*place), _FOREVER, device.gpu)
+        return NcclCommunicator(nccl_group(*place), _FOREVER, device.gpu)
     except RuntimeError as error:
         raise TreadleError(
-            f"the ranks cannot connect over {link} ({error!s:.200}); name the network "
-            f"interface in {link.upper()}_SOCKET_IFNAME"
+            f"the ranks cannot connect over {communicator} ({error!s:.200}); name the network "
+            f"interface in {communicator.upper()}_SOCKET_IFNAME"
         ) from error
 
 

@@ -7,8 +7,8 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.backends import Resources, Segment
-from treadle.backends.communicator import Link
+from treadle.backends import Resources, ScheduledChunk
+from treadle.backends.communicator import Communicator
 from treadle.errors import TreadleError
 from treadle.graph.ops import Op
 from treadle.load.devices import Device
@@ -17,15 +17,17 @@ from treadle.load.devices import Device
 class Rank:
     """Its methods take and give pages and states as bytes."""
 
-    def __init__(self, device: Device, graph: Op, resources: Resources, link: Link) -> None:
+    def __init__(
+        self, device: Device, graph: Op, resources: Resources, communicator: Communicator
+    ) -> None:
         own = replace(resources, threads=device.threads, gpu=device.gpu)
-        self.backend = device.backend(graph, own, link)
+        self.backend = device.backend(graph, own, communicator)
 
     def do(self, task: str, arguments: Sequence[Any], data: bytes) -> bytes:
         backend, call = self.backend, cast(Any, [task, *arguments])
         match call:
             case "step", batch:
-                backend.step([Segment(*fields) for fields in batch])
+                backend.step([ScheduledChunk(*fields) for fields in batch])
             case "copy_page", kind, source, target:
                 backend.copy_page(kind, source, target)
             case "read_pages", kind, pages:

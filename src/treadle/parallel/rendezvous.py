@@ -11,7 +11,7 @@ from treadle.errors import TreadleError
 from treadle.load import torchrun
 from treadle.options import LoadOptions, adapters_of
 from treadle.parallel.channel import BEATS, Channel, encoded
-from treadle.parallel.worker_pool import Crew
+from treadle.parallel.worker_pool import WorkerPool
 from treadle.util.machine import child_environment, start_module
 
 _LOOPBACK = "127.0.0.1"
@@ -25,7 +25,7 @@ class Invitation(NamedTuple):
     secret: str
 
 
-def start_workers(crew: Crew, model: Path, options: LoadOptions) -> None:
+def start_workers(crew: WorkerPool, model: Path, options: LoadOptions) -> None:
     fields = vars(options) | {"lora": adapters_of(options.lora), "gpu_split": None}
     with socket.create_server((_LOOPBACK, 0)) as listener:
         invitation = Invitation(_LOOPBACK, listener.getsockname()[1], secrets.token_hex())
@@ -40,7 +40,7 @@ def start_workers(crew: Crew, model: Path, options: LoadOptions) -> None:
         _admit(crew, listener, invitation.secret)
 
 
-def invite_workers(crew: Crew) -> None:
+def invite_workers(crew: WorkerPool) -> None:
     if torchrun.is_posted("invitation"):
         raise TreadleError(
             "the processes of torchrun work for one model, and end with it; start it again for "
@@ -53,7 +53,7 @@ def invite_workers(crew: Crew) -> None:
         _admit(crew, listener, invitation.secret)
 
 
-def _admit(crew: Crew, listener: socket.socket, secret: str) -> None:
+def _admit(crew: WorkerPool, listener: socket.socket, secret: str) -> None:
     listener.settimeout(beat := crew.patience / BEATS)
     time_left = max(crew.patience, _STARTING_SECONDS)
     while crew.missing:
@@ -67,7 +67,7 @@ def _admit(crew: Crew, listener: socket.socket, secret: str) -> None:
             time_left -= beat
 
 
-def _greet(crew: Crew, connection: socket.socket, secret: str) -> None:
+def _greet(crew: WorkerPool, connection: socket.socket, secret: str) -> None:
     connection.settimeout(crew.patience / BEATS)
     channel = Channel(connection)
     with suppress(OSError, ValueError, TypeError):

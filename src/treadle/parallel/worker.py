@@ -13,23 +13,23 @@ from typing import NoReturn
 from treadle.backends import Resources
 from treadle.errors import TreadleError
 from treadle.load import torchrun
-from treadle.load.description import Description, Model
+from treadle.load.description import ModelDescription, ModelSource
 from treadle.load.devices import Device, own_device
 from treadle.load.parts import Parts
 from treadle.options import LoadOptions
 from treadle.parallel import agreeing
 from treadle.parallel.channel import BEATS, Channel, Motion, patience
-from treadle.parallel.communicators import Meeting, join
+from treadle.parallel.communicators import Rendezvous, join
 from treadle.parallel.rank import Rank
 from treadle.parallel.rendezvous import Invitation
 from treadle.util import address_space
 
 
-def follow_torchrun(model: Model | None, options: LoadOptions) -> NoReturn:
+def follow_torchrun(model: ModelSource | None, options: LoadOptions) -> NoReturn:
     """Work for rank 0, which runs the program, and end with it."""
     rank = torchrun.rank()
     try:
-        description, device = Description(model, options), own_device(options)
+        description, device = ModelDescription(model, options), own_device(options)
     except Exception as error:
         torchrun.post(f"device {rank}", _message(error))  # or rank 0 would wait for it
         raise
@@ -54,7 +54,7 @@ def _beat(channel: Channel, thread: int) -> None:
     os._exit(1)
 
 
-def _work(channel: Channel, number: int, describe: Callable[[], Description]) -> NoReturn:
+def _work(channel: Channel, number: int, describe: Callable[[], ModelDescription]) -> NoReturn:
     try:
         rank = _load(channel, number, describe())
         while True:
@@ -77,14 +77,14 @@ def _message(error: BaseException) -> str:
     return str(error) if isinstance(error, TreadleError) else repr(error)
 
 
-def _load(channel: Channel, number: int, description: Description) -> Rank:
+def _load(channel: Channel, number: int, description: ModelDescription) -> Rank:
     (summary, placement, device, resources, meeting), _ = channel.receive()
-    device, meeting = Device(*device), Meeting(*meeting)
+    device, meeting = Device(*device), Rendezvous(*meeting)
     proof = agreeing.proof(description, summary, device.threads)
     graph = Parts(description.graph).sharding(placement).graph(number)
     # All that may fail or take long comes first, so that no rank is left waiting in the link.
     device.backend.free_memory(device.gpu)
-    if meeting.link != "memory":
+    if meeting.communicator != "memory":
         torchrun.distributed()
     channel.send("answer", data=proof)
     channel.receive()
@@ -99,7 +99,7 @@ def main() -> None:
     sys.stderr = None  # errors go to the leader, which has the only progress bar
     invitation, rank, model, options = json.load(sys.stdin)
     channel = _connect(Invitation(*invitation), rank)
-    _work(channel, rank, lambda: Description(model, LoadOptions(**options)))
+    _work(channel, rank, lambda: ModelDescription(model, LoadOptions(**options)))
 
 
 if __name__ == "__main__":

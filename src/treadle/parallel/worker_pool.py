@@ -16,7 +16,7 @@ _T = TypeVar("_T")
 _MEETING_BEATS = 6 * BEATS  # NCCL takes its time among many GPUs
 
 
-class Crew:
+class WorkerPool:
     """Its first failure is final: the workers are stopped, and every later call raises it."""
 
     def __init__(self, ranks: int) -> None:

@@ -10,8 +10,8 @@ import numpy as np
 from treadle.engine.sampling.params import Sampling
 from treadle.errors import TreadleError
 from treadle.llm import LLM
-from treadle.load.description import Description
-from treadle.load.plan import Plan
+from treadle.load.description import ModelDescription
+from treadle.load.plan import LoadPlan
 from treadle.quantize.openings import OPENINGS
 from treadle.quantize.reporting import reporter
 from treadle.quantize.stages import Tokens
@@ -22,7 +22,7 @@ _ROAMING_EVERY = 4
 _PLAIN = Sampling(temperature=1, top_k=0, top_p=1, min_p=0, repetition_penalty=1)
 
 
-def source(model: Description, text: str | None, count: int) -> Callable[[], Tokens]:
+def source(model: ModelDescription, text: str | None, count: int) -> Callable[[], Tokens]:
     """A function that gives up to `count` windows. If it could not, that is refused now."""
     length = min(_WINDOW, model.config.length)
     if length < 8:
@@ -33,7 +33,7 @@ def source(model: Description, text: str | None, count: int) -> Callable[[], Tok
     return lambda: tokens
 
 
-def _from_text(model: Description, text: str, length: int, count: int) -> Tokens:
+def _from_text(model: ModelDescription, text: str, length: int, count: int) -> Tokens:
     """The windows are spread over all of it."""
     tokenizer, reason = model.load_tokenizer()
     if not tokenizer:
@@ -50,7 +50,7 @@ def _from_text(model: Description, text: str, length: int, count: int) -> Tokens
     return np.array([[*start, *tokens[n * length :][:length]] for n in chosen])
 
 
-def _quick_copy(model: Description, length: int) -> Plan:
+def _quick_copy(model: ModelDescription, length: int) -> LoadPlan:
     options = replace(
         model.options,
         length=length,
@@ -60,7 +60,7 @@ def _quick_copy(model: Description, length: int) -> Plan:
         draft=None,
     )
     for quant in "q8", "q4":
-        if (copy := Plan(model.path, replace(options, quant=quant))).fits:
+        if (copy := LoadPlan(model.path, replace(options, quant=quant))).fits:
             return copy
     raise TreadleError(
         "even at 4 bits the model does not fit in memory, so it cannot write its own calibration "
@@ -68,7 +68,7 @@ def _quick_copy(model: Description, length: int) -> Plan:
     )
 
 
-def _self_written(plan: Plan, count: int) -> Tokens:
+def _self_written(plan: LoadPlan, count: int) -> Tokens:
     """Most windows keep to the text that an opening starts. The others roam from a random token."""
     tokenizer, rng = plan.load_tokenizer()[0], np.random.default_rng(0)
     size = min(plan.graph.width, tokenizer.size) if tokenizer else plan.graph.width

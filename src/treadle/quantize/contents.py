@@ -6,7 +6,7 @@ from typing import Any
 from treadle.errors import TreadleError
 from treadle.formats.quant.layers import VERSION, VERSION_KEY
 from treadle.graph import ops
-from treadle.load.description import Description
+from treadle.load.description import ModelDescription
 from treadle.quantize.allotting import Option, allot
 from treadle.quantize.layers import Family, Unit, names_of
 from treadle.quantize.output import as_json, plain_coding, plain_tensor, small_files
@@ -25,7 +25,7 @@ _SPARE_BYTES = 1000
 class Contents:
     def __init__(
         self,
-        model: Description,
+        model: ModelDescription,
         target: Target,
         families: Sequence[Family],
         head_bits: int | None,

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.errors import TreadleError
-from treadle.load.description import Description
+from treadle.load.description import ModelDescription
 from treadle.options import LoadOptions
 from treadle.quantize import calibration
 from treadle.quantize.contents import Allotment, Contents
@@ -61,10 +61,12 @@ def convert(
         raise TreadleError("convert takes the model as it is stored; leave out --quant and --lora")
     threads = options.threads or machine.usable_cores()
     with machine.limit_blas(threads):
-        return _convert(Description(model, options), output.resolve(), recipe, threads)
+        return _convert(ModelDescription(model, options), output.resolve(), recipe, threads)
 
 
-def _convert(source: Description, output: Path, recipe: Recipe, threads: int) -> dict[str, Any]:
+def _convert(
+    source: ModelDescription, output: Path, recipe: Recipe, threads: int
+) -> dict[str, Any]:
     options, checkpoint = source.options, source.checkpoint
     gpu = gpu_for(options.device)
     work = output.parent / f"{output.name}.unfinished"

@@ -22,7 +22,7 @@ class Family:
     number: int
     stage: Stage
     units: list[Unit]
-    route: ops.Route | None  # if each expert has inputs of its own
+    router: ops.Router | None  # if each expert has inputs of its own
     is_head: bool
     is_tied: bool  # the head is also the embedding
 
@@ -48,12 +48,12 @@ def families_of(logits: Op, stages: Sequence[Stage]) -> list[Family]:
         gates = {up: gate for gate, up in filter(None, map(gate_of, stage.own))}
         by_input: dict[tuple[Op, int], list[Unit]] = defaultdict(list)
         for op in (op for op in stage.own if isinstance(op, Linear)):
-            if not op.delicate and group_for(op.matrix.shape[1]) and op not in gates.values():
+            if not op.keeps_floats and group_for(op.matrix.shape[1]) and op not in gates.values():
                 by_input[op.x, op.blocks].append((gates[op], op) if op in gates else (op,))
         for (x, _), units in by_input.items():
             first = units[0][0]
             roles = first is head, first.matrix in tables
-            families.append(Family(len(families), stage, units, space[x].route, *roles))
+            families.append(Family(len(families), stage, units, space[x].router, *roles))
     return families
 
 

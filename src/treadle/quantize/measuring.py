@@ -96,7 +96,7 @@ class Measurement:
             probes += sum(len(family.units) for family in families)
             products = [op for family in families for op in family.products]
             weights = sum(
-                op.matrix.size // op.experts * (op.route.chosen if op.route else 1)
+                op.matrix.size // op.experts * (op.router.top_k if op.router else 1)
                 for op in products
             )
             rows = probes * PROBE_TOKENS + tokens * (not stage.head)

@@ -26,14 +26,14 @@ class Moments:
 
     @classmethod
     def empty(cls, family: Family, gpu: Gpu = None) -> Self:
-        count = family.route.experts if family.route else 1
+        count = family.router.experts if family.router else 1
         size = sum((stop - start) * stop for start, stop in _edges(family.width))
         sums = held(np.zeros((count, size), np.float32), gpu)
         return cls(family.width, sums, np.zeros(count, np.int64))
 
     def add(self, family: Family, values: Values) -> None:
         x = values[family.x].reshape(-1, self.width)
-        owners = row_experts(values[family.route]) if family.route else np.zeros(len(x), np.intp)
+        owners = row_experts(values[family.router]) if family.router else np.zeros(len(x), np.intp)
         for owner in np.unique(owners):
             rows = beside(self.sums, x[owners == owner])
             self.counts[owner] += len(rows)

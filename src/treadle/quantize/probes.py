@@ -37,9 +37,9 @@ def noises_of(family: Family, moments: Moments) -> Iterator[Noises]:
         mixtures = rng.standard_normal((_RANK, op.width // op.blocks), np.float32)
 
         def noise(values: Values) -> Floats:
-            x, route = values[op.x], op.route
-            x = dispatch(route, x, values[route]) if route else x
-            own_sizes = sizes[row_experts(values[route])] if route else sizes
+            x, router = values[op.x], op.router
+            x = dispatch(router, x, values[router]) if router else x
+            own_sizes = sizes[row_experts(values[router])] if router else sizes
             mixed = x.reshape(-1, family.width) @ errors.T @ mixtures
             return np.asarray(mixed.reshape(len(x), -1) * own_sizes)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from treadle.backends.cpu.isa import chosen_isa
 from treadle.backends.cpu.jit import Spec
-from treadle.backends.cpu.thread_pool import Argument, Step, Team
+from treadle.backends.cpu.thread_pool import Argument, Step, ThreadPool
 from treadle.backends.packing import round_up
 from treadle.quantize.hessians import feedback
 from treadle.weights import GroupCoding
@@ -44,7 +44,7 @@ class ScaleSearch:
         arguments: dict[str, Argument] = {**arrays, **sizes, "feedback": self._feedback}
         spec = Spec("rounding.best_trial", (isa.tile.cols, levels_of(coding), coding.zero))
         step = Step(spec, np.ones(1, np.int64), -(-outputs // width), arguments)
-        self._team = Team([step], isa, threads, 3 * group * width)
+        self._team = ThreadPool([step], isa, threads, 3 * group * width)
         self.close = self._team.close
 
     def __call__(self, wanted: Floats, factor: Floats) -> tuple[Floats, Floats]:

@@ -7,8 +7,8 @@ from typing import cast
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.backends import Resources, Segment
-from treadle.backends.kv_cache import BLANK, pages_for
+from treadle.backends import Resources, ScheduledChunk
+from treadle.backends.kv_cache import BLANK_STATE, pages_for
 from treadle.backends.reference.backend import ReferenceBackend
 from treadle.graph import ops
 from treadle.graph.blocks import blocks_of
@@ -76,7 +76,7 @@ class LoadedStage(ReferenceBackend):
         for op in stage.own:
             self._twins[op] = op.with_inputs(self._twins.__getitem__)
         resources = Resources([len(self._pages)] * 2, length, length, length, threads=1, states=2)
-        super().__init__(ops.Map(ops.IDENTITY, tuple(self._twins.values())), resources)
+        super().__init__(ops.Elementwise(ops.IDENTITY, tuple(self._twins.values())), resources)
         products = (op for op in stage.own if isinstance(op, ops.Linear) and op.blocks == 1)
         for matrix in dict.fromkeys(op.matrix for op in products):
             self._matrices[matrix] = cast(Floats, Factor(held(self._matrices[matrix], gpu)))
@@ -89,7 +89,7 @@ class LoadedStage(ReferenceBackend):
     ) -> Values:
         """The value of each op before `until`. A noise is a function of the values so far."""
         count = max(map(len, given.values()))
-        segment = Segment([0] * count, 0, [self._pages] * 2, count, BLANK, 1)
+        segment = ScheduledChunk([0] * count, 0, [self._pages] * 2, count, BLANK_STATE, 1)
         self.states[1] = 0
         values, twins = dict(given), {self._twins[op]: value for op, value in given.items()}
         for op in self._stage.own:

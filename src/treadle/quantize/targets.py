@@ -90,7 +90,7 @@ class TrellisTarget(Target):
         name, *others = names = super().names(op)
         if name in _TIED_HEADS:
             return [_TIED_HEADS[name]]
-        return member_names(name, op.experts) if op.route and not others else names
+        return member_names(name, op.experts) if op.router and not others else names
 
     def nbytes(self, op: Linear, bits: int) -> int:
         count = len(self.names(op))

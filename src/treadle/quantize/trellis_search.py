@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from treadle.backends.cpu.isa import chosen_isa
 from treadle.backends.cpu.jit import Spec
-from treadle.backends.cpu.thread_pool import Step, Team
+from treadle.backends.cpu.thread_pool import Step, ThreadPool
 from treadle.backends.packing import round_up
 from treadle.quantize.gpu import gpu_for
 from treadle.util import machine
@@ -74,7 +74,7 @@ class _CpuSearch:
             Spec("viterbi.search", (bits, _RINGS_AT_ONCE, _LEAD)), self._items, 1, arguments
         )
         scratch_bytes = _RINGS_AT_ONCE * RING * (len(levels) >> bits) + (2 << 20)
-        self._team = Team([step], chosen_isa(), threads, scratch_bytes // 4)
+        self._team = ThreadPool([step], chosen_isa(), threads, scratch_bytes // 4)
         self.close = self._team.close
 
     def __call__(self, targets: Ints) -> Ints:

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.backends.base import DeviceBackend, Footprint, Resources
-from treadle.backends.batch import Segment
+from treadle.backends.batch import ScheduledChunk
 from treadle.backends.buffers import buffer_sorts
-from treadle.backends.communicator import Link
+from treadle.backends.communicator import Communicator
 from treadle.backends.cpu import packing
 from treadle.backends.cpu.attention import head_layout, layer_words
 from treadle.backends.cpu.batch import Batch
@@ -18,7 +18,7 @@ from treadle.backends.cpu.isa import Isa, chosen_isa, host_machine, host_process
 from treadle.backends.cpu.layouts import SHORT_LIMIT, HeadLayout
 from treadle.backends.cpu.memory import allocate
 from treadle.backends.cpu.program import Program, packed_matrix
-from treadle.backends.cpu.thread_pool import Team
+from treadle.backends.cpu.thread_pool import ThreadPool
 from treadle.backends.kv_cache import PAGE, kind_of, page_layout, state_layout
 from treadle.graph import ops
 from treadle.graph.ops import Op
@@ -32,7 +32,9 @@ _ROW_STEPS_PER_CALL = 4096
 class CpuBackend(DeviceBackend):
     page_format = "cpu-1"
 
-    def __init__(self, logits: Op, resources: Resources, link: Link | None = None) -> None:
+    def __init__(
+        self, logits: Op, resources: Resources, communicator: Communicator | None = None
+    ) -> None:
         super().__init__(logits, resources)
         graph, isa = optimize(logits), chosen_isa()
         matrices = _matrices(graph, isa)
@@ -46,10 +48,10 @@ class CpuBackend(DeviceBackend):
         self.states = allocate((resources.states, state_layout(graph)[1]), np.float32, huge=True)
         self._batch = Batch(resources)
         self._program = program = Program(
-            graph, isa, self._batch, weights, self.caches, self.states, link
+            graph, isa, self._batch, weights, self.caches, self.states, communicator
         )
         self._logits, self._steps = program.result, len(program.steps)
-        self._team = Team(program.steps, isa, resources.threads, program.scratch_words)
+        self._team = ThreadPool(program.steps, isa, resources.threads, program.scratch_words)
         try:
             packing.load(list(weights.items()), isa, resources.threads)
         except BaseException:
@@ -71,7 +73,7 @@ class CpuBackend(DeviceBackend):
     def facts() -> dict[str, Any]:
         return {"processor": f"{host_machine()} {host_processor()}", "kernels": chosen_isa().name}
 
-    def step(self, batch: Sequence[Segment]) -> NDArray[np.float32]:
+    def step(self, batch: Sequence[ScheduledChunk]) -> NDArray[np.float32]:
         self._batch.describe(batch)
         stride = max(1, _ROW_STEPS_PER_CALL // self._batch.every_token.rows.item())
         start = 0

@@ -7,7 +7,7 @@ import numpy as np
 from treadle.backends.cpu.isa import chosen_isa
 from treadle.backends.cpu.jit import Spec
 from treadle.backends.cpu.memory import allocate
-from treadle.backends.cpu.thread_pool import Argument, Step, Team
+from treadle.backends.cpu.thread_pool import Argument, Step, ThreadPool
 
 _PATTERNS = [(1, 1024), (4, 0), (4, 512), (8, 0), (8, 256)]  # streams a thread, and lookahead
 _ITEM_WORDS = 16 * 1031  # an odd number of lines keeps the streams out of each other's cache sets
@@ -28,7 +28,7 @@ def read_bandwidth(threads: int, size: int = 1 << 30, rounds: int = 5) -> float:
         spec = Spec("peaks.read", (streams, lookahead))
         steps.append(Step(spec, np.ones(1, np.int64), items, arguments))
         sizes.append(4 * streams * items * _ITEM_WORDS)
-    team = Team(steps, chosen_isa(), threads, scratch_words=1024)
+    team = ThreadPool(steps, chosen_isa(), threads, scratch_words=1024)
 
     def rate(index: int) -> float:
         started = perf_counter()

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.backends.base import Resources
-from treadle.backends.batch import PageTables, Rows, Run, Segment
+from treadle.backends.batch import ChunkRows, FlatBatch, PageTables, ScheduledChunk
 from treadle.backends.cpu.layouts import JOB_CELLS, ROWS_PER_ITEM, SPAN, Task
 from treadle.backends.cpu.memory import allocate
 from treadle.backends.kv_cache import PAGE, first_seen, kind_of, pages_for
 from treadle.graph.ops import Attention, Rope
-from treadle.graph.spaces import Space
+from treadle.graph.spaces import RowSpace
 
 FEW_ROWS = 32  # up to here, a product unpacks weights in registers each time it needs them
 _FEW_EXPERT_ROWS = 24  # the same, on average for an expert
@@ -66,7 +66,7 @@ class TaskList:
             self.table[: len(tasks)] = tasks
 
 
-class TurnTable:
+class CosSinCache:
     """RoPE's cosines and sines by position, worked out as positions are reached."""
 
     def __init__(self, rope: Rope, positions: int) -> None:
@@ -77,7 +77,7 @@ class TurnTable:
     def reach(self, end: int) -> None:
         while self._filled < end:
             positions = np.arange(self._filled, self._filled + SPAN)
-            self.values[positions] = self._rope.turns(positions)
+            self.values[positions] = self._rope.cos_sin(positions)
             self._filled += SPAN
 
 
@@ -92,7 +92,7 @@ class AttentionWork:
         self.slots = allocate(rows + 1, np.int64)  # where each row's partial results start
         self.single_tasks, self.chunk_tasks = TaskList(self.max_slots), TaskList(self.max_slots)
 
-    def describe(self, batch: Sequence[Segment], runs: Sequence[Run]) -> None:
+    def describe(self, batch: Sequence[ScheduledChunk], runs: Sequence[ChunkRows]) -> None:
         tables = PageTables.of(batch, self._kind, self._window)
         slots = [0]
         singles: list[Task] = []
@@ -126,16 +126,19 @@ class Batch:
     def __init__(self, resources: Resources) -> None:
         self.resources = resources
         self._counts: dict[tuple[bool, int, int], RowCounts] = {}
-        self.every_token, self.outputs = self.counts(Space()), self.counts(Space(is_narrow=True))
+        self.every_token, self.outputs = (
+            self.counts(RowSpace()),
+            self.counts(RowSpace(outputs_only=True)),
+        )
         by_row = allocate((5, resources.rows), np.int64)
         self.tokens, self.positions, self.adapters, self.row_runs, self.output_rows = by_row
-        self.runs = allocate((resources.outputs, len(Run._fields)), np.int64)
+        self.runs = allocate((resources.outputs, len(ChunkRows._fields)), np.int64)
         self.run_count = np.zeros(1, np.int64)
         self._attention: dict[int, AttentionWork] = {}
-        self._turn_tables: dict[Rope, TurnTable] = {}
+        self._turn_tables: dict[Rope, CosSinCache] = {}
 
-    def counts(self, space: Space) -> RowCounts:
-        key = space.is_narrow, space.per_token, space.route.experts if space.route else 0
+    def counts(self, space: RowSpace) -> RowCounts:
+        key = space.outputs_only, space.per_token, space.router.experts if space.router else 0
         return self._counts.setdefault(key, RowCounts(self.resources.rows, *key[1:]))
 
     def attention(self, layer: Attention) -> AttentionWork:
@@ -145,16 +148,16 @@ class Batch:
 
     def turns(self, rope: Rope) -> NDArray[np.float32]:
         if rope not in self._turn_tables:
-            self._turn_tables[rope] = TurnTable(rope, self.resources.length)
+            self._turn_tables[rope] = CosSinCache(rope, self.resources.length)
         return self._turn_tables[rope].values
 
-    def describe(self, batch: Sequence[Segment]) -> None:
-        rows = Rows.of(batch)
+    def describe(self, batch: Sequence[ScheduledChunk]) -> None:
+        rows = FlatBatch.of(batch)
         for name, values in rows._asdict().items():
             _fill(getattr(self, name), values)
         self.run_count[0] = len(batch)
-        for (is_narrow, *_), counts in self._counts.items():
-            counts.set(len(rows.output_rows if is_narrow else rows.tokens))
+        for (outputs_only, *_), counts in self._counts.items():
+            counts.set(len(rows.output_rows if outputs_only else rows.tokens))
         for work in self._attention.values():
             work.describe(batch, rows.runs)
         for table in self._turn_tables.values():

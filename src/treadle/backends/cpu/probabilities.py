@@ -13,10 +13,14 @@ from treadle.backends.probabilities import Floats, Ids
 _OVERRUN = 4 * max(isa.lanes for isa in ISAS.values())
 
 
-def weigh(logits: Floats, top: float, sharpness: float) -> Floats:
+def relative_probs(logits: Floats, top: float, inverse_temperature: float) -> Floats:
     logits, weights = _packed(logits), np.empty(len(logits), np.float32)
-    _kernel("weigh")(
-        weights, logits=logits, count=len(logits), top=float(top), sharpness=float(sharpness)
+    _kernel("relative_probs")(
+        weights,
+        logits=logits,
+        count=len(logits),
+        top=float(top),
+        inverse_temperature=float(inverse_temperature),
     )
     return weights
 

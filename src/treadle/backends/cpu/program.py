@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.backends.buffers import assign_buffers
-from treadle.backends.communicator import Link
+from treadle.backends.communicator import Communicator
 from treadle.backends.cpu.attention import SCRATCH_WORDS, attention_steps, layer_words
 from treadle.backends.cpu.batch import Batch, RowCounts
 from treadle.backends.cpu.bit_moves import Words
@@ -31,7 +31,7 @@ from treadle.backends.cpu.layouts import (
 )
 from treadle.backends.cpu.memory import allocate
 from treadle.backends.cpu.packing import PackedMatrix
-from treadle.backends.cpu.shared_memory import EXCHANGE, MemoryLink
+from treadle.backends.cpu.shared_memory import EXCHANGE, SharedMemoryCommunicator
 from treadle.backends.cpu.steps import each_row, strided
 from treadle.backends.cpu.thread_pool import Argument, Step, Streams
 from treadle.backends.kv_cache import kind_of, page_layout, state_layout, writes_cache
@@ -91,11 +91,11 @@ class Program:
         weights: Mapping[PackedMatrix, Words],
         caches: Sequence[NDArray[np.int32]],
         states: NDArray[np.float32],
-        link: Link | None = None,
+        communicator: Communicator | None = None,
     ) -> None:
         self.steps: list[Step] = []
         self.pauses: list[tuple[int, Callable[[], None]]] = []  # Python's work before a step
-        self._link = link
+        self._link = communicator
         self.scratch_words = SCRATCH_WORDS
         self._isa, self._batch, self._weights, self._caches = isa, batch, weights, caches
         self._shares = page_layout(result, layer_words)[0]
@@ -105,7 +105,7 @@ class Program:
         self._states = {op: states[:, start:] for op, start in state_layout(result)[0].items()}
         self._forms = {
             op: _product_layout(product, isa).inputs
-            for op, product in ops.product_inputs(result).items()
+            for op, product in ops.matmul_inputs(result).items()
         }
         most = batch.resources.rows, batch.resources.outputs
         self._values = assign_buffers(
@@ -145,42 +145,44 @@ class Program:
                     maker = "rows.embed"
                     table |= {"first": op.first, "count": op.table.shape[0]}
                 self._each_row(op, maker, matrix.layout, tokens=tokens, **table, **out)
-            case ops.Map():
+            case ops.Elementwise():
                 self._map(op, op, self._forms.get(op), values[op])
             case ops.Linear(blocks=blocks) if blocks > 1:
                 self._blocks(op)
             case ops.Linear():
                 self._linear(op)
-            case ops.Join(first, second):  # in order, as each may run over
-                self._map(op, ops.Map(ops.IDENTITY, (first,)), None, values[op])
-                self._map(op, ops.Map(ops.IDENTITY, (second,)), None, values[op][:, first.width :])
+            case ops.Concat(first, second):  # in order, as each may run over
+                self._map(op, ops.Elementwise(ops.IDENTITY, (first,)), None, values[op])
+                self._map(
+                    op, ops.Elementwise(ops.IDENTITY, (second,)), None, values[op][:, first.width :]
+                )
             case ops.Attention():
                 self._attention(op)
             case ops.Stateful():
                 self._stateful(op)
             case ops.OutputRows(x):
                 self._select(op, self._batch.output_rows, values[x], values[op], op.width)
-            case ops.Gather(x, sources, route):
+            case ops.Gather(x, sources, router):
                 tables: dict[str, Argument] = {
                     "sources": np.ascontiguousarray(sources, np.int32),
                     "x_width": x.width,
                 }
-                experts = self._routings[route].row_experts if route else None
+                experts = self._routings[router].row_experts if router else None
                 self._each_row(
                     op, "rows.gather", **tables, row_experts=experts, **strided(x=values[x]), **out
                 )
-            case ops.Route():
+            case ops.Router():
                 self._route(op)
-            case ops.Dispatch(x, route):
-                self._select(op, self._routings[route].row_tokens, values[x], values[op], op.width)
-            case ops.Lookup(route, rows):
+            case ops.Dispatch(x, router):
+                self._select(op, self._routings[router].row_tokens, values[x], values[op], op.width)
+            case ops.ExpertLookup(router, rows):
                 padded = np.pad(rows, ((0, 0), (0, RUN)))
-                self._select(op, self._routings[route].row_experts, padded, values[op], op.width)
-            case ops.Combine(x, route):
-                tables = {"places": self._routings[route].places, "chosen": route.chosen}
-                inputs = strided(x=values[x], choices=values[route])
+                self._select(op, self._routings[router].row_experts, padded, values[op], op.width)
+            case ops.Combine(x, router):
+                tables = {"places": self._routings[router].places, "chosen": router.top_k}
+                inputs = strided(x=values[x], choices=values[router])
                 self._each_row(op, "experts.combine", **tables, **inputs, **out)
-            case ops.Exchange():
+            case ops.AllGather():
                 self._exchange(op)
             case ops.Columns() | ops.Constant():
                 pass
@@ -192,42 +194,42 @@ class Program:
     ) -> None:
         self._each_row(op, "rows.select", sources=sources, width=width, **strided(x=x, out=out))
 
-    def _exchange(self, op: ops.Exchange) -> None:
-        link, counts, out = self._link, self._counts(op), self._values[op]
+    def _exchange(self, op: ops.AllGather) -> None:
+        communicator, counts, out = self._link, self._counts(op), self._values[op]
         piece = self._values[op.piece][:, : op.piece.width] if op.piece else out[:, :0]
-        places = self._routings[op.route].places if op.route else None
-        if isinstance(link, MemoryLink):
-            arguments = link.arguments(op, counts.rows, piece, out, places)
+        places = self._routings[op.router].places if op.router else None
+        if isinstance(communicator, SharedMemoryCommunicator):
+            arguments = communicator.arguments(op, counts.rows, piece, out, places)
             return self.steps.append(Step(EXCHANGE, counts.any, 1, arguments))
 
-        def exchange() -> None:
-            assert link
-            for rows in link.rounds(op, counts.rows.item()):
+        def all_gather() -> None:
+            assert communicator
+            for rows in communicator.rounds(op, counts.rows.item()):
                 order = rows if places is None else places[rows]
                 result = np.empty((rows.stop - rows.start, op.width * op.receives), np.float32)
-                link.exchange(op, piece[order], result)
+                communicator.all_gather(op, piece[order], result)
                 out[order, : result.shape[1]] = result
 
-        self.pauses.append((len(self.steps), exchange))
+        self.pauses.append((len(self.steps), all_gather))
 
-    def _route(self, op: ops.Route) -> None:
-        sizes = {"experts": op.experts, "chosen": op.chosen}
+    def _route(self, op: ops.Router) -> None:
+        sizes = {"experts": op.experts, "chosen": op.top_k}
         self._each_row(
             op,
             "experts.choose",
             op.takes_softmax,
             bias=None if op.bias is None else np.pad(op.bias, (0, RUN)),
             groups=op.groups,
-            chosen_groups=op.chosen_groups,
+            top_k_groups=op.top_k_groups,
             normalizes=op.normalizes,
             **sizes,
             **strided(x=self._values[op.scores], out=self._values[op]),
         )
-        tables = allocate((3, len(self._batch.tokens) * op.chosen), np.int64)
+        tables = allocate((3, len(self._batch.tokens) * op.top_k), np.int64)
         self._routings[op] = routing = _Routing(
             np.zeros((op.experts, JOB_CELLS), np.int64), *tables
         )
-        counts = self._batch.counts(self._spaces[op]._replace(route=op))
+        counts = self._batch.counts(self._spaces[op]._replace(router=op))
         arguments = {
             "rows": counts.rows,
             **sizes,
@@ -236,7 +238,7 @@ class Program:
         }
         self.steps.append(Step(Spec("experts.sort"), counts.any, 1, arguments))
 
-    def _map(self, user: Op, op: ops.Map, form: Inputs | None, out: NDArray[Any]) -> None:
+    def _map(self, user: Op, op: ops.Elementwise, form: Inputs | None, out: NDArray[Any]) -> None:
         constants = op.formula, len(op.operands), form
         sizes = {"width": op.width, "group": op.group or op.width}
         operands = _table(self._values[x] for x in op.operands)
@@ -248,14 +250,14 @@ class Program:
         batch, operands = self._batch, _table(self._values[x] for x in op.inputs)
         memory = strided(states=self._states[op], out=self._values[op])
         arguments: dict[str, Argument] = {"runs": batch.runs, "operands": operands, **memory}
-        if isinstance(op, ops.Shift):
+        if isinstance(op, ops.TokenShift):
             row_runs = batch.row_runs
             return self._each_row(op, "scans.shift", row_runs=row_runs, width=op.width, **arguments)
-        if isinstance(op, ops.Recurrence):
-            constants = op.key_size, op.value_size, op.probes is not None, op.reads_first
+        if isinstance(op, ops.LinearAttention):
+            constants = op.key_size, op.value_size, op.delta_a is not None, op.reads_first
             spec, items = Spec("scans.recur", constants), op.heads
         else:
-            spec, items = Spec("scans.fading_mean"), -(-op.width // FADING_BLOCK)
+            spec, items = Spec("scans.wkv4"), -(-op.width // FADING_BLOCK)
             arguments["width"] = op.width
         self.steps.append(Step(spec, batch.run_count, items, arguments | {"parts": items}))
 
@@ -266,11 +268,11 @@ class Program:
         if op.x not in self._forms:
             words = _row_words(op.x.width, layout.inputs)
             prepared = self._workspace("inputs", len(self._values[op.x]), words)
-            self._map(op.x, ops.Map(ops.IDENTITY, (op.x,)), layout.inputs, prepared)
-        if op.route and not self._spaces[op.x].route:  # rounded once, and then handed out
+            self._map(op.x, ops.Elementwise(ops.IDENTITY, (op.x,)), layout.inputs, prepared)
+        if op.router and not self._spaces[op.x].router:  # rounded once, and then handed out
             used = depth // layout.inputs.group * layout.inputs.words
             copies = self._workspace("dispatched", len(self._values[op]), prepared.shape[1])
-            self._select(op, self._routings[op.route].row_tokens, prepared, copies, used)
+            self._select(op, self._routings[op.router].row_tokens, prepared, copies, used)
             prepared = copies
         self._product(op, self._weights[matrix], depth, prepared, self._values[op])
 
@@ -282,7 +284,7 @@ class Program:
         for index in range(op.blocks):
             share = ops.Columns(op.x, index * depth, (index + 1) * depth)
             self._values[share] = x[:, share.start :]
-            self._map(op, ops.Map(ops.IDENTITY, (share,)), form, prepared)
+            self._map(op, ops.Elementwise(ops.IDENTITY, (share,)), form, prepared)
             weights = self._weights[matrix][index * matrix.panels * matrix.panel_words :]
             out = self._values[op][:, index * matrix.part_rows :]
             self._product(op, weights, round_up(depth, RUN), prepared, out)
@@ -293,7 +295,7 @@ class Program:
         matrix, counts = packed_matrix(op, self._isa), self._counts(op)
         layout = _product_layout(op, self._isa)
         arguments: dict[str, Argument] = {
-            "jobs": self._routings[op.route].jobs if op.route else counts.jobs,
+            "jobs": self._routings[op.router].jobs if op.router else counts.jobs,
             "weights": weights,
             "panel_words": matrix.panel_words,
             "depth": depth,
@@ -312,7 +314,7 @@ class Program:
             **strided(residual=self._values[op.residual] if op.residual else None),
         }
         # A route's experts are not known in time.
-        streams = None if op.route else Streams(weights, matrix.panels // 2, matrix.panel_words)
+        streams = None if op.router else Streams(weights, matrix.panels // 2, matrix.panel_words)
         rarely_scales = isinstance(layout, DensePanels | Float8Panels)
         large = self._isa.tile if rarely_scales else self._isa.scaled_tile
         few, many = (TileShape(4, 2), False), (large, True)

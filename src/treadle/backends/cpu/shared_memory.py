@@ -7,19 +7,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.backends.communicator import Link
+from treadle.backends.communicator import Communicator
 from treadle.backends.cpu.isa import chosen_isa
 from treadle.backends.cpu.jit import Spec
 from treadle.backends.cpu.layouts import LINE
 from treadle.backends.cpu.steps import strided
 from treadle.backends.cpu.thread_pool import Argument, single_call, yielder
-from treadle.graph.ops import Exchange
+from treadle.graph.ops import AllGather
 
-EXCHANGE = Spec("all_gather.exchange")
+EXCHANGE = Spec("all_gather.all_gather")
 _LEAST_SLOT_WORDS = 1 << 19  # containers have little memory to share
 
 
-class MemoryLink(Link):
+class SharedMemoryCommunicator(Communicator):
     def __init__(self, path: Path, ranks: int, widest: int) -> None:
         """No rank may exchange until all have come this far."""
         board_bytes, self.round_words = 8 * LINE * (ranks + 1), max(widest, _LEAST_SLOT_WORDS)
@@ -34,7 +34,7 @@ class MemoryLink(Link):
 
     def arguments(
         self,
-        op: Exchange,
+        op: AllGather,
         rows: NDArray[np.int64],
         piece: NDArray[Any] | None,
         result: NDArray[Any],
@@ -56,7 +56,7 @@ class MemoryLink(Link):
             "yielder": yielder(),
         }
 
-    def exchange(self, op: Exchange, piece: NDArray[Any], result: NDArray[Any]) -> None:
+    def all_gather(self, op: AllGather, piece: NDArray[Any], result: NDArray[Any]) -> None:
         self._call(self._slots, **self.arguments(op, np.array([len(piece)]), piece, result))
 
     def abort(self) -> None:

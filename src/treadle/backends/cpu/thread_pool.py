@@ -43,7 +43,7 @@ class Step:
     streams: Streams | None = None  # for threads to fetch while they wait in the steps before
 
 
-class Team:
+class ThreadPool:
     """The calling thread leads. The others follow while work keeps coming, and then sleep."""
 
     def __init__(self, steps: Sequence[Step], isa: Isa, threads: int, scratch_words: int) -> None:

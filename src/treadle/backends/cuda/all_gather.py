@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 
-from treadle.backends.communicator import Link
+from treadle.backends.communicator import Communicator
 from treadle.backends.cuda.device import current_device
 from treadle.backends.cuda.kernels.activations import HALF_UNIT
-from treadle.backends.torch_communicator import TorchLink
-from treadle.graph.ops import Exchange
+from treadle.backends.torch_communicator import TorchCommunicator
+from treadle.graph.ops import AllGather
 
 _ABORT_SECONDS = 10
 
 
-class NcclLink(TorchLink):
+class NcclCommunicator(TorchCommunicator):
     def __init__(self, group: Any, seconds: float, gpu: int | None) -> None:
         super().__init__(group, seconds)
         device = current_device(gpu)
@@ -49,9 +49,9 @@ def nccl_group(store: Any, rank: int, ranks: int, is_local: bool) -> Any:
     return nccl(store, rank, ranks, nccl.Options())
 
 
-def exchange(
-    op: Exchange,
-    link: Link,
+def all_gather(
+    op: AllGather,
+    communicator: Communicator,
     rows: int,
     piece: torch.Tensor | None,
     out: torch.Tensor,
@@ -59,15 +59,15 @@ def exchange(
 ) -> None:
     """`places` has the row of each token's each expert, as every GPU has an order of its own."""
     source = out[:, :0] if piece is None or not op.piece else piece[:, : op.piece.width]
-    for some in link.rounds(op, rows):
+    for some in communicator.rounds(op, rows):
         order = some if places is None else places[some].long()
         sent = source[order]
         sent = sent.float() * HALF_UNIT.value if sent.dtype == torch.half else sent
         shape = len(sent), op.width * op.receives
-        if isinstance(link, NcclLink):
-            link.exchange_tensors(op, sent, result := sent.new_empty(shape))
+        if isinstance(communicator, NcclCommunicator):
+            communicator.exchange_tensors(op, sent, result := sent.new_empty(shape))
         else:
             result = torch.empty(shape, dtype=torch.float32, device="cpu", pin_memory=out.is_cuda)
-            link.exchange(op, sent.cpu().numpy(), result.numpy())
+            communicator.all_gather(op, sent.cpu().numpy(), result.numpy())
         if op.receives:
             out[order, : op.width] = result.to(out.device, non_blocking=True)

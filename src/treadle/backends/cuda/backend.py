@@ -11,8 +11,8 @@ import triton
 from numpy.typing import NDArray
 
 from treadle.backends.base import DeviceBackend, Footprint, Resources
-from treadle.backends.batch import Segment
-from treadle.backends.communicator import Link
+from treadle.backends.batch import ScheduledChunk
+from treadle.backends.communicator import Communicator
 from treadle.backends.cuda.attention import layer_halves
 from treadle.backends.cuda.check import check_kernels
 from treadle.backends.cuda.device import current_device
@@ -21,7 +21,7 @@ from treadle.backends.cuda.pages import key_and_value_codes, rows_and_scales
 from treadle.backends.cuda.program import working_bytes
 from treadle.backends.cuda.runner import Runner, packed_matrices
 from treadle.backends.kv_cache import kind_of, page_layout, state_layout
-from treadle.backends.sampler import Draw
+from treadle.backends.sampler import SampleSpec
 from treadle.graph import ops
 from treadle.graph.ops import Op
 from treadle.graph.passes import optimize
@@ -35,7 +35,9 @@ class CudaBackend(DeviceBackend):
     default_rows, is_gpu = 4096, True
 
     @gpu_failures("load the model")
-    def __init__(self, logits: Op, resources: Resources, link: Link | None = None) -> None:
+    def __init__(
+        self, logits: Op, resources: Resources, communicator: Communicator | None = None
+    ) -> None:
         super().__init__(logits, resources)
         graph, self._device = optimize(logits), current_device(resources.gpu)
         self._layers, self._shares = (
@@ -48,7 +50,7 @@ class CudaBackend(DeviceBackend):
                 if self._device.is_gpu:
                     check_kernels(graph, self._device, resources)
                     self._device.release()
-                self._runner = Runner(graph, self._device, resources, link)
+                self._runner = Runner(graph, self._device, resources, communicator)
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # they hold the tensors made so far
             self._device.release()
@@ -95,12 +97,12 @@ class CudaBackend(DeviceBackend):
         return float(2e3 * size / milliseconds)
 
     @gpu_failures("run the model")
-    def step(self, batch: Sequence[Segment]) -> NDArray[np.float32]:
+    def step(self, batch: Sequence[ScheduledChunk]) -> NDArray[np.float32]:
         return self._runner.step(batch)
 
     @gpu_failures("run the model")
-    def draw(self, batch: Sequence[Segment], draws: Sequence[Draw]) -> list[int]:
-        return self._runner.draw(batch, draws)
+    def sample(self, batch: Sequence[ScheduledChunk], samples: Sequence[SampleSpec]) -> list[int]:
+        return self._runner.sample(batch, samples)
 
     def random_page(self, kind: int, rng: np.random.Generator) -> NDArray[np.float16]:
         return rng.standard_normal(self._runner.caches[kind].shape[1], np.float32).astype(

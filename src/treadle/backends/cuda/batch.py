@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 from treadle.backends.base import Resources
-from treadle.backends.batch import PageTables, Rows, Run, Segment
+from treadle.backends.batch import ChunkRows, FlatBatch, PageTables, ScheduledChunk
 from treadle.backends.cuda.device import Device
 from treadle.backends.cuda.kernels.attention import TASK_CELLS
 from treadle.backends.cuda.kernels.sampling import DRAW_CELLS
 from treadle.backends.kv_cache import PAGE, pages_for
-from treadle.backends.sampler import Draw
+from treadle.backends.sampler import SampleSpec
 
 LAST_DRAWN = -1  # as a token: the one that this row drew in the step before
 
@@ -60,9 +60,9 @@ class Batch:
             "positions": self.max_rows,
             "adapters": self.max_rows,
             "row_runs": self.max_rows,
-            "runs": self.max_outputs * len(Run._fields),
+            "runs": self.max_outputs * len(ChunkRows._fields),
             "output_rows": self.max_outputs,
-            "draws": self.max_outputs * DRAW_CELLS.value,
+            "samples": self.max_outputs * DRAW_CELLS.value,
         }
         # The longest tables come last, so that their unused part is not copied.
         for kind, window in sorted(windows.items(), reverse=True):
@@ -81,17 +81,19 @@ class Batch:
         self._starts = dict(zip(sizes, starts, strict=True))
         self._memory = device.zeros(cells, dtype=torch.int32)
         self.parts = {name: self._memory[start:] for name, start in self._starts.items()}
-        self.parts["draws"] = self.parts["draws"].view(torch.float32)
+        self.parts["samples"] = self.parts["samples"].view(torch.float32)
         self.drawn = device.zeros(self.max_outputs, dtype=torch.int32)
-        self.segments: Sequence[Segment] = ()
+        self.segments: Sequence[ScheduledChunk] = ()
         self.fillers = 0  # segments at the end that only fill up a bucket
         # One step may still be running while the next is described.
         self._mailboxes = cycle([Mailbox(device, cells, self.max_outputs) for _ in range(2)])
 
-    def describe(self, batch: Sequence[Segment], draws: Sequence[Draw]) -> tuple[Shape, Mailbox]:
-        rows = Rows.of(batch)
-        settings = np.array([draw[: DRAW_CELLS.value] for draw in draws], np.float32)
-        values = rows._asdict() | {"draws": settings.view(np.int32)}
+    def describe(
+        self, batch: Sequence[ScheduledChunk], samples: Sequence[SampleSpec]
+    ) -> tuple[Shape, Mailbox]:
+        rows = FlatBatch.of(batch)
+        settings = np.array([sample[: DRAW_CELLS.value] for sample in samples], np.float32)
+        values = rows._asdict() | {"samples": settings.view(np.int32)}
         singles: list[tuple[int, ...]] = []
         chunks: list[tuple[int, ...]] = []
         for kind, window in self._windows.items():
@@ -112,7 +114,10 @@ class Batch:
         return Shape(*counts), mailbox
 
     def _tasks(
-        self, batch: Sequence[Segment], runs: Sequence[Run], table_starts: Sequence[int]
+        self,
+        batch: Sequence[ScheduledChunk],
+        runs: Sequence[ChunkRows],
+        table_starts: Sequence[int],
     ) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]]]:
         """Those of single tokens, and those of chunks."""
         tasks: tuple[list[tuple[int, ...]], list[tuple[int, ...]]] = [], []

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from treadle.backends.base import Resources
-from treadle.backends.batch import Segment
+from treadle.backends.batch import ScheduledChunk
 from treadle.backends.cuda.device import Device
 from treadle.backends.cuda.matmul import CUBLAS_ROWS
 from treadle.backends.cuda.runner import Runner
 from treadle.backends.kv_cache import pages_for
 from treadle.backends.reference.backend import ReferenceBackend
-from treadle.backends.sampler import Draw, draw_token
+from treadle.backends.sampler import SampleSpec, sample_token
 from treadle.graph import ops
 from treadle.graph.ops import Op
 from treadle.graph.passes import optimize
@@ -25,7 +25,7 @@ from treadle.weights.stored import in_memory, row_range
 _STEPS = (2 * CUBLAS_ROWS, 5, 1, 1)  # tokens; the last replays a CUDA graph
 _TOKENS = 64
 _EXPERTS = 4  # of a stack
-_COPIES = ops.Columns | ops.Join | ops.Constant | ops.OutputRows | ops.Dispatch | ops.Lookup
+_COPIES = ops.Columns | ops.Concat | ops.Constant | ops.OutputRows | ops.Dispatch | ops.ExpertLookup
 _ROUNDING_STEPS = 3.0  # random inputs are off by about half of this
 _COMPARED = 64  # of a product's last outputs; the reference would take long over them all
 
@@ -35,8 +35,8 @@ def check_kernels(graph: Op, device: Device, resources: Resources) -> None:
     sorts = {
         _describe(op): op
         for op in ops.in_order(graph)
-        if not isinstance(op, _COPIES | ops.Route | ops.Combine | ops.Exchange)
-        and not (isinstance(op, ops.Gather) and op.route)
+        if not isinstance(op, _COPIES | ops.Router | ops.Combine | ops.AllGather)
+        and not (isinstance(op, ops.Gather) and op.router)
     }
     topics = {f"check {name} {resources.flash} {resources.graphs}": name for name in sorts}
     if not (
@@ -58,13 +58,13 @@ def _describe(op: Op) -> str:
         return f"attention of {op.kv_heads} x {op.group} heads of {sizes}, {manner}"
     if isinstance(op, ops.Embed):
         return f"embedding {op.table.shape} in {op.table.coding}"
-    if isinstance(op, ops.Map):
+    if isinstance(op, ops.Elementwise):
         return f"formula {op.formula} over {op.width} features in groups of {op.group}"
     if not isinstance(op, ops.Linear):
         return f"{type(op).__name__} from the widths {[x.width for x in op.inputs]}"
     extras = {
         "gate": op.gated,
-        "experts": op.route,
+        "experts": op.router,
         "blocks": op.blocks > 1,
         "residual": op.residual,
         "bias": op.bias is not None,
@@ -95,10 +95,15 @@ def measure_error(op: Op, device: Device, resources: Resources) -> float:
         if np.isfinite(expected).all():  # or the weights are damaged, which generating reports
             difference = result[:, -judged.width :] - expected
             errors.append(np.linalg.norm(difference) / (np.linalg.norm(expected) + 1e-30))
-    if errors and isinstance(op, ops.Linear) and not (op.gated or op.route):
-        draws = [Draw(op.width), Draw(op.width, 0.5, top_k=20, top_p=0.9, min_p=0.01, fraction=0.6)]
+    if errors and isinstance(op, ops.Linear) and not (op.gated or op.router):
+        samples = [
+            SampleSpec(op.width),
+            SampleSpec(op.width, 0.5, top_k=20, top_p=0.9, min_p=0.01, uniform=0.6),
+        ]
         logits = result[0].copy()
-        errors += [runner.draw(batch, [draw]) != [draw_token(logits, draw)] for draw in draws]
+        errors += [
+            runner.sample(batch, [sample]) != [sample_token(logits, sample)] for sample in samples
+        ]
     return float(np.max(errors, initial=0)) - _cache_rounding(op)
 
 
@@ -108,11 +113,11 @@ def _cache_rounding(op: Op) -> float:
     return sum(_ROUNDING_STEPS / 2**bits for bits in widths if bits < 16)
 
 
-def _batches(pages: int, vocabulary: int) -> Iterator[list[Segment]]:
+def _batches(pages: int, vocabulary: int) -> Iterator[list[ScheduledChunk]]:
     rng = np.random.default_rng(0)
     for step, (count, end) in enumerate(zip(_STEPS, accumulate(_STEPS), strict=True)):
         tokens = rng.integers(min(vocabulary, _TOKENS), size=count).tolist()
-        yield [Segment(tokens, end - count, [range(pages)[::-1]] * 2, count, step, step + 1)]
+        yield [ScheduledChunk(tokens, end - count, [range(pages)[::-1]] * 2, count, step, step + 1)]
 
 
 def _isolate(op: Op) -> tuple[Op, Op]:
@@ -123,17 +128,17 @@ def _isolate(op: Op) -> tuple[Op, Op]:
     rng = np.random.default_rng(0)
     if isinstance(op, ops.Attention):  # a family's own scale suits only its normalized inputs
         op = replace(op, scale=0)
-    size = 0.05 if isinstance(op, ops.Recurrence) else 1  # or its state would grow without end
+    size = 0.05 if isinstance(op, ops.LinearAttention) else 1  # or its state would grow without end
 
     def random_rows(x: Op) -> Op:
         return ops.Embed(in_memory(Dense(size * rng.standard_normal((_TOKENS, x.width), "f4"))))
 
-    if isinstance(op, ops.Linear) and op.route:  # with routing, and so without a residual
+    if isinstance(op, ops.Linear) and op.router:  # with routing, and so without a residual
         experts = min(_EXPERTS, op.experts)
-        route = ops.Route(random_rows(ops.Columns(op.x, 0, experts)), min(2, experts), True)
+        router = ops.Router(random_rows(ops.Columns(op.x, 0, experts)), min(2, experts), True)
         matrix = row_range(op.matrix, 0, op.matrix.shape[0] // op.experts * experts)
         mixed = ops.Combine(
-            ops.Linear(random_rows(op.x), matrix, gated=op.gated, route=route), route
+            ops.Linear(random_rows(op.x), matrix, gated=op.gated, router=router), router
         )
         return mixed, mixed
     alone = op.with_inputs(random_rows)

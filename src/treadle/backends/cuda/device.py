@@ -23,7 +23,7 @@ from treadle.util.files import cache_folder, replacing
 TURING, HOPPER = 75, 90
 TOLERANCE = 0.01  # of a result's size; float16 rounding comes to about a tenth of this
 
-Run = Callable[[], None]
+ChunkRows = Callable[[], None]
 Way = Callable[[int], None]  # to do some work on this many rows
 
 _TURN = threading.RLock()
@@ -50,7 +50,7 @@ class Device:
         """Memory for captured graphs to share."""
         return torch.cuda.graph_pool_handle() if self.is_gpu else None
 
-    def capture(self, run: Run, pool: Any = None) -> torch.cuda.CUDAGraph:
+    def capture(self, run: ChunkRows, pool: Any = None) -> torch.cuda.CUDAGraph:
         return _capture(run, pool, self._capturing)
 
     @cached_property
@@ -151,7 +151,7 @@ class Device:
                 "use --device cpu, or another version of Triton"
             )
 
-    def _time(self, run: Run) -> float:
+    def _time(self, run: ChunkRows) -> float:
         """The GPU's milliseconds for a run, as a CUDA graph: Python takes longer than a kernel.
 
         `do_bench` clears the L2 cache before each replay, as a step's other weights would. That
@@ -190,7 +190,7 @@ class Device:
         return cache_folder() / "cuda" / f"{digest[:24]}.json"
 
 
-def _capture(run: Run, pool: Any, stream: torch.cuda.Stream) -> torch.cuda.CUDAGraph:
+def _capture(run: ChunkRows, pool: Any, stream: torch.cuda.Stream) -> torch.cuda.CUDAGraph:
     graph = torch.cuda.CUDAGraph()
     with (
         _undisturbed(),

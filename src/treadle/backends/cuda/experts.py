@@ -15,7 +15,7 @@ _BLOCK = 1024
 class Routing:
     def __init__(
         self,
-        op: ops.Route,
+        op: ops.Router,
         device: Device,
         tokens: int,
         scores: torch.Tensor,
@@ -25,7 +25,7 @@ class Routing:
         self.padded = int(next_power_of_2(op.experts))
         zeros = partial(device.zeros, dtype=torch.int32)
         self.places, self.row_tokens, self.row_experts = (
-            zeros(tokens * op.chosen) for _ in range(3)
+            zeros(tokens * op.top_k) for _ in range(3)
         )
         self._counts, self.starts, self._arrivals = map(zeros, (self.padded, self.padded + 1, 1))
         self._bias = None if op.bias is None else device.upload(op.bias)
@@ -39,15 +39,15 @@ class Routing:
             *(tokens, self._scores, self._scores.stride(0), self._bias, *choices),
             *(self.places, self._counts, self.starts, self._arrivals),
             EXPERTS=op.experts,
-            CHOSEN=op.chosen,
+            CHOSEN=op.top_k,
             TAKES_SOFTMAX=op.takes_softmax,
             NORMALIZES=op.normalizes,
             GROUPS=op.groups,
-            CHOSEN_GROUPS=op.chosen_groups,
+            CHOSEN_GROUPS=op.top_k_groups,
             ROWS=rows,
             PADDED=self.padded,
         )
-        count = tokens * op.chosen
+        count = tokens * op.top_k
         tables = self.starts, self.places, self.row_tokens, self.row_experts
         launch(
             kernels.place,
@@ -55,7 +55,7 @@ class Routing:
             count,
             *choices,
             *tables,
-            CHOSEN=op.chosen,
+            CHOSEN=op.top_k,
             BLOCK=_BLOCK,
         )
 
@@ -65,6 +65,6 @@ class Routing:
             (tokens, cdiv(width, _BLOCK)),
             *(self._choices, self._choices.stride(0), self.places),
             *(x, x.stride(0), out, out.stride(0), width),
-            CHOSEN=self.op.chosen,
+            CHOSEN=self.op.top_k,
             BLOCK=_BLOCK,
         )

@@ -9,9 +9,9 @@ from triton import cdiv, next_power_of_2
 
 from treadle.backends.base import Resources
 from treadle.backends.buffers import assign_buffers, buffer_sorts
-from treadle.backends.communicator import Link
+from treadle.backends.communicator import Communicator
 from treadle.backends.cuda import attention, matmul, scans
-from treadle.backends.cuda.all_gather import NcclLink, exchange
+from treadle.backends.cuda.all_gather import NcclCommunicator, all_gather
 from treadle.backends.cuda.batch import Batch, Shape
 from treadle.backends.cuda.device import Device
 from treadle.backends.cuda.experts import Routing
@@ -44,7 +44,7 @@ _Sort = tuple[int, int, torch.dtype]  # a buffer's width, rows and type
 
 def _half_ops(result: Op) -> set[Op]:
     """These results are made for a product, which then needs no launch to convert them."""
-    inputs = ops.product_inputs(result).items()
+    inputs = ops.matmul_inputs(result).items()
     halves = {op for op, user in inputs if PackedMatrix.of(user).input_type == torch.half}
     for op in ops.in_order(result):
         is_gated = isinstance(op, ops.Linear) and op.gated
@@ -100,9 +100,9 @@ class Program:
         weights: Mapping[PackedMatrix, Arrays],
         caches: Sequence[torch.Tensor],
         states: torch.Tensor,
-        link: Link | None = None,
+        communicator: Communicator | None = None,
     ) -> None:
-        self._link = link
+        self._link = communicator
         self._device, self._resources, self._weights = device, resources, weights
         self._caches, self._shares = caches, page_layout(result, attention.layer_halves)[0]
         layers, self._spaces = ops.attention_layers(result), spaces(result)
@@ -127,7 +127,7 @@ class Program:
         for op in ops.in_order(result):
             self._lower(op)
         self.result = self._values[result][:, : result.width]
-        has_logits = result.receives if isinstance(result, ops.Exchange) else True
+        has_logits = result.receives if isinstance(result, ops.AllGather) else True
         if has_logits and self.result.dtype == torch.float:
             self._draw()
 
@@ -149,7 +149,7 @@ class Program:
         table = self._device.zeros(length, 2, len(rope.frequencies))
         for start in range(0, length, _TURNS_AT_ONCE):
             stop = min(start + _TURNS_AT_ONCE, length)
-            table[start:stop] = self._device.upload(rope.turns(np.arange(start, stop)))
+            table[start:stop] = self._device.upload(rope.cos_sin(np.arange(start, stop)))
         return table
 
     def _row_count(self, op: Op) -> Callable[[Shape], int]:
@@ -163,24 +163,24 @@ class Program:
                 self._embed_rings(op, bits)
             case ops.Embed():
                 self._embed(op)
-            case ops.Map():
+            case ops.Elementwise():
                 self._map(op, op, out)
             case ops.OutputRows(x):
                 self._select(op, self.batch.parts["output_rows"], values[x])
-            case ops.Route():
+            case ops.Router():
                 self._route(op)
-            case ops.Dispatch(x, route):
-                self._select(op, self._routings[route].row_tokens, values[x])
-            case ops.Lookup(route, table):
-                self._select(op, self._routings[route].row_experts, self._device.upload(table))
-            case ops.Combine(x, route):
-                routing, rows = self._routings[route], self._row_count(op)
+            case ops.Dispatch(x, router):
+                self._select(op, self._routings[router].row_tokens, values[x])
+            case ops.ExpertLookup(router, table):
+                self._select(op, self._routings[router].row_experts, self._device.upload(table))
+            case ops.Combine(x, router):
+                routing, rows = self._routings[router], self._row_count(op)
                 self.launches.append(
                     lambda shape: routing.combine(rows(shape), values[x], out, op.width)
                 )
-            case ops.Join(first, second):
-                self._map(op, ops.Map(ops.IDENTITY, (first,)), out)
-                self._map(op, ops.Map(ops.IDENTITY, (second,)), out[:, first.width :])
+            case ops.Concat(first, second):
+                self._map(op, ops.Elementwise(ops.IDENTITY, (first,)), out)
+                self._map(op, ops.Elementwise(ops.IDENTITY, (second,)), out[:, first.width :])
             case ops.Gather():
                 self._gather(op)
             case ops.Linear():
@@ -190,14 +190,14 @@ class Program:
             case ops.Stateful():
                 memory = self._states[op], [values[x] for x in op.inputs], out
                 self.launches.append(scans.Scan(op, self._device, self.batch, *memory).launch)
-            case ops.Exchange():
+            case ops.AllGather():
                 self._exchange(op)
             case ops.Columns() | ops.Constant():
                 pass
             case _:
                 raise NotImplementedError(type(op))
 
-    def _map(self, user: Op, op: ops.Map, out: torch.Tensor) -> None:
+    def _map(self, user: Op, op: ops.Elementwise, out: torch.Tensor) -> None:
         rows, launch = self._row_count(user), self._device.launch
         group = op.group or min(op.width, _BLOCK)
         padded = next_power_of_2(group)
@@ -216,22 +216,24 @@ class Program:
             )
         )
 
-    def _exchange(self, op: ops.Exchange) -> None:
-        link, space, batch = self._link, self._spaces[op], self.batch
+    def _exchange(self, op: ops.AllGather) -> None:
+        communicator, space, batch = self._link, self._spaces[op], self.batch
         piece = self._values[op.piece] if op.piece else None
-        memory = piece, self._values[op], self._routings[op.route].places if op.route else None
-        assert link
-        is_on_host = not isinstance(link, NcclLink)
+        memory = piece, self._values[op], self._routings[op.router].places if op.router else None
+        assert communicator
+        is_on_host = not isinstance(communicator, NcclCommunicator)
 
         def launch(shape: Shape) -> None:
             fillers = batch.fillers * is_on_host  # ranks on the CPU have none
-            exchange(op, link, space.rows(shape.rows - fillers, shape.outputs - fillers), *memory)
+            all_gather(
+                op, communicator, space.rows(shape.rows - fillers, shape.outputs - fillers), *memory
+            )
 
         self.launches.append(launch)
         if is_on_host:
             self.uncapturable.add(launch)
 
-    def _route(self, op: ops.Route) -> None:
+    def _route(self, op: ops.Router) -> None:
         values, rows = self._values, self._row_count(op)
         self._routings[op] = routing = Routing(
             op, self._device, self._capacity(op), values[op.scores], values[op]
@@ -251,7 +253,7 @@ class Program:
 
     def _gather(self, op: ops.Gather) -> None:
         x, sources = self._values[op.x], self._device.upload(op.sources.astype(np.int32))
-        experts = self._routings[op.route].row_experts if op.route else None
+        experts = self._routings[op.router].row_experts if op.router else None
         self._each_row(op, row_kernels.gather, sources, experts, x, x.stride(0), op.x.width)
 
     def _embed_rings(self, op: ops.Embed, bits: int) -> None:
@@ -296,12 +298,12 @@ class Program:
             if sort not in self._prepared:
                 self._prepared[sort] = self._buffer(*sort)
             x = self._prepared[sort]
-            self._map(op.x, ops.Map(ops.IDENTITY, (op.x,)), x)
+            self._map(op.x, ops.Elementwise(ops.IDENTITY, (op.x,)), x)
         bias = None if op.bias is None else self._device.upload(matrix.placed(op.bias))
         residual = self._values[op.residual] if op.residual else None
         ending = bias, residual, 0 if residual is None else residual.stride(0), out
         arrays, rows = self._weights[matrix], self._row_count(op)
-        routed = self._routings[op.route] if op.route else None, not self._spaces[op.x].route
+        routed = self._routings[op.router] if op.router else None, not self._spaces[op.x].router
         product = matmul.Product(
             self._device, self._for_products, matrix, arrays, x, ending, *routed
         )
@@ -324,16 +326,16 @@ class Program:
             layer.attend if self._resources.flash else layer.attend_plainly,
         )
         if (block := rotation_blocks(op)[1]) > 1:  # rotating the values again undoes it
-            self._map(op, ops.Map(("rotate", ops.IDENTITY), (op,), block), self._values[op])
+            self._map(op, ops.Elementwise(("rotate", ops.IDENTITY), (op,), block), self._values[op])
 
     def _draw(self) -> None:
         logits, batch, launch = self.result, self.batch, self._device.launch
         shape = batch.max_outputs, logits.stride(0)
         scratch = self._device.zeros(*shape), self._device.zeros(*shape, dtype=torch.int32)
-        arguments = logits, logits.stride(0), batch.parts["draws"], *scratch, batch.drawn
+        arguments = logits, logits.stride(0), batch.parts["samples"], *scratch, batch.drawn
         block = min(4096, next_power_of_2(logits.shape[1]))
         self.launches.append(
             lambda shape: launch(
-                sampling.draw, (shape.outputs,), *arguments, BLOCK=block, num_warps=16
+                sampling.sample, (shape.outputs,), *arguments, BLOCK=block, num_warps=16
             )
         )

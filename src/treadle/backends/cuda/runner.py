@@ -11,20 +11,20 @@ from numpy.typing import NDArray
 from triton import next_power_of_2
 
 from treadle.backends.base import Resources
-from treadle.backends.batch import Segment
-from treadle.backends.communicator import Link
+from treadle.backends.batch import ScheduledChunk
+from treadle.backends.communicator import Communicator
 from treadle.backends.cuda import packing
 from treadle.backends.cuda.attention import layer_halves
 from treadle.backends.cuda.batch import LAST_DRAWN, Mailbox, Shape
-from treadle.backends.cuda.device import Device, Run
+from treadle.backends.cuda.device import ChunkRows, Device
 from treadle.backends.cuda.kernels.activations import HALF_UNIT
 from treadle.backends.cuda.program import Program
-from treadle.backends.kv_cache import BLANK, PAGE, page_layout, state_layout
-from treadle.backends.sampler import Draw
+from treadle.backends.kv_cache import BLANK_STATE, PAGE, page_layout, state_layout
+from treadle.backends.sampler import SampleSpec
 from treadle.graph import ops
 from treadle.graph.ops import Op
 
-_UNUSED_DRAW = Draw(vocabulary=1)
+_UNUSED_DRAW = SampleSpec(vocabulary=1)
 _MOST_DRAFT_ROWS, _MOST_GRAPHS = 16, 64
 _LONG_STEP = 512  # rows of prompts
 
@@ -42,7 +42,11 @@ def packed_matrices(graph: Op) -> list[packing.PackedMatrix]:
 
 class Runner:
     def __init__(
-        self, graph: Op, device: Device, resources: Resources, link: Link | None = None
+        self,
+        graph: Op,
+        device: Device,
+        resources: Resources,
+        communicator: Communicator | None = None,
     ) -> None:
         """`graph` has been through the passes."""
         weights = {matrix: matrix.allocate(device) for matrix in packed_matrices(graph)}
@@ -54,16 +58,18 @@ class Runner:
             for pages, halves in shapes
         ]
         self.states = device.zeros(resources.states + 1, state_layout(graph)[1])
-        self._filler = Segment(
-            [0], 0, [[pages] for pages in resources.pages], 1, BLANK, resources.states
+        self._filler = ScheduledChunk(
+            [0], 0, [[pages] for pages in resources.pages], 1, BLANK_STATE, resources.states
         )
-        self._program = Program(graph, device, resources, weights, self._caches, self.states, link)
+        self._program = Program(
+            graph, device, resources, weights, self._caches, self.states, communicator
+        )
         self._captures = resources.graphs and resources.flash and device.is_gpu
-        self._graphs: dict[tuple[Shape, tuple[int, ...]], list[Run]] = {}
+        self._graphs: dict[tuple[Shape, tuple[int, ...]], list[ChunkRows]] = {}
         self._pool = device.graph_pool()  # exchanges take memory, and graphs run one at a time
-        self._device, self._is_linked = device, bool(link)
+        self._device, self._is_linked = device, bool(communicator)
         # A step ahead would have no slot to write a recurrent state to, and other ranks no tokens.
-        self._runs_ahead = resources.graphs and not self.states.numel() and not link
+        self._runs_ahead = resources.graphs and not self.states.numel() and not communicator
         self._ahead: _Ahead | None = None
 
     @property
@@ -72,39 +78,39 @@ class Runner:
         self._ahead = None
         return self._caches
 
-    def step(self, batch: Sequence[Segment]) -> NDArray[np.float32]:
+    def step(self, batch: Sequence[ScheduledChunk]) -> NDArray[np.float32]:
         outputs = sum(segment.outputs for segment in batch)
         self._launch(batch, [_UNUSED_DRAW] * outputs).collect(0)
         result: NDArray[Any] = self._program.result[:outputs].cpu().numpy()
         return result.astype("f4") * HALF_UNIT.value if result.dtype == np.float16 else result
 
-    def draw(self, batch: Sequence[Segment], draws: Sequence[Draw]) -> list[int]:
+    def sample(self, batch: Sequence[ScheduledChunk], samples: Sequence[SampleSpec]) -> list[int]:
         """If decode may go on, its next step is launched before this one's tokens are read.
 
         When the guess is wrong, that step has only written past the end of its sequences.
         """
         ahead = self._ahead
-        is_launched = ahead and ahead.request == _request(batch, draws)
-        mailbox = ahead.mailbox if ahead and is_launched else self._launch(batch, draws)
+        is_launched = ahead and ahead.request == _request(batch, samples)
+        mailbox = ahead.mailbox if ahead and is_launched else self._launch(batch, samples)
         self._ahead = None
-        goes_on = all(draw.next_fraction is not None for draw in draws)
+        goes_on = all(sample.next_uniform is not None for sample in samples)
         has_room = all((segment.start + 1) % PAGE for segment in batch)
         if not (self._runs_ahead and _is_decode(batch) and goes_on and has_room):
-            return mailbox.collect(len(draws))
+            return mailbox.collect(len(samples))
 
-        next_draws = [draw._replace(fraction=draw.next_fraction or 0.0) for draw in draws]
+        next_draws = [sample._replace(uniform=sample.next_uniform or 0.0) for sample in samples]
         next_mailbox = self._launch(_advanced(batch, [LAST_DRAWN] * len(batch)), next_draws)
-        tokens = mailbox.collect(len(draws))
+        tokens = mailbox.collect(len(samples))
         self._ahead = _Ahead(_request(_advanced(batch, tokens), next_draws), next_mailbox)
         return tokens
 
-    def _launch(self, batch: Sequence[Segment], draws: Sequence[Draw]) -> Mailbox:
+    def _launch(self, batch: Sequence[ScheduledChunk], samples: Sequence[SampleSpec]) -> Mailbox:
         self._ahead, program, is_decode = None, self._program, _is_decode(batch)
         bucket = min(next_power_of_2(len(batch)), program.batch.max_outputs)
         program.batch.fillers = fillers = (bucket - len(batch)) * is_decode
-        batch, draws = [*batch, *[self._filler] * fillers], [*draws, *[_UNUSED_DRAW] * fillers]
+        batch, samples = [*batch, *[self._filler] * fillers], [*samples, *[_UNUSED_DRAW] * fillers]
         with self._device.selected():
-            shape, mailbox = program.batch.describe(batch, draws)
+            shape, mailbox = program.batch.describe(batch, samples)
             # NCCL wants all ranks to capture and replay alike, and their shapes may differ.
             lengths = sorted(len(segment.tokens) for segment in batch) if self._is_linked else ()
             if (key := (shape, tuple(lengths))) in self._graphs:
@@ -119,9 +125,9 @@ class Runner:
             mailbox.send_back(program.batch.drawn)
         return mailbox
 
-    def _capture(self, shape: Shape) -> list[Run]:
+    def _capture(self, shape: Shape) -> list[ChunkRows]:
         """A graph for each stretch between exchanges through the host."""
-        runs: list[Run] = []
+        runs: list[ChunkRows] = []
         program = self._program
         for waits, launches in groupby(program.launches, program.uncapturable.__contains__):
             run = partial(self._run, list(launches), shape)
@@ -137,17 +143,17 @@ class Runner:
                 self._device.wait()
 
 
-def _is_decode(batch: Sequence[Segment]) -> bool:
+def _is_decode(batch: Sequence[ScheduledChunk]) -> bool:
     return all(len(segment.tokens) == segment.outputs == 1 for segment in batch)
 
 
-def _advanced(batch: Sequence[Segment], tokens: Sequence[int]) -> list[Segment]:
+def _advanced(batch: Sequence[ScheduledChunk], tokens: Sequence[int]) -> list[ScheduledChunk]:
     pairs = zip(batch, tokens, strict=True)
     return [segment._replace(tokens=[token], start=segment.start + 1) for segment, token in pairs]
 
 
-def _request(batch: Sequence[Segment], draws: Sequence[Draw]) -> list[Any]:
+def _request(batch: Sequence[ScheduledChunk], samples: Sequence[SampleSpec]) -> list[Any]:
     """A copy of all that decides a step's tokens."""
     # A page that the window has passed changes nothing, but it is rare enough to count as a change.
     segments = [s._replace(tokens=list(s.tokens), pages=list(map(list, s.pages))) for s in batch]
-    return [segments, [draw._replace(next_fraction=None) for draw in draws]]
+    return [segments, [sample._replace(next_uniform=None) for sample in samples]]

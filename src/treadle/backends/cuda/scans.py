@@ -34,12 +34,12 @@ class Scan(NamedTuple):
             *(parts["runs"], self.states, self.states.stride(0)),
             *(*operand_arguments(self.inputs), self.out, self.out.stride(0)),
         )
-        if isinstance(op, ops.Shift):
+        if isinstance(op, ops.TokenShift):
             block = min(_BLOCK, next_power_of_2(op.width))
             grid = cdiv(shape.rows, _BLOCK // block), cdiv(op.width, block)
             arguments = shape.rows, parts["row_runs"], *memory, op.width
             launch(kernels.shift, grid, *arguments, ROWS=_BLOCK // block, BLOCK=block)
-        elif isinstance(op, ops.Recurrence):
+        elif isinstance(op, ops.LinearAttention):
             keys = next_power_of_2(op.key_size)
             values = min(next_power_of_2(op.value_size), _SCANNED_CELLS // keys)
             heads = min(next_power_of_2(op.heads), _SCANNED_CELLS // keys // values)
@@ -58,4 +58,4 @@ class Scan(NamedTuple):
             )
         else:
             grid = shape.runs, cdiv(op.width, _SCANNED_FEATURES)
-            launch(kernels.fading_mean, grid, *memory, op.width, BLOCK=_SCANNED_FEATURES)
+            launch(kernels.wkv4, grid, *memory, op.width, BLOCK=_SCANNED_FEATURES)

@@ -8,14 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.backends.base import DeviceBackend, Footprint, Resources
-from treadle.backends.batch import Rows, Segment
-from treadle.backends.communicator import Link
+from treadle.backends.batch import FlatBatch, ScheduledChunk
+from treadle.backends.communicator import Communicator
 from treadle.backends.kv_cache import PAGE, first_seen, kind_of, page_layout, state_layout
 from treadle.backends.reference import experts, recurrences
 from treadle.backends.reference.formulas import evaluate
 from treadle.graph import ops
 from treadle.graph.ops import Op
-from treadle.graph.spaces import Space
+from treadle.graph.spaces import RowSpace
 
 Floats = NDArray[np.float32]
 
@@ -23,9 +23,11 @@ Floats = NDArray[np.float32]
 class ReferenceBackend(DeviceBackend):
     page_format = "reference-1"
 
-    def __init__(self, logits: Op, resources: Resources, link: Link | None = None) -> None:
+    def __init__(
+        self, logits: Op, resources: Resources, communicator: Communicator | None = None
+    ) -> None:
         super().__init__(logits, resources)
-        self._ops, self._link = ops.in_order(logits), link
+        self._ops, self._link = ops.in_order(logits), communicator
         self._matrices = {matrix: matrix.dequantize() for matrix in ops.matrices(logits)}
         self._shares, sizes = page_layout(logits, _token_floats)
         shapes = zip(resources.pages, sizes, strict=True)
@@ -50,7 +52,7 @@ class ReferenceBackend(DeviceBackend):
     def erase(self, kind: int, page: NDArray[Any], kept: int) -> None:
         page[kept:] = 0
 
-    def step(self, batch: Sequence[Segment]) -> Floats:
+    def step(self, batch: Sequence[ScheduledChunk]) -> Floats:
         wanted = []
         for segment in batch:
             self.states[segment.next_state] = self.states[segment.state]
@@ -61,10 +63,10 @@ class ReferenceBackend(DeviceBackend):
             wanted.append(logits[len(logits) - segment.outputs :])
         return np.concatenate(wanted)
 
-    def _evaluate(self, op: Op, values: dict[Op, Floats], segment: Segment) -> Floats:
+    def _evaluate(self, op: Op, values: dict[Op, Floats], segment: ScheduledChunk) -> Floats:
         match op:
             case ops.Embed(table, by, first_id):
-                places = np.array(getattr(Rows.of([segment]), by)) - first_id
+                places = np.array(getattr(FlatBatch.of([segment]), by)) - first_id
                 is_there = (places >= 0) & (places < table.shape[0])
                 return np.where(is_there[:, None], self._matrices[table][places * is_there], 0)
             case ops.Linear(x, matrix, blocks=blocks) if blocks > 1:
@@ -74,17 +76,17 @@ class ReferenceBackend(DeviceBackend):
                     strict=True,
                 )
                 return np.hstack([share @ block.T for share, block in pairs])
-            case ops.Join(first, second):
+            case ops.Concat(first, second):
                 return np.hstack([values[first], values[second]])
             case ops.Constant(row):
                 return row[None]
-            case ops.Map(formula, operands, group):
+            case ops.Elementwise(formula, operands, group):
                 return evaluate(formula, [values[x] for x in operands], group)
-            case ops.Linear(x, matrix, bias, gated, residual, route=route):
+            case ops.Linear(x, matrix, bias, gated, residual, router=router):
                 weights = self._matrices[matrix]
                 y = (
-                    experts.product(route, values[x], weights, values[route])
-                    if route
+                    experts.product(router, values[x], weights, values[router])
+                    if router
                     else values[x] @ weights.T
                 )
                 y = y if bias is None else y + bias
@@ -100,30 +102,30 @@ class ReferenceBackend(DeviceBackend):
                 return recurrences.scan(op, state, inputs)
             case ops.Columns(x, start, stop):
                 return values[x][:, start:stop]
-            case ops.Gather(x, sources, route):
-                own = sources[experts.row_experts(values[route])] if route else sources[None]
+            case ops.Gather(x, sources, router):
+                own = sources[experts.row_experts(values[router])] if router else sources[None]
                 return np.take_along_axis(np.pad(values[x], ((0, 0), (0, 1))), own, 1)
-            case ops.Route(scores):
+            case ops.Router(scores):
                 return experts.choose(op, values[scores])
-            case ops.Dispatch(x, route):
-                return experts.dispatch(route, values[x], values[route])
-            case ops.Lookup(route, table):
-                return table[experts.row_experts(values[route])]
-            case ops.Combine(x, route):
-                return experts.combine(values[x], values[route])
+            case ops.Dispatch(x, router):
+                return experts.dispatch(router, values[x], values[router])
+            case ops.ExpertLookup(router, table):
+                return table[experts.row_experts(values[router])]
+            case ops.Combine(x, router):
+                return experts.combine(values[x], values[router])
             case ops.OutputRows(x):
                 return values[x][len(segment.tokens) - segment.outputs :]
-            case ops.Exchange(_, piece, route, is_narrow=is_narrow):
-                rows = Space(is_narrow, route).rows(len(segment.tokens), segment.outputs)
+            case ops.AllGather(_, piece, router, outputs_only=outputs_only):
+                rows = RowSpace(outputs_only, router).rows(len(segment.tokens), segment.outputs)
                 return self._exchange(op, values[piece] if piece else np.empty((rows, 0), "f4"))
         raise NotImplementedError(type(op))
 
-    def _exchange(self, op: ops.Exchange, piece: Floats) -> Floats:
+    def _exchange(self, op: ops.AllGather, piece: Floats) -> Floats:
         """The other ranks must be of this back end too, as it takes one sequence at a time."""
         assert self._link
         result = np.zeros((len(piece), op.width * op.receives), np.float32)
         for rows in self._link.rounds(op, len(piece)):
-            self._link.exchange(op, np.ascontiguousarray(piece[rows]), result[rows])
+            self._link.all_gather(op, np.ascontiguousarray(piece[rows]), result[rows])
         return result
 
 
@@ -132,12 +134,12 @@ def _token_floats(layer: ops.Attention) -> int:
 
 
 def _attend(
-    op: ops.Attention, q: Floats, k: Floats, v: Floats, cache: Floats, segment: Segment
+    op: ops.Attention, q: Floats, k: Floats, v: Floats, cache: Floats, segment: ScheduledChunk
 ) -> Floats:
     count, size = len(q), op.head_size
     seen = np.arange(first_seen(segment.start, op.window), segment.start + count)
     positions, half = seen[-count:], len(op.rope.frequencies)
-    cos, sin = op.rope.turns(positions).transpose(1, 0, 2)[:, :, None]
+    cos, sin = op.rope.cos_sin(positions).transpose(1, 0, 2)[:, :, None]
 
     def rotate(x: Floats) -> Floats:
         low, high, rest = np.split(x.reshape(count, -1, size), [half, 2 * half], -1)

@@ -7,7 +7,7 @@ from treadle.backends.reference.formulas import Floats
 from treadle.graph import ops
 
 
-def choose(op: ops.Route, scores: Floats) -> Floats:
+def choose(op: ops.Router, scores: Floats) -> Floats:
     if op.takes_softmax:
         scores = np.exp(scores - scores.max(-1, keepdims=True))
         scores /= scores.sum(-1, keepdims=True)
@@ -15,10 +15,10 @@ def choose(op: ops.Route, scores: Floats) -> Floats:
     if op.groups > 1:
         by_group = merits.reshape(len(merits), op.groups, op.experts // op.groups)
         places = (-np.sort(by_group)[..., -2:].sum(-1)).argsort(kind="stable").argsort()
-        merits = np.where(places[..., None] < op.chosen_groups, by_group, -np.inf).reshape(
+        merits = np.where(places[..., None] < op.top_k_groups, by_group, -np.inf).reshape(
             merits.shape
         )
-    experts = (-merits).argsort(kind="stable")[:, : op.chosen]
+    experts = (-merits).argsort(kind="stable")[:, : op.top_k]
     weights = np.take_along_axis(scores, experts, -1)
     if op.normalizes:
         weights /= weights.sum(-1, keepdims=True) + 1e-20
@@ -29,14 +29,14 @@ def row_experts(choices: Floats) -> NDArray[np.intp]:
     return np.hsplit(choices, 2)[0].ravel().astype(np.intp)
 
 
-def dispatch(route: ops.Route, x: Floats, choices: Floats) -> Floats:
+def dispatch(router: ops.Router, x: Floats, choices: Floats) -> Floats:
     """A row for each expert of each token, unless x has those already."""
-    return x.repeat(route.chosen, 0) if len(x) == len(choices) else x
+    return x.repeat(router.top_k, 0) if len(x) == len(choices) else x
 
 
-def product(route: ops.Route, x: Floats, stack: Floats, choices: Floats) -> Floats:
-    matrices, experts = stack.reshape(route.experts, -1, stack.shape[1]), row_experts(choices)
-    x, y = dispatch(route, x, choices), np.empty((len(experts), matrices.shape[1]), np.float32)
+def product(router: ops.Router, x: Floats, stack: Floats, choices: Floats) -> Floats:
+    matrices, experts = stack.reshape(router.experts, -1, stack.shape[1]), row_experts(choices)
+    x, y = dispatch(router, x, choices), np.empty((len(experts), matrices.shape[1]), np.float32)
     for expert in np.unique(experts):
         y[experts == expert] = x[experts == expert] @ matrices[expert].T
     return y

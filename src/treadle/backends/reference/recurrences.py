@@ -14,25 +14,25 @@ def scan(op: ops.Stateful, state: Floats, inputs: Sequence[Floats]) -> Floats:
     return np.stack([advance(op, state, *rows) for rows in zip(*inputs, strict=True)])
 
 
-def _shift(op: ops.Shift, state: Floats, x: Floats) -> Floats:
+def _shift(op: ops.TokenShift, state: Floats, x: Floats) -> Floats:
     before, state[:] = state.copy(), x
     return before
 
 
-def _recur(op: ops.Recurrence, state: Floats, *rows: Floats) -> Any:
+def _recur(op: ops.LinearAttention, state: Floats, *rows: Floats) -> Any:
     queries, keys, values, decays, *delta = (row.reshape(op.heads, -1, 1) for row in rows)
     matrices = state.reshape(op.heads, op.key_size, op.value_size)
     new = decays * matrices + keys * values.mT
     if delta:
-        probes, revisions = delta
-        new += revisions * (probes.mT @ matrices)
+        delta_a, delta_b = delta
+        new += delta_b * (delta_a.mT @ matrices)
     result = queries.mT @ (matrices if op.reads_first else new)
     matrices[:] = new
     return result.ravel()
 
 
 def _fading_mean(
-    op: ops.FadingMean, state: Floats, keys: Floats, values: Floats, fading: Floats, bonus: Floats
+    op: ops.Wkv4, state: Floats, keys: Floats, values: Floats, fading: Floats, bonus: Floats
 ) -> Any:
     total, weight, peak = sums = state.reshape(3, -1)
     peak = np.where(weight == 0, -1e30, peak)
@@ -47,4 +47,4 @@ def _fading_mean(
     return numerator / denominator
 
 
-_STEPS = {ops.Shift: _shift, ops.Recurrence: _recur, ops.FadingMean: _fading_mean}
+_STEPS = {ops.TokenShift: _shift, ops.LinearAttention: _recur, ops.Wkv4: _fading_mean}

@@ -3,8 +3,16 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
-from treadle.backends.kv_cache import BLANK, GONE, KINDS, PAGE, WINDOWED, first_seen, pages_for
-from treadle.engine.sequence import Context
+from treadle.backends.kv_cache import (
+    BLANK_STATE,
+    NO_PAGE,
+    PAGE,
+    PAGE_KINDS,
+    WINDOWED,
+    first_seen,
+    pages_for,
+)
+from treadle.engine.sequence import TokenSequence
 
 
 class Pool:
@@ -39,18 +47,18 @@ class StatePool(Pool):
         self.take()
 
     def share(self, slot: int) -> int:
-        self.users[slot] += slot != BLANK
+        self.users[slot] += slot != BLANK_STATE
         return slot
 
     def give_back(self, page: int) -> None:
-        if page != BLANK:
+        if page != BLANK_STATE:
             super().give_back(page)
 
 
-STATES = len(KINDS)  # as a kind of memory, beside the kinds of page
+STATES = len(PAGE_KINDS)  # as a kind of memory, beside the kinds of page
 
 
-class Cache:
+class CacheManager:
     """A model without attention has no pages, and one without recurrence only the blank state."""
 
     def __init__(
@@ -70,79 +78,83 @@ class Cache:
         """The first that the next token sees."""
         return first_seen(cached, self._window) // PAGE if kind == WINDOWED else 0
 
-    def usable(self, context: Context, length: int) -> int:
+    def usable(self, sequence: TokenSequence, length: int) -> int:
         """How many of its first `length` tokens the context's memory can stand for."""
-        length = min(length, context.cached)
+        length = min(length, sequence.cached)
         first = self.first_page(WINDOWED, length)
-        has_passed = context.pages[WINDOWED][first : first + 1] == [GONE]
-        return 0 if has_passed or (self.is_recurrent and length < context.cached) else length
+        has_passed = sequence.pages[WINDOWED][first : first + 1] == [NO_PAGE]
+        return 0 if has_passed or (self.is_recurrent and length < sequence.cached) else length
 
-    def share(self, donor: Context, context: Context, cached: int) -> None:
+    def share(self, donor: TokenSequence, sequence: TokenSequence, cached: int) -> None:
         """Replace the context's memory by that of the donor's first tokens, which are usable."""
-        self.shorten(context, 0)
-        context.pages = [pages[: pages_for(cached)] for pages in donor.pages]
+        self.shorten(sequence, 0)
+        sequence.pages = [pages[: pages_for(cached)] for pages in donor.pages]
         for kind, pool in self.pools.items():
-            pool.users.update(context.held(kind))
-        context.cached, context.state = cached, self.states.share(donor.state)
+            pool.users.update(sequence.held(kind))
+        sequence.cached, sequence.state = cached, self.states.share(donor.state)
 
-    def shorten(self, context: Context, length: int) -> None:
+    def shorten(self, sequence: TokenSequence, length: int) -> None:
         """Keep what is usable for this many tokens, and nothing that was reserved."""
-        context.cached = self.usable(context, length)
-        self.states.give_back(context.next_state)
-        context.next_state = BLANK
-        if not context.cached:
-            self.states.give_back(context.state)
-            context.state = BLANK
+        sequence.cached = self.usable(sequence, length)
+        self.states.give_back(sequence.next_state)
+        sequence.next_state = BLANK_STATE
+        if not sequence.cached:
+            self.states.give_back(sequence.state)
+            sequence.state = BLANK_STATE
         for kind, pool in self.pools.items():
-            while len(context.pages[kind]) > pages_for(context.cached):
-                if (page := context.pages[kind].pop()) != GONE:
+            while len(sequence.pages[kind]) > pages_for(sequence.cached):
+                if (page := sequence.pages[kind].pop()) != NO_PAGE:
                     pool.give_back(page)
 
-    def advance(self, context: Context, cached: int) -> None:
+    def advance(self, sequence: TokenSequence, cached: int) -> None:
         """Record that a step has filled the pages up to here, and written the next state."""
-        self.states.give_back(context.state)
-        context.cached, context.state, context.next_state = cached, context.next_state, BLANK
-        pages = context.pages[WINDOWED]
+        self.states.give_back(sequence.state)
+        sequence.cached, sequence.state, sequence.next_state = (
+            cached,
+            sequence.next_state,
+            BLANK_STATE,
+        )
+        pages = sequence.pages[WINDOWED]
         for index in reversed(range(self.first_page(WINDOWED, cached))):
-            if pages[index] == GONE:
+            if pages[index] == NO_PAGE:
                 break
             self.pools[WINDOWED].give_back(pages[index])
-            pages[index] = GONE
+            pages[index] = NO_PAGE
 
-    def lacking(self, context: Context, end: int) -> int | None:
+    def lacking(self, sequence: TokenSequence, end: int) -> int | None:
         """A kind of memory of which too little is free for `reserve`."""
-        if self.is_recurrent and context.next_state == BLANK and not self.states.free:
+        if self.is_recurrent and sequence.next_state == BLANK_STATE and not self.states.free:
             return STATES
         for kind, pool in self.pools.items():
-            if self._missing(context, kind, end) + self._shares_page(context, kind) > pool.free:
+            if self._missing(sequence, kind, end) + self._shares_page(sequence, kind) > pool.free:
                 return kind
         return None
 
-    def reserve(self, context: Context, end: int) -> None:
+    def reserve(self, sequence: TokenSequence, end: int) -> None:
         """Take what a step to `end` needs, and full pages for all later tokens."""
         for kind, pool in self.pools.items():
-            pages, writing = context.pages[kind], context.cached // PAGE
-            if self._shares_page(context, kind):
+            pages, writing = sequence.pages[kind], sequence.cached // PAGE
+            if self._shares_page(sequence, kind):
                 shared, pages[writing] = pages[writing], pool.take()
                 pool.give_back(shared)
                 self._copy_page(kind, shared, pages[writing])
-            pages += (pool.take() for _ in range(self._missing(context, kind, end)))
-        if self.is_recurrent and context.next_state == BLANK:
-            context.next_state = self.states.take()
+            pages += (pool.take() for _ in range(self._missing(sequence, kind, end)))
+        if self.is_recurrent and sequence.next_state == BLANK_STATE:
+            sequence.next_state = self.states.take()
 
-    def held(self, context: Context, kind: int) -> list[int]:
-        return context.slots if kind == STATES else context.held(kind)
+    def held(self, sequence: TokenSequence, kind: int) -> list[int]:
+        return sequence.slots if kind == STATES else sequence.held(kind)
 
-    def owners(self, contexts: Iterable[Context], kind: int) -> Iterable[Context]:
+    def owners(self, sequences: Iterable[TokenSequence], kind: int) -> Iterable[TokenSequence]:
         """Those that are alone in using some memory of this kind."""
         users = (self.states if kind == STATES else self.pools[kind]).users
-        return (each for each in contexts if any(users[n] == 1 for n in self.held(each, kind)))
+        return (each for each in sequences if any(users[n] == 1 for n in self.held(each, kind)))
 
-    def _missing(self, context: Context, kind: int, end: int) -> int:
-        tokens = end if kind == WINDOWED else max(end, len(context.tokens))
-        return max(0, pages_for(tokens) - len(context.pages[kind]))
+    def _missing(self, sequence: TokenSequence, kind: int, end: int) -> int:
+        tokens = end if kind == WINDOWED else max(end, len(sequence.tokens))
+        return max(0, pages_for(tokens) - len(sequence.pages[kind]))
 
-    def _shares_page(self, context: Context, kind: int) -> bool:
+    def _shares_page(self, sequence: TokenSequence, kind: int) -> bool:
         """Whether the page that it writes next has to be copied first."""
-        pages, writing = context.pages[kind], context.cached // PAGE
+        pages, writing = sequence.pages[kind], sequence.cached // PAGE
         return writing < len(pages) and self.pools[kind].users[pages[writing]] > 1

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from treadle.backends.sampler import Floats
-from treadle.engine.sampling.logits_processors import Stage
+from treadle.engine.sampling.logits_processors import LogitsProcessor
 from treadle.errors import TreadleError
 from treadle.text import TextStream
 from treadle.text.stops import State, automaton_for
@@ -25,7 +25,7 @@ class _Place:
     forbidden: list[int] = field(default_factory=list)  # as the next token
 
 
-class Bans(Stage):
+class Bans(LogitsProcessor):
     """`check` moves it on or back, ahead of the other stages."""
 
     def __init__(self, strings: Sequence[str]) -> None:

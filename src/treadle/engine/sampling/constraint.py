@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from treadle.backends.sampler import Floats
-from treadle.engine.sampling.logits_processors import Stage
+from treadle.engine.sampling.logits_processors import LogitsProcessor
 from treadle.text import Tokenizer
 from treadle.text.chat.reasoning import Reasoning
 from treadle.text.grammar import Matcher
@@ -17,7 +17,7 @@ _ADDENDS = np.where(_BITS, np.float32(0), np.float32(-np.inf))
 _CHUNK = 4096  # bytes of a mask, whose addends stay in the processor's cache
 
 
-class Constraint(Stage):
+class Constraint(LogitsProcessor):
     def __init__(
         self, matcher: Matcher, tokenizer: Tokenizer, reasoning: Reasoning, end_ids: list[int]
     ) -> None:

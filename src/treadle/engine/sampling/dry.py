@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from treadle.backends.sampler import Floats
-from treadle.engine.sampling.logits_processors import HUGE, Stage
+from treadle.engine.sampling.logits_processors import HUGE, LogitsProcessor
 
 LONGEST_MATCH = 50  # a longer one counts as this long, which bounds the work for a token
 
@@ -26,7 +26,7 @@ class _Run:
         self.longer: defaultdict[int, _Run] = defaultdict(_Run)  # by the token before the run
 
 
-class Dry(Stage):
+class Dry(LogitsProcessor):
     """A token that `breaks` is never part of a repeat."""
 
     def __init__(

@@ -10,7 +10,7 @@ from treadle.backends.sampler import Floats
 HUGE = 1e15  # outweighs any logit or bias, and stays finite under the sharpest temperature
 
 
-class Stage(ABC):
+class LogitsProcessor(ABC):
     """It follows the reply a token at a time, so that no step has to read all of that."""
 
     length = 0  # of the reply
@@ -32,7 +32,7 @@ class Stage(ABC):
         self.length -= 1
 
 
-class Bias(Stage):
+class Bias(LogitsProcessor):
     def __init__(self, amounts: Mapping[int, float]) -> None:
         self._tokens = np.array(list(amounts), np.intp)
         self._amounts = np.array(list(amounts.values()), np.float32)
@@ -41,7 +41,7 @@ class Bias(Stage):
         logits[self._tokens] += self._amounts
 
 
-class MinimumLength(Stage):
+class MinimumLength(LogitsProcessor):
     def __init__(self, minimum: int, end_ids: list[int]) -> None:
         self._minimum, self._end_ids = minimum, np.array(end_ids, np.intp)
 
@@ -53,7 +53,7 @@ class MinimumLength(Stage):
         logits[self._end_ids] -= HUGE  # not infinity: a constraint may allow nothing else
 
 
-class FirstToken(Stage):
+class FirstToken(LogitsProcessor):
     """The reply starts with one of these."""
 
     def __init__(self, allowed: list[int]) -> None:
@@ -69,7 +69,7 @@ class FirstToken(Stage):
         logits[self._allowed] = kept
 
 
-class _Tally(Stage):
+class _Tally(LogitsProcessor):
     """Distinct tokens in order of first use, and how often the reply has each."""
 
     def __init__(self, vocabulary: int, earlier: Iterable[int] = ()) -> None:

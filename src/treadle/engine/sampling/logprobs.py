@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from treadle.backends.sampler import Floats, largest, total, weigh
+from treadle.backends.sampler import Floats, largest, relative_probs, total
 
 _LEAST = -9999.0  # stands for minus infinity, which JSON lacks
 
@@ -22,7 +22,7 @@ def logprobs_of(logits: Floats, token: int, alternatives: int) -> Logprobs:
     best = largest(logits, alternatives) if alternatives else np.array([logits.argmax()])
     best = best[np.argsort(-logits[best], kind="stable")]
     top = float(logits[best[0]])
-    normalizer = top + math.log(total(weigh(logits, top)))
+    normalizer = top + math.log(total(relative_probs(logits, top)))
     tokens = [token, *best[:alternatives].tolist()]
     values = [max(logit - normalizer, _LEAST) for logit in logits[tokens].tolist()]
     return Logprobs(values[0], tuple(zip(tokens[1:], values[1:], strict=True)))

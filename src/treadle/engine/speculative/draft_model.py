@@ -7,10 +7,10 @@ import numpy as np
 
 from treadle.backends.base import Backend
 from treadle.backends.kv_cache import FULL, pages_for
-from treadle.backends.sampler import NOT_FINITE, Draw, Floats, draw_token
+from treadle.backends.sampler import NOT_FINITE, Floats, SampleSpec, sample_token
 from treadle.engine.generation import Generation
 from treadle.engine.scheduler import Scheduler
-from treadle.engine.sequence import Context
+from treadle.engine.sequence import TokenSequence
 from treadle.engine.speculative.drafter import Drafter, Drafts
 from treadle.engine.speculative.speculation import USUAL_ROW_COST
 
@@ -21,7 +21,7 @@ _SMOOTHING, _RECOVERY = 0.1, 0.002
 class _Track(Drafts):
     def __init__(self, generation: Generation) -> None:
         super().__init__(generation, _ODDS)
-        self.context = Context()
+        self.sequence = TokenSequence()
         self.hit_rate = 0.7
 
     def restart(self) -> None:
@@ -53,8 +53,8 @@ class ModelDrafter(Drafter):
 
     def forget(self, reply: Generation) -> None:
         if track := self._tracks.pop(reply, None):
-            track.context.is_temporary = True
-            self._scheduler.finish(track.context)
+            track.sequence.is_temporary = True
+            self._scheduler.finish(track.sequence)
 
     def close(self) -> None:
         self._backend.close()
@@ -65,33 +65,33 @@ class ModelDrafter(Drafter):
 
     def _extend(self, tracks: Sequence[_Track]) -> None:
         """By one guess each."""
-        scheduler, by_context = self._scheduler, {track.context: track for track in tracks}
-        for context, track in by_context.items():
-            scheduler.assign(context, track.generation.tokens + track.tokens)
+        scheduler, by_sequence = self._scheduler, {track.sequence: track for track in tracks}
+        for sequence, track in by_sequence.items():
+            scheduler.assign(sequence, track.generation.tokens + track.tokens)
             if len(track.tokens) == 1:  # it is about to read a token that may be wrong
-                scheduler.keep_fallback(context)
-            scheduler.start(context)
+                scheduler.keep_fallback(sequence)
+            scheduler.start(sequence)
         while planned := scheduler.plan():
-            batch = [context.segment(count, []) for context, count in planned]
+            batch = [sequence.chunk(count, []) for sequence, count in planned]
             started = perf_counter()
             rows = iter(
                 self._backend.step([s._replace(tokens=self._known(s.tokens)) for s in batch])
             )
             if all(count <= 2 for _, count in planned):
                 self._step_seconds += (perf_counter() - started - self._step_seconds) * _SMOOTHING
-            for (context, count), segment in zip(planned, batch, strict=True):
-                scheduler.advance(context, context.cached + count)
-                if segment.outputs:
-                    scheduler.pause(context)
-                    self._add_guess(by_context[context], next(rows)[: self._vocabulary])
+            for (sequence, count), chunk in zip(planned, batch, strict=True):
+                scheduler.advance(sequence, sequence.cached + count)
+                if chunk.outputs:
+                    scheduler.pause(sequence)
+                    self._add_guess(by_sequence[sequence], next(rows)[: self._vocabulary])
 
     def _known(self, tokens: Sequence[int]) -> list[int]:
         return [min(token, self._vocabulary - 1) for token in tokens]
 
     def _add_guess(self, track: _Track, logits: Floats) -> None:
         # With the reply's own random number, the two models agree more often than by chance.
-        draw = track.generation.draw(len(track.tokens)) or Draw(len(logits))
-        if (token := draw_token(logits, draw)) == NOT_FINITE:
+        sample = track.generation.sample(len(track.tokens)) or SampleSpec(len(logits))
+        if (token := sample_token(logits, sample)) == NOT_FINITE:
             return track.add(0, 0)
         confidence = 1 / np.exp(np.minimum(logits - logits[token], 30)).sum()
         track.add(token, min(int(confidence * len(_ODDS)), len(_ODDS) - 1))

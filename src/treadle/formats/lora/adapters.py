@@ -148,7 +148,7 @@ class _Model:
             raise file.unfit(f"has the tensor {name}, for which this model has no place")
         if tensor.shape != own.shape:
             raise file.unfit(f"has the shape {tensor.shape} for {name}, and the model {own.shape}")
-        if self._is_rwkv and (layer is None or (isinstance(layer, Linear) and layer.delicate)):
+        if self._is_rwkv and (layer is None or (isinstance(layer, Linear) and layer.keeps_floats)):
             return True
         if not _is_copy(tensor, own):
             raise file.unfit(f"replaces all of {name}, which is not supported", MERGE)

@@ -28,7 +28,7 @@ def _copy(source: Floats, target: Floats, count: int) -> None:
         target[at] = source[at]
 
 
-def exchange() -> Function:
+def all_gather() -> Function:
     def kernel(
         item: int,
         scratch: Words,

@@ -70,7 +70,7 @@ def choose(takes_softmax: bool) -> Function:
         experts: int,
         chosen: int,
         groups: int,
-        chosen_groups: int,
+        top_k_groups: int,
         normalizes: int,
         out: Floats,
         out_stride: int,
@@ -91,7 +91,7 @@ def choose(takes_softmax: bool) -> Function:
                 store(scores + at, values)
                 store(merits + at, values + load(bias + at) if given(bias) else values)
             if groups > 1:
-                _strike_out_groups(merits, experts, groups, chosen_groups, merits + experts + LANES)
+                _strike_out_groups(merits, experts, groups, top_k_groups, merits + experts + LANES)
             own, weight = out + row * out_stride, 1e-20
             for slot in range(chosen):
                 own[slot] = best = _take_best(merits, experts)[0]

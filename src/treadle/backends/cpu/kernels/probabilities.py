@@ -44,13 +44,18 @@ def _read(numbers: Floats, at: int, count: int) -> Tile:
     return load_some(numbers + at, _COLS, count - at)
 
 
-def weigh() -> Function:
+def relative_probs() -> Function:
     def kernel(
-        item: int, weights: Words, logits: Floats, count: int, top: float, sharpness: float
+        item: int,
+        weights: Words,
+        logits: Floats,
+        count: int,
+        top: float,
+        inverse_temperature: float,
     ) -> None:
         for at in range(0, count, _AT_ONCE):
             # Squaring takes `exp2` down to the least normal float, which a late temperature lifts.
-            half = (_read(logits, at, count) - top) * (sharpness * LOG2_E / 2)
+            half = (_read(logits, at, count) - top) * (inverse_temperature * LOG2_E / 2)
             root = if_less(half, -63.0, 0.0, exp2(half))
             if at + _AT_ONCE <= count:
                 store(weights + at, root * root)

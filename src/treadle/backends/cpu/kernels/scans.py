@@ -1,6 +1,6 @@
 """The ops with a state. A run of tokens reads one slot of the states and writes another."""
 
-from treadle.backends.batch import Run
+from treadle.backends.batch import ChunkRows
 from treadle.backends.cpu.kernels.language import (
     ISA,
     LANES,
@@ -28,13 +28,13 @@ from treadle.backends.cpu.kernels.tiles import (
 )
 from treadle.backends.cpu.layouts import FADING_BLOCK
 
-RUN_CELLS = len(Run._fields)
+RUN_CELLS = len(ChunkRows._fields)
 ROWS_AHEAD = 2
 
 
 @inline
 def _run(runs: Longs, index: int, states: Floats, stride: int) -> tuple[int, int, Floats, Floats]:
-    """A `Run`, with the addresses of its states."""
+    """A `ChunkRows`, with the addresses of its states."""
     cells = runs + index * RUN_CELLS
     return cells[0], cells[1], states + cells[2] * stride, states + cells[3] * stride
 
@@ -70,7 +70,7 @@ def recur(key_size: int, value_size: int, is_revised: bool, reads_first: bool) -
     vectors = -(-value_size // LANES)
     cols = next(cols for cols in (ISA.registers // 8, 2, 1) if vectors % cols == 0)
     operand_count = 6 if is_revised else 4
-    probes, revisions = operand_count - 2, operand_count - 1
+    delta_a, delta_b = operand_count - 2, operand_count - 1
     is_aligned = value_size % LANES == 0
     put: Function = inline(lambda to, tile, count: store(to, tile)) if is_aligned else store_some
 
@@ -92,7 +92,7 @@ def recur(key_size: int, value_size: int, is_revised: bool, reads_first: bool) -
         """
         probed = result = zeros(1, cols)
         for key in range(key_size if is_revised else 0):
-            probe = spread(rows[probes] + first_key + key)
+            probe = spread(rows[delta_a] + first_key + key)
             probed = fma(probe, load(old + key * value_size, cols), probed)
         for key in range(key_size):
             at = first_key + key
@@ -103,7 +103,7 @@ def recur(key_size: int, value_size: int, is_revised: bool, reads_first: bool) -
             before = load(old + key * value_size, cols)
             after = fma(spread(rows[1] + at), values, before * spread(rows[3] + at))
             if is_revised:
-                after = fma(spread(rows[revisions] + at), probed, after)
+                after = fma(spread(rows[delta_b] + at), probed, after)
             if is_alone:
                 store_past_cache(new + key * value_size, after)
             else:
@@ -155,7 +155,7 @@ def _join(total: Tile, weight: Tile, peak: Tile, key: Tile, value: Tile) -> tupl
     return fma(old, total, new * value), fma(old, weight, new), top
 
 
-def fading_mean() -> Function:
+def wkv4() -> Function:
     """An item is a block of features of one run."""
 
     def kernel(

@@ -23,12 +23,12 @@ def _best(logits, size, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _shortlist(logits, size, top, sharpness, cut, weights, ids, BLOCK: tl.constexpr):
+def _shortlist(logits, size, top, inverse_temperature, cut, weights, ids, BLOCK: tl.constexpr):
     """List the tokens whose weight reaches the cut. Gives how many, and the weight of all."""
     lanes, listed, total = tl.arange(0, BLOCK), 0, tl.zeros((BLOCK,), tl.float32)
     for at in tl.range(0, size, BLOCK):
         values = tl.load(logits + at + lanes, at + lanes < size, float("-inf"))
-        weight = tl.exp((values - top) * sharpness)
+        weight = tl.exp((values - top) * inverse_temperature)
         kept = (weight >= cut) & (weight > 0)
         places = listed + tl.cumsum(kept.to(tl.int32)) - 1
         tl.store(weights + places, weight, kept)
@@ -61,21 +61,21 @@ def _floor(weights, listed, wanted, BY_COUNT: tl.constexpr, BLOCK: tl.constexpr)
 
 
 @triton.jit
-def _sharpen(weights, listed, floor, sharpness, BLOCK: tl.constexpr):
+def _sharpen(weights, listed, floor, inverse_temperature, BLOCK: tl.constexpr):
     """Raise the weights that reach the floor to a power, and zero the rest."""
     lanes = tl.arange(0, BLOCK)
     tl.debug_barrier()
     for at in tl.range(0, listed, BLOCK):
         weight = tl.load(weights + at + lanes, at + lanes < listed, 1.0)
-        raised = tl.where(weight == 1, 1.0, tl.exp(tl.log(weight) * sharpness))
+        raised = tl.where(weight == 1, 1.0, tl.exp(tl.log(weight) * inverse_temperature))
         tl.store(weights + at + lanes, tl.where(weight >= floor, raised, 0.0), at + lanes < listed)
     tl.debug_barrier()
 
 
 @triton.jit
-def _pick(weights, listed, floor, fraction, BLOCK: tl.constexpr):
+def _pick(weights, listed, floor, uniform, BLOCK: tl.constexpr):
     """The last entry that starts at or before this fraction of the weight above the floor."""
-    point = fraction * _amount(weights, listed, floor, False, BLOCK)
+    point = uniform * _amount(weights, listed, floor, False, BLOCK)
     lanes, passed, chosen = tl.arange(0, BLOCK), 0.0, 0
     for at in tl.range(0, listed, BLOCK):
         weight = tl.load(weights + at + lanes, at + lanes < listed, 0.0)
@@ -89,23 +89,29 @@ def _pick(weights, listed, floor, fraction, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def draw(logits, stride, draws, weights, ids, drawn, BLOCK: tl.constexpr):
-    """`draws` has the first fields of a `Draw` for each row; `weights` and `ids` are scratch."""
+def sample(logits, stride, samples, weights, ids, drawn, BLOCK: tl.constexpr):
+    """`samples` has the first fields of a `SampleSpec` for each row; `weights` and `ids` are scratch."""
     row = tl.program_id(0).to(tl.int64)
     logits, weights, ids = logits + row * stride, weights + row * stride, ids + row * stride
-    cells = draws + row * DRAW_CELLS
-    size, sharpness, top_k = tl.load(cells).to(tl.int32), tl.load(cells + 1), tl.load(cells + 2)
+    cells = samples + row * DRAW_CELLS
+    size, inverse_temperature, top_k = (
+        tl.load(cells).to(tl.int32),
+        tl.load(cells + 1),
+        tl.load(cells + 2),
+    )
     top_p, min_p = tl.load(cells + 3), tl.load(cells + 4)
-    late_sharpness, fraction = tl.load(cells + 5), tl.load(cells + 6)
+    late_inverse_temperature, uniform = tl.load(cells + 5), tl.load(cells + 6)
     top, token = _best(logits, size, BLOCK)
     if tl.abs(top) == float("inf"):
         token = NOT_FINITE
-    elif sharpness > 0:
+    elif inverse_temperature > 0:
         # Lower the cut until the list holds all that the first stage could keep.
         cut = tl.where((top_k > 0) | (top_p < 1), 1e-2, min_p)
         listed, total, is_short = 0, 0.0, True
         while is_short:
-            listed, total = _shortlist(logits, size, top, sharpness, cut, weights, ids, BLOCK)
+            listed, total = _shortlist(
+                logits, size, top, inverse_temperature, cut, weights, ids, BLOCK
+            )
             lacks_mass = (top_p < 1) & (_amount(weights, listed, 0.0, False, BLOCK) < top_p * total)
             is_short = tl.where(top_k > 0, listed < top_k, lacks_mass) & (cut > 0)
             cut = tl.where(cut > 2e-8, cut * 1e-3, 0.0)
@@ -116,8 +122,8 @@ def draw(logits, stride, draws, weights, ids, drawn, BLOCK: tl.constexpr):
         if top_p < 1:
             floor = tl.maximum(floor, _floor(weights, listed, top_p * total, False, BLOCK))
         floor = tl.maximum(floor, min_p)
-        if late_sharpness != 1:
-            _sharpen(weights, listed, floor, late_sharpness, BLOCK)
+        if late_inverse_temperature != 1:
+            _sharpen(weights, listed, floor, late_inverse_temperature, BLOCK)
             floor = 0.0
-        token = tl.load(ids + _pick(weights, listed, floor, fraction, BLOCK))
+        token = tl.load(ids + _pick(weights, listed, floor, uniform, BLOCK))
     tl.store(drawn + row, token)

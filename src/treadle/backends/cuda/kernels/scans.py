@@ -10,7 +10,7 @@ RUN_CELLS = tl.constexpr(4)
 
 @triton.jit
 def _run(runs, index, states, slot_stride):
-    """A `Run`, with the addresses of its states."""
+    """A `ChunkRows`, with the addresses of its states."""
     cells = runs + index * RUN_CELLS
     state = states + tl.load(cells + 2).to(tl.int64) * slot_stride
     next_state = states + tl.load(cells + 3).to(tl.int64) * slot_stride
@@ -80,8 +80,8 @@ def recur(
             sources, strides, 2, row, values, is_value
         )
         if len(sources) == 6:
-            probes = _row(sources, strides, 4, row, keys, is_key)
-            probed = tl.sum(probes * matrices, 1, keep_dims=True)
+            delta_a = _row(sources, strides, 4, row, keys, is_key)
+            probed = tl.sum(delta_a * matrices, 1, keep_dims=True)
             new += _row(sources, strides, 5, row, keys, is_key) * probed
         queries = _row(sources, strides, 0, row, keys, is_key)
         result = tl.sum(queries * (matrices if READS_FIRST else new), 1, keep_dims=True)
@@ -98,9 +98,7 @@ def _join(total, weight, peak, key, value):
 
 
 @triton.jit
-def fading_mean(
-    runs, states, slot_stride, sources, strides, out, stride, width, BLOCK: tl.constexpr
-):
+def wkv4(runs, states, slot_stride, sources, strides, out, stride, width, BLOCK: tl.constexpr):
     first, end, state, next_state = _run(runs, tl.program_id(0), states, slot_stride)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < width
