@@ -10,7 +10,6 @@ from importlib.resources import files
 from pathlib import Path
 from pydoc_data.topics import topics
 from time import perf_counter
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -91,12 +90,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=200)
     args = parser.parse_args()
     tokenizer = large_tokenizer()
-    plan: Any = SimpleNamespace(  # of a model that is only a tokenizer
-        load_tokenizer=lambda: (tokenizer, ""),
-        checkpoint=SimpleNamespace(config={}, generation_config={}),
-        graph=SimpleNamespace(width=VOCABULARY),
-    )
-    generations = GenerationFactory(plan)
+    generations = GenerationFactory(tokenizer, "", VOCABULARY, {}, {})
     prompt = tokenizer.encode("".join(topics.values()))[: args.prompt]
     shapes = [zipf_logits(exponent) for exponent in SHAPES.values()]
     print(f"median microseconds a token, after {len(prompt)} tokens, at temperature 0.8")

@@ -89,8 +89,8 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Triton's interpreter is slow, so these take only every third model by default."""
-    for name in "test_rwkv_cpp_vectors", "test_a_family_matches_transformers":
-        own = [i for i in items if i.originalname == name and i.callspec.params["device"] == "cuda"]
-        for item in set(own) - set(own[::3]):
+    """Triton's interpreter is slow, so outside tests/cuda it is for the exhaustive run."""
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if parameters.get("device") == "cuda" and item.path.parent.name != "cuda":
             item.add_marker(pytest.mark.exhaustive)

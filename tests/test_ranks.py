@@ -24,6 +24,7 @@ from treadle.load.plan import LoadPlan
 from treadle.measure.synthetic import synthetic_checkpoint
 from treadle.options import LoadOptions
 from treadle.parallel import backend, rendezvous, worker, worker_pool
+from treadle.runtime import load_backend
 
 SAMPLING = Sampling(temperature=1, seed=3, ignore_eos=True)
 PROMPTS = [tiny.some_tokens(n, seed=n) for n in (150, 7, 40)]
@@ -178,7 +179,7 @@ def test_a_worker_that_cannot_load_says_why(folder):
     plan = LoadPlan(folder, LoadOptions(tensor_parallel=2, **SMALL))
     (folder / "config.json").write_text("{")
     with pytest.raises(TreadleError, match=r"rank 1 failed: .*config\.json"):
-        plan.load_backend()
+        load_backend(plan)
     assert not workers()
 
 

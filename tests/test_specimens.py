@@ -17,13 +17,13 @@ from support import families, rwkvs, tiny
 
 from treadle import LLM, TreadleError
 from treadle.backends import backend_for
-from treadle.engine import session_file
 from treadle.graph.passes import map_matrices
 from treadle.load.description import ModelDescription
 from treadle.models import build_graph
 from treadle.models.config import Config
 from treadle.options import LoadOptions
 from treadle.runtime import Runtime
+from treadle.session import _checksum
 
 SPECIMENS = Path(__file__).parent / "specimens" / "1"
 SESSIONS = SPECIMENS.with_name("2") / "sessions"
@@ -139,7 +139,7 @@ def test_a_session_of_another_layout_is_recomputed(load, change, tmp_path):
             tensors["pages"] = tensors["pages"][:, ::-1].copy()
         else:
             tensors[change] = tensors[change][..., 1:].copy()
-        save_file(tensors, path, metadata | {"checksum": session_file._checksum(tensors)})
+        save_file(tensors, path, metadata | {"checksum": _checksum(tensors)})
         cached, logits = resumed(llm, path)
     assert cached == 0
     np.testing.assert_array_equal(logits, expected)

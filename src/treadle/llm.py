@@ -8,17 +8,16 @@ from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 import numpy as np
 
-from treadle.engine import session_file
 from treadle.engine.batcher import Status
 from treadle.engine.generation import Piece
 from treadle.engine.job import Job, Result
 from treadle.engine.sampling.params import Sampling, checked
 from treadle.load.description import ModelSource
-from treadle.load.plan import LoadPlan, follow_if_asked
+from treadle.load.plan import LoadPlan
 from treadle.options import LoadOptions, keywords_from
 from treadle.request import Request
-from treadle.runtime import Lora, Prompt, Runtime
-from treadle.session import Session
+from treadle.runtime import Lora, Prompt, Runtime, follow_if_asked
+from treadle.session import Session, load_session
 from treadle.util.checks import check_whole
 from treadle.util.files import as_path
 
@@ -168,7 +167,7 @@ class LLM:
         runtime, sequence = self._runtime, self._runtime.sequence(lora, is_temporary=False)
         if path is None:
             return Session(runtime, sequence, [])
-        return Session(runtime, sequence, *session_file.load(runtime, sequence, as_path(path)))
+        return Session(runtime, sequence, *load_session(runtime, sequence, as_path(path)))
 
     def check_size(self, characters: int = 0, tokens: int = 0) -> None:
         """Refuse a prompt that cannot fit. Tokenizing megabytes to find that out takes seconds."""

@@ -25,8 +25,10 @@ from treadle.engine.speculative.ngrams import NgramDrafter
 from treadle.engine.speculative.speculation import MOST_DRAFTING_JOBS, Speculation
 from treadle.errors import TooLongError, TreadleError
 from treadle.formats.identity import ModelFiles
+from treadle.load import torchrun
+from treadle.load.description import ModelSource
 from treadle.load.plan import LoadPlan
-from treadle.options import USUAL_ADAPTER
+from treadle.options import USUAL_ADAPTER, LoadOptions
 from treadle.util.checks import check_whole
 
 Prompt = str | Sequence[int]
@@ -42,7 +44,12 @@ class Runtime:
         self._limiting_flag = (
             "--cache-size" if self.length == plan.options.cache_size else "--length"
         )
-        self.generations = GenerationFactory(plan)
+        self.generations = GenerationFactory(
+            *plan.load_tokenizer(),
+            plan.graph.width,
+            plan.checkpoint.config,
+            plan.checkpoint.generation_config,
+        )
         self.model_files = ModelFiles(plan.identity, plan.resources.threads)
         self._state_settings, self._adapter_prints = plan.state_settings, plan.adapter_prints
         self.adapters = {name: number for number, name in enumerate(plan.adapter_names, 1)}
@@ -145,10 +152,36 @@ if TYPE_CHECKING:
 _PROBE = "The 3 looms' treadles,\n  naïvely: 织布机 weave()"
 
 
+def follow_if_asked(model: ModelSource | None, options: LoadOptions) -> None:
+    """Under torchrun, all ranks but the first become its workers here, and never return."""
+    if torchrun.is_follower(options):
+        from treadle.parallel.worker import follow_torchrun
+
+        follow_torchrun(model, options)
+
+
+def load_backend(plan: LoadPlan) -> Backend:
+    """Read the weights into the device's back end, or into those of several processes."""
+    plan.check_fit()
+    backend: Backend
+    if len(plan.layout.shares) == 1:
+        backend = plan.backend(plan.graph, plan.resources)
+    else:
+        from treadle.parallel.backend import ParallelBackend
+
+        backend = ParallelBackend(plan, plan.layout, plan.resources)
+    try:
+        plan.sources.check()
+    except BaseException:
+        backend.close()
+        raise
+    return backend
+
+
 def start_engine(plan: LoadPlan, tokenizer: "Tokenizer | None", speculates: bool) -> Engine:
     if plan.draft:
         _check_vocabularies(tokenizer, plan.draft.load_tokenizer()[0])
-    backend = plan.load_backend()
+    backend = load_backend(plan)
     try:
         drafter = _drafter(plan) if speculates else None
     except BaseException:
@@ -164,7 +197,7 @@ def start_engine(plan: LoadPlan, tokenizer: "Tokenizer | None", speculates: bool
 def _drafter(plan: LoadPlan) -> Drafter | None:
     if not plan.draft:
         return NgramDrafter() if plan.drafts_ngrams else None
-    small = plan.draft.load_backend()
+    small = load_backend(plan.draft)
     vocabulary = min(small.vocabulary, plan.graph.width)
     return ModelDrafter(small, _scheduler(plan.draft, small), vocabulary)
 

@@ -20,6 +20,7 @@ from treadle.graph import maths, ops
 from treadle.graph.passes import optimize
 from treadle.load.plan import LoadPlan
 from treadle.options import LoadOptions
+from treadle.runtime import load_backend
 from treadle.util.files import CACHE_VARIABLE
 
 pytest.importorskip("triton")
@@ -223,7 +224,7 @@ def test_the_cache_is_sized_from_free_memory(tiny_folder, monkeypatch):
     least, page = plan(0).needed_bytes, plan(0).footprint.pages[0]
     assert plan(least + 99 * page).resources.pages == (80, 0)
     with pytest.raises(TreadleError, match=r"needs 0\.7 GB of memory .* 0\.5 GB is free"):
-        plan(500_000_000).load_backend()
+        load_backend(plan(500_000_000))
 
 
 def test_the_fastest_way_is_timed_once_and_remembered(monkeypatch):

@@ -13,6 +13,7 @@ from treadle.formats import open_checkpoint
 from treadle.formats.gguf import gguf_header
 from treadle.load.plan import LoadPlan
 from treadle.options import LoadOptions
+from treadle.runtime import load_backend
 
 CHANGES = [*changes.OF_THE_NAME, *changes.IN_PLACE]
 WRITERS = {
@@ -64,14 +65,14 @@ def test_a_load_is_refused_if_any_of_its_files_changes(tmp_path, name, change):
     [path] = tmp_path.glob(name)
     change(path, zeros_for(path))
     with pytest.raises(TreadleError, match=f"{path.name} changed while"):
-        plan.load_backend()
+        load_backend(plan)
 
 
 def test_other_files_beside_a_model_may_change(folder):
     (folder / "notes.txt").write_text("before")
     plan = LoadPlan(folder, LoadOptions(device="reference"))
     (folder / "notes.txt").write_text("and after")
-    assert plan.load_backend().vocabulary == tiny.SETTINGS["vocab_size"]
+    assert load_backend(plan).vocabulary == tiny.SETTINGS["vocab_size"]
 
 
 def test_a_gguf_that_is_cut_short_while_its_header_is_read_is_refused(tmp_path, monkeypatch):
@@ -100,10 +101,10 @@ def test_a_worker_with_its_own_copy_must_have_the_same_bytes(folder, tmp_path, d
     plan = LoadPlan(folder, LoadOptions(device="cpu", tensor_parallel=2, threads=1))
     plan.path = shutil.copytree(folder, tmp_path / "copy")
     if not differs:
-        backend = plan.load_backend()
+        backend = load_backend(plan)
         assert backend.is_intact
         return backend.close()
     path = plan.path / "model.safetensors"
     changes.replace(path, changes.late_change(path))
     with pytest.raises(TreadleError, match="rank 1 has another model"):
-        plan.load_backend()
+        load_backend(plan)

@@ -21,6 +21,7 @@ from treadle.load.plan import LoadPlan
 from treadle.measure.facts import placement_facts
 from treadle.measure.synthetic import SHAPES, random_matrix, synthetic_checkpoint
 from treadle.options import LoadOptions
+from treadle.runtime import load_backend
 from treadle.weights.rounding import behind_rotation, rotated_coding, signs
 
 TOKENS, CUTS = tiny.some_tokens(80), [70, 71]
@@ -129,7 +130,7 @@ def test_llama_70b_fits_three_gpus_and_two_only_by_offloading(tensor_parallel, n
     with pytest.raises(
         TreadleError, match=r"needs \d+\.\d \+ \d+\.\d GB.*25.8 \+ 25.8 GB.*--offload"
     ):
-        plan("24,24").load_backend()
+        load_backend(plan("24,24"))
     offloaded = plan("24,24", offload=True)
     *gpus, cpu = offloaded.layout.shares
     assert offloaded.fits and cpu.device.name == "cpu" and cpu.footprint.weights < 10e9

@@ -2,7 +2,6 @@
 
 import json
 from functools import lru_cache
-from types import SimpleNamespace
 
 import numpy as np
 
@@ -13,12 +12,7 @@ from treadle.engine.generation_factory import GenerationFactory
 @lru_cache(maxsize=2)
 def generations(tokenizer, width, config="{}"):
     """Kept, as the first grammar of each starts a process."""
-    plan = SimpleNamespace(
-        load_tokenizer=lambda: (tokenizer, "there is no tokenizer"),
-        checkpoint=SimpleNamespace(config={}, generation_config=json.loads(config)),
-        graph=SimpleNamespace(width=width),
-    )
-    return GenerationFactory(plan)
+    return GenerationFactory(tokenizer, "there is no tokenizer", width, {}, json.loads(config))
 
 
 def start(tokenizer, prompt, max_tokens=50, *, width=None, config=None, **settings):

@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from treadle.backends.kv_cache import BLANK_STATE, PAGE, first_seen, pages_for
 
 
@@ -17,6 +20,10 @@ class ScheduledChunk(NamedTuple):
     state: int = BLANK_STATE
     next_state: int = BLANK_STATE
     adapter: int = 0  # the number of its LoRA adapter; 0 is none
+    # For each token. Unless they are given, both follow from its place in the KV cache.
+    rope_positions: Sequence[int] | None = None
+    visible_ends: Sequence[int] | None = None  # one past the last place that it attends to
+    input_rows: NDArray[np.float32] | None = None  # for `ops.InputRows`, which is otherwise zero
 
 
 class ChunkRows(NamedTuple):
@@ -41,7 +48,7 @@ class FlatBatch(NamedTuple):
     @classmethod
     def of(cls, batch: Sequence[ScheduledChunk]) -> "FlatBatch":
         rows = cls([], [], [], [], [], [])
-        for tokens, start, _, outputs, *states, adapter in batch:
+        for tokens, start, _, outputs, *states, adapter, _, _, _ in batch:
             first, end = len(rows.tokens), len(rows.tokens) + len(tokens)
             rows.row_runs.extend([len(rows.runs)] * len(tokens))
             rows.runs.append(ChunkRows(first, end, *states))

@@ -53,8 +53,8 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
 
 
 def _run(arguments: Sequence[str]) -> None:
-    from treadle.load.plan import follow_if_asked
     from treadle.options import LoadOptions, keywords_from
+    from treadle.runtime import follow_if_asked
     from treadle.util.machine import limit_blas
 
     args = parse(arguments)

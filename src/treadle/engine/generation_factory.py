@@ -18,7 +18,6 @@ from treadle.engine.sampling.logits_processors import (
 )
 from treadle.engine.sampling.params import Sampler, Sampling, checked
 from treadle.errors import TreadleError
-from treadle.load.plan import LoadPlan
 from treadle.util.checks import check_whole
 
 if TYPE_CHECKING:
@@ -29,11 +28,19 @@ if TYPE_CHECKING:
 
 
 class GenerationFactory:
-    def __init__(self, plan: LoadPlan) -> None:
-        self.optional_tokenizer, self._why_no_tokenizer = plan.load_tokenizer()
-        self._defaults = plan.checkpoint.generation_config
-        self.vocabulary = plan.graph.width
-        self._end_ids = _end_ids(plan.checkpoint.config) | _end_ids(self._defaults)
+    """Makes each request's `Generation` from its `Sampling`, and the model's own defaults."""
+
+    def __init__(
+        self,
+        tokenizer: "Tokenizer | None",
+        why_no_tokenizer: str,
+        vocabulary: int,
+        config: Mapping[str, Any],
+        generation_config: Mapping[str, Any],
+    ) -> None:
+        self.optional_tokenizer, self._why_no_tokenizer = tokenizer, why_no_tokenizer
+        self.vocabulary, self._defaults = vocabulary, generation_config
+        self._end_ids = _end_ids(config) | _end_ids(generation_config)
         if self.optional_tokenizer:
             self.vocabulary = min(self.vocabulary, self.optional_tokenizer.size)
             self._end_ids |= set(self.optional_tokenizer.end_ids)

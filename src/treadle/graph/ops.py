@@ -78,6 +78,15 @@ class Embed(Op):
         return self.table.shape[1]
 
 
+class InputRows(Op):
+    """Rows that come with a step from outside the model, such as an image's. A graph has one."""
+
+    size: int
+
+    def _width(self) -> int:
+        return self.size
+
+
 class Constant(Op):
     """The same row for every token."""
 

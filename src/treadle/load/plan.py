@@ -4,12 +4,11 @@ import json
 import math
 from collections.abc import Sequence
 
-from treadle.backends import PAGE, Backend, Resources
+from treadle.backends import PAGE, Resources
 from treadle.backends.base import Footprint
 from treadle.backends.kv_cache import window_of
 from treadle.engine.speculative.speculation import MOST_DRAFTING_JOBS
 from treadle.errors import TreadleError
-from treadle.load import torchrun
 from treadle.load.description import ModelDescription, ModelSource
 from treadle.load.devices import devices_for, is_divided
 from treadle.load.memory import Sizing, fixed_bytes
@@ -101,23 +100,6 @@ class LoadPlan(ModelDescription):
         if not self.fits:
             raise TreadleError(self._shortfall())
 
-    def load_backend(self) -> Backend:
-        self.check_fit()
-        backend = self._start_backend()
-        try:
-            self.sources.check()
-        except BaseException:
-            backend.close()
-            raise
-        return backend
-
-    def _start_backend(self) -> Backend:
-        if len(self.layout.shares) == 1:
-            return self.layout.shares[0].device.backend(self.graph, self.resources)
-        from treadle.parallel.backend import ParallelBackend
-
-        return ParallelBackend(self, self.layout, self.resources)
-
     def _shortfall(self) -> str:
         needed = [share.needed_bytes for share in self.layout.shares]
         free = [share.device.free_bytes for share in self.layout.shares]
@@ -131,14 +113,6 @@ class LoadPlan(ModelDescription):
             f"the model needs {_gigabytes(needed)} of memory ({self.footprint.weights / 1e9:.1f} "
             f"GB for weights), and {_gigabytes(free)} is free; {remedy}"
         )
-
-
-def follow_if_asked(model: ModelSource | None, options: LoadOptions) -> None:
-    """Under torchrun, all ranks but the first become its workers here, and never return."""
-    if torchrun.is_follower(options):
-        from treadle.parallel.worker import follow_torchrun
-
-        follow_torchrun(model, options)
 
 
 def _gigabytes(sizes: Sequence[int]) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 
 from treadle.errors import TreadleError
 from treadle.load.plan import LoadPlan
+from treadle.runtime import load_backend
 from treadle.weights.spans import Bytes, Span
 
 _PIECE = 4 << 20
@@ -56,12 +57,12 @@ def read_rates(spans: list[Span], threads: int) -> Iterator[ReadRate]:
 def load_rates(plan: LoadPlan) -> dict[str, float]:
     """Of whole loads, repacking included."""
     spans, rates = plan.checkpoint.weights.spans, {}
-    plan.load_backend().close()  # any kernels get compiled
+    load_backend(plan).close()  # any kernels get compiled
     for name in ("cold", "warm"):
         for path in {span.path for span in spans} if name == "cold" else ():
             _drop_from_cache(path)
         started = perf_counter()
-        backend = plan.load_backend()
+        backend = load_backend(plan)
         seconds = perf_counter() - started
         backend.close()
         del backend

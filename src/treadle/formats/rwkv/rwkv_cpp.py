@@ -1,4 +1,4 @@
-"""rwkv_checkpoint.cpp's `.bin` files: a header, and then one record for each tensor."""
+"""rwkv.cpp's `.bin` files: a header, and then one record for each tensor."""
 
 import struct
 from dataclasses import replace
@@ -21,7 +21,7 @@ _RETIRED = {4: "Q4_1_O", 5: "Q4_2", 6: "Q4_3"}
 
 def open_model(path: Path) -> Checkpoint:
     tensors = read_tensors(path)
-    # rwkv_checkpoint.cpp differs from the authors' code in this, and its files run here as they do there.
+    # rwkv.cpp differs from the authors' code in this, and its files run here as they do there.
     is_fifth = rwkv_checkpoint.version_of(path, tensors) == 5
     settings = {"group_norm_epsilon": 1e-5} if is_fifth else {}
     return replace(rwkv_checkpoint.checkpoint(path, tensors, **settings), stored=spans_of(tensors))
@@ -39,9 +39,7 @@ def read_tensors(path: Path) -> dict[str, StoredMatrix]:
 
         _, version, _, _, layers, _ = numbers(6)
         if version not in (100, 101):
-            raise TreadleError(
-                f"{path} is an rwkv_checkpoint.cpp file of version {version}; use 100 or 101"
-            )
+            raise TreadleError(f"{path} is an rwkv.cpp file of version {version}; use 100 or 101")
         while file.peek(1):
             rank, name_bytes, type_id = numbers(3)
             if not 1 <= rank <= 3 or name_bytes > _MAX_NAME_BYTES or len(tensors) == MAX_TENSORS:
@@ -61,9 +59,7 @@ def read_tensors(path: Path) -> dict[str, StoredMatrix]:
 
 
 def _tensor_type(path: Path, name: str, type_id: int, version: int) -> TensorType:
-    remedy = (
-        "quantize the FP16 file again with a current rwkv_checkpoint.cpp, or load that with --quant"
-    )
+    remedy = "quantize the FP16 file again with a current rwkv.cpp, or load that with --quant"
     if type_id in _RETIRED:
         raise TreadleError(f"{path} uses {_RETIRED[type_id]}, a type that is retired; {remedy}")
     if not (kind := TYPES.get(_GGML_IDS.get(type_id, -1))):

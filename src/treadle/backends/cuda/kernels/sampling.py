@@ -90,7 +90,7 @@ def _pick(weights, listed, floor, uniform, BLOCK: tl.constexpr):
 
 @triton.jit
 def sample(logits, stride, samples, weights, ids, drawn, BLOCK: tl.constexpr):
-    """`samples` has the first fields of a `SampleSpec` for each row; `weights` and `ids` are scratch."""
+    """`samples` has each row's first fields of a `SampleSpec`; `weights` and `ids` are scratch."""
     row = tl.program_id(0).to(tl.int64)
     logits, weights, ids = logits + row * stride, weights + row * stride, ids + row * stride
     cells = samples + row * DRAW_CELLS
