@@ -18,11 +18,11 @@ if TYPE_CHECKING:
 # Imported on first use, so that the command is ready for Ctrl-C, and compilers start sooner.
 _HOMES = {
     "LLM": "llm",
-    "Logprobs": "engine.logprobs",
+    "Logprobs": "engine.sampling.logprobs",
     "Piece": "engine.generation",
     "Request": "request",
     "Result": "engine.job",
-    "Sampling": "engine.sampling",
+    "Sampling": "engine.sampling.params",
     "Session": "session",
     "TreadleError": "errors",
     "add_args": "options",

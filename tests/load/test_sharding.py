@@ -71,7 +71,7 @@ def test_the_reference_runs_a_ranks_graph(place, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("shape", "exchanges"),
+    ("shape", "all_gathers"),
     [("smollm2-1.7b", 4 * 24 + 2), ("smollm2-135m", 4 * 30 + 2), ("rwkv7-1.5b", 4 * 24 + 2)],
 )
 def test_each_rank_holds_its_share_of_weights_and_cache(shape, all_gathers):

@@ -3,13 +3,13 @@ from types import SimpleNamespace
 
 from treadle.engine.generation import Piece
 from treadle.engine.job import Job
-from treadle.engine.sequence import Context
+from treadle.engine.sequence import TokenSequence
 from treadle.request import Request
 from treadle.server.streaming import EventStream
 
 
 def test_each_write_has_all_that_came_since_the_last():
-    job, written = Job(Context(), [0]), []
+    job, written = Job(TokenSequence(), [0]), []
     request = Request(SimpleNamespace(submit=len, cancel=len), job)
     beats = iter([[2, 3, 4], [5, 6], [7, 8, 9], [10]])
 
