@@ -10,24 +10,29 @@ from treadle.backends.kv_cache import BLANK_STATE, PAGE, first_seen, pages_for
 
 
 class ScheduledChunk(NamedTuple):
-    """One sequence's share of a step: a chunk of its prompt, or the token that it last drew."""
+    """One sequence's share of a step: a chunk of its prompt, or the token that it last sampled.
+
+    A token has three numbers. Its slot is its place in the sequence's KV cache, from which a
+    sliding window counts back. Its position is what RoPE and learned position embeddings see. Its
+    visible end is one past the last slot that it attends to.
+    """
 
     tokens: Sequence[int]
-    start: int  # the position of the first token
+    start: int  # the slot of the first token
     pages: Sequence[Sequence[int]]  # for each kind, the sequence's through the last token
     outputs: int  # how many of the last tokens want logits
-    # The slots of its recurrent state. A step only reads the one, so it can be repeated or dropped.
+    # The recurrent states that it reads and writes. A step can thus be repeated or dropped.
     state: int = BLANK_STATE
     next_state: int = BLANK_STATE
     adapter: int = 0  # the number of its LoRA adapter; 0 is none
-    # For each token. Unless they are given, both follow from its place in the KV cache.
-    rope_positions: Sequence[int] | None = None
-    visible_ends: Sequence[int] | None = None  # one past the last place that it attends to
+    rope_positions: Sequence[int] | None = None  # below the model's length; by default, the slots
+    # From slot + 1, which is causal and the default, up to the chunk's end. They never decrease.
+    visible_ends: Sequence[int] | None = None
     input_rows: NDArray[np.float32] | None = None  # for `ops.InputRows`, which is otherwise zero
 
 
 class ChunkRows(NamedTuple):
-    """A segment, as the kernels with a state see it."""
+    """A scheduled chunk's rows in a flat batch, and its recurrent states."""
 
     first_row: int
     end_row: int
@@ -36,42 +41,51 @@ class ChunkRows(NamedTuple):
 
 
 class FlatBatch(NamedTuple):
-    """A batch laid flat, as kernels want it."""
+    """A batch laid flat, with a row for each token, as kernels want it."""
 
     tokens: list[int]
-    positions: list[int]
+    positions: list[int]  # for RoPE
+    slots: list[int]  # in the sequence's KV cache
+    visible_ends: list[int]
     adapters: list[int]
-    output_rows: list[int]
+    output_rows: list[int]  # those whose logits are wanted
     row_runs: list[int]  # each row's index in `runs`
     runs: list[ChunkRows]
 
     @classmethod
     def of(cls, batch: Sequence[ScheduledChunk]) -> "FlatBatch":
-        rows = cls([], [], [], [], [], [])
-        for tokens, start, _, outputs, *states, adapter, _, _, _ in batch:
-            first, end = len(rows.tokens), len(rows.tokens) + len(tokens)
-            rows.row_runs.extend([len(rows.runs)] * len(tokens))
-            rows.runs.append(ChunkRows(first, end, *states))
-            rows.tokens.extend(tokens)
-            rows.positions.extend(range(start, start + len(tokens)))
-            rows.adapters.extend([adapter] * len(tokens))
-            rows.output_rows.extend(range(end - outputs, end))
-        return rows
+        flat = cls([], [], [], [], [], [], [], [])
+        for chunk in batch:
+            first, count = len(flat.tokens), len(chunk.tokens)
+            slots = range(chunk.start, chunk.start + count)
+            causal_ends = range(slots.start + 1, slots.stop + 1)
+            flat.tokens.extend(chunk.tokens)
+            flat.positions.extend(slots if chunk.rope_positions is None else chunk.rope_positions)
+            flat.slots.extend(slots)
+            flat.visible_ends.extend(
+                causal_ends if chunk.visible_ends is None else chunk.visible_ends
+            )
+            flat.adapters.extend([chunk.adapter] * count)
+            flat.output_rows.extend(range(first + count - chunk.outputs, first + count))
+            flat.row_runs.extend([len(flat.runs)] * count)
+            flat.runs.append(ChunkRows(first, first + count, chunk.state, chunk.next_state))
+        return flat
 
 
 class PageTables(NamedTuple):
-    """A batch's pages of one kind."""
+    """A batch's pages of one kind, which vLLM calls block tables."""
 
     row_pages: list[int]  # the page that each row's key and value go to
     pages: list[int]
-    starts: list[int]  # where each segment's table would start, had the window passed none of it
+    starts: list[int]  # where each chunk's table would start, had the window passed none of it
 
     @classmethod
     def of(cls, batch: Sequence[ScheduledChunk], kind: int, window: int) -> "PageTables":
         tables = cls([], [], [])
-        for tokens, start, by_kind, *_ in batch:
-            pages, passed = by_kind[kind], first_seen(start, window) // PAGE
-            tables.row_pages.extend(pages[n // PAGE] for n in range(start, start + len(tokens)))
+        for chunk in batch:
+            pages, end = chunk.pages[kind], chunk.start + len(chunk.tokens)
+            passed = first_seen(chunk.start, window) // PAGE
+            tables.row_pages.extend(pages[slot // PAGE] for slot in range(chunk.start, end))
             tables.starts.append(len(tables.pages) - passed)
-            tables.pages.extend(pages[passed : pages_for(start + len(tokens))])
+            tables.pages.extend(pages[passed : pages_for(end)])
         return tables

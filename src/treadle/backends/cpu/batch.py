@@ -130,8 +130,9 @@ class Batch:
             self.counts(RowSpace()),
             self.counts(RowSpace(outputs_only=True)),
         )
-        by_row = allocate((5, resources.rows), np.int64)
-        self.tokens, self.positions, self.adapters, self.row_runs, self.output_rows = by_row
+        by_row = allocate((7, resources.rows), np.int64)
+        self.tokens, self.positions, self.slots, self.visible_ends = by_row[:4]
+        self.adapters, self.row_runs, self.output_rows = by_row[4:]
         self.runs = allocate((resources.outputs, len(ChunkRows._fields)), np.int64)
         self.run_count = np.zeros(1, np.int64)
         self._attention: dict[int, AttentionWork] = {}

@@ -69,6 +69,9 @@ class ReferenceBackend(DeviceBackend):
                 places = np.array(getattr(FlatBatch.of([segment]), by)) - first_id
                 is_there = (places >= 0) & (places < table.shape[0])
                 return np.where(is_there[:, None], self._matrices[table][places * is_there], 0)
+            case ops.InputRows(size):
+                given = segment.input_rows
+                return np.zeros((len(segment.tokens), size), "f4") if given is None else given
             case ops.Linear(x, matrix, blocks=blocks) if blocks > 1:
                 pairs = zip(
                     np.hsplit(values[x], blocks),
@@ -136,10 +139,10 @@ def _token_floats(layer: ops.Attention) -> int:
 def _attend(
     op: ops.Attention, q: Floats, k: Floats, v: Floats, cache: Floats, segment: ScheduledChunk
 ) -> Floats:
-    count, size = len(q), op.head_size
+    count, size, flat = len(q), op.head_size, FlatBatch.of([segment])
     seen = np.arange(first_seen(segment.start, op.window), segment.start + count)
-    positions, half = seen[-count:], len(op.rope.frequencies)
-    cos, sin = op.rope.cos_sin(positions).transpose(1, 0, 2)[:, :, None]
+    half = len(op.rope.frequencies)
+    cos, sin = op.rope.cos_sin(np.array(flat.positions)).transpose(1, 0, 2)[:, :, None]
 
     def rotate(x: Floats) -> Floats:
         low, high, rest = np.split(x.reshape(count, -1, size), [half, 2 * half], -1)
@@ -155,8 +158,9 @@ def _attend(
 
     scores = queries @ keys.swapaxes(-1, -2) * op.score_scale
     scores = np.tanh(scores / op.cap) * op.cap if op.cap else scores
-    ages = positions[:, None] - seen
-    scores[..., (ages < 0) | (ages >= (op.window or np.inf))] = -np.inf
+    starts = np.array([first_seen(slot, op.window) for slot in flat.slots])
+    ends = np.array(flat.visible_ends)
+    scores[..., (seen < starts[:, None]) | (seen >= ends[:, None])] = -np.inf
     top = scores.max(-1, keepdims=True)
     weights = np.exp(scores - top)
     sunk = 0 if op.sinks is None else np.exp(op.sinks.reshape(op.kv_heads, -1, 1, 1) - top)
