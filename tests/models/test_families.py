@@ -156,6 +156,23 @@ def test_gemma_3_as_it_was_first_published(tmp_path):
     assert tiny.error(logits_of(tmp_path), tiny.judged(model, TOKENS)) < 1e-4
 
 
+@pytest.mark.parametrize(
+    ("family", "setting"),
+    [
+        ("gemma4_text large", "rope_parameters"),
+        ("gemma4_unified_text", "sliding_window"),
+        ("gpt_oss", "rope_parameters"),
+    ],
+)
+def test_a_setting_that_is_left_out_has_its_usual_value(tmp_path, family, setting):
+    (model := model_of(family, **{setting: None})).save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config[setting]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    tokens = tiny.some_tokens(530)  # past the usual window of Gemma 4's other type
+    assert tiny.error(logits_of(tmp_path, tokens), tiny.judged(model, tokens)) < 1e-3
+
+
 def test_gpt2_with_its_real_weights():
     name, text = "openai-community/gpt2", "The capital of France is Paris, and the capital of"
     with LLM(name, device="cpu") as llm:

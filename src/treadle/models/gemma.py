@@ -25,6 +25,10 @@ _USUAL = {
     "max_position_embeddings": 131072,
     "tie_word_embeddings": True,
 }
+_GEMMA4_ROPE = {
+    SLIDING: {"rope_theta": 1e4},
+    FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+}
 
 
 def gemma2(config: Config, weights: Weights) -> Op:
@@ -55,6 +59,7 @@ def _second_or_third(blocks: Blocks, norms: bool) -> Op:
 
 
 def gemma4_text(config: Config, weights: Weights) -> Op:
+    config = config.with_settings(rope_parameters=config.get("rope_parameters", _GEMMA4_ROPE))
     blocks = _blocks(config.with_defaults(sliding_window=512, global_head_dim=512), weights)
     config, count = blocks.config, blocks.config.count("num_hidden_layers")
     borrowers = config.count("num_kv_shared_layers") if config.get("num_kv_shared_layers") else 0

@@ -13,11 +13,15 @@ from treadle.models.experts import Experts, softmax_route
 from treadle.models.rope import rope_from
 from treadle.weights import Weights
 
+_YARN = {"type": "yarn", "factor": 32, "original_max_position_embeddings": 4096, "truncate": False}
+
 
 def gpt_oss(config: Config, weights: Weights) -> Op:
     config = config.with_defaults(
         rope_theta=150000, rms_norm_eps=1e-5, head_dim=64, sliding_window=128
     )
+    if not (config.get("rope_parameters") or config.get("rope_scaling")):
+        config = config.with_settings(rope_parameters=_YARN)
     blocks, heads = Blocks(config, weights), Heads.from_config(config)
     rope = rope_from(config, heads.size)
 

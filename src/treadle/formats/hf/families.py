@@ -25,6 +25,8 @@ _ALIASES: dict[str, dict[str, Any]] = {
     "ministral": {"model_type": "mistral"},
     "gemma4_unified_text": {"model_type": "gemma4_text", "hidden_size_per_layer_input": 0},
 }
+# Where such a type's usual settings are not the other's.
+_DEFAULTS = {"gemma4_unified_text": {"sliding_window": 1024, "max_position_embeddings": 262144}}
 # Releases of transformers have nested a text model's names under any number of these.
 _WRAPPERS = r"(model\.|language_model\.)"
 # Other senses, multi-token prediction (MTP) and value heads; then buffers that the config implies.
@@ -115,7 +117,8 @@ def text_config(config: dict[str, Any]) -> dict[str, Any]:
         }
         inner = inner if isinstance(inner, dict) else config | {"model_type": _TEXT_TYPES[family]}
         config = {"model_type": _TEXT_TYPES[family], **inner, **outer}
-    config = config | _ALIASES.get(str(config.get("model_type")), {})
+    family = str(config.get("model_type"))
+    config = _DEFAULTS.get(family, {}) | config | _ALIASES.get(family, {})
     spellings = _SETTINGS.get(str(config.get("model_type")), {})
     return config | {
         ours: config[theirs] for theirs, ours in spellings.items() if config.get(theirs) is not None
