@@ -10,6 +10,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 from support import families, rwkvs, tiny
 from support.changes import late_change
+from support.ties import without_ties
 from threadpoolctl import threadpool_info, threadpool_limits
 from tokenizers import Tokenizer, models, pre_tokenizers
 
@@ -28,6 +29,8 @@ from treadle.weights.rounding import levels_of, rotated_coding
 OPTIONS = LoadOptions(device="reference", length=32)
 TOKENS = tiny.some_tokens(32)
 WORDS = [f"w{number}" for number in range(tiny.SETTINGS["vocab_size"] - 1)]
+# A random gated delta layer's output may nearly vanish, and then its norm magnifies any rounding.
+STEADY = {"rms_norm_eps": 0.01}
 
 
 def with_tokenizer(folder):
@@ -63,15 +66,18 @@ def converted(tmp_path, text):
     return run
 
 
-def logits_of(path, device="reference", **options):
-    return tiny.run_graph(
-        LoadPlan(path, LoadOptions(device="reference", **options)).graph, TOKENS, device
-    )
+def graph_of(path, **options):
+    return LoadPlan(path, LoadOptions(device="reference", **options)).graph
+
+
+def logits_of(path, device="reference", tokens=TOKENS, **options):
+    return tiny.run_graph(graph_of(path, **options), tokens, device, cuts=[28, 29])
 
 
 def error_of(path, source, **options):
-    """A mixture's choice may tip for a few tokens."""
-    return np.median(tiny.errors(logits_of(path, **options), logits_of(source)))
+    """The worst row's error."""
+    tokens = without_ties(graph_of(source), TOKENS, margin=0.1)
+    return tiny.error(logits_of(path, tokens=tokens, **options), logits_of(source, tokens=tokens))
 
 
 def files_of(folder):
@@ -85,7 +91,7 @@ def test_every_architecture_converts(tmp_path, converted, family):
         source = rwkvs.write_pth(tmp_path / "m.pth", rwkvs.checkpoint(family[-1], layers=2))
         result = converted(source, bits=8, calibration=None, windows=1)
     else:
-        families.model_of(family).save_pretrained(source)
+        families.model_of(family, **STEADY).save_pretrained(source)
         result = converted(with_tokenizer(source), bits=8, windows=1)
     assert 1e-4 < error_of(result, source) < 3 * error_of(source, source, quant="q8")
 
@@ -94,9 +100,16 @@ def test_every_architecture_converts(tmp_path, converted, family):
 def test_the_cpu_runs_converted_experts_and_blocks(tmp_path, converted, family):
     # With all experts chosen, rounding cannot tip the choice.
     every = {"num_experts_per_tok": 6, "n_routed_experts": 6, "n_group": 1, "topk_group": 1}
-    families.model_of(family, qk_nope_head_dim=32, **every).save_pretrained(tmp_path / "source")
+    model = families.model_of(family, qk_nope_head_dim=32, **every, **STEADY)
+    model.save_pretrained(tmp_path / "source")
     result = converted(with_tokenizer(tmp_path / "source"), bits=4.5, head_bits=4, windows=2)
-    assert np.median(tiny.errors(logits_of(result, "cpu"), logits_of(result))) < 0.06
+    assert tiny.error(logits_of(result, "cpu"), logits_of(result)) < 0.1
+
+
+@pytest.mark.usefixtures("wrong_decode")
+def test_a_wrong_decode_step_fails_that_test(tmp_path, converted):
+    with pytest.raises(AssertionError):
+        test_the_cpu_runs_converted_experts_and_blocks(tmp_path, converted, "deepseek_v3")
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma4_text experts", "gpt_oss"])
@@ -146,7 +159,7 @@ def test_a_gguf_file_keeps_its_tokenizer_and_template(tmp_path, converted):
 
     source = tiny.write_gguf(tmp_path / "m.gguf", tiny.llama(), extra=vocabulary)
     result = converted(source, bits=8, calibration=None, windows=1)
-    assert error_of(result, source) < 0.05
+    assert error_of(result, source) < 0.06
     chat = [{"role": "user", "content": "w1 w22"}]
     with LLM(result, device="reference") as ours, LLM(source, device="reference") as theirs:
         assert ours.tokenizer.encode_chat(chat) == theirs.tokenizer.encode_chat(chat)
