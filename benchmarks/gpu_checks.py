@@ -18,7 +18,7 @@ from treadle.backends.cuda.device import Device, Way, current_device
 from treadle.backends.cuda.runner import Runner
 from treadle.backends.sampler import SampleSpec, sample_token
 from treadle.errors import DeviceError
-from treadle.formats.quant.ggml_blocks import TYPES
+from treadle.formats.quant.gguf_types import TYPES
 from treadle.graph import maths, ops
 from treadle.graph.passes import optimize
 from treadle.measure.synthetic import PACKED_CODINGS, random_matrix, synthetic_checkpoint

@@ -11,7 +11,7 @@ import triton
 from treadle.backends import backend_for
 from treadle.engine.sampling.params import Sampling
 from treadle.formats.quant.exl3 import ROTATION
-from treadle.formats.quant.ggml_blocks import TYPES
+from treadle.formats.quant.gguf_types import TYPES
 from treadle.load.plan import LoadPlan
 from treadle.measure.speed import Benchmark
 from treadle.measure.synthetic import random_matrix, synthetic_checkpoint

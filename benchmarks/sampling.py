@@ -19,7 +19,7 @@ from treadle.backends.sampler import Floats
 from treadle.engine.generation_factory import GenerationFactory
 from treadle.text import Tokenizer
 from treadle.text.chat.templates import ChatTemplates
-from treadle.text.tokenizers import world
+from treadle.text.tokenizers import rwkv_world as world
 
 VOCABULARY = 150_000
 ROWS = 8

@@ -26,7 +26,7 @@ from treadle.backends.cuda.device import Device
 from treadle.backends.cuda.program import Program
 from treadle.backends.cuda.runner import packed_matrices
 from treadle.backends.kv_cache import page_layout, state_layout
-from treadle.formats.quant.ggml_blocks import TYPES
+from treadle.formats.quant.gguf_types import TYPES
 from treadle.graph import maths, ops
 from treadle.graph.passes import optimize
 from treadle.load.description import ModelDescription

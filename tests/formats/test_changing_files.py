@@ -10,7 +10,7 @@ from support import changes, rwkvs, tiny
 
 from treadle import LLM, TreadleError, read_matrix
 from treadle.formats import open_checkpoint
-from treadle.formats.gguf import gguf_header
+from treadle.formats.gguf import header
 from treadle.load.plan import LoadPlan
 from treadle.options import LoadOptions
 from treadle.runtime import load_backend
@@ -76,9 +76,9 @@ def test_other_files_beside_a_model_may_change(folder):
 
 
 def test_a_gguf_that_is_cut_short_while_its_header_is_read_is_refused(tmp_path, monkeypatch):
-    path, numbers = tiny.write_gguf(tmp_path / "m.gguf", tiny.llama()), gguf_header._Cursor.numbers
+    path, numbers = tiny.write_gguf(tmp_path / "m.gguf", tiny.llama()), header._Cursor.numbers
     monkeypatch.setattr(
-        gguf_header._Cursor, "numbers", lambda *given: (path.write_bytes(b""), numbers(*given))[1]
+        header._Cursor, "numbers", lambda *given: (path.write_bytes(b""), numbers(*given))[1]
     )
     with pytest.raises(TreadleError, match="changed while"):
         LLM(path)
@@ -90,8 +90,8 @@ def test_a_gguf_header_may_be_read_in_pieces_of_any_size(tmp_path, monkeypatch):
     tiny.write_gguf(path, tiny.llama(), extra=lambda writer: writer.add_array("words", words))
     expected = read_matrix(path, "output").dequantize()
     for size in range(1, 200, 7):
-        monkeypatch.setattr(gguf_header, "_FIRST_READ", size)
-        assert gguf_header.read_header(path)[0]["words"] == words
+        monkeypatch.setattr(header, "_FIRST_READ", size)
+        assert header.read_header(path)[0]["words"] == words
         np.testing.assert_array_equal(read_matrix(path, "output").dequantize(), expected)
 
 

@@ -179,7 +179,7 @@ def test_a_fingerprint_is_of_the_files_whatever_is_read_of_them(folder, sharded,
     path = folder / "model.safetensors"
     save_file(load_file(path) | {"visual.weight": torch.ones(3)}, path)
     before = open_checkpoint(folder)
-    monkeypatch.setattr("treadle.formats.hf.families.text_tensors", lambda _, tensors: tensors)
+    monkeypatch.setattr("treadle.formats.hf.architectures.text_tensors", lambda _, tensors: tensors)
     after = open_checkpoint(folder)
     assert after.weights.unused > before.weights.unused
     assert hashes(after) == hashes(before) != plain

@@ -7,7 +7,7 @@ from support import tiny
 from support.families import FAMILIES, GGUF_SPECIMENS, specimen
 
 from treadle import TreadleError
-from treadle.formats.gguf import gguf_families
+from treadle.formats.gguf import architectures
 from treadle.load.plan import LoadPlan
 from treadle.models import ARCHITECTURES
 from treadle.options import LoadOptions
@@ -120,12 +120,12 @@ def test_a_gemmas_own_pattern_of_sliding_layers(tmp_path, pattern):
 def test_a_gemma_2_gguf_that_records_no_window():
     sizes = {"block_count": 2, "embedding_length": 8}
     sizes |= {"attention.head_count": 2, "attention.key_length": 4}
-    assert gguf_families.config_of("gemma2", sizes, {}, [])["sliding_window"] == 4096
+    assert architectures.config_of("gemma2", sizes, {}, [])["sliding_window"] == 4096
 
 
 @pytest.mark.parametrize(("experts", "groups"), [(256, (8, 4)), (64, (1, 1))])
 def test_a_deepseek_gguf_that_records_no_groups(experts, groups):
     sizes = {"block_count": 1, "rope.dimension_count": 64, "expert_count": experts}
     sizes |= {f"attention.{name}": 192 for name in ("key_length", "value_length", "kv_lora_rank")}
-    config = gguf_families.config_of("deepseek2", sizes, {}, [])
+    config = architectures.config_of("deepseek2", sizes, {}, [])
     assert (config["n_group"], config["topk_group"]) == groups

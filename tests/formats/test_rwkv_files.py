@@ -14,7 +14,7 @@ from support import rwkvs
 
 from treadle import LLM, TreadleError, read_matrix
 from treadle.formats import open_checkpoint
-from treadle.formats.choice import choose_files
+from treadle.formats.file_selection import choose_files
 from treadle.formats.identity import Identity
 
 SMALL = rwkvs.checkpoint("4", width=4, layers=1, vocabulary=5)

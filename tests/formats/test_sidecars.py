@@ -6,7 +6,7 @@ import pytest
 from support import tiny
 
 from treadle import TreadleError
-from treadle.formats.choice import choose_files, choose_local_files
+from treadle.formats.file_selection import choose_files, choose_local_files
 
 SIDECARS = [
     "mmproj-F16.gguf",

@@ -11,7 +11,6 @@ from support import families, rwkvs, tiny
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from treadle import TreadleError
-from treadle.formats.hf import tied_head
 from treadle.graph import ops
 from treadle.load.plan import LoadPlan
 from treadle.options import LoadOptions
@@ -70,7 +69,7 @@ def test_an_rwkv_folders_own_head_is_used(tmp_path):
 @pytest.mark.parametrize("head_type", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
 def test_only_an_exact_copy_is_held_once(folder, monkeypatch, head_type, file):
-    monkeypatch.setattr(tied_head, "_SLAB_WEIGHTS", 1000)
+    monkeypatch.setattr("treadle.formats.hf.folder._SLAB_WEIGHTS", 1000)
     tensors = {name: t.bfloat16() for name, t in load_file(folder / "model.safetensors").items()}
     (claim_tied(folder) / "model.safetensors").unlink()
     save = torch.save if file.endswith(".bin") else save_file

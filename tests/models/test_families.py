@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 
 from treadle import LLM, Sampling, TreadleError
 from treadle.backends.kv_cache import PAGE
-from treadle.formats.gguf.gguf_header import read_header
+from treadle.formats.gguf.header import read_header
 from treadle.load.plan import LoadPlan
 from treadle.options import LoadOptions
 from treadle.text import tokenizer_from_gguf

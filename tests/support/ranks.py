@@ -10,7 +10,7 @@ from support import families, rwkvs
 from treadle.backends import Resources, ScheduledChunk, backend_for
 from treadle.backends.cpu.shared_memory import SharedMemoryCommunicator
 from treadle.backends.kv_cache import pages_for
-from treadle.formats.quant.stacks import member_names
+from treadle.formats.quant.treadle_format import member_names
 from treadle.graph import ops
 from treadle.load.description import ModelDescription
 from treadle.load.parts import Parts

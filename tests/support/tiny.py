@@ -10,8 +10,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from treadle.backends import Resources, ScheduledChunk, backend_for
 from treadle.backends.kv_cache import BLANK_STATE, pages_for
-from treadle.formats.quant.ggml_blocks import TYPES
-from treadle.formats.quant.ggml_recoded import recoded_type
+from treadle.formats.quant.gguf_types import TYPES, recoded_type
 from treadle.weights import Dense, StoredMatrix
 from treadle.weights.stored import in_memory
 

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, models
 
 from treadle import TreadleError
 from treadle.text import choose_tokenizer
-from treadle.text.tokenizers.world import FILE_NAME
+from treadle.text.tokenizers.rwkv_world import FILE_NAME
 
 WORLD_FILE = files("rwkv") / FILE_NAME
 

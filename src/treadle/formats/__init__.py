@@ -6,10 +6,11 @@ from types import ModuleType
 from treadle.errors import TreadleError
 from treadle.formats import pytorch, safetensors
 from treadle.formats.checkpoint import Checkpoint
-from treadle.formats.choice import choose_local_files
-from treadle.formats.gguf import gguf_header, gguf_model
+from treadle.formats.file_selection import choose_local_files
+from treadle.formats.gguf import header as gguf_header
+from treadle.formats.gguf import model as gguf_model
 from treadle.formats.hf.folder import open_folder, siblings, weight_files
-from treadle.formats.quant import layers
+from treadle.formats.quant import safetensors_formats
 from treadle.formats.rwkv import rwkv_cpp
 from treadle.util.files import as_path, open_file
 from treadle.weights import StoredMatrix
@@ -40,7 +41,9 @@ def read_matrix(file: str | Path, prefix: str) -> StoredMatrix:
         metadata, raw = safetensors.read_header(path)
         stem = prefix.removesuffix(".weight")
         own = {n: t for n, t in raw.items() if f"{n}.".startswith((f"{stem}.", f"{stem}_"))}
-        tensors = layers.matrices(own, metadata | layers.quantization_settings(path.parent))
+        tensors = safetensors_formats.matrices(
+            own, metadata | safetensors_formats.quantization_settings(path.parent)
+        )
     else:
         tensors = _container(path).read_tensors(path)
     for name in (f"{prefix}.weight", prefix):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from treadle.errors import TreadleError
-from treadle.formats.choice import WHOLE_MODELS, choose_files
+from treadle.formats.file_selection import WHOLE_MODELS, choose_files
 from treadle.formats.hf.folder import (
     GENERATION_CONFIG,
     GGUF_TOKENIZER,
@@ -16,7 +16,7 @@ from treadle.formats.hf.folder import (
     siblings,
     weight_files,
 )
-from treadle.formats.quant.layers import SETTINGS_FILES
+from treadle.formats.quant.safetensors_formats import SETTINGS_FILES
 from treadle.util.files import as_path, first_line, read_optional_json
 
 _HUB_ID = re.compile(

@@ -2,21 +2,27 @@
 
 import math
 import operator
+import pickletools
 import struct
 import zipfile
 import zlib
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from treadle.errors import TreadleError
-from treadle.formats.checkpoint import Checkpoint, spans_of
-from treadle.formats.pickles import Call, parse
-from treadle.formats.rwkv import rwkv_checkpoint
-from treadle.formats.tensor_file import MAX_TENSORS, TensorType, float_type, stored_tensor
+from treadle.formats.checkpoint import (
+    MAX_TENSORS,
+    Checkpoint,
+    TensorType,
+    float_type,
+    spans_of,
+    stored_tensor,
+)
+from treadle.formats.rwkv import translate as rwkv
 from treadle.util.files import damaged, open_file
 from treadle.util.pinned_file import PinnedFile
 from treadle.weights import Matrix, StoredMatrix
@@ -33,7 +39,7 @@ _MISSHAPEN = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
 def open_model(path: Path) -> Checkpoint:
     """Only RWKV's tensors say enough without a config."""
     tensors = read_tensors(path)
-    return replace(rwkv_checkpoint.from_authors(path, tensors), stored=spans_of(tensors))
+    return replace(rwkv.from_authors(path, tensors), stored=spans_of(tensors))
 
 
 def read_tensors(path: Path) -> dict[str, StoredMatrix]:
@@ -115,3 +121,69 @@ def _strided(
         return map_rows(gather, storage.read(0, 1))
 
     return StoredMatrix(tensor.shape, tensor.coding, read, storage.spans)
+
+
+_LITERALS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
+_VALUES = {"BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE", "SHORT_BINUNICODE"}
+_TAKES = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3, "SETITEM": 2, "APPEND": 1}
+
+
+@dataclass(eq=False, repr=False)
+class Call:
+    """What the pickle wanted called."""
+
+    name: str
+    arguments: Any
+
+
+def parse(data: bytes) -> Any:
+    """Raises ValueError for what a dictionary of tensors has no need of."""
+    stack: list[Any] = []
+    marks: list[int] = []
+    memo: dict[int, Any] = {}
+
+    def operands(name: str) -> list[Any]:
+        start = len(stack) - _TAKES[name] if name in _TAKES else marks.pop()
+        taken, stack[start:] = stack[start:], []
+        return taken
+
+    argument: Any
+    for opcode, argument, _ in pickletools.genops(data):
+        match name := opcode.name:
+            case "PROTO" | "FRAME" | "STOP":
+                pass
+            case "MARK":
+                marks.append(len(stack))
+            case "BINPUT" | "LONG_BINPUT" | "MEMOIZE":
+                memo[len(memo) if argument is None else argument] = stack[-1]
+            case "BINGET" | "LONG_BINGET":
+                stack.append(memo[argument])
+            case "EMPTY_DICT":
+                stack.append({})
+            case "EMPTY_LIST":
+                stack.append([])
+            case "TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3":
+                stack.append(tuple(operands(name)))
+            case "APPEND" | "APPENDS":
+                items = operands(name)
+                stack[-1].extend(items)
+            case "SETITEM" | "SETITEMS":
+                items = operands(name)
+                pairs = zip(items[::2], items[1::2], strict=True)
+                stack[-1].update(pair for pair in pairs if isinstance(pair[0], str))
+            case "GLOBAL":
+                stack.append(argument.partition(" ")[2])
+            case "STACK_GLOBAL":
+                del stack[-2]
+            case "BINPERSID":
+                stack.append(Call("persistent_load", stack.pop()))
+            case "REDUCE":
+                arguments, function = stack.pop(), stack.pop()
+                stack.append({} if function == "OrderedDict" else Call(function, arguments))
+            case "BUILD":
+                stack.pop()
+            case _ if name in _VALUES or name in _LITERALS:
+                stack.append(_LITERALS.get(name, argument))
+            case _:
+                raise ValueError(f"it uses the pickle opcode {name}")
+    return stack[-1]

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.errors import TreadleError
-from treadle.formats.tensor_file import MAX_TENSORS, float_type, stored_tensor
+from treadle.formats.checkpoint import MAX_TENSORS, float_type, stored_tensor
 from treadle.util.files import damaged, open_file
 from treadle.util.pinned_file import PinnedFile
 from treadle.weights import StoredMatrix

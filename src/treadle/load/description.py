@@ -91,7 +91,7 @@ class ModelDescription:
         """The tokenizer, or why there is none. Token ids work without it."""
         source, named = self.checkpoint.vocabulary, self.options.tokenizer
         is_rwkv = self.config.get("model_type").startswith("rwkv")
-        from treadle.text.tokenizers.choice import UnavailableError, choose_tokenizer
+        from treadle.text.tokenizers.auto import UnavailableError, choose_tokenizer
 
         try:
             with self.sources.recording():

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from treadle.formats import Checkpoint
-from treadle.formats.rwkv.rwkv_checkpoint import LENGTH
+from treadle.formats.rwkv.translate import LENGTH
 from treadle.util.checks import check_choice
 from treadle.weights import (
     Coding,

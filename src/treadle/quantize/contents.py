@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from treadle.errors import TreadleError
-from treadle.formats.quant.layers import VERSION, VERSION_KEY
+from treadle.formats.quant.safetensors_formats import VERSION, VERSION_KEY
 from treadle.graph import ops
 from treadle.load.description import ModelDescription
 from treadle.quantize.allotting import Option, allot

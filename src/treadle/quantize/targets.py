@@ -8,8 +8,7 @@ import numpy as np
 
 from treadle.backends.packing import round_up
 from treadle.formats.quant.exl3 import ROTATION
-from treadle.formats.quant.grouped import GROUPS, INPUT_SCALES, records_of
-from treadle.formats.quant.stacks import member_names
+from treadle.formats.quant.treadle_format import GROUPS, INPUT_SCALES, member_names, records_of
 from treadle.graph.ops import Linear
 from treadle.load.quantization import rounded
 from treadle.options import LoadOptions

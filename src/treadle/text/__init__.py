@@ -2,7 +2,7 @@
 
 from treadle.text.stream import TextStream
 from treadle.text.tokenizer import Tokenizer
-from treadle.text.tokenizers.choice import choose_tokenizer
+from treadle.text.tokenizers.auto import choose_tokenizer
 from treadle.text.tokenizers.from_folder import tokenizer_from_folder
 from treadle.text.tokenizers.from_gguf import tokenizer_from_gguf
 

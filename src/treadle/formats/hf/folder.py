@@ -1,22 +1,24 @@
 """Hugging Face folders: `config.json` beside one or several files of weights."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
+
 from treadle.errors import TreadleError
 from treadle.formats import pytorch, safetensors
 from treadle.formats.checkpoint import Checkpoint, spans_of
-from treadle.formats.hf import families
-from treadle.formats.hf.tied_head import EMBEDDING, HEAD, untied_if_different, with_embedding
-from treadle.formats.names import renamed
-from treadle.formats.quant import layers
-from treadle.formats.quant.stacks import restacked
-from treadle.formats.rwkv import rwkv_checkpoint
+from treadle.formats.hf import architectures
+from treadle.formats.quant import safetensors_formats
+from treadle.formats.quant.treadle_format import restacked
+from treadle.formats.rwkv import translate as rwkv
+from treadle.formats.transforms import renamed
 from treadle.util.files import read_json, read_optional_json
-from treadle.weights import StoredMatrix, Weights
+from treadle.weights import Dense, StoredMatrix, Weights, Wrapped
+from treadle.weights.dense import BF16, F16, F32
 
 GENERATION_CONFIG = "generation_config.json"
 INDEX = "model.safetensors.index.json"
@@ -30,12 +32,15 @@ _T = TypeVar("_T")
 
 def open_folder(folder: Path, names: Sequence[str] = ()) -> Checkpoint:
     """With these files of weights, or with the folder's own."""
-    config, settings = read_json(folder / "config.json"), layers.quantization_settings(folder)
+    config, settings = (
+        read_json(folder / "config.json"),
+        safetensors_formats.quantization_settings(folder),
+    )
     shards = [folder / name for name in names] or _shards(folder)
     if shards[0].suffix == ".bin":
         stored = spans_of(floats := _joined(shards, pytorch.read_tensors))
-        config = families.text_config(config)
-        model = _translated(folder, config, families.text_tensors(config, floats))
+        config = architectures.text_config(config)
+        model = _translated(folder, config, architectures.text_tensors(config, floats))
     else:
         # A layer's tensors may lie in two shards.
         raw = _joined(shards, lambda shard: safetensors.read_header(shard)[1])
@@ -62,23 +67,23 @@ def _from_safetensors(
     settings: dict[str, Any],
     raw: dict[str, safetensors.Tensor],
 ) -> Checkpoint:
-    if layers.VERSION_KEY in settings:
-        return Checkpoint(config, Weights(restacked(layers.matrices(raw, settings))))
-    config = families.text_config(config)
-    raw = families.text_tensors(config, raw)
-    return _translated(folder, config, layers.matrices(raw, settings))
+    if safetensors_formats.VERSION_KEY in settings:
+        return Checkpoint(config, Weights(restacked(safetensors_formats.matrices(raw, settings))))
+    config = architectures.text_config(config)
+    raw = architectures.text_tensors(config, raw)
+    return _translated(folder, config, safetensors_formats.matrices(raw, settings))
 
 
 def _translated(
     folder: Path, config: dict[str, Any], tensors: dict[str, StoredMatrix]
 ) -> Checkpoint:
-    if config.get("model_type") in rwkv_checkpoint.FOLDER_TYPES:
-        own = renamed(tensors, rwkv_checkpoint.FOLDER_NAMES)
+    if config.get("model_type") in rwkv.FOLDER_TYPES:
+        own = renamed(tensors, rwkv.FOLDER_NAMES)
         config = untied_if_different(config, own.get("head.weight"), own.get("emb.weight"))
-        return rwkv_checkpoint.from_folder(folder, config, tensors)
+        return rwkv.from_folder(folder, config, tensors)
     tensors = with_embedding(config, tensors)
     config = untied_if_different(config, tensors.get(HEAD), tensors.get(EMBEDDING))
-    return Checkpoint(config, Weights(families.turned(config, tensors)))
+    return Checkpoint(config, Weights(architectures.turned(config, tensors)))
 
 
 def _joined(shards: list[Path], read: Callable[[Path], dict[str, _T]]) -> dict[str, _T]:
@@ -124,3 +129,53 @@ def _shards(folder: Path) -> list[Path]:
     if not names:
         raise TreadleError(f"{folder} holds no model's weights; download them there")
     return [folder / name for name in sorted(names)]
+
+
+HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+_TIED = "tie_word_embeddings"
+_SLAB_WEIGHTS = 1 << 18  # few enough to be compared within the processor's cache
+
+
+def untied_if_different(
+    config: dict[str, Any], head: StoredMatrix | None, embedding: StoredMatrix | None
+) -> dict[str, Any]:
+    """The config, corrected where a merge or a quantizer gave a tied model a head of its own."""
+    if head and embedding and _may_be_tied(config) and not _are_equal_floats(head, embedding):
+        return config | {_TIED: False}
+    return config
+
+
+def with_embedding(
+    config: Mapping[str, Any], tensors: dict[str, StoredMatrix]
+) -> dict[str, StoredMatrix]:
+    """The tensors, with a tied matrix that was saved under the head's name alone renamed."""
+    if EMBEDDING in tensors or not _may_be_tied(config):
+        return tensors
+    return {EMBEDDING if name == HEAD else name: tensor for name, tensor in tensors.items()}
+
+
+def _may_be_tied(config: Mapping[str, Any]) -> bool:
+    """Where the config is silent, the family's default decides later."""
+    return config.get(_TIED) in (None, True)
+
+
+def _are_equal_floats(first: StoredMatrix, second: StoredMatrix) -> bool:
+    """Whether all weights are equal. A fine-tune may have changed only a few tokens' rows."""
+    if first.shape != second.shape or not (_is_float(first) and _is_float(second)):
+        return False
+    rows, columns = first.shape
+    step = max(1, _SLAB_WEIGHTS // columns)
+    for start in range(0, rows, step):
+        ours, theirs = (each.read(start, min(start + step, rows)) for each in (first, second))
+        assert isinstance(ours, Dense) and isinstance(theirs, Dense)
+        if first.coding == second.coding:  # then the bits tell, and much faster
+            is_equal = np.array_equal(ours.values.view(np.uint16), theirs.values.view(np.uint16))
+        else:
+            is_equal = np.array_equal(ours.dequantize(), theirs.dequantize())
+        if not is_equal:
+            return False
+    return True
+
+
+def _is_float(matrix: StoredMatrix) -> bool:
+    return matrix.coding in (F32, F16, BF16) and not isinstance(matrix, Wrapped)

@@ -9,10 +9,10 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from treadle.formats.checkpoint import Checkpoint
-from treadle.formats.hf import families
+from treadle.formats.hf import architectures
 from treadle.formats.lora.files import MERGE, AdapterFile, open_adapter
-from treadle.formats.names import renamed
-from treadle.formats.rwkv import rwkv_checkpoint
+from treadle.formats.rwkv import translate as rwkv
+from treadle.formats.transforms import renamed
 from treadle.graph.adapters import Change, LowRank, adapted, differences, float_coding
 from treadle.graph.ops import Columns, Embed, Linear, Op, matrix_of, matrix_users, readers
 from treadle.weights import Dense, StoredMatrix, Weights
@@ -100,14 +100,14 @@ class _Model:
         for name, update in updates.items():
             yield from self._placed(file, name, update)
         if self._is_rwkv:
-            whole = rwkv_checkpoint.replacements(self._config, whole)
+            whole = rwkv.replacements(self._config, whole)
         if replaced := {n: t for n, t in whole.items() if self._is_replacement(file, n, t)}:
             yield from differences(self._graph, self._build(self._weights.replacing(replaced)))
 
     def _named(self, tensors: Mapping[str, _T]) -> dict[str, _T]:
         if self._is_rwkv:
-            return renamed(tensors, rwkv_checkpoint.FOLDER_NAMES)
-        return families.text_tensors(self._config, tensors)
+            return renamed(tensors, rwkv.FOLDER_NAMES)
+        return architectures.text_tensors(self._config, tensors)
 
     def _placed(self, file: AdapterFile, name: str, update: LowRank) -> Iterator[Change]:
         if ".experts." in name:

@@ -14,7 +14,7 @@ import numpy as np
 from treadle.errors import SandboxError, TreadleError
 from treadle.formats import pytorch, safetensors
 from treadle.formats.hub import Wanted, find
-from treadle.formats.names import renamed, transposed
+from treadle.formats.transforms import renamed, transposed
 from treadle.graph.adapters import LowRank
 from treadle.util.files import damaged, read_json
 from treadle.weights import StoredMatrix

@@ -4,9 +4,8 @@ from itertools import groupby
 
 import numpy as np
 
-from treadle.formats.quant.bit_streams import as_rows, row_fields
-from treadle.formats.quant.groups import NO_INPUT, EvenGroups, Indices
-from treadle.formats.quant.layer import Layer, LayerReader
+from treadle.formats.quant.bit_packing import NO_INPUT, EvenGroups, Indices, as_rows, row_fields
+from treadle.formats.quant.layer_reader import Layer, LayerReader
 from treadle.formats.safetensors import Tensor
 from treadle.weights import GroupCoding, Matrix, StoredMatrix, Wrapped
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.formats.quant.layer import Layer, LayerReader
+from treadle.formats.quant.layer_reader import Layer, LayerReader
 from treadle.formats.safetensors import FLOATS, Tensor
 from treadle.weights import StoredMatrix, Wrapped
 from treadle.weights.trellis import (

@@ -5,10 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from treadle.errors import TreadleError
-from treadle.formats.checkpoint import Checkpoint, spans_of
-from treadle.formats.quant.ggml_blocks import TYPES
-from treadle.formats.rwkv import rwkv_checkpoint
-from treadle.formats.tensor_file import MAX_TENSORS, TensorType, stored_tensor
+from treadle.formats.checkpoint import MAX_TENSORS, Checkpoint, TensorType, spans_of, stored_tensor
+from treadle.formats.quant.gguf_types import TYPES
+from treadle.formats.rwkv import translate as rwkv
 from treadle.util.files import damaged, open_file
 from treadle.util.pinned_file import PinnedFile
 from treadle.weights import FloatCoding, StoredMatrix
@@ -22,9 +21,9 @@ _RETIRED = {4: "Q4_1_O", 5: "Q4_2", 6: "Q4_3"}
 def open_model(path: Path) -> Checkpoint:
     tensors = read_tensors(path)
     # rwkv.cpp differs from the authors' code in this, and its files run here as they do there.
-    is_fifth = rwkv_checkpoint.version_of(path, tensors) == 5
+    is_fifth = rwkv.version_of(path, tensors) == 5
     settings = {"group_norm_epsilon": 1e-5} if is_fifth else {}
-    return replace(rwkv_checkpoint.checkpoint(path, tensors, **settings), stored=spans_of(tensors))
+    return replace(rwkv.checkpoint(path, tensors, **settings), stored=spans_of(tensors))
 
 
 def read_tensors(path: Path) -> dict[str, StoredMatrix]:

@@ -1,17 +1,119 @@
 """The tokenizer of a Hugging Face model folder."""
 
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
+from tokenizers import AddedToken
+
+from treadle.text.chat.templates import ChatTemplates
 from treadle.text.tokenizer import Tokenizer
-from treadle.text.tokenizers.pipeline import (
+from treadle.text.tokenizers.hf_tokenizers import (
     PipelineVocabulary,
     SpaceOnceVocabulary,
     checked_pipeline,
 )
+from treadle.text.tokenizers.metadata import Fields
 from treadle.text.tokenizers.sentencepiece import SentencePieceVocabulary
-from treadle.text.tokenizers.tokenizer_config import TokenizerConfig, read_fields
 from treadle.text.vocabulary import SPACE_MARK, Vocabulary, refusing
-from treadle.util.files import as_text, damaged, open_file, read_bytes
+from treadle.util.files import (
+    as_text,
+    damaged,
+    open_file,
+    read_bytes,
+    read_optional_json,
+    read_text,
+)
+
+_NAMED_TOKENS = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+
+
+def read_fields(path: Path) -> Fields:
+    """The settings in an optional JSON file."""
+    return Fields(read_optional_json(path), str(path))
+
+
+class TokenizerConfig:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.fields = read_fields(folder / "tokenizer_config.json")
+        # `added_tokens_decoder` replaced two older files, which may linger with stale contents.
+        self._listed = self.fields.get("added_tokens_decoder", dict)
+        older = {} if self._listed else read_fields(folder / "special_tokens_map.json").values
+        names = Fields({**self.fields.values, **older}, f"the tokenizer files of {folder}")
+        self.named_tokens = {
+            key: _added_token(names, key, names.values[key]).content
+            for key in _NAMED_TOKENS
+            if names.values.get(key)
+        }
+        key = "additional_special_tokens"
+        more = [_added_token(names, key, entry).content for entry in names.get(key, list) or []]
+        self.special_tokens = {*self.named_tokens.values(), *more}
+
+    def added_tokens(self) -> dict[int, AddedToken]:
+        if self._listed:
+            fields, key, entries = self.fields, "added_tokens_decoder", self._listed
+        else:
+            fields, key = read_fields(self._folder / "added_tokens.json"), "an entry"
+            entries = {str(token): content for content, token in fields.values.items()}
+        if not all(token.isdecimal() and len(token) < 10 for token in entries):
+            raise fields.invalid(key, "has an id that no token can have")
+        added = {int(token): _added_token(fields, key, entry) for token, entry in entries.items()}
+        for entry in added.values():
+            entry.special = entry.special or entry.content in self.special_tokens
+        return dict(sorted(added.items()))
+
+    def tokens_to_add(self, present: Iterable[AddedToken]) -> list[AddedToken]:
+        """The added tokens for a tokenizer.json that has these already.
+
+        added_tokens.json has no flags such as `rstrip`, so it must not replace tokens that do.
+        """
+        kept = set() if self._listed else {entry.content for entry in present}
+        return [entry for entry in self.added_tokens().values() if entry.content not in kept]
+
+    def chat_templates(self, named_tokens: dict[str, str]) -> ChatTemplates:
+        """The tokenizer's templates as transformers ranks them, or else the processor's."""
+        inline = _inline_templates(self.fields)
+        default = self._read_template("additional_chat_templates/default.jinja")
+        default = default or self._read_template("chat_template.jinja")
+        tool_use = self._read_template("additional_chat_templates/tool_use.jinja")
+        if not default:  # a file replaces all the templates of the config, which may be stale
+            default, tool_use = inline.get("default", str), tool_use or inline.get("tool_use", str)
+        for name in "processor_config.json", "chat_template.json":
+            if not default:
+                older = _inline_templates(read_fields(self._folder / name))
+                default, tool_use = (
+                    older.get("default", str),
+                    tool_use or older.get("tool_use", str),
+                )
+        return ChatTemplates(default, tool_use, named_tokens)
+
+    def _read_template(self, name: str) -> str | None:
+        path = self._folder / name
+        return read_text(path) if path.exists() else None
+
+
+def _inline_templates(owner: Fields) -> Fields:
+    """A JSON file's templates by name. It may have one, a dict of them, or a list with names."""
+    key = "chat_template"
+    value = owner.values.get(key)
+    if isinstance(value, list):
+        named = {
+            str(entry.get("name")): entry.get("template") for entry in owner.list_of(key, dict)
+        }
+    else:
+        named = value if isinstance(value, dict) else {"default": owner.get(key, str)}
+    return Fields(named, f"the chat templates of {owner.source}")
+
+
+def _added_token(owner: Fields, key: str, entry: Any) -> AddedToken:
+    """A token given as its text, or as a dict of its text and flags."""
+    fields = Fields(entry if isinstance(entry, dict) else {"content": entry}, owner.source)
+    content = fields.values.get("content")
+    if not isinstance(content, str):
+        raise owner.invalid(key, "has a token with no text")
+    flags = ("special", "lstrip", "rstrip", "single_word", "normalized")
+    return AddedToken(content, **{flag: fields.flag(flag, False) for flag in flags})
 
 
 def tokenizer_from_folder(folder: Path) -> Tokenizer | None:

@@ -8,10 +8,10 @@ from typing import Any
 from treadle.errors import TreadleError
 from treadle.text.chat.templates import ChatTemplates
 from treadle.text.tokenizer import Tokenizer
-from treadle.text.tokenizers import world
-from treadle.text.tokenizers.fields import Fields
+from treadle.text.tokenizers import rwkv_world
 from treadle.text.tokenizers.from_folder import tokenizer_from_file, tokenizer_from_folder
 from treadle.text.tokenizers.from_gguf import tokenizer_from_gguf
+from treadle.text.tokenizers.metadata import Fields
 from treadle.util.files import as_path, first_line
 
 _NEOX_REPOSITORY = "EleutherAI/gpt-neox-20b"
@@ -52,14 +52,14 @@ def choose_tokenizer(
     elif isinstance(source, Path):
         tokenizer = _from_folder(source)
     elif source.get("tokenizer.ggml.model") == "rwkv":
-        tokenizer = _world(world.world_from_gguf(Fields(source, "the GGUF file")))
+        tokenizer = _world(rwkv_world.world_from_gguf(Fields(source, "the GGUF file")))
     else:
         tokenizer = tokenizer_from_gguf(source)
     if is_rwkv and not tokenizer and logits in _USUAL:
         tokenizer = _named(_USUAL[logits])
     if is_rwkv and tokenizer and not tokenizer.chat.default:
         tokenizer.chat = _RWKV_CHAT
-        tokenizer.end_ids = tokenizer.end_ids or frozenset([world.END_OF_TEXT])
+        tokenizer.end_ids = tokenizer.end_ids or frozenset([rwkv_world.END_OF_TEXT])
     return tokenizer
 
 
@@ -75,12 +75,12 @@ def _fitted(name: str | Path, logits: int) -> Tokenizer:
 
 def _named(name: str | Path) -> Tokenizer:
     if isinstance(name, str) and name.lower() == "world":
-        return _world(world.world_from_file(Path(str(files("rwkv") / world.FILE_NAME))))
+        return _world(rwkv_world.world_from_file(Path(str(files("rwkv") / rwkv_world.FILE_NAME))))
     if isinstance(name, str) and name.upper() == "20B":
         return tokenizer_from_file(_neox_file())
     if (path := as_path(name)).is_file():
         return (
-            _world(world.world_from_file(path))
+            _world(rwkv_world.world_from_file(path))
             if path.suffix == ".txt"
             else tokenizer_from_file(path)
         )
@@ -90,12 +90,14 @@ def _named(name: str | Path) -> Tokenizer:
 
 
 def _from_folder(folder: Path) -> Tokenizer | None:
-    path = folder / world.FILE_NAME
-    return _world(world.world_from_file(path)) if path.exists() else tokenizer_from_folder(folder)
+    path = folder / rwkv_world.FILE_NAME
+    return (
+        _world(rwkv_world.world_from_file(path)) if path.exists() else tokenizer_from_folder(folder)
+    )
 
 
-def _world(vocabulary: world.WorldVocabulary) -> Tokenizer:
-    end = world.END_OF_TEXT
+def _world(vocabulary: rwkv_world.WorldVocabulary) -> Tokenizer:
+    end = rwkv_world.END_OF_TEXT
     return Tokenizer(
         vocabulary, _RWKV_CHAT, bos_id=end, expects_bos=False, end_ids=frozenset([end])
     )

@@ -10,7 +10,7 @@ import numpy as np
 
 from treadle.errors import TreadleError
 from treadle.formats.checkpoint import Checkpoint, spans_of
-from treadle.formats.gguf.gguf_families import (
+from treadle.formats.gguf.architectures import (
     PAIRED_ROPE,
     Settings,
     config_of,
@@ -18,11 +18,10 @@ from treadle.formats.gguf.gguf_families import (
     picked,
     tensor_name,
 )
-from treadle.formats.gguf.gguf_header import read_header
+from treadle.formats.gguf.header import read_header
 from treadle.formats.hf.folder import siblings
-from treadle.formats.latent import cut_up
-from treadle.formats.names import renamed_by
-from treadle.formats.rwkv import rwkv_checkpoint
+from treadle.formats.rwkv import translate as rwkv
+from treadle.formats.transforms import cut_up, renamed_by
 from treadle.util.files import damaged
 from treadle.weights import Matrix, StoredMatrix, Weights
 from treadle.weights.stored import map_rows
@@ -76,8 +75,8 @@ def _translated(
     path: Path, metadata: dict[str, Any], stored: dict[str, StoredMatrix]
 ) -> Checkpoint:
     architecture = str(metadata.get("general.architecture"))
-    if architecture in rwkv_checkpoint.GGUF_TYPES:
-        return rwkv_checkpoint.from_gguf(path, metadata, stored)
+    if architecture in rwkv.GGUF_TYPES:
+        return rwkv.from_gguf(path, metadata, stored)
 
     def under(prefix: str) -> dict[str, Any]:
         return {k.removeprefix(prefix): v for k, v in metadata.items() if k.startswith(prefix)}

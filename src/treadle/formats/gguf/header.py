@@ -5,9 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from treadle.errors import TreadleError
-from treadle.formats.quant.ggml_blocks import TYPES
-from treadle.formats.quant.ggml_recoded import recoded_type
-from treadle.formats.tensor_file import MAX_TENSORS, TensorType, stored_tensor
+from treadle.formats.checkpoint import MAX_TENSORS, TensorType, stored_tensor
+from treadle.formats.quant.gguf_types import TYPES, recoded_type
 from treadle.util.files import damaged, open_file
 from treadle.util.pinned_file import PinnedFile
 from treadle.weights import StoredMatrix

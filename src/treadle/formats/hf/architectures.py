@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
-from treadle.formats.latent import cut_up
-from treadle.formats.names import renamed, transposed
+from treadle.formats.transforms import cut_up, renamed, transposed
 from treadle.weights import StoredMatrix
 
 _T = TypeVar("_T")

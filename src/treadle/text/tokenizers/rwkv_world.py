@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 
-from treadle.text.tokenizers.fields import Fields
+from treadle.text.tokenizers.metadata import Fields
 from treadle.text.tokenizers.sentencepiece import Kind
 from treadle.text.vocabulary import refusing
 from treadle.util.files import damaged, read_bytes

@@ -8,8 +8,8 @@ import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 
 from treadle.errors import TreadleError
-from treadle.text.tokenizers.fields import Fields
-from treadle.text.tokenizers.pipeline import PipelineVocabulary
+from treadle.text.tokenizers.hf_tokenizers import PipelineVocabulary
+from treadle.text.tokenizers.metadata import Fields
 from treadle.text.vocabulary import SPACE_MARK
 
 

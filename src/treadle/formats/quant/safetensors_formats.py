@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.errors import TreadleError
-from treadle.formats.quant.layer import Layer, LayerReader
+from treadle.formats.quant.layer_reader import Layer, LayerReader
 from treadle.formats.safetensors import Tensor
 from treadle.util.files import read_optional_json
 from treadle.weights import StoredMatrix, Wrapped
@@ -17,7 +17,7 @@ SETTINGS_FILES = "quant_config.json", "quantize_config.json"
 # Each file has `METHODS`, its values of `quant_method`, and `READERS`.
 _FORMATS = [
     import_module(f"treadle.formats.quant.{name}")
-    for name in ("grouped", "exl3", "exl2", "gptq", "small_floats")
+    for name in ("treadle_format", "exl3", "exl2", "gptq_awq", "fp8_mxfp4")
 ]
 _METHODS = [method for each in _FORMATS for method in each.METHODS]
 _READERS: list[LayerReader] = [reader for each in _FORMATS for reader in each.READERS]

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from treadle.errors import TreadleError
 from treadle.formats.checkpoint import Checkpoint
-from treadle.formats.names import renamed, transposed
+from treadle.formats.transforms import renamed, transposed
 from treadle.util.files import damaged
 from treadle.weights import Dense, Grouped, Matrix, StoredMatrix, Weights
 from treadle.weights.dense import F32

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from treadle.formats.quant.ggml_blocks import MXFP4
-from treadle.formats.quant.layer import Layer, LayerReader
-from treadle.formats.quant.stream_blocks import joined
+from treadle.formats.quant.bit_packing import joined
+from treadle.formats.quant.gguf_types import MXFP4
+from treadle.formats.quant.layer_reader import Layer, LayerReader
 from treadle.formats.safetensors import FLOATS
 from treadle.weights import Dense, Matrix, StoredMatrix, Wrapped
 from treadle.weights.dense import F8, FLOAT8_GROUP

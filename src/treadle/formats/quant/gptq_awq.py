@@ -7,9 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.errors import TreadleError
-from treadle.formats.quant.bit_streams import as_rows, fields, row_fields
-from treadle.formats.quant.groups import EvenGroups, Indices
-from treadle.formats.quant.layer import Layer, LayerReader
+from treadle.formats.quant.bit_packing import EvenGroups, Indices, as_rows, fields, row_fields
+from treadle.formats.quant.layer_reader import Layer, LayerReader
 from treadle.formats.safetensors import FLOATS, Tensor
 from treadle.weights import GroupCoding, Matrix, StoredMatrix, Wrapped
 from treadle.weights.spans import Bytes

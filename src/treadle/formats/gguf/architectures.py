@@ -5,7 +5,7 @@ from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 from treadle.errors import TreadleError
-from treadle.formats.names import renamed
+from treadle.formats.transforms import renamed
 
 Settings = dict[str, Any]
 
