@@ -18,8 +18,16 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from treadle.formats.hub import locate
-from treadle.measure.predictions import Predictions, temporary_predictions
-from treadle.measure.quality import WINDOW, Windows, plan_for, quality_of, scored_count, windows_of
+from treadle.measure.quality import (
+    WINDOW,
+    Predictions,
+    Windows,
+    plan_for,
+    quality_of,
+    scored_count,
+    temporary_predictions,
+    windows_of,
+)
 from treadle.options import LoadOptions, cache_bits_of
 from treadle.util.files import read_text
 

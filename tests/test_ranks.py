@@ -23,7 +23,7 @@ from treadle.load import torchrun
 from treadle.load.plan import LoadPlan
 from treadle.measure.synthetic import synthetic_checkpoint
 from treadle.options import LoadOptions
-from treadle.parallel import backend, rendezvous, worker, worker_pool
+from treadle.parallel import backend, worker, worker_pool
 from treadle.runtime import load_backend
 
 SAMPLING = Sampling(temperature=1, seed=3, ignore_eos=True)
@@ -197,7 +197,7 @@ def test_under_torchrun_a_failed_rank_and_a_second_model_are_refused(tiny_folder
         closing(worker_pool.WorkerPool(2)) as second,
         pytest.raises(TreadleError, match="for one model"),
     ):
-        rendezvous.invite_workers(second)
+        worker_pool.invite_workers(second)
 
 
 @pytest.fixture

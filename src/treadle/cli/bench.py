@@ -8,12 +8,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from treadle.cli.facts import print_facts
 from treadle.errors import TreadleError
 from treadle.load.plan import LoadPlan
-from treadle.measure.facts import machine_facts, model_facts
+from treadle.measure.facts import machine_facts, model_facts, print_facts
+from treadle.measure.load_speed import load_rates, read_rates
 from treadle.measure.plot import check_plot, plot_report
-from treadle.measure.reading import load_rates, read_rates
 from treadle.measure.speed import Benchmark, DecodeRate, PrefillRate, doublings
 from treadle.measure.synthetic import SHAPES, synthetic_checkpoint
 from treadle.options import LoadOptions, keywords_from, spellings

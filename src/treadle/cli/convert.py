@@ -5,7 +5,7 @@ import json
 import re
 from dataclasses import fields
 
-from treadle.cli.facts import print_facts
+from treadle.measure.facts import print_facts
 from treadle.options import LoadOptions, keywords_from, spellings
 from treadle.util.files import as_path
 

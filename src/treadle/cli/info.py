@@ -3,9 +3,8 @@
 import argparse
 import json
 
-from treadle.cli.facts import print_facts
 from treadle.load.plan import LoadPlan
-from treadle.measure.facts import machine_facts, model_facts, placement_facts
+from treadle.measure.facts import machine_facts, model_facts, placement_facts, print_facts
 from treadle.options import LoadOptions, keywords_from
 
 

@@ -19,7 +19,7 @@ _MODULES = {
     "serve": "serve",
     "bench": "bench",
     "convert": "convert",
-    "eval": "evaluate",
+    "eval": "eval",
     "info": "info",
 }
 

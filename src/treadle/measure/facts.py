@@ -102,3 +102,21 @@ def _holdings(layout: Layout, rank: int) -> str:
 
 def _bits_per_weight(matrices: Sequence[StoredMatrix]) -> float:
     return 8 * sum(matrix.nbytes for matrix in matrices) / sum(matrix.size for matrix in matrices)
+
+
+def print_facts(facts: dict[str, Any]) -> None:
+    rows = dict(_spelled(name, value) for name, value in facts.items())
+    width = max(map(len, rows))
+    for label, text in rows.items():
+        print(f"{label:{width}}  {text}", flush=True)
+
+
+def _spelled(name: str, value: Any) -> tuple[str, str]:
+    label = name.replace("_", " ").replace("gb per second", "GB/s")
+    if "bytes" in label:
+        from rich.filesize import decimal
+
+        return label.replace("bytes", "memory"), decimal(value)
+    if isinstance(value, bool):
+        return label, "yes" if value else "no"
+    return label, format(value, {float: ".2f", int: ","}.get(type(value), ""))

@@ -18,11 +18,10 @@ from treadle.graph.passes import map_matrices
 from treadle.load import torchrun
 from treadle.load.description import ModelDescription
 from treadle.load.placement import Layout
-from treadle.parallel import agreeing
+from treadle.parallel import worker
 from treadle.parallel.communicators import Rendezvous, join, link_for
-from treadle.parallel.rank import Rank
-from treadle.parallel.rendezvous import invite_workers, start_workers
-from treadle.parallel.worker_pool import WorkerPool
+from treadle.parallel.worker import Rank
+from treadle.parallel.worker_pool import WorkerPool, invite_workers, start_workers
 from treadle.weights import Matrix, StoredMatrix
 
 _SHARED_MEMORY = "/dev/shm"
@@ -65,12 +64,12 @@ class ParallelBackend(Backend):
 
     def _load(self, model: ModelDescription, layout: Layout, meeting: Rendezvous) -> None:
         crew, (own, *others) = self._crew, layout.shares
-        summary, resources = agreeing.summary(model), asdict(self.resources)
+        summary, resources = worker.summary(model), asdict(self.resources)
         for rank, share in enumerate(others, 1):
             crew.tell(rank, summary, layout.placement, share.device, resources, meeting)
         if meeting.communicator != "memory":
             torchrun.distributed()  # the import may take longer than the others would wait
-        agreeing.check_proofs(model, crew.answers(), own.device.threads)
+        worker.check_proofs(model, crew.answers(), own.device.threads)
         crew.tell_all("join")
         communicator = crew.meet(lambda: join(meeting, 0, own.device, own.graph))
         crew.on_end = communicator.abort
