@@ -2,12 +2,17 @@
 
 import json
 import os
+import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from itertools import product
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import packed
@@ -15,15 +20,18 @@ import psutil
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from support import ranks, tiny
+from support import changes, ranks, tiny
 
 from treadle import LLM, Sampling, TreadleError
+from treadle.backends import ScheduledChunk
 from treadle.formats.hub import locate
 from treadle.load import torchrun
 from treadle.load.plan import LoadPlan
+from treadle.measure.speed import Benchmark
 from treadle.measure.synthetic import synthetic_checkpoint
 from treadle.options import LoadOptions
 from treadle.parallel import backend, worker, worker_pool
+from treadle.parallel.channel import Channel
 from treadle.runtime import load_backend
 
 SAMPLING = Sampling(temperature=1, seed=3, ignore_eos=True)
@@ -32,12 +40,16 @@ FORMATS = {"float": None, "grouped": None, "exl2": packed.exl2, "exl3": packed.e
 SMALL = {"device": "cpu", "chunk_size": 96, "cache_size": 1024, "threads": 1}
 
 
+def exhaustive(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
 def workers():
     return [p for p in psutil.Process().children() if "treadle.parallel.worker" in p.cmdline()]
 
 
 def results_of(model, **options):
-    """Of a batch, of a prompt that goes on from one of those, and of forks of a session."""
+    """The results of a batch, of a prompt that hits the prefix cache, and of a session's forks."""
     with LLM(model, **SMALL | options) as llm:
         batch = llm.generate(PROMPTS, SAMPLING, max_tokens=5)
         later = llm.generate([*PROMPTS[0], *batch[0].tokens, 1], SAMPLING, max_tokens=3)
@@ -48,11 +60,13 @@ def results_of(model, **options):
     return [result.tokens for result in (*batch, later)], logits
 
 
-@pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize("kind", ranks.PAGE_KINDS)
+FIRST_CASE, *OTHER_CASES = product(ranks.KINDS, FORMATS)
+
+
+@pytest.mark.parametrize(("kind", "format"), [FIRST_CASE, *(exhaustive(*c) for c in OTHER_CASES)])
 def test_processes_give_the_bits_of_one(kind, format, tmp_path, monkeypatch):
-    """Each kind, and each format, meets each link with two ranks and with three."""
-    case = ([*ranks.PAGE_KINDS].index(kind) + [*FORMATS].index(format)) % 4
+    """Each kind, and each format, meets each communicator with two ranks and with three."""
+    case = ([*ranks.KINDS].index(kind) + [*FORMATS].index(format)) % 4
     monkeypatch.setenv("TREADLE_LINK", ("gloo", "memory")[case // 2])
     model = ranks.write_model(tmp_path, kind, FORMATS[format])
     options = {"quant": "q4" if format == "grouped" else None, "cache_bits": (6, 4)}
@@ -93,6 +107,57 @@ def test_sessions_move_between_placements(tmp_path):
         assert same.cached_tokens >= 150
 
 
+def test_rope_positions_and_visible_ends_reach_the_workers(tiny_folder):
+    plain = ScheduledChunk(PROMPTS[1], 0, [[0], []], 7)
+    chunks = [
+        plain,
+        plain._replace(rope_positions=np.array([0, 1, 1, 1, 9, 10, 40])),
+        plain._replace(visible_ends=[1, 4, 4, 4, 7, 7, 7], input_rows=np.ones((7, 3), "f4")),
+    ]
+
+    def logits(**options):
+        with closing(load_backend(LoadPlan(tiny_folder, LoadOptions(**SMALL, **options)))) as own:
+            return [own.step([chunk]).tobytes() for chunk in chunks]
+
+    expected = logits()
+    assert len(set(expected)) == len(chunks)
+    assert logits(tensor_parallel=2) == expected
+
+
+def test_a_batch_reaches_a_workers_back_end_intact():
+    rows = np.random.default_rng(0).standard_normal((3, 200_000), np.float32)  # several reads
+    rows[0, :3] = np.nan, -0.0, 1e-45
+    batch = [
+        ScheduledChunk([5, 6, 7], 2, [[1], []], 1, 2, 3, 1, range(4, 7), [5, 5, 5], rows),
+        ScheduledChunk([np.int32(8)], 0, [[0], []], 0),
+        ScheduledChunk([9, 9], 0, [[2], []], 2, input_rows=rows[1:, ::1000]),
+    ]
+    received = []
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        closing(Channel(socket.create_connection(listener.getsockname()))) as leader,
+        closing(Channel(listener.accept()[0])) as follower,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        call = pool.submit(follower.receive)
+        leader.send("step", batch)
+        worker.execute(SimpleNamespace(step=received.extend), call.result())
+    assert received[0]._replace(input_rows=None) == batch[0]._replace(
+        rope_positions=[4, 5, 6], input_rows=None
+    )
+    assert received[1] == batch[1]
+    for ours, sent in (received[0].input_rows, rows), (received[2].input_rows, rows[1:, ::1000]):
+        assert (ours.dtype, ours.shape, ours.tobytes()) == (sent.dtype, sent.shape, sent.tobytes())
+
+
+def test_ranks_can_be_timed_over_a_random_cache(tiny_folder):
+    plan = LoadPlan(tiny_folder, LoadOptions(tensor_parallel=2, **SMALL))
+    with closing(Benchmark(plan, decode_tokens=2)) as benchmark:
+        rate = benchmark.decode(cached=200, batch=2)
+    assert (rate.context, rate.batch) == (200, 2) and not workers()
+
+
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("kind", "options", "link"),
     [
@@ -103,7 +168,7 @@ def test_sessions_move_between_placements(tmp_path):
     ],
 )
 def test_gpus_agree_with_the_reference(kind, options, link, tmp_path, monkeypatch):
-    """In Triton's interpreter, or on real GPUs. Ranks share one if the link is named."""
+    """In Triton's interpreter, or on real GPUs. Ranks share one if the communicator is named."""
     if link == "nccl" and torch.cuda.device_count() < 2:
         pytest.skip("NCCL needs a GPU for each rank")
     monkeypatch.setenv("TREADLE_LINK", link)
@@ -130,8 +195,8 @@ def test_gpus_agree_with_the_reference(kind, options, link, tmp_path, monkeypatc
     [
         ("memory", 3, signal.SIGKILL, "rank [12] has died"),
         ("memory", 3, signal.SIGSTOP, "rank [12] has not been heard from"),
-        ("gloo", 2, signal.SIGKILL, "rank 1 has died"),
-        ("gloo", 2, signal.SIGSTOP, "rank 1 has not been heard from"),
+        exhaustive("gloo", 2, signal.SIGKILL, "rank 1 has died"),
+        exhaustive("gloo", 2, signal.SIGSTOP, "rank 1 has not been heard from"),
     ],
 )
 def test_a_lost_worker_is_an_error(tiny_folder, monkeypatch, link, count, number, message):
@@ -153,19 +218,19 @@ def test_a_lost_worker_is_an_error(tiny_folder, monkeypatch, link, count, number
 def test_ranks_that_wait_for_each_other_are_an_error(tiny_folder, monkeypatch):
     monkeypatch.setenv("TREADLE_PATIENCE", "2")
     with LLM(tiny_folder, tensor_parallel=2, **SMALL) as llm:
-        monkeypatch.setattr(tiny.backend_of(llm), "_announce", lambda *_: None)
+        monkeypatch.setattr(tiny.backend_of(llm)._pool, "broadcast", lambda *_: None)
         with pytest.raises(TreadleError, match="no rank has got any further"):
             llm.generate([1], max_tokens=1)
         assert not workers()
 
 
-@pytest.mark.parametrize("step", ["join", "Rank"])
+@pytest.mark.parametrize("step", ["connect", "load_shard"])
 def test_a_worker_lost_while_loading_stops_the_leader_at_once(tiny_folder, monkeypatch, step):
     original, finished = getattr(backend, step), []
 
     def lose_the_worker(*arguments):
         workers()[0].kill()
-        time.sleep(0.3 if step == "Rank" else 60)  # as NCCL would wait
+        time.sleep(0.3 if step == "load_shard" else 60)  # as NCCL would wait
         finished.append(original(*arguments))
 
     monkeypatch.setenv("TREADLE_PATIENCE", "5")
@@ -192,12 +257,12 @@ def test_under_torchrun_a_failed_rank_and_a_second_model_are_refused(tiny_folder
         worker.follow_torchrun(tiny_folder / "absent", options)
     with pytest.raises(TreadleError, match="rank 1 failed: there is no model"):
         LoadPlan(tiny_folder, options)
-    torchrun.post("invitation", [])
+    torchrun.post("rendezvous", [])
     with (
         closing(worker_pool.WorkerPool(2)) as second,
         pytest.raises(TreadleError, match="for one model"),
     ):
-        worker_pool.invite_workers(second)
+        second.adopt_torchrun()
 
 
 @pytest.fixture
@@ -240,7 +305,8 @@ def test_a_model_with_no_files_is_refused():
         LLM(synthetic_checkpoint("smollm2-135m"), tensor_parallel=2, **SMALL)
 
 
-def test_the_example_runs(tmp_path):
+@pytest.mark.exhaustive
+def test_the_example_runs():
     script = Path(__file__).parents[1] / "examples" / "several_devices.py"
     flags = ["-m", tiny.SMOL, "--device", "cpu", "--max-tokens", "5"]
     output = subprocess.run(
@@ -272,26 +338,57 @@ def hosts():
         yield [["ip", "netns", "exec", name] for name in names]
 
 
+def torchrun_on(hosts, stack, *program):
+    """Start a program on each host, as one rank of a run."""
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes", "2"]
+    launcher += ["--master-addr", "10.0.0.1", "--node-rank"]
+    processes = []
+    for rank, host in enumerate(hosts):
+        process = subprocess.Popen(
+            [*host, *launcher, str(rank), *program],
+            env=os.environ | {"GLOO_SOCKET_IFNAME": "wire"},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        processes.append(stack.enter_context(process))
+        stack.callback(process.terminate)
+    return processes
+
+
+_WITH_OWN_COPY = """
+import os, sys, treadle
+folder = sys.argv[1 + int(os.environ["RANK"])]
+with treadle.LLM(folder, device="cpu", tensor_parallel=True, threads=1) as llm:
+    print(llm.generate([1], treadle.Sampling(temperature=0), max_tokens=4).tokens)
+"""
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("differs", [False, True])
+def test_two_hosts_must_have_the_same_bytes(hosts, tiny_folder, tmp_path, differs):
+    copy = shutil.copytree(tiny_folder, tmp_path / "copy")
+    if differs:
+        changes.replace(path := copy / "model.safetensors", changes.late_change(path))
+    (script := tmp_path / "script.py").write_text(_WITH_OWN_COPY)
+    with ExitStack() as stack:
+        processes = torchrun_on(hosts, stack, script, tiny_folder, copy)
+        (out, errors), _ = [process.communicate() for process in processes]
+    if differs:
+        assert "rank 1 has another model" in errors and not out
+        return
+    with LLM(tiny_folder, **SMALL) as llm:
+        assert out == f"{llm.generate([1], Sampling(temperature=0), max_tokens=4).tokens}\n", errors
+    assert [process.returncode for process in processes] == [0, 0]
+
+
+@pytest.mark.exhaustive
 def test_two_hosts_generate_and_serve(hosts, smol):
     expected = smol.generate("A loom is", Sampling(temperature=0), max_tokens=8).text
 
     def start(stack, *command):
-        launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes", "2"]
-        launcher += ["--master-addr", "10.0.0.1", "--node-rank"]
-        flags = ["-m", locate(tiny.SMOL), "--device", "cpu", "-tp"]
-        program = ["-m", "--", "treadle", *command, *flags]
-        processes = []
-        for rank, host in enumerate(hosts):
-            process = subprocess.Popen(
-                [*host, *launcher, str(rank), *program, "--threads", "1"],
-                env=os.environ | {"GLOO_SOCKET_IFNAME": "wire"},
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                text=True,
-            )
-            processes.append(stack.enter_context(process))
-            stack.callback(process.terminate)
-        return processes
+        flags = ["-m", locate(tiny.SMOL), "--device", "cpu", "-tp", "--threads", "1"]
+        return torchrun_on(hosts, stack, "-m", "--", "treadle", *command, *flags)
 
     with ExitStack() as stack:
         processes = start(stack, "generate", "A loom is", "--temperature=0", "--max-tokens=8")

@@ -20,7 +20,7 @@ from treadle.quantize.layers import names_of
 # Wide enough for several rotations, with heads that no count of ranks divides.
 _WIDE = {"hidden_size": 256, "intermediate_size": 384, "head_dim": 64, "vocab_size": 300}
 _WIDE |= {"num_attention_heads": 10, "num_key_value_heads": 5}
-PAGE_KINDS = {
+KINDS = {
     "dense": ("qwen3", _WIDE),
     "experts": ("qwen3_moe", _WIDE | {"moe_intermediate_size": 256, "num_hidden_layers": 2}),
     "hybrid": ("qwen3_5_text", _WIDE | {"linear_value_head_dim": 64}),
@@ -33,7 +33,7 @@ def write_model(folder, kind, layers=None):
     if kind == "rwkv":
         source = rwkvs.write_pth(folder / "m.pth", rwkvs.checkpoint("7", 256, 2, 32, 300))
     else:
-        family, sizes = PAGE_KINDS[kind]
+        family, sizes = KINDS[kind]
         families.model_of(family, **sizes).save_pretrained(source := folder / "floats")
     if not layers:
         return source
@@ -57,7 +57,7 @@ def tensor_parallel_shares(*shares):
 
 
 def in_turn(parts):
-    """Over three ranks, the last of which has all experts."""
+    """A layer split over three ranks, the last of which has all experts."""
     return [
         np.eye(3)[2 if p.role == "experts" else n * 3 // len(parts)] for n, p in enumerate(parts)
     ]
@@ -69,21 +69,23 @@ def run_divided(graph, place, tokens, cuts, folder, device="cpu"):
     placement, pages = place(parts.all), list(range(pages_for(len(tokens))))
     graphs = list(map(parts.sharding(placement).graph, range(len(placement[0]))))
     resources = Resources([len(pages)] * 2, *[len(tokens)] * 3, 1, len(edges) + 1)
-    links = [SharedMemoryCommunicator(folder / "slots", len(graphs), graph.width) for _ in graphs]
+    communicators = [
+        SharedMemoryCommunicator(folder / "slots", len(graphs), graph.width) for _ in graphs
+    ]
 
-    def run(own, link):
+    def run(own, communicator):
         try:
-            backend = backend_for(device)(own, resources, link)
+            backend = backend_for(device)(own, resources, communicator)
             steps = (
                 ScheduledChunk(tokens[a:b], a, [pages] * 2, b - a, n, n + 1)
                 for n, (a, b) in enumerate(edges)
             )
-            return np.concatenate([backend.step([segment]).copy() for segment in steps])
+            return np.concatenate([backend.step([chunk]).copy() for chunk in steps])
         except BaseException:
-            link.abort()
+            communicator.abort()
             raise
 
     with ThreadPoolExecutor(len(graphs)) as pool:
-        results = list(pool.map(run, graphs, links))
+        results = list(pool.map(run, graphs, communicators))
     (folder / "slots").unlink()
     return results[0], graphs

@@ -1,4 +1,4 @@
-"""Several ranks as one back end. The first is in this process."""
+"""Several ranks as one back end. Rank 0 is in this process."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -18,141 +18,137 @@ from treadle.graph.passes import map_matrices
 from treadle.load import torchrun
 from treadle.load.description import ModelDescription
 from treadle.load.placement import Layout
-from treadle.parallel import worker
-from treadle.parallel.communicators import Rendezvous, join, link_for
-from treadle.parallel.worker import Rank
-from treadle.parallel.worker_pool import WorkerPool, invite_workers, start_workers
+from treadle.parallel.communicators import CommunicatorSpec, choose_communicator, connect
+from treadle.parallel.worker import ANOTHER_MODEL, execute, fingerprints, load_shard
+from treadle.parallel.worker_pool import WorkerPool
 from treadle.weights import Matrix, StoredMatrix
 
 _SHARED_MEMORY = "/dev/shm"
 
 
 class ParallelBackend(Backend):
-    """A page or a state is each rank's own, one after the other."""
+    """The back end that the engine sees when a model is on several devices.
+
+    It runs rank 0's shard, and repeats each call to the workers. All ranks number their pages and
+    states alike. The content of one is the bytes of each rank's part, in the order of the ranks.
+    """
 
     def __init__(self, model: ModelDescription, layout: Layout, resources: Resources) -> None:
         super().__init__(model.graph, resources)
         self._footprints = [share.footprint for share in layout.shares]
-        self._crew, self._held = WorkerPool(len(layout.shares)), ExitStack()
+        self._pool, self._until_closed = WorkerPool(len(layout.shares)), ExitStack()
         try:
-            with ExitStack() as while_loading:
-                self._load(model, layout, self._gather(model, layout, while_loading))
+            with ExitStack() as until_loaded:
+                self._load(model, layout, self._start_workers(model, layout, until_loaded))
         except BaseException:
             self.close()
             raise
 
-    def _gather(
-        self, model: ModelDescription, layout: Layout, while_loading: ExitStack
-    ) -> Rendezvous:
+    def _start_workers(
+        self, model: ModelDescription, layout: Layout, until_loaded: ExitStack
+    ) -> CommunicatorSpec:
         devices = [share.device for share in layout.shares]
         is_local = not torchrun.is_in_use(model.options)
-        communicator = link_for(devices, bool(model.options.tensor_parallel), is_local)
+        kind = choose_communicator(devices, bool(model.options.tensor_parallel), is_local)
         if not is_local:
-            invite_workers(self._crew)
-            return Rendezvous(communicator, len(devices), None)
+            self._pool.adopt_torchrun()
+            return CommunicatorSpec(kind, len(devices), None)
         if not model.path:
             raise TreadleError(
                 "other processes cannot open this model; name a file, or use one device"
             )
-        start_workers(self._crew, model.path, model.options)
-        place = _SHARED_MEMORY if os.access(_SHARED_MEMORY, os.W_OK) else None
-        folder = TemporaryDirectory(prefix="treadle-", dir=place, ignore_cleanup_errors=True)
-        keeper = (
-            self._held if communicator == "nccl" else while_loading
-        )  # torch goes on polling its store
-        return Rendezvous(communicator, len(devices), keeper.enter_context(folder))
+        self._pool.spawn(model.path, model.options)
+        parent = _SHARED_MEMORY if os.access(_SHARED_MEMORY, os.W_OK) else None
+        folder = TemporaryDirectory(prefix="treadle-", dir=parent, ignore_cleanup_errors=True)
+        # Under NCCL, torch goes on polling its store in the folder.
+        lifetime = self._until_closed if kind == "nccl" else until_loaded
+        return CommunicatorSpec(kind, len(devices), lifetime.enter_context(folder))
 
-    def _load(self, model: ModelDescription, layout: Layout, meeting: Rendezvous) -> None:
-        crew, (own, *others) = self._crew, layout.shares
-        summary, resources = worker.summary(model), asdict(self.resources)
+    def _load(self, model: ModelDescription, layout: Layout, spec: CommunicatorSpec) -> None:
+        """Check that all ranks have the same model, connect them, and load each one's shard."""
+        pool, (own, *others) = self._pool, layout.shares
+        expected, resources = fingerprints(model), asdict(self.resources)
         for rank, share in enumerate(others, 1):
-            crew.tell(rank, summary, layout.placement, share.device, resources, meeting)
-        if meeting.communicator != "memory":
+            pool.send(rank, expected, layout.placement, share.device, resources, spec)
+        if spec.kind != "memory":
             torchrun.distributed()  # the import may take longer than the others would wait
-        worker.check_proofs(model, crew.answers(), own.device.threads)
-        crew.tell_all("join")
-        communicator = crew.meet(lambda: join(meeting, 0, own.device, own.graph))
-        crew.on_end = communicator.abort
-        self._held.callback(communicator.close)
-        self._own = Rank(own.device, _checking(own.graph, crew.check), self.resources, communicator)
-        self._held.callback(self._own.backend.close)
-        crew.answers()
+        for rank, digest in enumerate(pool.results(), 1):  # None if it has the very same files
+            if digest and digest != model.identity.digest(own.device.threads):
+                raise TreadleError(f"rank {rank} {ANOTHER_MODEL}")
+        pool.broadcast("connect")
+        communicator = pool.wait_for_connection(lambda: connect(spec, 0, own.device, own.graph))
+        pool.on_stop = communicator.abort
+        self._until_closed.callback(communicator.close)
+        graph = _checked_reads(own.graph, pool.check)
+        self._shard = load_shard(own.device, graph, self.resources, communicator)
+        self._until_closed.callback(self._shard.close)
+        pool.results()
 
     def step(self, batch: Sequence[ScheduledChunk]) -> NDArray[np.float32]:
-        with self._crew.watching():
-            self._announce("step", batch)
-            return self._own.backend.step(batch)
+        with self._pool.collective():
+            self._pool.broadcast("step", batch)
+            return self._shard.step(batch)
 
     def sample(self, batch: Sequence[ScheduledChunk], samples: Sequence[SampleSpec]) -> list[int]:
-        with self._crew.watching():
-            self._announce("step", batch)
-            return self._own.backend.sample(batch, samples)
+        with self._pool.collective():
+            self._pool.broadcast("step", batch)  # only rank 0 gets the logits
+            return self._shard.sample(batch, samples)
 
     def copy_page(self, kind: int, source: int, target: int) -> None:
-        self._announce("copy_page", kind, source, target)
-        self._own.backend.copy_page(kind, source, target)
+        self._pool.broadcast("copy_page", kind, source, target)
+        self._shard.copy_page(kind, source, target)
 
     def read_pages(self, kind: int, pages: Sequence[int]) -> NDArray[Any]:
-        return self._ask(self._page_sizes(kind), len(pages), "read_pages", kind, pages)
+        return self._gather("read_pages", kind, pages)
 
     def write_pages(self, kind: int, pages: Sequence[int], content: NDArray[Any]) -> None:
-        rows = np.atleast_2d(content)
-        self._ask(self._page_sizes(kind), 0, "write_pages", kind, pages, len(rows), given=rows)
+        self._scatter(content, self._page_bytes(kind), "write_pages", kind, pages)
 
     def random_page(self, kind: int, rng: np.random.Generator) -> NDArray[Any]:
-        seed = int(rng.integers(2**32))
-        return self._ask(self._page_sizes(kind), 1, "random_page", kind, seed).ravel()
+        return self._gather("random_page", kind, int(rng.integers(2**32)))
 
     def erase(self, kind: int, page: NDArray[Any], kept: int) -> None:
-        page[:] = self._ask(self._page_sizes(kind), 1, "erase", kind, kept, given=page[None])
+        page[:] = np.hstack(self._scatter(page, self._page_bytes(kind), "erase", kind, kept))
 
     def read_state(self, slot: int) -> NDArray[np.float32]:
-        return self._ask(self._state_sizes(), 1, "read_state", slot).ravel().view(np.float32)
+        return self._gather("read_state", slot).view(np.float32)
 
     def write_state(self, slot: int, content: NDArray[np.float32]) -> None:
-        self._ask(self._state_sizes(), 0, "write_state", slot, given=content[None].view(np.uint8))
+        sizes = [footprint.state for footprint in self._footprints]
+        self._scatter(content.view(np.uint8), sizes, "write_state", slot)
 
     @property
     def is_intact(self) -> bool:
-        return not self._crew.failure
+        return not self._pool.failure
 
     def close(self) -> None:
-        self._crew.close()
-        self._held.close()
-        vars(self).pop("_own", None)
+        self._pool.close()
+        self._until_closed.close()
+        vars(self).pop("_shard", None)  # a failed load may have none
 
-    def _page_sizes(self, kind: int) -> list[int]:
+    def _page_bytes(self, kind: int) -> list[int]:
         return [footprint.pages[kind] for footprint in self._footprints]
 
-    def _state_sizes(self) -> list[int]:
-        return [footprint.state for footprint in self._footprints]
+    def _gather(self, *call: Any) -> NDArray[np.uint8]:
+        """Make one call on all ranks, and set their results side by side."""
+        return np.hstack(self._call_each([call] * len(self._footprints)))
 
-    def _announce(self, task: str, *arguments: Any) -> None:
-        self._crew.tell_all(task, False, *arguments)
+    def _scatter(self, content: NDArray[np.uint8], sizes: list[int], *call: Any) -> list[Any]:
+        """Make one call on all ranks, each with its own columns of `content` as a last argument."""
+        return self._call_each([(*call, own) for own in np.hsplit(content, np.cumsum(sizes)[:-1])])
 
-    def _ask(
-        self,
-        sizes: list[int],
-        rows: int,
-        task: str,
-        *arguments: Any,
-        given: NDArray[Any] | None = None,
-    ) -> NDArray[np.uint8]:
-        """Each rank gets its own columns of the bytes given, and answers with so many rows."""
-        given = np.empty((0, sum(sizes)), np.uint8) if given is None else given
-        own, *others = (each.tobytes() for each in np.hsplit(given, np.cumsum(sizes)[:-1]))
-        with self._crew.watching():
-            for rank, data in enumerate(others, 1):
-                self._crew.tell(rank, task, True, *arguments, data=data)
-            answers = self._own.do(task, arguments, own), *self._crew.answers()
-        pairs = zip(answers, sizes, strict=True)
-        return np.hstack(
-            [np.frombuffer(data, np.uint8).reshape(rows, size) for data, size in pairs]
-        )
+    def _call_each(self, calls: Sequence[Sequence[Any]]) -> list[Any]:
+        with self._pool.collective():
+            for rank, call in enumerate(calls[1:], 1):
+                self._pool.send(rank, *call)
+            return [execute(self._shard, calls[0]), *self._pool.results()]
 
 
-def _checking(graph: Op, check: Callable[[], None]) -> Op:
-    """Loading may take minutes, and is to stop as soon as another rank has failed."""
+def _checked_reads(graph: Op, check: Callable[[], None]) -> Op:
+    """The graph, with `check` called before each read of its weights.
+
+    Loading may take minutes, and is to stop as soon as another rank has failed.
+    """
 
     def checked(matrix: StoredMatrix) -> StoredMatrix:
         def read(start: int, stop: int) -> Matrix:

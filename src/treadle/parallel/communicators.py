@@ -1,4 +1,4 @@
-"""Choosing how the ranks exchange their results, and joining them that way."""
+"""Choosing and creating the communicator, which carries the all-gathers among the ranks."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,34 +7,37 @@ from typing import NamedTuple
 from treadle.backends.communicator import Communicator
 from treadle.errors import TreadleError
 from treadle.graph import ops
-from treadle.graph.ops import Op
 from treadle.load import torchrun
 from treadle.load.devices import LINK_VARIABLE, Device, named_link
-from treadle.parallel.channel import patience
+from treadle.parallel.channel import timeout_seconds
 from treadle.util.checks import check_choice
 
 _FOREVER = 1e6  # seconds; on one machine, a wait ends when the leader kills the workers
 
 
-class Rendezvous(NamedTuple):
-    communicator: str
+class CommunicatorSpec(NamedTuple):
+    """What all ranks must agree on to create their ends of one communicator."""
+
+    kind: str  # "nccl", "memory" or "gloo"
     ranks: int
-    folder: str | None  # on one machine, a private one
+    folder: str | None  # a private one, if all ranks are on one machine
 
 
-def link_for(devices: Sequence[Device], is_parallel: bool, is_local: bool) -> str:
+def choose_communicator(devices: Sequence[Device], tensor_parallel: bool, is_local: bool) -> str:
+    """The kind that the user has named, or else the best that these devices allow."""
     gpus = {device.gpu for device in devices}
     has_own_gpus = None not in gpus and (len(gpus) == len(devices) or not is_local)
-    has_nccl = has_own_gpus and _has_nccl()
-    usable = ["nccl"] * has_nccl + ["memory"] * is_local + ["gloo"]
+    is_usable = {"nccl": has_own_gpus and _has_nccl(), "memory": is_local, "gloo": True}
+    usable = [kind for kind in is_usable if is_usable[kind]]
     check_choice(LINK_VARIABLE, named_link(), usable)
-    # A layer split exchanges too little to pay for NCCL's buffers.
-    return named_link() or (usable[0] if is_parallel else "memory")
+    # A layer split sends too little to pay for NCCL's buffers.
+    return named_link() or (usable[0] if tensor_parallel else "memory")
 
 
-def join(meeting: Rendezvous, rank: int, device: Device, graph: Op) -> Communicator:
-    communicator, ranks, folder = meeting
-    if communicator == "memory":
+def connect(spec: CommunicatorSpec, rank: int, device: Device, graph: ops.Op) -> Communicator:
+    """Create a rank's end of the communicator. gloo and NCCL wait here for all other ranks."""
+    kind, ranks, folder = spec
+    if kind == "memory":
         from treadle.backends.cpu.shared_memory import SharedMemoryCommunicator
 
         widest = max(op.edges[-1] for op in ops.all_gathers(graph))
@@ -43,17 +46,18 @@ def join(meeting: Rendezvous, rank: int, device: Device, graph: Op) -> Communica
     from treadle.backends.torch_communicator import TorchCommunicator, gloo_group
 
     store = distributed.FileStore(f"{folder}/store", ranks) if folder else torchrun.store()
-    place, seconds = (store, rank, ranks, bool(folder)), 1.25 * patience()
+    is_local, seconds = bool(folder), 1.25 * timeout_seconds()  # the watchdog is to speak first
     try:
-        if communicator == "gloo":
-            return TorchCommunicator(gloo_group(*place, seconds), _FOREVER if folder else seconds)
+        if kind == "gloo":
+            group = gloo_group(store, rank, ranks, is_local, seconds)
+            return TorchCommunicator(group, _FOREVER if is_local else seconds)
         from treadle.backends.cuda.all_gather import NcclCommunicator, nccl_group
 
-        return NcclCommunicator(nccl_group(*place), _FOREVER, device.gpu)
+        return NcclCommunicator(nccl_group(store, rank, ranks, is_local), _FOREVER, device.gpu)
     except RuntimeError as error:
         raise TreadleError(
-            f"the ranks cannot connect over {communicator} ({error!s:.200}); name the network "
-            f"interface in {communicator.upper()}_SOCKET_IFNAME"
+            f"the ranks cannot connect over {kind} ({error!s:.200}); name the network "
+            f"interface in {kind.upper()}_SOCKET_IFNAME"
         ) from error
 
 

@@ -1,4 +1,8 @@
-"""A process that runs one rank. The leader starts it as this module, or torchrun as the program."""
+"""A worker: a process that loads one rank's shard of the model, and executes the leader's calls.
+
+The leader starts it as this module, or torchrun starts it as a copy of the program. The leader runs
+its own shard with the same functions, `load_shard` and `execute`.
+"""
 
 import json
 import os
@@ -9,12 +13,12 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.backends import Resources, ScheduledChunk
+from treadle.backends import Backend, Resources, ScheduledChunk
 from treadle.backends.communicator import Communicator
 from treadle.errors import TreadleError
 from treadle.graph.ops import Op
@@ -23,147 +27,144 @@ from treadle.load.description import ModelDescription, ModelSource
 from treadle.load.devices import Device, own_device
 from treadle.load.parts import Parts
 from treadle.options import LoadOptions
-from treadle.parallel.channel import BEATS, Channel, Motion, patience
-from treadle.parallel.communicators import Rendezvous, join
-from treadle.parallel.worker_pool import Invitation
+from treadle.parallel.channel import (
+    HEARTBEATS_PER_TIMEOUT,
+    Channel,
+    Rendezvous,
+    StallDetector,
+    timeout_seconds,
+)
+from treadle.parallel.communicators import CommunicatorSpec, connect
 from treadle.util import address_space
 
-_REMEDY = "give all the same files and flags"
+ANOTHER_MODEL = "has another model than rank 0; give all the same files and flags"
+_UNANSWERED = "step", "copy_page"  # the leader does not wait for these calls
 
 
-def summary(model: ModelDescription) -> list[str]:
-    """What rank 0 tells the others: the settings of its graph, and which files it has open."""
+def fingerprints(model: ModelDescription) -> tuple[str, str]:
+    """What ranks compare to know that they have one model: its settings, and its files' stamps."""
     stamps = sorted({span.file.stamp for span in model.checkpoint.stored})
-    return [json.dumps([model.settings, model.adapter_prints]), json.dumps(stamps)]
+    return json.dumps([model.settings, model.adapter_prints]), json.dumps(stamps)
 
 
-def proof(model: ModelDescription, leaders_summary: list[str], threads: int) -> bytes:
-    """A worker's answer: the digest of its weights, or nothing if it has rank 0's very files."""
-    (settings, files), (leaders_settings, leaders_files) = summary(model), leaders_summary
-    if settings != leaders_settings:
-        raise TreadleError(f"it has another model than rank 0; {_REMEDY}")
-    return b"" if files == leaders_files else model.identity.digest(threads).encode()
+def load_shard(
+    device: Device, graph: Op, resources: Resources, communicator: Communicator
+) -> Backend:
+    """Load one rank's graph onto its device."""
+    own = replace(resources, threads=device.threads, gpu=device.gpu)
+    return device.backend(graph, own, communicator)
 
 
-def check_proofs(model: ModelDescription, proofs: list[bytes], threads: int) -> None:
-    for rank, digest in enumerate(proofs, 1):
-        if digest and digest != model.identity.digest(threads).encode():
-            raise TreadleError(f"rank {rank} has another model than rank 0; {_REMEDY}")
+def execute(backend: Backend, call: Sequence[Any]) -> NDArray[np.uint8] | None:
+    """Run one call, a method's name and its arguments, on a rank's back end.
 
+    Pages and states come and go as bytes, since each kind of device has its own type for them.
+    """
 
-class Rank:
-    """Its methods take and give pages and states as bytes."""
+    def as_pages(kind: int, content: NDArray[np.uint8]) -> NDArray[Any]:
+        return content.copy().view(backend.read_pages(kind, []).dtype)
 
-    def __init__(
-        self, device: Device, graph: Op, resources: Resources, communicator: Communicator
-    ) -> None:
-        own = replace(resources, threads=device.threads, gpu=device.gpu)
-        self.backend = device.backend(graph, own, communicator)
-
-    def do(self, task: str, arguments: Sequence[Any], data: bytes) -> bytes:
-        backend, call = self.backend, cast(Any, [task, *arguments])
-        match call:
-            case "step", batch:
-                backend.step([ScheduledChunk(*fields) for fields in batch])
-            case "copy_page", kind, source, target:
-                backend.copy_page(kind, source, target)
-            case "read_pages", kind, pages:
-                return backend.read_pages(kind, pages).tobytes()
-            case "write_pages", kind, pages, count:
-                backend.write_pages(kind, pages, self._pages(kind, data, count))
-            case "random_page", kind, seed:
-                return backend.random_page(kind, np.random.default_rng(seed)).tobytes()
-            case "erase", kind, kept:
-                backend.erase(kind, page := self._pages(kind, data, 1)[0], kept)
-                return bytes(page)
-            case "read_state", slot:
-                return backend.read_state(slot).tobytes()
-            case "write_state", slot:
-                backend.write_state(slot, np.frombuffer(data, np.float32).copy())
-            case _:
-                raise TreadleError(f"a rank cannot {task}; install one version on all hosts")
-        return b""
-
-    def _pages(self, kind: int, data: bytes, count: int) -> NDArray[Any]:
-        like = self.backend.read_pages(kind, [])
-        return np.frombuffer(data, like.dtype).reshape(count, like.shape[1]).copy()
+    match call:
+        case "step", batch:
+            backend.step([ScheduledChunk(*fields) for fields in batch])
+        case "copy_page", kind, source, target:
+            backend.copy_page(kind, source, target)
+        case "read_pages", kind, pages:
+            return backend.read_pages(kind, pages).view(np.uint8)
+        case "write_pages", kind, pages, content:
+            backend.write_pages(kind, pages, as_pages(kind, content))
+        case "random_page", kind, seed:
+            return backend.random_page(kind, np.random.default_rng(seed)).view(np.uint8)
+        case "erase", kind, kept, content:
+            page = as_pages(kind, content)
+            backend.erase(kind, page, kept)
+            return page.view(np.uint8)
+        case "read_state", slot:
+            return backend.read_state(slot).view(np.uint8)
+        case "write_state", slot, content:
+            backend.write_state(slot, content.copy().view(np.float32))
+        case _:
+            raise TreadleError(f"a rank cannot {call[0]}; install one version on all hosts")
+    return None
 
 
 def follow_torchrun(model: ModelSource | None, options: LoadOptions) -> NoReturn:
-    """Work for rank 0, which runs the program, and end with it."""
+    """Become a worker of rank 0, which runs the program, and end with it."""
     rank = torchrun.rank()
     try:
         description, device = ModelDescription(model, options), own_device(options)
     except Exception as error:
-        torchrun.post(f"device {rank}", _message(error))  # or rank 0 would wait for it
+        torchrun.post(f"device {rank}", _error_text(error))  # or rank 0 would wait for it
         raise
     torchrun.post(f"device {rank}", device)
-    _work(_connect(Invitation(*torchrun.wait_for("invitation")), rank), rank, lambda: description)
+    _serve(Rendezvous(*torchrun.wait_for("rendezvous")), rank, lambda: description)
 
 
-def _connect(invitation: Invitation, rank: int) -> Channel:
-    channel = Channel(socket.create_connection((invitation.host, invitation.port)))
-    channel.send(invitation.secret, rank)
-    threading.Thread(target=_beat, args=[channel, threading.get_ident()], daemon=True).start()
-    return channel
-
-
-def _beat(channel: Channel, thread: int) -> None:
-    """Without a leader, that thread may be waiting in an exchange for ever."""
-    motion = Motion()
-    with suppress(OSError):
-        while True:
-            channel.send("beat", motion.stillness(thread))
-            time.sleep(patience() / BEATS)
-    os._exit(1)
-
-
-def _work(channel: Channel, number: int, describe: Callable[[], ModelDescription]) -> NoReturn:
+def _serve(rendezvous: Rendezvous, rank: int, describe: Callable[[], ModelDescription]) -> NoReturn:
+    """A worker's life: register with the leader, load, and execute calls until it says to close."""
+    channel = Channel(socket.create_connection((rendezvous.host, rendezvous.port)))
+    channel.send(rendezvous.secret, rank)
+    threading.Thread(target=_heartbeat, args=[channel, threading.get_ident()], daemon=True).start()
     try:
-        rank = _load(channel, number, describe())
-        while True:
-            (task, is_answered, *arguments), data = channel.receive()
-            if task == "close":
-                os._exit(0)  # at once: libraries would wait for ranks that have gone
-            answer = rank.do(task, arguments, data)
-            if is_answered:
-                channel.send("answer", data=answer)
+        backend = _load(channel, rank, describe())
+        while (call := channel.receive()) != ["close"]:
+            result = execute(backend, call)
+            if call[0] not in _UNANSWERED:
+                channel.send("result", result)
+        os._exit(0)  # at once: libraries would wait for ranks that have gone
     except BaseException as error:
-        message = _message(error)
         with suppress(OSError):
-            channel.send("error", message)
+            channel.send("error", _error_text(error))
         if sys.stderr:
-            print(f"treadle: rank {number} stops: {message}", file=sys.stderr, flush=True)
+            print(f"treadle: rank {rank} stops: {_error_text(error)}", file=sys.stderr, flush=True)
         os._exit(1)
 
 
-def _message(error: BaseException) -> str:
+def _heartbeat(channel: Channel, thread: int) -> None:
+    """Tell the leader, for as long as there is one, how long the working thread has been stalled.
+
+    Then end the process, since that thread may be waiting in an all-gather for ever.
+    """
+    stalls = StallDetector()
+    with suppress(OSError):
+        while True:
+            channel.send("heartbeat", stalls.poll(thread))
+            time.sleep(timeout_seconds() / HEARTBEATS_PER_TIMEOUT)
+    os._exit(1)
+
+
+def _error_text(error: BaseException) -> str:
     return str(error) if isinstance(error, TreadleError) else repr(error)
 
 
-def _load(channel: Channel, number: int, description: ModelDescription) -> Rank:
-    (summary, placement, device, resources, meeting), _ = channel.receive()
-    device, meeting = Device(*device), Rendezvous(*meeting)
-    digest = proof(description, summary, device.threads)
-    graph = Parts(description.graph).sharding(placement).graph(number)
-    # All that may fail or take long comes first, so that no rank is left waiting in the link.
+def _load(channel: Channel, rank: int, model: ModelDescription) -> Backend:
+    """The worker's side of `ParallelBackend._load`."""
+    (leaders_settings, leaders_files), placement, device, resources, spec = channel.receive()
+    device, spec = Device(*device), CommunicatorSpec(*spec)
+    settings, files = fingerprints(model)
+    if settings != leaders_settings:
+        raise TreadleError(f"it {ANOTHER_MODEL}")
+    # Only a separate copy of the weights needs hashing.
+    digest = None if files == leaders_files else model.identity.digest(device.threads)
+    graph = Parts(model.graph).sharding(placement).graph(rank)
+    # All that may fail or take long comes first, so that no rank is left waiting in `connect`.
     device.backend.free_memory(device.gpu)
-    if meeting.communicator != "memory":
+    if spec.kind != "memory":
         torchrun.distributed()
-    channel.send("answer", data=digest)
-    channel.receive()
-    rank = Rank(device, graph, Resources(**resources), join(meeting, number, device, graph))
-    description.sources.check()
-    channel.send("answer")
-    return rank
+    channel.send("result", digest)
+    channel.receive()  # all ranks are ready to connect
+    backend = load_shard(device, graph, Resources(**resources), connect(spec, rank, device, graph))
+    model.sources.check()
+    channel.send("result", None)
+    return backend
 
 
 def main() -> None:
+    """Run a worker that `WorkerPool.spawn` has started."""
     address_space.limit_arenas()
     sys.stderr = None  # errors go to the leader, which has the only progress bar
-    invitation, rank, model, options = json.load(sys.stdin)
-    channel = _connect(Invitation(*invitation), rank)
-    _work(channel, rank, lambda: ModelDescription(model, LoadOptions(**options)))
+    rendezvous, rank, model, options = json.load(sys.stdin)
+    _serve(Rendezvous(*rendezvous), rank, lambda: ModelDescription(model, LoadOptions(**options)))
 
 
 if __name__ == "__main__":
