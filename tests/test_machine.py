@@ -59,6 +59,15 @@ def test_a_child_looks_for_modules_in_the_parents_order(monkeypatch):
         assert machine.child_environment()["PYTHONPATH"].split(os.pathsep) == theirs
 
 
+def test_a_childs_own_child_keeps_the_whole_path(tmp_path):
+    """As when a worker starts a compiler. It has no script's folder at the front to drop."""
+    code = "from treadle.util import machine; print(machine.child_environment()['PYTHONPATH'])"
+    variables = machine.child_environment()
+    variables["PYTHONPATH"] = str(tmp_path) + os.pathsep + variables["PYTHONPATH"]
+    paths = subprocess.check_output([sys.executable, "-P", "-c", code], env=variables, text=True)
+    assert paths.split(os.pathsep)[0] == str(tmp_path)
+
+
 _UNDER_A_LIMIT = """
 import resource, sys, psutil, treadle.llm, treadle.backends.cpu.backend
 kind, field, room = sys.argv[2:]

@@ -19,7 +19,7 @@ _M_ARENA_MAX = -8  # glibc's name for that setting of malloc
 
 
 def free_bytes(threads: int) -> float:
-    """What a model with so many threads may reserve; infinity where nothing limits that."""
+    """The bytes that a model with so many threads may reserve; infinity if there is no limit."""
     if sys.platform != "linux":
         return math.inf
     import resource
@@ -48,12 +48,13 @@ def limit_arenas() -> None:
 
 
 def _other_threads() -> int:
-    """The stacks of the server's pool, the tokenizer's (a quarter the size), and a few more."""
+    """The stacks besides the kernels': the server's, the tokenizer's smaller ones, and a few."""
     cpus = os.cpu_count() or 1
     return min(32, cpus + 4) + cpus // 4 + 8
 
 
 def _uncommitted_bytes() -> float:
+    """What the whole system may still reserve under strict overcommit, or else infinity."""
     with suppress(OSError):
         if (PROC / "sys/vm/overcommit_memory").read_text().strip() == "2":
             lines = (PROC / "meminfo").read_text().splitlines()

@@ -1,4 +1,7 @@
-"""Checks of the values that users pass."""
+"""Checks of the values that users pass, which raise an error that names the setting.
+
+None, which leaves a setting to its default, passes each of them.
+"""
 
 import math
 from collections.abc import Collection, Sequence
@@ -10,7 +13,6 @@ from treadle.errors import TreadleError
 
 
 def check_whole(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> None:
-    """None, which leaves a setting to its default, passes each of these checks."""
     _check_range(name, value, Integral, "a whole number", low, high)
 
 
@@ -49,7 +51,9 @@ def plain(value: Any) -> Any:
 
 def as_strings(name: str, value: Any, longest: int) -> tuple[str, ...]:
     """One string or several, with at most `longest` characters in all."""
-    strings = [value] if isinstance(value, str) else () if value is None else value
+    if value is None:
+        return ()
+    strings = [value] if isinstance(value, str) else value
     if not isinstance(strings, Sequence) or not all(isinstance(each, str) for each in strings):
         raise TreadleError(f"{name} is {value!r:.60}; use a string or a list of strings")
     check_text(name, "".join(strings), longest)
@@ -61,5 +65,6 @@ def _check_range(name: str, value: Any, kind: type, noun: str, low: float, high:
     is_kind = isinstance(value, kind) and not isinstance(value, bool)
     if value is None or (is_kind and low <= value <= high and abs(value) != math.inf):
         return
-    bounds = f" from {low} to {high}" if high < math.inf else f" from {low} up" * (low > -math.inf)
-    raise TreadleError(f"{name} is {value!r:.60}; use {noun}{bounds}")
+    if low > -math.inf or high < math.inf:
+        noun += f" from {low} to {high}" if high < math.inf else f" from {low} up"
+    raise TreadleError(f"{name} is {value!r:.60}; use {noun}")

@@ -18,6 +18,7 @@ _LFS_POINTER = b"version https://git-lfs"
 
 @contextmanager
 def open_file(path: Path) -> Iterator[BufferedReader]:
+    """Open one of a model's files for reading, and record its stamp."""
     record(path)
     try:
         with path.open("rb") as file:
@@ -33,7 +34,7 @@ def open_file(path: Path) -> Iterator[BufferedReader]:
 
 
 def unreadable(path: Path, error: OSError) -> TreadleError:
-    return TreadleError(f"cannot read {path}: {error.strerror}")
+    return TreadleError(f"cannot read {path}: {error.strerror or error}")
 
 
 def read_bytes(path: Path) -> bytes:
@@ -42,6 +43,7 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """The JSON object in one of a model's files."""
     remedy = "correct it, or download it again"
     try:
         content = json.loads(read_bytes(path))
@@ -55,11 +57,14 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_optional_json(path: Path) -> dict[str, Any]:
+    """As `read_json`, but empty if there is no such file."""
     record(path)
     return read_json(path) if path.exists() else {}
 
 
 def read_text(path: Path) -> str:
+    """All of a text file, as `as_text` decodes it."""
+    record(path)
     try:
         with path.open("rb") as file, as_text(file, path) as text:
             return text.read()
@@ -69,7 +74,7 @@ def read_text(path: Path) -> str:
 
 @contextmanager
 def as_text(file: BinaryIO, name: object) -> Iterator[TextIO]:
-    """Without a byte-order mark, and with plain line ends."""
+    """A binary file as UTF-8 text, without a byte-order mark and with plain line ends."""
     try:
         with TextIOWrapper(file, "utf-8-sig") as text:
             yield text
@@ -82,13 +87,14 @@ def _not_utf8(name: object, error: UnicodeError) -> TreadleError:
 
 
 def as_path(given: str | os.PathLike[str]) -> Path:
+    """A path that a user gave, with `~` expanded."""
     if not isinstance(given, str | os.PathLike):
         raise TreadleError(f"{given!r:.60} is not a path; give a string or a Path")
     return Path(os.path.expanduser(given))  # noqa: PTH111  (pathlib's raises on an unknown user)
 
 
 def cache_folder() -> Path:
-    """Where compiled kernels and tuning results are kept."""
+    """The folder for compiled kernels and the autotune cache."""
     if chosen := os.environ.get(CACHE_VARIABLE):
         return as_path(chosen)
     import platformdirs
@@ -98,7 +104,7 @@ def cache_folder() -> Path:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a draft to write. Readers of `path` see the old file or the whole new one.
+    """Write a file atomically: yields a temporary path, which then takes the place of `path`.
 
     As with a plain write, a symbolic link is followed, and the file keeps its permissions.
     """
@@ -109,18 +115,18 @@ def replacing(path: Path) -> Iterator[Path]:
         old = None
     if old and not stat.S_ISREG(old.st_mode):
         raise OSError("it is not a regular file")
-    draft = path.with_name(f".treadle-{os.urandom(8).hex()}")
+    temporary = path.with_name(f".treadle-{os.urandom(8).hex()}")
     try:
         if old:
-            draft.touch(0o600)  # the old file may be private
-        yield draft
-        with draft.open("r+b") as file:
+            temporary.touch(0o600)  # the old file may be private
+        yield temporary
+        with temporary.open("r+b") as file:
             os.fsync(file.fileno())
         if old:
-            copy_permissions(old, draft)
-        draft.replace(path)
+            copy_permissions(old, temporary)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def copy_permissions(old: os.stat_result, path: Path) -> None:

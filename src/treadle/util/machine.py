@@ -1,4 +1,4 @@
-"""The cores and memory that this process may really use."""
+"""The cores and memory that this process may really use, and starting child processes."""
 
 import math
 import os
@@ -15,7 +15,10 @@ MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def usable_cores() -> int:
-    """Physical cores: two threads on one core share its vector units."""
+    """The physical cores that affinity and control groups allow.
+
+    Hyperthreads do not count, as two of them share one core's vector units.
+    """
     import psutil
 
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
@@ -27,6 +30,7 @@ def usable_cores() -> int:
 
 
 def free_memory() -> int:
+    """The bytes that this process may still take, under control groups and `ulimit` too."""
     import psutil
 
     ceilings = *_limits("memory.max"), *_limits("memory/memory.limit_in_bytes")
@@ -36,7 +40,7 @@ def free_memory() -> int:
 
 
 def limit_blas(threads: int) -> AbstractContextManager[object]:
-    """Within this, NumPy's matmuls take at most so many threads, and no more than before."""
+    """A context in which NumPy's matmuls take at most so many threads, and no more than before."""
     from threadpoolctl import ThreadpoolController
 
     libraries = ThreadpoolController().select(user_api="blas")
@@ -46,15 +50,16 @@ def limit_blas(threads: int) -> AbstractContextManager[object]:
 
 
 def child_environment() -> dict[str, str]:
-    """For a Python process that is to import this very package, however this one found it."""
-    home, paths = str(Path(__file__).parents[2]), sys.path[1:]
+    """The variables for a Python process that is to import the same packages as this one."""
+    home = str(Path(__file__).parents[2])
+    paths = sys.path if sys.flags.safe_path else sys.path[1:]  # all but the script's folder
     # Moved to the front, site-packages could hide a standard module behind an old backport.
     paths = paths if home in paths else [home, *paths]
     return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 
 def start_module(name: str, variables: Mapping[str, str], output: int) -> "subprocess.Popen[bytes]":
-    """A Python process that reads a pipe, and is spared Ctrl-C."""
+    """Start a module as a Python process that reads a pipe, and is spared Ctrl-C."""
     return subprocess.Popen(
         [sys.executable, "-P", "-m", name],
         stdin=subprocess.PIPE,

@@ -1,5 +1,6 @@
 """A file that is held open, so that every read is of the version that was first opened."""
 
+import math
 import os
 import sys
 import weakref
@@ -20,10 +21,13 @@ _SECTOR = 4096  # direct reads start, end and land on multiples of this
 
 
 class PinnedFile:
-    """It stays readable if it is moved, replaced or deleted. If it is written to, reads fail."""
+    """One version of a file of weights, for as long as a model may read it.
+
+    It stays readable if it is moved, replaced or deleted. If it is written to, reads fail.
+    """
 
     def __init__(self, path: Path, opened: BufferedReader) -> None:
-        self.path, self._place = path, path.absolute()
+        self.path, self._absolute_path = path, path.absolute()
         self._file, self._lock = FileIO(os.dup(opened.fileno())), Lock()
         self.close = weakref.finalize(self, self._file.close)
         if not (stamp := stamp_of(self._file.fileno())):
@@ -35,7 +39,7 @@ class PinnedFile:
         return self.stamp.size
 
     def read(self, offset: int, size: int, is_direct: bool = False) -> Bytes:
-        """Safe on any thread. A direct read goes past the page cache, where the system can."""
+        """Read a range, on any thread. Direct I/O bypasses the system's file cache, if it can."""
         data = None
         if is_direct and hasattr(os, "preadv"):  # Windows has none
             with suppress(OSError):
@@ -53,7 +57,7 @@ class PinnedFile:
             return
         # Moving or deleting a file changes its ctime, and nothing in it.
         has_new_ctime_only = now and now._replace(ctime=self.stamp.ctime) == self.stamp
-        if not has_new_ctime_only or stamp_of(self._place) == now:
+        if not has_new_ctime_only or stamp_of(self._absolute_path) == now:
             raise FileChangedError(self.path)
 
     def _read_plainly(self, offset: int, size: int) -> Bytes:
@@ -74,12 +78,12 @@ class PinnedFile:
             return self._file.readinto(part) or 0
 
     def _read_directly(self, offset: int, size: int) -> Bytes | None:
-        """None if the path now names another file, or the read falls short."""
+        """A range by direct I/O, or None if the path now names another file or it falls short."""
         lead = offset % _SECTOR
-        length = lead + size + -(lead + size) % _SECTOR
+        length = math.ceil((lead + size) / _SECTOR) * _SECTOR
         memory = np.empty(length + _SECTOR, np.uint8)
-        data = memory[-memory.ctypes.data % _SECTOR :][:length]
-        descriptor = os.open(self._place, os.O_RDONLY | getattr(os, "O_DIRECT", 0))
+        data = memory[-memory.ctypes.data % _SECTOR :][:length]  # from its first aligned byte
+        descriptor = os.open(self._absolute_path, os.O_RDONLY | getattr(os, "O_DIRECT", 0))
         try:
             if not os.path.sameopenfile(descriptor, self._file.fileno()):
                 return None

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def progress_bar(description: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Yields a function that advances the bar, from any thread."""
+    """Show a bar, and yield a function that advances it from any thread."""
     if not (sys.stderr and sys.stderr.isatty()):
         yield lambda amount: None
         return

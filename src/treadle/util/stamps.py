@@ -23,11 +23,10 @@ class Stamp(NamedTuple):
 def stamp_of(file: Path | int) -> Stamp | None:
     """The stamp of a path or a descriptor, or None if there is no such file."""
     try:
-        status = os.stat(file)  # noqa: PTH116  (pathlib takes no descriptor)
+        stat = os.stat(file)  # noqa: PTH116  (pathlib takes no descriptor)
     except OSError:
         return None
-    times = status.st_mtime_ns, status.st_ctime_ns
-    return Stamp(status.st_dev, status.st_ino, status.st_size, *times)
+    return Stamp(stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
 
 
 class FileChangedError(TreadleError):
@@ -47,7 +46,7 @@ class Sources:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        """Within this, each file that this thread reads through `files.py` is added."""
+        """A context in which each file that this thread reads through `files.py` is added."""
         token = _recording.set(self)
         try:
             yield

@@ -1,0 +1,30 @@
+"""Reading files, and noticing that they have changed."""
+
+import io
+
+import pytest
+
+from treadle import TreadleError
+from treadle.util import files
+from treadle.util.stamps import Sources
+
+
+@pytest.mark.parametrize(
+    "read", [files.read_bytes, files.read_json, files.read_optional_json, files.read_text]
+)
+def test_each_way_to_read_a_file_records_it(tmp_path, read):
+    """Chat templates are read as text."""
+    (path := tmp_path / "file").write_text("{}")
+    sources = Sources()
+    with sources.recording():
+        read(path)
+    sources.check()
+    path.write_text("{ }")
+    with pytest.raises(TreadleError, match="file changed while"):
+        sources.check()
+
+
+def test_an_error_with_no_number_still_gives_its_cause(tmp_path):
+    (path := tmp_path / "file").touch()
+    with pytest.raises(TreadleError, match="file: not seekable"), files.open_file(path):
+        raise io.UnsupportedOperation("not seekable")
