@@ -29,7 +29,7 @@ SAMPLING = Sampling(temperature=0.8, top_k=40, top_p=0.95, min_p=0.05, seed=1, i
 
 
 def treadle_run(llm: LLM, work: Work) -> Callable[[], object]:
-    """With sampling and text on, which the peers' benchmark leaves out."""
+    """A function that does the work once, with the sampling and text that the peers leave out."""
     rng = np.random.default_rng(0)
 
     def new_prompts() -> Any:
@@ -38,7 +38,7 @@ def treadle_run(llm: LLM, work: Work) -> Callable[[], object]:
 
     if work.depth:
         session = llm.session().feed(new_prompts()[0])
-        # The first token is drawn from logits that the session already has.
+        # The first token is sampled from logits that the session already has.
         return lambda: session.fork().generate(SAMPLING, max_tokens=work.generated + 1)
     return lambda: llm.generate(new_prompts(), SAMPLING, max_tokens=work.generated or 1)
 
@@ -62,7 +62,7 @@ def ratio(rates: list[float], others: list[float]) -> str:
 
 @dataclass
 class Rates:
-    """Tokens a second in each round."""
+    """Tokens a second in each round: ours by cache bits, the peers', and the hardware's limit."""
 
     by_cache: dict[str, list[float]]
     theirs: Contest
@@ -130,7 +130,7 @@ def main() -> None:
     parser.add_argument("--prefill", type=int, default=512, help="prompt tokens; 0 skips it")
     parser.add_argument("--decode", type=int, default=64, help="generated tokens; 0 skips it")
     parser.add_argument("--batch", type=int, default=0, help="also decode this many sequences")
-    parser.add_argument("--depth", type=int, default=0, help="tokens of context before the decode")
+    parser.add_argument("--depth", type=int, default=0, help="cached tokens before the decode")
     parser.add_argument("--cache-bits", nargs="+", default=[], help="also time these caches")
     parser.add_argument("--threads", type=int, default=machine.usable_cores())
     parser.add_argument("--rounds", type=int, default=5)
@@ -143,8 +143,10 @@ def main() -> None:
     for model, work in itertools.product(args.models, (prefill, decode, batch)):
         if work.sequences and (work.prompt or work.generated):
             print(f"\n{model}, {work.name}: median (range) of {args.rounds} rounds")
-            manner = args.threads, args.rounds, args.cache_bits, args.peer_model
-            report(measure(model, work, args.peer, *manner))
+            rates = measure(
+                model, work, args.peer, args.threads, args.rounds, args.cache_bits, args.peer_model
+            )
+            report(rates)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Time speculation against plain decoding, and a chat's second turn against its first.
+"""Time speculative decoding against plain decoding, and a chat's second turn against its first.
 
 python benchmarks/generator.py MODEL --text FILE [--draft ngram] [--rounds 3] [WORK ...]
 """
@@ -16,7 +16,7 @@ from treadle import LLM, Result, Sampling
 GREEDY = Sampling(temperature=0)
 SAMPLED = Sampling(temperature=0.8, top_p=0.95, seed=1, ignore_eos=True)
 CODE = Path(__file__).with_name("long_run.py").read_text()
-# What is asked, with the start of the text in place of {}, and how the reply is drawn.
+# What is asked, with the start of the text in place of {}, and how the reply is sampled.
 REQUESTS = {
     "quote": ("Repeat this text word for word.\n\n{}", GREEDY),
     "edit": ("Rename `args` to `flags`, and give the whole file.\n\n```python\n{code}```", GREEDY),
@@ -29,7 +29,7 @@ _TEXT_CHARACTERS, _CHAT_TOKENS, _TURN_TOKENS = 1000, 4000, 30
 
 
 def speculation(llms: list[LLM], name: str, text: str, tokens: int, rounds: int) -> None:
-    """`llms` are without drafts and with them."""
+    """Time one request on two models: the first without drafts, and the second with them."""
     request, sampling = REQUESTS[name]
     content = request.format(text[:_TEXT_CHARACTERS], code=CODE)
     pairs: list[list[Result]] = [
@@ -51,7 +51,7 @@ def speculation(llms: list[LLM], name: str, text: str, tokens: int, rounds: int)
 
 
 def second_turn(llm: LLM, rounds: int) -> None:
-    """On random token ids, so any model will do."""
+    """Time what the prefix cache leaves of a second turn, on random ids that suit any model."""
     rng, shares = np.random.default_rng(0), []
     for _ in range(rounds):
         history, turn = (rng.integers(30000, size=n).tolist() for n in (_CHAT_TOKENS, _TURN_TOKENS))

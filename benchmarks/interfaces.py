@@ -45,11 +45,12 @@ def run(*command: object) -> str:
     return done.stderr.decode(errors="replace")
 
 
-def in_turn(title: str, ways: Mapping[str, Callable[[], float]]) -> None:
-    rounds = [[way() for way in ways.values()] for _ in range(1 + ROUNDS)][1:]
+def compare_variants(title: str, variants: Mapping[str, Callable[[], float]]) -> None:
+    """Measure each variant once a round, after one to warm up, and compare it with the first."""
+    rounds = [[measure() for measure in variants.values()] for _ in range(1 + ROUNDS)][1:]
     first, *_ = columns = [list(column) for column in zip(*rounds, strict=True)]
     print(title)
-    for name, own in zip(ways, columns, strict=True):
+    for name, own in zip(variants, columns, strict=True):
         print(f"  {name}: {median(own):.2f}, {spread(quotients(own, first), '.2f')} of the first")
 
 
@@ -66,13 +67,13 @@ def interfaces(llm: LLM, model: str, peer: Path | None) -> None:
         return lambda: float(re.findall(r"([\d.]+) tokens/s", run(*command))[-1])
 
     def peer_rate(*more: object) -> float:
-        """Its own rate leaves out sampling, so this is the time that the tokens add."""
+        """The peer's tokens a second, by the time that they add: its own rate omits sampling."""
         times = [seconds(partial(run, *theirs, *more, "-n", n)) for n in (1, 1 + TOKENS)]
         return TOKENS / (times[1] - times[0])
 
     constrained = replace(SAMPLING, json_schema=SCHEMA, ignore_eos=False)
     with serving(model, "--draft=none") as (port, _):
-        ways = {
+        variants = {
             "generate": rate(lambda: llm.generate(ids, SAMPLING, max_tokens=TOKENS)),
             "stream": rate(lambda: list(llm.stream(ids, SAMPLING, max_tokens=TOKENS))),
             "session": rate(lambda: llm.session().feed(ids).generate(SAMPLING, max_tokens=TOKENS)),
@@ -81,14 +82,14 @@ def interfaces(llm: LLM, model: str, peer: Path | None) -> None:
             "JSON schema": rate(lambda: llm.generate(ids, constrained, max_tokens=TOKENS)),
         }
         if peer:
-            ways["llama.cpp"] = partial(peer_rate, "--ignore-eos")
-            ways["llama.cpp, JSON schema"] = partial(peer_rate, "-j", json.dumps(SCHEMA))
-        in_turn("tokens/s", ways)
+            variants["llama.cpp"] = partial(peer_rate, "--ignore-eos")
+            variants["llama.cpp, JSON schema"] = partial(peer_rate, "-j", json.dumps(SCHEMA))
+        compare_variants("tokens/s", variants)
     starts = {"treadle": [*ours, "--max-tokens", 1]}
     if peer:
         starts["llama.cpp"] = [*theirs, "-n", 1]
         starts["llama.cpp, only mapping"] = [*theirs, "-n", 1, "--no-warmup", "--no-repack"]
-    in_turn(
+    compare_variants(
         "seconds for a run of one token",
         {n: partial(seconds, partial(run, *c)) for n, c in starts.items()},
     )
@@ -99,11 +100,11 @@ def tokenizing(llm: LLM, model: str, text: str, peer: Path | None) -> None:
     with TemporaryDirectory() as folder:
         (file := Path(folder, "text")).write_text(text, "utf-8")
         command = partial(run, f"{peer}/llama-tokenize", "-m", model, "--ids")
-        ways = {"treadle": lambda: seconds(lambda: llm.tokenizer.encode(text))}
+        variants = {"treadle": lambda: seconds(lambda: llm.tokenizer.encode(text))}
         if peer:
             long, short = partial(command, "-f", file), partial(command, "-p", "a")
-            ways["llama.cpp"] = lambda: seconds(long) - seconds(short)
-        in_turn("seconds to tokenize a million characters", ways)
+            variants["llama.cpp"] = lambda: seconds(long) - seconds(short)
+        compare_variants("seconds to tokenize a million characters", variants)
 
 
 def growth(llm: LLM) -> None:

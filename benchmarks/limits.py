@@ -21,18 +21,18 @@ _ITEMS, _ROUNDS = 256, 20_000
 
 
 def multiplications(bits: int, threads: int) -> float:
-    """A second, of numbers this wide."""
+    """The peak multiplications a second, of numbers this wide."""
     isa = chosen_isa()
     step = Step(Spec("peaks.multiply", (bits,)), np.ones(1, np.int64), _ITEMS, {"count": _ROUNDS})
-    team = ThreadPool([step], isa, threads, scratch_words=2048)
-    seconds = min(timeit.repeat(lambda: team.run(0, 1), number=1, repeat=3))
-    team.close()
+    pool = ThreadPool([step], isa, threads, scratch_words=2048)
+    seconds = min(timeit.repeat(lambda: pool.run(0, 1), number=1, repeat=3))
+    pool.close()
     each = isa.scaled_tile.rows * isa.scaled_tile.cols * isa.lanes * 32 // bits
     return _ITEMS * _ROUNDS * each / seconds
 
 
 def limit(plan: LoadPlan, work: Work, threads: int) -> float:
-    """For a model whose attention, if it has any, sees all tokens."""
+    """The roofline in tokens a second, for a model with no sliding windows."""
     rates = {bits: multiplications(bits, threads) for bits in (8, 16, 32)}
     tokens = work.prompt or work.sequences
     seen = work.depth + (work.prompt or work.generated) / 2

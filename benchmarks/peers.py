@@ -17,15 +17,19 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Work:
+    """What is timed: the prefill of a prompt, or the decode of some tokens."""
+
     name: str
     prompt: int
     generated: int
     sequences: int = 1  # only `llama-batched-bench` runs as many; other peers run one
-    depth: int = 0  # tokens of context, read before the timing starts
+    depth: int = 0  # cached tokens, read before the timing starts
     repeats: int = 3  # within a round
 
 
 class Peer(ABC):
+    """Another engine, with the settings to try it under."""
+
     name: str
     settings: list[list[str]]
     repeats_tokens = False
@@ -49,7 +53,7 @@ class Contest:
         self.rates: dict[str, list[float]] = {_label(*entrant): [] for entrant in self._entrants}
 
     def run_round(self) -> None:
-        """Those that have stayed far behind then drop out."""
+        """Time each entrant once. Those that have stayed far behind then drop out."""
         for peer, settings in self._entrants:
             try:
                 rate = peer.rate(*self._job, settings)
@@ -57,7 +61,8 @@ class Contest:
                 rate = 0
             self.rates[_label(peer, settings)].append(rate)
         own = [self.rates[_label(*entrant)] for entrant in self._entrants]
-        least = max(map(max, own), default=0) * (0.85 if own and own[0][1:] else 0.55)
+        is_first_round = all(len(rates) == 1 for rates in own)
+        least = max(map(max, own), default=0) * (0.55 if is_first_round else 0.85)
         self._entrants = [e for e, r in zip(self._entrants, own, strict=True) if max(r) >= least]
 
     @property
@@ -70,6 +75,8 @@ def _label(peer: Peer, settings: list[str]) -> str:
 
 
 class LlamaBench(Peer):
+    """`llama-bench`, of llama.cpp or a fork."""
+
     def __init__(self, name: str, binary: str) -> None:
         self.name, self._binary = name, binary
         usage = subprocess.run([binary, "--help"], capture_output=True, text=True).stdout
@@ -94,7 +101,7 @@ class LlamaBench(Peer):
 
 
 class LlamaBatchedBench(Peer):
-    """For decode alone."""
+    """`llama-batched-bench`, which is used for decode alone."""
 
     def __init__(self, name: str, binary: str) -> None:
         self.name, self._binary = name, binary
@@ -125,7 +132,7 @@ class LlamaBatchedBench(Peer):
 
 
 class RwkvCpp(Peer):
-    """Through its C interface, whose cost in Python is far below a token's."""
+    """rwkv.cpp through its C interface, whose cost in Python is far below a token's."""
 
     def __init__(self, name: str, library: str) -> None:
         self.name, self._library = name, ctypes.CDLL(library)

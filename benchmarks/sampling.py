@@ -61,7 +61,7 @@ def large_tokenizer() -> Tokenizer:
 
 
 def zipf_logits(exponent: float) -> Floats:
-    """Rows in which the token of rank r has a weight of 1 / r ** exponent."""
+    """Logits under which the token of rank r has a probability like 1 / r ** exponent."""
     rng = np.random.default_rng(0)
     ranks = np.array([rng.permutation(VOCABULARY) + 1 for _ in range(ROWS)])
     logits: Floats = (20 - exponent * np.log(ranks)).astype(np.float32)

@@ -53,7 +53,7 @@ def serving(model: object, *flags: object) -> Any:
 
 @asynccontextmanager
 async def asking(port: int, path: str, body: Any = None) -> AsyncIterator[asyncio.StreamReader]:
-    """Bare HTTP, as a client library would take a good part of the server's processor."""
+    """An open request in bare HTTP, as a client library would take much of the processor."""
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     content = b"" if body is None else body if type(body) is bytes else json.dumps(body).encode()
     head = f"{'GET' if body is None else 'POST'} {path} HTTP/1.0\r\nHost: localhost\r\n"
@@ -81,7 +81,7 @@ async def _is_healthy(port: int) -> bool:
 
 
 def _prompts(count: int, length: int = _PROMPT_TOKENS) -> Any:
-    """New ones each time, so that no prefix is known."""
+    """Random prompts, new each time so that the prefix cache has none of them."""
     return _RANDOM.integers(100, 30000, (count, length)).tolist()
 
 
@@ -146,7 +146,7 @@ def main() -> None:
         port, _ = stack.enter_context(
             serving(args.model, *(f"--{k}={v}" for k, v in options.items()))
         )
-        ways: dict[str, Callable[[list[list[int]], int], int]] = {
+        variants: dict[str, Callable[[list[list[int]], int], int]] = {
             "treadle serve": partial(through_http, port),
             "Python API": partial(through_python, llm),
         }
@@ -154,13 +154,13 @@ def main() -> None:
             flags = ["-t", args.threads, "-np", args.streams, "-fa", args.flash_attention]
             flags += ["-c", args.streams * 2 * (_PROMPT_TOKENS + args.tokens), "--cache-ram", 0]
             peer = running(args.llama_server, "-m", args.model, "--log-disable", *flags)
-            ways["llama-server"] = partial(through_http, stack.enter_context(peer)[0])
-        rates: dict[str, list[float]] = {name: [] for name in ways}
-        for generate in ways.values():
+            variants["llama-server"] = partial(through_http, stack.enter_context(peer)[0])
+        rates: dict[str, list[float]] = {name: [] for name in variants}
+        for generate in variants.values():
             generate(_prompts(args.streams), 4)
         for _ in range(args.rounds):
             prompts = _prompts(args.streams)
-            for name, generate in ways.items():
+            for name, generate in variants.items():
                 started = time.perf_counter()
                 rates[name].append(generate(prompts, args.tokens) / (time.perf_counter() - started))
         print(f"{args.streams} streams: median (range) of {args.rounds} rounds")

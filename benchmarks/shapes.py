@@ -23,9 +23,8 @@ class Floats(NamedTuple):
     kind: str = "F32"
 
 
-Tensors = dict[
-    str, tuple[int, ...] | Floats
-]  # a name gets ".weight", unless it ends in "." or ".bias"
+# A name gets ".weight", unless it ends in "." or ".bias".
+Tensors = dict[str, tuple[int, ...] | Floats]
 
 
 class Shape(NamedTuple):
@@ -157,10 +156,10 @@ _LAYERS: dict[str, Callable[[Shape, int], Tensors]] = {
 
 
 def shape_file(folder: Path, name: str, kind: str) -> str:
-    """It is written unless it is there."""
+    """The path of a shape's GGUF file in a type, which is written unless it is there."""
     if not (path := folder / f"{name} {kind}.gguf").exists():
-        with replacing(path) as draft:
-            _write(draft, SHAPES[name], kind)
+        with replacing(path) as temporary:
+            _write(temporary, SHAPES[name], kind)
     return str(path)
 
 
@@ -212,7 +211,7 @@ def _tensors(shape: Shape) -> Tensors:
 
 @cache
 def _random(shape: tuple[int, ...], kind: str) -> NDArray[Any]:
-    """Its rows repeat, as quantizing is slow."""
+    """A random tensor in a ggml type. Its rows repeat, as quantizing is slow."""
     rows = np.random.default_rng(0).standard_normal((_PERIOD, shape[-1]), np.float32)
     coded = gguf.quantize(rows * shape[-1] ** -0.5, gguf.GGMLQuantizationType[kind])
     return coded[np.arange(math.prod(shape[:-1])).reshape(shape[:-1]) % _PERIOD]

@@ -24,7 +24,7 @@ from treadle.util import machine
 
 
 def rows() -> Iterator[tuple[str, str, Work]]:
-    """Each is a shape, a type of weights, and the work."""
+    """The survey's rows: each is a shape, a type of weights, and the work."""
     prompt, decode = Work("prompt of 256", 256, 0), Work("decode", 0, 24)
     for shape in SHAPES:
         repeats = 1 if shape == "whole 8B" else 3
@@ -80,11 +80,8 @@ def main() -> None:
             results[name] = {k: median(v) for k, v in (figures | {"limit": rates.shares}).items()}
             kept.write_text(json.dumps(results))
     results = dict(sorted(results.items(), key=lambda item: item[1]["ratio"]))
-    print(
-        "| shape, weights, work | treadle | faster peer | ratio | of the limit |\n"
-        + "|---" * 5
-        + "|"
-    )
+    print("| shape, weights, work | treadle | faster peer | ratio | of the limit |")
+    print("|---|---|---|---|---|")
     for name, row in results.items():
         print(
             "| {} | {treadle:,.0f} | {peer:,.0f} | {ratio:.2f} | {limit:.0%} |".format(name, **row)

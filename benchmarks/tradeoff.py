@@ -3,7 +3,7 @@
     python benchmarks/tradeoff.py MODEL=KL ... --peer NAME=PATH ... --plot FILE
 
 Each KL is from `treadle eval` or `llama-perplexity`. A GGUF file is run by the peers, and anything
-else by treadle. All take turns.
+else by treadle. They alternate in each round.
 """
 
 import argparse

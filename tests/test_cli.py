@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from support import tiny
+from support import families, tiny
 
 from treadle import Sampling
 from treadle.cli.main import main, parse
@@ -79,6 +79,22 @@ def test_bench_covers_lengths_and_batches(capsys, tiny_folder, tmp_path):
     assert [row["context"] for row in report["decode"]] == [0, 256, 512, 599]
     assert [row["batch"] for row in report["batches"]] == [2, 3]
     assert (tmp_path / "b.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_bench_counts_the_experts_that_a_whole_batch_reads(capsys, tmp_path):
+    model = families.model_of("mixtral", num_hidden_layers=1)
+    model.save_pretrained(tmp_path)
+    flags = ["-m", tmp_path, "--device", "reference", "-l", 4, "-cs", 1024, "--batch", 4, "-spf"]
+    report = json.loads(output_of(capsys, "bench", *flags, "--json"))
+    one, two, four = (
+        1e9 * row["gb_per_second"] * row["batch"] / row["tokens_per_second"]
+        for row in (report["decode"][0], *report["batches"])
+    )
+    experts = 4 * sum(each.numel() for name, each in model.named_parameters() if "experts" in name)
+    missed = 1 - model.config.num_experts_per_tok / model.config.num_local_experts
+    kv_cache = 1.5 * report["cache_bytes_per_token"]  # on average, over three steps
+    assert two - one == pytest.approx(experts * (missed - missed**2) + kv_cache, abs=4)
+    assert four - one == pytest.approx(experts * (missed - missed**4) + 3 * kv_cache, abs=4)
 
 
 def test_bench_times_loading(capsys, tiny_folder):

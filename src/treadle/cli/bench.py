@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(*spellings("skip_prefill", "-spf"), action="store_true", help="time only decode")
     add(*spellings("skip_warmup", "-swu"), action="store_true", help="time from a cold start")
     add("--load", action="store_true", help="time reading the files instead, plainly and with -fst")
-    add("--plot", type=Path, nargs="?", const="bench.png", metavar="FILE", help="draw the results")
+    add("--plot", type=Path, nargs="?", const="bench.png", metavar="FILE", help="plot the results")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> None:
         batches = doublings(1, min(args.batch, benchmark.largest_batch))[1:]
         sections: dict[str, Iterable[PrefillRate | DecodeRate]] = {
             "prefill": [] if args.skip_prefill else benchmark.prefill(lengths),
-            "decode": (benchmark.decode(context) for context in [0, *lengths]),
+            "decode": (benchmark.decode(cached) for cached in [0, *lengths]),
             "batches": (benchmark.decode(0, batch) for batch in batches),
         }
         for name, rates in sections.items():
@@ -80,9 +80,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _time_loading(plan: LoadPlan, as_json: bool) -> None:
-    shards = [
-        asdict(rate) for rate in read_rates(plan.checkpoint.weights.spans, plan.resources.threads)
-    ]
+    shards = list(map(asdict, read_rates(plan.checkpoint.weights.spans, plan.resources.threads)))
     if not shards:
         raise TreadleError("--load times a model's files; name one with -m")
     report = {"every_tensor_equal": True, **load_rates(plan)}
@@ -95,7 +93,7 @@ def _time_loading(plan: LoadPlan, as_json: bool) -> None:
 
 
 def _print_latest(title: str, rows: list[dict[str, Any]], read_rate: float) -> None:
-    """Rows are printed as they are measured, since a long run takes many minutes."""
+    """Print a section's newest row at once, since a long run takes many minutes."""
     cells = {
         _COLUMNS.get(name, name): f"{value:.1f}" if isinstance(value, float) else str(value)
         for name, value in rows[-1].items()

@@ -52,6 +52,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _size(text: str) -> int:
+    """The bytes in a size such as 12GB or 7.5GiB."""
     if not (size := _SIZE.fullmatch(text.strip().upper())):
         raise argparse.ArgumentTypeError(f"{text!r} is not like 12GB, 7.5GiB or 900MB")
     power = " KMGT".index(size["prefix"] or " ")

@@ -24,7 +24,7 @@ _COLUMNS = {
 
 
 class _Store(argparse.Action):
-    """As argparse's own, except that a further -m does not replace the one before."""
+    """argparse's store action, except that a further -m does not replace the one before."""
 
     def __call__(self, _: Any, args: argparse.Namespace, value: Any, flag: Any = None) -> None:
         if self.dest == "model" and args.model is not None:
@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help=f"use only the first N windows, each of --length tokens or {WINDOW} (default: all)",
     )
-    add("--plot", type=Path, nargs="?", const="eval.png", metavar="FILE", help="draw KL by size")
+    add("--plot", type=Path, nargs="?", const="eval.png", metavar="FILE", help="plot KL by size")
     parser.set_defaults(further=[])
     parser.register("action", None, _Store)  # for the load flags, which are added next
 
@@ -52,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     check_whole("--windows", args.windows, 1)
     if args.plot and args.reference is None:
-        raise TreadleError("--plot draws the KL divergence, which needs a --reference; name one")
+        raise TreadleError("--plot shows the KL divergence, which needs a --reference; name one")
     if args.plot:
         check_plot(args.plot)
     others = [*args.further, *args.others]
@@ -66,13 +66,13 @@ def run(args: argparse.Namespace) -> None:
         if not args.json:
             _print_latest(reports)
     if args.json:
-        print(json.dumps(reports if reports[1:] else reports[0]))
+        print(json.dumps(reports if len(reports) > 1 else reports[0]))
     if args.plot:
         plot_divergences(reports, args.reference, args.plot)
 
 
 def _print_latest(reports: list[dict[str, Any]]) -> None:
-    """Rows are printed as they are measured, since each may take minutes."""
+    """Print the newest model's row at once, since each may take minutes."""
     report = reports[-1]
     cells = {
         heading: format(report[name], style)

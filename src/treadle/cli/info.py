@@ -9,14 +9,14 @@ from treadle.options import LoadOptions, keywords_from
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """The load flags are all that it takes."""
+    """Add nothing: the load flags are all that it takes."""
 
 
 def run(args: argparse.Namespace) -> None:
     options = LoadOptions.from_keywords(keywords_from(args))
     facts = machine_facts(options)
-    plan = None if args.model is None else LoadPlan(args.model, options)
-    if plan:
+    if args.model is not None:
+        plan = LoadPlan(args.model, options)
         facts |= {"model": args.model, **model_facts(plan), **placement_facts(plan)}
     if args.json:
         return print(json.dumps(facts))

@@ -1,4 +1,8 @@
-"""Parses the command line, and turns every refusal into one line."""
+"""The `treadle` program: parses the command line, and turns every refusal into one line.
+
+Each command is the module of its name in this package. It has `add_arguments` and `run`, and its
+docstring is its help.
+"""
 
 import argparse
 import gc
@@ -12,16 +16,7 @@ from typing import NoReturn
 
 from treadle.errors import TreadleError
 
-# Each command's module in this package.
-_MODULES = {
-    "generate": "generate",
-    "chat": "chat",
-    "serve": "serve",
-    "bench": "bench",
-    "convert": "convert",
-    "eval": "eval",
-    "info": "info",
-}
+_COMMANDS = "generate", "chat", "serve", "bench", "convert", "eval", "info"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -30,14 +25,14 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
-    """The result's `run` is the command, which takes it."""
+    """The parsed arguments, whose `run` is the command. Only that command is imported."""
     from treadle.options import add_args
 
-    is_known = bool(arguments) and arguments[0] in _MODULES
+    is_known = bool(arguments) and arguments[0] in _COMMANDS
     parser = _Parser(prog="treadle", description="Run language models on this machine.")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name in arguments[:1] if is_known else _MODULES:
-        module = import_module(f"treadle.cli.{_MODULES[name]}")
+    for name in arguments[:1] if is_known else _COMMANDS:
+        module = import_module(f"treadle.cli.{name}")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.set_defaults(run=module.run)
         module.add_arguments(command)
@@ -70,6 +65,7 @@ def _run(arguments: Sequence[str]) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command, and return the exit status."""
     try:
         _run(sys.argv[1:] if arguments is None else arguments)
     except TreadleError as error:

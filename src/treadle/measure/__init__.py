@@ -1,1 +1,1 @@
-"""Measuring a model: its size and its speed."""
+"""Measuring a model: its size, its speed and the quality of its predictions."""

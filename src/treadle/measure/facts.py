@@ -1,4 +1,7 @@
-"""What can be said of the machine and a model without loading it."""
+"""Facts: named values that describe the machine, or a model that need not be loaded.
+
+Their names are the keys of `--json`, and `print_facts` shows them to people.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -24,6 +27,7 @@ _ROLES: dict[Role, str] = {
 
 
 def machine_facts(options: LoadOptions) -> dict[str, Any]:
+    """The processor, the kernels chosen for it, the threads and the free memory."""
     backend = backend_for(options.device)
     return backend.facts() | {
         "kernel_cache": str(cache_folder()),
@@ -33,6 +37,7 @@ def machine_facts(options: LoadOptions) -> dict[str, Any]:
 
 
 def model_facts(plan: LoadPlan) -> dict[str, Any]:
+    """A model's size and precision, and the memory for its weights, KV cache and states."""
     *layers, head = plan.products
     paged = {
         "cache_size": plan.resources.pages[FULL] * PAGE,
@@ -59,7 +64,7 @@ def model_facts(plan: LoadPlan) -> dict[str, Any]:
 
 
 def placement_facts(plan: LoadPlan) -> dict[str, Any]:
-    """Nothing, unless the options divide the model."""
+    """What each device would hold and send. Empty unless the options divide the model."""
     layout = plan.layout
     if not layout.parts:
         return {}
@@ -73,9 +78,10 @@ def placement_facts(plan: LoadPlan) -> dict[str, Any]:
 
 
 def _sent_bytes(op: ops.AllGather) -> int:
-    """By its rank to the others, for one token."""
-    rows, width = op.router.top_k if op.router else 1, op.edges[op.rank + 1] - op.edges[op.rank]
-    return 4 * rows * width * (len(op.receivers) - op.receives)
+    """What an all-gather's rank sends to the others for one token, in float32."""
+    rows = op.router.top_k if op.router else 1
+    width = op.edges[op.rank + 1] - op.edges[op.rank]
+    return 4 * rows * width * len(set(op.receivers) - {op.rank})
 
 
 def _device_facts(layout: Layout, rank: int) -> dict[str, Any]:
@@ -92,7 +98,7 @@ def _device_facts(layout: Layout, rank: int) -> dict[str, Any]:
 
 
 def _holdings(layout: Layout, rank: int) -> str:
-    """A rank has the same share of each of its parts."""
+    """The parts that a rank holds, in words. It has the same share of each of them."""
     shares = [each[rank] for each in layout.placement]
     totals = Counter(part.role for part in layout.parts)
     own = Counter(part.role for part, share in zip(layout.parts, shares, strict=True) if share)
@@ -105,13 +111,14 @@ def _bits_per_weight(matrices: Sequence[StoredMatrix]) -> float:
 
 
 def print_facts(facts: dict[str, Any]) -> None:
-    rows = dict(_spelled(name, value) for name, value in facts.items())
+    """Print a line for each fact, with its name in words and its value in readable units."""
+    rows = dict(_label_and_text(name, value) for name, value in facts.items())
     width = max(map(len, rows))
     for label, text in rows.items():
         print(f"{label:{width}}  {text}", flush=True)
 
 
-def _spelled(name: str, value: Any) -> tuple[str, str]:
+def _label_and_text(name: str, value: Any) -> tuple[str, str]:
     label = name.replace("_", " ").replace("gb per second", "GB/s")
     if "bytes" in label:
         from rich.filesize import decimal

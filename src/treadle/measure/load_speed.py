@@ -1,4 +1,4 @@
-"""Timing the two ways to read a model's files."""
+"""Timing loads: plain and direct reads of a model's files, and whole loads."""
 
 import os
 import zlib
@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from time import perf_counter
-from typing import Any
 
 from treadle.errors import TreadleError
 from treadle.load.plan import LoadPlan
@@ -20,7 +19,7 @@ _PIECE = 4 << 20
 
 @dataclass(frozen=True)
 class ReadRate:
-    """In GB/s. Cold is after dropping the file from this system's page cache."""
+    """One file's read speeds in GB/s. Cold is after dropping it from the system's file cache."""
 
     shard: str
     plain_cold: float
@@ -30,37 +29,33 @@ class ReadRate:
 
 
 def read_rates(spans: list[Span], threads: int) -> Iterator[ReadRate]:
-    """Both ways must also give the same bytes for every tensor."""
+    """Time plain and direct reads of each file, and check that both give the same bytes."""
     if not hasattr(os, "posix_fadvise"):
         raise TreadleError("this system cannot drop a file from its cache; time loading on Linux")
     shards: dict[Path, dict[int, Span]] = defaultdict(dict)
     for span in spans:
         shards[span.path][span.offset] = span
     for path, by_offset in sorted(shards.items()):
-        plain, direct = (
-            [replace(by_offset[at], is_direct=is_direct) for at in sorted(by_offset)]
-            for is_direct in (False, True)
-        )
-        rates = []
-        for each in (plain, direct):
+        rates: dict[str, float] = {}
+        checksums = {}
+        for mode in "plain", "direct":
+            own = [replace(by_offset[at], is_direct=mode == "direct") for at in sorted(by_offset)]
             _drop_from_cache(path)
-            rates += [_rate(each, threads), _rate(each, threads)]
-        sums = (
-            _read_all(each, threads, lambda data: zlib.crc32(data.data)) for each in (plain, direct)
-        )
-        for (name, ours), (_, theirs) in zip(*sums, strict=True):
-            if ours != theirs:
+            rates |= {f"{mode}_cold": _rate(own, threads), f"{mode}_warm": _rate(own, threads)}
+            checksums[mode] = _read_all(own, threads, lambda data: zlib.crc32(data.data))
+        for (name, plain), (_, direct) in zip(*checksums.values(), strict=True):
+            if plain != direct:
                 raise TreadleError(f"direct I/O gives other bytes for {name}; do not use -fst here")
-        yield ReadRate(path.name, *rates)
+        yield ReadRate(path.name, **rates)
 
 
 def load_rates(plan: LoadPlan) -> dict[str, float]:
-    """Of whole loads, repacking included."""
+    """The GB/s of a cold load and a warm one, repacking included."""
     spans, rates = plan.checkpoint.weights.spans, {}
     load_backend(plan).close()  # any kernels get compiled
-    for name in ("cold", "warm"):
-        for path in {span.path for span in spans} if name == "cold" else ():
-            _drop_from_cache(path)
+    for path in {span.path for span in spans}:
+        _drop_from_cache(path)
+    for name in "cold", "warm":
         started = perf_counter()
         backend = load_backend(plan)
         seconds = perf_counter() - started
@@ -85,7 +80,9 @@ def _rate(spans: list[Span], threads: int) -> float:
 def _read_all(
     spans: list[Span], threads: int, summary: Callable[[Bytes], int]
 ) -> list[tuple[str, int]]:
-    def read(piece: Any) -> tuple[str, int]:
+    """Read the spans in pieces. Gives each piece's tensor, and a summary of its bytes."""
+
+    def read(piece: tuple[Span, int]) -> tuple[str, int]:
         span, start = piece
         return span.name, summary(span.read(start, min(start + _PIECE, span.size)))
 

@@ -1,4 +1,4 @@
-"""Measurements as pictures. Needs the `plot` extra."""
+"""Plots of the results of `bench` and `eval`. They need the `plot` extra."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,15 +12,15 @@ from treadle.util.files import replacing
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_PANELS = [
-    ("prefill", "length", "Prefill by prompt length"),
-    ("decode", "context", "Decode by context length"),
-    ("batches", "batch", "Decode by batch size"),
-]
+_PANELS = {  # for each section of a report, the field on the x axis and a title
+    "prefill": ("length", "Prefill by prompt length"),
+    "decode": ("context", "Decode by context length"),
+    "batches": ("batch", "Decode by batch size"),
+}
 
 
 def check_plot(path: Path) -> None:
-    """Refuse before the measuring, which may take long."""
+    """Refuse a plot that cannot be written, before the measuring, which may take long."""
     if not find_spec("matplotlib"):
         raise TreadleError("--plot needs matplotlib; install treadle with its `plot` extra")
     if not path.parent.is_dir():
@@ -28,10 +28,11 @@ def check_plot(path: Path) -> None:
 
 
 def plot_report(report: dict[str, Any], path: Path) -> None:
-    panels = [panel for panel in _PANELS if report[panel[0]]]
+    """Plot a benchmark's tokens a second, with a panel for each section that has rows."""
+    panels = {section: panel for section, panel in _PANELS.items() if report[section]}
     with _figure(path, 4.5 * len(panels), 3.8) as figure:
         figure.suptitle(f"{report['model']}, {report['threads']} threads", parse_math=False)
-        for place, (section, axis, title) in enumerate(panels, 1):
+        for place, (section, (axis, title)) in enumerate(panels.items(), 1):
             rows, axes = report[section], figure.add_subplot(1, len(panels), place)
             axes.plot(
                 [str(row[axis]) for row in rows], [row["tokens_per_second"] for row in rows], "o-"
@@ -41,6 +42,7 @@ def plot_report(report: dict[str, Any], path: Path) -> None:
 
 
 def plot_divergences(reports: Sequence[dict[str, Any]], reference: str, path: Path) -> None:
+    """Plot each model's KL divergence from the reference against its size."""
     with _figure(path, 8, 5) as figure:
         axes = figure.add_subplot()
         for report in reports:
@@ -57,12 +59,14 @@ def plot_divergences(reports: Sequence[dict[str, Any]], reference: str, path: Pa
 
 @contextmanager
 def _figure(path: Path, width: float, height: float) -> Iterator["Figure"]:
+    """Yields a figure, which is then saved."""
     from matplotlib.figure import Figure
 
-    yield (figure := Figure(figsize=(width, height), layout="constrained"))
+    figure = Figure(figsize=(width, height), layout="constrained")
+    yield figure
     try:
         path = path if path.suffix else path.with_suffix(".png")
-        with replacing(path) as draft:
-            figure.savefig(draft, format=path.suffix[1:])
+        with replacing(path) as temporary:
+            figure.savefig(temporary, format=path.suffix[1:])
     except (OSError, ValueError) as error:
         raise TreadleError(f"cannot write {path} ({error}); name a .png or .svg file") from error

@@ -1,6 +1,11 @@
-"""How well a model predicts a text, and how far its predictions are from a reference's."""
+"""Perplexity on a text, and the KL divergence of a model's predictions from a reference's.
+
+The text is cut into windows of equal length. Each is a sequence of its own, and only its second
+half is scored, as in `llama-perplexity`.
+"""
 
 import shutil
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
@@ -21,6 +26,11 @@ from treadle.runtime import Runtime
 from treadle.util.files import CACHE_VARIABLE, cache_folder
 from treadle.util.progress import progress_bar
 
+WINDOW = 512
+_LOGITS_AT_ONCE = 256
+
+Windows = list[list[int]]
+
 # A logit is kept as its distance below the highest. Steps of this size add about 1e-8 to a KL
 # divergence, and 16 bits of them reach a probability of 1e-14.
 _STEP = np.float32(2**-11)
@@ -34,7 +44,10 @@ def log_softmax(logits: Floats) -> Floats:
 
 
 class Predictions:
-    """On disk, so that the reference runs once and never shares memory with another model."""
+    """A reference model's logits for each scored token, read back as log-probabilities.
+
+    They wait on disk, so that the reference runs once and never shares memory with another model.
+    """
 
     def __init__(self, file: IO[bytes], width: int) -> None:
         self._file, self.width = file, width
@@ -52,7 +65,7 @@ class Predictions:
 
 @contextmanager
 def temporary_predictions(count: int, width: int) -> Iterator[Predictions]:
-    """In the cache folder, because the system's temporary one may be memory."""
+    """Room for `count` predictions in the cache folder, as the temporary one may be memory."""
     folder, size = cache_folder(), 2 * count * width
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -70,14 +83,10 @@ def temporary_predictions(count: int, width: int) -> Iterator[Predictions]:
         yield Predictions(file, width)
 
 
-WINDOW = 512
-_LOGITS_AT_ONCE = 256
-
-Windows = list[list[int]]
-
-
 @dataclass(frozen=True)
 class Quality:
+    """One model's results. The last three need a reference."""
+
     stored_bytes: int
     bytes_per_token: int  # those that a decode step reads: the decoder's and the head's
     windows: int
@@ -93,20 +102,20 @@ def evaluate(
     text: str,
     options: LoadOptions,
     reference: ModelSource | None = None,
-    most_windows: int | None = None,
+    max_windows: int | None = None,
 ) -> Iterator[Quality]:
-    """For each model in turn. All are checked before the first is loaded."""
+    """The quality of each model, one at a time. All are checked before the first is loaded."""
     plans = [plan_for(model, options) for model in models]
-    cuts = [windows_of(plan, text, most_windows) for plan in plans]
+    windows_by_model = [windows_of(plan, text, max_windows) for plan in plans]
     if reference is None:
-        yield from map(quality_of, plans, cuts)
+        yield from map(quality_of, plans, windows_by_model)
         return
     # The flags that change a model are what is being judged, so the reference is spared them.
     plain = replace(options, quant=None, cache_bits=None, lora=None, experts_per_token=None)
     judge = plan_for(reference, plain)
-    windows = windows_of(judge, text, most_windows)
-    for model, cut in zip(models, cuts, strict=True):
-        if cut != windows:
+    windows = windows_of(judge, text, max_windows)
+    for model, own in zip(models, windows_by_model, strict=True):
+        if own != windows:
             raise TreadleError(
                 f"{model} and the reference split the text into different tokens; compare forms "
                 "of one model, or give both one tokenizer with --tokenizer"
@@ -118,7 +127,7 @@ def evaluate(
 
 
 def plan_for(model: ModelSource, options: LoadOptions) -> LoadPlan:
-    """With room for one window, and nothing that only generating needs."""
+    """A load plan with room for one window, and nothing that only generating needs."""
     options = replace(
         options,
         length=options.length or WINDOW,
@@ -132,8 +141,8 @@ def plan_for(model: ModelSource, options: LoadOptions) -> LoadPlan:
     return plan
 
 
-def windows_of(plan: LoadPlan, text: str, most: int | None) -> Windows:
-    """Whole ones. Where the model expects a BOS, it takes the place of each first token."""
+def windows_of(plan: LoadPlan, text: str, max_windows: int | None) -> Windows:
+    """The text's tokens in whole windows. A BOS, if the model expects one, replaces each first."""
     tokenizer, why_not = plan.load_tokenizer()
     if not tokenizer:
         raise TreadleError(why_not)
@@ -146,10 +155,11 @@ def windows_of(plan: LoadPlan, text: str, most: int | None) -> Windows:
             "use a longer text, or lower --length"
         )
     bos, starts = tokenizer.encode(""), range(0, len(tokens) - size + 1, size)
-    return [bos + tokens[start + len(bos) : start + size] for start in starts[:most]]
+    return [bos + tokens[start + len(bos) : start + size] for start in starts[:max_windows]]
 
 
 def scored_count(windows: Windows) -> int:
+    """How many tokens are scored: those that the second half of each window predicts."""
     return sum((len(window) - 1) // 2 for window in windows)
 
 
@@ -163,7 +173,7 @@ def _predict(
             take(logits, token)
 
     runtime = Runtime(plan)
-    with closing(runtime.engine), progress_bar(description, len(windows)) as advance:
+    with closing(runtime), progress_bar(description, len(windows)) as advance:
         for window in map(runtime.tokens, windows):
             second_half = Watch(len(window) // 2, partial(watch, window))
             runtime.engine.run([Job(runtime.sequence(), window[:-1], watch=second_half)])
@@ -171,28 +181,39 @@ def _predict(
 
 
 def quality_of(plan: LoadPlan, windows: Windows, expected: Predictions | None = None) -> Quality:
-    sums, references = np.zeros(4), iter(expected or ())
+    """Load a model and score its predictions, against those that are expected if there are any."""
+    sums: defaultdict[str, float] = defaultdict(float)
+    references = iter(expected or ())
 
     def score(logits: Floats, token: int) -> None:
         ours = log_softmax(logits[: expected.width] if expected else logits)
-        sums[0] -= ours[token]
+        sums["loss"] -= float(ours[token])
         if expected:
             theirs = next(references)
-            kl = (np.exp(theirs) * (theirs - ours)).sum()
-            sums[1:] += -theirs[token], kl, theirs.argmax() == ours.argmax()
+            sums["reference loss"] -= float(theirs[token])
+            sums["kl"] += float((np.exp(theirs) * (theirs - ours)).sum())
+            if theirs.argmax() == ours.argmax():
+                sums["agreements"] += 1
 
     _predict(plan, windows, "Evaluating", score)
     count = scored_count(windows)
-    means = sums / count
-    perplexity, reference_perplexity = np.exp(means[:2]).tolist()
-    kl, agreement = np.maximum(means[2:], 0).tolist()  # rounding can take a KL of 0 below it
-    compared = (reference_perplexity, kl, agreement) if expected else ()
-    sizes = _stored_bytes(plan), plan.bytes_read(1)
-    return Quality(*sizes, len(windows), count, perplexity, *compared)
+    perplexity = np.exp(sums["loss"] / count).item()
+    quality = Quality(_stored_bytes(plan), plan.bytes_read(1), len(windows), count, perplexity)
+    if not expected:
+        return quality
+    return replace(
+        quality,
+        reference_perplexity=np.exp(sums["reference loss"] / count).item(),
+        kl=max(sums["kl"] / count, 0.0),  # rounding can take a KL of 0 below it
+        top_token_agreement=sums["agreements"] / count,
+    )
 
 
 def _stored_bytes(plan: LoadPlan) -> int:
-    """As the files have them, if they do: some types are widened when they are loaded."""
+    """The size of the weights in their files, or of those that `--quant` makes.
+
+    The graph would overstate the first, as some types are widened when they are loaded.
+    """
     if plan.options.quant:
         return sum(matrix.nbytes for matrix in ops.matrices(plan.graph))
     return sum(span.size for span in set(plan.checkpoint.weights.spans))

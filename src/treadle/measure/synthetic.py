@@ -23,7 +23,7 @@ from treadle.weights.rounding import QUANTS, symmetric_coding
 from treadle.weights.stored import in_memory, map_rows
 from treadle.weights.trellis import TILE, Trellis, TrellisCoding
 
-_PERIOD = 251
+_PERIOD = 251  # rows, after which a random matrix repeats
 _SETTINGS = (
     "hidden_size",
     "intermediate_size",
@@ -61,7 +61,7 @@ SHAPES: dict[str, dict[str, Any]] = {
 
 
 def synthetic_checkpoint(shape: str, quant: str | None = None) -> Checkpoint:
-    """In groups of 32, as in Q4_0 or Q8_0; q4 by default."""
+    """A checkpoint of one of the `SHAPES`, with weights coded like Q4_0, or Q8_0 under q8."""
     check_choice("the synthetic shape", shape, SHAPES)
     config = SHAPES[shape]
     weights = _RandomWeights(config["vocab_size"], *QUANTS[quant or "q4"])
@@ -69,7 +69,7 @@ def synthetic_checkpoint(shape: str, quant: str | None = None) -> Checkpoint:
 
 
 class _RandomWeights(Weights):
-    """Makes up whatever tensor a model asks for."""
+    """Weights that make up whatever tensor a model asks for."""
 
     def __init__(self, vocabulary: int, layer_bits: int, head_bits: int) -> None:
         super().__init__({})
@@ -85,17 +85,13 @@ class _RandomWeights(Weights):
 
 
 def random_matrix(coding: Coding, rows: int, columns: int) -> StoredMatrix:
-    """Its rows repeat, so that even a huge one takes no time to make."""
+    """A random matrix in any coding. Its rows repeat, so even a huge one is quick to make."""
 
     def read(start: int, stop: int) -> Matrix:
         if isinstance(coding, TrellisCoding):
-            shape = (stop - start) // TILE, columns // TILE, 4 * coding.pair_bits
-            return Trellis(
-                coding,
-                np.random.default_rng(0)
-                .integers(2**32, size=shape[1:], dtype="u4")[None]
-                .repeat(shape[0], 0),
-            )
+            shape = 1, columns // TILE, 4 * coding.pair_bits
+            row_of_tiles = np.random.default_rng(0).integers(2**32, size=shape, dtype="u4")
+            return Trellis(coding, row_of_tiles.repeat((stop - start) // TILE, 0))
         places = np.arange(start, stop) % _PERIOD
         return map_rows(lambda array: array[places], _random_rows(coding, columns))
 
@@ -116,7 +112,7 @@ PACKED_CODINGS: list[Coding] = [
 
 @lru_cache(maxsize=8)
 def _random_rows(coding: Coding, columns: int) -> Matrix:
-    """Weights that keep the size of their inputs."""
+    """One period of a random matrix, scaled so that its outputs are as large as its inputs."""
     rng = np.random.default_rng(0)
     if isinstance(coding, FloatCoding):
         floats = Dense.rounded(rng.standard_normal((_PERIOD, columns)) / columns**0.5, coding)
@@ -130,10 +126,6 @@ def _random_rows(coding: Coding, columns: int) -> Matrix:
     scales = rng.uniform(-size, size, terms).astype(np.float16)
     if coding.has_byte:
         factors += {"power": 120, "zero point": 1 << coding.bits - 1}.get(coding.rule, 3)
-        return Grouped(
-            coding,
-            codes,
-            scales[..., :1] if coding.halves else None,
-            factors[:, :, :1].astype(np.uint8),
-        )
+        halves = scales[..., :1] if coding.halves else None
+        return Grouped(coding, codes, halves, factors[:, :, :1].astype(np.uint8))
     return Grouped(coding, codes, scales, factors.astype(np.uint8) if coding.factor_bits else None)
