@@ -75,6 +75,7 @@ def test_processes_give_the_bits_of_one(kind, format, tmp_path, monkeypatch):
     assert divided == results_of(model, **options)
 
 
+@pytest.mark.exhaustive
 def test_windows_adapters_and_a_draft_model_give_the_bits_of_one(tmp_path):
     """The last rank's share is so small that it gets nothing."""
     model, folder = ranks.families.model_of("gemma2"), tmp_path / "my modèle"
@@ -157,13 +158,15 @@ def test_ranks_can_be_timed_over_a_random_cache(tiny_folder):
     assert (rate.context, rate.batch) == (200, 2) and not workers()
 
 
-@pytest.mark.exhaustive
+slow_without_a_gpu = pytest.param if torch.cuda.is_available() else exhaustive
+
+
 @pytest.mark.parametrize(
     ("kind", "options", "link"),
     [
-        ("dense", {"tensor_parallel": 2}, "gloo"),
-        ("experts", {"tensor_parallel": True, "gpu_split": "3,2"}, "memory"),
-        ("experts", {"offload": True}, "memory"),
+        slow_without_a_gpu("dense", {"tensor_parallel": 2}, "gloo"),
+        slow_without_a_gpu("experts", {"tensor_parallel": True, "gpu_split": "3,2"}, "memory"),
+        slow_without_a_gpu("experts", {"offload": True}, "memory"),
         ("experts", {"tensor_parallel": 2}, "nccl"),
     ],
 )
