@@ -19,10 +19,10 @@ from treadle.cli.main import main
 from treadle.load.plan import LoadPlan
 from treadle.options import LoadOptions
 from treadle.quantize import gpu, measuring, output, targets
+from treadle.quantize.blocks import LoadedStage
 from treadle.quantize.converting import Recipe, convert
-from treadle.quantize.hessians import feedback, round_with_feedback
+from treadle.quantize.ldlq import feedback, round_with_feedback
 from treadle.quantize.scale_search import ScaleSearch, trials_for
-from treadle.quantize.stages import LoadedStage
 from treadle.quantize.work import load_arrays
 from treadle.weights.rounding import levels_of, rotated_coding
 

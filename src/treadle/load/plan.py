@@ -12,7 +12,7 @@ from treadle.errors import TreadleError
 from treadle.load.description import ModelDescription, ModelSource
 from treadle.load.devices import devices_for, is_divided
 from treadle.load.memory import Sizing, fixed_bytes
-from treadle.load.placement import Layout, lay_out
+from treadle.load.multi_device import Layout, lay_out
 from treadle.options import LoadOptions
 from treadle.util import address_space
 

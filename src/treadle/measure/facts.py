@@ -10,8 +10,8 @@ from typing import Any
 from treadle.backends import PAGE, backend_for
 from treadle.backends.kv_cache import FULL, WINDOWED, window_of
 from treadle.graph import ops
+from treadle.load.multi_device import Layout
 from treadle.load.parts import Role
-from treadle.load.placement import Layout
 from treadle.load.plan import LoadPlan
 from treadle.options import LoadOptions
 from treadle.util import machine

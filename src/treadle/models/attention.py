@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from treadle.graph.ops import Attention, Op, Rope
-from treadle.models.blocks import MAX_HEAD_SIZE, Blocks
+from treadle.models.builder import MAX_HEAD_SIZE, Blocks
 from treadle.models.config import Config, invalid
 
 FULL, SLIDING = "full_attention", "sliding_attention"

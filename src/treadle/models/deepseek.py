@@ -3,9 +3,9 @@
 import numpy as np
 
 from treadle.graph.ops import Attention, Concat, Gather, Linear, Op, Rope
-from treadle.models.blocks import MAX_HEAD_SIZE, Blocks, split
+from treadle.models.builder import MAX_HEAD_SIZE, Blocks, split
 from treadle.models.config import Config, invalid
-from treadle.models.experts import feed_forward
+from treadle.models.moe import feed_forward
 from treadle.models.rope import rope_from, yarn_score_factor
 from treadle.weights import Weights
 

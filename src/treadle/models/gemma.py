@@ -6,9 +6,9 @@ from typing import Any
 from treadle.graph.maths import soft_cap
 from treadle.graph.ops import Attention, Embed, ExpertLookup, Op
 from treadle.models.attention import FULL, SLIDING, Heads, layer_type, self_attention, window_of
-from treadle.models.blocks import Blocks, split
+from treadle.models.builder import Blocks, split
 from treadle.models.config import Config, invalid
-from treadle.models.experts import Experts, softmax_route
+from treadle.models.moe import Experts, softmax_route
 from treadle.models.rope import rope_from, settings_for
 from treadle.weights import Weights
 

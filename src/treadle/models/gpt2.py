@@ -3,7 +3,7 @@
 from treadle.errors import TreadleError
 from treadle.graph.ops import Embed, Op
 from treadle.models.attention import self_attention
-from treadle.models.blocks import Blocks
+from treadle.models.builder import Blocks
 from treadle.models.config import Config
 from treadle.models.rope import NO_ROPE
 from treadle.weights import Weights

@@ -7,9 +7,9 @@ import numpy as np
 from treadle.graph.maths import maximum, minimum, pick_groups, sigmoid
 from treadle.graph.ops import Attention, Op
 from treadle.models.attention import FULL, SLIDING, Heads, layer_type, self_attention, window_of
-from treadle.models.blocks import Blocks
+from treadle.models.builder import Blocks
 from treadle.models.config import Config
-from treadle.models.experts import Experts, softmax_route
+from treadle.models.moe import Experts, softmax_route
 from treadle.models.rope import rope_from
 from treadle.weights import Weights
 

@@ -2,7 +2,7 @@
 
 from treadle.graph.ops import Op
 from treadle.models.attention import FULL, Heads, layer_type, self_attention
-from treadle.models.blocks import Blocks, split
+from treadle.models.builder import Blocks, split
 from treadle.models.config import Config
 from treadle.models.rope import rope_from
 from treadle.weights import Weights

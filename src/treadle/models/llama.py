@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from treadle.graph.ops import Op
 from treadle.models.attention import FULL, SLIDING, Heads, layer_type, self_attention, window_of
-from treadle.models.blocks import Blocks
+from treadle.models.builder import Blocks
 from treadle.models.config import Config, invalid
-from treadle.models.experts import feed_forward
+from treadle.models.moe import feed_forward
 from treadle.models.rope import NO_ROPE, rope_from
 from treadle.weights import Weights
 

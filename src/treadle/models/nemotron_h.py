@@ -8,7 +8,7 @@ from treadle.graph import maths
 from treadle.graph.maths import pick_groups, repeat
 from treadle.graph.ops import LinearAttention, Op
 from treadle.models.attention import FULL, layer_type, self_attention
-from treadle.models.blocks import Blocks, split
+from treadle.models.builder import Blocks, split
 from treadle.models.config import Config
 from treadle.models.rope import NO_ROPE
 from treadle.models.state_space import decay_rates, head_size, sharers, time_steps

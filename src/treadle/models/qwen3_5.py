@@ -8,9 +8,9 @@ from treadle.graph import maths
 from treadle.graph.maths import pick_groups, repeat
 from treadle.graph.ops import Attention, LinearAttention, Op, Rope
 from treadle.models.attention import FULL, Heads, layer_type, project
-from treadle.models.blocks import Blocks, split
+from treadle.models.builder import Blocks, split
 from treadle.models.config import Config
-from treadle.models.experts import feed_forward
+from treadle.models.moe import feed_forward
 from treadle.models.rope import rope_from
 from treadle.models.state_space import decay_rates, head_size, sharers, time_steps
 from treadle.weights import Weights

@@ -28,7 +28,7 @@ from treadle.graph.ops import (
     Vector,
     Wkv4,
 )
-from treadle.models.blocks import MAX_HEAD_SIZE, Blocks
+from treadle.models.builder import MAX_HEAD_SIZE, Blocks
 from treadle.models.config import Config, invalid
 from treadle.weights import Weights
 from treadle.weights.stored import row_range

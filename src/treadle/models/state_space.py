@@ -4,7 +4,7 @@ import numpy as np
 
 from treadle.graph.maths import softplus
 from treadle.graph.ops import Op, Vector
-from treadle.models.blocks import MAX_HEAD_SIZE, Blocks
+from treadle.models.builder import MAX_HEAD_SIZE, Blocks
 from treadle.models.config import Config, invalid
 
 

@@ -12,9 +12,9 @@ from treadle.errors import TreadleError
 from treadle.llm import LLM
 from treadle.load.description import ModelDescription
 from treadle.load.plan import LoadPlan
+from treadle.quantize.blocks import Tokens
 from treadle.quantize.openings import OPENINGS
 from treadle.quantize.reporting import reporter
-from treadle.quantize.stages import Tokens
 
 _WINDOW = 512
 _MOST_SEQUENCES = 11  # written at once

@@ -7,7 +7,7 @@ from treadle.errors import TreadleError
 from treadle.formats.quant.safetensors_formats import VERSION, VERSION_KEY
 from treadle.graph import ops
 from treadle.load.description import ModelDescription
-from treadle.quantize.allotting import Option, allot
+from treadle.quantize.bit_allocation import Option, allot
 from treadle.quantize.layers import Family, Unit, names_of
 from treadle.quantize.output import as_json, plain_coding, plain_tensor, small_files
 from treadle.quantize.targets import Target, grouped_bytes, grouped_table

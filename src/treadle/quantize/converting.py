@@ -16,13 +16,13 @@ from treadle.errors import TreadleError
 from treadle.load.description import ModelDescription
 from treadle.options import LoadOptions
 from treadle.quantize import calibration
+from treadle.quantize.blocks import stages_of
 from treadle.quantize.contents import Allotment, Contents
 from treadle.quantize.gpu import gpu_for
 from treadle.quantize.layers import families_of
 from treadle.quantize.measuring import Measurement
 from treadle.quantize.output import write_files, write_shards
 from treadle.quantize.reporting import reporter
-from treadle.quantize.stages import stages_of
 from treadle.quantize.targets import TARGETS, Target
 from treadle.quantize.work import claim, load_arrays, save_arrays
 from treadle.util import machine

@@ -8,7 +8,7 @@ from treadle.graph import ops
 from treadle.graph.ops import Linear, Op
 from treadle.graph.passes import gate_of
 from treadle.graph.spaces import spaces
-from treadle.quantize.stages import Stage
+from treadle.quantize.blocks import Stage
 from treadle.weights import StoredMatrix, Weights
 from treadle.weights.rounding import group_for
 

@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from treadle.errors import TreadleError
+from treadle.quantize.blocks import LoadedStage, Stage, Tokens, Values, embedded
 from treadle.quantize.gpu import Gpu
 from treadle.quantize.layers import Family, Unit
 from treadle.quantize.moments import Moments
-from treadle.quantize.probes import PROBE_TOKENS, Noises, noises_of, sensitivity
 from treadle.quantize.reporting import reporter
-from treadle.quantize.stages import LoadedStage, Stage, Tokens, Values, embedded
+from treadle.quantize.sensitivity import PROBE_TOKENS, Noises, noises_of, sensitivity
 from treadle.quantize.work import Arrays, load_arrays, save_arrays
 
 SECONDS_BETWEEN_SAVES = 60.0  # of the activations, which are large

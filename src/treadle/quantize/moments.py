@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.backends.reference.experts import row_experts
+from treadle.quantize.blocks import Values
 from treadle.quantize.gpu import Gpu, beside, fetched, held
 from treadle.quantize.layers import Family
-from treadle.quantize.stages import Values
 from treadle.weights.wrapped import Floats
 
 _PANEL = 512

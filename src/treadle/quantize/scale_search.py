@@ -9,7 +9,7 @@ from treadle.backends.cpu.isa import chosen_isa
 from treadle.backends.cpu.jit import Spec
 from treadle.backends.cpu.thread_pool import Argument, Step, ThreadPool
 from treadle.backends.packing import round_up
-from treadle.quantize.hessians import feedback
+from treadle.quantize.ldlq import feedback
 from treadle.weights import GroupCoding
 from treadle.weights.rounding import levels_of, reach_factors
 from treadle.weights.wrapped import Floats

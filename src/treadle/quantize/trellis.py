@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from treadle.errors import TreadleError
 from treadle.formats.quant.exl3 import ROTATION, layer_tensors
-from treadle.quantize.hessians import cholesky, feedback, rotated_hessian, round_with_feedback
+from treadle.quantize.ldlq import cholesky, feedback, rotated_hessian, round_with_feedback
 from treadle.quantize.trellis_search import RingFinder, ring_finder
 from treadle.util.checks import check_whole
 from treadle.weights.trellis import RING, TILE, Trellis, TrellisCoding

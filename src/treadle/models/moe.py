@@ -6,7 +6,7 @@ import numpy as np
 
 from treadle.graph import maths
 from treadle.graph.ops import Combine, ExpertLookup, Linear, Op, Router
-from treadle.models.blocks import Blocks, split
+from treadle.models.builder import Blocks, split
 from treadle.models.config import Config, invalid
 from treadle.weights.wrapped import stack_experts
 
