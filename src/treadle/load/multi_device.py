@@ -13,8 +13,8 @@ from treadle.backends.base import Footprint
 from treadle.graph.ops import Op, attention_layers, stateful_layers
 from treadle.load import torchrun
 from treadle.load.devices import Device, is_divided
-from treadle.load.memory import Sizing, fixed_bytes
 from treadle.load.parts import Part, Parts, Placement
+from treadle.load.placement import Sizing, fixed_bytes
 from treadle.options import LoadOptions
 
 Table = NDArray[np.float64]  # shares, as `[part, device]`

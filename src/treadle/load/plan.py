@@ -11,8 +11,8 @@ from treadle.engine.speculative.speculation import MOST_DRAFTING_JOBS
 from treadle.errors import TreadleError
 from treadle.load.description import ModelDescription, ModelSource
 from treadle.load.devices import devices_for, is_divided
-from treadle.load.memory import Sizing, fixed_bytes
 from treadle.load.multi_device import Layout, lay_out
+from treadle.load.placement import Sizing, fixed_bytes
 from treadle.options import LoadOptions
 from treadle.util import address_space
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from treadle.errors import TreadleError
+from treadle.quantize.hessians import Moments
 from treadle.quantize.layers import Family
 from treadle.quantize.ldlq import cholesky, feedback, rotated_hessian, round_with_feedback
-from treadle.quantize.moments import Moments
 from treadle.quantize.scale_search import ScaleSearch
 from treadle.weights import GroupCoding, Grouped, StoredMatrix
 from treadle.weights.rounding import group_for, signs

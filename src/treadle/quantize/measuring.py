@@ -9,8 +9,8 @@ import numpy as np
 from treadle.errors import TreadleError
 from treadle.quantize.blocks import LoadedStage, Stage, Tokens, Values, embedded
 from treadle.quantize.gpu import Gpu
+from treadle.quantize.hessians import Moments
 from treadle.quantize.layers import Family, Unit
-from treadle.quantize.moments import Moments
 from treadle.quantize.reporting import reporter
 from treadle.quantize.sensitivity import PROBE_TOKENS, Noises, noises_of, sensitivity
 from treadle.quantize.work import Arrays, load_arrays, save_arrays

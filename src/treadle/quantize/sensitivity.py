@@ -13,8 +13,8 @@ from treadle.backends.reference.experts import dispatch, row_experts
 from treadle.graph.ops import Linear, Op
 from treadle.quantize.blocks import Values
 from treadle.quantize.grouped import Encoder, input_scales, slabs
+from treadle.quantize.hessians import Moments
 from treadle.quantize.layers import Family
-from treadle.quantize.moments import Moments
 from treadle.weights.wrapped import Floats
 
 Noises = dict[Op, Callable[[Values], Floats]]

@@ -13,8 +13,8 @@ from treadle.graph.ops import Linear
 from treadle.load.quantization import rounded
 from treadle.options import LoadOptions
 from treadle.quantize.grouped import Encoder, input_scales, slabs
+from treadle.quantize.hessians import Moments
 from treadle.quantize.layers import Family, names_of
-from treadle.quantize.moments import Moments
 from treadle.quantize.trellis import encode_trellis
 from treadle.quantize.work import Arrays
 from treadle.util import machine
