@@ -82,7 +82,7 @@ def main() -> None:
     plain, *settings = [(model, (16, 16)) for model in (args.checkpoint, *args.files)]
     settings += [(args.checkpoint, bits) for bits in args.cache_bits]
     theirs = peer_divergences(args, settings) if args.llama_perplexity else {}
-    with temporary_predictions(scored_count(windows), float_plan.graph.width) as expected:
+    with temporary_predictions(scored_count(windows), float_plan.model.vocabulary) as expected:
         ask_transformers(args.checkpoint, windows, expected)
         for setting in [plain, *settings]:
             model, bits = setting

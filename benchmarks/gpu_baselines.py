@@ -29,7 +29,7 @@ def is_installed(package: str) -> bool:
 def time_products(shape: str, make: Callable[[int, int], Callable[[Any], Any]], dtype: Any) -> None:
     """Only the layers' and head's products, so a whole engine on these kernels would be slower."""
     plan = LoadPlan(synthetic_checkpoint(shape), LoadOptions(device="cuda", threads=1))
-    products = [(make(*matrix.shape), matrix.shape[1]) for matrix in plan.products]
+    products = [(make(*op.matrix.shape), op.matrix.shape[1]) for op in plan.model.linears]
     for rows in (1, BATCH):
         x = {n: torch.randn(rows, n, dtype=dtype, device="cuda") for _, n in products}
         seconds = replayed_seconds(lambda x=x: [product(x[n]) for product, n in products])  # type: ignore[misc]

@@ -17,9 +17,9 @@ from support import families, rwkvs, tiny
 
 from treadle import LLM, TreadleError
 from treadle.backends import backend_for
-from treadle.graph.passes import map_matrices
+from treadle.graph.passes import changing_matrices
 from treadle.load.description import ModelDescription
-from treadle.models import build_graph
+from treadle.models import build_model
 from treadle.models.config import Config
 from treadle.options import LoadOptions
 from treadle.runtime import Runtime
@@ -36,9 +36,10 @@ def load(monkeypatch):
     """With the weights as floats, or each of their many codings would need its kernels compiled."""
 
     def in_floats(*given):
-        return map_matrices(build_graph(*given), lambda matrix: tiny.stored(matrix.dequantize()))
+        rule = changing_matrices(lambda matrix: tiny.stored(matrix.dequantize()))
+        return build_model(*given).rewrite(rule)
 
-    monkeypatch.setattr("treadle.load.description.build_graph", in_floats)
+    monkeypatch.setattr("treadle.load.description.build_model", in_floats)
     return lambda model, device="cpu", **options: LLM(
         SPECIMENS / model, device=device, chunk_size=80, prefix_cache=0, **options
     )
@@ -87,7 +88,7 @@ def names_read(folder, monkeypatch):
 
 
 def test_the_names_in_converted_models_are_still_read(tmp_path, monkeypatch):
-    """Such a folder is not translated, so renaming in a page and in `formats/` would break it."""
+    """Such a folder is not translated, so renaming in `models/` and `formats/` would break it."""
     assert not set((SPECIMENS / "names.txt").read_text().split()) - names_read(
         tmp_path, monkeypatch
     )

@@ -11,14 +11,8 @@ from typing import Any
 
 from treadle.backends import DEVICES
 from treadle.errors import TreadleError
-from treadle.util.checks import (
-    check_choice,
-    check_flag,
-    check_number,
-    check_path,
-    check_whole,
-    plain,
-)
+from treadle.util import checks
+from treadle.util.checks import check_choice, check_flag, check_number, check_path, check_whole
 from treadle.weights.rounding import QUANTS
 
 Adapters = str | Path | Mapping[str, str | Path] | list[tuple[str, str]]
@@ -32,6 +26,7 @@ LEAST_STATES = 3  # one to read, one to write, and one to go back to
 def _option(
     help: str, check: Callable[..., object], default: Any = None, short: str = "", **argument: Any
 ) -> Any:
+    """A field, with the check of its value and the arguments of its flag for argparse."""
     argument["help"] = help + (f" (default: {default})" if default else "")
     return field(default=default, metadata={"check": check, "short": short, "argument": argument})
 
@@ -49,51 +44,25 @@ def _choice(help: str, choices: Collection[str]) -> Any:
     return _option(help, partial(check_choice, choices=choices), choices=list(choices))
 
 
-def _name(help: str) -> Any:
-    return _option(help, check_path, metavar="NAME")
+def _switch(help: str, short: str = "") -> Any:
+    return _option(help, check_flag, False, short, action="store_true")
 
 
-def _cache_bits() -> Any:
-    help = "8, 6 or 4 bits for cached keys and values, or each their own as in 8,4 (default: 16)"
-    return _option(help, lambda _, value: cache_bits_of(value), short="-cq", metavar="K[,V]")
+def _listed(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, tuple | list) else str(value).split(",")
 
 
 def cache_bits_of(value: object) -> tuple[int, int]:
-    """Those of the keys and those of the values."""
-    parts = (
-        value if isinstance(value, tuple | list) else str(16 if value is None else value).split(",")
-    )
-    names = [str(part).strip() for part in parts]
+    """The bits of the KV cache's keys, and of its values."""
+    names = [str(part).strip() for part in _listed(16 if value is None else value)]
     if len(names) not in (1, 2) or not set(names) <= {"16", "8", "6", "4"}:
         raise TreadleError(f"cache_bits is {value!r:.60}; use 16, 8, 6 or 4, or two such as 8,4")
     return int(names[0]), int(names[-1])
 
 
-def _gigabytes(help: str) -> Any:
-    help += " (default: a quarter of what is free; all of the cache on a GPU or with -cs)"
-    return _option(help, partial(check_number, low=0), type=float, metavar="GB")
-
-
-def _draft() -> Any:
-    help = (
-        "guess tokens ahead: ngram, a small model, or none; auto is ngram for one request on a CPU"
-    )
-    return _option(help, check_path, "auto", metavar="NAME")
-
-
-def _adapters() -> Any:
-    def named(text: str) -> tuple[str, str]:
-        name, equals, path = text.partition("=")
-        return (name, path) if equals and not Path(text).exists() else (USUAL_ADAPTER, text)
-
-    help = "a LoRA adapter; one with a name is only for requests that name it; may be repeated"
-    return _option(
-        help,
-        lambda _, value: adapters_of(value),
-        type=named,
-        action="append",
-        metavar="[NAME=]PATH",
-    )
+def _named_adapter(text: str) -> tuple[str, str]:
+    name, equals, path = text.partition("=")
+    return (name, path) if equals and not Path(text).exists() else (USUAL_ADAPTER, text)
 
 
 def adapters_of(value: Any) -> dict[str, str | Path]:
@@ -110,49 +79,42 @@ def adapters_of(value: Any) -> dict[str, str | Path]:
     return dict(pairs)
 
 
-def _tensor_parallel() -> Any:
-    def check(name: str, value: Any) -> None:
-        check_whole(name, None if isinstance(value, bool) else value, 1, MAX_RANKS)
-
-    help = (
-        "divide every layer among N GPUs or CPU processes (without N: all GPUs, or two processes)"
-    )
-    return _option(help, check, short="-tp", type=int, nargs="?", const=True, metavar="N")
-
-
-def _gpu_split() -> Any:
-    help = "the GiB to use of each GPU, cache included, as in 20,24; or auto for all that is free"
-    return _option(help, lambda _, value: split_of(value), short="-gs", metavar="SIZES")
+def _check_ranks(name: str, value: Any) -> None:
+    check_whole(name, None if isinstance(value, bool) else value, 1, MAX_RANKS)
 
 
 def split_of(value: Any) -> list[int]:
-    """Bytes for each device. It is empty for auto."""
+    """The bytes that --gpu-split gives each device. It is empty for auto."""
     if value is None or (isinstance(value, str) and value == "auto"):
         return []
     with suppress(ValueError, TypeError, OverflowError):
-        parts = value if isinstance(value, tuple | list) else str(value).split(",")
-        sizes = [int(float(part) * 2**30) for part in parts]
+        sizes = [int(float(part) * 2**30) for part in _listed(value)]
         if len(sizes) <= MAX_RANKS and min(sizes) >= 0 and 0 < max(sizes) < 2**60:
             return sizes
     raise TreadleError(f"gpu_split is {value!r:.60}; use auto, or GiB for each GPU as in 20,24")
 
 
-def _switch(help: str, short: str = "") -> Any:
-    return _option(help, check_flag, False, short, action="store_true")
-
-
 @dataclass(frozen=True)
 class LoadOptions:
+    """The load options. `from_keywords` checks their values."""
+
     device: str | None = _choice("where the model runs (default: a usable GPU, or cpu)", DEVICES)
     quant: str | None = _choice("quantize a float checkpoint while loading it", QUANTS)
-    tokenizer: str | Path | None = _name("20B, world, or a tokenizer's file or folder")
+    tokenizer: str | Path | None = _option(
+        "20B, world, or a tokenizer's file or folder", check_path, metavar="NAME"
+    )
     length: int | None = _whole(
         "the most tokens in a sequence (default: the model's)", MAX_TOKENS, short="-l"
     )
     cache_size: int | None = _whole(
-        "tokens in the cache of all sequences (default: what fits)", MAX_TOKENS, short="-cs"
+        "tokens in the KV cache of all sequences (default: what fits)", MAX_TOKENS, short="-cs"
     )
-    cache_bits: int | str | tuple[int, int] | None = _cache_bits()
+    cache_bits: int | str | tuple[int, int] | None = _option(
+        "8, 6 or 4 bits for cached keys and values, or each their own as in 8,4 (default: 16)",
+        lambda _, value: cache_bits_of(value),
+        short="-cq",
+        metavar="K[,V]",
+    )
     states: int | None = _whole(
         "recurrent states in memory (default: what fits, up to 4 for each of --max-batch)",
         1 << 20,
@@ -171,12 +133,42 @@ class LoadOptions:
         "in a mixture of experts (default: the model's)", 1024, short="-ept"
     )
 
-    prefix_cache: float | None = _gigabytes("memory for what finished requests computed")
-    draft: str | Path | None = _draft()
-    lora: Adapters | None = _adapters()
+    prefix_cache: float | None = _option(
+        "memory for what finished requests computed (default: a quarter of what is free; all of "
+        "the cache on a GPU or with -cs)",
+        partial(check_number, low=0),
+        type=float,
+        metavar="GB",
+    )
+    draft: str | Path | None = _option(
+        "speculative decoding: ngram, a model, or none; auto is ngram for one request on a CPU",
+        check_path,
+        default="auto",
+        metavar="NAME",
+    )
+    lora: Adapters | None = _option(
+        "a LoRA adapter; one with a name is only for requests that name it; may be repeated",
+        lambda _, value: adapters_of(value),
+        type=_named_adapter,
+        action="append",
+        metavar="[NAME=]PATH",
+    )
 
-    tensor_parallel: int | None = _tensor_parallel()
-    gpu_split: str | Sequence[float] | None = _gpu_split()
+    tensor_parallel: int | None = _option(
+        "divide every layer among N GPUs or CPU processes (without N: all GPUs, or two processes)",
+        _check_ranks,
+        short="-tp",
+        type=int,
+        nargs="?",
+        const=True,
+        metavar="N",
+    )
+    gpu_split: str | Sequence[float] | None = _option(
+        "the GiB to use of each GPU, cache included, as in 20,24; or auto for all that is free",
+        lambda _, value: split_of(value),
+        short="-gs",
+        metavar="SIZES",
+    )
     offload: bool = _switch("run on the CPU what does not fit on the GPUs, experts first")
 
     low_mem: bool = _switch("halve the default chunk size, for smaller buffers", "-lm")
@@ -191,7 +183,7 @@ class LoadOptions:
             if name not in known:
                 raise TreadleError(f"there is no option {name!r}; use {', '.join(known)}")
             known[name].metadata["check"](name, value)
-        given = {name: plain(value) for name, value in keywords.items() if value is not None}
+        given = {name: checks.plain(value) for name, value in keywords.items() if value is not None}
         return cls(**{"draft": keywords.get("draft", "auto")} | given)  # there, None is "off"
 
 
@@ -212,4 +204,5 @@ def add_args(parser: argparse.ArgumentParser) -> None:
 
 
 def keywords_from(args: argparse.Namespace) -> dict[str, Any]:
+    """The load options among parsed flags, as keywords for `LLM`."""
     return {option.name: getattr(args, option.name) for option in fields(LoadOptions)}

@@ -40,13 +40,13 @@ _CHARACTERS_PER_TOKEN = 64  # a text with more than this for each place is not e
 
 class Runtime:
     def __init__(self, plan: LoadPlan, speculates: bool = True) -> None:
-        self.length, self.vocabulary = plan.resources.length, plan.graph.width
+        self.length, self.vocabulary = plan.resources.length, plan.model.vocabulary
         self._limiting_flag = (
             "--cache-size" if self.length == plan.options.cache_size else "--length"
         )
         self.generations = GenerationFactory(
             *plan.load_tokenizer(),
-            plan.graph.width,
+            plan.model.vocabulary,
             plan.checkpoint.config,
             plan.checkpoint.generation_config,
         )
@@ -198,7 +198,7 @@ def _drafter(plan: LoadPlan) -> Drafter | None:
     if not plan.draft:
         return NgramDrafter() if plan.drafts_ngrams else None
     small = load_backend(plan.draft)
-    vocabulary = min(small.vocabulary, plan.graph.width)
+    vocabulary = min(plan.draft.model.vocabulary, plan.model.vocabulary)
     return ModelDrafter(small, _scheduler(plan.draft, small), vocabulary)
 
 

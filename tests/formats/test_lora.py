@@ -183,8 +183,8 @@ def test_a_quantized_model_matches_peft_on_its_twin_of_floats(tmp_path, method):
 def test_quantizing_leaves_the_adapters_alone(tiny_folder, trained):
     def added(graph):
         masks = [op.table for op in ops.matrix_users(graph) if getattr(op, "by", "") == "adapters"]
-        products = [op.matrix for op in ops.in_order(graph) if getattr(op, "keeps_floats", False)]
-        return np.concatenate([matrix.dequantize() for matrix in masks + products], None)
+        matmuls = [op.matrix for op in ops.in_order(graph) if getattr(op, "keeps_floats", False)]
+        return np.concatenate([matrix.dequantize() for matrix in masks + matmuls], None)
 
     graph = partial(graph_of, tiny_folder, *trained[0].values())
     assert np.array_equal(added(graph(quant="q4")), added(graph()))
@@ -222,16 +222,20 @@ def test_an_adapter_fits_the_converters_gguf(tmp_path, name):
     assert error_of(path, tmp_path, expected) < 1e-4
 
 
-def test_layers_share_masks_and_siblings_share_products(tmp_path, adapter):
+def test_layers_share_masks_and_siblings_share_matmuls(tmp_path, adapter):
     model = tiny.write_gguf(tmp_path / "m", tiny.llama(), lambda _: gguf.GGMLQuantizationType.Q8_0)
     users = ops.matrix_users(optimize(graph_of(model, adapter)))
     assert [op.by for op in users if isinstance(op, ops.Embed)] == ["tokens", "adapters"]
-    # In each layer, four products of the model, four down and seven up; and then the head.
+    # In each layer, four matmuls of the model, four down and seven up; and then the head.
     assert sum(isinstance(op, ops.Linear) for op in users) == 2 * (4 + 4 + 7) + 1
 
 
-def test_an_adapted_head_is_still_the_last_product(tiny_folder, trained):
-    assert ops.matrix_users(graph_of(tiny_folder, trained[0]["b"]))[-1].matrix.shape == (203, 64)
+def test_an_adapted_head_and_embedding_are_still_the_models_own(tiny_folder, trained):
+    plan = LoadPlan(tiny_folder, LoadOptions(lora=trained[0]["b"]))
+    model, taken = plan.model, plan.checkpoint.weights.taken
+    assert model.head.matrix is taken["lm_head.weight"]
+    assert model.embedding.table is taken["model.embed_tokens.weight"]
+    assert {model.head, model.embedding, *model.blocks} < set(ops.in_order(plan.graph))
 
 
 @pytest.mark.parametrize("name", [WEIGHTS, "adapter_config.json"])

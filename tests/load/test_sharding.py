@@ -1,6 +1,7 @@
 """The pass that divides a graph, and the planning of what goes where."""
 
 import json
+import sys
 from functools import partial
 from itertools import pairwise
 from unittest.mock import Mock
@@ -16,7 +17,7 @@ from treadle.formats import Checkpoint
 from treadle.graph import ops
 from treadle.load.description import ModelDescription
 from treadle.load.devices import devices_for
-from treadle.load.parts import Parts
+from treadle.load.multi_device import Parts
 from treadle.load.plan import LoadPlan
 from treadle.measure.facts import placement_facts
 from treadle.measure.synthetic import SHAPES, random_matrix, synthetic_checkpoint
@@ -28,46 +29,51 @@ TOKENS, CUTS = tiny.some_tokens(80), [70, 71]
 GIB = 2**30
 
 
-@pytest.mark.parametrize("family", [*families.FAMILIES, "rwkv 4", "rwkv 5.2", "rwkv 6", "rwkv 7"])
+@pytest.mark.parametrize(
+    "family",
+    families.breadth(
+        ["qwen3_next"], [*families.FAMILIES, "rwkv 4", "rwkv 5.2", "rwkv 6", "rwkv 7"]
+    ),
+)
 def test_every_architecture_keeps_its_bits(family, tmp_path):
     if family.startswith("rwkv"):
         source = rwkvs.write_pth(tmp_path / "m.pth", rwkvs.checkpoint(family.split()[1]))
     else:
         families.model_of(family).save_pretrained(source := tmp_path / "model")
-    graph = ModelDescription(source, LoadOptions()).graph
-    expected = tiny.run_graph(graph, TOKENS, cuts=CUTS)
+    model = ModelDescription(source, LoadOptions()).model
+    expected = tiny.run_graph(model.logits, TOKENS, cuts=CUTS)
     for place in ranks.tensor_parallel_shares(3, 2, 1), ranks.in_turn:
         np.testing.assert_array_equal(
-            ranks.run_divided(graph, place, TOKENS, CUTS, tmp_path)[0], expected
+            ranks.run_divided(model, place, TOKENS, CUTS, tmp_path)[0], expected
         )
 
 
 def test_rows_that_fill_several_slots_arrive(tiny_folder, tmp_path, monkeypatch):
     monkeypatch.setattr("treadle.backends.cpu.shared_memory._LEAST_SLOT_WORDS", 500)
-    graph = ModelDescription(tiny_folder, LoadOptions()).graph
-    actual, _ = ranks.run_divided(graph, ranks.tensor_parallel_shares(1, 1), TOKENS, CUTS, tmp_path)
-    np.testing.assert_array_equal(actual, tiny.run_graph(graph, TOKENS))
+    model = ModelDescription(tiny_folder, LoadOptions()).model
+    actual, _ = ranks.run_divided(model, ranks.tensor_parallel_shares(1, 1), TOKENS, CUTS, tmp_path)
+    np.testing.assert_array_equal(actual, tiny.run_graph(model.logits, TOKENS))
 
 
-def test_a_rank_with_no_experts_keeps_in_step_with_their_exchanges(tmp_path, monkeypatch):
+def test_a_rank_with_no_experts_keeps_in_step_with_their_all_gathers(tmp_path, monkeypatch):
     """As the CPU under `-tp --offload`. Each token has several rows there, and so more rounds."""
     monkeypatch.setattr("treadle.backends.cpu.shared_memory._LEAST_SLOT_WORDS", 500)
     families.model_of("mixtral").save_pretrained(tmp_path)
-    graph = ModelDescription(tmp_path, LoadOptions()).graph
+    model = ModelDescription(tmp_path, LoadOptions()).model
 
     def place(parts):
         return [(0, 0, 1) if part.role == "embedding" else (1, 1, 0) for part in parts]
 
-    actual, _ = ranks.run_divided(graph, place, TOKENS, CUTS, tmp_path)
-    np.testing.assert_array_equal(actual, tiny.run_graph(graph, TOKENS))
+    actual, _ = ranks.run_divided(model, place, TOKENS, CUTS, tmp_path)
+    np.testing.assert_array_equal(actual, tiny.run_graph(model.logits, TOKENS))
 
 
 @pytest.mark.parametrize("place", [ranks.tensor_parallel_shares(3, 2, 1), ranks.in_turn])
 def test_the_reference_runs_a_ranks_graph(place, tmp_path):
     families.model_of("qwen3_next").save_pretrained(tmp_path)
-    graph = ModelDescription(tmp_path, LoadOptions()).graph
-    actual, _ = ranks.run_divided(graph, place, TOKENS, CUTS, tmp_path, "reference")
-    assert tiny.error(actual, tiny.run_graph(graph, TOKENS, "reference")) < 1e-4
+    model = ModelDescription(tmp_path, LoadOptions()).model
+    actual, _ = ranks.run_divided(model, place, TOKENS, CUTS, tmp_path, "reference")
+    assert tiny.error(actual, tiny.run_graph(model.logits, TOKENS, "reference")) < 1e-4
 
 
 @pytest.mark.parametrize(
@@ -86,8 +92,15 @@ def test_each_rank_holds_its_share_of_weights_and_cache(shape, all_gathers):
         assert len(ops.all_gathers(share.graph)) == all_gathers
 
 
+def test_a_load_on_one_device_does_no_parallel_planning(tiny_folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "treadle.load.multi_device", None)
+    assert LoadPlan(tiny_folder, LoadOptions(device="cpu")).fits
+    with pytest.raises(ImportError):
+        LoadPlan(tiny_folder, LoadOptions(device="cpu", tensor_parallel=2))
+
+
 def test_a_layer_split_passes_on_only_the_residual_stream():
-    parts = Parts(ModelDescription(synthetic_checkpoint("llama-3.1-8b"), LoadOptions()).graph)
+    parts = Parts(ModelDescription(synthetic_checkpoint("llama-3.1-8b"), LoadOptions()).model)
     graph = parts.sharding(ranks.in_turn(parts.all)).graph(0)
     assert [op.edges[-1] for op in ops.all_gathers(graph)] == [4096, 4096, 128256]
 
@@ -234,7 +247,7 @@ def test_predicted_bytes_are_those_allocated_on_a_gpu(monkeypatch, no_gpus, opti
         assert predicted == pytest.approx(sum(sizes), rel=0.05)
 
 
-def test_a_gpu_keeps_room_for_the_turns_of_a_long_context(no_gpus):
+def test_a_gpu_keeps_room_for_the_cos_sin_cache_of_a_long_sequence(no_gpus):
     def working(tokens):
         options = LoadOptions("cuda", cache_size=tokens)
         return LoadPlan(synthetic_checkpoint("llama-3.2-1b"), options).footprint.working

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 from support import tiny
-from support.families import ALIASES, FAMILIES, WINDOW, model_of
+from support.families import ALIASES, FAMILIES, WINDOW, breadth, model_of
 from support.ties import without_ties
 from transformers import AutoModelForCausalLM
 
@@ -29,7 +29,7 @@ def logits_of(path, tokens=TOKENS, device="reference", **options):
     return tiny.run_graph(LoadPlan(path, LoadOptions()).graph, tokens, device, **options)
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+@pytest.fixture(scope="module", params=breadth(["gemma4_text experts", "qwen3_next"], FAMILIES))
 def saved(request, tmp_path_factory):
     model, folder = model_of(request.param), tmp_path_factory.mktemp("family")
     model.save_pretrained(folder)
@@ -90,9 +90,8 @@ def test_sliding_layers_keep_only_their_window(tmp_path):
         llm.session().feed(tiny.some_tokens(5000)).generate(max_tokens=200)
         full, windowed = tiny.backend_of(llm).caches
         assert full.size == 0
-        assert (
-            np.count_nonzero(windowed.any(1)) <= (WINDOW + 64) // PAGE + 4
-        )  # two are to go back to
+        most = (WINDOW + 64) // PAGE + 4  # two are to go back to
+        assert np.count_nonzero(windowed.any(1)) <= most
 
 
 def test_experts_one_group_wide_are_quantized_while_loading(tmp_path):
@@ -112,7 +111,7 @@ def test_the_number_of_experts_can_be_changed(tmp_path):
         LLM(tmp_path, experts_per_token=5)
 
 
-def test_latent_attention_with_plain_queries_and_halves_that_turn(tmp_path):
+def test_latent_attention_with_plain_queries_and_rope_on_halves(tmp_path):
     model = model_of("deepseek_v3", rope_interleave=False)
     model.config.q_lora_rank, model.config.rms_norm_eps = None, 0.1
     (model := tiny.randomized(type(model)(model.config))).save_pretrained(tmp_path)
@@ -138,9 +137,9 @@ def test_longrope_is_right_for_short_sequences_unless_long_ones_are_asked_for(
         assert tiny.error(llm.session().feed(tokens).logits, tiny.judged(model, tokens)[-1]) < 1e-4
 
 
-@pytest.mark.parametrize("alias", ALIASES)
-def test_a_family_under_another_name(tmp_path, alias):
-    (model := model_of(alias)).save_pretrained(tmp_path)
+@pytest.mark.parametrize("family", [*FAMILIES, *ALIASES])
+def test_every_model_definition_matches_transformers(tmp_path, family):
+    (model := model_of(family)).save_pretrained(tmp_path)
     assert tiny.error(logits_of(tmp_path), tiny.judged(model, TOKENS)) < 1e-4
 
 

@@ -19,11 +19,11 @@ from treadle.cli.main import main
 from treadle.load.plan import LoadPlan
 from treadle.options import LoadOptions
 from treadle.quantize import gpu, measuring, output, targets
-from treadle.quantize.blocks import LoadedStage
+from treadle.quantize.blocks import LoadedBlock
 from treadle.quantize.converting import Recipe, convert
-from treadle.quantize.ldlq import feedback, round_with_feedback
-from treadle.quantize.scale_search import ScaleSearch, trials_for
-from treadle.quantize.work import load_arrays
+from treadle.quantize.grouped import ScaleSearch, trials_for
+from treadle.quantize.hessians import ldl_lower, ldlq
+from treadle.quantize.output import load_arrays
 from treadle.weights.rounding import levels_of, rotated_coding
 
 OPTIONS = LoadOptions(device="reference", length=32)
@@ -84,7 +84,10 @@ def files_of(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-@pytest.mark.parametrize("family", [*families.FAMILIES, "rwkv 4", "rwkv 6", "rwkv 7"])
+@pytest.mark.parametrize(
+    "family",
+    families.breadth(["gemma4_text small", "rwkv 7"], [*families.FAMILIES, "rwkv 4", "rwkv 6"]),
+)
 def test_every_architecture_converts(tmp_path, converted, family):
     source = tmp_path / "source"
     if family.startswith("rwkv"):
@@ -168,7 +171,7 @@ def test_a_gguf_file_keeps_its_tokenizer_and_template(tmp_path, converted):
 def test_rates_and_sizes_are_met_from_one_measurement(model, converted, tmp_path, monkeypatch):
     kept = {"measurement": tmp_path / "measured"}
     errors = [error_of(converted(model, "least", bits=2, **kept), model)]
-    monkeypatch.delattr(LoadedStage, "run")
+    monkeypatch.delattr(LoadedBlock, "run")
     for bits in (3.3, 4.7, 6.1):
         result = converted(model, str(bits), bits=bits, head_bits=8, **kept)
         tensors = load_file(result / "model.safetensors")
@@ -211,7 +214,7 @@ def test_calibration_beats_plain_rounding(tmp_path, converted):
 
 @pytest.mark.parametrize(
     ("owner", "step", "calls"),
-    [(LoadedStage, "__init__", 3), (targets.GroupedTarget, "encode", 5), (output, "save", 1)],
+    [(LoadedBlock, "__init__", 3), (targets.GroupedTarget, "encode", 5), (output, "save", 1)],
 )
 def test_an_interrupted_run_resumes(model, converted, tmp_path, monkeypatch, owner, step, calls):
     monkeypatch.setattr(measuring, "SECONDS_BETWEEN_SAVES", 0)
@@ -405,7 +408,7 @@ def test_the_scale_search_finds_the_best_of_its_trials(bits):
         def nearest(row, _):
             return table[np.abs(row[..., None] - table).argmin(-1)]
 
-        return round_with_feedback(wanted / scales, feedback(factor), 1, nearest) * scales
+        return ldlq(wanted / scales, ldl_lower(factor), 1, nearest) * scales
 
     with closing(ScaleSearch(coding, 70, 2)) as search:
         levels, scales = search(wanted, factor)

@@ -10,8 +10,7 @@ from safetensors.numpy import load_file, save_file
 from treadle import TreadleError, read_matrix
 from treadle.backends.cpu.isa import ISA_VARIABLE, ISAS, runnable_isas
 from treadle.quantize import trellis
-from treadle.quantize.trellis import encode_trellis
-from treadle.quantize.trellis_search import packed, ring_finder
+from treadle.quantize.trellis import encode_trellis, packed, ring_finder
 from treadle.weights.trellis import Trellis, TrellisCoding, codebook
 
 IDENTITY = np.eye(128, dtype=np.float32)

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
@@ -102,6 +103,12 @@ _TOWER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "dep
 _TOWER |= {"num_attention_heads": 2, "num_key_value_heads": 2, "num_heads": 2, "head_dim": 4}
 _TOWER |= {"patch_size": 2, "image_size": 32, "position_embedding_size": 4, "out_hidden_size": 8}
 _TOWER |= {"mm_embed_dim": 8, "mm_posemb_size": 4, "output_proj_dims": 8, "audio_embed_dim": 8}
+
+
+def breadth(usual, every):
+    """Parameters for a test: the usual cases, and for the exhaustive run all the others."""
+    others = [case if isinstance(case, tuple) else (case,) for case in every if case not in usual]
+    return [*usual, *(pytest.param(*case, marks=pytest.mark.exhaustive) for case in others)]
 
 
 def config_of(family, **changes):

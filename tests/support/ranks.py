@@ -11,11 +11,10 @@ from treadle.backends import Resources, ScheduledChunk, backend_for
 from treadle.backends.cpu.shared_memory import SharedMemoryCommunicator
 from treadle.backends.kv_cache import pages_for
 from treadle.formats.quant.treadle_format import member_names
-from treadle.graph import ops
 from treadle.load.description import ModelDescription
-from treadle.load.parts import Parts
+from treadle.load.multi_device import Parts
 from treadle.options import LoadOptions
-from treadle.quantize.layers import names_of
+from treadle.quantize.blocks import names_of
 
 # Wide enough for several rotations, with heads that no count of ranks divides.
 _WIDE = {"hidden_size": 256, "intermediate_size": 384, "head_dim": 64, "vocab_size": 300}
@@ -38,10 +37,10 @@ def write_model(folder, kind, layers=None):
     if not layers:
         return source
     model, rng = ModelDescription(source, LoadOptions()), np.random.default_rng(0)
-    weights, users = model.checkpoint.weights, ops.matrix_users(model.graph)
+    weights, table = model.checkpoint.weights, model.model.embedding.table
     tensors = {name: matrix.dequantize() for name, matrix in weights.taken.items()}
-    for op in users:
-        if isinstance(op, ops.Linear) and not op.keeps_floats and op.matrix is not users[0].table:
+    for op in model.model.linears:
+        if not op.keeps_floats and op.matrix is not table:
             names = names_of(op.matrix, weights)
             for name in names:
                 del tensors[name]
@@ -63,14 +62,14 @@ def in_turn(parts):
     ]
 
 
-def run_divided(graph, place, tokens, cuts, folder, device="cpu"):
+def run_divided(model, place, tokens, cuts, folder, device="cpu"):
     """As `tiny.run_graph`, with a thread for each rank. Also gives the ranks' graphs."""
-    parts, edges = Parts(graph), list(pairwise([0, *cuts, len(tokens)]))
+    parts, edges = Parts(model), list(pairwise([0, *cuts, len(tokens)]))
     placement, pages = place(parts.all), list(range(pages_for(len(tokens))))
     graphs = list(map(parts.sharding(placement).graph, range(len(placement[0]))))
     resources = Resources([len(pages)] * 2, *[len(tokens)] * 3, 1, len(edges) + 1)
     communicators = [
-        SharedMemoryCommunicator(folder / "slots", len(graphs), graph.width) for _ in graphs
+        SharedMemoryCommunicator(folder / "slots", len(graphs), model.logits.width) for _ in graphs
     ]
 
     def run(own, communicator):

@@ -35,7 +35,7 @@ def near_ties(graph, tokens, margin):
 
 
 def without_ties(graph, tokens, margin):
-    """The tokens, with others drawn for any that has a near tie. A dense model keeps them all."""
+    """The tokens, with others picked for any that has a near tie. A dense model keeps them all."""
     if not any(isinstance(op, ops.Router) for op in ops.in_order(graph)):
         return tokens
     rng, tokens = np.random.default_rng(0), np.array(tokens)

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.errors import TreadleError
-from treadle.weights import Dense, Matrix, StoredMatrix, Weights, Wrapped, stack
-from treadle.weights.dense import BF16, F16, F32
+from treadle.weights import Dense, Matrix, StoredMatrix, Weights, stack
+from treadle.weights.dense import F16
 from treadle.weights.stored import map_rows, row_range
 
 _T = TypeVar("_T")
@@ -41,11 +41,7 @@ def renamed_by(new_name: Callable[[str], str], tensors: Mapping[str, _T]) -> dic
 
 def transposed(tensor: StoredMatrix, count: int = 1) -> StoredMatrix:
     """Each of `count` float matrices that lie one after the other."""
-    if (
-        isinstance(tensor, Wrapped)
-        or tensor.coding not in (F32, F16, BF16)
-        or tensor.shape[0] < count
-    ):
+    if not tensor.float_coding or tensor.shape[0] < count:
         return tensor  # quantizers store every layer the usual way round
     rows, columns = tensor.shape[0] // count, tensor.shape[1]
 
@@ -84,7 +80,7 @@ def cut_up(config: Mapping[str, Any], tensors: dict[str, StoredMatrix]) -> dict[
 
 def _as_floats(matrix: StoredMatrix) -> StoredMatrix:
     """Codes cannot be turned."""
-    if matrix.coding in (F32, F16, BF16) and not isinstance(matrix, Wrapped):
+    if matrix.float_coding:
         return matrix
 
     def read(start: int, stop: int) -> Dense:

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.graph.ops import Elementwise, Gather, Op, Vector, apply, operand
+from treadle.graph.ops import Columns, Elementwise, Gather, Op, Vector, apply, operand
 
 exp = partial(apply, "exp")
 rsqrt = partial(apply, "rsqrt")
@@ -29,9 +29,13 @@ def rotate(x: Op, group: int) -> Op:
     return Elementwise(("rotate", operand(0)), (x,), group) if group else x
 
 
-def pick_groups(x: Op, size: int, chosen: NDArray[np.intp]) -> Op:
+def columns(x: Op, start: int, stop: int) -> Op:
+    return x if stop - start == x.width else Columns(x, start, stop)
+
+
+def pick_groups(x: Op, size: int, groups: NDArray[np.intp]) -> Op:
     """These groups of `size` features, in this order."""
-    sources = (chosen[:, None] * size + np.arange(size)).ravel()
+    sources = (groups[:, None] * size + np.arange(size)).ravel()
     return x if np.array_equal(sources, np.arange(x.width)) else Gather(x, sources)
 
 
@@ -41,7 +45,7 @@ def repeat(x: Op, count: int) -> Op:
 
 
 def gelu(x: Op) -> Op:
-    """In its approximation by tanh."""
+    """GELU, in its approximation by tanh."""
     slope = math.sqrt(8 / math.pi)
     return x * sigmoid(x * (square(x) * (0.044715 * slope) + slope))
 
@@ -55,9 +59,10 @@ def lerp(start: Op, end: Op, share: Op | Vector) -> Op:
 
 
 def rms_norm(x: Op, epsilon: float, group: int = 0) -> Op:
+    """RMSNorm without its weight, over each group of features or the whole row."""
     return x * rsqrt(mean(square(x), group) + epsilon)
 
 
 def standardize(x: Op, epsilon: float, group: int = 0) -> Op:
-    """To a mean of zero and a variance of one."""
+    """LayerNorm without its weight and bias: a mean of zero and a variance of one."""
     return rms_norm(x - mean(x, group), epsilon, group)

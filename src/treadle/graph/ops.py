@@ -18,6 +18,11 @@ Formula = tuple[Any, ...]
 
 @dataclass_transform(frozen_default=True, eq_default=False)
 class Op:
+    """A node of the graph, which stands for its own result.
+
+    Its fields that are ops are its inputs. Ops are immutable, and are compared by identity.
+    """
+
     width: int
     __array_ufunc__ = None  # so that NumPy leaves `vector * op` to the op
 
@@ -55,9 +60,10 @@ class Op:
 
 @dataclass(frozen=True, eq=False)
 class Rope:
-    """Features i and i + half of a head turn together, by position * frequencies[i].
+    """Rotary position embedding (RoPE).
 
-    `half` is how many frequencies there are. Any further features stay as they are.
+    Features i and i + half of a head are rotated together, by position * frequencies[i], where
+    `half` is how many frequencies there are. Any further features stay as they are: partial rotary.
     """
 
     frequencies: NDArray[np.float64]
@@ -70,6 +76,8 @@ class Rope:
 
 
 class Embed(Op):
+    """An embedding lookup: the table's row for each token's id, position or LoRA adapter."""
+
     table: StoredMatrix
     by: Literal["tokens", "positions", "adapters"] = "tokens"
     first: int = 0  # the id of the table's first row; ids that it has no row for give zeros
@@ -97,7 +105,10 @@ class Constant(Op):
 
 
 class Elementwise(Op):
-    """A formula for each feature. The reference back end defines the functions."""
+    """A formula applied to each feature: a norm, an activation or any other arithmetic.
+
+    The reference back end defines the functions that a formula may name.
+    """
 
     formula: Formula
     operands: tuple[Op, ...]
@@ -120,6 +131,7 @@ GATE = ("multiply", ("silu", operand(0)), operand(1))
 
 
 def apply(function: str, *terms: Term) -> Op:
+    """The elementwise op for one function of ops, vectors and numbers."""
     operands: list[Op] = []
     arguments: list[Formula] = []
     for term in terms:
@@ -132,9 +144,9 @@ def apply(function: str, *terms: Term) -> Op:
 
 
 class Router(Op):
-    """Each token's best experts, and then their weights, which are their scores.
+    """A MoE router: each token's top-k experts, and then their weights, which are their scores.
 
-    An op that takes a route has a row for each of those experts, as has all that follows from it
+    An op that takes a router has a row for each of those experts, as has all that follows from it
     up to a `Combine`. The order of these rows is the back end's own.
     """
 
@@ -143,7 +155,7 @@ class Router(Op):
     normalizes: bool  # the weights, to a sum of one
     takes_softmax: bool = True  # of the scores, first
     bias: Vector | None = None  # counts in the choice, but not in the weights
-    # Only experts from the groups with the best two are chosen.
+    # Only experts of the top-k groups are chosen. A group scores the sum of its best two.
     groups: int = 1
     top_k_groups: int = 1
 
@@ -180,19 +192,20 @@ class Combine(Op):
 
 
 class Linear(Op):
-    """x times the matrix, plus the bias. Only the fusing passes set `gated` and `residual`.
+    """A matmul: x times the matrix, plus the bias.
 
-    Under a route, the matrix is a stack with no bias, and x is dispatched if it has not been.
+    Only the passes set `gated` and `residual`. Under a router, the matrix is a stack of experts
+    with no bias, and x is dispatched if it has not been.
     """
 
     x: Op
     matrix: StoredMatrix
     bias: Vector | None = None
-    gated: bool = False  # the result is the GATE of the product's two halves
+    gated: bool = False  # the result is the GATE of the matmul's two halves
     residual: Op | None = None  # added last
     keeps_floats: bool = False  # small, and hurt by rounding, so not to be quantized
     router: Router | None = None
-    blocks: int = 1  # in a stack, also with no bias, each of which takes its own share of x
+    blocks: int = 1  # of a block-diagonal matrix: each takes its own share of x, with no bias
 
     def _width(self) -> int:
         return self.matrix.shape[0] // self.experts // (2 if self.gated else 1)
@@ -207,9 +220,10 @@ class Linear(Op):
 
 
 class Attention(Op):
-    """Causal grouped-query attention over the cache, to which it adds its keys and values.
+    """Grouped-query attention (GQA) with RoPE, over the KV cache.
 
-    Layers with the very same keys and values share their part of the cache.
+    It first adds its keys and values to the cache. Layers with the very same keys and values share
+    their part of it.
     """
 
     queries: Op
@@ -246,7 +260,7 @@ class Attention(Op):
 
 
 class Stateful(Op):
-    """Keeps a fixed number of floats for each sequence. They start at zero."""
+    """An op with a recurrent state: so many floats for each sequence, which start at zero."""
 
     @property
     def state_size(self) -> int:
@@ -264,11 +278,13 @@ class TokenShift(Stateful):
 
 
 class LinearAttention(Stateful):
-    """Linear attention. Each head keeps a matrix S of keys by values, and for each token
+    """Linear attention, as in RWKV 5 to 7, Mamba-2 and the gated delta rule.
 
-        S = decays * S + outer(revisions, probes @ S) + outer(keys, values)
+    Each head keeps a matrix S of keys by values, and for each token
 
-    The result is `queries @ S`, taken after that or before it.
+        S = decays * S + outer(delta_b, delta_a @ S) + outer(keys, values)
+
+    The result is `queries @ S`, taken after that or, with `reads_first`, before it.
     """
 
     queries: Op
@@ -297,15 +313,15 @@ class LinearAttention(Stateful):
 
 
 class Wkv4(Stateful):
-    """For each feature, the mean of its values so far, under weights of exp(key).
+    """RWKV-4's WKV: for each feature, the mean of its values so far, weighted by exp(key).
 
-    The present token's key is raised by `bonus`. With each token, the keys of those before the
-    last change by `fading`. The state is the two sums, both divided by exp(peak), and that peak.
+    The present token's key is raised by `bonus`. With each token, the keys of those before the last
+    change by `decay`. The state is the two sums, both divided by exp(peak), and that peak.
     """
 
     keys: Op
     values: Op
-    fading: Op
+    decay: Op
     bonus: Op
 
     @property
@@ -314,6 +330,8 @@ class Wkv4(Stateful):
 
 
 class Columns(Op):
+    """A range of x's features."""
+
     x: Op
     start: int
     stop: int
@@ -350,9 +368,12 @@ class OutputRows(Op):
 
 
 class AllGather(Op):
-    """The ranks' pieces side by side, for those that receive them. Every rank has each exchange."""
+    """An all-gather: the ranks' pieces side by side, for the ranks that receive them.
 
-    previous: Op | None  # exchange, which keeps them in one order on all ranks
+    Every rank's graph has every all-gather, even one that it neither sends to nor receives.
+    """
+
+    previous: Op | None  # the all-gather before, which keeps them in one order on all ranks
     piece: Op | None
     router: Router | None  # if there is a row for each expert
     edges: tuple[int, ...]  # of the pieces
@@ -382,6 +403,7 @@ def in_order(*results: Op) -> list[Op]:
 
 
 def matrix_users(result: Op) -> list[Embed | Linear]:
+    """The ops that have a matrix, in order."""
     return [op for op in in_order(result) if isinstance(op, Embed | Linear)]
 
 
@@ -416,7 +438,7 @@ def readers(result: Op) -> dict[Op, list[Op]]:
 
 
 def matmul_inputs(result: Op) -> dict[Op, Linear]:
-    """The maps that only one product reads, so that they can be written in the form it wants."""
+    """The elementwise ops that only one matmul reads, and can be written in the form it wants."""
     return {
         op: users[0]
         for op, users in readers(result).items()

@@ -1,4 +1,4 @@
-"""Rewrites that keep a graph's result and make it cheaper to run."""
+"""The passes that keep a graph's result and make it cheaper to run, such as operator fusion."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -14,65 +14,78 @@ from treadle.graph.unwrap import Unwrapper
 from treadle.weights import StoredMatrix, stack
 from treadle.weights.stored import row_range
 
+# From an op on its new inputs, and the op as it was, to what replaces it.
+Rule = Callable[[Any, Any], Op]
+
 _SUM = ("add", operand(0), operand(1))
-_PRODUCT = ("multiply", operand(0), operand(1))
+_TIMES = ("multiply", operand(0), operand(1))
 
 
-def simplify(logits: Op) -> Op:
-    """With plain matrices and whole formulas. It gives only the logits that are wanted."""
+def rewritten(rule: Rule, *results: Op) -> dict[Op, Op]:
+    """What the rule makes of each op that the results depend on."""
+    new: dict[Op, Op] = {}
+    for op in in_order(*results):
+        new[op] = rule(op.with_inputs(new.__getitem__) if op.inputs else op, op)
+    return new
+
+
+def simplified(result: Op) -> dict[Op, Op]:
+    """For each op, the one that computes or has absorbed it in the simplified graph.
+
+    That graph has plain matrices and whole formulas, and gives only the rows that are wanted.
+    """
     unwrap = Unwrapper()
-    return _narrow_to_outputs(_fuse_maps(rewrite(logits, lambda op, _: unwrap(op))))
+    unwrapped = rewritten(lambda op, _: unwrap(op), result)
+    fused = _fuse_elementwise(unwrapped[result])
+    narrowed = _narrow_to_outputs(fused[unwrapped[result]])
+    return {op: narrowed[fused[new]] for op, new in unwrapped.items()}
 
 
-def optimize(logits: Op) -> Op:
-    """The simplified and fused graph. A rank's graph was simplified before it was cut."""
-    logits = _fuse_maps(logits) if isinstance(logits, ops.AllGather) else simplify(logits)
-    return _merge_siblings(_fuse_into_products(logits))
+def simplify(result: Op) -> Op:
+    return simplified(result)[result]
 
 
-def map_matrices(result: Op, change: Callable[[StoredMatrix], StoredMatrix]) -> Op:
-    once = cache(change)  # a tied matrix stays tied
+def optimize(result: Op) -> Op:
+    """The simplified and fused graph. A rank's graph was simplified before it was sharded."""
+    is_sharded = isinstance(result, ops.AllGather)
+    result = _fuse_elementwise(result)[result] if is_sharded else simplify(result)
+    return _merge_siblings(_fuse_into_matmuls(result))
+
+
+def changing_matrices(change: Callable[[StoredMatrix], StoredMatrix]) -> Rule:
+    """The rule that replaces each matrix by `change(matrix)`. A tied matrix stays tied."""
+    once = cache(change)
 
     def rule(op: Op, _: Op) -> Op:
         if isinstance(op, Embed):
             return replace(op, table=once(op.table))
         return replace(op, matrix=once(op.matrix)) if isinstance(op, Linear) else op
 
-    return rewrite(result, rule)
+    return rule
 
 
-def with_cache_bits(result: Op, bits: tuple[int, int]) -> Op:
-    return rewrite(
-        result, lambda op, _: replace(op, cache_bits=bits) if isinstance(op, ops.Attention) else op
-    )
-
-
-def rewrite(result: Op, rule: Callable[[Any, Any], Op]) -> Op:
-    """Replace each op by `rule(the op on its new inputs, the op as it was)`."""
-    new: dict[Op, Op] = {}
-    for op in in_order(result):
-        new[op] = rule(op.with_inputs(new.__getitem__) if op.inputs else op, op)
-    return new[result]
+def map_matrices(result: Op, change: Callable[[StoredMatrix], StoredMatrix]) -> Op:
+    return rewritten(changing_matrices(change), result)[result]
 
 
 def gate_of(op: Op) -> tuple[Linear, Linear] | None:
-    """The gate and its partner, if this joins two products of one input. They can be one kernel."""
+    """The gate and up projections, if this op is their SwiGLU. They can be one kernel."""
     match op:
-        case Elementwise(formula, (Linear() as gate, Linear() as up)) if formula == ops.GATE:
+        case Elementwise(ops.GATE, (Linear() as gate, Linear() as up)):
             pass
         case Elementwise(formula, (Elementwise(inner, (Linear() as gate,)), Linear() as up)):
-            if (formula, inner) != (_PRODUCT, ops.GATE[1]):
+            if (formula, inner) != (_TIMES, ops.GATE[1]):
                 return None
         case _:
             return None
     return (gate, up) if (gate.x, gate.router) == (up.x, up.router) else None
 
 
-def _fuse_maps(result: Op) -> Op:
-    """A map whose readers all end up in one map becomes a part of its formula."""
+def _fuse_elementwise(result: Op) -> dict[Op, Op]:
+    """Make each elementwise op whose readers all end up in one a part of its formula."""
     readers = ops.readers(result)
-    hosts: dict[Op, Op] = {}
-    groups: dict[Op, int] = {}  # of each map that stays
+    hosts: dict[Op, Op] = {}  # the op that absorbs each, or itself
+    groups: dict[Op, int] = {}  # of each elementwise op that stays
     for op in reversed(readers):
         host, *others = {hosts[reader] for reader in readers[op]} or {op}
         if isinstance(op, Elementwise) and host in groups and not others and not gate_of(op):
@@ -101,17 +114,18 @@ def _fuse_maps(result: Op) -> Op:
             new[op] = op.with_inputs(new.__getitem__)
         elif hosts[op] is op:
             operands: dict[Op, int] = {}
-            new[op] = Elementwise(
-                written_out(op.formula, op, operands), tuple(operands), groups[op]
-            )
-    return new[result]
+            formula = written_out(op.formula, op, operands)
+            new[op] = Elementwise(formula, tuple(operands), groups[op])
+    return {op: new[host] for op, host in hosts.items()}
 
 
-def _narrow_to_outputs(logits: Op) -> Op:
-    """What follows the last op with a memory feeds no other token, so a prompt can skip it."""
-    sources = (
-        op for op in in_order(logits) if isinstance(op, Embed | ops.Attention | ops.Stateful)
-    )
+def _narrow_to_outputs(result: Op) -> dict[Op, Op]:
+    """Run what follows the last op with a KV cache or a state only for the wanted rows.
+
+    It feeds no other token, so prefill can skip it. Ops that read the batch have all its rows.
+    """
+    reads_batch = Embed | ops.InputRows | ops.Attention | ops.Stateful
+    sources = (op for op in in_order(result) if isinstance(op, reads_batch))
     every_token = {op for op in in_order(*sources) if not isinstance(op, ops.Constant)}
     narrowed = cache(ops.OutputRows)
 
@@ -121,7 +135,7 @@ def _narrow_to_outputs(logits: Op) -> Op:
         wide = {new for new, x in zip(op.inputs, old.inputs, strict=True) if x in every_token}
         return op.with_inputs(lambda x: narrowed(x) if x in wide else x)
 
-    return rewrite(logits, rule)
+    return rewritten(rule, result)
 
 
 def _is_plain(op: Op) -> bool:
@@ -131,7 +145,7 @@ def _is_plain(op: Op) -> bool:
 def _stacked(x: Op, parts: Sequence[Linear], gated: bool = False) -> Linear:
     biases = [np.zeros(p.width, np.float32) if p.bias is None else p.bias for p in parts]
     bias = None if all(part.bias is None for part in parts) else np.concatenate(biases)
-    # Under a route, each expert's rows stay together.
+    # Under a router, each expert's rows stay together.
     experts, router = parts[0].experts, parts[0].router
     pieces = [
         row_range(p.matrix, n * p.width, (n + 1) * p.width) for n in range(experts) for p in parts
@@ -139,7 +153,8 @@ def _stacked(x: Op, parts: Sequence[Linear], gated: bool = False) -> Linear:
     return Linear(x, stack(pieces), bias, gated=gated, router=router)
 
 
-def _fuse_into_products(result: Op) -> Op:
+def _fuse_into_matmuls(result: Op) -> Op:
+    """Fuse gates and residual sums into the matmuls that only they read."""
     readers = ops.readers(result)
 
     def rule(op: Op, old: Op) -> Op:
@@ -148,38 +163,37 @@ def _fuse_into_products(result: Op) -> Op:
             case _ if (pair := gate_of(op)) and all(is_own):
                 if pair[0].matrix.coding == pair[1].matrix.coding:
                     return _stacked(pair[0].x, pair, gated=True)
-            case Elementwise(
-                formula, (Columns(Linear() as both, 0, half), Columns(other, start, stop))
-            ):
-                is_whole = other is both and (start, stop) == (half, both.width) == (half, 2 * half)
-                if formula == ops.GATE and is_whole and _is_plain(both):
+            case Elementwise(ops.GATE, (Columns(Linear() as both, 0, half), Columns() as up)):
+                is_rest = up.x is both and (up.start, up.stop) == (half, both.width)
+                if is_rest and up.width == half and _is_plain(both):
                     return replace(both, gated=True)
-            case Elementwise(formula, (residual, Linear() as linear)) if (
-                formula == _SUM and is_own[1]
-            ):
-                return replace(linear, residual=residual)
+            case Elementwise(formula, (other, Linear() as own)) if formula == _SUM and is_own[1]:
+                return replace(own, residual=other)
+            case Elementwise(formula, (Linear() as own, other)) if formula == _SUM and is_own[0]:
+                if not isinstance(other, ops.Constant | ops.ExpertLookup):  # those are biases
+                    return replace(own, residual=other)
         return op
 
-    return rewrite(result, rule)
+    return rewritten(rule, result)[result]
 
 
 def _merge_siblings(result: Op) -> Op:
-    """Products of one input with matrices of one coding become one product."""
-    families = defaultdict(list)
+    """Make one matmul of those with one input and one coding, as for Q, K and V."""
+    by_input = defaultdict(list)
     for op in in_order(result):
         if isinstance(op, Linear) and _is_plain(op) and not op.router:
-            families[op.x, op.matrix.coding].append(op)
+            by_input[op.x, op.matrix.coding].append(op)
     merged: dict[Op, Op] = {}
 
     def rule(op: Op, old: Linear) -> Op:
         if not isinstance(op, Linear) or not _is_plain(op) or op.router:
             return op
-        family = families[old.x, old.matrix.coding]
-        if len(family) == 1:
+        siblings = by_input[old.x, old.matrix.coding]
+        if len(siblings) == 1:
             return op
-        if family[0] not in merged:
-            merged[family[0]] = _stacked(op.x, family)
-        start = sum(sibling.width for sibling in family[: family.index(old)])
-        return Columns(merged[family[0]], start, start + op.width)
+        if siblings[0] not in merged:
+            merged[siblings[0]] = _stacked(op.x, siblings)
+        start = sum(sibling.width for sibling in siblings[: siblings.index(old)])
+        return Columns(merged[siblings[0]], start, start + op.width)
 
-    return rewrite(result, rule)
+    return rewritten(rule, result)[result]

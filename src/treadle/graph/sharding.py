@@ -1,45 +1,123 @@
-"""Dividing a graph among ranks. Tensor parallelism, layer splits and offloading are all this pass.
+"""Sharding: the one pass for tensor parallelism, layer splits and offloading.
 
-Going back from the logits, each rank asks an op for the features that it needs. Where that would
-repeat much work, or ask a rank for an op that it has no share of, the op is cut and exchanged.
+A rank is one process with its device. Going back from the result, each rank asks an op for the
+features that it needs. Where that would repeat much work, or ask a rank for an op that it has no
+share of, the op is cut among the ranks, and an all-gather joins the pieces.
 """
 
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from functools import cache, reduce
 from itertools import accumulate, pairwise
+from math import lcm
 from operator import add
 
 import numpy as np
 
 from treadle.graph import ops
-from treadle.graph.cuts import Cuts, Edges, Shares, edges_for
 from treadle.graph.ops import AllGather, Op
-from treadle.graph.slicing import MATRIX_ROWS, Mask, Slicer, needs, picked, widened
+from treadle.graph.slicing import MATRIX_ROWS, Mask, Slicer, grain_of, needs, picked, widened
 from treadle.graph.spaces import spaces
 from treadle.weights.trellis import RowTrellisCoding
 
-_MOST_REPEATED = 1.25  # of an op's work, before an exchange is cheaper
+Edges = tuple[int, ...]  # rank n has the features from the nth edge to the next
+Shares = Mapping[Op, Sequence[float]]
+
+_MOST_REPEATED = 1.25  # of an op's work, before an all-gather is cheaper
+_FULL_TILES = 128  # rows of a matrix that leave no lane of any back end idle
+
+
+def _edges_for(width: int, grain: int, shares: Sequence[float]) -> Edges:
+    """Edges at multiples of the grain that divide a width by these shares."""
+    coarse = (lcm(grain, _FULL_TILES >> n) for n in range(3))
+    grain = next((each for each in coarse if width >= 4 * len(shares) * each), grain)
+    ends = np.rint(np.cumsum(shares) / sum(shares) * -(-width // grain)) * grain
+    return 0, *(min(int(end), width) for end in ends)
+
+
+class _Cuts:
+    """Where each op would be cut among the ranks, given their shares of it.
+
+    An op is divisible if it is, or follows feature by feature from, work worth dividing.
+    """
+
+    def __init__(self, order: Sequence[Op], shares: Shares) -> None:
+        self._shares = shares
+        self._grains: dict[Op, int] = {}  # of the divisible ops
+        self._fixed: dict[Op, Edges] = {}  # of the ops with heads, and elementwise ops on them
+        self._by_keys: dict[tuple[object, ...], Edges] = {}
+        self._owed: dict[tuple[float, ...], np.ndarray] = defaultdict(lambda: np.zeros(1))
+        for op in order:
+            self._add(op)
+
+    def is_divisible(self, op: Op) -> bool:
+        return op in self._grains
+
+    def edges(self, op: Op) -> Edges:
+        grain = self._grains.get(op) or grain_of(op)
+        return self._fixed.get(op) or _edges_for(op.width, grain, self._shares[op])
+
+    def _add(self, op: Op) -> None:
+        grain, shares = grain_of(op), self._shares[op]
+        # What is normed as a whole row is on every rank already.
+        means = (x for x in op.inputs if isinstance(x, ops.Elementwise) and x.group == x.width)
+        whole = {y for x in means for y in x.inputs}
+        divided = (x for x in op.inputs if x in self._grains and x not in whole)
+        inputs = [x for x in divided if self._shares[x] == shares]
+        match op:
+            case ops.Attention():
+                key = op.keys, *shares  # layers that share their cache are cut alike
+                if key not in self._by_keys:
+                    self._by_keys[key] = self._deal_heads(op.kv_heads, tuple(shares))
+                self._grains[op] = grain
+                self._fixed[op] = tuple(head * grain for head in self._by_keys[key])
+            case ops.LinearAttention():
+                self._grains[op], self._fixed[op] = grain, _edges_for(op.width, grain, shares)
+            case ops.Linear(keeps_floats=False):  # the others are too small to be worth gathering
+                self._grains[op] = grain
+            case ops.Linear() | ops.Gather() | ops.Concat() | ops.Router():
+                pass
+            case _ if inputs and grain < op.width:
+                fixed = next((self._fixed[x] for x in inputs if x in self._fixed), None)
+                if not fixed or isinstance(op, ops.Columns):
+                    self._grains[op] = lcm(grain, *(self._grains[x] for x in inputs))
+                elif not any(edge % grain for edge in fixed):
+                    self._grains[op], self._fixed[op] = grain, fixed
+
+    def _deal_heads(self, heads: int, shares: tuple[float, ...]) -> Edges:
+        """Edges among the KV heads. A rank short of its share gets more of the next layer."""
+        owed = self._owed[shares] + heads * np.array(shares) / sum(shares)
+        counts = np.zeros(len(shares), int)
+        for _ in range(heads):
+            counts[np.where(np.array(shares) > 0, owed - counts, -np.inf).argmax()] += 1
+        self._owed[shares] = owed - counts
+        return 0, *counts.cumsum().tolist()
 
 
 class Sharding:
-    """Of a graph that `passes.simplify` gave. Rank 0 gets the logits."""
+    """Which features of each op each rank computes, and which ops are all-gathered.
 
-    def __init__(self, logits: Op, shares: Shares) -> None:
-        self._order, self._spaces, self._shares = ops.in_order(logits), spaces(logits), shares
-        self._cuts, ranks = Cuts(self._order, shares), len(shares[logits])
+    It takes a simplified graph (`passes.simplified`). Rank 0 gets the result.
+    """
+
+    def __init__(self, result: Op, shares: Shares) -> None:
+        self._order, self._spaces, self._shares = ops.in_order(result), spaces(result), shares
+        self._cuts, ranks = _Cuts(self._order, shares), len(shares[result])
         # Ranks must choose the same experts, so they take the scores from one source.
         self._scores = {op.scores for op in self._order if isinstance(op, ops.Router)}
-        self._exchanged: dict[Op, tuple[Edges, tuple[int, ...]]] = {}  # with their receivers
+        self._gathered: dict[Op, tuple[Edges, tuple[int, ...]]] = {}  # with their receivers
         self._made: dict[Op, Mask] = {}  # each [rank, feature]
         wanted = {op: np.zeros((ranks, op.width), bool) for op in self._order}
-        wanted[logits][0] = True
+        wanted[result][0] = True
         for op in reversed(self._order):
             made = asked = wanted.pop(op)
-            if is_exchanged := op is logits or self._is_exchanged(op, asked):
+            is_gathered = op is result or self._is_gathered(op, asked)
+            if is_gathered:
                 receivers = tuple(np.flatnonzero(asked.any(1)).tolist())
-                self._exchanged[op] = self._edges(op), receivers
-            if is_exchanged or isinstance(op, ops.Attention | ops.LinearAttention):
+                self._gathered[op] = self._edges(op), receivers
+            if is_gathered or isinstance(op, ops.Attention | ops.LinearAttention):
                 made = self._own(op)
-            if is_exchanged and (router := self._spaces[op].router):
+            if is_gathered and (router := self._spaces[op].router):
                 wanted[router][:] = True  # even a rank that only looks on must count the rows
             self._made[op] = np.array([widened(op, mask) for mask in made])
             for rank in np.flatnonzero(made.any(1)):
@@ -47,6 +125,7 @@ class Sharding:
                     wanted[x][rank] |= needs(op, self._made[op][rank], x)
 
     def graph(self, rank: int) -> Op:
+        """The graph that one rank runs. It ends in an all-gather."""
         sliced, last = Slicer(), None
         held: dict[Op, tuple[Op, Mask]] = {}
 
@@ -61,9 +140,9 @@ class Sharding:
         for op in self._order:
             if (made := self._made[op][rank]).any():
                 held[op] = sliced(op, made, given), made
-            if op not in self._exchanged:
+            if op not in self._gathered:
                 continue
-            (edges, receivers), space = self._exchanged[op], self._spaces[op]
+            (edges, receivers), space = self._gathered[op], self._spaces[op]
             piece: Op | None = None
             if isinstance(op, ops.Embed) and made.any():
                 first, end = self._table_edges(op)[rank : rank + 2]
@@ -79,12 +158,12 @@ class Sharding:
         assert last
         return last
 
-    def _is_exchanged(self, op: Op, wanted: Mask) -> bool:
+    def _is_gathered(self, op: Op, wanted: Mask) -> bool:
         askers = wanted.any(1)
         match op:
             case ops.Embed(table, "tokens") if not isinstance(table.coding, RowTrellisCoding):
                 return bool(askers.sum() > 1 or (askers != self._own(op).any(1)).any())
-            case ops.Embed() | ops.Constant() | ops.Router():
+            case ops.Embed() | ops.InputRows() | ops.Constant() | ops.Router():
                 return False
             case ops.Attention() | ops.LinearAttention():
                 return bool((wanted & ~self._own(op)).any())
@@ -92,20 +171,19 @@ class Sharding:
             return True
         if op in self._scores:
             return bool(askers.sum() > 1)
-        is_work = isinstance(
-            op, ops.Linear | ops.Elementwise | ops.Combine
-        ) and self._cuts.is_divisible(op)
-        return is_work and bool(wanted.sum() > _MOST_REPEATED * wanted.any(0).sum())
+        is_work = isinstance(op, ops.Linear | ops.Elementwise | ops.Combine)
+        is_repeated = bool(wanted.sum() > _MOST_REPEATED * wanted.any(0).sum())
+        return is_work and is_repeated and self._cuts.is_divisible(op)
 
     def _edges(self, op: Op) -> Edges:
         if not isinstance(op, ops.Embed):
             return self._cuts.edges(op)
-        widths = (op.width * (start < stop) for start, stop in pairwise(self._table_edges(op)))
+        widths = (op.width if a < b else 0 for a, b in pairwise(self._table_edges(op)))
         return tuple(accumulate(widths, initial=0))
 
     def _table_edges(self, op: ops.Embed) -> Edges:
-        """A table is cut by its tokens, as the head is."""
-        return edges_for(op.table.shape[0], MATRIX_ROWS, self._shares[op])
+        """Edges among an embedding table's rows: it is cut by its tokens, as the head is."""
+        return _edges_for(op.table.shape[0], MATRIX_ROWS, self._shares[op])
 
     def _own(self, op: Op) -> Mask:
         own = np.zeros((len(self._shares[op]), op.width), bool)
@@ -115,6 +193,6 @@ class Sharding:
 
 
 def _sum_of_pieces(all_gather: AllGather) -> Op:
-    """All but one of them are zeros."""
+    """The rows of a sharded embedding. All pieces but one are zeros."""
     pieces = (np.arange(*pair) for pair in pairwise(all_gather.edges))
     return reduce(add, (picked(all_gather, piece) for piece in pieces if len(piece)))

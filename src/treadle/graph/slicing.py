@@ -1,4 +1,4 @@
-"""Making only some of an op's features: what that takes of its inputs, and the op that does it.
+"""Slicing an op: computing only some of its features, and what that needs of its inputs.
 
 A choice of features is a mask. Each feature is still computed as in the whole op, to the bit.
 """
@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.graph import ops
+from treadle.graph.maths import columns
 from treadle.graph.ops import Op
 from treadle.weights import StoredMatrix, stack
 from treadle.weights.stored import row_range
@@ -34,7 +35,7 @@ def heads_of(op: Op) -> int:
 
 
 def grain_of(op: Op) -> int:
-    """How many neighbouring features can only be made together."""
+    """An op's grain: how many neighbouring features can only be computed together."""
     match op:
         case _ if heads := heads_of(op):
             return op.width // heads
@@ -42,12 +43,13 @@ def grain_of(op: Op) -> int:
             return _TRELLIS_ROWS if isinstance(op.matrix.coding, TrellisCoding) else MATRIX_ROWS
         case ops.Elementwise():
             return op.group or 1
-        case ops.Router() | ops.Embed():
+        case ops.Router() | ops.Embed() | ops.InputRows():
             return op.width
     return 1
 
 
 def widened(op: Op, wanted: Mask) -> Mask:
+    """The wanted features, with all that share a grain with them."""
     grain = grain_of(op)
     if grain == 1:
         return wanted
@@ -76,23 +78,21 @@ def needs(op: Op, made: Mask, x: Op) -> Mask:
 
 
 def picked(op: Op, features: NDArray[np.intp]) -> Op:
-    """These, which are in order."""
+    """The op for these features of another. They are in ascending order."""
     start, stop = int(features[0]), int(features[-1]) + 1
-    if len(features) == op.width:
-        return op
-    if isinstance(op, ops.Constant):
+    if isinstance(op, ops.Constant) and len(features) < op.width:
         return ops.Constant(op.values[features])
-    return (
-        ops.Columns(op, start, stop) if stop - start == len(features) else ops.Gather(op, features)
-    )
+    return columns(op, start, stop) if stop - start == len(features) else ops.Gather(op, features)
 
 
 class Slicer:
+    """Makes the op that computes only some of another's features."""
+
     def __init__(self) -> None:
         self.rows = cache(_rows)  # a tied matrix stays tied
 
     def __call__(self, op: Op, made: Mask, given: Callable[[Op], Op]) -> Op:
-        """`given(x)` has just the features that are needed of an input."""
+        """The op for the features in `made`. `given(x)` has just those needed of an input."""
         match op:
             case ops.Columns(x):
                 return given(x)
@@ -125,7 +125,7 @@ class Slicer:
 
 
 def _rows(matrix: StoredMatrix, experts: int, *edges: int) -> StoredMatrix:
-    """Of each expert, those from each even edge to the next."""
+    """The rows of each expert's matrix from each even edge to the next."""
     height = matrix.shape[0] // experts
     if edges == (0, height):
         return matrix

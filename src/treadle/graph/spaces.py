@@ -6,6 +6,8 @@ from treadle.graph.ops import AllGather, Combine, Op, OutputRows, Router, in_ord
 
 
 class RowSpace(NamedTuple):
+    """Which rows an op has in a step. With a router, each token has one for each expert."""
+
     outputs_only: bool = False  # only of the tokens whose logits are wanted
     router: Router | None = None
 
@@ -18,14 +20,14 @@ class RowSpace(NamedTuple):
 
 
 def spaces(result: Op) -> dict[Op, RowSpace]:
+    """Each op's row space, in order. An op with no inputs has a row for every token."""
     found: dict[Op, RowSpace] = {}
     for op in in_order(result):
         if isinstance(op, AllGather):
             found[op] = RowSpace(op.outputs_only, op.router)
             continue
         outputs_only = isinstance(op, OutputRows) or any(found[x].outputs_only for x in op.inputs)
-        routes = (x if isinstance(x, Router) else found[x].router for x in op.inputs)
-        found[op] = RowSpace(
-            outputs_only, None if isinstance(op, Combine) else next(filter(None, routes), None)
-        )
+        routers = (x if isinstance(x, Router) else found[x].router for x in op.inputs)
+        router = None if isinstance(op, Combine) else next(filter(None, routers), None)
+        found[op] = RowSpace(outputs_only, router)
     return found

@@ -1,4 +1,4 @@
-"""Writing out what a wrapped matrix does as ops, so that kernels meet only plain codings."""
+"""The pass that writes a `Wrapped` matrix out as ops, so that kernels meet only plain codings."""
 
 from dataclasses import replace
 from itertools import accumulate
@@ -6,43 +6,32 @@ from itertools import accumulate
 import numpy as np
 
 from treadle.errors import TreadleError
-from treadle.graph.maths import rotate
-from treadle.graph.ops import (
-    Columns,
-    Dispatch,
-    Elementwise,
-    Embed,
-    ExpertLookup,
-    Gather,
-    Linear,
-    Op,
-    Vector,
-)
+from treadle.graph import ops
+from treadle.graph.maths import columns, rotate
+from treadle.graph.ops import Columns, Embed, Gather, Linear, Op, Vector
 from treadle.weights import Wrapped
 from treadle.weights.trellis import RowTrellisCoding, TrellisCoding
 
 
 class Unwrapper:
+    """Replaces an op with a wrapped matrix by gathers, scalings, rotations and matmuls."""
+
     def __init__(self) -> None:
         self._gathers: dict[tuple[Op, bytes], Op] = {}  # layers with one input often share an order
-        self._turned: dict[tuple[object, ...], Op] = {}  # and their scales
+        self._rotations: dict[tuple[object, ...], Op] = {}  # and their scales
 
     def __call__(self, op: Op) -> Op:
         match op:
             case Linear(_, Wrapped() as matrix, bias):
-                product = self._product(op, matrix)
+                y = self._matmul(op, matrix)
                 if bias is None or not bias.any():
-                    return product
-                return (
-                    replace(product, bias=bias) if isinstance(product, Linear) else product + bias
-                )
-            case Embed(
-                Wrapped() as table,
-            ):
+                    return y
+                return replace(y, bias=bias) if isinstance(y, Linear) else y + bias
+            case Embed(Wrapped() as table):
                 return _rows(op, table)
         return op
 
-    def _product(self, op: Linear, matrix: Wrapped) -> Op:
+    def _matmul(self, op: Linear, matrix: Wrapped) -> Op:
         x, router, scales = op.x, op.router, matrix.input_scales
         if isinstance(matrix.parts[0].coding, RowTrellisCoding):
             raise _misplaced("a trellis table in place of a layer")
@@ -51,15 +40,15 @@ class Unwrapper:
             if scales is None:
                 return y
             own = scales[..., start : start + y.width]
-            return y * (ExpertLookup(router, own) if router and own.ndim > 1 else own)
+            return y * (ops.ExpertLookup(router, own) if router and own.ndim > 1 else own)
 
         if op.blocks > 1:  # only treadle's own format has these, with one part
             assert scales is not None
-            turned = rotate(x * np.tile(scales, op.blocks), matrix.input_rotation)
-            return replace(op, x=turned, matrix=matrix.parts[0])
+            rotated = rotate(x * np.tile(scales, op.blocks), matrix.input_rotation)
+            return replace(op, x=rotated, matrix=matrix.parts[0])
         differs = any(each is not None and each.ndim > 1 for each in (matrix.order, scales))
         if router and differs and not _is_routed(x):
-            x = Dispatch(x, router)
+            x = ops.Dispatch(x, router)
         if not np.array_equal(sources := matrix.sources, np.arange(x.width)):
             gather = Gather(x, sources, router if sources.ndim > 1 else None)
             x = self._gathers.setdefault((x, sources.tobytes()), gather)
@@ -67,21 +56,21 @@ class Unwrapper:
         ends = accumulate(part.shape[1] for part in matrix.parts)
         for part, end in zip(matrix.parts, ends, strict=True):
             start = end - part.shape[1]
-            stretch = rotate(times(_columns(x, start, end), scales, start), matrix.input_rotation)
+            stretch = rotate(times(columns(x, start, end), scales, start), matrix.input_rotation)
             if scales is not None:
                 key = x, start, end, scales.tobytes(), matrix.input_rotation
-                stretch = self._turned.setdefault(key, stretch)
+                stretch = self._rotations.setdefault(key, stretch)
             total = Linear(stretch, part, residual=total, router=router)
         assert total
         total = times(rotate(total, matrix.output_rotation), matrix.output_scales)
-        return _columns(total, 0, op.width)
+        return columns(total, 0, op.width)
 
 
 def _is_routed(x: Op) -> bool:
-    """Whether x has a row for each expert. All operands of a map have the same rows."""
-    while isinstance(x, Elementwise | Columns) or (isinstance(x, Gather) and not x.router):
+    """Whether x has a row for each expert. All operands of a formula have the same rows."""
+    while isinstance(x, ops.Elementwise | Columns) or (isinstance(x, Gather) and not x.router):
         x = x.inputs[0]
-    return isinstance(x, Linear | Gather | Dispatch | ExpertLookup) and x.router is not None
+    return isinstance(x, Linear | Gather | ops.Dispatch | ops.ExpertLookup) and x.router is not None
 
 
 def _rows(op: Embed, table: Wrapped) -> Op:
@@ -90,11 +79,7 @@ def _rows(op: Embed, table: Wrapped) -> Op:
         raise _misplaced("a quantized layer in place of its embedding table")
     rows = rotate(Embed(part, op.by), table.input_rotation)
     scaled = rows if table.input_scales is None else rows * table.input_scales
-    return _columns(scaled, 0, table.shape[1])
-
-
-def _columns(x: Op, start: int, stop: int) -> Op:
-    return x if stop - start == x.width else Columns(x, start, stop)
+    return columns(scaled, 0, table.shape[1])
 
 
 def _misplaced(what: str) -> TreadleError:

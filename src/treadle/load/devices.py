@@ -11,11 +11,13 @@ from treadle.util import address_space, machine
 
 LINK_VARIABLE = "TREADLE_LINK"
 _UNLIMITED = 2**62
-# What a rank takes of its GPU besides the model. The leader has its context when it measures.
+# What a rank takes of its GPU besides the model. Rank 0 has its CUDA context when it measures.
 _CONTEXT_BYTES, _NCCL_BYTES = 500_000_000, 600_000_000
 
 
 class Device(NamedTuple):
+    """A CPU or GPU that a model may be placed on, with the memory and threads that it may use."""
+
     kind: str
     gpu: int | None
     free_bytes: int
@@ -31,15 +33,17 @@ class Device(NamedTuple):
 
 
 def is_divided(options: LoadOptions) -> bool:
+    """Whether the options ask for tensor parallelism, a layer split or offloading."""
     return bool(options.tensor_parallel or options.gpu_split is not None or options.offload)
 
 
 def named_link() -> str | None:
+    """The kind of communicator that the environment asks for, if any."""
     return os.environ.get(LINK_VARIABLE) or None
 
 
 def devices_for(options: LoadOptions) -> list[Device]:
-    """Under --offload, the last is the CPU."""
+    """The devices to place a model on. Under --offload, the last is the CPU."""
     cores = options.threads or machine.usable_cores()
     if not is_divided(options):
         kind = options.device or default_device()
@@ -57,11 +61,12 @@ def devices_for(options: LoadOptions) -> list[Device]:
     if torchrun.is_in_use(options):
         return _across_hosts(options, sizes)
     devices = [_local(options, kind, number, sizes) for number in range(count)]
-    return devices + [Device("cpu", None, machine.free_memory(), cores)] * options.offload
+    cpu = Device("cpu", None, machine.free_memory(), cores)
+    return [*devices, cpu] if options.offload else devices
 
 
 def own_device(options: LoadOptions) -> Device:
-    """That of a process that torchrun started."""
+    """The device of a process that torchrun started."""
     number, count = torchrun.local_place()
     return _local(options, options.device or default_device(), number, [_UNLIMITED] * count)
 
@@ -90,7 +95,7 @@ def _local(options: LoadOptions, kind: str, number: int, sizes: list[int]) -> De
     if not backend.is_gpu:
         return Device(kind, None, min(size, machine.free_memory() * size // sum(sizes)), threads)
     gpus = backend.gpu_count()
-    places = gpus if gpus and named_link() else count  # sharing a GPU only serves to test a link
+    places = gpus if gpus and named_link() else count  # shared only to test communicators
     gpu = number % places
     if not size or (gpu >= gpus and size < _UNLIMITED):  # an absent one can still be planned for
         return Device(kind, gpu, size, threads)
@@ -98,7 +103,7 @@ def _local(options: LoadOptions, kind: str, number: int, sizes: list[int]) -> De
         raise TreadleError(f"{count} ranks need as many GPUs, and there are {gpus}; lower -tp")
     has_nccl = bool(options.tensor_parallel) and named_link() in (None, "nccl")
     free = backend.free_memory(gpu) * size // sum(sizes[gpu::places])
-    free -= _CONTEXT_BYTES * (number > 0) + _NCCL_BYTES * has_nccl
+    free -= (_CONTEXT_BYTES if number else 0) + (_NCCL_BYTES if has_nccl else 0)
     return Device(kind, gpu, max(0, min(size, free)), threads)
 
 

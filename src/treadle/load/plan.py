@@ -1,4 +1,4 @@
-"""What loading a model will take, worked out from its headers."""
+"""The path of a load: name, checkpoint, model, devices, placement and memory plan."""
 
 import json
 import math
@@ -10,9 +10,8 @@ from treadle.backends.kv_cache import window_of
 from treadle.engine.speculative.speculation import MOST_DRAFTING_JOBS
 from treadle.errors import TreadleError
 from treadle.load.description import ModelDescription, ModelSource
-from treadle.load.devices import devices_for, is_divided
-from treadle.load.multi_device import Layout, lay_out
-from treadle.load.placement import Sizing, fixed_bytes
+from treadle.load.devices import Device, devices_for, is_divided
+from treadle.load.placement import Layout, Share, Sizing, fixed_bytes
 from treadle.options import LoadOptions
 from treadle.util import address_space
 
@@ -21,6 +20,12 @@ _DRAFT_TOKENS, _DRAFT_STATES = 16_384, 32
 
 
 class LoadPlan(ModelDescription):
+    """A model with its place on the devices and its memory plan, all worked out from headers.
+
+    `layout` says what each device holds, and `resources` how many pages and states a back end is to
+    allocate. `draft` is the plan of a draft model for speculative decoding, if there is one.
+    """
+
     def __init__(self, model: ModelSource | None, options: LoadOptions) -> None:
         address_space.limit_arenas()
         super().__init__(model, options)
@@ -35,20 +40,38 @@ class LoadPlan(ModelDescription):
         self._draft_bytes = self.draft.needed_bytes if self.draft else 0
         devices[0] = devices[0]._replace(free_bytes=devices[0].free_bytes - self._draft_bytes)
 
-        rows = devices[0].backend.default_rows // (2 if options.low_mem else 1)
-        rows = options.chunk_size or rows
-        tokens = options.cache_size or options.length or 1
-        sizing = Sizing(options, self.config.length, window_of(self.graph), rows, tokens)
-        self.layout: Layout = lay_out(self.graph, devices, sizing)
-        shares, sizing = self.layout.shares, self.layout.sizing
-        self.backend = shares[0].device.backend
+        self.layout = self._place(devices)
+        shares = self.layout.shares
+        self.backend, self.fits = shares[0].device.backend, self.layout.fits
+        is_on_by_default = options.draft == "auto" and not self.backend.is_gpu
+        self.drafts_ngrams = options.draft == "ngram" or is_on_by_default
         self.footprint = _total([share.footprint for share in shares])
         self.free_bytes = sum(share.device.free_bytes for share in shares) + self._draft_bytes
         self.needed_bytes: int = sum(share.needed_bytes for share in shares) + self._draft_bytes
 
+        self.resources = self._resources()
+        # The host's memory is taken only as it is used, and other programs want it too.
+        spare = sum(share.device.free_bytes - fixed_bytes(share.footprint) for share in shares)
+        usual = math.inf if options.cache_size or self.backend.is_gpu else spare * _PREFIX_SHARE
+        self.prefix_bytes = usual if options.prefix_cache is None else options.prefix_cache * 1e9
+
+    def _place(self, devices: Sequence[Device]) -> Layout:
+        options, usual_rows = self.options, devices[0].backend.default_rows
+        rows = options.chunk_size or (usual_rows // 2 if options.low_mem else usual_rows)
+        tokens = options.cache_size or options.length or 1
+        sizing = Sizing(options, self.config.length, window_of(self.graph), rows, tokens)
+        if not is_divided(options):
+            return Layout([Share.of(devices[0], self.graph, sizing)], sizing)
+        from treadle.load.multi_device import place_divided
+
+        return place_divided(self.model, devices, sizing)
+
+    def _resources(self) -> Resources:
+        """The memory plan: the pages and states that fit beside the weights."""
+        options, shares, sizing = self.options, self.layout.shares, self.layout.sizing
         states, windowed, full = sizing.counts([(s.footprint, s.device.free_bytes) for s in shares])
         held = options.cache_size or full * PAGE or self.config.length
-        self.resources = Resources(
+        return Resources(
             pages=(full, windowed),
             states=1 + states,
             length=min(self.config.length, held),
@@ -60,19 +83,9 @@ class LoadPlan(ModelDescription):
             graphs=not options.no_graphs,
             flash=not options.no_flash_attn,
         )
-        # The host's memory is taken only as it is used, and other programs want it too.
-        spare = sum(share.device.free_bytes - fixed_bytes(share.footprint) for share in shares)
-        usual = math.inf if options.cache_size or self.backend.is_gpu else spare * _PREFIX_SHARE
-        self.prefix_bytes = usual if options.prefix_cache is None else options.prefix_cache * 1e9
-
-    @property
-    def drafts_ngrams(self) -> bool:
-        return self.options.draft == "ngram" or (
-            self.options.draft == "auto" and not self.backend.is_gpu
-        )
 
     def _draft(self, device: str) -> "LoadPlan | None":
-        """Its precision cannot change the output, so floats are quantized."""
+        """The draft model's plan. Its precision cannot change the output, so it is quantized."""
         options = self.options
         if options.draft in (None, "none", "auto", "ngram"):
             return None
@@ -88,28 +101,23 @@ class LoadPlan(ModelDescription):
         return LoadPlan(options.draft, own)
 
     @property
-    def fits(self) -> bool:
-        return self.layout.fits
-
-    @property
     def state_settings(self) -> str:
         """All besides the checkpoint's weights that the content of a page or state depends on."""
         return json.dumps([self.layout.page_format, *self.settings])
 
     def check_fit(self) -> None:
-        if not self.fits:
-            raise TreadleError(self._shortfall())
-
-    def _shortfall(self) -> str:
+        """Refuse a model that does not fit in memory."""
+        if self.fits:
+            return
         needed = [share.needed_bytes for share in self.layout.shares]
         free = [share.device.free_bytes for share in self.layout.shares]
         needed[0], free[0] = needed[0] + self._draft_bytes, free[0] + self._draft_bytes
         remedy = "use --quant q4 or a smaller file, or lower --length or --cache-size"
         if self.backend.is_gpu and not self.options.offload:
-            remedy += "; or use --offload" + " or -gs auto" * (not is_divided(self.options))
+            remedy += "; or use --offload" + ("" if is_divided(self.options) else " or -gs auto")
         if not self.backend.is_gpu and address_space.free_bytes(self.resources.threads) < needed[0]:
             remedy += "; or raise the limit on reserved memory (ulimit -v or -d, or overcommit)"
-        return (
+        raise TreadleError(
             f"the model needs {_gigabytes(needed)} of memory ({self.footprint.weights / 1e9:.1f} "
             f"GB for weights), and {_gigabytes(free)} is free; {remedy}"
         )
@@ -121,6 +129,5 @@ def _gigabytes(sizes: Sequence[int]) -> str:
 
 def _total(footprints: Sequence[Footprint]) -> Footprint:
     weights, pages, state, working = zip(*footprints, strict=True)
-    return Footprint(
-        sum(weights), list(map(sum, zip(*pages, strict=True))), sum(state), sum(working)
-    )
+    by_kind = [sum(each) for each in zip(*pages, strict=True)]
+    return Footprint(sum(weights), by_kind, sum(state), sum(working))

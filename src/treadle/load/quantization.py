@@ -1,35 +1,52 @@
-"""Rounding a matrix to treadle's own format, without calibration."""
+"""Quantizing while loading (--quant): rounding to the grouped format, without calibration."""
 
 import numpy as np
 
-from treadle.weights import FloatCoding, GroupCoding, Grouped, StoredMatrix, Wrapped
-from treadle.weights.rounding import (
-    behind_rotation,
-    group_for,
-    levels_of,
-    reach_factors,
-    rotated_coding,
-    signs,
-)
+from treadle.graph.model import Model
+from treadle.graph.ops import Embed, Linear, in_order
+from treadle.graph.passes import changing_matrices
+from treadle.weights import GroupCoding, Grouped, StoredMatrix, rounding
+from treadle.weights.dense import F8
+from treadle.weights.rounding import group_for, levels_of, signs
 from treadle.weights.wrapped import Floats
+
+
+def quantized_model(model: Model, layer_bits: int, head_bits: int) -> Model:
+    """The model with its float matrices quantized. Embeddings get the head's bits."""
+    bits: dict[StoredMatrix, int] = {}
+    keeps_floats: set[StoredMatrix] = set()
+    for op in in_order(*model.outputs.values()):
+        if isinstance(op, Embed) and op.by == "adapters":  # masks must stay exact
+            keeps_floats.add(op.table)
+        elif isinstance(op, Linear) and op.keeps_floats:
+            keeps_floats.add(op.matrix)
+        elif isinstance(op, Linear) and op is not model.head:
+            # A dense matmul with fewer outputs than inputs suffers most, so it gets a bit more.
+            narrows = op.width < op.x.width and not op.router
+            bits[op.matrix] = min(8, layer_bits + 1) if narrows else layer_bits
+
+    def change(matrix: StoredMatrix) -> StoredMatrix:
+        return matrix if matrix in keeps_floats else quantized(matrix, bits.get(matrix, head_bits))
+
+    return model.rewrite(changing_matrices(change))
 
 
 def quantized(matrix: StoredMatrix, bits: int) -> StoredMatrix:
     """The matrix at `bits` a code. One that is already coded, or fits no groups, is unchanged."""
     group = group_for(matrix.shape[1])
-    if isinstance(matrix, Wrapped) or not isinstance(matrix.coding, FloatCoding) or not group:
+    if not group or not (matrix.float_coding or matrix.coding == F8):
         return matrix
-    coding = rotated_coding(bits, group)
+    coding = rounding.rotated_coding(bits, group)
 
     def read(start: int, stop: int) -> Grouped:
         return rounded(matrix.read(start, stop).dequantize(), coding)
 
     part = StoredMatrix(matrix.shape, coding, read, matrix.spans)
-    return behind_rotation(part, signs(matrix.shape[1]))
+    return rounding.behind_rotation(part, signs(matrix.shape[1]))
 
 
 def rounded(weights: Floats, coding: GroupCoding) -> Grouped:
-    """For inputs that are scaled by `signs`. A row's result does not depend on the other rows."""
+    """Rows rounded to nearest, for inputs scaled by `signs`. Each is independent of the others."""
     from treadle.backends.cpu.isa import chosen_isa  # a GPU's run may need no LLVM otherwise
     from treadle.backends.cpu.jit import Spec
     from treadle.backends.cpu.thread_pool import single_call
@@ -44,7 +61,7 @@ def rounded(weights: Floats, coding: GroupCoding) -> Grouped:
         groups=scales.size,
         flips=signs(width),
         width=width,
-        factors=reach_factors(coding, reaches),
+        factors=rounding.reach_factors(coding, reaches),
         trial_count=len(reaches),
         codes=codes,
         scales=scales,

@@ -1,4 +1,4 @@
-"""What torchrun tells the processes that it starts."""
+"""What torchrun tells the processes that it starts, and the store where they rendezvous."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from typing import Any
 from treadle.errors import TreadleError
 from treadle.options import LoadOptions
 
-_GATHERING = timedelta(minutes=30)  # a host may be downloading the model
+_RENDEZVOUS_TIMEOUT = timedelta(minutes=30)  # a host may be downloading the model
 
 
 def is_in_use(options: LoadOptions) -> bool:
@@ -48,7 +48,8 @@ def distributed() -> Any:
 
 @cache
 def store() -> Any:
-    shared, _, _ = next(distributed().rendezvous("env://", timeout=_GATHERING))
+    """The key-value store that all hosts' processes share."""
+    shared, _, _ = next(distributed().rendezvous("env://", timeout=_RENDEZVOUS_TIMEOUT))
     return distributed().PrefixStore(f"treadle {os.getenv('TORCHELASTIC_RESTART_COUNT')}", shared)
 
 

@@ -10,8 +10,7 @@ from typing import Any
 from treadle.backends import PAGE, backend_for
 from treadle.backends.kv_cache import FULL, WINDOWED, window_of
 from treadle.graph import ops
-from treadle.load.multi_device import Layout
-from treadle.load.parts import Role
+from treadle.load.placement import Layout, Role
 from treadle.load.plan import LoadPlan
 from treadle.options import LoadOptions
 from treadle.util import machine
@@ -38,7 +37,8 @@ def machine_facts(options: LoadOptions) -> dict[str, Any]:
 
 def model_facts(plan: LoadPlan) -> dict[str, Any]:
     """A model's size and precision, and the memory for its weights, KV cache and states."""
-    *layers, head = plan.products
+    head = plan.model.head.matrix
+    layers = [op.matrix for op in plan.model.linears if op is not plan.model.head]
     paged = {
         "cache_size": plan.resources.pages[FULL] * PAGE,
         "cache_bytes_per_token": plan.footprint.pages[FULL] // PAGE,

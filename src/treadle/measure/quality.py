@@ -120,7 +120,7 @@ def evaluate(
                 f"{model} and the reference split the text into different tokens; compare forms "
                 "of one model, or give both one tokenizer with --tokenizer"
             )
-    width = min(plan.graph.width for plan in [judge, *plans])  # formats pad a vocabulary
+    width = min(plan.model.vocabulary for plan in [judge, *plans])  # formats may pad it
     with temporary_predictions(scored_count(windows), width) as expected:
         _predict(judge, windows, "Running the reference", lambda logits, _: expected.append(logits))
         yield from (quality_of(plan, windows, expected) for plan in plans)

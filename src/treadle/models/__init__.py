@@ -1,15 +1,18 @@
-"""Architectures: config and weights in, graph out."""
+"""Model definitions, and their registry. A definition makes a `Model` with a `ModelBuilder`."""
 
 from collections.abc import Callable
 from importlib import import_module
 
 from treadle.errors import TreadleError
+from treadle.graph.model import Model
 from treadle.graph.ops import Op
+from treadle.models.builder import ModelBuilder
 from treadle.models.config import Config
 from treadle.weights import Weights
 
-# Each page, and its functions. They are named as `model_type` is in a config.
-_PAGES = {
+# The registry: each module, and its model definitions, which are named as a config's `model_type`.
+# To add an architecture, write its definition, like those in llama.py, and name it here.
+_REGISTRY = {
     "llama": "llama mistral phi3 qwen2 qwen3 smollm3 mixtral qwen3_moe glm4_moe",
     "gemma": "gemma2 gemma3_text gemma4_text",
     "gpt2": "gpt2",
@@ -20,15 +23,15 @@ _PAGES = {
     "nemotron_h": "nemotron_h",
     "rwkv": "rwkv4 rwkv5 rwkv6 rwkv7",
 }
-ARCHITECTURES: dict[str, Callable[[Config, Weights], Op]] = {
-    name: getattr(import_module(f"{__name__}.{page}"), name)
-    for page, names in _PAGES.items()
+ARCHITECTURES: dict[str, Callable[[ModelBuilder], Model]] = {
+    name: getattr(import_module(f"{__name__}.{module}"), name)
+    for module, names in _REGISTRY.items()
     for name in names.split()
 }
 
 
-def build_graph(config: Config, weights: Weights) -> Op:
-    """The op whose rows are each token's logits."""
+def build_model(config: Config, weights: Weights) -> Model:
+    """The model of the config's architecture. Every tensor must find a place in it."""
     name = config.get("model_type")
     if not isinstance(name, str) or name not in ARCHITECTURES:
         raise TreadleError(
@@ -36,10 +39,15 @@ def build_graph(config: Config, weights: Weights) -> Op:
         )
     config.require("is_causal", True)
     config.require("attention_temperature_scale", 0)
-    logits = ARCHITECTURES[name](config, weights)
+    model = ARCHITECTURES[name](ModelBuilder(config, weights))
     if unused := sorted(weights.unused):
         raise TreadleError(
             f"the {name} architecture has no place for {unused[0]} ({len(unused)} such tensors in "
             "all); use the config that belongs to these weights"
         )
-    return logits
+    return model
+
+
+def build_graph(config: Config, weights: Weights) -> Op:
+    """The op whose rows are each token's logits."""
+    return build_model(config, weights).logits

@@ -1,10 +1,13 @@
-"""Grouped-query attention, and the settings that say which layers look how far back."""
+"""Attention layers: GQA, sliding windows, and what the gated delta rule and Mamba-2 share."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from treadle.graph.ops import Attention, Op, Rope
-from treadle.models.builder import MAX_HEAD_SIZE, Blocks
+import numpy as np
+
+from treadle.graph.maths import softplus
+from treadle.graph.ops import Attention, Op, Rope, Vector
+from treadle.models.builder import MAX_HEAD_SIZE, ModelBuilder
 from treadle.models.config import Config, invalid
 
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -12,6 +15,8 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 
 @dataclass(frozen=True)
 class Heads:
+    """A GQA layer's heads: how many query and KV heads there are, and the size of each."""
+
     queries: int
     kv: int
     size: int
@@ -29,7 +34,7 @@ class Heads:
 
 
 def layer_type(config: Config, index: int, usual: str, *others: str) -> str:
-    """From `layer_types` if there is that list. `usual` is what the family's own rule gives."""
+    """A layer's type, from the config's `layer_types` if it has them, or else `usual`."""
     kinds = config.get("layer_types")
     if kinds is None:
         return usual
@@ -40,37 +45,63 @@ def layer_type(config: Config, index: int, usual: str, *others: str) -> str:
 
 
 def window_of(config: Config, kind: str) -> int:
-    """0 for all tokens, which is also what a window as long as the longest sequence sees."""
+    """A layer's sliding window, or 0 if it sees all tokens of even the longest sequence."""
     if kind != SLIDING or not config.get("sliding_window"):
         return 0
     window = config.count("sliding_window")
     return window if window < config.length else 0
 
 
-def project(blocks: Blocks, name: str, x: Op, heads: Heads, gates: bool = False) -> list[Op]:
+def project(net: ModelBuilder, name: str, x: Op, heads: Heads, gates: bool = False) -> list[Op]:
     """Queries, keys and values. With `gates`, each query is followed by its gate."""
     widths = {
-        "q_proj": heads.queries * heads.size * (1 + gates),
+        "q_proj": heads.queries * heads.size * (2 if gates else 1),
         "k_proj": heads.kv * heads.size,
         "v_proj": heads.kv * heads.size,
     }
-    return blocks.linears(name, "qkv_proj", x, widths, blocks.config.flag("attention_bias", False))
+    return net.linears(name, "qkv_proj", x, widths, net.config.flag("attention_bias", False))
 
 
 def self_attention(
-    blocks: Blocks,
+    net: ModelBuilder,
     name: str,
     x: Op,
     rope: Rope,
     window: int = 0,
-    norms: bool = False,
+    qk_norm: bool = False,
     attend: Callable[..., Op] = Attention,
 ) -> Op:
-    """`norms` normalizes each head's query and key."""
-    heads = Heads.from_config(blocks.config)
-    queries, keys, values = project(blocks, name, x, heads)
-    if norms:
-        queries = blocks.rms_norm(f"{name}.q_norm", queries, heads.size)
-        keys = blocks.rms_norm(f"{name}.k_norm", keys, heads.size)
+    """A GQA layer with its projections. `qk_norm` normalizes each head's query and key."""
+    heads = Heads.from_config(net.config)
+    queries, keys, values = project(net, name, x, heads)
+    if qk_norm:
+        queries = net.rms_norm(f"{name}.q_norm", queries, heads.size)
+        keys = net.rms_norm(f"{name}.k_norm", keys, heads.size)
     mixed = attend(queries, keys, values, heads.size, rope, window)
-    return blocks.linear(f"{name}.o_proj", mixed, x.width)
+    return net.linear(f"{name}.o_proj", mixed, x.width)
+
+
+def state_head_size(config: Config, name: str) -> int:
+    """The setting for the size of a linear attention's heads."""
+    if (size := config.count(name)) > MAX_HEAD_SIZE:
+        raise invalid(name, size, f"{MAX_HEAD_SIZE} or less")
+    return size
+
+
+def group_size(config: Config, name: str, heads: int) -> int:
+    """How many of the heads share each of those that the setting counts."""
+    if heads % config.count(name):
+        raise invalid(name, config.get(name), f"a divisor of {heads}")
+    return heads // config.count(name)
+
+
+def time_steps(net: ModelBuilder, name: str, x: Op) -> Op:
+    """Each head's time step, which Mamba calls delta."""
+    return softplus(x + net.flat(f"{name}.dt_bias", x.width))
+
+
+def decay_rates(net: ModelBuilder, name: str, heads: int) -> Vector:
+    """Each head's logarithm of its decay over a unit of time. GGUF files store just that."""
+    if f"{name}.A" in net.weights:
+        return net.flat(f"{name}.A", heads)
+    return -np.exp(net.flat(f"{name}.A_log", heads))

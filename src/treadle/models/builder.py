@@ -1,8 +1,8 @@
-"""The parts that architectures are composed of, named as in Hugging Face checkpoints."""
+"""The model builder: the layers that model definitions are composed of."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import reduce
 from itertools import accumulate, count, takewhile
 from operator import add
@@ -10,6 +10,7 @@ from operator import add
 import numpy as np
 
 from treadle.graph import maths
+from treadle.graph.model import Model
 from treadle.graph.ops import Columns, Embed, Linear, Op, TokenShift, Vector
 from treadle.models.config import Config, invalid
 from treadle.weights import Weights
@@ -25,47 +26,78 @@ _ACTIVATIONS: dict[str, Callable[[Op], Op]] = {
 }
 
 
-@dataclass(frozen=True)
-class Blocks:
-    config: Config
-    weights: Weights
+class ModelBuilder:
+    """Makes a model's layers from its config and weights, and notes its named parts.
+
+    A model definition calls it `net`. It starts from `embedding`, passes the residual stream
+    through `block` after each block, and ends with `with_head`. Layers are named as in Hugging Face
+    checkpoints.
+    """
+
+    def __init__(self, config: Config, weights: Weights) -> None:
+        self.config, self.weights = config, weights
+        self._blocks: list[Op] = []
+
+    def set_defaults(self, **defaults: object) -> Config:
+        """Give these values to the settings that the config lacks. A null stays so."""
+        self.config = replace(self.config, settings={**defaults, **self.config.settings})
+        return self.config
+
+    def embedding(self, name: str = "model.embed_tokens") -> Op:
+        """The tokens' embeddings, which start the residual stream."""
+        self._embedding = self.table(name, self.config.count("hidden_size"))
+        return self._embedding
+
+    def block(self, x: Op) -> Op:
+        """Note that x is the residual stream at the end of a block, and return it."""
+        self._blocks.append(x)
+        return x
+
+    def with_head(self, hidden: Op, name: str = "lm_head") -> Model:
+        """The finished model, given the final norm's result."""
+        vocabulary = self._embedding.table.shape[0]
+        if self.config.flag("tie_word_embeddings", False):
+            self.ignore([name])  # a copy: a stored head that differs unties the config
+            head = Linear(hidden, self._embedding.table)
+        else:
+            head = self.linear(name, hidden, vocabulary)
+        outputs = {"logits": head, "hidden": hidden}
+        return Model(self._embedding, self._blocks, head, vocabulary, outputs)
 
     def layers(self) -> Iterator[tuple[int, str]]:
         """Each layer's index and name."""
         return ((n, f"model.layers.{n}") for n in range(self.config.count("num_hidden_layers")))
 
-    def embedding(self, name: str = "model.embed_tokens", width: int = 0) -> Embed:
-        shape = self.config.count("vocab_size"), width or self.config.count("hidden_size")
-        return Embed(self.weights.matrix(f"{name}.weight", *shape))
+    def table(self, name: str, width: int) -> Embed:
+        """A lookup in a table with a row for each token id."""
+        return Embed(self.weights.matrix(f"{name}.weight", self.config.count("vocab_size"), width))
 
     def linear(
         self, name: str, x: Op, width: int, biased: bool = False, keeps_floats: bool = False
-    ) -> Op:
+    ) -> Linear:
+        """x times a stored matrix. It has a bias if one is stored, and with `biased` it must."""
         biased = biased or f"{name}.bias" in self.weights
         bias = self.weights.vector(f"{name}.bias", width) if biased else None
-        return Linear(
-            x,
-            self.weights.matrix(f"{name}.weight", width, x.width),
-            bias,
-            keeps_floats=keeps_floats,
-        )
+        matrix = self.weights.matrix(f"{name}.weight", width, x.width)
+        return Linear(x, matrix, bias, keeps_floats=keeps_floats)
 
     def linears(
         self, module: str, joined: str, x: Op, widths: dict[str, int], biased: bool = False
     ) -> list[Op]:
-        """Several products of x, stored apart under their names or together as `joined`."""
+        """Several matmuls of x, stored apart under their names or together as `joined`."""
         if f"{module}.{joined}.weight" not in self.weights:
             return [self.linear(f"{module}.{name}", x, n, biased) for name, n in widths.items()]
         whole = self.linear(f"{module}.{joined}", x, sum(widths.values()), biased)
         return split(whole, *widths.values())
 
     def rms_norm(self, name: str, x: Op, group: int = 0) -> Op:
-        """With one weight for all groups. Some families store each weight less one."""
+        """RMSNorm, with one weight for all groups. Some families store each weight less one."""
         weight = self.weights.vector(f"{name}.weight", group or x.width)
         weight = weight + np.float32(self.config.flag("norms_add_one", False))
         return self.plain_norm(x, group) * np.resize(weight, x.width)
 
     def plain_norm(self, x: Op, group: int = 0) -> Op:
+        """RMSNorm without a weight."""
         return maths.rms_norm(x, self.config.number("rms_norm_eps", 1e-6), group)
 
     def layer_norm(self, name: str, x: Op) -> Op:
@@ -81,6 +113,7 @@ class Blocks:
         return self.linear(f"{name}.down_proj", hidden, x.width)
 
     def gated_mlp(self, name: str, x: Op, width: int = 0) -> Op:
+        """A gated MLP, such as SwiGLU."""
         biased = self.config.flag("mlp_bias", False)
 
         def part(suffix: str, width: int) -> Op:
@@ -93,7 +126,7 @@ class Blocks:
         return reduce(add, (part(*each) for each in slices))
 
     def stored_width(self, mlp: str) -> int:
-        """For MLPs whose width varies by layer, or by a rule that not every file records."""
+        """An MLP's width by its weights, as it may vary by layer or go unrecorded."""
         return self.weights.shape(f"{mlp}.down_proj.weight")[1]
 
     def _slices(self, name: str, width: int) -> list[tuple[str, int]]:
@@ -106,14 +139,13 @@ class Blocks:
         return slices or [("", width)]
 
     def convolution(self, name: str, x: Op, setting: str, default: int) -> Op:
-        """Each feature's weighted sum over the last few tokens. The setting says how many."""
+        """A causal depthwise convolution, over as many tokens as the setting says."""
         if (taps := self.config.count(setting, default)) > _MAX_TAPS:
             raise invalid(setting, taps, f"{_MAX_TAPS} or less")
         weights = self.weights.matrix(f"{name}.weight", x.width, taps).dequantize()
         rows = accumulate(range(1, taps), lambda row, _: TokenShift(row), initial=x)
-        total: Op = reduce(
-            add, (row * tap.copy() for row, tap in zip(rows, weights.T[::-1], strict=True))
-        )
+        terms = (row * tap.copy() for row, tap in zip(rows, weights.T[::-1], strict=True))
+        total: Op = reduce(add, terms)
         is_biased = f"{name}.bias" in self.weights
         return total + self.weights.vector(f"{name}.bias", x.width) if is_biased else total
 
@@ -123,15 +155,11 @@ class Blocks:
         shape = shape if math.prod(shape) == length else (1, length)
         return self.weights.matrix(name, *shape).dequantize().ravel()
 
-    def head(self, x: Op, embedding: Embed, name: str = "lm_head") -> Op:
-        if not self.config.flag("tie_word_embeddings", False):
-            return self.linear(name, x, embedding.table.shape[0])
-        self.ignore([name])  # a copy: a stored head that differs unties the config
-        return Linear(x, embedding.table)
-
     def ignore(self, modules: Sequence[str]) -> None:
+        """Let these modules' tensors go unused without an error."""
         self.weights.unused -= {f"{name}.{part}" for name in modules for part in ("weight", "bias")}
 
 
 def split(x: Op, *widths: int) -> list[Op]:
+    """Consecutive ranges of x's features, of these widths."""
     return [Columns(x, end - n, end) for n, end in zip(widths, accumulate(widths), strict=True)]

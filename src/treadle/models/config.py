@@ -19,16 +19,14 @@ class Overrides:
 
 @dataclass(frozen=True)
 class Config:
+    """A model's settings, named as in a Hugging Face config.json and checked as they are read."""
+
     settings: Mapping[str, Any]
     overrides: Overrides = field(default_factory=Overrides)
 
     def get(self, name: str, default: Any = None) -> Any:
         value = self.settings.get(name)
         return default if value is None else value
-
-    def with_defaults(self, **defaults: Any) -> "Config":
-        """A setting that is there as null stays so."""
-        return replace(self, settings={**defaults, **self.settings})
 
     def with_settings(self, **settings: Any) -> "Config":
         return replace(self, settings={**self.settings, **settings})
@@ -65,9 +63,11 @@ class Config:
 
     @property
     def length(self) -> int:
+        """The most tokens in a sequence."""
         return self.overrides.length or self.trained_length
 
 
 def invalid(name: str, value: object, expected: str) -> TreadleError:
+    """The error for a setting whose value cannot be used."""
     found = "is missing" if value is None else f"is {value!r:.60}"
     return TreadleError(f"{name} in the model's config {found}; set it to {expected}")

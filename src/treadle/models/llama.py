@@ -2,70 +2,67 @@
 
 from collections.abc import Callable
 
-from treadle.graph.ops import Op
+from treadle.graph.model import Model
 from treadle.models.attention import FULL, SLIDING, Heads, layer_type, self_attention, window_of
-from treadle.models.builder import Blocks
+from treadle.models.builder import ModelBuilder
 from treadle.models.config import Config, invalid
 from treadle.models.moe import feed_forward
 from treadle.models.rope import NO_ROPE, rope_from
-from treadle.weights import Weights
 
 
-def llama(config: Config, weights: Weights) -> Op:
-    return _model(Blocks(config, weights), lambda index: FULL)
+def llama(net: ModelBuilder) -> Model:
+    return _model(net, lambda index: FULL)
 
 
-def mistral(config: Config, weights: Weights) -> Op:
-    config = config.with_defaults(sliding_window=4096, num_key_value_heads=8)
-    return _model(Blocks(config, weights), lambda index: SLIDING)
+def mistral(net: ModelBuilder) -> Model:
+    net.set_defaults(sliding_window=4096, num_key_value_heads=8)
+    return _model(net, lambda index: SLIDING)
 
 
-def phi3(config: Config, weights: Weights) -> Op:
-    config = config.with_defaults(rms_norm_eps=1e-5, max_position_embeddings=4096)
-    return _model(Blocks(config, weights), lambda index: SLIDING, partial_rotary=True)
+def phi3(net: ModelBuilder) -> Model:
+    net.set_defaults(rms_norm_eps=1e-5, max_position_embeddings=4096)
+    return _model(net, lambda index: SLIDING, partial_rotary=True)
 
 
-def qwen2(config: Config, weights: Weights) -> Op:
-    return _model(Blocks(config.with_defaults(attention_bias=True), weights), _qwen_layers(config))
+def qwen2(net: ModelBuilder) -> Model:
+    return _model(net, _qwen_layers(net.set_defaults(attention_bias=True)))
 
 
-def qwen3(config: Config, weights: Weights) -> Op:
-    blocks = Blocks(config.with_defaults(head_dim=128), weights)
-    return _model(blocks, _qwen_layers(config), norms=True)
+def qwen3(net: ModelBuilder) -> Model:
+    return _model(net, _qwen_layers(net.set_defaults(head_dim=128)), qk_norm=True)
 
 
-def qwen3_moe(config: Config, weights: Weights) -> Op:
-    blocks = Blocks(config.with_defaults(norm_topk_prob=False), weights)
+def qwen3_moe(net: ModelBuilder) -> Model:
+    config = net.set_defaults(norm_topk_prob=False)
     kind = SLIDING if config.flag("use_sliding_window", False) else FULL
-    return _model(blocks, lambda index: kind, norms=True)
+    return _model(net, lambda index: kind, qk_norm=True)
 
 
-def mixtral(config: Config, weights: Weights) -> Op:
-    config = config.with_defaults(rope_theta=1e6, rms_norm_eps=1e-5, num_experts_per_tok=2)
-    config = config.with_settings(moe_intermediate_size=config.get("intermediate_size"))
-    return _model(Blocks(config, weights), lambda index: SLIDING)
+def mixtral(net: ModelBuilder) -> Model:
+    config = net.set_defaults(rope_theta=1e6, rms_norm_eps=1e-5, num_experts_per_tok=2)
+    net.config = config.with_settings(moe_intermediate_size=config.get("intermediate_size"))
+    return _model(net, lambda index: SLIDING)
 
 
-def glm4_moe(config: Config, weights: Weights) -> Op:
-    blocks = Blocks(config.with_defaults(rms_norm_eps=1e-5, partial_rotary_factor=0.5), weights)
-    return _model(
-        blocks, lambda index: FULL, norms=config.flag("use_qk_norm", False), partial_rotary=True
-    )
+def glm4_moe(net: ModelBuilder) -> Model:
+    config = net.set_defaults(rms_norm_eps=1e-5, partial_rotary_factor=0.5)
+    qk_norm = config.flag("use_qk_norm", False)
+    return _model(net, lambda index: FULL, qk_norm=qk_norm, partial_rotary=True)
 
 
-def smollm3(config: Config, weights: Weights) -> Op:
-    config = config.with_defaults(rope_theta=2e6, tie_word_embeddings=True)
+def smollm3(net: ModelBuilder) -> Model:
+    config = net.set_defaults(rope_theta=2e6, tie_word_embeddings=True)
     listed, period = config.get("no_rope_layers"), config.count("no_rope_layer_interval", 4)
     if listed is not None and not isinstance(listed, list):
         raise invalid("no_rope_layers", listed, "a list")
 
-    def turns(index: int) -> bool:
+    def has_rope(index: int) -> bool:
         return bool((index + 1) % period if listed is None else any(listed[index : index + 1]))
 
     def usual_type(index: int) -> str:
-        return SLIDING if config.flag("use_sliding_window", False) and not turns(index) else FULL
+        return SLIDING if config.flag("use_sliding_window", False) and not has_rope(index) else FULL
 
-    return _model(Blocks(config, weights), usual_type, turns)
+    return _model(net, usual_type, has_rope)
 
 
 def _qwen_layers(config: Config) -> Callable[[int], str]:
@@ -75,22 +72,23 @@ def _qwen_layers(config: Config) -> Callable[[int], str]:
 
 
 def _model(
-    blocks: Blocks,
+    net: ModelBuilder,
     usual_type: Callable[[int], str],
-    turns: Callable[[int], bool] = lambda index: True,
-    norms: bool = False,
+    has_rope: Callable[[int], bool] = lambda index: True,
+    qk_norm: bool = False,
     partial_rotary: bool = False,
-) -> Op:
-    config = blocks.config
+) -> Model:
+    """A Llama. `usual_type` and `has_rope` say, by a layer's index, how it attends."""
+    config = net.config
     rope = rope_from(config, Heads.from_config(config).size, partial_rotary)
 
-    embedding = blocks.embedding()
-    x: Op = embedding
-    for index, layer in blocks.layers():
+    x = net.embedding()
+    for index, layer in net.layers():
         window = window_of(config, layer_type(config, index, usual_type(index)))
-        normed = blocks.rms_norm(f"{layer}.input_layernorm", x)
-        positions = rope if turns(index) else NO_ROPE
-        x = x + self_attention(blocks, f"{layer}.self_attn", normed, positions, window, norms)
-        normed = blocks.rms_norm(f"{layer}.post_attention_layernorm", x)
-        x = x + feed_forward(blocks, f"{layer}.mlp", normed)
-    return blocks.head(blocks.rms_norm("model.norm", x), embedding)
+        normed = net.rms_norm(f"{layer}.input_layernorm", x)
+        own_rope = rope if has_rope(index) else NO_ROPE
+        attended = self_attention(net, f"{layer}.self_attn", normed, own_rope, window, qk_norm)
+        x = net.block(x + attended)
+        normed = net.rms_norm(f"{layer}.post_attention_layernorm", x)
+        x = net.block(x + feed_forward(net, f"{layer}.mlp", normed))
+    return net.with_head(net.rms_norm("model.norm", x))

@@ -1,7 +1,12 @@
-"""Rotary position encodings, and the ways of stretching them over a longer context."""
+"""RoPE, the rotary position embedding, and its variants for longer sequences.
+
+`_VARIANTS`, at the end, is the table of them.
+"""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,12 +17,11 @@ from treadle.models.config import Config, invalid
 
 Frequencies = NDArray[np.float64]
 
-
 NO_ROPE = Rope(np.zeros(0))
 
 
 def settings_for(config: Config, layer_type: str) -> Config:
-    """For families whose sliding layers have RoPE settings of their own."""
+    """The config for one type of layer, as sliding layers may have RoPE settings of their own."""
     sections = config.get("rope_parameters")
     if isinstance(sections, dict) and layer_type in sections:
         return config.with_settings(rope_parameters=sections[layer_type], rope_scaling=None)
@@ -27,7 +31,10 @@ def settings_for(config: Config, layer_type: str) -> Config:
 
 
 def with_usual_length(config: Config) -> Config:
-    """LongRoPE differs for sequences past its original length, so those have to be asked for."""
+    """The config with its default length, which under LongRoPE is the original one.
+
+    LongRoPE gives other results for sequences past that, so those have to be asked for.
+    """
     for section in map(config.get, ("rope_parameters", "rope_scaling")):
         if isinstance(section, dict) and "long_factor" in section and not config.overrides.length:
             original = _parameters(config).count("original_max_position_embeddings")
@@ -36,59 +43,32 @@ def with_usual_length(config: Config) -> Config:
 
 
 def rope_from(config: Config, size: int, partial_rotary: bool = False) -> Rope:
-    """`size` is a head's. In some families, only its first features turn."""
+    """A model's RoPE for heads of this size. Partial rotary covers only their first features."""
     rope = _parameters(config)
     kind = rope.get("rope_type", rope.get("type", "default"))
     share = rope.number("partial_rotary_factor", 1)
     if partial_rotary:
         whole, size = size, config.count("rotary_dim", max(1, int(size * share)))
         if size > whole:
-            raise invalid("the number of features that turn", size, f"{whole} or less")
+            raise invalid("the rotary dimension", size, f"{whole} or less")
     elif kind != "proportional":
         rope.require("partial_rotary_factor", 1)
     config.require("rotary_dim", size)
     if size % 2 or size < 4:
-        raise invalid("the number of features that turn", size, "an even number from 4 up")
-    length, overrides = config.length, config.overrides
-
-    alpha = overrides.rope_alpha or 1.0
-    if kind == "dynamic" and length > config.trained_length:
-        # Fixed for the longest sequence, so that cached keys stay valid as a sequence grows.
-        alpha *= rope.number("factor") * (length / config.trained_length - 1) + 1
-    theta = rope.number("rope_theta", 10000) * alpha ** (size / (size - 2))
-    frequencies = theta ** -(np.arange(0, size, 2) / size)
-
-    scale, magnitude = 1.0, 1.0
-    if kind == "linear":
-        scale = rope.number("factor")
-    elif kind == "llama3":
-        frequencies = _llama3(frequencies, rope)
-    elif kind == "proportional":
-        frequencies[int(share * size // 2) :] = 0
-        scale = rope.number("factor", 1)
-    elif kind in ("longrope", "su") or (kind == "yarn" and rope.get("long_factor")):
-        original = rope.count("original_max_position_embeddings")
-        frequencies /= _divisors(rope, "long_factor" if length > original else "short_factor", size)
-        stretch = max(1, rope.number("factor", config.trained_length / original))
-        usual = math.sqrt(1 + math.log(stretch) / math.log(max(2, original)))
-        magnitude = rope.number("attention_factor", usual)
-    elif kind == "yarn":
-        original = rope.count("original_max_position_embeddings", config.trained_length)
-        factor = rope.number("factor", config.trained_length / original)
-        frequencies = _yarn(frequencies, theta, factor, original, rope)
-        magnitude = rope.number("attention_factor", _yarn_magnitude(factor, rope))
-    elif kind not in ("default", "dynamic"):
-        raise TreadleError(
-            f"RoPE scaling of the kind {kind!r} is not supported; "
-            "treadle has linear, dynamic, llama3, yarn, longrope and proportional"
-        )
+        raise invalid("the rotary dimension", size, "an even number from 4 up")
+    if kind == "su" or (kind == "yarn" and rope.get("long_factor")):  # as early Phi-3 spelt it
+        kind = "longrope"
+    if not isinstance(kind, str) or kind not in _VARIANTS:
+        known = ", ".join(_VARIANTS)
+        raise TreadleError(f"RoPE scaling {kind!r} is not supported; treadle has {known}")
+    frequencies, scale, magnitude = _VARIANTS[kind](rope, size)
     if rope.get("frequency_divisors"):
         frequencies /= _divisors(rope, "frequency_divisors", size)
-    return Rope(frequencies / (overrides.rope_scale or scale), magnitude)
+    return Rope(frequencies / (config.overrides.rope_scale or scale), magnitude)
 
 
 def yarn_score_factor(config: Config) -> float:
-    """DeepSeek's, which applies to the features that do not turn as well."""
+    """DeepSeek's factor for attention scores, which covers the features without RoPE too."""
     rope = _parameters(config)
     if rope.get("rope_type", "default") == "default" or not rope.get("mscale_all_dim"):
         return 1
@@ -104,7 +84,7 @@ def _divisors(rope: Config, name: str, size: int) -> Frequencies:
 
 
 def _parameters(config: Config) -> Config:
-    """The settings, whether spelt at the top level, in rope_scaling or in rope_parameters."""
+    """The RoPE settings, whether spelt at the top level, in rope_scaling or in rope_parameters."""
     settings = dict(config.settings)
     for name in ("rope_parameters", "rope_scaling"):
         section = config.get(name, {})
@@ -113,7 +93,26 @@ def _parameters(config: Config) -> Config:
         if "type" in section:
             settings["rope_type"] = section["type"]
         settings |= section
-    return Config(settings)
+    lengths = {"max_position_embeddings": config.get("max_position_embeddings")}
+    return replace(config, settings=settings | lengths)
+
+
+class _Scaled(NamedTuple):
+    """What a RoPE variant gives."""
+
+    frequencies: Frequencies
+    scale: float = 1.0  # that positions are divided by, unless --rope-scale replaces it
+    magnitude: float = 1.0  # of the cosines and sines
+
+
+def _theta(rope: Config, size: int, alpha: float = 1.0) -> float:
+    """The base of the frequencies, after NTK scaling by `alpha` and by --rope-alpha."""
+    alpha *= rope.overrides.rope_alpha or 1.0
+    return float(rope.number("rope_theta", 10000) * alpha ** (size / (size - 2)))
+
+
+def _frequencies(rope: Config, size: int, alpha: float = 1.0) -> Frequencies:
+    return _theta(rope, size, alpha) ** -(np.arange(0, size, 2) / size)
 
 
 def _blend(frequencies: Frequencies, factor: float, stretched: Frequencies) -> Frequencies:
@@ -121,37 +120,73 @@ def _blend(frequencies: Frequencies, factor: float, stretched: Frequencies) -> F
     return frequencies * (1 - share) + frequencies / factor * share
 
 
-def _llama3(frequencies: Frequencies, rope: Config) -> Frequencies:
-    """Stretch the features that turn only a few times within the original context."""
-    turns = rope.count("original_max_position_embeddings") * frequencies / (2 * math.pi)
+def _dynamic(rope: Config, size: int) -> _Scaled:
+    """Dynamic NTK, fixed for the longest sequence so that cached keys stay valid as one grows."""
+    excess = rope.length / rope.trained_length - 1
+    alpha = rope.number("factor") * excess + 1 if excess > 0 else 1.0
+    return _Scaled(_frequencies(rope, size, alpha))
+
+
+def _llama3(rope: Config, size: int) -> _Scaled:
+    """Llama 3's, which stretches the features with few rotations within the original length."""
+    frequencies = _frequencies(rope, size)
+    rotations = rope.count("original_max_position_embeddings") * frequencies / (2 * math.pi)
     few, many = rope.number("low_freq_factor"), rope.number("high_freq_factor")
-    return _blend(frequencies, rope.number("factor"), (many - turns) / max(many - few, 1e-9))
+    stretched = (many - rotations) / max(many - few, 1e-9)
+    return _Scaled(_blend(frequencies, rope.number("factor"), stretched))
 
 
-def _yarn(
-    frequencies: Frequencies, theta: float, factor: float, original: int, rope: Config
-) -> Frequencies:
-    half = len(frequencies)
-    if theta <= 1:
+def _proportional(rope: Config, size: int) -> _Scaled:
+    """Gemma 4's partial rotary, whose frequencies are the first of a whole head's."""
+    frequencies = _frequencies(rope, size)
+    frequencies[int(rope.number("partial_rotary_factor", 1) * size // 2) :] = 0
+    return _Scaled(frequencies, rope.number("factor", 1))
+
+
+def _longrope(rope: Config, size: int) -> _Scaled:
+    original = rope.count("original_max_position_embeddings")
+    divisors = _divisors(rope, "long_factor" if rope.length > original else "short_factor", size)
+    stretch = max(1, rope.number("factor", rope.trained_length / original))
+    usual = math.sqrt(1 + math.log(stretch) / math.log(max(2, original)))
+    magnitude = rope.number("attention_factor", usual)
+    return _Scaled(_frequencies(rope, size) / divisors, magnitude=magnitude)
+
+
+def _yarn(rope: Config, size: int) -> _Scaled:
+    original = rope.count("original_max_position_embeddings", rope.trained_length)
+    factor, half = rope.number("factor", rope.trained_length / original), size // 2
+    if (theta := _theta(rope, size)) <= 1:
         raise invalid("rope_theta", theta, "more than 1")
 
-    def feature_making(turns: float) -> float:
-        return half * math.log(original / (turns * 2 * math.pi)) / math.log(theta)
+    def feature_making(rotations: float) -> float:
+        return half * math.log(original / (rotations * 2 * math.pi)) / math.log(theta)
 
     low = feature_making(rope.number("beta_fast", 32))
     high = feature_making(rope.number("beta_slow", 1))
     if rope.flag("truncate", True):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, 2 * half - 1)
-    return _blend(frequencies, factor, (np.arange(half) - low) / (high - low or 0.001))
-
-
-def _yarn_magnitude(factor: float, rope: Config) -> float:
+    stretched = (np.arange(half) - low) / (high - low or 0.001)
+    usual = _yarn_growth(factor)
     if rope.get("mscale") and rope.get("mscale_all_dim"):
-        turning, whole = (rope.number(name) for name in ("mscale", "mscale_all_dim"))
-        return _yarn_growth(factor, turning) / _yarn_growth(factor, whole)
-    return _yarn_growth(factor)
+        rotary, whole = (rope.number(name) for name in ("mscale", "mscale_all_dim"))
+        usual = _yarn_growth(factor, rotary) / _yarn_growth(factor, whole)
+    magnitude = rope.number("attention_factor", usual)
+    return _Scaled(_blend(_frequencies(rope, size), factor, stretched), magnitude=magnitude)
 
 
 def _yarn_growth(factor: float, strength: float = 1) -> float:
     return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+
+# The RoPE variants by a config's `rope_type`, each a function of the settings and the rotary
+# dimension. To add a variant, add a row.
+_VARIANTS: dict[str, Callable[[Config, int], _Scaled]] = {
+    "default": lambda rope, size: _Scaled(_frequencies(rope, size)),
+    "linear": lambda rope, size: _Scaled(_frequencies(rope, size), rope.number("factor")),
+    "dynamic": _dynamic,
+    "llama3": _llama3,
+    "yarn": _yarn,
+    "longrope": _longrope,
+    "proportional": _proportional,
+}

@@ -17,7 +17,7 @@ from treadle.graph.ops import Op
 from treadle.graph.passes import map_matrices
 from treadle.load import torchrun
 from treadle.load.description import ModelDescription
-from treadle.load.multi_device import Layout
+from treadle.load.placement import Layout
 from treadle.parallel.communicators import CommunicatorSpec, choose_communicator, connect
 from treadle.parallel.worker import ANOTHER_MODEL, execute, fingerprints, load_shard
 from treadle.parallel.worker_pool import WorkerPool

@@ -25,7 +25,7 @@ from treadle.graph.ops import Op
 from treadle.load import torchrun
 from treadle.load.description import ModelDescription, ModelSource
 from treadle.load.devices import Device, own_device
-from treadle.load.parts import Parts
+from treadle.load.multi_device import Parts
 from treadle.options import LoadOptions
 from treadle.parallel.channel import (
     HEARTBEATS_PER_TIMEOUT,
@@ -146,7 +146,7 @@ def _load(channel: Channel, rank: int, model: ModelDescription) -> Backend:
         raise TreadleError(f"it {ANOTHER_MODEL}")
     # Only a separate copy of the weights needs hashing.
     digest = None if files == leaders_files else model.identity.digest(device.threads)
-    graph = Parts(model.graph).sharding(placement).graph(rank)
+    graph = Parts(model.model).sharding(placement).graph(rank)
     # All that may fail or take long comes first, so that no rank is left waiting in `connect`.
     device.backend.free_memory(device.gpu)
     if spec.kind != "memory":

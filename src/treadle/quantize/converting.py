@@ -1,4 +1,4 @@
-"""Converting a model: measure it, allot its bits, round it, and write its folder.
+"""Converting a model: measure it, allocate its bits, round it, and write its folder.
 
 All happens in a folder beside the output, which appears in one step at the end.
 """
@@ -16,15 +16,19 @@ from treadle.errors import TreadleError
 from treadle.load.description import ModelDescription
 from treadle.options import LoadOptions
 from treadle.quantize import calibration
-from treadle.quantize.blocks import stages_of
-from treadle.quantize.contents import Allotment, Contents
+from treadle.quantize.bit_allocation import Allocation, Contents
+from treadle.quantize.blocks import blocks_of, linear_sets_of
 from treadle.quantize.gpu import gpu_for
-from treadle.quantize.layers import families_of
 from treadle.quantize.measuring import Measurement
-from treadle.quantize.output import write_files, write_shards
-from treadle.quantize.reporting import reporter
+from treadle.quantize.output import (
+    claim,
+    load_arrays,
+    reporter,
+    save_arrays,
+    write_files,
+    write_shards,
+)
 from treadle.quantize.targets import TARGETS, Target
-from treadle.quantize.work import claim, load_arrays, save_arrays
 from treadle.util import machine
 from treadle.util.checks import check_choice, check_number, check_whole
 from treadle.util.files import copy_permissions, read_text
@@ -33,7 +37,7 @@ from treadle.weights.rounding import WIDTHS
 
 @dataclass(frozen=True)
 class Recipe:
-    """Each field is a flag of `treadle convert`."""
+    """How to convert a model. Each field is a flag of `treadle convert`."""
 
     bits: float | None = None
     size: int | None = None
@@ -56,7 +60,7 @@ class Recipe:
 def convert(
     model: str | Path, output: Path, recipe: Recipe, options: LoadOptions
 ) -> dict[str, Any]:
-    """Returns facts about the result."""
+    """Convert a model to a quantized folder, and return facts about the result."""
     if options.quant or options.lora:
         raise TreadleError("convert takes the model as it is stored; leave out --quant and --lora")
     threads = options.threads or machine.usable_cores()
@@ -73,24 +77,23 @@ def _convert(
     measured = recipe.measurement.resolve() if recipe.measurement else work / "measurement"
     assert source.path
     _check_places(source.path.resolve(), output, work, measured if recipe.measurement else None)
-    stages = stages_of(source.graph)
-    families = families_of(source.graph, stages)
+    blocks = blocks_of(source.model)
+    linear_sets = linear_sets_of(source.model, blocks)
     target = TARGETS[recipe.format](checkpoint.weights, options)
     with source.sources.recording():  # it reads the tokenizer's files
-        contents = Contents(source, target, families, recipe.head_bits)
-    measurement = Measurement(measured, stages, families)
+        contents = Contents(source, target, linear_sets, recipe.head_bits)
+    measurement = Measurement(measured, blocks, linear_sets)
 
     # All that can be refused is refused before the long work.
-    alike = {unit: 1.0 for family in families for unit in family.units}
-    likely_bytes = contents.most_bytes(contents.allot(alike, recipe.bits, recipe.size))
+    alike = {unit: 1.0 for linears in linear_sets for unit in linears.units}
+    likely_bytes = contents.most_bytes(contents.allocate(alike, recipe.bits, recipe.size))
     text = read_text(recipe.calibration) if recipe.calibration else None
-    tokens, count = measured / "tokens", recipe.windows + 1  # one more for the probes
+    tokens, count = measured / "tokens", recipe.windows + 1  # one more for the sensitivities
     make_tokens = None if tokens.exists() else calibration.source(source, text, count)
     _check_room({work: 2 * likely_bytes, measured: measurement.disk_bytes})
+    digest = source.identity.digest(threads)
     purpose = {
-        "model": _digest(
-            source.identity.digest(threads), checkpoint.config, checkpoint.quantization
-        ),
+        "model": _digest(digest, checkpoint.config, checkpoint.quantization),
         "calibration": _digest(text, recipe.windows, options.length),
         "RoPE or --experts-per-token": _digest(
             options.rope_scale, options.rope_alpha, options.experts_per_token
@@ -107,7 +110,7 @@ def _convert(
         save_arrays(tokens, tokens=windows)
     if not measurement.is_done:
         measurement.take(load_arrays(tokens)["tokens"], gpu)
-    chosen = contents.allot(measurement.sensitivities(), recipe.bits, recipe.size)
+    chosen = contents.allocate(measurement.sensitivities(), recipe.bits, recipe.size)
     pieces = _round(work, contents, target, measurement, chosen)
 
     draft = work / "model"
@@ -124,21 +127,21 @@ def _convert(
 
 
 def _round(
-    work: Path, contents: Contents, target: Target, measurement: Measurement, chosen: Allotment
+    work: Path, contents: Contents, target: Target, measurement: Measurement, chosen: Allocation
 ) -> list[Path]:
-    """A file for each family. Its name has its bits, so one from another rate is not mistaken."""
+    """Round each linear set into a file. Its name has its bits, so no other rate's is mistaken."""
     paths, costs = {}, {}
-    for family in contents.families:
-        widths = "".join(str(chosen[unit].bits) for unit in family.units)
-        paths[family] = work / f"{target.name}-{family.number}-{widths}"
-        costs[family] = sum(op.matrix.size for op in family.products)
-    done = sum(costs[family] for family, path in paths.items() if path.exists())
+    for linears in contents.linear_sets:
+        widths = "".join(str(chosen[unit].bits) for unit in linears.units)
+        paths[linears] = work / f"{target.name}-{linears.number}-{widths}"
+        costs[linears] = sum(op.matrix.size for op in linears.ops)
+    done = sum(costs[linears] for linears, path in paths.items() if path.exists())
     advance = reporter("Rounding", sum(costs.values()), done)
-    for family, path in paths.items():
+    for linears, path in paths.items():
         if not path.exists():
-            bits = {op: chosen[unit].bits for unit in family.units for op in unit}
-            save_arrays(path, **target.encode(family, measurement.moments(family), bits))
-            advance(costs[family])
+            bits = {op: chosen[unit].bits for unit in linears.units for op in unit}
+            save_arrays(path, **target.encode(linears, measurement.hessians(linears), bits))
+            advance(costs[linears])
     return list(paths.values())
 
 
@@ -157,7 +160,7 @@ def _check_places(source: Path, output: Path, work: Path, kept: Path | None) -> 
 
 
 def _check_room(needs: dict[Path, int]) -> None:
-    """What an earlier run left in a folder counts toward its need."""
+    """Refuse work that the disk has no room for. What an earlier run left counts toward it."""
     by_disk: dict[int, int] = {}
     for folder, size in needs.items():
         place = next(path for path in (folder, *folder.parents) if path.exists())

@@ -1,4 +1,4 @@
-"""Measuring's large products on a GPU. The rest stays in NumPy, as does all that has no room."""
+"""Measuring's large matmuls on a GPU. The rest stays in NumPy, as does all that has no room."""
 
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 Gpu: TypeAlias = "Device | None"
 Held = Any  # floats in NumPy or in torch, which index and multiply alike
 
-_SPARE_BYTES = 2_000_000_000  # for a product's inputs and result
+_SPARE_BYTES = 2_000_000_000  # for a matmul's inputs and result
 
 
 def gpu_for(device: str | None) -> Gpu:
@@ -26,18 +26,19 @@ def gpu_for(device: str | None) -> Gpu:
 
 
 def held(array: Floats, gpu: Gpu) -> Held:
-    """On the GPU, if there is one with room."""
+    """The array on the GPU, if there is one with room, or else as it is."""
     if not gpu:
         return array
     import torch
 
     with gpu_failures("copy memory"):
-        torch.cuda.empty_cache()  # or what earlier stages took would not count as free
+        torch.cuda.empty_cache()  # or what earlier blocks took would not count as free
         has_room = not gpu.is_gpu or array.nbytes + _SPARE_BYTES < gpu.free_memory()
         return torch.tensor(array, device=gpu.place) if has_room else array
 
 
 def beside(other: Held, array: Floats) -> Held:
+    """The array on the device where the other is."""
     if isinstance(other, np.ndarray):
         return array
     with gpu_failures("copy memory"):
@@ -45,6 +46,7 @@ def beside(other: Held, array: Floats) -> Held:
 
 
 def fetched(values: Held) -> Floats:
+    """The values on the host."""
     if isinstance(values, np.ndarray):
         return values
     with gpu_failures("copy memory"):
@@ -61,7 +63,7 @@ def matmul(left: Held, right: Held) -> Held:
 class Factor:
     """Stands in for a matrix on the right of NumPy's `@`, wherever it is held."""
 
-    __array_ufunc__ = None  # so that NumPy leaves the product to it
+    __array_ufunc__ = None  # so that NumPy leaves the matmul to it
 
     def __init__(self, matrix: Held) -> None:
         self._matrix, self.shape = matrix, matrix.shape

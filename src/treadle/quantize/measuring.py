@@ -1,29 +1,49 @@
-"""One pass over the float model, which finds all that is needed to quantize it at any rate."""
+"""Calibration: one pass over the float model that measures its Hessians and sensitivities.
+
+That is all that is needed to quantize it at any rate. A noisy run is a copy of a short text in
+which one unit's outputs carry the noise that rounding would give them. It goes through the rest of
+the model beside a clean run, and the KL divergence between the two at the end is that unit's
+sensitivity.
+"""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from treadle.backends.reference.experts import dispatch, row_experts
 from treadle.errors import TreadleError
-from treadle.quantize.blocks import LoadedStage, Stage, Tokens, Values, embedded
+from treadle.graph.ops import Linear
+from treadle.quantize.blocks import (
+    Block,
+    LinearSet,
+    LoadedBlock,
+    Noises,
+    Tokens,
+    Unit,
+    Values,
+    embedded,
+    slabs,
+)
 from treadle.quantize.gpu import Gpu
-from treadle.quantize.hessians import Moments
-from treadle.quantize.layers import Family, Unit
-from treadle.quantize.reporting import reporter
-from treadle.quantize.sensitivity import PROBE_TOKENS, Noises, noises_of, sensitivity
-from treadle.quantize.work import Arrays, load_arrays, save_arrays
+from treadle.quantize.grouped import Encoder, input_scales
+from treadle.quantize.hessians import Hessians
+from treadle.quantize.output import Arrays, load_arrays, reporter, save_arrays
+from treadle.weights.wrapped import Floats
 
 SECONDS_BETWEEN_SAVES = 60.0  # of the activations, which are large
 _VERSION = 1  # raise it when the numbers in a measurement's files change their meaning
+_NOISY_TOKENS = 128
+_VARIANCE = 0.01  # of the weights', as at about 4 bits
+_RANK = 128  # each row's error is a random mixture of this many typical ones
 
 
 class Measurement:
-    """It lives in a folder, and goes on from what is there."""
+    """A model's Hessians and sensitivities. They are kept in a folder, and resume from it."""
 
-    def __init__(self, folder: Path, stages: Sequence[Stage], families: Sequence[Family]) -> None:
-        self._folder, self._stages, self._families = folder, stages, families
+    def __init__(self, folder: Path, blocks: Sequence[Block], sets: Sequence[LinearSet]) -> None:
+        self._folder, self._blocks, self._sets = folder, blocks, sets
         self._result, self._progress = folder / "sensitivities", folder / "activations"
 
     @property
@@ -32,91 +52,128 @@ class Measurement:
 
     @property
     def disk_bytes(self) -> int:
-        return sum(Moments.empty(family).sums.nbytes for family in self._families)
+        return sum(Hessians.empty(linears).sums.nbytes for linears in self._sets)
 
     @property
     def layout(self) -> list[object]:
-        """Its files go by number, so they are of no use to a treadle that counts otherwise."""
-        shapes = [[[op.matrix.shape for op in unit] for unit in f.units] for f in self._families]
-        return [_VERSION, len(self._stages), shapes]
+        """What its numbered files stand for. They are no use to a treadle that counts otherwise."""
+        shapes = [[[op.matrix.shape for op in u] for u in s.units] for s in self._sets]
+        return [_VERSION, len(self._blocks), shapes]
 
-    def moments(self, family: Family) -> Moments:
-        return Moments(family.width, **load_arrays(self._folder / f"moments-{family.number}"))
+    def hessians(self, linears: LinearSet) -> Hessians:
+        return Hessians(linears.width, **load_arrays(self._path(linears)))
 
     def sensitivities(self) -> dict[Unit, float]:
-        units = [unit for family in self._families for unit in family.units]
+        units = [unit for linears in self._sets for unit in linears.units]
         return dict(zip(units, load_arrays(self._result)["values"].tolist(), strict=True))
 
     def take(self, tokens: Tokens, gpu: Gpu) -> None:
-        """The last window is for the probes."""
+        """Measure the model on windows of tokens. The last window is for the sensitivities."""
         saved = load_arrays(self._progress) if self._progress.exists() else {}
         first, count, costs = int(saved.pop("stages", 0)), len(tokens) - 1, self._costs(tokens.size)
         advance = reporter("Measuring", sum(costs), sum(costs[:first]))
-        # The windows, then the probes' clean copy, then the probes.
-        runs = _resumed(self._stages[first], saved) if saved else self._embedded(tokens)
+        # The windows, then the clean run, then the noisy runs.
+        runs = _resumed(self._blocks[first], saved) if saved else self._embedded(tokens)
         saved_at = time.monotonic()
-        for index, stage in list(enumerate(self._stages))[first:]:
+        for index, block in list(enumerate(self._blocks))[first:]:
             if time.monotonic() - saved_at >= SECONDS_BETWEEN_SAVES:
                 self._save(index, runs)
                 saved_at = time.monotonic()
-            self._through(stage, runs, count, tokens.shape[1], gpu)
+            self._through(block, runs, count, tokens.shape[1], gpu)
             advance(costs[index])
         self._progress.unlink(missing_ok=True)
 
-    def _through(self, stage: Stage, runs: list[Values], count: int, length: int, gpu: Gpu) -> None:
-        loaded = LoadedStage(stage, length, gpu)
-        moments = {family: Moments.empty(family, gpu) for family in self._in(stage)}
+    def _through(self, block: Block, runs: list[Values], count: int, length: int, gpu: Gpu) -> None:
+        loaded = LoadedBlock(block, length, gpu)
+        hessians = {linears: Hessians.empty(linears, gpu) for linears in self._in(block)}
+        # The Hessians need only the linears' inputs, which spares the head's matmul.
+        until = block.linears[-1] if block.is_last else None
         for index in range(count):
-            values = loaded.run(runs[index], until=stage.head)
-            for family, own in moments.items():
-                own.add(family, values)
-            runs[index] = stage.keep(values)
+            values = loaded.run(runs[index], {}, until)
+            for linears, own in hessians.items():
+                own.add(linears, values)
+            runs[index] = block.keep(values)
 
-        clean, probes = runs[count], [(run, Noises()) for run in runs[count:]]
+        clean, noisy = runs[count], [(run, Noises()) for run in runs[count:]]
         del runs[count:]
-        for family in moments:
-            own = moments[family].fetched()
+        for linears in hessians:
+            own = hessians[linears].fetched()
             if not np.isfinite(own.sums).all():
                 raise TreadleError("the model's activations are not finite; download it again")
-            save_arrays(self._folder / f"moments-{family.number}", sums=own.sums, counts=own.counts)
-            probes += [(clean, noises) for noises in noises_of(family, own)]
+            save_arrays(self._path(linears), sums=own.sums, counts=own.counts)
+            noisy += [(clean, noises) for noises in _noises_of(linears, own)]
         # Each is dropped once it has run. Logits are too large to keep, too.
-        results = (stage.keep(loaded.run(*probes.pop(0))) for _ in range(len(probes)))
-        if not stage.head:
+        results = (block.keep(loaded.run(*noisy.pop(0))) for _ in range(len(noisy)))
+        if not block.is_last:
             return runs.extend(results)
-        logits = (result[stage.kept[0]] for result in results)
+        logits = (result[block.kept[0]] for result in results)
         expected = next(logits)
-        save_arrays(self._result, values=np.array([sensitivity(expected, x) for x in logits]))
+        save_arrays(self._result, values=np.array([_sensitivity(expected, x) for x in logits]))
 
     def _costs(self, tokens: int) -> list[int]:
-        """For each stage, about how many multiplications it takes."""
-        costs, probes = [], 0
-        for stage in self._stages:
-            families = self._in(stage)
-            probes += sum(len(family.units) for family in families)
-            products = [op for family in families for op in family.products]
-            weights = sum(
-                op.matrix.size // op.experts * (op.router.top_k if op.router else 1)
-                for op in products
-            )
-            rows = probes * PROBE_TOKENS + tokens * (not stage.head)
-            costs.append(weights * rows + sum(f.width**2 // 2 * tokens for f in families))
+        """For each block, about how many multiplications it takes."""
+        costs, noisy = [], 0
+        for block in self._blocks:
+            linear_sets = self._in(block)
+            noisy += sum(len(linears.units) for linears in linear_sets)
+            used = [(op, op.router.top_k if op.router else 1) for s in linear_sets for op in s.ops]
+            weights = sum(op.matrix.size // op.experts * top_k for op, top_k in used)
+            rows = noisy * _NOISY_TOKENS + (0 if block.is_last else tokens)
+            costs.append(weights * rows + sum(s.width**2 // 2 * tokens for s in linear_sets))
         return costs
 
-    def _in(self, stage: Stage) -> list[Family]:
-        return [family for family in self._families if family.stage is stage]
+    def _path(self, linears: LinearSet) -> Path:
+        return self._folder / f"moments-{linears.number}"
+
+    def _in(self, block: Block) -> list[LinearSet]:
+        return [linears for linears in self._sets if linears.block is block]
 
     def _embedded(self, tokens: Tokens) -> list[Values]:
-        tables = {op: embedded(op, tokens) for op in self._stages[0].given}
+        tables = {op: embedded(op, tokens) for op in self._blocks[0].given}
         runs = [{op: rows[index] for op, rows in tables.items()} for index in range(len(tokens))]
-        return [*runs[:-1], {op: rows[:PROBE_TOKENS] for op, rows in runs[-1].items()}]
+        return [*runs[:-1], {op: rows[:_NOISY_TOKENS] for op, rows in runs[-1].items()}]
 
-    def _save(self, stages: int, runs: Sequence[Values]) -> None:
-        given = self._stages[stages].given
+    def _save(self, blocks: int, runs: Sequence[Values]) -> None:
+        given = self._blocks[blocks].given
         arrays = {f"{n} {at}": run[op] for n, run in enumerate(runs) for at, op in enumerate(given)}
-        save_arrays(self._progress, stages=np.array(stages), **arrays)
+        save_arrays(self._progress, stages=np.array(blocks), **arrays)
 
 
-def _resumed(stage: Stage, saved: Arrays) -> list[Values]:
-    count = len(saved) // len(stage.given)
-    return [{op: saved.pop(f"{n} {at}") for at, op in enumerate(stage.given)} for n in range(count)]
+def _resumed(block: Block, saved: Arrays) -> list[Values]:
+    count = len(saved) // len(block.given)
+    return [{op: saved.pop(f"{n} {at}") for at, op in enumerate(block.given)} for n in range(count)]
+
+
+def _noises_of(linears: LinearSet, hessians: Hessians) -> Iterator[Noises]:
+    """For each unit, what to add to its results."""
+    rng, scales = np.random.default_rng(linears.number), input_scales(linears, hessians)
+    # The busiest expert stands for all.
+    encoder = Encoder.of(linears, hessians, int(hessians.counts.argmax()), scales)
+    errors = encoder.typical_errors(_RANK, rng)
+
+    def noise_of(op: Linear) -> Callable[[Values], Floats]:
+        sizes = np.concatenate([np.square(slab / scales).mean(1) for slab in slabs(op.matrix)])
+        sizes = np.sqrt(sizes * (_VARIANCE / _RANK)).reshape(op.experts, -1)
+        mixtures = rng.standard_normal((_RANK, op.width // op.blocks), np.float32)
+
+        def noise(values: Values) -> Floats:
+            x, router = values[op.x], op.router
+            x = dispatch(router, x, values[router]) if router else x
+            own_sizes = sizes[row_experts(values[router])] if router else sizes
+            mixed = x.reshape(-1, linears.width) @ errors.T @ mixtures
+            return np.asarray(mixed.reshape(len(x), -1) * own_sizes)
+
+        return noise
+
+    for unit in linears.units:
+        yield {op: noise_of(op) for op in unit}
+
+
+def _sensitivity(clean: Floats, noisy: Floats) -> float:
+    """The mean KL divergence between these logits, for each unit of relative variance."""
+    probabilities = np.exp(clean - clean.max(1, keepdims=True))
+    probabilities /= probabilities.sum(1, keepdims=True)
+    # To second order, which loses nothing to cancellation.
+    changes = noisy - clean
+    changes -= np.vecdot(probabilities, changes)[:, None]
+    return float(np.vecdot(probabilities, np.square(changes)).mean()) / 2 / _VARIANCE

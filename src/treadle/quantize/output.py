@@ -1,7 +1,13 @@
-"""Writing a model's folder."""
+"""What a conversion writes: the model's folder, the files that it resumes from, and its progress.
+
+Each file is there whole or not at all.
+"""
 
 import json
-from collections.abc import Iterable, Mapping
+import sys
+import time
+import zipfile
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +15,16 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import save
 
+from treadle.errors import TreadleError
 from treadle.formats import Checkpoint
 from treadle.formats.hf.folder import GENERATION_CONFIG, GGUF_TOKENIZER, INDEX
 from treadle.formats.hub import TOKENIZER_FILES
-from treadle.graph.adapters import float_coding
-from treadle.quantize.grouped import slabs
-from treadle.quantize.work import Arrays
-from treadle.util.files import read_bytes, replacing
+from treadle.quantize.blocks import slabs
+from treadle.util.files import read_bytes, read_json, replacing
 from treadle.weights import FloatCoding, StoredMatrix
 from treadle.weights.dense import F16, F32
+
+Arrays = dict[str, NDArray[Any]]
 
 _SHARD_BYTES = 500_000_000
 
@@ -40,8 +47,8 @@ def as_json(content: Mapping[str, Any]) -> bytes:
 
 
 def plain_coding(matrix: StoredMatrix) -> FloatCoding:
-    """That of a tensor which is not quantized."""
-    return float_coding(matrix) or (F32 if matrix.shape[0] == 1 else F16)
+    """The float type in which a tensor that is not quantized is written."""
+    return matrix.float_coding or (F32 if matrix.shape[0] == 1 else F16)
 
 
 def plain_tensor(matrix: StoredMatrix) -> NDArray[Any]:
@@ -57,7 +64,7 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
 
 
 def write_shards(folder: Path, batches: Iterable[Arrays]) -> None:
-    """One shard is in memory at a time."""
+    """Write tensors to safetensors files, with one shard in memory at a time."""
     contents: list[list[str]] = []
     shard: Arrays = {}
     total = 0
@@ -84,3 +91,57 @@ def write_shards(folder: Path, batches: Iterable[Arrays]) -> None:
         places |= dict.fromkeys(names, file)
     listing = {"metadata": {"total_size": total}, "weight_map": places}
     write_files(folder, {INDEX: as_json(listing)})
+
+
+def save_arrays(path: Path, /, **arrays: Any) -> None:
+    with replacing(path) as draft, draft.open("wb") as file:
+        np.savez(file, **arrays)
+
+
+def load_arrays(path: Path) -> Arrays:
+    try:
+        with np.load(path) as arrays:
+            return dict(arrays)
+    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+        raise TreadleError(
+            f"{path} is missing or damaged; delete {path.parent} and convert again"
+        ) from error
+
+
+def claim(folder: Path, purpose: Mapping[str, Any]) -> None:
+    """Make a folder for this purpose, or check that the one there was made for it."""
+    note = folder / "purpose.json"
+    folder.mkdir(parents=True, exist_ok=True)
+    if note.exists():
+        if changed := [key for key, value in read_json(note).items() if purpose.get(key) != value]:
+            raise TreadleError(
+                f"{folder} holds work for another {changed[0]}; delete it, or name another folder"
+            )
+    elif any(not path.name.startswith(".treadle-") for path in folder.iterdir()):
+        raise TreadleError(f"{folder} holds other files; move them, or name another folder")
+    else:
+        with replacing(note) as draft:
+            draft.write_text(json.dumps(purpose))
+
+
+def reporter(activity: str, total: int, done: int = 0) -> Callable[[int], None]:
+    """A function to call with each amount of work done. It prints lines that also suit a log."""
+    started, before, shown = time.monotonic(), done, -1
+
+    def advance(amount: int) -> None:
+        nonlocal done, shown
+        done += amount
+        if (percent := 100 * done // total) == shown:
+            return
+        shown, line = percent, f"{activity}: {percent}%"
+        if before < done < total:
+            seconds = (time.monotonic() - started) * (total - done) / (done - before)
+            left = f"{seconds:.0f} s" if seconds < 100 else f"{seconds / 60:.0f} min"
+            line += f", about {left} left"
+        if sys.stderr.isatty():
+            print(f"{line:50}", end="\r" if done < total else "\n", file=sys.stderr, flush=True)
+        else:
+            print(line, file=sys.stderr, flush=True)
+
+    advance(0)
+    return advance

@@ -12,11 +12,11 @@ from treadle.formats.quant.treadle_format import GROUPS, INPUT_SCALES, member_na
 from treadle.graph.ops import Linear
 from treadle.load.quantization import rounded
 from treadle.options import LoadOptions
-from treadle.quantize.grouped import Encoder, input_scales, slabs
-from treadle.quantize.hessians import Moments
-from treadle.quantize.layers import Family, names_of
+from treadle.quantize.blocks import LinearSet, names_of, slabs
+from treadle.quantize.grouped import Encoder, input_scales
+from treadle.quantize.hessians import Hessians
+from treadle.quantize.output import Arrays
 from treadle.quantize.trellis import encode_trellis
-from treadle.quantize.work import Arrays
 from treadle.util import machine
 from treadle.weights import StoredMatrix, Weights
 from treadle.weights.rounding import WIDTHS, group_for, rotated_coding, signs
@@ -25,6 +25,8 @@ _TIED_HEADS = {"model.embed_tokens.weight": "lm_head.weight", "emb.weight": "hea
 
 
 class Target(ABC):
+    """A format that `convert` writes. To add one, subclass this and name it in `TARGETS`."""
+
     name: ClassVar[str]
     # By the bits of a code, the variance of its error, relative to that of the weights.
     errors: ClassVar[Mapping[int, float]]
@@ -34,38 +36,41 @@ class Target(ABC):
     def __init__(self, weights: Weights, options: LoadOptions) -> None:
         self.weights, self.options = weights, options
 
-    def takes(self, family: Family) -> bool:
+    def takes(self, linears: LinearSet) -> bool:
+        """Whether the format can quantize these linears."""
         return True
 
     def names(self, op: Linear) -> list[str]:
-        """Of the matrices that its rows are stored as, in equal shares."""
+        """The names of the matrices that a linear's rows are stored as, in equal shares."""
         return names_of(op.matrix, self.weights)
 
     @abstractmethod
     def nbytes(self, op: Linear, bits: int) -> int: ...
 
     @abstractmethod
-    def encode(self, family: Family, moments: Moments, bits: Mapping[Linear, int]) -> Arrays:
-        """The tensors of the family's products."""
+    def encode(self, linears: LinearSet, hessians: Hessians, bits: Mapping[Linear, int]) -> Arrays:
+        """The tensors of these linears, quantized to these bits."""
 
 
 class GroupedTarget(Target):
+    """The grouped format, treadle's own."""
+
     name, codes_tables = "grouped", True
     errors = {2: 0.11, 3: 0.032, 4: 0.008, 5: 0.0022, 6: 5.4e-4, 7: 1.35e-4, 8: 3.4e-5}  # noqa: RUF012
 
     def nbytes(self, op: Linear, bits: int) -> int:
         return grouped_bytes(op.matrix, bits, len(self.names(op)))
 
-    def encode(self, family: Family, moments: Moments, bits: Mapping[Linear, int]) -> Arrays:
-        scales, owners = input_scales(family, moments), len(moments.counts)
-        records: dict[Linear, list[Any]] = {op: [] for op in family.products}
+    def encode(self, linears: LinearSet, hessians: Hessians, bits: Mapping[Linear, int]) -> Arrays:
+        scales, experts = input_scales(linears, hessians), len(hessians.counts)
+        records: dict[Linear, list[Any]] = {op: [] for op in linears.ops}
         threads = self.options.threads or machine.usable_cores()
-        for owner in range(owners):
-            encoder = Encoder.of(family, moments, owner, scales)
+        for expert in range(experts):
+            encoder = Encoder.of(linears, hessians, expert, scales)
             for op, own in records.items():
-                coding = rotated_coding(bits[op], group_for(family.width))
-                rows = op.matrix.shape[0] // owners
-                for slab in slabs(op.matrix, owner * rows, (owner + 1) * rows):
+                coding = rotated_coding(bits[op], group_for(linears.width))
+                rows = op.matrix.shape[0] // experts
+                for slab in slabs(op.matrix, expert * rows, (expert + 1) * rows):
                     own.append(records_of(encoder.encode(slab, coding, threads)))
         tensors: Arrays = {}
         for op, own in records.items():
@@ -76,13 +81,15 @@ class GroupedTarget(Target):
 
 
 class TrellisTarget(Target):
+    """ExLlamaV3's trellis format, EXL3."""
+
     name, codes_tables = "exl3", False
     errors = {bits: 1.2 / 4**bits for bits in WIDTHS}  # noqa: RUF012
     # The version is that of an ExLlamaV3 which writes this layout.
     settings = {"version": "1.4.1", "codebook": "mul1", "out_scales": "always"}  # noqa: RUF012
 
-    def takes(self, family: Family) -> bool:
-        return family.products[0].blocks == 1
+    def takes(self, linears: LinearSet) -> bool:
+        return linears.ops[0].blocks == 1
 
     def names(self, op: Linear) -> list[str]:
         """A tied head gets a name of its own, and so does each expert in a stack."""
@@ -97,14 +104,14 @@ class TrellisTarget(Target):
         outputs, inputs = (round_up(length, ROTATION) for length in shape)
         return count * (outputs * inputs * bits // 8 + 2 * (outputs + inputs) + 4)
 
-    def encode(self, family: Family, moments: Moments, bits: Mapping[Linear, int]) -> Arrays:
+    def encode(self, linears: LinearSet, hessians: Hessians, bits: Mapping[Linear, int]) -> Arrays:
         tensors: Arrays = {}
         device, threads = self.options.device, self.options.threads
-        for op in family.products:
+        for op in linears.ops:
             names = self.names(op)
             rows = op.matrix.shape[0] // len(names)
             for index, name in enumerate(names):
-                hessian = moments.hessian(index * len(moments.counts) // len(names))
+                hessian = hessians.damped(index * len(hessians.counts) // len(names))
                 weights = op.matrix.read(index * rows, (index + 1) * rows).dequantize()
                 layer = encode_trellis(weights, hessian, bits[op], device, threads).tensors
                 tensors |= {name.removesuffix(".weight") + end: t for end, t in layer.items()}
@@ -117,7 +124,7 @@ def grouped_bytes(matrix: StoredMatrix, bits: int, tensors: int = 1) -> int:
 
 
 def grouped_table(name: str, table: StoredMatrix, bits: int) -> Arrays:
-    """An embedding has no inputs to calibrate on."""
+    """The tensors of an embedding table, rounded plainly: it has no inputs to calibrate on."""
     coding, flips = rotated_coding(bits, group_for(table.shape[1])), signs(table.shape[1])
     parts = (rounded(slab, coding) for slab in slabs(table))
     records = np.concatenate([records_of(part) for part in parts])

@@ -1,4 +1,4 @@
-"""The search of `trellis_search.py` on a GPU."""
+"""The Viterbi search of `trellis.ring_finder`, on a GPU."""
 
 import numpy as np
 import torch

@@ -11,6 +11,8 @@ FLOAT8_GROUP = 128  # inputs that share a scale
 
 @dataclass(frozen=True)
 class FloatCoding:
+    """A floating-point type, by its name in NumPy."""
+
     name: str
     bits: int
 
@@ -36,6 +38,8 @@ _OPAQUE = np.dtype("V2")
 
 @dataclass(frozen=True)
 class Dense:
+    """Rows of floats."""
+
     values: NDArray[Any]
     scales: NDArray[np.float32] | None = None  # of 8-bit floats, as [out, groups]
 

@@ -10,7 +10,10 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True)
 class GroupCoding:
-    """weight = unit * scale * (level - zero) + offset. A code is a level, or indexes `table`.
+    """A group-wise quantization: weight = unit * scale * (level - zero) + offset.
+
+    A code is a level, or indexes `table`. A group is the run of a row's weights with one scale,
+    and a block is the one or more groups that are stored together.
 
     The rule says where a group's scale and offset come from:
 
@@ -36,7 +39,7 @@ class GroupCoding:
     @property
     def terms(self) -> int:
         """How many numbers describe a group: a scale, and perhaps an offset."""
-        return 1 + self.has_offsets
+        return 2 if self.has_offsets else 1
 
     @property
     def halves(self) -> int:
@@ -57,13 +60,13 @@ class GroupCoding:
 
     @property
     def bits_per_weight(self) -> float:
-        per_group = self.terms * self.factor_bits + 8 * self.has_byte
+        per_group = self.terms * self.factor_bits + (8 if self.has_byte else 0)
         return self.bits + 16 * self.halves / self.block + per_group / self.group
 
 
 @dataclass(frozen=True)
 class Grouped:
-    """One byte a code: a back end packs these tightly, a slab of rows at a time."""
+    """Rows under a `GroupCoding`, with one byte a code. A back end packs them tightly."""
 
     coding: GroupCoding
     codes: NDArray[np.uint8]  # [out, in]

@@ -1,7 +1,7 @@
-"""treadle's own way to store a matrix.
+"""The grouped format, treadle's own quantization: its codings, levels and rotation.
 
-Inputs are scaled, and rotated in groups. That leaves weights and activations bell-shaped, so a wide
-group of either can share one scale.
+Inputs are scaled, and rotated in groups by a Hadamard matrix. That leaves weights and activations
+bell-shaped, so a wide group of either can share one scale.
 """
 
 import hashlib
@@ -31,11 +31,12 @@ def symmetric_coding(bits: int) -> GroupCoding:
 
 
 def group_for(width: int) -> int:
-    """0 if no group divides it."""
+    """The largest group size that divides a width, or 0 if none does."""
     return next((group for group in GROUPS if width % group == 0), 0)
 
 
 def rotated_coding(bits: int, group: int) -> GroupCoding:
+    """The grouped format's coding for codes of so many bits."""
     coding = replace(symmetric_coding(bits), group=group, block=group, is_rotated=True)
     if bits not in _LEVELS:
         return coding
@@ -44,12 +45,12 @@ def rotated_coding(bits: int, group: int) -> GroupCoding:
 
 
 def levels_of(coding: GroupCoding) -> tuple[int, ...]:
-    """Those of a table, counted from its zero."""
+    """The levels of a coding's table, counted from its zero."""
     return tuple(level - coding.zero for level in coding.table[: 1 << coding.bits])
 
 
 def reach_factors(coding: GroupCoding, reaches: Floats) -> Floats:
-    """What turns a group's size into scales to try. The best usually has a reach from -1 to 1.
+    """The factors from a group's size to scales to try. The best reach is usually from -1 to 1.
 
     Under a table, the size is the root mean square. Otherwise it is the largest weight with its
     sign, which is to get the one code that has no counterpart above zero.
@@ -59,11 +60,12 @@ def reach_factors(coding: GroupCoding, reaches: Floats) -> Floats:
 
 
 def behind_rotation(part: StoredMatrix, input_scales: Floats) -> Wrapped:
+    """The matrix for codes that were made for scaled and rotated inputs."""
     rotation = group_for(part.shape[1])
     return Wrapped(part.shape, input_scales=input_scales, input_rotation=rotation, parts=[part])
 
 
 def signs(width: int) -> Floats:
-    """Without them, a rotation would gather inputs that are all alike into one outlier."""
+    """Fixed random signs, which keep a rotation from gathering like inputs into one outlier."""
     noise = np.frombuffer(hashlib.shake_128(b"treadle").digest(width), np.uint8)
     return np.where(noise & 1, np.float32(-1), np.float32(1))

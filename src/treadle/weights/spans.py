@@ -11,7 +11,10 @@ from treadle.util.pinned_file import PinnedFile
 
 @dataclass(eq=False)
 class Span:
-    """It is read, not mapped, as mapped pages would count as a second copy of the model."""
+    """The bytes of one tensor in a file.
+
+    They are read, not mapped, as mapped pages would count as a second copy of the model.
+    """
 
     file: PinnedFile
     name: str

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.errors import TreadleError
-from treadle.weights.dense import Dense, FloatCoding
+from treadle.weights.dense import BF16, F16, F32, Dense, FloatCoding
 from treadle.weights.grouped import GroupCoding, Grouped, GroupedBlocks
 from treadle.weights.spans import Span
 from treadle.weights.trellis import RowTrellis, RowTrellisCoding, Trellis, TrellisCoding
@@ -21,7 +21,10 @@ Coding = FloatCoding | GroupCoding | TrellisCoding | RowTrellisCoding
 
 @dataclass(frozen=True, eq=False)
 class StoredMatrix:
-    """A linear layer's `[out, in]` weights. `read(start, stop)` gives those rows."""
+    """A lazy `[out, in]` matrix. `read(start, stop)` gives those rows, in its coding.
+
+    A coding is the way that numbers are stored: a float type, or a kind of quantization.
+    """
 
     shape: tuple[int, int]
     coding: Coding
@@ -35,6 +38,11 @@ class StoredMatrix:
     @property
     def nbytes(self) -> int:
         return round(self.size * self.coding.bits_per_weight / 8)
+
+    @property
+    def float_coding(self) -> FloatCoding | None:
+        """Its type, if it is stored as plain floats of 16 or 32 bits."""
+        return next((each for each in (F32, F16, BF16) if self.coding == each), None)
 
     def dequantize(self) -> NDArray[np.float32]:
         values = self.read(0, self.shape[0]).dequantize()
@@ -64,6 +72,8 @@ def unpacked(matrix: Matrix) -> Matrix:
 
 
 def in_memory(matrix: Dense | Grouped) -> StoredMatrix:
+    """A stored matrix for rows that have been read or computed already."""
+
     def read(start: int, stop: int) -> Matrix:
         return map_rows(lambda rows: rows[start:stop], matrix)
 
@@ -79,7 +89,7 @@ def row_range(matrix: StoredMatrix, first: int, end: int) -> StoredMatrix:
 
 
 def stack(parts: Sequence[StoredMatrix]) -> StoredMatrix:
-    """The rows of matrices with one coding and input width, one after the other."""
+    """The matrix with the rows of all of these, which have one coding and input width."""
     edges = [0, *accumulate(part.shape[0] for part in parts)]
 
     def read(start: int, stop: int) -> Matrix:
@@ -118,6 +128,7 @@ class Weights:
         return self._tensors[name].shape
 
     def matrix(self, name: str, rows: int, columns: int) -> StoredMatrix:
+        """The tensor of this name, which must have this shape. It then counts as used."""
         shape = self.shape(name)
         if not (matrix := self._tensors[name].as_shape(rows, columns)):
             raise TreadleError(

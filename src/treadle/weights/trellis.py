@@ -1,4 +1,9 @@
-"""Matrices whose weights are hashes of overlapping 16-bit windows on a ring of bits."""
+"""Trellis-coded matrices, as in QTIP and EXL3.
+
+A tile of 16 by 16 weights is stored as a ring: a string of bits whose end joins its start. Each
+weight has a position on the ring, its state is the 16 bits that end there, and a codebook hashes
+that state to the weight.
+"""
 
 from dataclasses import dataclass
 from functools import cache
@@ -30,6 +35,8 @@ def codebook(name: str) -> NDArray[np.float16]:
 
 @dataclass(frozen=True)
 class TrellisCoding:
+    """A trellis quantization: its rate and its codebook."""
+
     pair_bits: int  # of two positions; if that is odd, the second has one more than the first
     codebook: str
 
@@ -48,10 +55,11 @@ class TrellisCoding:
 
 @dataclass(frozen=True)
 class Trellis:
-    """A ring is its words in order, each from its top bit. Rows are read in whole tiles.
+    """Rows under a `TrellisCoding`, which are read in whole tiles.
 
-    With p0 to p7 the binary digits of a position, its weight belongs to the tile's input
-    p0 + 2 p3 + 4 p4 + 8 p1 and output p5 + 2 p6 + 4 p7 + 8 p2.
+    A ring is its words in order, each from its top bit. With p0 to p7 the binary digits of a
+    position, its weight belongs to the tile's input p0 + 2 p3 + 4 p4 + 8 p1 and output p5 + 2 p6 +
+    4 p7 + 8 p2.
     """
 
     coding: TrellisCoding
@@ -81,7 +89,7 @@ class RowTrellisCoding:
 
 @dataclass(frozen=True)
 class RowTrellis:
-    """For tables whose rows are looked up: each ring is a stretch of one row, under mul1.
+    """A trellis-coded embedding table: each ring is a stretch of one row, under mul1.
 
     A record is a float16 scale, and then each position's fresh bits, from the lowest bit up.
     """

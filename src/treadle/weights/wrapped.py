@@ -17,7 +17,7 @@ Floats = NDArray[np.float32]
 
 @cache
 def hadamard(size: int) -> Floats:
-    """Sylvester's matrix, scaled to be its own inverse."""
+    """Sylvester's Hadamard matrix, scaled to be its own inverse."""
     index = np.arange(size)
     signs = 1 - 2 * (np.bitwise_count(index[:, None] & index) % 2).astype(np.float32)
     return np.asarray(signs / size**0.5, np.float32)
@@ -30,9 +30,10 @@ def rotated(rows: Floats, size: int) -> Floats:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Wrapped(StoredMatrix):
-    """A product with it takes these steps, in the order of the fields. Kernels see only the parts.
+    """A matrix that is stored as other matrices, its parts, with transforms around them.
 
-    Reading it gives plain floats.
+    A matmul with it takes these steps, in the order of the fields. Kernels see only the parts.
+    Reading it multiplies all of that out, and gives float32.
     """
 
     order: NDArray[np.intp] | None = None  # each stored input's source; past the width is a zero
@@ -59,22 +60,24 @@ class Wrapped(StoredMatrix):
         return sum(part.nbytes for part in self.parts)
 
     @property
+    def float_coding(self) -> None:
+        """None: its `coding` is only that of the rows that it gives when it is read."""
+
+    @property
     def sources(self) -> NDArray[np.intp]:
         """`order` written out, with the width itself for each zero."""
         stored = np.arange(sum(part.shape[1] for part in self.parts))
         return np.minimum(stored if self.order is None else self.order, self.shape[1])
 
     def as_shape(self, rows: int, columns: int) -> Self | None:
-        padded = (
-            n + -n % granule for n, granule in zip((rows, columns), self.granules, strict=True)
-        )
-        return replace(self, shape=(rows, columns)) if tuple(padded) == self.shape else None
+        padded = rows + -rows % self.granules[0], columns + -columns % self.granules[1]
+        return replace(self, shape=(rows, columns)) if padded == self.shape else None
 
     def _read(self, start: int, stop: int) -> Matrix:
         if self.experts:
             return stack(self.experts).read(start, stop)
-        block = self.output_rotation or 1
-        first, end = start - start % block, stop + -stop % block
+        size = self.output_rotation or 1
+        first, end = start - start % size, stop + -stop % size
         stored = np.hstack([part.read(first, end).dequantize() for part in self.parts])
         stored = rotated(rotated(stored, self.input_rotation).T, self.output_rotation).T
         if self.input_scales is not None:
@@ -87,6 +90,7 @@ class Wrapped(StoredMatrix):
 
 
 def stack_experts(matrices: Sequence[StoredMatrix]) -> StoredMatrix:
+    """One matrix with the rows of all of a MoE layer's experts."""
     wrapped = [m if isinstance(m, Wrapped) else Wrapped(m.shape, parts=[m]) for m in matrices]
     if len({(m.input_rotation, *((p.shape, p.coding) for p in m.parts)) for m in wrapped}) > 1:
         raise TreadleError(

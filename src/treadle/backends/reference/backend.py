@@ -28,7 +28,7 @@ class ReferenceBackend(DeviceBackend):
     ) -> None:
         super().__init__(logits, resources)
         self._ops, self._link = ops.in_order(logits), communicator
-        self._matrices = {matrix: matrix.dequantize() for matrix in ops.matrices(logits)}
+        self.matrices = {matrix: matrix.dequantize() for matrix in ops.matrices(logits)}
         self._shares, sizes = page_layout(logits, _token_floats)
         shapes = zip(resources.pages, sizes, strict=True)
         self.caches = [np.zeros((pages, PAGE, size), np.float32) for pages, size in shapes]
@@ -58,24 +58,25 @@ class ReferenceBackend(DeviceBackend):
             self.states[segment.next_state] = self.states[segment.state]
             values: dict[Op, Floats] = {}
             for op in self._ops:
-                values[op] = self._evaluate(op, values, segment)
+                values[op] = self.run_op(op, values, segment)
             logits = values[self._ops[-1]]
             wanted.append(logits[len(logits) - segment.outputs :])
         return np.concatenate(wanted)
 
-    def _evaluate(self, op: Op, values: dict[Op, Floats], segment: ScheduledChunk) -> Floats:
+    def run_op(self, op: Op, values: dict[Op, Floats], segment: ScheduledChunk) -> Floats:
+        """One op's rows for a chunk, given those of its inputs in `values`."""
         match op:
             case ops.Embed(table, by, first_id):
                 places = np.array(getattr(FlatBatch.of([segment]), by)) - first_id
                 is_there = (places >= 0) & (places < table.shape[0])
-                return np.where(is_there[:, None], self._matrices[table][places * is_there], 0)
+                return np.where(is_there[:, None], self.matrices[table][places * is_there], 0)
             case ops.InputRows(size):
                 given = segment.input_rows
                 return np.zeros((len(segment.tokens), size), "f4") if given is None else given
             case ops.Linear(x, matrix, blocks=blocks) if blocks > 1:
                 pairs = zip(
                     np.hsplit(values[x], blocks),
-                    np.split(self._matrices[matrix], blocks),
+                    np.split(self.matrices[matrix], blocks),
                     strict=True,
                 )
                 return np.hstack([share @ block.T for share, block in pairs])
@@ -86,7 +87,7 @@ class ReferenceBackend(DeviceBackend):
             case ops.Elementwise(formula, operands, group):
                 return evaluate(formula, [values[x] for x in operands], group)
             case ops.Linear(x, matrix, bias, gated, residual, router=router):
-                weights = self._matrices[matrix]
+                weights = self.matrices[matrix]
                 y = (
                     experts.product(router, values[x], weights, values[router])
                     if router

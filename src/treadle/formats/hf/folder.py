@@ -17,8 +17,7 @@ from treadle.formats.quant.treadle_format import restacked
 from treadle.formats.rwkv import translate as rwkv
 from treadle.formats.transforms import renamed
 from treadle.util.files import read_json, read_optional_json
-from treadle.weights import Dense, StoredMatrix, Weights, Wrapped
-from treadle.weights.dense import BF16, F16, F32
+from treadle.weights import Dense, StoredMatrix, Weights
 
 GENERATION_CONFIG = "generation_config.json"
 INDEX = "model.safetensors.index.json"
@@ -161,7 +160,7 @@ def _may_be_tied(config: Mapping[str, Any]) -> bool:
 
 def _are_equal_floats(first: StoredMatrix, second: StoredMatrix) -> bool:
     """Whether all weights are equal. A fine-tune may have changed only a few tokens' rows."""
-    if first.shape != second.shape or not (_is_float(first) and _is_float(second)):
+    if first.shape != second.shape or not (first.float_coding and second.float_coding):
         return False
     rows, columns = first.shape
     step = max(1, _SLAB_WEIGHTS // columns)
@@ -175,7 +174,3 @@ def _are_equal_floats(first: StoredMatrix, second: StoredMatrix) -> bool:
         if not is_equal:
             return False
     return True
-
-
-def _is_float(matrix: StoredMatrix) -> bool:
-    return matrix.coding in (F32, F16, BF16) and not isinstance(matrix, Wrapped)

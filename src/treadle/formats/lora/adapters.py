@@ -13,12 +13,14 @@ from treadle.formats.hf import architectures
 from treadle.formats.lora.files import MERGE, AdapterFile, open_adapter
 from treadle.formats.rwkv import translate as rwkv
 from treadle.formats.transforms import renamed
-from treadle.graph.adapters import Change, LowRank, adapted, differences, float_coding
+from treadle.graph.adapters import Change, LowRank, adapted, differences
+from treadle.graph.model import Model
 from treadle.graph.ops import Columns, Embed, Linear, Op, matrix_of, matrix_users, readers
 from treadle.weights import Dense, StoredMatrix, Weights
 from treadle.weights.stored import in_memory, row_range
 
 _T = TypeVar("_T")
+_Build = Callable[[Weights], Model]
 
 # A model's files may hold these as one matrix or as several, whichever way it was trained.
 _FUSED = {
@@ -31,22 +33,22 @@ _SLAB_ROWS = 256
 
 
 def with_adapters(
-    graph: Op, checkpoint: Checkpoint, paths: Sequence[str | Path], build: Callable[[Weights], Op]
-) -> tuple[Op, list[str]]:
-    """The graph with these adapters, numbered from 1, and a fingerprint of each.
+    model: Model, checkpoint: Checkpoint, paths: Sequence[str | Path], build: _Build
+) -> tuple[Model, list[str]]:
+    """The model with these adapters, numbered from 1, and a fingerprint of each.
 
-    `build` is what has just made the graph from the checkpoint's weights, as
-    `partial(build_graph, config)`. It runs again for an adapter that replaces tensors.
+    `build` is what has just made the model from the checkpoint's weights. It runs again for an
+    adapter that replaces tensors.
     """
     files = [open_adapter(path) for path in paths]
     if not files:
-        return graph, []
-    model = _Model(graph, checkpoint, build)
-    changes = [list(model.changes(file)) for file in files]
-    return adapted(graph, changes), [file.fingerprint for file in files]
+        return model, []
+    base = _BaseModel(model, checkpoint, build)
+    changes = [list(base.changes(file)) for file in files]
+    return adapted(model, changes), [file.fingerprint for file in files]
 
 
-class _Place(NamedTuple):
+class _Rows(NamedTuple):
     """A run of a layer's outputs."""
 
     layer: Embed | Linear
@@ -61,18 +63,16 @@ class _Place(NamedTuple):
         return in_memory(Dense(np.pad(up.dequantize(), (padding, (0, 0)))))
 
 
-def _places(graph: Op, layers: Mapping[str, Embed | Linear]) -> dict[str, list[_Place]]:
+def _places(graph: Op, layers: Mapping[str, Embed | Linear]) -> dict[str, list[_Rows]]:
     """For each matrix that an adapter may name, where its rows are, in order."""
-    places = {name: [_Place(layer, 0, layer.width)] for name, layer in layers.items()}
+    places = {name: [_Rows(layer, 0, layer.width)] for name, layer in layers.items()}
     read_by = readers(graph)
     for name, layer in layers.items():
         for fused, parts in _FUSED.items():
             if f".{fused}." in name:
-                runs = sorted(
-                    (op.start, op.width) for op in read_by[layer] if isinstance(op, Columns)
-                )
+                runs = sorted((x.start, x.width) for x in read_by[layer] if isinstance(x, Columns))
                 for part, run in zip(parts, runs, strict=False):
-                    places[name.replace(fused, part)] = [_Place(layer, *run)]
+                    places[name.replace(fused, part)] = [_Rows(layer, *run)]
             elif f".{parts[0]}." in name:
                 names = [name.replace(parts[0], part) for part in parts]
                 if all(each in layers for each in names):
@@ -80,20 +80,25 @@ def _places(graph: Op, layers: Mapping[str, Embed | Linear]) -> dict[str, list[_
     return places
 
 
-class _Model:
-    def __init__(self, graph: Op, checkpoint: Checkpoint, build: Callable[[Weights], Op]) -> None:
-        self._graph, self._build = graph, build
+class _BaseModel:
+    """The model that adapters apply to, with its layers by the names that adapters use."""
+
+    def __init__(self, model: Model, checkpoint: Checkpoint, build: _Build) -> None:
+        self._model, self._build = model, build
         self._config, self._weights = checkpoint.config, checkpoint.weights
         self._is_rwkv = self._config["model_type"].startswith("rwkv")
-        users = [op for op in matrix_users(graph) if isinstance(op, Embed) or op.stacked == 1]
+        users = [
+            op for op in matrix_users(model.logits) if isinstance(op, Embed) or op.stacked == 1
+        ]
         # A tied matrix is the embedding's by its name, and the head may have none in the files.
         first_users = {matrix_of(op): op for op in reversed(users)}
         taken = self._weights.taken
         self._layers = {name: first_users[m] for name, m in taken.items() if m in first_users}
-        self._layers["head.weight" if self._is_rwkv else "lm_head.weight"] = users[-1]
-        self._places = _places(graph, self._layers)
+        self._layers["head.weight" if self._is_rwkv else "lm_head.weight"] = model.head
+        self._places = _places(model.logits, self._layers)
 
     def changes(self, file: AdapterFile) -> Iterator[Change]:
+        """What an adapter adds to the model's ops."""
         updates, whole = self._named(file.updates), self._named(file.whole)
         if not updates:
             raise file.unfit("has no lora_A and lora_B for a text model", "give a LoRA adapter")
@@ -102,7 +107,7 @@ class _Model:
         if self._is_rwkv:
             whole = rwkv.replacements(self._config, whole)
         if replaced := {n: t for n, t in whole.items() if self._is_replacement(file, n, t)}:
-            yield from differences(self._graph, self._build(self._weights.replacing(replaced)))
+            yield from differences(self._model, self._build(self._weights.replacing(replaced)))
 
     def _named(self, tensors: Mapping[str, _T]) -> dict[str, _T]:
         if self._is_rwkv:
@@ -122,13 +127,13 @@ class _Model:
         if (shapes := (update.down.shape, update.up.shape)) != (fitting := (down, (width, rank))):
             raise file.unfit(f"has the shapes {shapes} for {name}, where {fitting} would fit")
         if ".linear_attn." in name and self._config.get("value_heads_in_turn"):
-            update = self._dealt(name.split(".")[-2], update)
+            update = self._in_gguf_order(name.split(".")[-2], update)
         for place, end in zip(places, accumulate(each.width for each in places), strict=True):
             up = place.padded(row_range(update.up, end - place.width, end))
             yield place.layer, replace(update, up=up)
 
-    def _dealt(self, module: str, update: LowRank) -> LowRank:
-        """With the value heads in the order of Qwen3.5's GGUF files. They end each matrix."""
+    def _in_gguf_order(self, module: str, update: LowRank) -> LowRank:
+        """The update with its value heads, which end each matrix, as GGUF orders them."""
         heads = self._config["linear_num_value_heads"]
         size = 1 if module in ("in_proj_a", "in_proj_b") else self._config["linear_value_head_dim"]
         key_heads = self._config["linear_num_key_heads"]
@@ -139,7 +144,7 @@ class _Model:
         return replace(update, up=in_memory(Dense(np.vstack([others, values[order]]))))
 
     def _is_replacement(self, file: AdapterFile, name: str, tensor: StoredMatrix) -> bool:
-        """Otherwise it is a copy of the model's, as PEFT saves beside an embedding's adapter."""
+        """Whether a whole tensor replaces the model's own. PEFT also saves mere copies."""
         layer = self._layers.get(name)
         own = matrix_of(layer) if layer else self._weights.taken.get(name)
         if name.endswith(".bias") and not self._is_rwkv:
@@ -157,7 +162,7 @@ class _Model:
 
 def _is_copy(tensor: StoredMatrix, own: StoredMatrix) -> bool:
     """Whether they differ only by rounding, in every slab: a few tokens may have been trained."""
-    bits = 9 if float_coding(own) else min(6, 8 * own.nbytes / own.size)
+    bits = 9 if own.float_coding else min(6, 8 * own.nbytes / own.size)
     tolerance = 2.0 ** (2 - bits)  # a few times what rounding to so many bits changes
     rows = own.shape[0]
     for start in range(0, rows, _SLAB_ROWS):

@@ -1,4 +1,4 @@
-"""The Viterbi search for a trellis's rings. `quantize/trellis_search.py` defines the problem.
+"""The Viterbi search for a trellis's rings. `quantize/trellis.py` defines the problem.
 
 Neighbouring nodes lie across the lanes, and a few rings down the rows, which share loaded levels.
 

@@ -1,4 +1,4 @@
-"""The Viterbi search for a trellis's rings. `quantize/trellis_search.py` defines the problem.
+"""The Viterbi search for a trellis's rings. `quantize/trellis.py` defines the problem.
 
 A state of level v costs (4 v - q)^2 / 8 against the target q. Costs are shifted up by `BITS`, and
 below them a node has its own top bits. The least cost thus names its predecessor.
