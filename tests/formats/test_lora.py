@@ -12,7 +12,7 @@ from formats.test_packed_models import write as write_packed
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from support import rwkvs, tiny
-from support.families import model_of, specimen
+from support.families import breadth, model_of, specimen
 
 from treadle import LLM, Sampling, TreadleError
 from treadle.backends import Resources, ScheduledChunk, backend_for
@@ -144,6 +144,7 @@ def test_settings_mean_what_they_do_in_peft(tiny_folder, tmp_path, settings):
     assert error_of(tiny_folder, tmp_path, train(tiny.llama(), tmp_path, **settings)) < 1e-4
 
 
+@pytest.mark.parametrize("device", breadth(["reference"], ["cpu"]))
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
@@ -160,14 +161,13 @@ def test_settings_mean_what_they_do_in_peft(tiny_folder, tmp_path, settings):
         ("nemotron_h", {"target_modules": ["in_proj", "q_proj", "up_proj", "down_proj"]}),
     ],
 )
-def test_a_family_matches_peft(tmp_path, family, settings):
+def test_a_family_matches_peft(tmp_path, family, settings, device):
     (model := model_of(family)).save_pretrained(tmp_path / "m")
     expected = train(model, tmp_path / "a", **settings)
-    for device in ("reference", "cpu"):
-        assert error_of(tmp_path / "m", tmp_path / "a", expected, device) < ROUNDING[device]
+    assert error_of(tmp_path / "m", tmp_path / "a", expected, device) < ROUNDING[device]
 
 
-@pytest.mark.parametrize("method", ["gguf", "gptq", "exl2", "exl3"])
+@pytest.mark.parametrize("method", breadth(["gguf"], ["gptq", "exl2", "exl3"]))
 def test_a_quantized_model_matches_peft_on_its_twin_of_floats(tmp_path, method):
     if method == "gguf":
         tiny.write_gguf(
@@ -324,8 +324,10 @@ def train_rwkv(folder, version, tensors, seed=1):
 
 @pytest.mark.parametrize(
     ("version", "device"),
-    [*((version, "reference") for version in rwkvs.VERSIONS), ("4", "cpu")]
-    + [(version, device) for version in "67" for device in list(ROUNDING)[1:]],
+    breadth(
+        [(version, "reference") for version in rwkvs.VERSIONS],
+        [("4", "cpu"), *((version, device) for version in "67" for device in ROUNDING)],
+    ),
 )
 def test_rwkv_adapters_match_merged_weights(tmp_path, version, device):
     tensors = rwkvs.checkpoint(version, layers=2)

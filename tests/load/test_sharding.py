@@ -78,7 +78,9 @@ def test_the_reference_runs_a_ranks_graph(place, tmp_path):
 
 @pytest.mark.parametrize(
     ("shape", "all_gathers"),
-    [("smollm2-1.7b", 4 * 24 + 2), ("smollm2-135m", 4 * 30 + 2), ("rwkv7-1.5b", 4 * 24 + 2)],
+    families.breadth(
+        [("smollm2-135m", 4 * 30 + 2)], [("smollm2-1.7b", 4 * 24 + 2), ("rwkv7-1.5b", 4 * 24 + 2)]
+    ),
 )
 def test_each_rank_holds_its_share_of_weights_and_cache(shape, all_gathers):
     one, two = (
@@ -125,7 +127,7 @@ def no_gpus(monkeypatch):
     monkeypatch.setattr("treadle.util.machine.free_memory", lambda: 32 * GIB)
 
 
-@pytest.mark.parametrize("tensor_parallel", [None, True])
+@pytest.mark.parametrize("tensor_parallel", families.breadth([None], [True]))
 def test_llama_70b_fits_three_gpus_and_two_only_by_offloading(tensor_parallel, no_gpus):
     def plan(split, **more):
         options = {"cache_size": 16384, "cache_bits": 6, "tensor_parallel": tensor_parallel}
@@ -196,6 +198,7 @@ def test_experts_are_offloaded_first(tmp_path, no_gpus):
     assert holdings == ["4 of 4 blocks, the head", "the embedding, the experts of 1 of 1 layers"]
 
 
+@pytest.mark.exhaustive
 def test_predicted_bytes_are_those_allocated_on_the_cpu(monkeypatch, tmp_path):
     sizes = []
 

@@ -94,6 +94,7 @@ def test_sliding_layers_keep_only_their_window(tmp_path):
         assert np.count_nonzero(windowed.any(1)) <= most
 
 
+@pytest.mark.exhaustive
 def test_experts_one_group_wide_are_quantized_while_loading(tmp_path):
     (model := model_of("qwen3_moe")).save_pretrained(tmp_path)
     graph = LoadPlan(tmp_path, LoadOptions(quant="q8")).graph
@@ -172,6 +173,7 @@ def test_a_setting_that_is_left_out_has_its_usual_value(tmp_path, family, settin
     assert tiny.error(logits_of(tmp_path, tokens), tiny.judged(model, tokens)) < 1e-3
 
 
+@pytest.mark.exhaustive
 def test_gpt2_with_its_real_weights():
     name, text = "openai-community/gpt2", "The capital of France is Paris, and the capital of"
     with LLM(name, device="cpu") as llm:

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from support import families, ranks, tiny
+from support import families, tiny
 
 from treadle import LLM, models
 from treadle.backends import Resources, ScheduledChunk, backend_for
@@ -158,7 +158,11 @@ def test_input_rows_have_a_row_for_every_token_under_the_passes(tiny_folder, def
     assert tiny.error(last_rows(optimize(graph)), last_rows(graph)) < 1e-5
 
 
-@pytest.mark.parametrize("place", [ranks.tensor_parallel_shares(1, 1), ranks.in_turn])
+def layer_split(parts):
+    return [(1, 0) if n < 3 else (0, 1) for n in range(len(parts))]
+
+
+@pytest.mark.parametrize("place", [lambda parts: [(1, 1)] * len(parts), layer_split])
 def test_each_rank_reads_whole_input_rows_itself(tiny_folder, define, place):
     define(add=lambda x, y: x + y + rows, start=lambda x: x + rows)
     rows = ops.InputRows(WIDTH)

@@ -1,10 +1,13 @@
 """Whole models against transformers."""
 
+from itertools import product
+
 import gguf
 import numpy as np
 import pytest
 import torch
 from support import tiny
+from support.families import breadth
 from transformers import AutoModelForCausalLM
 
 from treadle.formats.hub import locate
@@ -36,7 +39,7 @@ def rope_of(path, **options):
     return ops.attention_layers(graph_of(path, **options))[0].rope
 
 
-@pytest.mark.parametrize("device", TOLERANCES)
+@pytest.mark.parametrize("device", breadth(["reference"], TOLERANCES))
 @pytest.mark.parametrize(
     "settings",
     [
@@ -55,8 +58,9 @@ def test_llama(tmp_path, device, settings):
     assert tiny.error(ours, tiny.judged(model, tokens)) < TOLERANCES[device]
 
 
-@pytest.mark.parametrize("device", TOLERANCES)
-@pytest.mark.parametrize("old_spelling", [False, True])
+@pytest.mark.parametrize(
+    ("device", "old_spelling"), breadth([("cpu", True)], product(TOLERANCES, [False, True]))
+)
 @pytest.mark.parametrize(
     "rope",
     [
@@ -139,7 +143,7 @@ def test_a_ggufs_rope_scaling(tmp_path, scaling):
         assert ours.magnitude == pytest.approx(model.model.rotary_emb.attention_scaling)
 
 
-@pytest.mark.parametrize(("device", "tolerance"), [("reference", 2e-4), ("cpu", 0.1)])
+@pytest.mark.parametrize(("device", "tolerance"), breadth([("reference", 2e-4)], [("cpu", 0.1)]))
 def test_a_gguf_of_mixed_types(tmp_path, device, tolerance):
     model = tiny.llama(hidden_size=256, intermediate_size=512, attention_bias=True)
     kinds = {"attn_v": Kind.Q6_K, "0.ffn_up": Kind.Q5_K, "token_embd": Kind.Q6_K}
@@ -172,7 +176,7 @@ def test_a_residual_stream_near_1e5(tmp_path, quant, tolerance):
     assert tiny.error(ours, tiny.judged(model, tokens)) < tolerance
 
 
-@pytest.mark.parametrize(("quant", "limit"), [(None, 1e-3), ("q8", 0.01), ("q4", 0.3)])
+@pytest.mark.parametrize(("quant", "limit"), breadth([(None, 1e-3)], [("q8", 0.01), ("q4", 0.3)]))
 def test_smollm2_stays_close_to_transformers(smol, shared, quant, limit):
     text = (shared / "texts" / "evaluation.txt").read_text("utf-8")
     tokens = smol.tokenizer.encode(text[:5000])[:512]

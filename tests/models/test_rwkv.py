@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.numpy import load_file
 from support import rwkvs, tiny
+from support.families import breadth
 from transformers import RwkvConfig, RwkvForCausalLM
 
 from treadle import LLM
@@ -33,8 +34,13 @@ def logits_of(path, tokens=TOKENS, device="reference", **options):
     return tiny.run_graph(LoadPlan(path, LoadOptions()).graph, tokens, device, **options)
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("model", "kind"), FILES)
+@pytest.mark.parametrize(
+    ("model", "kind", "device"),
+    breadth(
+        [*((*file, "reference") for file in FILES), ("7v0-834K", "Q5_1", "cpu")],
+        [(*file, device) for file in FILES for device in DEVICES],
+    ),
+)
 def test_rwkv_cpp_vectors(shared, model, kind, device):
     folder, name = shared / "vectors/rwkv", f"tiny-rwkv-{model}-{kind}.bin"
     expected = load_file(folder / "expected.safetensors")[name]
@@ -51,7 +57,7 @@ def test_rwkv_cpp_vectors(shared, model, kind, device):
         assert abs(difference).max() < bound
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", breadth(["reference"], DEVICES))
 def test_the_four_head_vector_and_its_state(shared, device, tmp_path):
     folder = shared / "vectors/rwkv"
     expected = load_file(folder / "random-rwkv7-4head-expected.safetensors")
@@ -63,7 +69,7 @@ def test_the_four_head_vector_and_its_state(shared, device, tmp_path):
     np.testing.assert_allclose(np.sort(ours["state"]), np.sort(expected["state"]), atol=2e-5)
 
 
-@pytest.fixture(scope="module", params=rwkvs.VERSIONS)
+@pytest.fixture(scope="module", params=breadth(["4", "7"], rwkvs.VERSIONS))
 def model(request, tmp_path_factory):
     version, tensors = request.param, rwkvs.checkpoint(request.param)
     path = rwkvs.write_pth(tmp_path_factory.mktemp("rwkv") / "model.pth", tensors)
@@ -87,7 +93,7 @@ def test_other_files_give_the_same_logits(model, tmp_path):
         assert tiny.error(logits_of(path), expected) < 2e-5, path
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", breadth(["reference"], DEVICES))
 def test_version_4_matches_transformers(tmp_path, device):
     sizes = {"hidden_size": 72, "intermediate_size": 101}
     config = RwkvConfig(vocab_size=203, num_hidden_layers=3, rescale_every=0, **sizes)
@@ -99,7 +105,7 @@ def test_version_4_matches_transformers(tmp_path, device):
     assert tiny.error(logits_of(tmp_path, device=device), tiny.judged(judge, TOKENS)) < 2e-5
 
 
-@pytest.mark.parametrize("quant", [None, "q4"])
+@pytest.mark.parametrize("quant", breadth([None], ["q4"]))
 def test_any_steps_give_the_same_bits_on_the_cpu(model, quant):
     prompts = [tiny.some_tokens(length, seed=length) for length in (90, 1, 37)]
     with LLM(model[2], device="cpu", quant=quant, chunk_size=1, threads=1) as llm:

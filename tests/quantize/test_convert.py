@@ -99,6 +99,7 @@ def test_every_architecture_converts(tmp_path, converted, family):
     assert 1e-4 < error_of(result, source) < 3 * error_of(source, source, quant="q8")
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("family", ["qwen3_next", "deepseek_v3"])
 def test_the_cpu_runs_converted_experts_and_blocks(tmp_path, converted, family):
     # With all experts chosen, rounding cannot tip the choice.
@@ -109,13 +110,14 @@ def test_the_cpu_runs_converted_experts_and_blocks(tmp_path, converted, family):
     assert tiny.error(logits_of(result, "cpu"), logits_of(result)) < 0.1
 
 
+@pytest.mark.exhaustive
 @pytest.mark.usefixtures("wrong_decode")
 def test_a_wrong_decode_step_fails_that_test(tmp_path, converted):
     with pytest.raises(AssertionError):
         test_the_cpu_runs_converted_experts_and_blocks(tmp_path, converted, "deepseek_v3")
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gemma4_text experts", "gpt_oss"])
+@pytest.mark.parametrize("family", families.breadth(["qwen3"], ["gemma4_text experts", "gpt_oss"]))
 def test_exl3_has_a_layer_for_each_expert_and_for_a_tied_head(tmp_path, converted, family):
     one_layer = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
     families.model_of(family, **one_layer).save_pretrained(source := tmp_path / "source")

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
+from support.families import breadth
 
 from treadle import TreadleError, read_matrix
 from treadle.backends.cpu.isa import ISA_VARIABLE, ISAS, runnable_isas
@@ -35,7 +36,7 @@ def square_error(actual, expected):
     return np.square(actual - expected).sum() / np.square(expected).sum()
 
 
-@pytest.mark.parametrize("bits", [2, 3, 4, 6])
+@pytest.mark.parametrize("bits", breadth([3, 4], [2, 6]))
 def test_the_search_meets_the_vectors(vectors, bits):
     words = packed(vectors[f"k{bits}.states"], bits)
     np.testing.assert_array_equal(words.view(np.int16), vectors[f"k{bits}.trellis"])
@@ -54,6 +55,7 @@ def test_costs_do_not_overflow_on_weights_beyond_the_codebook():
     assert found[0].mean() > 2.5 > -2.5 > found[1].mean()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("isa", ["avx2", "portable"])
 def test_rings_depend_on_neither_instruction_set_nor_threads(isa, monkeypatch):
     if ISAS[isa] not in runnable_isas():
@@ -63,6 +65,7 @@ def test_rings_depend_on_neither_instruction_set_nor_threads(isa, monkeypatch):
     np.testing.assert_array_equal(searched(gaussian(9, 256), 2, threads=3), expected)
 
 
+@pytest.mark.exhaustive
 def test_the_gpu_search_meets_the_vectors(vectors, monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setattr("treadle.quantize.trellis_cuda._NODES_AT_ONCE", 8192)  # fewer operations
@@ -70,6 +73,7 @@ def test_the_gpu_search_meets_the_vectors(vectors, monkeypatch):
     assert square_error(searched(wanted, 2, "cuda"), wanted) < 1.03 * square_error(theirs, wanted)
 
 
+@pytest.mark.exhaustive
 def test_the_gpu_search_compiles_without_spills():
     pytest.importorskip("triton")
     script = """
