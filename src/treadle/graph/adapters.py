@@ -69,7 +69,7 @@ def adapted(model: Model, adapters: Sequence[Sequence[Change]]) -> Model:
 
 
 def differences(model: Model, variant: Model) -> list[Change]:
-    """The changes that turn a model into one with other constants, biases and float matrices."""
+    """The changes that make a model into one with other constants, biases and float matrices."""
     changes: list[Change] = []
 
     def offset(op: Op, ours: Vector | None, theirs: Vector | None) -> None:

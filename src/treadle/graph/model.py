@@ -50,7 +50,7 @@ class Model:
             parts[old] = result if type(result) is type(op) else op
             return result
 
-        new = rewritten(noting_parts, *self.outputs.values())
+        new = rewritten(noting_parts, *self.outputs.values(), self.head)
         embedding, head = parts[self.embedding], parts[self.head]
         assert isinstance(embedding, Embed) and isinstance(head, Linear)
         outputs = {name: new[op] for name, op in self.outputs.items()}

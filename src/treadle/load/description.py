@@ -12,7 +12,6 @@ from treadle.formats.hub import locate
 from treadle.formats.identity import Identity
 from treadle.formats.lora.adapters import with_adapters
 from treadle.graph import ops
-from treadle.graph.model import Model
 from treadle.load.quantization import quantized_model
 from treadle.models import build_model
 from treadle.models.config import Config, Overrides
@@ -63,7 +62,10 @@ class ModelDescription:
         self.adapter_names, self.adapter_prints = list(adapters), ["", *prints]
         if options.quant:
             built = quantized_model(built, *QUANTS[options.quant])
-        self.model = _with_cache_bits(built, cache_bits_of(options.cache_bits))
+        bits = cache_bits_of(options.cache_bits)
+        self.model = built.rewrite(
+            lambda op, _: replace(op, cache_bits=bits) if isinstance(op, ops.Attention) else op
+        )
         self.graph = self.model.logits
 
     @property
@@ -101,9 +103,3 @@ class ModelDescription:
                 ), _NO_TOKENIZER
         except UnavailableError as error:
             return None, str(error)
-
-
-def _with_cache_bits(model: Model, bits: tuple[int, int]) -> Model:
-    return model.rewrite(
-        lambda op, _: replace(op, cache_bits=bits) if isinstance(op, ops.Attention) else op
-    )

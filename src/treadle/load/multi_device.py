@@ -183,7 +183,5 @@ class _Planner:
         if len(used) == 1:
             return {used[0]: Share.of(self._devices[used[0]], self._graph, sizing)}
         sharding = self._parts.sharding(table[:, used].tolist())
-        return {
-            n: Share.of(self._devices[n], sharding.graph(rank), sizing)
-            for rank, n in enumerate(used)
-        }
+        graphs = {n: sharding.graph(rank) for rank, n in enumerate(used)}
+        return {n: Share.of(self._devices[n], graph, sizing) for n, graph in graphs.items()}

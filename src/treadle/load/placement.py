@@ -50,9 +50,6 @@ class Sizing:
         """The bytes of the smallest KV cache, and the fewest states, that will do."""
         return sum(demand.least * demand.size for demand in self._demands(footprint))
 
-    def needed_bytes(self, footprint: Footprint) -> int:
-        return fixed_bytes(footprint) + self.cache_bytes(footprint)
-
     def counts(self, devices: Sequence[tuple[Footprint, int]]) -> list[int]:
         """How many states, windowed pages and full pages fit, given each device's free bytes."""
         each = [
@@ -106,7 +103,7 @@ class Share(NamedTuple):
     def of(cls, device: Device, graph: Op, sizing: Sizing) -> Self:
         length = min(sizing.length, sizing.tokens)
         footprint = device.backend.footprint(graph, sizing.rows, sizing.outputs, length)
-        return cls(device, graph, footprint, sizing.needed_bytes(footprint))
+        return cls(device, graph, footprint, fixed_bytes(footprint) + sizing.cache_bytes(footprint))
 
     @property
     def excess(self) -> int:

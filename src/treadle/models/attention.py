@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from treadle.graph.maths import softplus
+from treadle.graph.maths import pick_groups, sigmoid, softplus
 from treadle.graph.ops import Attention, Op, Rope, Vector
 from treadle.models.builder import MAX_HEAD_SIZE, ModelBuilder
 from treadle.models.config import Config, invalid
@@ -52,16 +52,6 @@ def window_of(config: Config, kind: str) -> int:
     return window if window < config.length else 0
 
 
-def project(net: ModelBuilder, name: str, x: Op, heads: Heads, gates: bool = False) -> list[Op]:
-    """Queries, keys and values. With `gates`, each query is followed by its gate."""
-    widths = {
-        "q_proj": heads.queries * heads.size * (2 if gates else 1),
-        "k_proj": heads.kv * heads.size,
-        "v_proj": heads.kv * heads.size,
-    }
-    return net.linears(name, "qkv_proj", x, widths, net.config.flag("attention_bias", False))
-
-
 def self_attention(
     net: ModelBuilder,
     name: str,
@@ -70,15 +60,26 @@ def self_attention(
     window: int = 0,
     qk_norm: bool = False,
     attend: Callable[..., Op] = Attention,
+    gated: bool = False,
 ) -> Op:
-    """A GQA layer with its projections. `qk_norm` normalizes each head's query and key."""
+    """A GQA layer with its projections.
+
+    `qk_norm` normalizes each head's query and key. With `gated`, each head's query is followed by a
+    gate for its result.
+    """
     heads = Heads.from_config(net.config)
-    queries, keys, values = project(net, name, x, heads)
+    width, kv_width = heads.queries * heads.size, heads.kv * heads.size
+    widths = {"q_proj": 2 * width if gated else width, "k_proj": kv_width, "v_proj": kv_width}
+    biased = net.config.flag("attention_bias", False)
+    queries, keys, values = net.linears(name, "qkv_proj", x, widths, biased)
+    if gated:
+        evens = 2 * np.arange(heads.queries)
+        queries, gates = [pick_groups(queries, heads.size, evens + n) for n in (0, 1)]
     if qk_norm:
         queries = net.rms_norm(f"{name}.q_norm", queries, heads.size)
         keys = net.rms_norm(f"{name}.k_norm", keys, heads.size)
     mixed = attend(queries, keys, values, heads.size, rope, window)
-    return net.linear(f"{name}.o_proj", mixed, x.width)
+    return net.linear(f"{name}.o_proj", mixed * sigmoid(gates) if gated else mixed, x.width)
 
 
 def state_head_size(config: Config, name: str) -> int:

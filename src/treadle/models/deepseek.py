@@ -54,7 +54,12 @@ def _latent_attention(net: ModelBuilder, name: str, x: Op, rope: Rope) -> Op:
     latent = net.rms_norm(f"{name}.kv_a_layernorm", latent)
     keys = Concat(Gather(rope_key, halves), latent)
 
-    queries = _queries(net, name, x, heads * (nope_size + rope_size))
+    if config.get("q_lora_rank"):
+        narrow = net.linear(f"{name}.q_a_proj", x, config.count("q_lora_rank"))
+        normed = net.rms_norm(f"{name}.q_a_layernorm", narrow)
+        queries: Op = net.linear(f"{name}.q_b_proj", normed, heads * (nope_size + rope_size))
+    else:
+        queries = net.linear(f"{name}.q_proj", x, heads * (nope_size + rope_size))
     places = np.arange(queries.width).reshape(heads, -1)
     absorbed = by_head("k_b_proj", Gather(queries, places[:, :nope_size].ravel()), latent_size)
     absorbed_places = queries.width + np.arange(absorbed.width).reshape(heads, -1)
@@ -65,11 +70,3 @@ def _latent_attention(net: ModelBuilder, name: str, x: Op, rope: Rope) -> Op:
     mixed = Attention(queries, keys, latent, keys.width, rope, scale=scale)
     values = by_head("v_b_proj", mixed, config.count("v_head_dim"))
     return net.linear(f"{name}.o_proj", values, x.width)
-
-
-def _queries(net: ModelBuilder, name: str, x: Op, width: int) -> Op:
-    if not net.config.get("q_lora_rank"):
-        return net.linear(f"{name}.q_proj", x, width)
-    narrow = net.linear(f"{name}.q_a_proj", x, net.config.count("q_lora_rank"))
-    normed = net.rms_norm(f"{name}.q_a_layernorm", narrow)
-    return net.linear(f"{name}.q_b_proj", normed, width)

@@ -7,14 +7,14 @@ import numpy as np
 from treadle.graph import maths
 from treadle.graph.maths import pick_groups, repeat
 from treadle.graph.model import Model
-from treadle.graph.ops import Attention, LinearAttention, Op, Rope
+from treadle.graph.ops import LinearAttention, Op
 from treadle.models.attention import (
     FULL,
     Heads,
     decay_rates,
     group_size,
     layer_type,
-    project,
+    self_attention,
     state_head_size,
     time_steps,
 )
@@ -27,33 +27,23 @@ LINEAR = "linear_attention"
 
 def qwen3_5_text(net: ModelBuilder) -> Model:
     config = net.set_defaults(norms_add_one=True, head_dim=256, partial_rotary_factor=0.25)
-    heads = Heads.from_config(config)
-    rope = rope_from(config, heads.size, partial_rotary=True)
+    rope = rope_from(config, Heads.from_config(config).size, partial_rotary=True)
 
     x = net.embedding()
     for index, layer in net.layers():
         normed = net.rms_norm(f"{layer}.input_layernorm", x)
         usual = LINEAR if (index + 1) % config.count("full_attention_interval", 4) else FULL
         if layer_type(config, index, usual, FULL, LINEAR) == FULL:
-            x = net.block(x + _gated_attention(net, f"{layer}.self_attn", normed, heads, rope))
+            y = self_attention(net, f"{layer}.self_attn", normed, rope, qk_norm=True, gated=True)
         else:
-            x = net.block(x + _gated_delta(net, f"{layer}.linear_attn", normed))
+            y = _gated_delta(net, f"{layer}.linear_attn", normed)
+        x = net.block(x + y)
         normed = net.rms_norm(f"{layer}.post_attention_layernorm", x)
         x = net.block(x + feed_forward(net, f"{layer}.mlp", normed))
     return net.with_head(net.rms_norm("model.norm", x))
 
 
 qwen3_5_moe_text = qwen3_next = qwen3_5_text
-
-
-def _gated_attention(net: ModelBuilder, name: str, x: Op, heads: Heads, rope: Rope) -> Op:
-    pairs, keys, values = project(net, name, x, heads, gates=True)
-    evens = 2 * np.arange(heads.queries)
-    queries, gates = (pick_groups(pairs, heads.size, evens + n) for n in (0, 1))
-    queries = net.rms_norm(f"{name}.q_norm", queries, heads.size)
-    keys = net.rms_norm(f"{name}.k_norm", keys, heads.size)
-    mixed = Attention(queries, keys, values, heads.size, rope)
-    return net.linear(f"{name}.o_proj", mixed * maths.sigmoid(gates), x.width)
 
 
 def _gated_delta(net: ModelBuilder, name: str, x: Op) -> Op:

@@ -1,7 +1,6 @@
 """The encoder of the grouped format: LDLQ, with a search for each group's scale."""
 
 from contextlib import closing
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -79,16 +78,10 @@ class ScaleSearch:
         return self._levels, self._scales[0]
 
 
-@dataclass(frozen=True)
 class Encoder:
-    """Rounds the matrices whose inputs have one Hessian."""
+    """Rounds the matrices whose inputs have one Hessian, given the scales of those inputs."""
 
-    scales: Floats
-    corners: list[Floats]  # the Cholesky factor's blocks along its diagonal, one for each group
-    lower: Floats
-
-    @classmethod
-    def of(cls, linears: LinearSet, hessians: Hessians, expert: int, scales: Floats) -> "Encoder":
+    def __init__(self, linears: LinearSet, hessians: Hessians, expert: int, scales: Floats) -> None:
         group = group_for(linears.width)
         damping = _TIED_DAMPING if linears.is_tied else 0
         hessian = rotated_hessian(hessians.damped(expert, damping), scales, group)
@@ -97,8 +90,9 @@ class Encoder:
         factor = cholesky(hessian)
         del hessian
         starts = range(0, linears.width, group)
-        corners = [factor[at : at + group, at : at + group].copy() for at in starts]
-        return cls(scales, corners, ldl_lower(factor, group))
+        # Each group's own corner of the Cholesky factor.
+        self.corners = [factor[at : at + group, at : at + group].copy() for at in starts]
+        self.scales, self.lower = scales, ldl_lower(factor, group)
 
     def encode(self, weights: Floats, coding: GroupCoding, threads: int) -> Grouped:
         levels = np.empty(weights.T.shape, np.float32)
@@ -112,7 +106,11 @@ class Encoder:
         with closing(ScaleSearch(coding, len(weights), threads)) as search:
             by_input = rotated(weights / self.scales, coding.group).T.copy()
             ldlq(by_input, self.lower, coding.group, round_group)
-        return _from_levels(levels.T, scales.T, coding)
+        codes = (levels.T + coding.zero).astype(np.uint8, order="C")
+        if coding.table:
+            inverse = np.searchsorted(coding.table[: 1 << coding.bits], np.arange(256))
+            codes = inverse.astype(np.uint8).take(codes)
+        return Grouped(coding, codes, scales.T.astype(np.float16).reshape(len(codes), -1, 1))
 
     def typical_errors(self, rows: int, rng: np.random.Generator) -> Floats:
         """What `encode` would leave in a matrix if each rounding had an error of variance 1."""
@@ -123,11 +121,3 @@ class Encoder:
 
         group, zeros = len(self.corners[0]), np.zeros((len(self.scales), rows), np.float32)
         return rotated(ldlq(zeros, self.lower, group, disturb).T, group) * self.scales
-
-
-def _from_levels(levels: Floats, scales: Floats, coding: GroupCoding) -> Grouped:
-    codes = (levels + coding.zero).astype(np.uint8, order="C")
-    if coding.table:
-        inverse = np.searchsorted(coding.table[: 1 << coding.bits], np.arange(256))
-        codes = inverse.astype(np.uint8).take(codes)
-    return Grouped(coding, codes, scales.astype(np.float16).reshape(len(codes), -1, 1))

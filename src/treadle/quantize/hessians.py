@@ -5,7 +5,7 @@ of weights adds `e @ H @ e` to the mean square error of that output.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from treadle.backends.reference.experts import row_experts
 from treadle.quantize.blocks import LinearSet, Values
-from treadle.quantize.gpu import Gpu, beside, fetched, held
+from treadle.quantize.gpu import Gpu, beside, held
 from treadle.weights.wrapped import Floats, rotated
 
 _SUM_PANEL = 512  # rows of a sum that are stored together
@@ -46,10 +46,6 @@ class Hessians:
             self.counts[expert] += len(rows)
             for start, stop, panel in self._panels(expert):
                 panel += rows[:, start:stop].T @ rows[:, :stop]
-
-    def fetched(self) -> Self:
-        """The same on the host. Sums on a GPU can only be added to."""
-        return replace(self, sums=fetched(self.sums))
 
     def mean_squares(self) -> Floats:
         """The mean square of each input, over all experts."""

@@ -8,6 +8,7 @@ sensitivity.
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +27,7 @@ from treadle.quantize.blocks import (
     embedded,
     slabs,
 )
-from treadle.quantize.gpu import Gpu
+from treadle.quantize.gpu import Gpu, fetched
 from treadle.quantize.grouped import Encoder, input_scales
 from treadle.quantize.hessians import Hessians
 from treadle.quantize.output import Arrays, load_arrays, reporter, save_arrays
@@ -45,20 +46,14 @@ class Measurement:
     def __init__(self, folder: Path, blocks: Sequence[Block], sets: Sequence[LinearSet]) -> None:
         self._folder, self._blocks, self._sets = folder, blocks, sets
         self._result, self._progress = folder / "sensitivities", folder / "activations"
+        self.disk_bytes = sum(Hessians.empty(linears).sums.nbytes for linears in sets)
+        # Its files go by number, so they are of no use to a treadle that counts otherwise.
+        shapes = [[[op.matrix.shape for op in unit] for unit in each.units] for each in sets]
+        self.layout = [_VERSION, len(blocks), shapes]
 
     @property
     def is_done(self) -> bool:
         return self._result.exists()
-
-    @property
-    def disk_bytes(self) -> int:
-        return sum(Hessians.empty(linears).sums.nbytes for linears in self._sets)
-
-    @property
-    def layout(self) -> list[object]:
-        """What its numbered files stand for. They are no use to a treadle that counts otherwise."""
-        shapes = [[[op.matrix.shape for op in u] for u in s.units] for s in self._sets]
-        return [_VERSION, len(self._blocks), shapes]
 
     def hessians(self, linears: LinearSet) -> Hessians:
         return Hessians(linears.width, **load_arrays(self._path(linears)))
@@ -96,8 +91,8 @@ class Measurement:
 
         clean, noisy = runs[count], [(run, Noises()) for run in runs[count:]]
         del runs[count:]
-        for linears in hessians:
-            own = hessians[linears].fetched()
+        for linears, summed in hessians.items():
+            own = replace(summed, sums=fetched(summed.sums))
             if not np.isfinite(own.sums).all():
                 raise TreadleError("the model's activations are not finite; download it again")
             save_arrays(self._path(linears), sums=own.sums, counts=own.counts)
@@ -148,7 +143,7 @@ def _noises_of(linears: LinearSet, hessians: Hessians) -> Iterator[Noises]:
     """For each unit, what to add to its results."""
     rng, scales = np.random.default_rng(linears.number), input_scales(linears, hessians)
     # The busiest expert stands for all.
-    encoder = Encoder.of(linears, hessians, int(hessians.counts.argmax()), scales)
+    encoder = Encoder(linears, hessians, int(hessians.counts.argmax()), scales)
     errors = encoder.typical_errors(_RANK, rng)
 
     def noise_of(op: Linear) -> Callable[[Values], Floats]:

@@ -66,7 +66,7 @@ class GroupedTarget(Target):
         records: dict[Linear, list[Any]] = {op: [] for op in linears.ops}
         threads = self.options.threads or machine.usable_cores()
         for expert in range(experts):
-            encoder = Encoder.of(linears, hessians, expert, scales)
+            encoder = Encoder(linears, hessians, expert, scales)
             for op, own in records.items():
                 coding = rotated_coding(bits[op], group_for(linears.width))
                 rows = op.matrix.shape[0] // experts
