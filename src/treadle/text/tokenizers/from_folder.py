@@ -1,4 +1,4 @@
-"""The tokenizer of a Hugging Face model folder."""
+"""The tokenizer of a Hugging Face folder: its vocabulary, and the small files beside that."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,7 +13,7 @@ from treadle.text.tokenizers.hf_tokenizers import (
     SpaceOnceVocabulary,
     checked_pipeline,
 )
-from treadle.text.tokenizers.metadata import Fields
+from treadle.text.tokenizers.metadata import Metadata
 from treadle.text.tokenizers.sentencepiece import SentencePieceVocabulary
 from treadle.text.vocabulary import SPACE_MARK, Vocabulary, refusing
 from treadle.util.files import (
@@ -28,19 +28,21 @@ from treadle.util.files import (
 _NAMED_TOKENS = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 
 
-def read_fields(path: Path) -> Fields:
+def _read_metadata(path: Path) -> Metadata:
     """The settings in an optional JSON file."""
-    return Fields(read_optional_json(path), str(path))
+    return Metadata(read_optional_json(path), str(path))
 
 
 class TokenizerConfig:
+    """A folder's `tokenizer_config.json`, the older files that it replaced, and the templates."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self.fields = read_fields(folder / "tokenizer_config.json")
+        self.settings = _read_metadata(folder / "tokenizer_config.json")
         # `added_tokens_decoder` replaced two older files, which may linger with stale contents.
-        self._listed = self.fields.get("added_tokens_decoder", dict)
-        older = {} if self._listed else read_fields(folder / "special_tokens_map.json").values
-        names = Fields({**self.fields.values, **older}, f"the tokenizer files of {folder}")
+        self._listed = self.settings.get("added_tokens_decoder", dict)
+        older = {} if self._listed else _read_metadata(folder / "special_tokens_map.json").values
+        names = Metadata({**self.settings.values, **older}, f"the tokenizer files of {folder}")
         self.named_tokens = {
             key: _added_token(names, key, names.values[key]).content
             for key in _NAMED_TOKENS
@@ -51,14 +53,15 @@ class TokenizerConfig:
         self.special_tokens = {*self.named_tokens.values(), *more}
 
     def added_tokens(self) -> dict[int, AddedToken]:
+        """The added tokens by id, in that order."""
         if self._listed:
-            fields, key, entries = self.fields, "added_tokens_decoder", self._listed
+            source, key, entries = self.settings, "added_tokens_decoder", self._listed
         else:
-            fields, key = read_fields(self._folder / "added_tokens.json"), "an entry"
-            entries = {str(token): content for content, token in fields.values.items()}
+            source, key = _read_metadata(self._folder / "added_tokens.json"), "an entry"
+            entries = {str(token): content for content, token in source.values.items()}
         if not all(token.isdecimal() and len(token) < 10 for token in entries):
-            raise fields.invalid(key, "has an id that no token can have")
-        added = {int(token): _added_token(fields, key, entry) for token, entry in entries.items()}
+            raise source.invalid(key, "has an id that no token can have")
+        added = {int(token): _added_token(source, key, entry) for token, entry in entries.items()}
         for entry in added.values():
             entry.special = entry.special or entry.content in self.special_tokens
         return dict(sorted(added.items()))
@@ -73,7 +76,7 @@ class TokenizerConfig:
 
     def chat_templates(self, named_tokens: dict[str, str]) -> ChatTemplates:
         """The tokenizer's templates as transformers ranks them, or else the processor's."""
-        inline = _inline_templates(self.fields)
+        inline = _inline_templates(self.settings)
         default = self._read_template("additional_chat_templates/default.jinja")
         default = default or self._read_template("chat_template.jinja")
         tool_use = self._read_template("additional_chat_templates/tool_use.jinja")
@@ -81,11 +84,9 @@ class TokenizerConfig:
             default, tool_use = inline.get("default", str), tool_use or inline.get("tool_use", str)
         for name in "processor_config.json", "chat_template.json":
             if not default:
-                older = _inline_templates(read_fields(self._folder / name))
-                default, tool_use = (
-                    older.get("default", str),
-                    tool_use or older.get("tool_use", str),
-                )
+                older = _inline_templates(_read_metadata(self._folder / name))
+                default = older.get("default", str)
+                tool_use = tool_use or older.get("tool_use", str)
         return ChatTemplates(default, tool_use, named_tokens)
 
     def _read_template(self, name: str) -> str | None:
@@ -93,7 +94,7 @@ class TokenizerConfig:
         return read_text(path) if path.exists() else None
 
 
-def _inline_templates(owner: Fields) -> Fields:
+def _inline_templates(owner: Metadata) -> Metadata:
     """A JSON file's templates by name. It may have one, a dict of them, or a list with names."""
     key = "chat_template"
     value = owner.values.get(key)
@@ -103,27 +104,27 @@ def _inline_templates(owner: Fields) -> Fields:
         }
     else:
         named = value if isinstance(value, dict) else {"default": owner.get(key, str)}
-    return Fields(named, f"the chat templates of {owner.source}")
+    return Metadata(named, f"the chat templates of {owner.source}")
 
 
-def _added_token(owner: Fields, key: str, entry: Any) -> AddedToken:
+def _added_token(owner: Metadata, key: str, entry: Any) -> AddedToken:
     """A token given as its text, or as a dict of its text and flags."""
-    fields = Fields(entry if isinstance(entry, dict) else {"content": entry}, owner.source)
-    content = fields.values.get("content")
+    source = Metadata(entry if isinstance(entry, dict) else {"content": entry}, owner.source)
+    content = source.values.get("content")
     if not isinstance(content, str):
         raise owner.invalid(key, "has a token with no text")
     flags = ("special", "lstrip", "rstrip", "single_word", "normalized")
-    return AddedToken(content, **{flag: fields.flag(flag, False) for flag in flags})
+    return AddedToken(content, **{flag: source.flag(flag, False) for flag in flags})
 
 
 def tokenizer_from_folder(folder: Path) -> Tokenizer | None:
-    """Read tokenizer.json or, failing that, tokenizer.model. None if the folder has neither."""
+    """The folder's tokenizer.json or, failing that, its tokenizer.model. None if it has neither."""
     paths = (folder / name for name in ("tokenizer.json", "tokenizer.model"))
     return next((tokenizer_from_file(path) for path in paths if path.exists()), None)
 
 
 def tokenizer_from_file(path: Path) -> Tokenizer:
-    """With the settings that lie beside it."""
+    """The tokenizer in a `.json` or `.model` file, with the settings that lie beside it."""
     read = _read_sentencepiece if path.suffix == ".model" else _read_pipeline
     with refusing(f"{path} or its settings are damaged", "download the model again"):
         return read(path, TokenizerConfig(path.parent))
@@ -144,30 +145,29 @@ def _read_pipeline(path: Path, config: TokenizerConfig) -> Tokenizer:
     normalizer = pipeline.normalizer
     spaces_every_run = normalizer and normalizer.normalize_str("a") == SPACE_MARK + "a"
     corrected = spaces_every_run and _is_corrected_by_transformers(path.parent, config)
-    vocabulary = (SpaceOnceVocabulary if corrected else PipelineVocabulary)(
-        pipeline, max(ids.values()) + 1
-    )
+    vocabulary_class = SpaceOnceVocabulary if corrected else PipelineVocabulary
+    vocabulary = vocabulary_class(pipeline, max(ids.values()) + 1)
 
     # The post-processor shows what it puts before a text, which is the BOS.
     sample = pipeline.encode(pipeline.id_to_token(min(ids.values())))
     leading_id = sample.ids[0] if sample.sequence_ids[:1] == [None] else None
     bos_id = leading_id if leading_id is not None else _find_bos(path.parent, config, vocabulary)
-    expects_bos = leading_id is not None or config.fields.flag("add_bos_token", False)
+    expects_bos = leading_id is not None or config.settings.flag("add_bos_token", False)
     return _assemble(vocabulary, config, config.named_tokens, bos_id, expects_bos)
 
 
 def _is_corrected_by_transformers(folder: Path, config: TokenizerConfig) -> bool:
     """Whether no space follows a special token. Phi-3 names Llama's class, but keeps the space."""
-    is_llama = (config.fields.get("tokenizer_class", str) or "").startswith("LlamaTokenizer")
-    is_phi3 = read_fields(folder / "config.json").values.get("model_type") == "phi3"
-    return is_llama and not is_phi3 and not config.fields.flag("legacy", False)
+    is_llama = (config.settings.get("tokenizer_class", str) or "").startswith("LlamaTokenizer")
+    is_phi3 = _read_metadata(folder / "config.json").values.get("model_type") == "phi3"
+    return is_llama and not is_phi3 and not config.settings.flag("legacy", False)
 
 
 def _find_bos(folder: Path, config: TokenizerConfig, vocabulary: Vocabulary) -> int | None:
     if name := config.named_tokens.get("bos_token"):
         return vocabulary.find(name)
     # GPT-2 names its BOS only in the model's config, where other models may leave a placeholder.
-    token = read_fields(folder / "config.json").values.get("bos_token_id")
+    token = _read_metadata(folder / "config.json").values.get("bos_token_id")
     return token if isinstance(token, int) and token in vocabulary.special_ids else None
 
 
@@ -176,11 +176,11 @@ def _read_sentencepiece(path: Path, config: TokenizerConfig) -> Tokenizer:
         read_bytes(path),
         config.added_tokens(),
         config.special_tokens,
-        space_after_added="if it has none" if config.fields.flag("legacy", False) else "never",
+        space_after_added="if it has none" if config.settings.flag("legacy", False) else "never",
     )
     named_tokens = vocabulary.named_tokens | config.named_tokens
     bos_id = vocabulary.find(named_tokens.get("bos_token", ""))
-    expects_bos = config.fields.flag("add_bos_token", True)
+    expects_bos = config.settings.flag("add_bos_token", True)
     return _assemble(vocabulary, config, named_tokens, bos_id, expects_bos)
 
 

@@ -5,24 +5,19 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from tokenizers import AddedToken
+import tokenizers
+from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 
 from treadle.errors import TreadleError
 from treadle.text.chat.templates import ChatTemplates
 from treadle.text.tokenizer import Tokenizer
-from treadle.text.tokenizers.gguf_pre_tokenizers import (
-    byte_level_vocabulary,
-    whole_text_vocabulary,
-    word_rule,
-)
-from treadle.text.tokenizers.metadata import Fields
+from treadle.text.tokenizers.gguf_pre_tokenizers import PreTokenizer, pre_tokenizer
+from treadle.text.tokenizers.hf_tokenizers import PipelineVocabulary
+from treadle.text.tokenizers.metadata import Metadata
 from treadle.text.tokenizers.sentencepiece import (
-    Kind,
     SentencePieceVocabulary,
-    SpaceAfterAdded,
-    bpe_field,
-    piece_field,
-    spacing_field,
+    TokenType,
+    bpe_model,
 )
 from treadle.text.vocabulary import BYTE_PIECES, SPACE_MARK, Vocabulary, refusing
 
@@ -45,16 +40,16 @@ _END_TOKENS = (
     "<|call|>",
     "<|tool_response>",
 )
-_ADDED_KINDS = {Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED}
+_ADDED_TYPES = {TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED}
 # Phi-3's other added tokens swallow the whitespace after them, which a GGUF has no way to record.
 _PHI3_KEEPS_WHITESPACE = ("<unk>", "<s>", "<|endoftext|>")
 _PHI3_NAME = re.compile(r"phi-?3|\bphi 3", re.IGNORECASE)
 
 
 def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer | None:
-    """Build the tokenizer from a GGUF's key-values. None if they hold no vocabulary."""
-    fields = Fields(metadata, "the GGUF file")
-    model = fields.get("tokenizer.ggml.model", str)
+    """The tokenizer in a GGUF's metadata, or None if that holds no vocabulary."""
+    checked = Metadata(metadata, "the GGUF file")
+    model = checked.get("tokenizer.ggml.model", str)
     if model in (None, "none", "no_vocab"):
         return None
     if model not in ("gpt2", "llama", "gemma4"):
@@ -63,26 +58,26 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer | None:
             "use the model's Hugging Face folder"
         )
     with refusing("the GGUF's vocabulary is damaged", "download the model again"):
-        return _build(fields, str(model))
+        return _build(checked, str(model))
 
 
-def _build(metadata: Fields, model: str) -> Tokenizer:
+def _build(metadata: Metadata, model: str) -> Tokenizer:
     pieces = metadata.list_of("tokenizer.ggml.tokens", str)
     if not pieces:
         raise metadata.invalid("tokenizer.ggml.tokens", "is missing or empty")
     roles = _read_roles(metadata, pieces, has_usual_names=model == "llama")
-    kinds = _read_kinds(metadata, pieces, roles.get("unknown"))
+    types = _read_types(metadata, pieces, roles.get("unknown"))
     named_ids = set(roles.values())
     is_phi3 = _is_phi3(metadata, model)
     added = {
         token: AddedToken(
             pieces[token],
-            special=kind != Kind.USER_DEFINED or token in named_ids,
+            special=kind != TokenType.USER_DEFINED or token in named_ids,
             rstrip=is_phi3 and pieces[token] not in _PHI3_KEEPS_WHITESPACE,
             normalized=False,
         )
-        for token, kind in enumerate(kinds)
-        if kind in _ADDED_KINDS or token in named_ids
+        for token, kind in enumerate(types)
+        if kind in _ADDED_TYPES or token in named_ids
     }
     end_ids = {token for role, token in roles.items() if role in ("eos", "eot", "eom")}
     has_channels = any(entry.content == "<|channel|>" for entry in added.values())
@@ -94,14 +89,15 @@ def _build(metadata: Fields, model: str) -> Tokenizer:
 
     vocabulary: Vocabulary
     if model == "gemma4":
-        vocabulary, usually_expects_bos = whole_text_vocabulary(metadata, pieces, added), True
+        vocabulary, usually_expects_bos = _gemma4_vocabulary(metadata, pieces, added), True
     elif model == "gpt2":
-        rule = word_rule(metadata)
-        vocabulary = byte_level_vocabulary(metadata, pieces, added, rule)
+        rule = pre_tokenizer(metadata.get("tokenizer.ggml.pre", str) or "default")
+        vocabulary = _byte_level_vocabulary(metadata, pieces, added, rule)
         usually_expects_bos = rule.expects_bos
     else:
-        vocabulary = sentencepiece_vocabulary(
-            metadata, pieces, kinds, added, space_after_added="always" if is_phi3 else "never"
+        proto = _sentencepiece_model(metadata, pieces, types)
+        vocabulary = SentencePieceVocabulary(
+            proto, added, space_after_added="always" if is_phi3 else "never"
         )
         usually_expects_bos = True
     variables = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token"}
@@ -119,7 +115,7 @@ def _build(metadata: Fields, model: str) -> Tokenizer:
     )
 
 
-def _is_phi3(metadata: Fields, model: str) -> bool:
+def _is_phi3(metadata: Metadata, model: str) -> bool:
     """Whether the vocabulary is Phi-3's. llama.cpp goes by the name, which fine-tunes change.
 
     Phi-4 has the same architecture, but not a SentencePiece vocabulary.
@@ -129,7 +125,7 @@ def _is_phi3(metadata: Fields, model: str) -> bool:
     return bool(_PHI3_NAME.search(str(metadata.values.get("general.name"))))
 
 
-def _read_roles(metadata: Fields, pieces: list[str], has_usual_names: bool) -> dict[str, int]:
+def _read_roles(metadata: Metadata, pieces: list[str], has_usual_names: bool) -> dict[str, int]:
     """The ids of the BOS, the EOS and their like."""
     usual = {"unknown": "<unk>", "bos": "<s>", "eos": "</s>"} if has_usual_names else {}
     roles = {role: pieces.index(piece) for role, piece in usual.items() if piece in pieces}
@@ -140,44 +136,81 @@ def _read_roles(metadata: Fields, pieces: list[str], has_usual_names: bool) -> d
     return roles
 
 
-def _read_kinds(metadata: Fields, pieces: list[str], unknown_id: int | None) -> list[int]:
+def _read_types(metadata: Metadata, pieces: list[str], unknown_id: int | None) -> list[int]:
+    """Each token's `TokenType`."""
     key = "tokenizer.ggml.token_type"
-    kinds = metadata.list_of(key, int, len(pieces)) or [
-        Kind.BYTE if piece in BYTE_PIECES else Kind.NORMAL for piece in pieces
+    types = metadata.list_of(key, int, len(pieces)) or [
+        TokenType.BYTE if piece in BYTE_PIECES else TokenType.NORMAL for piece in pieces
     ]
-    if not set(kinds) <= set(Kind):
+    if not set(types) <= set(TokenType):
         raise metadata.invalid(key, "has an entry that is no kind of token")
     # SentencePiece needs exactly one unknown token, but converters mark none, or the padding too.
     if unknown_id is not None:
-        kinds = [Kind.CONTROL if kind == Kind.UNKNOWN else kind for kind in kinds]
-        kinds[unknown_id] = Kind.UNKNOWN
-    return kinds
+        types = [TokenType.CONTROL if kind == TokenType.UNKNOWN else kind for kind in types]
+        types[unknown_id] = TokenType.UNKNOWN
+    return types
 
 
-def sentencepiece_vocabulary(
-    metadata: Fields,
-    pieces: list[str],
-    kinds: list[int],
-    added: Mapping[int, AddedToken],
-    space_after_added: SpaceAfterAdded,
-) -> SentencePieceVocabulary:
-    model = bytearray()
+def _bpe_pipeline(metadata: Metadata, pieces: list[str], **options: Any) -> tokenizers.Tokenizer:
+    """A BPE model with the file's merges, and as yet no other step."""
+    ids = dict(zip(pieces, range(len(pieces)), strict=True))
+    key = "tokenizer.ggml.merges"
+    merges = metadata.list_of(key, str)
+    if key not in metadata.values:
+        raise metadata.invalid(key, "is missing")
+    pairs = [merge.partition(" ")[::2] for merge in merges]
+    # The library checks the two halves of a merge, but can panic over an unknown result.
+    if not all(map(ids.__contains__, map("".join, pairs))):
+        raise metadata.invalid(key, "makes a token that is not in the vocabulary")
+    return tokenizers.Tokenizer(models.BPE(ids, pairs, **options))
+
+
+def _gemma4_vocabulary(
+    metadata: Metadata, pieces: list[str], added: Mapping[int, AddedToken]
+) -> PipelineVocabulary:
+    """Gemma 4's BPE, which merges characters across words, and spells unknown ones in bytes."""
+    pipeline = _bpe_pipeline(metadata, pieces, byte_fallback=True)
+    pipeline.normalizer = normalizers.Replace(" ", SPACE_MARK)
+    spaces = decoders.Replace(SPACE_MARK, " ")
+    pipeline.decoder = decoders.Sequence([spaces, decoders.ByteFallback(), decoders.Fuse()])
+    pipeline.add_tokens(list(added.values()))
+    return PipelineVocabulary(pipeline, len(pieces))
+
+
+def _byte_level_vocabulary(
+    metadata: Metadata, pieces: list[str], added: Mapping[int, AddedToken], rule: PreTokenizer
+) -> PipelineVocabulary:
+    """Byte-level BPE, as GPT-2 has it."""
+    pipeline = _bpe_pipeline(metadata, pieces, ignore_merges=rule.ignore_merges)
+    if rule.nfc:
+        pipeline.normalizer = normalizers.NFC()
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    pipeline.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+    pipeline.decoder = decoders.ByteLevel()
+    pipeline.add_tokens(list(added.values()))
+    return PipelineVocabulary(pipeline, len(pieces))
+
+
+def _sentencepiece_model(metadata: Metadata, pieces: list[str], types: list[int]) -> bytes:
+    """The `tokenizer.model` that this vocabulary was made from."""
+    entries: list[tuple[str, float, int]] = []
     seen: set[str] = set()
-    for piece, score, kind in zip(pieces, _scores(metadata, pieces), kinds, strict=True):
+    for piece, score, kind in zip(pieces, _scores(metadata, pieces), types, strict=True):
         if not piece or piece in seen:
             # The library refuses these, yet the ids after them have to stay in place.
-            piece, kind = f"<unused piece {len(seen)}>", Kind.UNUSED
+            piece, kind = f"<unused piece {len(seen)}>", TokenType.UNUSED
         seen.add(piece)
-        model += piece_field(piece, score, kind)
-    model += bpe_field(byte_fallback=BYTE_PIECES.keys() <= seen)
-    model += spacing_field(
+        entries.append((piece, score, kind))
+    return bpe_model(
+        entries,
         add_space=metadata.flag("tokenizer.ggml.add_space_prefix", True),
         collapse=metadata.flag("tokenizer.ggml.remove_extra_whitespaces", False),
     )
-    return SentencePieceVocabulary(bytes(model), added, space_after_added=space_after_added)
 
 
-def _scores(metadata: Fields, pieces: list[str]) -> list[float]:
+def _scores(metadata: Metadata, pieces: list[str]) -> list[float]:
+    """Each piece's score. Higher ones merge first."""
     key = "tokenizer.ggml.scores"
     scores = metadata.list_of(key, float, len(pieces))
     if not all(map(math.isfinite, scores)):

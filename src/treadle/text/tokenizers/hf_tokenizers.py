@@ -1,4 +1,7 @@
-"""A vocabulary run by the `tokenizers` library."""
+"""Vocabularies run by Hugging Face's `tokenizers` library, which reads `tokenizer.json`.
+
+A pipeline is that library's tokenizer: a normalizer, a pre-tokenizer, a model and a decoder.
+"""
 
 import json
 import re
@@ -18,6 +21,8 @@ _LONG_TEXT = 10_000  # characters, which take about 10 ms
 
 
 class PipelineVocabulary:
+    """A pipeline as a `Vocabulary`."""
+
     def __init__(self, pipeline: tokenizers.Tokenizer, size: int) -> None:
         self._pipeline = pipeline
         self._added = pipeline.get_added_tokens_decoder()
@@ -92,7 +97,8 @@ def checked_pipeline(text: str) -> tokenizers.Tokenizer:
     growth = 1
     for part in filter(None, (pipeline.normalizer, pipeline.pre_tokenizer, pipeline.decoder)):
         for rule in _rules(json.loads(part.__getstate__())):
-            if (growth := growth * _growth(rule)) > _MAX_GROWTH:
+            growth *= _growth(rule)
+            if growth > _MAX_GROWTH:
                 raise ValueError(f"its rules could make a text over {_MAX_GROWTH} times as long")
     return pipeline
 
@@ -105,8 +111,8 @@ def _rules(rule: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def _growth(rule: dict[str, Any]) -> int:
-    """How many characters it may make of one."""
+    """How many characters this step of a pipeline may make of one."""
     if rule["type"] == "Replace":
         is_literal = bool(rule["pattern"].get("String"))  # or it may match between all characters
-        return max(1, len(rule["content"]) + (not is_literal))
+        return max(1, len(rule["content"]) + (0 if is_literal else 1))
     return 2 if rule["type"] == "ByteLevel" else 1

@@ -1,4 +1,4 @@
-"""Typed access to settings that came from an untrusted file."""
+"""Type-checked access to the values of a JSON file or of a GGUF's metadata."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,7 +10,9 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Fields:
+class Metadata:
+    """Values by key, from an untrusted file that errors call `source`."""
+
     values: Mapping[str, Any]
     source: str
 

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 
-from treadle.text.tokenizers.metadata import Fields
-from treadle.text.tokenizers.sentencepiece import Kind
+from treadle.text.tokenizers.metadata import Metadata
+from treadle.text.tokenizers.sentencepiece import TokenType
 from treadle.text.vocabulary import refusing
 from treadle.util.files import damaged, read_bytes
 
@@ -18,6 +18,8 @@ _MAX_ID = 1 << 24
 
 
 class WorldVocabulary:
+    """The World vocabulary as a `Vocabulary`. `spellings` has each token's bytes."""
+
     special_ids = added_ids = frozenset([END_OF_TEXT])
     adds_space = False
 
@@ -28,7 +30,7 @@ class WorldVocabulary:
 
     @cached_property
     def _lengths(self) -> dict[bytes, list[int]]:
-        """Of the entries that start with each pair of bytes, longest first."""
+        """The lengths of the entries that start with each pair of bytes, longest first."""
         lengths = defaultdict(set)
         for spelling in self._ids:
             lengths[spelling[:2]].add(len(spelling))
@@ -54,7 +56,7 @@ class WorldVocabulary:
 
 
 def world_from_file(path: Path) -> WorldVocabulary:
-    """Each line has an id, a Python literal and its length in bytes."""
+    """The vocabulary in a `.txt` file, each line an id, a Python literal and its size in bytes."""
     spellings = {}
     with refusing(f"{path} is no World vocabulary", "give its file, or a tokenizer.json"):
         # Split as bytes, since an entry may hold any of Unicode's other line breaks.
@@ -75,7 +77,8 @@ def _spelling(literal: bytes) -> bytes:
     return value if isinstance(value, bytes) else str.encode(value)
 
 
-def world_from_gguf(metadata: Fields) -> WorldVocabulary:
+def world_from_gguf(metadata: Metadata) -> WorldVocabulary:
+    """The vocabulary in a GGUF's metadata, which spells bytes with Python's escapes."""
     pieces = metadata.list_of("tokenizer.ggml.tokens", str)
     kinds = metadata.list_of("tokenizer.ggml.token_type", int, len(pieces))
     with refusing("the GGUF's vocabulary is damaged", "download the model again"):
@@ -83,6 +86,6 @@ def world_from_gguf(metadata: Fields) -> WorldVocabulary:
             {
                 token: (piece.encode().decode("unicode_escape").encode("latin-1"))
                 for token, (piece, kind) in enumerate(zip(pieces, kinds, strict=True))
-                if kind == Kind.NORMAL
+                if kind == TokenType.NORMAL
             }
         )

@@ -1,8 +1,8 @@
-"""A vocabulary run by the `sentencepiece` library, which knows nothing of added tokens."""
+"""SentencePiece vocabularies, run by the `sentencepiece` library. Added tokens are found here."""
 
 import re
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum
 from functools import cached_property
 from typing import Any, Literal
@@ -12,8 +12,8 @@ from tokenizers import AddedToken
 from treadle.text.vocabulary import BYTE_PIECES, SPACE_MARK
 
 
-class Kind(IntEnum):
-    """GGUF and SentencePiece number the kinds of token alike."""
+class TokenType(IntEnum):
+    """The types of token, which GGUF and SentencePiece number alike."""
 
     NORMAL = 1
     UNKNOWN = 2
@@ -23,7 +23,7 @@ class Kind(IntEnum):
     BYTE = 6
 
 
-# The tags of the model's fields, then of the fields inside each of those.
+# A `tokenizer.model` is a protobuf. The tags of its fields, then of those inside each of them.
 _PIECE, _TRAINER, _NORMALIZER = b"\x0a", b"\x12", b"\x1a"
 _TEXT, _SCORE, _KIND = b"\x0a", b"\x15", b"\x18"
 _ALGORITHM, _BYTE_FALLBACK = b"\x18", b"\x98\x02"
@@ -31,17 +31,19 @@ _ADD_SPACE, _COLLAPSE_SPACES = b"\x18", b"\x20"
 _BPE = 2
 
 
-def piece_field(text: str, score: float, kind: int) -> bytes:
-    numbers = struct.pack("<cfcB", _SCORE, score, _KIND, kind)
-    return _sized(_PIECE, _sized(_TEXT, text.encode()) + numbers)
+def bpe_model(pieces: Sequence[tuple[str, float, int]], add_space: bool, collapse: bool) -> bytes:
+    """A BPE `tokenizer.model` of these pieces, each a text, a score and a `TokenType`."""
+    model = bytearray()
+    for text, score, kind in pieces:
+        numbers = struct.pack("<cfcB", _SCORE, score, _KIND, kind)
+        model += _sized(_PIECE, _sized(_TEXT, text.encode()) + numbers)
+    has_bytes = BYTE_PIECES.keys() <= {text for text, _, _ in pieces}
+    model += _sized(_TRAINER, _small(_ALGORITHM, _BPE) + _small(_BYTE_FALLBACK, has_bytes))
+    return bytes(model) + _spacing(add_space=add_space, collapse=collapse)
 
 
-def bpe_field(*, byte_fallback: bool) -> bytes:
-    return _sized(_TRAINER, _small(_ALGORITHM, _BPE) + _small(_BYTE_FALLBACK, byte_fallback))
-
-
-def spacing_field(*, add_space: bool, collapse: bool) -> bytes:
-    """Appended to a whole model, this overrides these two settings and keeps the rest."""
+def _spacing(*, add_space: bool, collapse: bool) -> bytes:
+    """The field for leading and repeated spaces. Appended to a model, it overrides just those."""
     return _sized(_NORMALIZER, _small(_ADD_SPACE, add_space) + _small(_COLLAPSE_SPACES, collapse))
 
 
@@ -70,6 +72,8 @@ def _load(model: bytes) -> Any:
 
 
 class SentencePieceVocabulary:
+    """A `tokenizer.model` and its added tokens, as a `Vocabulary`."""
+
     def __init__(
         self,
         model: bytes,
@@ -143,4 +147,4 @@ class SentencePieceVocabulary:
 
     @cached_property
     def _mid_text_processor(self) -> Any:
-        return _load(self._model + spacing_field(add_space=False, collapse=False))
+        return _load(self._model + _spacing(add_space=False, collapse=False))
