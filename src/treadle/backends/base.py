@@ -10,9 +10,7 @@ from numpy.typing import NDArray
 
 from treadle.backends.batch import ScheduledChunk
 from treadle.backends.communicator import Communicator
-from treadle.backends.kv_cache import (
-    window_of,
-)
+from treadle.backends.kv_cache import window_of
 from treadle.backends.sampler import SampleSpec, sample_token
 from treadle.graph.ops import Op
 from treadle.util import machine

@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.backends.cpu.batch import Batch
+from treadle.backends.cpu.batch import Batch, each_row
 from treadle.backends.cpu.isa import Isa
 from treadle.backends.cpu.jit import Spec
 from treadle.backends.cpu.layouts import RUN, Codes, HeadLayout
-from treadle.backends.cpu.steps import each_row, strided
-from treadle.backends.cpu.thread_pool import Argument, Step
+from treadle.backends.cpu.thread_pool import Argument, Step, strided
 from treadle.backends.kv_cache import rotation_blocks
 from treadle.backends.packing import round_up
 from treadle.graph.ops import Attention, Op

@@ -106,10 +106,7 @@ class CpuBackend(DeviceBackend):
     def _heads(self, kind: int, page: NDArray[Any]) -> Iterator[tuple[HeadLayout, NDArray[Any]]]:
         for layer in self._layers:
             if kind_of(layer) == kind:
-                yield (
-                    head_layout(layer),
-                    page[self._shares[layer]].reshape(layer.kv_heads, -1),
-                )
+                yield (head_layout(layer), page[self._shares[layer]].reshape(layer.kv_heads, -1))
 
     def close(self) -> None:
         self._team.close()

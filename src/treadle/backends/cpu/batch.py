@@ -1,6 +1,6 @@
 """The description of a step's ragged batch, in fixed memory that kernels read."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,8 +8,10 @@ from numpy.typing import NDArray
 
 from treadle.backends.base import Resources
 from treadle.backends.batch import ChunkRows, FlatBatch, PageTables, ScheduledChunk
+from treadle.backends.cpu.jit import Spec
 from treadle.backends.cpu.layouts import JOB_CELLS, ROWS_PER_ITEM, SPAN, Task
 from treadle.backends.cpu.memory import allocate
+from treadle.backends.cpu.thread_pool import Argument, Step
 from treadle.backends.kv_cache import PAGE, first_seen, kind_of, pages_for
 from treadle.graph.ops import Attention, Rope
 from treadle.graph.spaces import RowSpace
@@ -53,6 +55,11 @@ class RowCounts:
             rows > 0,
             *(jobs * n for n in sorts),
         )
+
+
+def each_row(counts: RowCounts, spec: Spec, arguments: Mapping[str, Argument]) -> Step:
+    """The step of a kernel that works row by row."""
+    return Step(spec, counts.row_items, 1, {"rows": counts.rows, **arguments})
 
 
 class TaskList:

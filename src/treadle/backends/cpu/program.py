@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 from treadle.backends.buffers import assign_buffers
 from treadle.backends.communicator import Communicator
 from treadle.backends.cpu.attention import SCRATCH_WORDS, attention_steps, layer_words
-from treadle.backends.cpu.batch import Batch, RowCounts
-from treadle.backends.cpu.bit_moves import Words
+from treadle.backends.cpu.batch import Batch, RowCounts, each_row
 from treadle.backends.cpu.isa import Isa, TileShape, has_spare_adders
 from treadle.backends.cpu.jit import Spec
 from treadle.backends.cpu.layouts import (
@@ -30,10 +29,9 @@ from treadle.backends.cpu.layouts import (
     panels_for,
 )
 from treadle.backends.cpu.memory import allocate
-from treadle.backends.cpu.packing import PackedMatrix
+from treadle.backends.cpu.packing import PackedMatrix, Words
 from treadle.backends.cpu.shared_memory import EXCHANGE, SharedMemoryCommunicator
-from treadle.backends.cpu.steps import each_row, strided
-from treadle.backends.cpu.thread_pool import Argument, Step, Streams
+from treadle.backends.cpu.thread_pool import Argument, Step, Streams, strided
 from treadle.backends.kv_cache import kind_of, page_layout, state_layout, writes_cache
 from treadle.backends.packing import round_up
 from treadle.graph import ops

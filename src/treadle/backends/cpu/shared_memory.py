@@ -11,8 +11,7 @@ from treadle.backends.communicator import Communicator
 from treadle.backends.cpu.isa import chosen_isa
 from treadle.backends.cpu.jit import Spec
 from treadle.backends.cpu.layouts import LINE
-from treadle.backends.cpu.steps import strided
-from treadle.backends.cpu.thread_pool import Argument, single_call, yielder
+from treadle.backends.cpu.thread_pool import Argument, single_call, strided, yielder
 from treadle.graph.ops import AllGather
 
 EXCHANGE = Spec("all_gather.all_gather")

@@ -43,6 +43,12 @@ class Step:
     streams: Streams | None = None  # for threads to fetch while they wait in the steps before
 
 
+def strided(**arrays: NDArray[Any] | None) -> dict[str, Argument]:
+    """Each array as two arguments: where it starts, and how many words apart its rows are."""
+    strides = {f"{n}_stride": 0 if a is None else a.strides[0] // 4 for n, a in arrays.items()}
+    return {**arrays, **strides}
+
+
 class ThreadPool:
     """The calling thread leads. The others follow while work keeps coming, and then sleep."""
 

@@ -4,9 +4,10 @@ Spans lie at fixed positions and are always folded in order, so the bits do not 
 work is split into tasks. Scores are in base 2.
 """
 
-from treadle.backends.cpu.kernels.cache_codes import pair_reader, rotator
-from treadle.backends.cpu.kernels.dots import dot_shorts
+from treadle.backends.cpu.kernels.cache_write import rotator
+from treadle.backends.cpu.kernels.dots import dot_shorts, short_fields
 from treadle.backends.cpu.kernels.language import (
+    ISA,
     LANES,
     Floats,
     Function,
@@ -18,26 +19,42 @@ from treadle.backends.cpu.kernels.language import (
     inline,
     words_at,
 )
-from treadle.backends.cpu.kernels.maths import exp2, tanh
+from treadle.backends.cpu.kernels.maths import LOWEST, TINY, exp2, magnitudes, scale_and_round, tanh
 from treadle.backends.cpu.kernels.rows import rows_of
-from treadle.backends.cpu.kernels.softmax import KEY_COLS, KEYS_AT_ONCE, folder, softener
 from treadle.backends.cpu.kernels.tiles import (
     as_bits,
+    as_float,
+    fma,
+    keep,
     lane,
     load,
+    maximum,
     minimum,
     prefetch,
+    row_max,
+    row_sum,
     spread,
     store,
+    store_shorts,
     to_float,
     zeros,
 )
-from treadle.backends.cpu.layouts import SPAN, Codes, HeadLayout, Task
+from treadle.backends.cpu.layouts import (
+    SHORT_LIMIT,
+    SPAN,
+    WEIGHT_SUM_LIMIT,
+    Codes,
+    HeadLayout,
+    Task,
+)
 from treadle.backends.kv_cache import PAGE
 
 TASK_CELLS, SPAN_PAGES = len(Task._fields), SPAN // PAGE
 FINE = 8  # fetching counts words in fixed point, with this many bits of fraction
 Pages = tuple[Words, Words, Words, Words]
+
+KEY_COLS = ISA.tile.cols
+KEYS_AT_ONCE = KEY_COLS * LANES
 
 
 @inline
@@ -53,6 +70,18 @@ def _pages_of(
         stored + pages[min(max(first + 2, low), high)] * page_words,
         stored + pages[min(max(first + 3, low), high)] * page_words,
     )
+
+
+def pair_reader(codes: Codes, cols: int, stride: int) -> Function:
+    bits = codes.bits
+
+    @inline
+    def read(bundle: Words, pair: int) -> Tile:
+        """One of a bundle's pairs, as int16. Its rows of words are `stride` apart."""
+        words = bundle + pair * bits // 16 * stride
+        return short_fields(load(words, cols), load(words + stride, cols), pair * bits % 16, bits)
+
+    return read
 
 
 def _multiplier(codes: Codes, cols: int, stride: int, rows: int, row_words: int) -> Function:
@@ -78,6 +107,69 @@ def _multiplier(codes: Codes, cols: int, stride: int, rows: int, row_words: int)
         return sums, fetched
 
     return multiply
+
+
+def softener(values: Codes) -> Function:
+    size, has_signs = values.size, values.bits < 16
+
+    @inline
+    def soften(
+        scores: Floats,
+        value_scales: Floats,
+        begin: int,
+        hidden: int,
+        visible: int,
+        reach: int,
+        weights: Words,
+        part: Floats,
+    ) -> Tile:
+        """Turn a query's scores into int16 weights of a bounded sum, and give their scale.
+
+        The tile has scores from `begin` to `reach`. This query sees from `hidden` to `visible`.
+        """
+        for key in range(begin, min(hidden, reach)):
+            scores[key] = LOWEST
+        tops = zeros(1, KEY_COLS) + LOWEST
+        for key in range(begin, visible, KEYS_AT_ONCE):
+            tops = maximum(tops, keep(load(scores + key, KEY_COLS), visible - key, LOWEST))
+        top = row_max(tops)
+        total = mass = heaviest = zeros(1, KEY_COLS)
+        for key in range(begin, reach, KEYS_AT_ONCE):
+            share = keep(exp2(load(scores + key, KEY_COLS) - top), visible - key, 0.0)
+            if hidden > key:
+                share = share - keep(share, hidden - key, 0.0)
+            weight = keep(share * load(value_scales + key, KEY_COLS), visible - key, 0.0)
+            store(scores + key, weight)
+            if has_signs:
+                weight = as_float(magnitudes(weight))
+            total, mass, heaviest = total + share, mass + weight, maximum(heaviest, weight)
+        scale = maximum(TINY, row_max(heaviest) * (1 / SHORT_LIMIT))
+        scale = maximum(scale, row_sum(mass) * (1 / WEIGHT_SUM_LIMIT))
+        inverse = 1.0 / scale
+        for key in range(begin, reach, KEYS_AT_ONCE):
+            store_shorts(weights + key // 2, scale_and_round(load(scores + key, KEY_COLS), inverse))
+        part[size], part[size + 1] = lane(top), lane(row_sum(total))
+        return scale
+
+    return soften
+
+
+def folder(size: int) -> Function:
+    @inline
+    def fold(into: Floats, part: Floats, is_first: bool) -> None:
+        """Join two partial results, each weighted relative to its own top score."""
+        if is_first:
+            for at in range(0, size + LANES, LANES):
+                store(into + at, load(part + at))
+            return
+        old_top, part_top = spread(into + size), spread(part + size)
+        top = maximum(old_top, part_top)
+        old_share, part_share = exp2(old_top - top), exp2(part_top - top)
+        for at in range(0, size + LANES, LANES):
+            store(into + at, fma(load(into + at), old_share, load(part + at) * part_share))
+        into[size] = lane(top)
+
+    return fold
 
 
 def attend(layout: HeadLayout, rows: int, is_capped: bool) -> Function:

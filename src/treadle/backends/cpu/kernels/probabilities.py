@@ -15,7 +15,6 @@ from treadle.backends.cpu.kernels.language import (
     inline,
 )
 from treadle.backends.cpu.kernels.maths import LOG2_E, exp2
-from treadle.backends.cpu.kernels.shuffles import store_chosen
 from treadle.backends.cpu.kernels.tiles import (
     fma,
     if_less,
@@ -24,6 +23,7 @@ from treadle.backends.cpu.kernels.tiles import (
     load_some,
     row_sum,
     store,
+    store_chosen,
     store_some,
     zeros,
 )

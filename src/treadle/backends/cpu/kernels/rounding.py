@@ -10,8 +10,8 @@ from treadle.backends.cpu.kernels.language import (
     inline,
 )
 from treadle.backends.cpu.kernels.maths import TINY, scale_and_round
-from treadle.backends.cpu.kernels.shuffles import butterflies_within
 from treadle.backends.cpu.kernels.tiles import (
+    butterflies_within,
     fma,
     if_less,
     lane,

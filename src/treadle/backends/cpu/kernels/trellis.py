@@ -17,7 +17,6 @@ from treadle.backends.cpu.kernels.language import (
 )
 from treadle.backends.cpu.kernels.matmul import LOOKAHEAD, job_of
 from treadle.backends.cpu.kernels.rows import rows_of
-from treadle.backends.cpu.kernels.shuffles import rearranger
 from treadle.backends.cpu.kernels.tiles import (
     as_bits,
     column,
@@ -27,6 +26,7 @@ from treadle.backends.cpu.kernels.tiles import (
     load,
     load_column,
     prefetch,
+    rearranger,
     row_sum,
     spread,
     store,

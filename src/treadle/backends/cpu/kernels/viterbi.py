@@ -11,11 +11,11 @@ from itertools import accumulate
 
 from treadle.backends.cpu.kernels.dots import dot_shorts
 from treadle.backends.cpu.kernels.language import LANES, Function, Tile, Words, inline
-from treadle.backends.cpu.kernels.shuffles import rearranger
 from treadle.backends.cpu.kernels.tiles import (
     load,
     load_column,
     minimum,
+    rearranger,
     spread,
     store,
     store_bytes,

@@ -12,8 +12,15 @@ multipliers idle. The sums are the same integers as without trading.
 
 from treadle.backends.cpu.kernels.dots import byte_sums, dot_bytes
 from treadle.backends.cpu.kernels.language import LANES, Function, Tile, Words, inline
-from treadle.backends.cpu.kernels.shuffles import rearranger
-from treadle.backends.cpu.kernels.tiles import as_bits, lane, load, row_sum, store, zeros
+from treadle.backends.cpu.kernels.tiles import (
+    as_bits,
+    lane,
+    load,
+    rearranger,
+    row_sum,
+    store,
+    zeros,
+)
 from treadle.backends.cpu.layouts import ByteInputs
 
 BUNDLE = 4
