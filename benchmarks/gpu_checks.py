@@ -16,7 +16,7 @@ from treadle.backends.cuda.backend import CudaBackend
 from treadle.backends.cuda.check import measure_error
 from treadle.backends.cuda.device import Device, Way, current_device
 from treadle.backends.cuda.runner import Runner
-from treadle.backends.sampler import SampleSpec, sample_token
+from treadle.backends.sampler import SampleSpec, sample_step, sample_token
 from treadle.errors import DeviceError
 from treadle.formats.quant.gguf_types import TYPES
 from treadle.graph import maths, ops
@@ -225,7 +225,7 @@ def decode_error(steps: int = 6) -> float:
         tokens = [[1, 2, 3]]
         for step, (now, later) in enumerate(pairwise(fractions)):
             sample = SampleSpec(graph.width, 1.0, top_k=20, uniform=now, next_uniform=later)
-            tokens.append(backend.sample(batch_of(tokens[-1], step), [sample] * len(lengths)))
+            tokens.append(sample_step(backend, batch_of(tokens[-1], step), [sample] * len(lengths)))
         return tokens
 
     def batch_of(tokens: list[int], step: int) -> list[ScheduledChunk]:

@@ -60,7 +60,7 @@ def test_filters_leave_what_those_of_transformers_do(
     if typical_p < 1:
         candidates.keep_typical(typical_p)
     chances = np.zeros(size)
-    chances[list(map(candidates.token, range(len(candidates.weights))))] = candidates.weights
+    chances[list(map(candidates.token, range(len(candidates.probs))))] = candidates.probs
     chances /= chances.sum()
     # Among tens of thousands, rounding may move the edge by a token or two.
     slack = 3 if np.count_nonzero(expected) > 200 else 0

@@ -1,5 +1,6 @@
-"""What the engine asks of a back end."""
+"""The interface between the engine and a back end. It knows no back end."""
 
+import timeit
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,19 +12,20 @@ from numpy.typing import NDArray
 from treadle.backends.batch import ScheduledChunk
 from treadle.backends.communicator import Communicator
 from treadle.backends.kv_cache import window_of
-from treadle.backends.sampler import SampleSpec, sample_token
 from treadle.graph.ops import Op
 from treadle.util import machine
 
 
 @dataclass(frozen=True)
 class Resources:
+    """The sizes that a back end allocates for, and the hardware that it may use."""
+
     pages: Sequence[int]  # of each kind
     length: int  # the most tokens in a sequence
     rows: int  # the most tokens in a step
     outputs: int  # the most sequences in a step, and rows of logits from it
     threads: int
-    states: int = 1  # slots, the blank one included
+    states: int = 1  # recurrent states, the blank one included
     gpu: int | None = None  # its index, unless it is the current one
     # For debugging a GPU.
     graphs: bool = True
@@ -31,7 +33,7 @@ class Resources:
 
 
 class Footprint(NamedTuple):
-    """Bytes of memory."""
+    """The bytes of memory that a model takes on one device."""
 
     weights: int
     pages: Sequence[int]  # one of each kind
@@ -39,8 +41,21 @@ class Footprint(NamedTuple):
     working: int
 
 
+class SampleSpec(NamedTuple):
+    """How to sample one token. The filters run in the order of these fields."""
+
+    vocabulary: int  # logits past this are padding
+    inverse_temperature: float = 0  # 1 / temperature; 0 is greedy
+    top_k: int = 0
+    top_p: float = 1
+    min_p: float = 0
+    late_inverse_temperature: float = 1  # for the tokens that are left
+    uniform: float = 0  # the random number, below 1
+    next_uniform: float | None = None  # of the sequence's next token, if there may be one
+
+
 class Backend(ABC):
-    """Runs a model, on one device or several."""
+    """A model runner, on one device or several. It holds the weights and the KV cache."""
 
     # One row for each page of each kind and for each state, if they are in the host's memory.
     caches: list[NDArray[Any]]
@@ -48,20 +63,28 @@ class Backend(ABC):
 
     def __init__(self, logits: Op, resources: Resources) -> None:
         self.resources = resources
-        self.check_in: Callable[[], None] = lambda: None  # in a long step, which it may cut short
+        self.check_in: Callable[[], None] = lambda: None  # called in a long step; may raise
         self.vocabulary, self.window = logits.width, window_of(logits)
 
     @abstractmethod
     def step(self, batch: Sequence[ScheduledChunk]) -> NDArray[np.float32]:
-        """Add the tokens to the cache. The logits, a row an output, last until the next step."""
+        """One forward pass, which adds the batch's tokens to the KV cache.
 
-    def sample(self, batch: Sequence[ScheduledChunk], samples: Sequence[SampleSpec]) -> list[int]:
-        """A step that gives a token for each output."""
-        return list(map(sample_token, self.step(batch), samples))
+        The logits, a row for each output, last until the next step.
+        """
+
+    def sample(
+        self, batch: Sequence[ScheduledChunk], specs: Sequence[SampleSpec]
+    ) -> list[int] | NDArray[np.float32]:
+        """A step that gives a token for each output, or its logits if the device has no sampler.
+
+        `sampler.sample_step` gives tokens in either case.
+        """
+        return self.step(batch)
 
     @abstractmethod
     def random_page(self, kind: int, rng: "np.random.Generator") -> NDArray[Any]:
-        """Plausible keys and values, to time long contexts without computing them."""
+        """Plausible keys and values, to time long sequences without computing them."""
 
     @abstractmethod
     def erase(self, kind: int, page: NDArray[Any], kept: int) -> None:
@@ -84,7 +107,7 @@ class Backend(ABC):
 
     @property
     def is_intact(self) -> bool:
-        """Any thread may ask."""
+        """Whether it can still run steps. Any thread may ask."""
         return True
 
     def close(self) -> None:  # noqa: B027
@@ -92,6 +115,8 @@ class Backend(ABC):
 
 
 class DeviceBackend(Backend):
+    """A back end on one device, which `backend_for` finds by the name of the device."""
+
     # Names the way that a page stores keys and values. Change it when that changes.
     page_format: ClassVar[str]
     default_rows: ClassVar[int] = 512
@@ -100,7 +125,7 @@ class DeviceBackend(Backend):
     def __init__(
         self, logits: Op, resources: Resources, communicator: Communicator | None = None
     ) -> None:
-        """Load the graph's weights. A graph with exchanges needs a link."""
+        """Load the graph's weights. A graph with all-gathers needs a communicator."""
         super().__init__(logits, resources)
 
     @staticmethod
@@ -123,7 +148,6 @@ class DeviceBackend(Backend):
 
     @classmethod
     def read_bandwidth(cls, threads: int) -> float:
-        """Measure how many bytes a second the device's memory delivers."""
-        from treadle.backends.cpu.bandwidth import read_bandwidth
-
-        return read_bandwidth(threads, min(1 << 30, machine.free_memory() // 2))
+        """Measure how many bytes a second the device's memory delivers; by default, to NumPy."""
+        data = np.ones(min(1 << 28, machine.free_memory() // 2), np.uint8)
+        return data.nbytes / min(timeit.repeat(data.max, number=1, repeat=3))

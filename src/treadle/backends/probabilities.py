@@ -1,4 +1,4 @@
-"""Tokens' weights, and which of them hold a share. `cpu/weighing.py` has the same as kernels."""
+"""The sampler's passes over a row, in NumPy. `cpu/probabilities.py` has the same as kernels."""
 
 from typing import Any
 
@@ -14,21 +14,22 @@ def relative_probs(logits: Floats, top: float, inverse_temperature: float) -> Fl
     return np.exp((logits - top) * inverse_temperature)
 
 
-def mean_depth(logits: Floats, weights: Floats, top: float) -> float:
-    """How far below the top a token that is drawn lies, on average."""
-    depths = np.where(weights > 0, top - logits, 0)  # infinity times no weight is not a number
-    return float((depths * weights).sum(dtype=float) / weights.sum(dtype=float))
+def mean_depth(logits: Floats, probs: Floats, top: float) -> float:
+    """How far below the top a token that is sampled lies, on average."""
+    depths = np.where(probs > 0, top - logits, 0)  # infinity times zero is not a number
+    return float((depths * probs).sum(dtype=float) / probs.sum(dtype=float))
 
 
-def nearest(weights: Floats, centre: float, share: float) -> tuple[Ids, Floats]:
-    """The places and weights of the fewest tokens that hold this share, and of any that tie.
+def nearest(probs: Floats, centre: float, share: float) -> tuple[Ids, Floats]:
+    """The places and probabilities of the fewest tokens that hold this share, and of any that tie.
 
-    Those come first whose weight is nearest `centre` by ratio; if that is infinite, the heaviest.
+    Those come first whose probability is nearest `centre` by ratio. With an infinite centre the
+    likeliest do, which is top-p.
     """
-    nearness = weights
+    nearness = probs
     if centre < np.inf:
-        nearness = np.minimum(weights, centre**2 / np.maximum(weights, centre))
+        nearness = np.minimum(probs, centre**2 / np.maximum(probs, centre))
     order = nearness.argsort()[::-1]
-    ends = weights[order].cumsum(dtype=float)
+    ends = probs[order].cumsum(dtype=float)
     kept = (nearness >= nearness[order[ends.searchsorted(share * ends[-1])]]).nonzero()[0]
-    return kept, weights[kept]
+    return kept, probs[kept]

@@ -7,7 +7,7 @@ from time import perf_counter
 
 from treadle.backends.base import Backend
 from treadle.backends.batch import ScheduledChunk
-from treadle.backends.sampler import Floats
+from treadle.backends.sampler import Floats, sample_step
 from treadle.engine.job import Job
 from treadle.engine.scheduler import Scheduler
 from treadle.engine.sequence import TokenSequence
@@ -162,7 +162,7 @@ class Batcher:
         self.backend.check_in, pairs = check_in, zip(jobs, batch, strict=True)
         samples = [sample for job, chunk in pairs for sample in job.samples(chunk.outputs)]
         if len(samples) == sum(chunk.outputs for chunk in batch):
-            return self.backend.sample(batch, samples)  # no logits have to leave the device
+            return sample_step(self.backend, batch, samples)  # no logits have to leave a GPU
         return self.backend.step(batch)
 
     def _report(self, job: Job) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.backends import Backend, Resources, ScheduledChunk
-from treadle.backends.sampler import SampleSpec
+from treadle.backends.sampler import SampleSpec, sample_step
 from treadle.errors import TreadleError
 from treadle.graph.ops import Op
 from treadle.graph.passes import map_matrices
@@ -92,7 +92,7 @@ class ParallelBackend(Backend):
     def sample(self, batch: Sequence[ScheduledChunk], samples: Sequence[SampleSpec]) -> list[int]:
         with self._pool.collective():
             self._pool.broadcast("step", batch)  # only rank 0 gets the logits
-            return self._shard.sample(batch, samples)
+            return sample_step(self._shard, batch, samples)
 
     def copy_page(self, kind: int, source: int, target: int) -> None:
         self._pool.broadcast("copy_page", kind, source, target)
