@@ -1,4 +1,4 @@
-"""Sharing a few buffers among a graph's many results."""
+"""Buffer allocation: a graph's many results share a few buffers, by their lifetimes."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -18,7 +18,8 @@ def assign_buffers(
 ) -> dict[Op, Any]:
     """Each op's `[rows, columns]` buffer, held until its last reader has run, in `ops.in_order`.
 
-    Ops of one sort take turns with what `allocate(*sort)` gives. `Columns` is a view of its input.
+    An op's sort is what `allocate(*sort)` needs to make its buffer, and ops of one sort reuse
+    each other's. `Columns` is a view of its input, and `repeat` makes the buffer of a constant.
     """
     order = ops.in_order(result)
     owners: dict[Op, Op] = {}
@@ -42,7 +43,7 @@ def assign_buffers(
 
 
 def buffer_sorts(result: Op, sort_of: Callable[[Op], tuple[Any, ...]]) -> list[tuple[Any, ...]]:
-    """That of each buffer that `assign_buffers` would allocate."""
+    """The sort of each buffer that `assign_buffers` would allocate."""
     sorts = []
 
     def note(*sort: Any) -> ops.Vector:

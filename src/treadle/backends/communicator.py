@@ -1,4 +1,4 @@
-"""How a rank's back end reaches those of the others."""
+"""The interface through which one rank's back end all-gathers with those of the others."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -10,19 +10,25 @@ from treadle.graph.ops import AllGather
 
 
 class Communicator(ABC):
+    """One rank's end of the all-gathers."""
+
     round_words: int  # the most floats in one call of `all_gather`
 
     def rounds(self, op: AllGather, rows: int) -> Iterator[slice]:
+        """Ranges of rows, each small enough for one call of `all_gather`."""
         at_once = self.round_words // op.edges[-1]
         return (slice(first, min(first + at_once, rows)) for first in range(0, rows, at_once))
 
     @abstractmethod
     def all_gather(self, op: AllGather, piece: NDArray[Any], result: NDArray[Any]) -> None:
-        """Both are float32 rows in the order of the tokens, with no columns if they are unused."""
+        """Send this rank's piece, and receive all pieces side by side.
+
+        Both are float32 rows in the order of the tokens, with no columns if they are unused.
+        """
 
     @abstractmethod
     def abort(self) -> None:
         """Stop waiting for the others, for good. Any thread may call this."""
 
     def close(self) -> None:  # noqa: B027
-        """After the back end that used it."""
+        """Release its resources, after the back end that used it has closed."""

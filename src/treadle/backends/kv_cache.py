@@ -11,7 +11,7 @@ PAGE = 64  # tokens in a page of the cache
 # Layers that see a whole sequence and layers that see a window have pages of their own kinds.
 PAGE_KINDS = FULL, WINDOWED = 0, 1
 NO_PAGE = -1  # in place of a page that the window has passed
-BLANK_STATE = 0  # the slot of the recurrent state that every sequence starts from
+BLANK_STATE = 0  # the number of the recurrent state that every sequence starts from
 
 # A quantized cache holds signed codes, and a scale for each token of a head. Its largest feature
 # is scaled to 1 - 2 ** (bits - 1), less any of TRIALS multiples of TRIAL_STEP.
@@ -25,16 +25,18 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE)
 
 
-def first_seen(position: int, window: int) -> int:
-    return max(0, position + 1 - window) if window else 0
+def first_seen(slot: int, window: int) -> int:
+    """The first slot that the token in this slot attends to. A window of 0 is none."""
+    return max(0, slot + 1 - window) if window else 0
 
 
 def kind_of(layer: Attention) -> int:
+    """The kind of page that a layer keeps its keys and values in."""
     return WINDOWED if layer.window else FULL
 
 
 def window_of(graph: Op) -> int:
-    """All of a model's sliding layers have the same."""
+    """The length of a model's sliding window, or 0. All its sliding layers have the same."""
     [window] = {layer.window for layer in attention_layers(graph) if layer.window} or {0}
     return window
 
@@ -63,7 +65,10 @@ def page_layout(
 
 
 def writes_cache(layer: Attention, shares: Mapping[Op, slice]) -> bool:
-    """Of the layers with one share, only the first does, as rounding depends on its queries."""
+    """Whether a layer writes its keys and values.
+
+    Of the layers with one share, only the first does, as rounding depends on its queries.
+    """
     return layer is next(other for other, share in shares.items() if share is shares[layer])
 
 

@@ -18,7 +18,10 @@ def round_up(number: int, multiple: int) -> int:
 
 
 def planes(bits: int) -> list[int]:
-    """Fields are split into planes whose widths divide a byte, low bits first: 6 is 4 and 2."""
+    """The widths of the bit planes that a field is split into, low bits first: 6 is 4 and 2.
+
+    Each divides a byte.
+    """
     return [width for width in (8, 4, 2, 1) if bits & width]
 
 
@@ -27,7 +30,8 @@ def fill_slabs(
 ) -> None:
     """Call `fill(*slab)` for each matrix's slabs, in the order of their files.
 
-    Only the slabs being filled, and a few scattered tensors, are in memory besides the result.
+    A slab is a range of rows. Only the slabs being filled, and a few scattered tensors, are in
+    memory besides the result.
     """
     matrices = sorted(slabs, key=lambda m: [(span.path, span.offset) for span in m.spans[:1]])
     pending: deque[tuple[StoredMatrix, list[Future[Any]]]] = deque()

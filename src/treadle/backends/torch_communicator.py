@@ -1,4 +1,4 @@
-"""Exchanges through `torch.distributed`: over gloo, unless a back end has a better way."""
+"""All-gathers through `torch.distributed`: over gloo, unless a back end has a better way."""
 
 from datetime import timedelta
 from typing import Any
@@ -14,7 +14,7 @@ _dist: Any = torch.distributed  # its classes are not annotated
 
 
 class TorchCommunicator(Communicator):
-    """It has a process group of its own, so the user's program may have others."""
+    """A communicator with a process group of its own, so the user's program may have others."""
 
     round_words = 1 << 23
 
@@ -26,9 +26,10 @@ class TorchCommunicator(Communicator):
         self.exchange_tensors(op, torch.from_numpy(piece), torch.from_numpy(result))
 
     def exchange_tensors(self, op: AllGather, piece: torch.Tensor, result: torch.Tensor) -> None:
+        """`all_gather` for tensors that lie on the group's device."""
         rows, widths = len(piece), np.diff(op.edges).tolist()
-        sent = [piece.numel() * (rank in op.receivers) for rank in range(len(widths))]
-        taken = [rows * width * op.receives for width in widths]
+        sent = [piece.numel() if rank in op.receivers else 0 for rank in range(len(widths))]
+        taken = [rows * width if op.receives else 0 for width in widths]
         outgoing, incoming = piece.flatten().repeat(len(op.receivers)), piece.new_empty(sum(taken))
         self._group.alltoall_base(incoming, outgoing, taken, sent, self._options).wait()
         if op.receives:
@@ -36,10 +37,11 @@ class TorchCommunicator(Communicator):
             result.copy_(torch.cat([each.view(rows, width) for each, width in pieces], 1))
 
     def abort(self) -> None:
-        """gloo gives up when a peer's process ends, or else at its timeout."""
+        """Do nothing: gloo gives up when a peer's process ends, or else at its timeout."""
 
 
 def gloo_group(store: Any, rank: int, ranks: int, is_local: bool, seconds: float) -> Any:
+    """A gloo process group. Among the ranks of one machine, it listens only on loopback."""
     gloo, timeout = _dist.ProcessGroupGloo, timedelta(seconds=seconds)
     if not is_local:
         return gloo(store, rank, ranks, timeout)

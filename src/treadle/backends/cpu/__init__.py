@@ -1,1 +1,1 @@
-"""The CPU back end: a table of Numba kernels that a team of threads walks."""
+"""The CPU back end: a table of Numba kernels that a thread pool runs. See docs/kernels-cpu.md."""

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.backends.cpu.batch import Batch, each_row
+from treadle.backends.cpu.batch import CpuBatch
 from treadle.backends.cpu.isa import Isa
 from treadle.backends.cpu.jit import Spec
-from treadle.backends.cpu.layouts import RUN, Codes, HeadLayout
-from treadle.backends.cpu.thread_pool import Argument, Step, strided
+from treadle.backends.cpu.layouts import RUN, CacheCoding, HeadLayout
+from treadle.backends.cpu.thread_pool import Argument, Step
 from treadle.backends.kv_cache import rotation_blocks
 from treadle.backends.packing import round_up
 from treadle.graph.ops import Attention, Op
@@ -23,7 +23,7 @@ _LOG2_E = math.log2(math.e)  # the kernels' scores are in base 2
 
 def head_layout(layer: Attention) -> HeadLayout:
     sizes = round_up(layer.head_size, RUN), round_up(layer.value_size, RUN)
-    return HeadLayout(*map(Codes, sizes, layer.cache_bits, rotation_blocks(layer)))
+    return HeadLayout(*map(CacheCoding, sizes, layer.cache_bits, rotation_blocks(layer)))
 
 
 def layer_words(layer: Attention) -> int:
@@ -34,35 +34,47 @@ def layer_words(layer: Attention) -> int:
 def attention_steps(
     op: Attention,
     isa: Isa,
-    batch: Batch,
+    batch: CpuBatch,
     values: Mapping[Op, NDArray[Any]],
     cache: NDArray[np.int32],
     writes: bool,
     workspace: Callable[[str, int, int], NDArray[np.int32]],
 ) -> Iterator[Step]:
-    """Write the cache, attend to it, and join the partial results."""
+    """Apply RoPE and write the KV cache, attend to it, and merge the partial results."""
     layout, work = head_layout(op), batch.attention(op)
     counts, heads = batch.every_token, op.kv_heads
     query_words = len(values[op]) * op.group * layout.query_words
-    partial_words = work.max_slots * op.group * layout.partial_words
-    queries = strided(queries=workspace("queries", heads, round_up(query_words, 32)))
-    partials = strided(partials=workspace("partials", heads, partial_words)) | {"slots": work.slots}
-    shape = {"head_size": op.head_size, "group": op.group}
-    shared = {"cache": cache, "page_words": cache.strides[0] // 4, **queries, **shape}
+    partial_words = work.max_partials * op.group * layout.partial_words
+    queries = workspace("queries", heads, round_up(query_words, 32))
+    partials = {
+        "partials": workspace("partials", heads, partial_words),
+        "partial_starts": work.partial_starts,
+    }
+    shared: dict[str, Argument] = {
+        "cache": cache,
+        "queries": queries,
+        "head_size": op.head_size,
+        "group": op.group,
+    }
 
-    writing = {
+    writing: dict[str, Argument] = {
         "rows": counts.rows,
-        "row_blocks": counts.pages,
+        "row_groups": counts.row_groups,
         "positions": batch.positions,
+        "slots": batch.slots,
         "row_pages": work.row_pages,
-        "turns": batch.turns(op.rope),
+        "cos_sin": batch.cos_sin(op.rope),
         "score_scale": _LOG2_E * op.score_scale,
         "half": len(op.rope.frequencies),
         "value_size": op.value_size,
         "writes": writes,
-        **strided(q=values[op.queries], k=values[op.keys], v=values[op.values]),
+        "q": values[op.queries],
+        "k": values[op.keys],
+        "v": values[op.values],
     }
-    yield Step(Spec("cache_write.write_heads", (layout,)), counts.pages, heads, shared | writing)
+    yield Step(
+        Spec("cache_write.write_heads", (layout,)), counts.row_groups, heads, shared | writing
+    )
 
     even_share = math.ceil(op.group / math.ceil(op.group / isa.tile.rows))
     for tasks, rows in ((work.single_tasks, even_share), (work.chunk_tasks, isa.tile.rows)):
@@ -71,17 +83,14 @@ def attention_steps(
             "tasks": tasks.table,
             "task_count": tasks.count,
             "page_tables": work.page_tables,
+            "visible_ends": batch.visible_ends,
             "kv_heads": heads,
             "window": op.window or _NO_WINDOW,
             "cap": op.cap * _LOG2_E,
         }
         yield Step(spec, tasks.count, heads, shared | partials | listed)
 
-    finishing = {
-        "value_size": op.value_size,
-        "group": op.group,
-        "kv_heads": heads,
-        "sinks": None if op.sinks is None else op.sinks * np.float32(_LOG2_E),
-        **strided(out=values[op]),
-    }
-    yield each_row(counts, Spec("attention.finish", (layout,)), partials | finishing)
+    sinks = None if op.sinks is None else op.sinks * np.float32(_LOG2_E)
+    sizes = {"value_size": op.value_size, "group": op.group, "kv_heads": heads}
+    finishing: dict[str, Argument] = {"sinks": sinks, "out": values[op], **sizes, **partials}
+    yield counts.each_row(Spec("attention.finish", (layout,)), finishing)

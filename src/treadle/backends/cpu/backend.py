@@ -13,11 +13,12 @@ from treadle.backends.buffers import buffer_sorts
 from treadle.backends.communicator import Communicator
 from treadle.backends.cpu import packing
 from treadle.backends.cpu.attention import head_layout, layer_words
-from treadle.backends.cpu.batch import Batch
+from treadle.backends.cpu.bandwidth import read_bandwidth
+from treadle.backends.cpu.batch import CpuBatch
 from treadle.backends.cpu.isa import Isa, chosen_isa, host_machine, host_processor
 from treadle.backends.cpu.layouts import SHORT_LIMIT, HeadLayout
 from treadle.backends.cpu.memory import allocate
-from treadle.backends.cpu.program import Program, packed_matrix
+from treadle.backends.cpu.program import CpuProgram, packed_matrix
 from treadle.backends.cpu.thread_pool import ThreadPool
 from treadle.backends.kv_cache import PAGE, kind_of, page_layout, state_layout
 from treadle.graph import ops
@@ -25,11 +26,13 @@ from treadle.graph.ops import Op
 from treadle.graph.passes import optimize
 from treadle.graph.spaces import spaces
 
-# A step can be given up only between calls, so a large batch takes several.
+# A batch can be given up only between calls of the thread pool, so a large one takes several.
 _ROW_STEPS_PER_CALL = 4096
 
 
 class CpuBackend(DeviceBackend):
+    """Runs a model with compiled kernels. Its results are the same to the bit in any batch."""
+
     page_format = "cpu-1"
 
     def __init__(
@@ -46,12 +49,12 @@ class CpuBackend(DeviceBackend):
         shapes = zip(resources.pages, sizes, strict=True)
         self.caches = [allocate(shape, np.int32, huge=True) for shape in shapes]
         self.states = allocate((resources.states, state_layout(graph)[1]), np.float32, huge=True)
-        self._batch = Batch(resources)
-        self._program = program = Program(
+        self._batch = CpuBatch(resources)
+        self._program = program = CpuProgram(
             graph, isa, self._batch, weights, self.caches, self.states, communicator
         )
         self._logits, self._steps = program.result, len(program.steps)
-        self._team = ThreadPool(program.steps, isa, resources.threads, program.scratch_words)
+        self._pool = ThreadPool(program.steps, isa, resources.threads, program.scratch_words)
         try:
             packing.load(list(weights.items()), isa, resources.threads)
         except BaseException:
@@ -73,6 +76,10 @@ class CpuBackend(DeviceBackend):
     def facts() -> dict[str, Any]:
         return {"processor": f"{host_machine()} {host_processor()}", "kernels": chosen_isa().name}
 
+    @classmethod
+    def read_bandwidth(cls, threads: int) -> float:
+        return read_bandwidth(threads, min(1 << 30, cls.free_memory() // 2))
+
     def step(self, batch: Sequence[ScheduledChunk]) -> NDArray[np.float32]:
         self._batch.describe(batch)
         stride = max(1, _ROW_STEPS_PER_CALL // self._batch.every_token.rows.item())
@@ -80,7 +87,7 @@ class CpuBackend(DeviceBackend):
         for end, pause in [*self._program.pauses, (self._steps, lambda: None)]:
             for first in range(start, end, stride):
                 self.check_in()
-                self._team.run(first, min(first + stride, end))
+                self._pool.run(first, min(first + stride, end))
             pause()
             start = end
         return self._logits[: self._batch.outputs.rows.item()]
@@ -104,13 +111,14 @@ class CpuBackend(DeviceBackend):
             halves.reshape(len(heads), len(masks), -1, 2)[:] &= masks
 
     def _heads(self, kind: int, page: NDArray[Any]) -> Iterator[tuple[HeadLayout, NDArray[Any]]]:
+        """For each layer with this kind of page, its layout and a row of the page for each head."""
         for layer in self._layers:
             if kind_of(layer) == kind:
                 yield (head_layout(layer), page[self._shares[layer]].reshape(layer.kv_heads, -1))
 
     def close(self) -> None:
-        self._team.close()
+        self._pool.close()
 
 
-def _matrices(graph: Op, isa: Isa) -> list[packing.PackedMatrix]:
+def _matrices(graph: Op, isa: Isa) -> list[packing.CpuMatrix]:
     return list(dict.fromkeys(packed_matrix(op, isa) for op in ops.matrix_users(graph)))

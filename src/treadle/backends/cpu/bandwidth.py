@@ -20,21 +20,18 @@ def read_bandwidth(threads: int, size: int = 1 << 30, rounds: int = 5) -> float:
     steps, sizes = [], []
     for streams, lookahead in _PATTERNS:
         items = (len(data) // streams // _ITEM_WORDS - 1) | 1
-        arguments: dict[str, Argument] = {
-            "data": data,
-            "words": _ITEM_WORDS,
-            "stride": items * _ITEM_WORDS,
-        }
+        stride = items * _ITEM_WORDS
+        arguments: dict[str, Argument] = {"data": data, "words": _ITEM_WORDS, "stride": stride}
         spec = Spec("peaks.read", (streams, lookahead))
         steps.append(Step(spec, np.ones(1, np.int64), items, arguments))
-        sizes.append(4 * streams * items * _ITEM_WORDS)
-    team = ThreadPool(steps, chosen_isa(), threads, scratch_words=1024)
+        sizes.append(4 * streams * stride)
+    pool = ThreadPool(steps, chosen_isa(), threads, scratch_words=1024)
 
     def rate(index: int) -> float:
         started = perf_counter()
-        team.run(index, index + 1)
+        pool.run(index, index + 1)
         return sizes[index] / (perf_counter() - started)
 
     rates = [[rate(index) for index in range(len(steps))] for _ in range(rounds)]
-    team.close()
+    pool.close()
     return float(np.median(rates, axis=0).max())

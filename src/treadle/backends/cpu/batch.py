@@ -16,13 +16,13 @@ from treadle.backends.kv_cache import PAGE, first_seen, kind_of, pages_for
 from treadle.graph.ops import Attention, Rope
 from treadle.graph.spaces import RowSpace
 
-FEW_ROWS = 32  # up to here, a product unpacks weights in registers each time it needs them
+FEW_ROWS = 32  # up to here, a matmul unpacks weights in registers each time it needs them
 _FEW_EXPERT_ROWS = 24  # the same, on average for an expert
-_BLOCK_ROWS = 256  # more would save little unpacking, and leave fewer items to share out
+_JOB_ROWS = 256  # more would save little unpacking, and leave fewer items to share out
 _TILE_MULTIPLE = 12  # of every tile's rows
 _TASK_TOKENS = 48
-_SPLIT_TOKENS = 16  # up to here, a segment has too few heads to share out, so its spans are tasks
-_SPARE_SLOTS = 2048  # partial results beyond one a token, for splitting long contexts
+_SPLIT_TOKENS = 16  # up to here, a chunk has too few heads to share out, so its spans are tasks
+_SPARE_PARTIALS = 2048  # partial results beyond one a token, for splitting long sequences
 
 
 def _fill(memory: NDArray[np.int64], values: Sequence[Any]) -> None:
@@ -32,37 +32,35 @@ def _fill(memory: NDArray[np.int64], values: Sequence[Any]) -> None:
 class RowCounts:
     """How many rows there are, and how many items or jobs that makes for each sort of kernel."""
 
-    def __init__(self, capacity: int, chosen: int = 1, experts: int = 0) -> None:
-        self._cells, self._chosen, self._experts = np.zeros((7, 1), np.int64), chosen, experts
-        self.rows, self.row_items, self.pages, self.any, self.one, self.few, self.many = self._cells
-        self.jobs = np.zeros((capacity // _BLOCK_ROWS + 1, JOB_CELLS), np.int64)  # with no experts
+    def __init__(self, capacity: int, per_token: int = 1, experts: int = 0) -> None:
+        self._per_token, self._experts = per_token, experts
+        self._cells = np.zeros((7, 1), np.int64)
+        self.rows, self.row_items, self.row_groups, self.any = self._cells[:4]
+        self.one, self.few, self.many = self._cells[4:]  # jobs of the three matmul kernels
+        self.jobs = np.zeros((capacity // _JOB_ROWS + 1, JOB_CELLS), np.int64)  # with no experts
 
     def set(self, tokens: int) -> None:
-        if (rows := tokens * self._chosen) == self.rows[0]:
+        if (rows := tokens * self._per_token) == self.rows[0]:
             return
         if self._experts:  # how many have any rows is not known yet, so some jobs will be empty
             jobs, is_few = min(rows, self._experts), rows <= _FEW_EXPERT_ROWS * self._experts
         else:
-            jobs, is_few = -(-rows // _BLOCK_ROWS), rows <= FEW_ROWS
+            jobs, is_few = -(-rows // _JOB_ROWS), rows <= FEW_ROWS
             tiles = -(-rows // _TILE_MULTIPLE) * np.arange(jobs + 1) // max(jobs, 1)
             edges = np.minimum(tiles * _TILE_MULTIPLE, rows)
             self.jobs[:jobs, 1], self.jobs[:jobs, 2] = edges[:-1], np.diff(edges)
-        sorts = tokens == 1, tokens > 1 and is_few, not is_few
-        self._cells[:, 0] = (
-            rows,
-            -(-rows // ROWS_PER_ITEM),
-            -(-rows // PAGE),
-            rows > 0,
-            *(jobs * n for n in sorts),
-        )
+        self._cells[:, 0] = rows, -(-rows // ROWS_PER_ITEM), -(-rows // PAGE), min(rows, 1), 0, 0, 0
+        kernel_jobs = self.one if tokens == 1 else self.few if is_few else self.many
+        kernel_jobs[0] = jobs
 
-
-def each_row(counts: RowCounts, spec: Spec, arguments: Mapping[str, Argument]) -> Step:
-    """The step of a kernel that works row by row."""
-    return Step(spec, counts.row_items, 1, {"rows": counts.rows, **arguments})
+    def each_row(self, spec: Spec, arguments: Mapping[str, Argument]) -> Step:
+        """The step of a kernel that works row by row."""
+        return Step(spec, self.row_items, 1, {"rows": self.rows, **arguments})
 
 
 class TaskList:
+    """A table of attention's tasks, and the cell that counts them."""
+
     def __init__(self, capacity: int) -> None:
         self.count = np.zeros(1, np.int64)
         self.table = allocate((capacity, len(Task._fields)), np.int64)
@@ -95,55 +93,59 @@ class AttentionWork:
         rows, self._kind, self._window = resources.rows, kind, window
         self.row_pages = allocate(rows, np.int64)
         self.page_tables = allocate(resources.outputs * pages_for(resources.length), np.int64)
-        self.max_slots = rows + _SPARE_SLOTS
-        self.slots = allocate(rows + 1, np.int64)  # where each row's partial results start
-        self.single_tasks, self.chunk_tasks = TaskList(self.max_slots), TaskList(self.max_slots)
+        self.max_partials = rows + _SPARE_PARTIALS
+        self.partial_starts = allocate(rows + 1, np.int64)  # where each row's partial results are
+        self.single_tasks = TaskList(self.max_partials)
+        self.chunk_tasks = TaskList(self.max_partials)
 
-    def describe(self, batch: Sequence[ScheduledChunk], runs: Sequence[ChunkRows]) -> None:
+    def describe(self, batch: Sequence[ScheduledChunk], flat: FlatBatch) -> None:
         tables = PageTables.of(batch, self._kind, self._window)
-        slots = [0]
+        starts = [0]
         singles: list[Task] = []
         chunks: list[Task] = []
-        for segment, (row, end, *_), place in zip(batch, runs, tables.starts, strict=True):
-            count, start = end - row, segment.start
-            tasks, spans = chunks if count > 1 else singles, self._spans(start, count)
-            if count <= _SPLIT_TOKENS and slots[-1] - row + count * len(spans) <= _SPARE_SLOTS:
-                tasks += (Task(row, count, start, place, n, n + 1, True) for n in spans)
-                for position in range(start, start + count):
-                    slots.append(slots[-1] + len(self._spans(position, 1)))
+        for (first, end, *_), pages_at in zip(flat.runs, tables.starts, strict=True):
+            count, slot, spans = end - first, flat.slots[first], self._spans(flat, first, end)
+            tasks = chunks if count > 1 else singles
+            has_room = starts[-1] - first + count * len(spans) <= _SPARE_PARTIALS
+            if count <= _SPLIT_TOKENS and has_room:
+                tasks += (Task(first, count, slot, pages_at, n, n + 1, True) for n in spans)
+                for row in range(first, end):
+                    starts.append(starts[-1] + len(self._spans(flat, row, row + 1)))
                 continue
-            for first in range(0, count, _TASK_TOKENS):
-                size = min(_TASK_TOKENS, count - first)
-                spans = self._spans(start + first, size)
-                where = row + first, size, start + first, place
-                tasks.append(Task(*where, spans.start, spans.stop, False))
-            slots += range(slots[-1] + 1, slots[-1] + count + 1)
+            for row in range(first, end, _TASK_TOKENS):
+                size, slot = min(_TASK_TOKENS, end - row), flat.slots[row]
+                spans = self._spans(flat, row, row + size)
+                tasks.append(Task(row, size, slot, pages_at, spans.start, spans.stop, False))
+            starts += range(starts[-1] + 1, starts[-1] + count + 1)
 
         _fill(self.row_pages, tables.row_pages)
         _fill(self.page_tables, tables.pages)
-        _fill(self.slots, slots)
+        _fill(self.partial_starts, starts)
         self.single_tasks.set(singles)
         self.chunk_tasks.set(chunks)
 
-    def _spans(self, position: int, count: int) -> range:
-        return range(first_seen(position, self._window) // SPAN, (position + count - 1) // SPAN + 1)
+    def _spans(self, flat: FlatBatch, first_row: int, end_row: int) -> range:
+        """The spans that any of these rows of one chunk attends to."""
+        first, end = first_seen(flat.slots[first_row], self._window), flat.visible_ends[end_row - 1]
+        return range(first // SPAN, -(-end // SPAN))
 
 
-class Batch:
+class CpuBatch:
+    """The batch as kernels read it: the fields of `FlatBatch`, and the work that they make."""
+
     def __init__(self, resources: Resources) -> None:
         self.resources = resources
         self._counts: dict[tuple[bool, int, int], RowCounts] = {}
-        self.every_token, self.outputs = (
-            self.counts(RowSpace()),
-            self.counts(RowSpace(outputs_only=True)),
-        )
+        self.every_token = self.counts(RowSpace())
+        self.outputs = self.counts(RowSpace(outputs_only=True))
         by_row = allocate((7, resources.rows), np.int64)
         self.tokens, self.positions, self.slots, self.visible_ends = by_row[:4]
         self.adapters, self.row_runs, self.output_rows = by_row[4:]
         self.runs = allocate((resources.outputs, len(ChunkRows._fields)), np.int64)
-        self.run_count = np.zeros(1, np.int64)
+        self.chunk_count = np.zeros(1, np.int64)
+        self.input_rows: NDArray[np.float32] | None = None  # set by a graph that reads them
         self._attention: dict[int, AttentionWork] = {}
-        self._turn_tables: dict[Rope, CosSinCache] = {}
+        self._cos_sin_caches: dict[Rope, CosSinCache] = {}
 
     def counts(self, space: RowSpace) -> RowCounts:
         key = space.outputs_only, space.per_token, space.router.experts if space.router else 0
@@ -154,19 +156,23 @@ class Batch:
             self._attention[kind] = AttentionWork(self.resources, kind, layer.window)
         return self._attention[kind]
 
-    def turns(self, rope: Rope) -> NDArray[np.float32]:
-        if rope not in self._turn_tables:
-            self._turn_tables[rope] = CosSinCache(rope, self.resources.length)
-        return self._turn_tables[rope].values
+    def cos_sin(self, rope: Rope) -> NDArray[np.float32]:
+        if rope not in self._cos_sin_caches:
+            self._cos_sin_caches[rope] = CosSinCache(rope, self.resources.length)
+        return self._cos_sin_caches[rope].values
 
     def describe(self, batch: Sequence[ScheduledChunk]) -> None:
-        rows = FlatBatch.of(batch)
-        for name, values in rows._asdict().items():
+        """Write a new batch into the memory that the steps point to."""
+        flat = FlatBatch.of(batch)
+        for name, values in flat._asdict().items():
             _fill(getattr(self, name), values)
-        self.run_count[0] = len(batch)
+        self.chunk_count[0] = len(batch)
         for (outputs_only, *_), counts in self._counts.items():
-            counts.set(len(rows.output_rows if outputs_only else rows.tokens))
+            counts.set(len(flat.output_rows if outputs_only else flat.tokens))
         for work in self._attention.values():
-            work.describe(batch, rows.runs)
-        for table in self._turn_tables.values():
-            table.reach(max(rows.positions) + 1)
+            work.describe(batch, flat)
+        for table in self._cos_sin_caches.values():
+            table.reach(max(flat.positions) + 1)
+        if self.input_rows is not None:
+            for chunk, (first, end, *_) in zip(batch, flat.runs, strict=True):
+                self.input_rows[first:end] = 0 if chunk.input_rows is None else chunk.input_rows

@@ -13,12 +13,16 @@ ISA_VARIABLE = "TREADLE_ISA"
 
 
 class TileShape(NamedTuple):
+    """The size of a tile, which is a grid of vectors held in registers."""
+
     rows: int  # tokens
     cols: int  # vectors of output features
 
 
 @dataclass(frozen=True)
 class Isa:
+    """An instruction set, with the facts about it that kernels are specialized by."""
+
     name: str
     machine: str | None  # as in LLVM's target triples; None is any
     features: tuple[str, ...]  # in LLVM's spelling
@@ -28,10 +32,6 @@ class Isa:
     @property
     def has_vnni(self) -> bool:
         return any("vnni" in feature for feature in self.features)
-
-    @property
-    def has_short_dots(self) -> bool:
-        return self.machine == "x86_64"
 
     @property
     def tile(self) -> TileShape:
@@ -70,12 +70,13 @@ def host_processor() -> str:
 
 
 def has_spare_adders(isa: Isa) -> bool:
-    """Zen adds vectors in twice as many units as it multiplies them in."""
+    """Whether Winograd's inner product pays. Zen has twice as many adders as multipliers."""
     return isa.lanes == 16 and host_processor().startswith("znver")
 
 
 @cache
 def runnable_isas() -> list[Isa]:
+    """The instruction sets that this processor has, fastest first."""
     if llvm.get_process_triple().startswith(("arm64-apple", "aarch64-apple")):
         present = {"dotprod": True}  # LLVM cannot list features there, and every Apple chip has it
     else:
@@ -88,6 +89,7 @@ def runnable_isas() -> list[Isa]:
 
 
 def chosen_isa() -> Isa:
+    """The instruction set that TREADLE_ISA names, or else the fastest."""
     runnable = runnable_isas()
     name = os.environ.get(ISA_VARIABLE) or runnable[0].name
     if ISAS.get(name) not in runnable:

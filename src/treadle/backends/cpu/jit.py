@@ -40,11 +40,15 @@ class Spec:
 
 
 class Compiled(NamedTuple):
+    """A kernel's machine code, and the names of its parameters."""
+
     parameters: list[str]
     code: bytes  # an object file
 
 
 class Kernel(NamedTuple):
+    """A kernel that is loaded into this process."""
+
     parameters: list[str]
     address: int
 
@@ -54,6 +58,7 @@ _loading = Lock()
 
 
 def load_kernels(specs: Iterable[Spec], isa: Isa, cores: int = 1) -> dict[Spec, Kernel]:
+    """Load the kernels into this process, compiling any that the disk cache lacks."""
     symbols = {spec: _symbol(spec, isa) for spec in specs}
     with _loading:
         missing = [spec for spec, symbol in symbols.items() if symbol not in _loaded]
@@ -79,7 +84,7 @@ def compile_kernels(
 
 @cache
 def _linker() -> Any:
-    """Holds the loaded code for the life of the process."""
+    """The linker, which holds the loaded code for the life of the process."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
@@ -90,15 +95,9 @@ def _linker() -> Any:
 def _toolchain() -> bytes:
     """All that machine code depends on, besides its spec and instruction set."""
     here = Path(__file__).parent
-    sources = [
-        here / "layouts.py",
-        here / "isa.py",
-        here.parent / "batch.py",
-        here.parent / "kv_cache.py",
-        here.parent / "packing.py",
-        *sorted((here.parents[1] / "weights").glob("*.py")),
-    ]
-    sources += sorted((here / "kernels").rglob("*.py"))
+    sources = [here / "layouts.py", here / "isa.py", *sorted((here / "kernels").rglob("*.py"))]
+    sources += [here.parent / name for name in ("batch.py", "kv_cache.py", "packing.py")]
+    sources += sorted((here.parents[1] / "weights").glob("*.py"))
     tools = f"{version('numba')} {version('llvmlite')} {llvm.get_process_triple()}"
     return hashlib.sha256(b"".join([tools.encode(), *map(Path.read_bytes, sources)])).digest()
 

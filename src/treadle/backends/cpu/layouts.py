@@ -1,4 +1,7 @@
-"""How weights, activations and the cache lie in memory. Sizes count 32-bit words."""
+"""How weights, activations and the KV cache lie in memory. Sizes count 32-bit words.
+
+docs/kernels-cpu.md defines the terms.
+"""
 
 from dataclasses import dataclass
 from math import gcd
@@ -16,16 +19,17 @@ STREAMS = 4  # a matrix has a multiple of this many panels, so that a tile can r
 ROWS_PER_ITEM = 4  # in kernels that work row by row
 # A formula may have this many means or rotations, each of which gets this many words.
 MAX_KNOWN, KNOWN_WORDS = 24, 256
-JOB_CELLS = 3  # a product's job is an expert, its first row, and how many rows it has
-FADING_BLOCK = 256  # features in an item of a fading mean
-SPAN = 4 * PAGE  # positions under one softmax; spans are then folded together in order
+JOB_CELLS = 3  # a matmul's job is an expert, its first row, and how many rows it has
+WKV_FEATURES = 256  # features in an item of RWKV-4's WKV
+SPAN = 4 * PAGE  # slots under one softmax; spans are then merged in order
 SHORT_LIMIT = 32000  # what int16 numbers are scaled to, with room for rounding
 WEIGHT_LENGTH = 65000  # times SHORT_LIMIT, it fits in int32
-# The largest value, times the sum of a span's softmax weights, fits in int32.
-VALUE_LIMIT, WEIGHT_SUM_LIMIT = 4096, 500_000
+# The largest value, times the sum of a span's probabilities, fits in int32.
+VALUE_LIMIT, PROB_SUM_LIMIT = 4096, 500_000
 
 
 def plane_words(width: int, fields: int) -> int:
+    """The words that this many fields of one bit plane take."""
     return round_up(width * fields, 32) // 32
 
 
@@ -34,14 +38,14 @@ class ByteInputs:
     """A record for each group: int8 codes, their scale, and what the weights' coding needs.
 
     That is `-zero * sum(codes)` to start the integer sum from, and `scale * sum(codes)` to
-    multiply the weights' offsets by. With headroom, a start for `kernels/trading.py` follows.
+    multiply the weights' offsets by. With headroom, a start for `kernels/winograd.py` follows.
     """
 
     group: int
     zero: int
     has_sums: bool
-    code_bytes: int = 1  # 2 for products that multiply 16-bit numbers
-    headroom: int = 0  # that codes leave in a byte, for products that add weights to them
+    code_bytes: int = 1  # 2 for matmuls that multiply 16-bit numbers
+    headroom: int = 0  # that codes leave in a byte, for matmuls that add weights to them
 
     @property
     def limit(self) -> int:
@@ -57,15 +61,15 @@ class ByteInputs:
 
     @property
     def sum_at(self) -> int:
-        return self.start_at + bool(self.zero)
+        return self.start_at + (1 if self.zero else 0)
 
     @property
-    def traded_start_at(self) -> int:
-        return self.sum_at + self.has_sums
+    def winograd_start_at(self) -> int:
+        return self.sum_at + (1 if self.has_sums else 0)
 
     @property
     def words(self) -> int:
-        return self.traded_start_at + bool(self.headroom)
+        return self.winograd_start_at + (1 if self.headroom else 0)
 
 
 @dataclass(frozen=True)
@@ -85,6 +89,8 @@ class ShortInputs:
 
 @dataclass(frozen=True)
 class FloatInputs:
+    """A matmul's inputs as plain float32."""
+
     group = words = RUN
 
 
@@ -115,11 +121,11 @@ class GroupedPanels(_ByLane):
     lanes: int
     # Only VNNI multiplies whole unsigned bytes by signed ones without saturating.
     signed: bool
-    trades_products: bool  # for many rows
+    uses_winograd: bool  # for many rows
 
     @property
     def step(self) -> int:
-        """Inputs in a step of a product. No more than these share a scale."""
+        """Inputs in a round of a matmul's inner loop. No more than these share a scale."""
         return self.coding.group if self.coding.is_rotated else RUN
 
     @property
@@ -127,14 +133,14 @@ class GroupedPanels(_ByLane):
         coding = self.coding
         return ByteInputs(
             min(coding.group, self.step),
-            coding.zero - 128 * self.signed,
+            coding.zero - 128 if self.signed else coding.zero,
             coding.has_offsets,
-            headroom=2 ** (coding.level_bits - 1) if self.trades_products else 0,
+            headroom=2 ** (coding.level_bits - 1) if self.uses_winograd else 0,
         )
 
     @property
     def unpacks_freely(self) -> bool:
-        """So cheaply that even many rows do better with a packed panel, which is smaller."""
+        """Whether unpacking is so cheap that even many rows do better with the packed panel."""
         coding = self.coding
         return coding.bits in (4, 8) and not (coding.table or coding.factor_bits or coding.has_byte)
 
@@ -224,9 +230,10 @@ class Float8Panels(_ByLane):
 
 @dataclass(frozen=True)
 class TrellisPanels:
-    """A panel is `lanes / 4` tiles of outputs, with an eighth of a tile's ring in each lane.
+    """Panels of a trellis (EXL3), each of `4 * lanes` output features.
 
-    That eighth holds the weights of outputs c and c + 8. A block serves a run of inputs: a lane's
+    A ring is the circular bit stream that codes 16 outputs by 16 inputs. Each lane has an eighth of
+    a ring, which holds the weights of outputs c and c + 8. A block serves a run of inputs: a lane's
     bits for its two rings follow one another, a word in each pair of vectors.
     """
 
@@ -263,23 +270,24 @@ Layout = Panels | TrellisPanels | RowRecords
 
 
 def panels_for(coding: Coding, isa: Isa) -> Layout:
+    """The layout that a matrix of this coding is repacked into."""
     if coding == F8:
         return Float8Panels(isa.lanes)
     if isinstance(coding, FloatCoding):
-        is_short = coding.bits == 16 and isa.has_short_dots
+        is_short = coding.bits == 16 and isa.machine == "x86_64"
         return ShortPanels(isa.lanes) if is_short else DensePanels(coding, isa.lanes)
     if isinstance(coding, TrellisCoding):
         return TrellisPanels(coding, isa.lanes)
     if isinstance(coding, RowTrellisCoding):
         return RowRecords(coding)
     signed = coding.level_bits == 8 and not isa.has_vnni
-    # Trading takes range from the inputs, which only rotated ones beside coarse weights can spare.
-    trades = coding.is_rotated and coding.bits < 6 and has_spare_adders(isa)
-    return GroupedPanels(coding, isa.lanes, signed, trades)
+    # Winograd takes range from the inputs, which only rotated ones beside coarse weights can spare.
+    uses_winograd = coding.is_rotated and coding.bits < 6 and has_spare_adders(isa)
+    return GroupedPanels(coding, isa.lanes, signed, uses_winograd)
 
 
 @dataclass(frozen=True)
-class Codes:
+class CacheCoding:
     """How a head's keys or values are coded: as signed fields in the two halves of words.
 
     A lane's pairs of codes follow one another, low bits first, from one row of words to the next.
@@ -308,11 +316,11 @@ class HeadLayout:
     """One head's share of a page: codes, and a float32 scale for each token's key and value.
 
     Keys are `[size / 2, PAGE]` pairs of features, and values `[PAGE / 2, size]` pairs of tokens,
-    so both of attention's products run across lanes with no horizontal sums.
+    so both of attention's matmuls run across lanes with no horizontal sums.
     """
 
-    keys: Codes
-    values: Codes
+    keys: CacheCoding
+    values: CacheCoding
 
     @property
     def key_scales_at(self) -> int:
@@ -337,15 +345,15 @@ class HeadLayout:
 
     @property
     def partial_words(self) -> int:
-        """A softmax so far: the weighted sum of values, the top score, and the sum of weights."""
+        """A softmax so far: the weighted sum of values, the top score, and the denominator."""
         return self.values.size + 16
 
 
 LINE = 16  # int64 cells between counters that threads write: prefetchers pair cache lines
 
 
-class _Step(NamedTuple):
-    """The cells of a row of a program's table."""
+class _StepCells(NamedTuple):
+    """The cells of a row of the step table."""
 
     kernel: int = 0
     count_address: int = 1
@@ -355,8 +363,8 @@ class _Step(NamedTuple):
     length: int = 32
 
 
-class _Board(NamedTuple):
-    """The cells that a team shares. Items are numbered from the team's start, and never again."""
+class _ControlCells(NamedTuple):
+    """The cells that a pool's threads share. No two items of a pool ever have the same number."""
 
     first: int = 0  # the steps of this run
     last: int = 1
@@ -368,15 +376,15 @@ class _Board(NamedTuple):
 
 
 class Task(NamedTuple):
-    """Some consecutive tokens of a sequence attending to some spans of it."""
+    """A piece of attention: some consecutive tokens of a sequence, over some spans of it."""
 
     row: int
     tokens: int
-    position: int
+    slot: int  # of the first token
     pages_at: int  # in the batch's page tables
     first_span: int
-    last_span: int
+    end_span: int
     is_split: bool  # whether each span has a partial result of its own
 
 
-STEP, BOARD = _Step(), _Board()
+STEP, CONTROL = _StepCells(), _ControlCells()

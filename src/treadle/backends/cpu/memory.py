@@ -16,7 +16,7 @@ _PRIVATE: dict[str, Any] = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRI
 
 
 def allocate(shape: int | tuple[int, ...], dtype: DTypeLike, huge: bool = False) -> NDArray[Any]:
-    """Huge pages stream faster, but commit 2 MB at a time."""
+    """A new array. Under `huge`, it asks for huge pages: faster, but committed 2 MB at a time."""
     size = (shape if isinstance(shape, int) else prod(shape)) * np.dtype(dtype).itemsize
     alignment = HUGE_PAGE if huge else mmap.PAGESIZE
     try:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -37,8 +37,11 @@ Words = NDArray[np.uint32]
 
 
 @dataclass(frozen=True)
-class PackedMatrix:
-    """The gate and the rest of a gated matrix are two parts, each starting on its own panel."""
+class CpuMatrix:
+    """A stored matrix with its layout in memory.
+
+    The gate and the rest of a gated matrix are two parts, each starting on its own panel.
+    """
 
     stored: StoredMatrix
     layout: Layout
@@ -51,7 +54,7 @@ class PackedMatrix:
 
     @property
     def panels(self) -> int:
-        """Of one expert."""
+        """How many panels one expert has."""
         return round_up(self.parts * -(-self.part_rows // self.layout.height), self.layout.multiple)
 
     @property
@@ -81,14 +84,14 @@ class PackedMatrix:
                 yield first + start, first + stop, part[start // height : -(-stop // height)]
 
 
-def load(placed: Sequence[tuple[PackedMatrix, Words]], isa: Isa, threads: int) -> None:
+def load(placed: Sequence[tuple[CpuMatrix, Words]], isa: Isa, threads: int) -> None:
     """Read each matrix into its memory."""
 
-    def fill(matrix: PackedMatrix, start: int, stop: int, target: Words) -> None:
+    def fill(matrix: CpuMatrix, start: int, stop: int, target: Words) -> None:
         stored = matrix.stored.read(start, stop)
         match unpacked(stored) if (stop - start) % isa.lanes else stored, matrix.layout:
             case GroupedBlocks(_, data, unpack), GroupedPanels() as layout:
-                _bit_moves(unpack, data.shape[2], layout, isa)(np.ascontiguousarray(data), target)
+                _bit_mover(unpack, data.shape[2], layout, isa)(np.ascontiguousarray(data), target)
             case Grouped() as rows, GroupedPanels() as layout:
                 _pack_grouped(rows, layout, target)
             case Dense() as rows, DensePanels():
@@ -108,48 +111,41 @@ def load(placed: Sequence[tuple[PackedMatrix, Words]], isa: Isa, threads: int) -
     fill_slabs(fill, slabs, threads)
 
 
-class BitMoves:
-    def __init__(
-        self,
-        pack: Callable[[Bytes, Words], None],
-        block_bytes: int,
-        layout: GroupedPanels,
-        isa: Isa,
-    ) -> None:
-        """`pack` fills panels from `[rows, blocks, block_bytes]`."""
-        # Pattern n has binary digit n - 1 of each bit's number, counted from 1. Pattern 0 is blank.
-        numbers = np.arange(1, 8 * block_bytes + 1)
-        digits = np.arange(len(numbers).bit_length())[:, None]
-        patterns = np.packbits(np.vstack([0 * numbers, numbers >> digits & 1]), -1, "little")
-        panels = np.zeros((len(patterns), layout.block_words), np.uint32)
-        pack(patterns.repeat(layout.lanes, 0)[:, None], panels)
+@cache
+def _bit_mover(
+    unpack: Callable[[Bytes], Grouped], block_bytes: int, layout: GroupedPanels, isa: Isa
+) -> Callable[[Bytes, Words], None]:
+    """A function that repacks stored blocks with one kernel, several times as fast as NumPy.
 
-        fields, moves = [], []
-        for at, size in layout.fields():
-            bits = np.unpackbits(panels.view(np.uint8)[:, at : at + size], -1, bitorder="little")
-            sources = ((bits[1:] ^ bits[0]).astype(int) << digits).sum(0) - 1
-            masks = _masks(sources.tolist(), block_bytes)
-            flips = int(bits[0] @ (1 << np.arange(8 * size)))
-            fields.append((at, size, flips, len(masks)))
-            moves += [(word, max(-up, 0), max(up, 0), mask) for (word, up), mask in masks.items()]
-        self._fields, self._moves = np.array(fields, np.uint32), np.array(moves, np.uint32)
-        self._layout, self._call = layout, single_call(Spec("repack.move_bits"), isa)
+    Unpacking a block and packing it into a panel only moves and flips bits. Doing so to a few
+    patterns shows where each bit goes, so neither the formats nor the layout are written twice.
+    """
+    # Pattern n has binary digit n - 1 of each bit's number, counted from 1. Pattern 0 is blank.
+    numbers = np.arange(1, 8 * block_bytes + 1)
+    digits = np.arange(len(numbers).bit_length())[:, None]
+    patterns = np.packbits(np.vstack([0 * numbers, numbers >> digits & 1]), -1, "little")
+    panels = np.zeros((len(patterns), layout.block_words), np.uint32)
+    _pack_grouped(unpack(patterns.repeat(layout.lanes, 0)[:, None]), layout, panels)
 
-    def __call__(self, data: Bytes, target: Words) -> None:
-        """Both must be contiguous, and the rows whole panels."""
-        _, blocks, block_bytes = data.shape
-        self._call(
-            np.empty(blocks * -(-block_bytes // 4) * self._layout.lanes, np.int32),
-            source=data,
-            panels=len(target),
-            blocks=blocks,
-            block_bytes=block_bytes,
-            fields=self._fields,
-            field_count=len(self._fields),
-            moves=self._moves,
-            target=target,
-            target_block_bytes=4 * self._layout.block_words,
-        )
+    fields, moves = [], []
+    for at, size in layout.fields():
+        bits = np.unpackbits(panels.view(np.uint8)[:, at : at + size], -1, bitorder="little")
+        sources = ((bits[1:] ^ bits[0]).astype(int) << digits).sum(0) - 1
+        masks = _masks(sources.tolist(), block_bytes)
+        flips = int(bits[0] @ (1 << np.arange(8 * size)))
+        fields.append((at, size, flips, len(masks)))
+        moves += [(word, max(-up, 0), max(up, 0), mask) for (word, up), mask in masks.items()]
+    tables = {"fields": np.array(fields, np.uint32), "moves": np.array(moves, np.uint32)}
+    sizes = {"block_bytes": block_bytes, "target_block_bytes": 4 * layout.block_words}
+    kernel = partial(single_call(Spec("repack.move_bits"), isa), field_count=len(fields), **sizes)
+
+    def move(data: Bytes, target: Words) -> None:
+        """Fill whole panels from `[rows, blocks, block_bytes]`. Both must be contiguous."""
+        blocks = data.shape[1]
+        scratch = np.empty(blocks * -(-block_bytes // 4) * layout.lanes, np.int32)
+        kernel(scratch, source=data, target=target, panels=len(target), blocks=blocks, **tables)
+
+    return move
 
 
 def _masks(sources: list[int], block_bytes: int) -> dict[tuple[int, int], int]:
@@ -163,15 +159,6 @@ def _masks(sources: list[int], block_bytes: int) -> dict[tuple[int, int], int]:
     return masks
 
 
-@cache
-def _bit_moves(
-    unpack: Callable[[Bytes], Grouped], block_bytes: int, layout: GroupedPanels, isa: Isa
-) -> BitMoves:
-    return BitMoves(
-        lambda data, to: _pack_grouped(unpack(data), layout, to), block_bytes, layout, isa
-    )
-
-
 def _by_panel(rows: NDArray[Any], lanes: int) -> NDArray[Any]:
     """`[rows, ...]` seen as `[panels, ..., lanes]`, the last panel filled up with zeros."""
     if missing := -len(rows) % lanes:
@@ -180,6 +167,7 @@ def _by_panel(rows: NDArray[Any], lanes: int) -> NDArray[Any]:
 
 
 def _whole_runs(matrix: Dense) -> NDArray[Any]:
+    """A dense matrix's bits as unsigned integers, each row padded to whole runs."""
     values = np.ascontiguousarray(matrix.values).view(f"u{matrix.values.itemsize}")
     return np.pad(values, ((0, 0), (0, missing))) if (missing := -values.shape[1] % RUN) else values
 
@@ -213,9 +201,8 @@ def _pack_trellis(matrix: Trellis, target: Words) -> None:
     if halves % 2:  # an eighth of a ring ends in mid-word, so join each lane's two by halves
         pieces = (matrix.words << 16 | matrix.words >> 16).copy().view(np.uint16)
         joined = pieces.reshape(-1, 2, 8, halves).swapaxes(1, 2).copy().reshape(-1).view(np.uint32)
-        words: NDArray[Any] = (joined << 16 | joined >> 16).reshape(
-            panels, tiles, blocks, 8, halves
-        )
+        words: NDArray[Any] = joined << 16 | joined >> 16
+        words = words.reshape(panels, tiles, blocks, 8, halves)
         target.reshape(panels, blocks, halves, tiles, 8)[:] = words.transpose(0, 2, 4, 1, 3)
     else:
         words = matrix.words.reshape(panels, tiles, blocks, 2, 8, halves // 2)

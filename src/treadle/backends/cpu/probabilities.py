@@ -14,40 +14,35 @@ _OVERRUN = 4 * max(isa.lanes for isa in ISAS.values())
 
 
 def relative_probs(logits: Floats, top: float, inverse_temperature: float) -> Floats:
-    logits, weights = _packed(logits), np.empty(len(logits), np.float32)
-    _kernel("relative_probs")(
-        weights,
-        logits=logits,
-        count=len(logits),
-        top=float(top),
-        inverse_temperature=float(inverse_temperature),
-    )
-    return weights
+    probs = np.empty(len(logits), np.float32)
+    settings = {"top": float(top), "inverse_temperature": float(inverse_temperature)}
+    _kernel("relative_probs")(probs, logits=_contiguous(logits), count=len(logits), **settings)
+    return probs
 
 
-def mean_depth(logits: Floats, weights: Floats, top: float) -> float:
-    logits, weights, result = _packed(logits), _packed(weights), np.empty(1, np.float32)
-    _kernel("mean_depth")(result, logits=logits, weights=weights, count=len(logits), top=float(top))
+def mean_depth(logits: Floats, probs: Floats, top: float) -> float:
+    logits, probs, result = _contiguous(logits), _contiguous(probs), np.empty(1, np.float32)
+    _kernel("mean_depth")(result, logits=logits, probs=probs, count=len(logits), top=float(top))
     return float(result[0])
 
 
-def nearest(weights: Floats, centre: float, share: float) -> tuple[Ids, Floats]:
-    places, kept, spare = np.empty((3, len(weights) + _OVERRUN), np.float32)
+def nearest(probs: Floats, centre: float, share: float) -> tuple[Ids, Floats]:
+    places, kept, spare = np.empty((3, len(probs) + _OVERRUN), np.float32)
     count = np.empty(1, np.int32)
     _kernel("nearest")(
         count,
-        weights=_packed(weights),
-        count=len(weights),
+        probs=_contiguous(probs),
+        count=len(probs),
         centre=float(centre),
         share=float(share),
         kept_places=places,
-        kept_weights=kept,
+        kept_probs=kept,
         spare=spare,
     )
     return places[: count[0]].view(np.int32), kept[: count[0]]
 
 
-def _packed(numbers: Floats) -> Floats:
+def _contiguous(numbers: Floats) -> Floats:
     return np.ascontiguousarray(numbers, np.float32)
 
 

@@ -1,4 +1,4 @@
-"""The threads that walk a program together."""
+"""The thread pool that runs a table of steps, without the GIL."""
 
 import ctypes
 import sys
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from treadle.backends.cpu.isa import Isa
 from treadle.backends.cpu.jit import Kernel, Spec, load_kernels
-from treadle.backends.cpu.layouts import BOARD, LINE, STEP
+from treadle.backends.cpu.layouts import CONTROL, LINE, STEP
 from treadle.backends.cpu.memory import allocate
 from treadle.backends.packing import round_up
 
@@ -34,7 +34,10 @@ class Streams(NamedTuple):
 
 @dataclass(frozen=True)
 class Step:
-    """Calls the kernel for each of `count[0] * items` items, once the step before has ended."""
+    """A row of the step table: one kernel, called for each of `count[0] * items` items.
+
+    It starts once the step before has ended.
+    """
 
     spec: Spec
     count: NDArray[np.int64]  # a cell that is set anew for each batch
@@ -43,14 +46,11 @@ class Step:
     streams: Streams | None = None  # for threads to fetch while they wait in the steps before
 
 
-def strided(**arrays: NDArray[Any] | None) -> dict[str, Argument]:
-    """Each array as two arguments: where it starts, and how many words apart its rows are."""
-    strides = {f"{n}_stride": 0 if a is None else a.strides[0] // 4 for n, a in arrays.items()}
-    return {**arrays, **strides}
-
-
 class ThreadPool:
-    """The calling thread leads. The others follow while work keeps coming, and then sleep."""
+    """Threads that share out the items of each step, by work stealing.
+
+    The calling thread leads. The others follow while work keeps coming, and then sleep.
+    """
 
     def __init__(self, steps: Sequence[Step], isa: Isa, threads: int, scratch_words: int) -> None:
         kernels = load_kernels([*(step.spec for step in steps), _LEAD, _FOLLOW], isa, threads)
@@ -62,11 +62,11 @@ class ThreadPool:
             cells = [*head, *_bind(kernel, step.arguments)]
             row[: len(cells)] = cells
             upcoming = step.streams or upcoming
-        self._board = allocate(BOARD.claims + threads * LINE, np.int64)
+        self._control = allocate(CONTROL.claims + threads * LINE, np.int64)
         scratch = allocate((threads, round_up(scratch_words, 1024)), np.int32, huge=True)
         shared: dict[str, Argument] = {
             "table": table,
-            "board": self._board,
+            "control": self._control,
             "threads": threads,
             "yielder": yielder(),
         }
@@ -79,12 +79,12 @@ class ThreadPool:
             return bound
 
         self._lead = call(_LEAD, 0)
-        self._followers = [_Follower(call(_FOLLOW, n), self._board) for n in range(1, threads)]
-        self.close = weakref.finalize(self, _stop, self._followers, self._board)
+        self._followers = [_Follower(call(_FOLLOW, n), self._control) for n in range(1, threads)]
+        self.close = weakref.finalize(self, _stop, self._followers, self._control)
 
     def run(self, first: int, last: int) -> None:
-        """Walk these steps. A follower that is late or descheduled loses its share to others."""
-        self._board[BOARD.first], self._board[BOARD.last] = first, last
+        """Run these steps. A follower that is late or descheduled loses its share to others."""
+        self._control[CONTROL.first], self._control[CONTROL.last] = first, last
         for follower in self._followers:
             if follower.alarm.empty():
                 follower.alarm.put(None)
@@ -104,21 +104,21 @@ def single_call(spec: Spec, isa: Isa) -> Callable[..., None]:
 
 
 class _Follower(threading.Thread):
-    def __init__(self, follow: Callable[[], None], board: NDArray[np.int64]) -> None:
+    def __init__(self, follow: Callable[[], None], control: NDArray[np.int64]) -> None:
         super().__init__(name="treadle-cpu", daemon=True)
         self.alarm: SimpleQueue[None] = SimpleQueue()  # unlike an Event, safe against Ctrl-C
-        self._follow, self._board = follow, board
+        self._follow, self._control = follow, control
         self.start()
 
     def run(self) -> None:
-        while not self._board[BOARD.closed]:
+        while not self._control[CONTROL.closed]:
             self.alarm.get()
             self._follow()
         del self._follow
 
 
-def _stop(followers: list[_Follower], board: NDArray[np.int64]) -> None:
-    board[BOARD.closed] = 1
+def _stop(followers: list[_Follower], control: NDArray[np.int64]) -> None:
+    control[CONTROL.closed] = 1
     for follower in followers:
         follower.alarm.put(None)
         if follower is not threading.current_thread():  # the collector may run on any thread
@@ -126,9 +126,15 @@ def _stop(followers: list[_Follower], board: NDArray[np.int64]) -> None:
 
 
 def _bind(kernel: Kernel, arguments: Mapping[str, Argument]) -> list[int]:
-    if arguments.keys() != set(kernel.parameters):
-        raise TypeError(f"the kernel takes {kernel.parameters}, not {list(arguments)}")
-    return [_encode(arguments[name]) for name in kernel.parameters]
+    """A kernel's cells. One named `x_stride` gets how many words apart the rows of `x` are."""
+    names = [name for name in kernel.parameters if not name.endswith("_stride")]
+    if arguments.keys() != set(names):
+        raise TypeError(f"the kernel takes {names}, not {list(arguments)}")
+    cells = {name: _encode(argument) for name, argument in arguments.items()}
+    for name, argument in arguments.items():
+        if isinstance(argument, np.ndarray):
+            cells[f"{name}_stride"] = argument.strides[0] // 4
+    return [cells.get(name, 0) for name in kernel.parameters]
 
 
 def _encode(argument: Argument) -> int:

@@ -1,4 +1,4 @@
-"""Runs the graph as written, one sequence at a time, in float32."""
+"""The reference back end: the graph as written, one sequence at a time, in float32."""
 
 import platform
 from collections.abc import Sequence
@@ -12,22 +12,22 @@ from treadle.backends.batch import FlatBatch, ScheduledChunk
 from treadle.backends.communicator import Communicator
 from treadle.backends.kv_cache import PAGE, first_seen, kind_of, page_layout, state_layout
 from treadle.backends.reference import experts, recurrences
-from treadle.backends.reference.formulas import evaluate
+from treadle.backends.reference.formulas import Floats, evaluate
 from treadle.graph import ops
 from treadle.graph.ops import Op
 from treadle.graph.spaces import RowSpace
 
-Floats = NDArray[np.float32]
-
 
 class ReferenceBackend(DeviceBackend):
+    """The definition of each op, in NumPy, which the other back ends are tested against."""
+
     page_format = "reference-1"
 
     def __init__(
         self, logits: Op, resources: Resources, communicator: Communicator | None = None
     ) -> None:
         super().__init__(logits, resources)
-        self._ops, self._link = ops.in_order(logits), communicator
+        self._ops, self._communicator = ops.in_order(logits), communicator
         self.matrices = {matrix: matrix.dequantize() for matrix in ops.matrices(logits)}
         self._shares, sizes = page_layout(logits, _token_floats)
         shapes = zip(resources.pages, sizes, strict=True)
@@ -54,25 +54,25 @@ class ReferenceBackend(DeviceBackend):
 
     def step(self, batch: Sequence[ScheduledChunk]) -> Floats:
         wanted = []
-        for segment in batch:
-            self.states[segment.next_state] = self.states[segment.state]
+        for chunk in batch:
+            self.states[chunk.next_state] = self.states[chunk.state]
             values: dict[Op, Floats] = {}
             for op in self._ops:
-                values[op] = self.run_op(op, values, segment)
+                values[op] = self.run_op(op, values, chunk)
             logits = values[self._ops[-1]]
-            wanted.append(logits[len(logits) - segment.outputs :])
+            wanted.append(logits[len(logits) - chunk.outputs :])
         return np.concatenate(wanted)
 
-    def run_op(self, op: Op, values: dict[Op, Floats], segment: ScheduledChunk) -> Floats:
+    def run_op(self, op: Op, values: dict[Op, Floats], chunk: ScheduledChunk) -> Floats:
         """One op's rows for a chunk, given those of its inputs in `values`."""
         match op:
             case ops.Embed(table, by, first_id):
-                places = np.array(getattr(FlatBatch.of([segment]), by)) - first_id
+                places = np.array(getattr(FlatBatch.of([chunk]), by)) - first_id
                 is_there = (places >= 0) & (places < table.shape[0])
                 return np.where(is_there[:, None], self.matrices[table][places * is_there], 0)
             case ops.InputRows(size):
-                given = segment.input_rows
-                return np.zeros((len(segment.tokens), size), "f4") if given is None else given
+                given = chunk.input_rows
+                return np.zeros((len(chunk.tokens), size), "f4") if given is None else given
             case ops.Linear(x, matrix, blocks=blocks) if blocks > 1:
                 pairs = zip(
                     np.hsplit(values[x], blocks),
@@ -89,7 +89,7 @@ class ReferenceBackend(DeviceBackend):
             case ops.Linear(x, matrix, bias, gated, residual, router=router):
                 weights = self.matrices[matrix]
                 y = (
-                    experts.product(router, values[x], weights, values[router])
+                    experts.matmul(router, values[x], weights, values[router])
                     if router
                     else values[x] @ weights.T
                 )
@@ -98,10 +98,10 @@ class ReferenceBackend(DeviceBackend):
                 return y + values[residual] if residual else y
             case ops.Attention(queries, keys, mixed):
                 cache = self.caches[kind_of(op)][..., self._shares[op]]
-                return _attend(op, values[queries], values[keys], values[mixed], cache, segment)
+                return _attend(op, values[queries], values[keys], values[mixed], cache, chunk)
             case ops.Stateful():
-                state = self.states[segment.next_state, self._state_starts[op] :][: op.state_size]
-                count = len(segment.tokens)
+                state = self.states[chunk.next_state, self._state_starts[op] :][: op.state_size]
+                count = len(chunk.tokens)
                 inputs = [np.broadcast_to(values[x], (count, x.width)) for x in op.inputs]
                 return recurrences.scan(op, state, inputs)
             case ops.Columns(x, start, stop):
@@ -118,18 +118,18 @@ class ReferenceBackend(DeviceBackend):
             case ops.Combine(x, router):
                 return experts.combine(values[x], values[router])
             case ops.OutputRows(x):
-                return values[x][len(segment.tokens) - segment.outputs :]
+                return values[x][len(chunk.tokens) - chunk.outputs :]
             case ops.AllGather(_, piece, router, outputs_only=outputs_only):
-                rows = RowSpace(outputs_only, router).rows(len(segment.tokens), segment.outputs)
-                return self._exchange(op, values[piece] if piece else np.empty((rows, 0), "f4"))
+                rows = RowSpace(outputs_only, router).rows(len(chunk.tokens), chunk.outputs)
+                return self._all_gather(op, values[piece] if piece else np.empty((rows, 0), "f4"))
         raise NotImplementedError(type(op))
 
-    def _exchange(self, op: ops.AllGather, piece: Floats) -> Floats:
-        """The other ranks must be of this back end too, as it takes one sequence at a time."""
-        assert self._link
-        result = np.zeros((len(piece), op.width * op.receives), np.float32)
-        for rows in self._link.rounds(op, len(piece)):
-            self._link.all_gather(op, np.ascontiguousarray(piece[rows]), result[rows])
+    def _all_gather(self, op: ops.AllGather, piece: Floats) -> Floats:
+        """All ranks' pieces. The others must use this back end too, as it takes chunks singly."""
+        assert self._communicator
+        result = np.zeros((len(piece), op.width if op.receives else 0), np.float32)
+        for rows in self._communicator.rounds(op, len(piece)):
+            self._communicator.all_gather(op, np.ascontiguousarray(piece[rows]), result[rows])
         return result
 
 
@@ -138,24 +138,25 @@ def _token_floats(layer: ops.Attention) -> int:
 
 
 def _attend(
-    op: ops.Attention, q: Floats, k: Floats, v: Floats, cache: Floats, segment: ScheduledChunk
+    op: ops.Attention, q: Floats, k: Floats, v: Floats, cache: Floats, chunk: ScheduledChunk
 ) -> Floats:
-    count, size, flat = len(q), op.head_size, FlatBatch.of([segment])
-    seen = np.arange(first_seen(segment.start, op.window), segment.start + count)
+    """Apply RoPE, add the chunk's keys and values to the KV cache, and attend to it."""
+    count, size, flat = len(q), op.head_size, FlatBatch.of([chunk])
+    seen = np.arange(first_seen(chunk.start, op.window), chunk.start + count)
     half = len(op.rope.frequencies)
     cos, sin = op.rope.cos_sin(np.array(flat.positions)).transpose(1, 0, 2)[:, :, None]
 
-    def rotate(x: Floats) -> Floats:
+    def rope(x: Floats) -> Floats:
         low, high, rest = np.split(x.reshape(count, -1, size), [half, 2 * half], -1)
         return np.concatenate([low * cos - high * sin, high * cos + low * sin, rest], -1)
 
-    pages, offsets = np.array(segment.pages[kind_of(op)])[seen // PAGE], seen % PAGE
-    cache[pages[-count:], offsets[-count:]] = np.hstack([rotate(k).reshape(count, -1), v])
-    keys, values = (  # each [kv head, 1, position, feature]
+    pages, offsets = np.array(chunk.pages[kind_of(op)])[seen // PAGE], seen % PAGE
+    cache[pages[-count:], offsets[-count:]] = np.hstack([rope(k).reshape(count, -1), v])
+    keys, values = (  # each [kv head, 1, slot, feature]
         part.reshape(len(seen), op.kv_heads, 1, -1).transpose(1, 2, 0, 3)
         for part in np.hsplit(cache[pages, offsets], [op.keys.width])
     )
-    queries = rotate(q).reshape(count, op.kv_heads, op.group, size).transpose(1, 2, 0, 3)
+    queries = rope(q).reshape(count, op.kv_heads, op.group, size).transpose(1, 2, 0, 3)
 
     scores = queries @ keys.swapaxes(-1, -2) * op.score_scale
     scores = np.tanh(scores / op.cap) * op.cap if op.cap else scores
@@ -163,7 +164,7 @@ def _attend(
     ends = np.array(flat.visible_ends)
     scores[..., (seen < starts[:, None]) | (seen >= ends[:, None])] = -np.inf
     top = scores.max(-1, keepdims=True)
-    weights = np.exp(scores - top)
+    probs = np.exp(scores - top)
     sunk = 0 if op.sinks is None else np.exp(op.sinks.reshape(op.kv_heads, -1, 1, 1) - top)
-    mixed: Floats = weights @ values / (weights.sum(-1, keepdims=True) + sunk)
+    mixed: Floats = probs @ values / (probs.sum(-1, keepdims=True) + sunk)
     return mixed.transpose(2, 0, 1, 3).reshape(count, -1)

@@ -1,4 +1,4 @@
-"""Routing. Here, the rows of a token's experts follow one another."""
+"""Mixture of experts (MoE). Here, the rows of a token's experts follow one another."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,6 +8,7 @@ from treadle.graph import ops
 
 
 def choose(op: ops.Router, scores: Floats) -> Floats:
+    """The router's choices: for each token, its top-k experts and then their weights."""
     if op.takes_softmax:
         scores = np.exp(scores - scores.max(-1, keepdims=True))
         scores /= scores.sum(-1, keepdims=True)
@@ -26,6 +27,7 @@ def choose(op: ops.Router, scores: Floats) -> Floats:
 
 
 def row_experts(choices: Floats) -> NDArray[np.intp]:
+    """The expert of each dispatched row."""
     return np.hsplit(choices, 2)[0].ravel().astype(np.intp)
 
 
@@ -34,7 +36,8 @@ def dispatch(router: ops.Router, x: Floats, choices: Floats) -> Floats:
     return x.repeat(router.top_k, 0) if len(x) == len(choices) else x
 
 
-def product(router: ops.Router, x: Floats, stack: Floats, choices: Floats) -> Floats:
+def matmul(router: ops.Router, x: Floats, stack: Floats, choices: Floats) -> Floats:
+    """Each dispatched row times its own expert's matrix in the stack."""
     matrices, experts = stack.reshape(router.experts, -1, stack.shape[1]), row_experts(choices)
     x, y = dispatch(router, x, choices), np.empty((len(experts), matrices.shape[1]), np.float32)
     for expert in np.unique(experts):
@@ -43,5 +46,6 @@ def product(router: ops.Router, x: Floats, stack: Floats, choices: Floats) -> Fl
 
 
 def combine(x: Floats, choices: Floats) -> Floats:
+    """The sum of each token's experts' rows, under the router's weights."""
     weights = np.hsplit(choices, 2)[1]
     return np.asarray((x.reshape(*weights.shape, x.shape[1]) * weights[..., None]).sum(1))

@@ -1,4 +1,4 @@
-"""The functions that a map's formula is made of."""
+"""The functions that an elementwise op's formula is made of."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -33,6 +33,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def evaluate(formula: Formula, operands: Sequence[Floats], group: int = 0) -> Floats:
+    """The value of a formula. Its means and rotations are over groups of this many features."""
+
     def value(part: Formula) -> Any:
         match part:
             case "operand", index:

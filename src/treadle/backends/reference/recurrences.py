@@ -10,16 +10,17 @@ from treadle.graph import ops
 
 
 def scan(op: ops.Stateful, state: Floats, inputs: Sequence[Floats]) -> Floats:
+    """A stateful op's result for each token of a chunk."""
     advance: Any = _STEPS[type(op)]
     return np.stack([advance(op, state, *rows) for rows in zip(*inputs, strict=True)])
 
 
-def _shift(op: ops.TokenShift, state: Floats, x: Floats) -> Floats:
+def _token_shift(op: ops.TokenShift, state: Floats, x: Floats) -> Floats:
     before, state[:] = state.copy(), x
     return before
 
 
-def _recur(op: ops.LinearAttention, state: Floats, *rows: Floats) -> Any:
+def _linear_attention(op: ops.LinearAttention, state: Floats, *rows: Floats) -> Any:
     queries, keys, values, decays, *delta = (row.reshape(op.heads, -1, 1) for row in rows)
     matrices = state.reshape(op.heads, op.key_size, op.value_size)
     new = decays * matrices + keys * values.mT
@@ -31,7 +32,7 @@ def _recur(op: ops.LinearAttention, state: Floats, *rows: Floats) -> Any:
     return result.ravel()
 
 
-def _fading_mean(
+def _wkv4(
     op: ops.Wkv4, state: Floats, keys: Floats, values: Floats, fading: Floats, bonus: Floats
 ) -> Any:
     total, weight, peak = sums = state.reshape(3, -1)
@@ -47,4 +48,4 @@ def _fading_mean(
     return numerator / denominator
 
 
-_STEPS = {ops.TokenShift: _shift, ops.LinearAttention: _recur, ops.Wkv4: _fading_mean}
+_STEPS = {ops.TokenShift: _token_shift, ops.LinearAttention: _linear_attention, ops.Wkv4: _wkv4}

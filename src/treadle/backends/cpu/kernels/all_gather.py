@@ -1,10 +1,10 @@
-"""An exchange between the processes of one machine, through memory that they share.
+"""An all-gather among the processes of one machine, through memory that they share.
 
-Rows pass through two slots in turn, as many at a time as fit. A rank writes to a slot only when all
-have come to the round in between, and so have read what it held.
+Rows alternate between two buffers, in rounds of as many as fit. A rank writes to a buffer only when
+all have come to the round in between, and so have read what it held.
 """
 
-from treadle.backends.cpu.kernels.atomics import observe, publish
+from treadle.backends.cpu.kernels.atomics import load_acquire, store_release
 from treadle.backends.cpu.kernels.language import (
     LANES,
     Floats,
@@ -21,7 +21,7 @@ from treadle.backends.cpu.layouts import LINE
 
 @inline
 def _copy(source: Floats, target: Floats, count: int) -> None:
-    """Not a number more: another rank writes those."""
+    """Copy these floats and not one more: another rank writes those."""
     for at in range(0, count - LANES + 1, LANES):
         store(target + at, load(source + at))
     for at in range(count - count % LANES, count):
@@ -41,28 +41,28 @@ def all_gather() -> Function:
         start: int,
         stop: int,
         width: int,
-        board: Longs,
+        counters: Longs,
         rank: int,
         ranks: int,
-        slots: Floats,
-        slot_words: int,
+        buffers: Floats,
+        buffer_words: int,
         yielder: int,
     ) -> None:
-        """The board has a line for each rank's count of rounds, and then one that aborts."""
-        at_once = slot_words // width
+        """`counters` has a cache line for each rank's count of rounds, and then one that aborts."""
+        at_once, aborted = buffer_words // width, counters + ranks * LINE
         for first in range(0, rows[0], at_once):
-            count, turn = min(at_once, rows[0] - first), board[rank * LINE] + 1
-            slot = slots + turn % 2 * slot_words
+            count, number = min(at_once, rows[0] - first), counters[rank * LINE] + 1
+            buffer = buffers + number % 2 * buffer_words
             for index in range(count):
                 row = places[first + index] if given(places) else first + index
-                _copy(piece + row * piece_stride, slot + index * width + start, stop - start)
-            publish(board + rank * LINE, turn)
+                _copy(piece + row * piece_stride, buffer + index * width + start, stop - start)
+            store_release(counters + rank * LINE, number)
             waited = 0
             for other in range(ranks):
-                while observe(board + other * LINE) < turn and not observe(board + ranks * LINE):
+                while load_acquire(counters + other * LINE) < number and not load_acquire(aborted):
                     waited = relax(waited, yielder)
             for index in range(count if given(out) else 0):
                 row = places[first + index] if given(places) else first + index
-                _copy(slot + index * width, out + row * out_stride, width)
+                _copy(buffer + index * width, out + row * out_stride, width)
 
     return kernel

@@ -12,22 +12,22 @@ MACHINE = ISA.machine or host_machine()
 
 
 @primitive(types.int64)
-def observe(b: Any, _: Any, cell: Any) -> Any:
+def load_acquire(b: Any, _: Any, cell: Any) -> Any:
     return b.load_atomic(cell, "acquire", 8)
 
 
 @primitive(types.void)
-def publish(b: Any, _: Any, cell: Any, value: Any) -> None:
+def store_release(b: Any, _: Any, cell: Any, value: Any) -> None:
     b.store_atomic(value, cell, "release", 8)
 
 
 @primitive(types.void)
-def increase(b: Any, _: Any, cell: Any, amount: Any) -> None:
+def atomic_add(b: Any, _: Any, cell: Any, amount: Any) -> None:
     b.atomic_rmw("add", cell, amount, "acq_rel")
 
 
 @primitive(types.boolean)
-def exchange(b: Any, _: Any, cell: Any, expected: Any, value: Any) -> Any:
+def compare_exchange(b: Any, _: Any, cell: Any, expected: Any, value: Any) -> Any:
     """Set the cell if it still holds what is expected."""
     return b.extract_value(b.cmpxchg(cell, expected, value, "acq_rel", "acquire"), 1)
 

@@ -1,7 +1,7 @@
-"""Causal attention over pages, with int16 products and a softmax that is folded span by span.
+"""Paged attention, with int16 matmuls and an online softmax that is merged span by span.
 
-Spans lie at fixed positions and are always folded in order, so the bits do not depend on how the
-work is split into tasks. Scores are in base 2.
+A span is SPAN slots of the KV cache. Spans lie at fixed slots and are always merged in order, so
+the bits do not depend on how the work is split into tasks. Scores are in base 2.
 """
 
 from treadle.backends.cpu.kernels.cache_write import rotator
@@ -40,10 +40,10 @@ from treadle.backends.cpu.kernels.tiles import (
     zeros,
 )
 from treadle.backends.cpu.layouts import (
+    PROB_SUM_LIMIT,
     SHORT_LIMIT,
     SPAN,
-    WEIGHT_SUM_LIMIT,
-    Codes,
+    CacheCoding,
     HeadLayout,
     Task,
 )
@@ -51,41 +51,30 @@ from treadle.backends.kv_cache import PAGE
 
 TASK_CELLS, SPAN_PAGES = len(Task._fields), SPAN // PAGE
 FINE = 8  # fetching counts words in fixed point, with this many bits of fraction
-Pages = tuple[Words, Words, Words, Words]
-
 KEY_COLS = ISA.tile.cols
 KEYS_AT_ONCE = KEY_COLS * LANES
+Pages = tuple[Words, Words, Words, Words]
 
 
 @inline
 def _pages_of(
-    task: Longs, span: int, page_tables: Longs, stored: Words, page_words: int, window: int
+    task: Longs, span: int, tables: Longs, ends: Longs, stored: Words, stride: int, window: int
 ) -> Pages:
     """A span's pages. The nearest stands in for any that the task does not see."""
-    pages, first = page_tables + task[3], span * SPAN_PAGES
-    low, high = max(0, task[2] + 1 - window) // PAGE, (task[2] + task[1] - 1) // PAGE
+    row, tokens, slot, pages = task[0], task[1], task[2], tables + task[3]
+    first = span * SPAN_PAGES
+    low, high = max(0, slot + 1 - window) // PAGE, (ends[row + tokens - 1] - 1) // PAGE
     return (
-        stored + pages[min(max(first, low), high)] * page_words,
-        stored + pages[min(max(first + 1, low), high)] * page_words,
-        stored + pages[min(max(first + 2, low), high)] * page_words,
-        stored + pages[min(max(first + 3, low), high)] * page_words,
+        stored + pages[min(max(first, low), high)] * stride,
+        stored + pages[min(max(first + 1, low), high)] * stride,
+        stored + pages[min(max(first + 2, low), high)] * stride,
+        stored + pages[min(max(first + 3, low), high)] * stride,
     )
 
 
-def pair_reader(codes: Codes, cols: int, stride: int) -> Function:
-    bits = codes.bits
-
-    @inline
-    def read(bundle: Words, pair: int) -> Tile:
-        """One of a bundle's pairs, as int16. Its rows of words are `stride` apart."""
-        words = bundle + pair * bits // 16 * stride
-        return short_fields(load(words, cols), load(words + stride, cols), pair * bits % 16, bits)
-
-    return read
-
-
-def _multiplier(codes: Codes, cols: int, stride: int, rows: int, row_words: int) -> Function:
-    read, bundle, bundle_words = pair_reader(codes, cols, stride), codes.bundle, codes.bundle_words
+def _multiplier(codes: CacheCoding, cols: int, stride: int, rows: int, row_words: int) -> Function:
+    """The matmul with stored keys or values, whose rows of words are `stride` apart."""
+    bits, bundle, bundle_words = codes.bits, codes.bundle, codes.bundle_words
 
     @inline
     def multiply(
@@ -100,64 +89,58 @@ def _multiplier(codes: Codes, cols: int, stride: int, rows: int, row_words: int)
                 prefetch(upcoming[3] + (fetched >> FINE))
                 fetched += pace
             for pair in range(bundle):
-                sums = dot_shorts(
-                    sums, read(stored, pair), spread(x + first + pair, rows, row_words)
-                )
+                words, start = stored + pair * bits // 16 * stride, pair * bits % 16
+                shorts = short_fields(load(words, cols), load(words + stride, cols), start, bits)
+                sums = dot_shorts(sums, shorts, spread(x + first + pair, rows, row_words))
             stored = stored + bundle_words * stride
         return sums, fetched
 
     return multiply
 
 
-def softener(values: Codes) -> Function:
+def _span_softmax(values: CacheCoding) -> Function:
     size, has_signs = values.size, values.bits < 16
 
     @inline
-    def soften(
-        scores: Floats,
-        value_scales: Floats,
-        begin: int,
-        hidden: int,
-        visible: int,
-        reach: int,
-        weights: Words,
-        part: Floats,
+    def softmax(
+        scores: Floats, value_scales: Floats, bounds: tuple[int, ...], probs: Words, part: Floats
     ) -> Tile:
-        """Turn a query's scores into int16 weights of a bounded sum, and give their scale.
+        """Turn a query's scores into int16 probabilities of a bounded sum, and give their scale.
 
         The tile has scores from `begin` to `reach`. This query sees from `hidden` to `visible`.
         """
+        begin, reach, hidden, visible = bounds
         for key in range(begin, min(hidden, reach)):
             scores[key] = LOWEST
         tops = zeros(1, KEY_COLS) + LOWEST
         for key in range(begin, visible, KEYS_AT_ONCE):
             tops = maximum(tops, keep(load(scores + key, KEY_COLS), visible - key, LOWEST))
         top = row_max(tops)
-        total = mass = heaviest = zeros(1, KEY_COLS)
+        total = mass = largest = zeros(1, KEY_COLS)
         for key in range(begin, reach, KEYS_AT_ONCE):
             share = keep(exp2(load(scores + key, KEY_COLS) - top), visible - key, 0.0)
             if hidden > key:
                 share = share - keep(share, hidden - key, 0.0)
-            weight = keep(share * load(value_scales + key, KEY_COLS), visible - key, 0.0)
-            store(scores + key, weight)
+            prob = keep(share * load(value_scales + key, KEY_COLS), visible - key, 0.0)
+            store(scores + key, prob)
             if has_signs:
-                weight = as_float(magnitudes(weight))
-            total, mass, heaviest = total + share, mass + weight, maximum(heaviest, weight)
-        scale = maximum(TINY, row_max(heaviest) * (1 / SHORT_LIMIT))
-        scale = maximum(scale, row_sum(mass) * (1 / WEIGHT_SUM_LIMIT))
+                prob = as_float(magnitudes(prob))
+            total, mass, largest = total + share, mass + prob, maximum(largest, prob)
+        scale = maximum(TINY, row_max(largest) * (1 / SHORT_LIMIT))
+        scale = maximum(scale, row_sum(mass) * (1 / PROB_SUM_LIMIT))
         inverse = 1.0 / scale
         for key in range(begin, reach, KEYS_AT_ONCE):
-            store_shorts(weights + key // 2, scale_and_round(load(scores + key, KEY_COLS), inverse))
+            store_shorts(probs + key // 2, scale_and_round(load(scores + key, KEY_COLS), inverse))
         part[size], part[size + 1] = lane(top), lane(row_sum(total))
         return scale
 
-    return soften
+    return softmax
 
 
-def folder(size: int) -> Function:
+def _merger(size: int) -> Function:
     @inline
-    def fold(into: Floats, part: Floats, is_first: bool) -> None:
-        """Join two partial results, each weighted relative to its own top score."""
+    def merge(into: Floats, part: Floats, is_first: bool) -> None:
+        """Merge two partial results, each weighted relative to its own top score."""
         if is_first:
             for at in range(0, size + LANES, LANES):
                 store(into + at, load(part + at))
@@ -169,7 +152,7 @@ def folder(size: int) -> Function:
             store(into + at, fma(load(into + at), old_share, load(part + at) * part_share))
         into[size] = lane(top)
 
-    return fold
+    return merge
 
 
 def attend(layout: HeadLayout, rows: int, is_capped: bool) -> Function:
@@ -180,7 +163,7 @@ def attend(layout: HeadLayout, rows: int, is_capped: bool) -> Function:
     size, head_words = layout.values.size, layout.words
     query_words, partial_words = layout.query_words, layout.partial_words
     key_scales_at, value_scales_at = layout.key_scales_at, layout.value_scales_at
-    values_at, soften, fold = layout.values_at, softener(layout.values), folder(size)
+    values_at, softmax, merge = layout.values_at, _span_softmax(layout.values), _merger(size)
     value_cols = max(n for n in range(1, KEY_COLS + 1) if size // LANES % n == 0)
     features_at_once, bundled_tokens = value_cols * LANES, 2 * layout.values.bundle
     times_keys = _multiplier(layout.keys, KEY_COLS, PAGE, rows, query_words)
@@ -201,6 +184,7 @@ def attend(layout: HeadLayout, rows: int, is_capped: bool) -> Function:
         tasks: Longs,
         task_count: Longs,
         page_tables: Longs,
+        visible_ends: Longs,
         window: int,
         cap: float,
         head_size: int,
@@ -209,15 +193,15 @@ def attend(layout: HeadLayout, rows: int, is_capped: bool) -> Function:
         queries: Words,
         queries_stride: int,
         cache: Words,
-        page_words: int,
-        slots: Longs,
+        cache_stride: int,
+        partial_starts: Longs,
         partials: Floats,
         partials_stride: int,
     ) -> None:
         head, index = divmod(item, task_count[0])
         task = tasks + index * TASK_CELLS
-        row, count, position, pages = task[0], task[1] * group, task[2], page_tables + task[3]
-        first_span, last_span, is_split = task[4], task[5], task[6]
+        row, count, slot, pages = task[0], task[1] * group, task[2], page_tables + task[3]
+        first_span, end_span, is_split = task[4], task[5], task[6]
         first_query = queries + head * queries_stride + row * group * query_words
         stored, results = cache + head * head_words, partials + head * partials_stride
         pace = tile_pace // -(-count // rows)
@@ -225,87 +209,73 @@ def attend(layout: HeadLayout, rows: int, is_capped: bool) -> Function:
         scores = floats_at(scratch)
         value_scales = scores + rows * SPAN
         parts = value_scales + SPAN
-        weights = words_at(parts + rows * partial_words)
-        weight_scales = floats_at(weights + rows * SPAN // 2)
-        for span in range(first_span, last_span):
+        probs = words_at(parts + rows * partial_words)
+        prob_scales = floats_at(probs + rows * SPAN // 2)
+        for span in range(first_span, end_span):
             next_head, next_task, next_span = head, task, span + 1
-            if next_span == last_span and item + 1 < kv_heads * task_count[0]:
+            if next_span == end_span and item + 1 < kv_heads * task_count[0]:
                 next_head, index = divmod(item + 1, task_count[0])
                 next_task = tasks + index * TASK_CELLS
                 next_span = next_task[4]
             next_stored, fetched = cache + next_head * head_words, 0
-            upcoming = _pages_of(next_task, next_span, page_tables, next_stored, page_words, window)
+            upcoming = _pages_of(
+                next_task, next_span, page_tables, visible_ends, next_stored, cache_stride, window
+            )
 
-            first_page, seen = span * SPAN_PAGES, position + 1 - span * SPAN
+            # Keys count from the span's start. The task's first token sees none before `hidden`.
+            first_page, origin = span * SPAN_PAGES, span * SPAN
+            hidden, ends = slot + 1 - window - origin, visible_ends + row
             for first in range(0, count, rows):
                 live, query = min(rows, count - first), first_query + first * query_words
-                reach = min(SPAN, seen + (first + live - 1) // group)
+                reach = min(SPAN, ends[(first + live - 1) // group] - origin)
                 reach += -reach % bundled_tokens
-                begin = max(0, seen + first // group - window) // PAGE * PAGE
+                begin = max(0, hidden + first // group) // PAGE * PAGE
                 for key in range(begin, reach, KEYS_AT_ONCE):
-                    keys = stored + pages[first_page + key // PAGE] * page_words + key % PAGE
+                    keys = stored + pages[first_page + key // PAGE] * cache_stride + key % PAGE
+                    sums = as_bits(zeros(rows, KEY_COLS))
                     sums, fetched = times_keys(
-                        as_bits(zeros(rows, KEY_COLS)),
-                        query,
-                        keys,
-                        head_size // 2,
-                        upcoming,
-                        fetched,
-                        pace,
+                        sums, query, keys, head_size // 2, upcoming, fetched, pace
                     )
                     store(scores + key, scaled(sums, query, keys + key_scales_at, cap), SPAN)
                     store(value_scales + key, load(keys + value_scales_at, KEY_COLS))
                 for r in range(live):
-                    end = seen + (first + r) // group
-                    own_weights, part = weights + r * SPAN // 2, parts + r * partial_words
-                    scale = soften(
-                        scores + r * SPAN,
-                        value_scales,
-                        begin,
-                        end - window,
-                        min(SPAN, end),
-                        reach,
-                        own_weights,
-                        part,
-                    )
-                    weight_scales[r] = lane(scale)
+                    token = (first + r) // group
+                    bounds = begin, reach, hidden + token, min(SPAN, ends[token] - origin)
+                    own_probs, part = probs + r * SPAN // 2, parts + r * partial_words
+                    scale = softmax(scores + r * SPAN, value_scales, bounds, own_probs, part)
+                    prob_scales[r] = lane(scale)
                 for feature in range(0, size, features_at_once):
                     mixed = as_bits(zeros(rows, value_cols))
                     for key in range(begin, reach, PAGE):
-                        page = stored + pages[first_page + key // PAGE] * page_words
+                        page = stored + pages[first_page + key // PAGE] * cache_stride
+                        values = page + values_at + feature
                         pairs = (min(PAGE, reach - key) + 1) // 2
                         mixed, fetched = times_values(
-                            mixed,
-                            weights + key // 2,
-                            page + values_at + feature,
-                            pairs,
-                            upcoming,
-                            fetched,
-                            pace,
+                            mixed, probs + key // 2, values, pairs, upcoming, fetched, pace
                         )
-                    mix = to_float(mixed) * spread(weight_scales, rows, 1)
+                    mix = to_float(mixed) * spread(prob_scales, rows, 1)
                     store(parts + feature, mix, partial_words)
                 for r in range(live):
                     token, member = divmod(first + r, group)
-                    if 0 < seen + token < SPAN + window:
-                        earlier = span - max(0, position + token + 1 - window) // SPAN
-                        slot = slots[row + token] + earlier * is_split
-                        result = results + (slot * group + member) * partial_words
-                        fold(result, parts + r * partial_words, is_split or not earlier)
+                    if ends[token] > origin and hidden + token < SPAN:
+                        earlier = span - max(0, slot + token + 1 - window) // SPAN
+                        partial = partial_starts[row + token] + (earlier if is_split else 0)
+                        result = results + (partial * group + member) * partial_words
+                        merge(result, parts + r * partial_words, is_split or not earlier)
 
     return kernel
 
 
 def finish(layout: HeadLayout) -> Function:
-    """Fold each token's partial results, and divide by the sum of the weights."""
+    """Merge each token's partial results, and divide by the softmax's denominator."""
     size, partial_words = layout.values.size, layout.partial_words
-    fold, rotate_back, vectors = folder(size), rotator(layout.values), size // LANES
+    merge, rotate_back, vectors = _merger(size), rotator(layout.values), size // LANES
 
     def kernel(
         item: int,
         scratch: Words,
         rows: Longs,
-        slots: Longs,
+        partial_starts: Longs,
         value_size: int,
         group: int,
         kv_heads: int,
@@ -315,19 +285,17 @@ def finish(layout: HeadLayout) -> Function:
         out: Floats,
         out_stride: int,
     ) -> None:
-        slot_words = group * partial_words
         for row in rows_of(item, rows):
             # In order of heads, as the last vector of each may run over into the next.
             for head in range(kv_heads * group):
                 own = partials + head // group * partials_stride + head % group * partial_words
                 result = floats_at(scratch)
-                for slot in range(slots[row], slots[row + 1]):
-                    fold(result, own + slot * slot_words, slot == slots[row])
+                for index in range(partial_starts[row], partial_starts[row + 1]):
+                    merge(result, own + index * group * partial_words, index == partial_starts[row])
                 total = spread(result + size + 1)
                 if given(sinks):
-                    total = total + exp2(
-                        minimum(100.0, spread(sinks + head) - spread(result + size))
-                    )
+                    above_top = spread(sinks + head) - spread(result + size)
+                    total = total + exp2(minimum(100.0, above_top))
                 store(result, rotate_back(load(result, vectors)) * (1.0 / total))
                 for at in range(0, value_size, LANES):
                     store(out + row * out_stride + head * value_size + at, load(result + at))

@@ -1,6 +1,7 @@
-"""Turning and rounding a step's queries, keys and values, and adding them to the cache.
+"""Applying RoPE to a step's queries and keys, rounding them and the values, and filling the cache.
 
 Queries and 16-bit keys are scaled to a fixed Euclidean length, so no dot product overflows int32.
+Codes are placed as `layouts.CacheCoding` describes.
 """
 
 from treadle.backends.cpu.kernels.language import (
@@ -14,7 +15,13 @@ from treadle.backends.cpu.kernels.language import (
     inline,
     longs_at,
 )
-from treadle.backends.cpu.kernels.maths import TINY, length, peak, round_by_length, scale_and_round
+from treadle.backends.cpu.kernels.maths import (
+    TINY,
+    length,
+    round_by_length,
+    round_by_peak,
+    scale_and_round,
+)
 from treadle.backends.cpu.kernels.tiles import (
     butterflies_within,
     fma,
@@ -31,22 +38,22 @@ from treadle.backends.cpu.kernels.tiles import (
     to_float,
     zeros,
 )
-from treadle.backends.cpu.layouts import VALUE_LIMIT, Codes, HeadLayout
+from treadle.backends.cpu.layouts import VALUE_LIMIT, CacheCoding, HeadLayout
 from treadle.backends.kv_cache import PAGE, QUERY_WEIGHT, TRIAL_STEP, TRIALS
 
 
-def rotator(codes: Codes) -> Function:
+def rotator(codes: CacheCoding) -> Function:
     butterflies, scale = butterflies_within(codes.rotation), codes.rotation**-0.5
 
     @inline
     def rotate(x: Tile) -> Tile:
-        """It is its own inverse."""
+        """The Hadamard transform, which is its own inverse."""
         return butterflies(x) * scale
 
     return rotate
 
 
-def fitter(codes: Codes) -> Function:
+def _fitter(codes: CacheCoding) -> Function:
     limit = 1 << codes.bits - 1
 
     @inline
@@ -72,7 +79,7 @@ def fitter(codes: Codes) -> Function:
     return fit
 
 
-def key_placer(codes: Codes) -> Function:
+def _key_placer(codes: CacheCoding) -> Function:
     bits, pairs, masks = codes.bits, codes.size // 2, ((1 << codes.bits) - 1) * (1 + (1 << 32))
 
     @inline
@@ -89,13 +96,13 @@ def key_placer(codes: Codes) -> Function:
     return place
 
 
-def value_placer(codes: Codes) -> Function:
+def _value_placer(codes: CacheCoding) -> Function:
     bits, size, mask = codes.bits, codes.size, (1 << codes.bits) - 1
     vectors = size // LANES
 
     @inline
     def place(value: Tile, values: Words, token: int) -> None:
-        """Neighbouring tokens share words, so only one thread may write to a page."""
+        """Store a token's codes. Neighbours share words, so only one thread may write a page."""
         start, half = token // 2 * bits, token % 2 * 16
         fields, own = (value & mask) << start % 16, mask << start % 16
         for row in range(start // 16, (start + bits + 15) // 16):
@@ -104,31 +111,6 @@ def value_placer(codes: Codes) -> Function:
             fields, own = fields >> 16, own >> 16
 
     return place
-
-
-def _key_rounder(codes: Codes) -> Function:
-    fit = fitter(codes)
-
-    def plainly(key: Tile, queries: Tile) -> tuple[Tile, Tile]:
-        return round_by_length(key)
-
-    def by_trials(key: Tile, queries: Tile) -> Tile:
-        return fit(key, queries * (QUERY_WEIGHT**0.5 / length(queries)))
-
-    return inline(plainly) if codes.bits == 16 else inline(by_trials)
-
-
-def _value_rounder(codes: Codes) -> Function:
-    fit = fitter(codes)
-
-    def plainly(value: Tile) -> tuple[Tile, Tile]:
-        scale = maximum(TINY, peak(value) * (1 / VALUE_LIMIT))
-        return scale_and_round(value, 1.0 / scale), scale
-
-    def by_trials(value: Tile) -> Tile:
-        return fit(value, zeros(1, 1))
-
-    return inline(plainly) if codes.bits == 16 else inline(by_trials)
 
 
 @inline
@@ -145,19 +127,25 @@ def write_heads(layout: HeadLayout) -> Function:
     head_words, query_words, values_at = layout.words, layout.query_words, layout.values_at
     key_scales_at, value_scales_at = layout.key_scales_at, layout.value_scales_at
     key_vectors, value_vectors = keys.size // LANES, values.size // LANES
-    rotate_key, round_key, place_key = rotator(keys), _key_rounder(keys), key_placer(keys)
-    rotate_value, round_value = rotator(values), _value_rounder(values)
-    place_value = value_placer(values)
+    rotate_key, fit_key, place_key = rotator(keys), _fitter(keys), _key_placer(keys)
+    rotate_value, fit_value, place_value = rotator(values), _fitter(values), _value_placer(values)
+    round_key: Function = inline(lambda key, queries: round_by_length(key))
+    if keys.bits < 16:
+        round_key = inline(lambda key, q: fit_key(key, q * (QUERY_WEIGHT**0.5 / length(q))))
+    round_value: Function = inline(lambda value: round_by_peak(value, VALUE_LIMIT))
+    if values.bits < 16:
+        round_value = inline(lambda value: fit_value(value, zeros(1, 1)))
 
     @inline
-    def turned(head: Floats, turns: Floats, head_size: int, half: int, work: Floats) -> Tile:
+    def rope(head: Floats, cos_sin: Floats, head_size: int, half: int, work: Floats) -> Tile:
+        """A head after RoPE, and after the Hadamard transform if the cache is quantized."""
         # The last vector of a half may run over, so the lower half is written first.
         for at in range(0, half, LANES):
-            sine = load(turns + half + at) * load(head + half + at)
-            store(work + at, load(turns + at) * load(head + at) - sine)
+            sine = load(cos_sin + half + at) * load(head + half + at)
+            store(work + at, load(cos_sin + at) * load(head + at) - sine)
         for at in range(0, half, LANES):
-            sine = load(turns + half + at) * load(head + at)
-            store(work + half + at, fma(load(turns + at), load(head + half + at), sine))
+            sine = load(cos_sin + half + at) * load(head + at)
+            store(work + half + at, fma(load(cos_sin + at), load(head + half + at), sine))
         for at in range(2 * half, head_size, LANES):
             store(work + at, load(head + at))
         return rotate_key(keep(load(work, key_vectors), head_size, 0.0))
@@ -166,10 +154,11 @@ def write_heads(layout: HeadLayout) -> Function:
         item: int,
         scratch: Words,
         rows: Longs,
-        row_blocks: Longs,
+        row_groups: Longs,
         positions: Longs,
+        slots: Longs,
         row_pages: Longs,
-        turns: Floats,
+        cos_sin: Floats,
         q: Floats,
         q_stride: int,
         k: Floats,
@@ -185,12 +174,12 @@ def write_heads(layout: HeadLayout) -> Function:
         queries: Words,
         queries_stride: int,
         cache: Words,
-        page_words: int,
+        cache_stride: int,
     ) -> None:
-        head, block = divmod(item, row_blocks[0])
-        work, first = floats_at(scratch), _page_edge(row_pages, block * PAGE, rows[0])
-        for row in range(first, _page_edge(row_pages, (block + 1) * PAGE, rows[0])):
-            turn, token = turns + positions[row] * 2 * half, positions[row] % PAGE
+        head, row_group = divmod(item, row_groups[0])
+        work, first = floats_at(scratch), _page_edge(row_pages, row_group * PAGE, rows[0])
+        for row in range(first, _page_edge(row_pages, (row_group + 1) * PAGE, rows[0])):
+            angles, token = cos_sin + positions[row] * 2 * half, slots[row] % PAGE
             # A head's inputs lie too far from row to row for the processor to foresee.
             for at in range(head * head_size, (head + 1) * head_size, 16):
                 prefetch(k + (row + 2) * k_stride + at)
@@ -202,7 +191,7 @@ def write_heads(layout: HeadLayout) -> Function:
             for member in range(group):
                 source = q + row * q_stride + (head * group + member) * head_size
                 query = queries + head * queries_stride + (row * group + member) * query_words
-                x = turned(source, turn, head_size, half, work)
+                x = rope(source, angles, head_size, half, work)
                 codes, scale = round_by_length(x)
                 store_shorts(query, codes)
                 floats_at(query)[query_words - 1] = lane(scale * score_scale)
@@ -210,8 +199,8 @@ def write_heads(layout: HeadLayout) -> Function:
             if not writes:
                 continue
 
-            stored = cache + row_pages[row] * page_words + head * head_words
-            key = turned(k + row * k_stride + head * head_size, turn, head_size, half, work)
+            stored = cache + row_pages[row] * cache_stride + head * head_words
+            key = rope(k + row * k_stride + head * head_size, angles, head_size, half, work)
             key_codes, scale = round_key(key, query_sum)
             place_key(key_codes, stored, token, scratch)
             floats_at(stored)[key_scales_at + token] = lane(scale)

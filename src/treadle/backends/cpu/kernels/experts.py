@@ -1,4 +1,4 @@
-"""Choosing each token's experts, putting their rows in order of expert, and adding them up."""
+"""Mixture of experts (MoE): the router's top-k, sorting rows by expert, and adding them up."""
 
 from treadle.backends.cpu.kernels.language import (
     LANES,
@@ -60,6 +60,8 @@ def _strike_out_groups(merits: Floats, experts: int, groups: int, kept: int, sum
 
 
 def choose(takes_softmax: bool) -> Function:
+    """For each token, its top-k experts and then their weights."""
+
     def kernel(
         item: int,
         scratch: Words,
@@ -68,7 +70,7 @@ def choose(takes_softmax: bool) -> Function:
         x_stride: int,
         bias: Floats,
         experts: int,
-        chosen: int,
+        top_k: int,
         groups: int,
         top_k_groups: int,
         normalizes: int,
@@ -81,9 +83,8 @@ def choose(takes_softmax: bool) -> Function:
             given_scores, total = x + row * x_stride, zeros(1, 1)
             top = _largest(given_scores, experts)
             for at in range(0, experts, LANES):
-                values = (
-                    exp(load(given_scores + at) - top) if takes_softmax else load(given_scores + at)
-                )
+                values = load(given_scores + at)
+                values = exp(values - top) if takes_softmax else values
                 total = total + keep(values, experts - at, 0.0)
                 store(scores + at, values)
             for at in range(0, experts, LANES):
@@ -93,12 +94,12 @@ def choose(takes_softmax: bool) -> Function:
             if groups > 1:
                 _strike_out_groups(merits, experts, groups, top_k_groups, merits + experts + LANES)
             own, weight = out + row * out_stride, 1e-20
-            for slot in range(chosen):
-                own[slot] = best = _take_best(merits, experts)[0]
-                own[chosen + slot] = scores[best]
+            for choice in range(top_k):
+                own[choice] = best = _take_best(merits, experts)[0]
+                own[top_k + choice] = scores[best]
                 weight += scores[best]
-            for slot in range(chosen if normalizes else 0):
-                own[chosen + slot] /= weight
+            for choice in range(top_k if normalizes else 0):
+                own[top_k + choice] /= weight
 
     return kernel
 
@@ -113,18 +114,18 @@ def sort() -> Function:
         choices: Floats,
         choices_stride: int,
         experts: int,
-        chosen: int,
+        top_k: int,
         jobs: Longs,
         places: Longs,
         row_tokens: Longs,
         row_experts: Longs,
     ) -> None:
-        tokens = rows[0] // chosen
+        tokens = rows[0] // top_k
         for expert in range(experts):
             scratch[expert] = jobs[expert * JOB_CELLS + 2] = 0
         for token in range(tokens):
-            for slot in range(chosen):
-                scratch[int(choices[token * choices_stride + slot])] += 1
+            for choice in range(top_k):
+                scratch[int(choices[token * choices_stride + choice])] += 1
         job, first = jobs, 0
         for expert in range(experts):
             count, scratch[expert] = scratch[expert], first
@@ -132,22 +133,24 @@ def sort() -> Function:
                 job[0], job[1], job[2] = expert, first, count
                 job, first = job + JOB_CELLS, first + count
         for token in range(tokens):
-            for slot in range(chosen):
-                expert = int(choices[token * choices_stride + slot])
-                places[token * chosen + slot] = row = scratch[expert]
+            for choice in range(top_k):
+                expert = int(choices[token * choices_stride + choice])
+                places[token * top_k + choice] = row = scratch[expert]
                 row_tokens[row], row_experts[row], scratch[expert] = token, expert, row + 1
 
     return kernel
 
 
 def combine() -> Function:
+    """The sum of each token's experts' rows, under the router's weights."""
+
     def kernel(
         item: int,
         scratch: Words,
         rows: Longs,
         choices: Floats,
         choices_stride: int,
-        chosen: int,
+        top_k: int,
         places: Longs,
         x: Floats,
         x_stride: int,
@@ -158,11 +161,10 @@ def combine() -> Function:
         for row in rows_of(item, rows):
             for at in range(0, width, 2 * LANES):
                 total = zeros(1, 2)
-                for slot in range(chosen):
-                    weight = spread(choices + row * choices_stride + chosen + slot)
-                    total = fma(
-                        load(x + places[row * chosen + slot] * x_stride + at, 2), weight, total
-                    )
+                for choice in range(top_k):
+                    weight = spread(choices + row * choices_stride + top_k + choice)
+                    source = x + places[row * top_k + choice] * x_stride
+                    total = fma(load(source + at, 2), weight, total)
                 store(out + row * out_stride + at, total)
 
     return kernel

@@ -1,4 +1,4 @@
-"""The kernel of a map, put together from its formula."""
+"""The kernel of an elementwise op, put together from its formula."""
 
 from treadle.backends.cpu.kernels import maths
 from treadle.backends.cpu.kernels.language import (
@@ -29,7 +29,7 @@ from treadle.backends.cpu.kernels.tiles import (
     widen,
     zeros,
 )
-from treadle.backends.cpu.kernels.winograd import input_surplus
+from treadle.backends.cpu.kernels.winograd import input_correction
 from treadle.backends.cpu.layouts import (
     KNOWN_WORDS,
     MAX_KNOWN,
@@ -41,7 +41,7 @@ from treadle.backends.cpu.layouts import (
 from treadle.graph.ops import IDENTITY, Formula
 
 COLS = 2
-STRIDE = COLS * LANES
+AT_ONCE = COLS * LANES
 
 _FUNCTIONS: dict[str, Function] = {
     "add": inline(lambda x, y: x + y),
@@ -103,31 +103,34 @@ def _evaluator(formula: Formula, known: list[Formula], is_part: bool = True) -> 
     return of_one if len(parts) == 1 else of_two
 
 
-def _surveyor(known: list[Formula]) -> Function:
+def _precomputer(known: list[Formula]) -> Function:
     """(rows of the operands, start of the group, its size, values): works out the known values."""
     if not known:
         return inline(lambda rows, start, group, values: None)
     *earlier, formula = known
-    survey_earlier, evaluate = _surveyor(earlier), _evaluator(formula, earlier, is_part=False)
+    precompute_earlier, evaluate = (
+        _precomputer(earlier),
+        _evaluator(formula, earlier, is_part=False),
+    )
     place = len(earlier) * KNOWN_WORDS
 
     @inline
     def take_mean(rows: Tile, start: int, group: int, values: Floats) -> None:
-        survey_earlier(rows, start, group, values)
+        precompute_earlier(rows, start, group, values)
         total = zeros(1, COLS)
-        for at in range(0, group, STRIDE):
+        for at in range(0, group, AT_ONCE):
             total = total + keep(evaluate(rows, start, at, values), group - at, 0.0)
         store(values + place, row_sum(total) / group)
 
     @inline
     def rotate(rows: Tile, start: int, group: int, values: Floats) -> None:
-        survey_earlier(rows, start, group, values)
+        precompute_earlier(rows, start, group, values)
         own, scale = values + place, 1.0 / sqrt(zeros(1, 1) + group)
-        for at in range(0, group, STRIDE):
+        for at in range(0, group, AT_ONCE):
             store(own + at, butterflies(evaluate(rows, start, at, values) * scale))
-        gap = STRIDE
+        gap = AT_ONCE
         while gap < group:
-            for index in range(0, group // 2, STRIDE):
+            for index in range(0, group // 2, AT_ONCE):
                 at = index + (index & -gap)
                 low, high = load(own + at, COLS), load(own + at + gap, COLS)
                 store(own + at, low + high)
@@ -136,13 +139,14 @@ def _surveyor(known: list[Formula]) -> Function:
 
     @inline
     def derive(rows: Tile, start: int, group: int, values: Floats) -> None:
-        survey_earlier(rows, start, group, values)
+        precompute_earlier(rows, start, group, values)
         store(values + place, evaluate(rows, start, 0, values))
 
     return {"mean": take_mean, "rotate": rotate}.get(formula[0], derive)
 
 
-def record_writer(inputs: Inputs) -> Function:
+def _record_writer(inputs: Inputs) -> Function:
+    """(record, a group of activations): writes them in the form that a matmul reads."""
     if isinstance(inputs, FloatInputs):
         return inline(lambda record, x: store(record, x))
     scale_at = inputs.scale_at
@@ -158,38 +162,38 @@ def record_writer(inputs: Inputs) -> Function:
     store_codes = store_bytes if inputs.code_bytes == 1 else store_shorts
     zero, has_sums = inputs.zero, inputs.has_sums
     start_at, sum_at = inputs.start_at, inputs.sum_at
-    limit, is_traded, traded_start_at = inputs.limit, bool(inputs.headroom), inputs.traded_start_at
-    surplus = input_surplus(inputs)
+    limit, uses_winograd = inputs.limit, inputs.headroom > 0
+    winograd_start_at = inputs.winograd_start_at
+    correction = input_correction(inputs)
 
     @inline
     def write_bytes(record: Words, x: Tile) -> None:
-        scale = maximum(maths.TINY, maths.peak(x) * (1 / limit))
-        codes = maths.scale_and_round(x, 1.0 / scale)
+        codes, scale = maths.round_by_peak(x, limit)
         store_codes(record, codes)
         floats_at(record)[scale_at] = lane(scale)
         total = row_sum(codes)
         if zero:
             record[start_at] = -zero * lane(total)
-        if is_traded:
-            record[traded_start_at] = -zero * lane(total) - surplus(codes)
+        if uses_winograd:
+            record[winograd_start_at] = -zero * lane(total) - correction(codes)
         if has_sums:
             floats_at(record)[sum_at] = lane(to_float(total) * scale)
 
     return write_bytes
 
 
-def map_rows(formula: Formula, operand_count: int, form: Inputs | None) -> Function:
-    """Writes floats, or the form that a product reads. Each group overruns into the next."""
+def elementwise(formula: Formula, operand_count: int, form: Inputs | None) -> Function:
+    """Writes floats, or the form that a matmul reads. Each group overruns into the next."""
     known: list[Formula] = []
     evaluate = _evaluator(formula, known)
-    survey = _surveyor(known)
+    precompute = _precomputer(known)
     assert len(known) <= MAX_KNOWN
 
     @inline
     def compute(rows: Tile, width: int, group: int, values: Floats, target: Floats) -> Floats:
         for start in range(0, width, group):
-            survey(rows, start, group, values)
-            for at in range(0, group, STRIDE):
+            precompute(rows, start, group, values)
+            for at in range(0, group, AT_ONCE):
                 store(target + start + at, widen(evaluate(rows, start, at, values), zeros(1, COLS)))
         return target
 
@@ -199,7 +203,7 @@ def map_rows(formula: Formula, operand_count: int, form: Inputs | None) -> Funct
 
     write_row = as_floats
     if form:
-        write, size, words, cols = record_writer(form), form.group, form.words, form.group // LANES
+        write, size, words, cols = _record_writer(form), form.group, form.words, form.group // LANES
         stage = inline(lambda rows, w, g, v, t: rows[0]) if formula == IDENTITY else compute
 
         @inline

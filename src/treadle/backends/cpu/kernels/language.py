@@ -28,7 +28,7 @@ _F = TypeVar("_F", bound=Function)
 
 
 def inline(function: _F) -> _F:
-    """A helper of kernels. Numba must not compile it alone, which it would do for the host."""
+    """Decorate a helper of kernels. Numba must not compile it alone, as it would for the host."""
     return cast(_F, njit(inline="always")(function))
 
 

@@ -36,8 +36,10 @@ def magnitudes(x: Tile) -> Tile:
 
 
 @inline
-def peak(x: Tile) -> Tile:
-    return as_float(row_max(magnitudes(x)))
+def round_by_peak(x: Tile, limit: int) -> tuple[Tile, Tile]:
+    """Codes whose largest magnitude is the limit, and their scale."""
+    scale = maximum(TINY, as_float(row_max(magnitudes(x))) * (1 / limit))
+    return scale_and_round(x, 1.0 / scale), scale
 
 
 @inline
@@ -54,7 +56,7 @@ def round_by_length(x: Tile) -> tuple[Tile, Tile]:
 
 @inline
 def exp2(x: Tile) -> Tile:
-    """2 ** x for x up to 100. It stops at 2 ** -80, as subnormal products would be slow."""
+    """2 ** x for x up to 100. It stops at 2 ** -80, as subnormal numbers would be slow."""
     bounded = maximum(-80.0, x)
     shifted = bounded + _ROUNDER
     rest = bounded - (shifted - _ROUNDER)
@@ -64,7 +66,7 @@ def exp2(x: Tile) -> Tile:
 
 @inline
 def exp(x: Tile) -> Tile:
-    """It stops at exp(69), short of infinity."""
+    """e ** x, which stops at exp(69), short of infinity."""
     return exp2(minimum(69.0, x) * LOG2_E)
 
 

@@ -1,4 +1,4 @@
-"""The matrix product, with its bias, gate and residual.
+"""The matmul, with its bias, gate and residual.
 
 Every tile shape adds up an output in the same order, so the bits do not depend on the batch.
 """
@@ -77,14 +77,16 @@ def _fetcher(lines: int, tile: TileShape, parts: int) -> Function:
     return fetch
 
 
-def _quad_adder(codes: Function, add: Function, rows: int, trades: bool) -> Function:
+def _quad_adder(codes: Function, add: Function, rows: int, uses_winograd: bool) -> Function:
+    """Adds one quad, which is four consecutive inputs, times its weights to the sums."""
+
     @inline
     def add_quad(
         sums: Tile, w: Words, w_stride: int, place: tuple[int, int], x: Words, x_stride: int
     ) -> Tile:
         run, quad = place
         weights, inputs = codes(w, w_stride, run, quad), spread(x, rows, x_stride)
-        if not trades or (quad & BUNDLE - 1) > 1:
+        if not uses_winograd or (quad & BUNDLE - 1) > 1:
             return add(sums, weights, inputs)
         if quad & 1:  # which went with the one before
             return sums
@@ -95,17 +97,17 @@ def _quad_adder(codes: Function, add: Function, rows: int, trades: bool) -> Func
 
 
 def _grouped_step(
-    layout: GroupedPanels, tile: TileShape, reader: GroupReader, lines: int, trades: bool
+    layout: GroupedPanels, tile: TileShape, reader: GroupReader, lines: int, uses_winograd: bool
 ) -> Function:
     rows, cols = tile
     start, add, finish, capacity = byte_dot(layout.coding.level_bits, layout.signed)
     inputs, term = layout.inputs, reader.term
-    add_quad = _quad_adder(reader.codes, add, rows, trades)
+    add_quad = _quad_adder(reader.codes, add, rows, uses_winograd)
     groups, runs, record_words = layout.step // inputs.group, layout.step // RUN, inputs.words
     quads = min(inputs.group, RUN) // 4  # of a group in a run
     fetch = _fetcher(lines, tile, layout.step // 4)
     at_once = min(quads, capacity)
-    terms, traded_start_at = layout.coding.terms, inputs.traded_start_at
+    terms, winograd_start_at = layout.coding.terms, inputs.winograd_start_at
     zero, has_sums = inputs.zero, inputs.has_sums
     scale_at, start_at, sum_at = inputs.scale_at, inputs.start_at, inputs.sum_at
 
@@ -117,9 +119,9 @@ def _grouped_step(
             group = step * groups + part
             record = x + group * record_words
             sums = as_bits(zeros(rows, cols))
-            if trades:
-                surplus = as_bits(term(w, w_stride, group, terms))
-                sums = spread(record + traded_start_at, rows, x_stride) - surplus
+            if uses_winograd:
+                correction = as_bits(term(w, w_stride, group, terms))
+                sums = spread(record + winograd_start_at, rows, x_stride) - correction
             elif zero:
                 sums = widen(spread(record + start_at, rows, x_stride), sums)
             for run in range(runs):
@@ -173,15 +175,15 @@ def _short_step(layout: ShortPanels | Float8Panels, tile: TileShape, lines: int)
             for pair in range(first, first + 8):
                 fetch(ahead, w_stride, pair)
                 sums = dot_shorts(sums, read(w, w_stride, pair), spread(x + pair, rows, x_stride))
-        products = to_float(sums)
+        floats = to_float(sums)
         if has_scales:
-            products = products * load(floats_at(w), cols, w_stride)
-        return fma(products, spread(floats_at(x) + scale_at, rows, x_stride), total)
+            floats = floats * load(floats_at(w), cols, w_stride)
+        return fma(floats, spread(floats_at(x) + scale_at, rows, x_stride), total)
 
     return add_shorts
 
 
-def product(layout: Panels, tile: TileShape, many_rows: bool) -> Function:
+def matmul(layout: Panels, tile: TileShape, many_rows: bool) -> Function:
     """An item is one job's rows by `tile.cols` panels, taken from across the whole matrix.
 
     A thread's successive items thus read several long streams, which is what memory does best;
@@ -200,7 +202,7 @@ def product(layout: Panels, tile: TileShape, many_rows: bool) -> Function:
         reader = packed_reader(layout, cols)
         if many_rows:
             stage, reader = expansion(layout, cols)
-        add_step = _grouped_step(layout, tile, reader, lines, many_rows and layout.trades_products)
+        add_step = _grouped_step(layout, tile, reader, lines, many_rows and layout.uses_winograd)
         steps, block_words = reader.runs * RUN // layout.step, reader.block_words
     block_depth = steps * layout.step
     x_block_words = block_depth * layout.inputs.words // layout.inputs.group

@@ -31,7 +31,7 @@ QUADS = RUN // 4  # vectors of codes in a run
 
 
 class GroupReader(NamedTuple):
-    """Reads within a block. Unrolled loops make the indices constants."""
+    """The functions that read within a block. Unrolled loops make the indices constants."""
 
     codes: Function  # (block, stride, run, quad): four codes in each lane
     term: Function  # (block, stride, group, which): the scales (0) or the offsets (1)
@@ -63,6 +63,7 @@ def _field_reader(bits: int, fields: int, slot_bits: int, cols: int) -> Function
 
 
 def packed_reader(layout: GroupedPanels, cols: int) -> GroupReader:
+    """The reader that unpacks codes and scales in registers, each time they are needed."""
     coding = layout.coding
     codes_at, run_words = layout.codes_at, coding.bits * LANES
     read_quad = _field_reader(coding.bits, QUADS, 8, cols)
@@ -77,6 +78,7 @@ def packed_reader(layout: GroupedPanels, cols: int) -> GroupReader:
 
 
 def _term_reader(layout: GroupedPanels, cols: int) -> Function:
+    """Reads a group's scales or offsets as float32, by the rule of the coding."""
     coding, factors_at = layout.coding, layout.factors_at
     unit, factor_zero, groups = coding.unit, coding.factor_zero, coding.block // coding.group
 
@@ -87,11 +89,9 @@ def _term_reader(layout: GroupedPanels, cols: int) -> Function:
     @inline
     def zero_point(block: Words, stride: int, group: int, which: int) -> Tile:
         scale = half(block, stride, 0, 0)
-        return (
-            scale * -1.0 * to_float(load_bytes(block + factors_at, cols, stride))
-            if which
-            else scale
-        )
+        if which == 0:
+            return scale
+        return scale * -1.0 * to_float(load_bytes(block + factors_at, cols, stride))
 
     @inline
     def square(block: Words, stride: int, group: int, which: int) -> Tile:
@@ -118,13 +118,14 @@ def _term_reader(layout: GroupedPanels, cols: int) -> Function:
 def expansion(layout: GroupedPanels, cols: int) -> tuple[Function, GroupReader]:
     """Unpacks panels to whole bytes and float32 terms, once for many rows; and reads that.
 
-    Where products are traded, the weights' surplus is one more term, of integers.
+    Under Winograd's inner product, the weights' correction is one more term, of integers.
     """
     packed_codes, packed_term, runs, block_words = packed_reader(layout, cols)
     terms, groups = layout.coding.terms, layout.step // layout.inputs.group
-    trades, prepare = layout.trades_products, weight_preparer(layout.inputs, cols)
+    uses_winograd, prepare = layout.uses_winograd, weight_preparer(layout.inputs, cols)
     step_runs, row_words = layout.step // RUN, cols * LANES
-    steps, step_words = runs // step_runs, (step_runs * QUADS + groups * terms + trades) * row_words
+    steps, corrections = runs // step_runs, 1 if uses_winograd else 0
+    step_words = (step_runs * QUADS + groups * terms + corrections) * row_words
 
     @inline
     def quad_at(run: int, quad: int) -> int:
@@ -148,7 +149,7 @@ def expansion(layout: GroupedPanels, cols: int) -> tuple[Function, GroupReader]:
                     for which in range(terms):
                         values = packed_term(block, stride, step * groups + group, which)
                         store(target + term_at(group, which), values)
-                if trades:
+                if uses_winograd:
                     store(target + term_at(0, terms), prepare(target))
         return scratch
 

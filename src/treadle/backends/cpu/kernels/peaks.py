@@ -1,4 +1,4 @@
-"""Plain reads and plain products, to measure what the hardware can deliver."""
+"""Plain reads and plain multiplications, to measure what the hardware can deliver."""
 
 from treadle.backends.cpu.kernels.dots import byte_dot, dot_shorts
 from treadle.backends.cpu.kernels.language import ISA, LANES, Function, Words, floats_at
@@ -21,7 +21,7 @@ def read(streams: int, lookahead: int) -> Function:
 
 
 def multiply(bits: int) -> Function:
-    """An item is `count` rounds of a tile's products of numbers this wide, and nothing else."""
+    """An item is `count` rounds of a tile's multiplications at this width, and no more."""
     rows, cols = ISA.scaled_tile
     add_bytes = byte_dot(4, signed=False).add
 

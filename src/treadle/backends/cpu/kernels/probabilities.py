@@ -1,4 +1,4 @@
-"""The passes that drawing a token makes over a long row. `backends/probabilities.py` defines them.
+"""The sampler's passes over a long row. `backends/probabilities.py` defines them.
 
 Each kernel writes its result in the place of scratch memory.
 """
@@ -30,15 +30,15 @@ from treadle.backends.cpu.kernels.tiles import (
 
 _COLS = 4
 _AT_ONCE = _COLS * LANES
-_BLOCK = 1024  # tokens, over which a sum in float32 loses little
-_STRIDE = 127  # between the tokens of a sample
-_CAUTION = 0.8  # of the unwanted weight, which a guess from the sample means to drop
-_SOME_WEIGHT = 1e-38  # is always wanted, so that a token is kept
+_BUCKET = 1024  # tokens, over which a sum in float32 loses little
+_STRIDE = 127  # between the tokens of a survey
+_CAUTION = 0.8  # of the unwanted mass, which a guess from the survey means to drop
+_SOME_MASS = 1e-38  # is always wanted, so that a token is kept
 
 
 @inline
 def _read(numbers: Floats, at: int, count: int) -> Tile:
-    """With zeros past the end."""
+    """The next numbers, with zeros past the end."""
     if at + _AT_ONCE <= count:
         return load(numbers + at, _COLS)
     return load_some(numbers + at, _COLS, count - at)
@@ -46,36 +46,31 @@ def _read(numbers: Floats, at: int, count: int) -> Tile:
 
 def relative_probs() -> Function:
     def kernel(
-        item: int,
-        weights: Words,
-        logits: Floats,
-        count: int,
-        top: float,
-        inverse_temperature: float,
+        item: int, probs: Words, logits: Floats, count: int, top: float, inverse_temperature: float
     ) -> None:
         for at in range(0, count, _AT_ONCE):
             # Squaring takes `exp2` down to the least normal float, which a late temperature lifts.
             half = (_read(logits, at, count) - top) * (inverse_temperature * LOG2_E / 2)
             root = if_less(half, -63.0, 0.0, exp2(half))
             if at + _AT_ONCE <= count:
-                store(weights + at, root * root)
+                store(probs + at, root * root)
             else:
-                store_some(weights + at, root * root, count - at)
+                store_some(probs + at, root * root, count - at)
 
     return kernel
 
 
 def mean_depth() -> Function:
     def kernel(
-        item: int, result: Words, logits: Floats, weights: Floats, count: int, top: float
+        item: int, result: Words, logits: Floats, probs: Floats, count: int, top: float
     ) -> None:
         whole = moment = 0.0
-        for block in range(0, count, _BLOCK):
+        for bucket in range(0, count, _BUCKET):
             wholes = moments = zeros(1, _COLS)
-            for at in range(block, min(block + _BLOCK, count), _AT_ONCE):
-                weight = _read(weights, at, count)
-                depth = if_less(0.0, weight, top - _read(logits, at, count), 0.0)
-                wholes, moments = wholes + weight, fma(depth, weight, moments)
+            for at in range(bucket, min(bucket + _BUCKET, count), _AT_ONCE):
+                prob = _read(probs, at, count)
+                depth = if_less(0.0, prob, top - _read(logits, at, count), 0.0)
+                wholes, moments = wholes + prob, fma(depth, prob, moments)
             whole, moment = whole + lane(row_sum(wholes)), moment + lane(row_sum(moments))
         floats_at(result)[0] = moment / whole
 
@@ -83,31 +78,31 @@ def mean_depth() -> Function:
 
 
 def nearest() -> Function:
-    """Writes up to four vectors past the `count` of each array that it fills."""
+    """Top-p and typical. It writes up to four vectors past the `count` of each array it fills."""
 
     def kernel(
         item: int,
         kept_count: Words,
-        weights: Floats,
+        probs: Floats,
         count: int,
         centre: float,
         share: float,
         kept_places: Words,
-        kept_weights: Floats,
+        kept_probs: Floats,
         spare: Floats,
     ) -> None:
-        whole = _sum_between(weights, count, 0.0, math.inf)
-        wanted = max(share * whole, _SOME_WEIGHT)
-        low, high = _generous_edges(weights, count, centre, whole - wanted, spare)
-        left = _gather(weights, count, low, high, kept_places, kept_weights)
-        if _sum_between(kept_weights, left, 0.0, math.inf) < wanted:  # the sample misled
-            left = _gather(weights, count, 0.0, math.inf, kept_places, kept_weights)
-        low, high = _edges(kept_weights, left, centre, wanted, spare)
+        whole = _sum_between(probs, count, 0.0, math.inf)
+        wanted = max(share * whole, _SOME_MASS)
+        low, high = _generous_edges(probs, count, centre, whole - wanted, spare)
+        left = _gather(probs, count, low, high, kept_places, kept_probs)
+        if _sum_between(kept_probs, left, 0.0, math.inf) < wanted:  # the survey misled
+            left = _gather(probs, count, 0.0, math.inf, kept_places, kept_probs)
+        low, high = _edges(kept_probs, left, centre, wanted, spare)
         kept = 0
         for at in range(0, left, _AT_ONCE):
-            chosen = _between(_read(kept_weights, at, left), low, high)
+            chosen = _between(_read(kept_probs, at, left), low, high)
             store_chosen(kept_places + kept, load(kept_places + at, _COLS), chosen)
-            kept += store_chosen(kept_weights + kept, chosen, chosen)
+            kept += store_chosen(kept_probs + kept, chosen, chosen)
         kept_count[0] = kept
 
     return kernel
@@ -115,14 +110,14 @@ def nearest() -> Function:
 
 @inline
 def _gather(
-    weights: Floats, count: int, low: float, high: float, places: Words, gathered: Floats
+    probs: Floats, count: int, low: float, high: float, places: Words, gathered: Floats
 ) -> int:
-    """List the weights between the edges, with their places, and count them."""
+    """List the probabilities between the edges, with their places, and count them."""
     for place in range(_AT_ONCE):
         places[place] = place
     first_places, listed = load(places, _COLS), 0
     for at in range(0, count, _AT_ONCE):
-        chosen = _between(_read(weights, at, count), low, high)
+        chosen = _between(_read(probs, at, count), low, high)
         store_chosen(places + listed, first_places + at, chosen)
         listed += store_chosen(gathered + listed, chosen, chosen)
     return listed
@@ -130,27 +125,28 @@ def _gather(
 
 @inline
 def _generous_edges(
-    weights: Floats, count: int, centre: float, unwanted: float, spare: Floats
+    probs: Floats, count: int, centre: float, unwanted: float, spare: Floats
 ) -> tuple[float, float]:
-    """A guess at edges that drop most of the unwanted weight, but not all of it.
+    """A guess at edges that drop most of the unwanted mass, but not all of it.
 
-    A sample misses the few heavy tokens, but tells well what the many light ones add up to.
+    A survey of every _STRIDE-th token misses the few likely ones, but tells well what the many
+    unlikely ones add up to.
     """
     size, whole, allowance = count // _STRIDE, 0.0, _CAUTION * unwanted / _STRIDE
     for index in range(size):
-        weight = weights[index * _STRIDE]
-        spare[index] = weight if weight < allowance else 0.0
+        prob = probs[index * _STRIDE]
+        spare[index] = prob if prob < allowance else 0.0
         whole += spare[index]
-    wanted = max(whole - allowance, _SOME_WEIGHT)
+    wanted = max(whole - allowance, _SOME_MASS)
     return _edges(spare, size, centre, wanted, spare)
 
 
 @inline
 def _edges(
-    weights: Floats, count: int, centre: float, wanted: float, undecided: Floats
+    probs: Floats, count: int, centre: float, wanted: float, undecided: Floats
 ) -> tuple[float, float]:
-    """The least and the greatest weight to keep, by quickselect. Each round settles its pivot."""
-    edges, source, left, missing = (0.0, math.inf), weights, count, wanted
+    """The least and greatest probability to keep, by quickselect. Each round settles its pivot."""
+    edges, source, left, missing = (0.0, math.inf), probs, count, wanted
     while left:
         a, b, c = source[left // 4], source[left // 2], source[left * 3 // 4]
         pivot = max(min(a, b), min(max(a, b), c))
@@ -163,28 +159,28 @@ def _edges(
         else:
             missing -= inside
         for at in range(0, left, _AT_ONCE):
-            weight = _read(source, at, left)
+            prob = _read(source, at, left)
             if is_enough:
-                chosen = if_less(low, weight, if_less(weight, high, weight, 0.0), 0.0)
+                chosen = if_less(low, prob, if_less(prob, high, prob, 0.0), 0.0)
             else:
-                chosen = weight - _between(weight, low, high)
-            kept += store_chosen(undecided + kept, weight, chosen)
+                chosen = prob - _between(prob, low, high)
+            kept += store_chosen(undecided + kept, prob, chosen)
         source, left = undecided, kept
     return edges
 
 
 @inline
-def _sum_between(weights: Floats, count: int, low: float, high: float) -> float:
+def _sum_between(probs: Floats, count: int, low: float, high: float) -> float:
     total = 0.0
-    for block in range(0, count, _BLOCK):
+    for bucket in range(0, count, _BUCKET):
         sums = zeros(1, _COLS)
-        for at in range(block, min(block + _BLOCK, count), _AT_ONCE):
-            sums = sums + _between(_read(weights, at, count), low, high)
+        for at in range(bucket, min(bucket + _BUCKET, count), _AT_ONCE):
+            sums = sums + _between(_read(probs, at, count), low, high)
         total += lane(row_sum(sums))
     return total
 
 
 @inline
-def _between(weights: Tile, low: float, high: float) -> Tile:
-    """Zero for a weight that is past either edge."""
-    return if_less(weights, low, 0.0, if_less(high, weights, 0.0, weights))
+def _between(probs: Tile, low: float, high: float) -> Tile:
+    """The probabilities, with zero for any that is past either edge."""
+    return if_less(probs, low, 0.0, if_less(high, probs, 0.0, probs))

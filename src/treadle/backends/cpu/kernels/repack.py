@@ -37,7 +37,7 @@ _EXPONENT, _FRACTION = 0x7F800000, 0x007FFFFF
 
 
 def move_bits() -> Function:
-    """The one item follows a table from `bit_moves.py`. Addresses and their sizes count bytes."""
+    """The one item follows a table from `packing._bit_mover`. Addresses and sizes count bytes."""
 
     def kernel(
         item: int,
@@ -54,30 +54,26 @@ def move_bits() -> Function:
     ) -> None:
         words, row_bytes = (block_bytes + 3) // 4, blocks * block_bytes
         for panel in range(panels):
-            # All of a panel is turned first, as reading a vector just after its lanes would stall.
+            # All of a panel is transposed first: reading a vector just after its lanes would stall.
             for block in range(blocks):
                 first = source + panel * LANES * row_bytes + block * block_bytes
                 for word in range(words):
-                    at, turned = (
-                        first + min(4 * word, block_bytes - 4),
-                        (block * words + word) * LANES,
-                    )
+                    at = first + min(4 * word, block_bytes - 4)
+                    transposed = (block * words + word) * LANES
                     for quad in range(0, LANES, 4):
                         for lane in range(quad, quad + 4):
-                            scratch[turned + lane] = unaligned_word(at + lane * row_bytes)
+                            scratch[transposed + lane] = unaligned_word(at + lane * row_bytes)
             for block in range(blocks):
                 stored, move = scratch + block * words * LANES, moves
+                record = target + (panel * blocks + block) * target_block_bytes
                 for index in range(field_count):
                     field = fields + 4 * index
                     value = spread(field + 2)
                     for _ in range(field[3]):
-                        shifted = (
-                            load(stored + move[0] * LANES) >> spread(move + 1) << spread(move + 2)
-                        )
+                        bits = load(stored + move[0] * LANES)
+                        shifted = bits >> spread(move + 1) << spread(move + 2)
                         value, move = value ^ shifted & spread(move + 3), move + 4
-                    place = words_at(
-                        target + (panel * blocks + block) * target_block_bytes + field[0]
-                    )
+                    place = words_at(record + field[0])
                     if field[1] == 4:
                         store(place, value)
                     elif field[1] == 2:
@@ -115,10 +111,8 @@ def to_shorts(is_bfloat: bool) -> Function:
             store(panel + end, scale)
             for at in range(0, end, LANES):
                 low, high = low_half(load(panel + at)), low_half(load(panel + at) >> 16)
-                first, second = (
-                    scale_and_round(low, 1.0 / scale),
-                    scale_and_round(high, 1.0 / scale),
-                )
+                first = scale_and_round(low, 1.0 / scale)
+                second = scale_and_round(high, 1.0 / scale)
                 store(panel + at, first & 0xFFFF | second << 16)
 
     return kernel

@@ -33,12 +33,9 @@ _WORST = 1e38
 
 
 def _nearest(cols: int, table: tuple[int, ...], zero: int, as_code: bool = False) -> Function:
-    """Without a table of levels, they are the whole numbers from `-zero` up to below `zero`."""
-    count, results, shift = (
-        len(table),
-        tuple(range(len(table))) if as_code else table,
-        zero * as_code,
-    )
+    """Rounds to a level of the table, or else to a whole number from `-zero` to `zero - 1`."""
+    count, shift = len(table), zero if as_code else 0
+    results = tuple(range(count)) if as_code else table
 
     @inline
     def nearest_whole(steps: Tile) -> Tile:
@@ -91,10 +88,8 @@ def plainly(group: int, table: tuple[int, ...], zero: int) -> Function:
                 overlap = row_sum(x * levels)
                 scale = overlap / maximum(row_sum(levels * levels), 1.0)
                 explained = scale * overlap
-                best, fitted = (
-                    if_less(most, explained, factor, best),
-                    if_less(most, explained, scale, fitted),
-                )
+                best = if_less(most, explained, factor, best)
+                fitted = if_less(most, explained, scale, fitted)
                 most = maximum(explained, most)
             store_bytes(codes + at // 4, scale_and_round(code_of(x * best), 1.0))
             scales[index] = lane(fitted)
@@ -103,7 +98,7 @@ def plainly(group: int, table: tuple[int, ...], zero: int) -> Function:
 
 
 def best_trial(cols: int, table: tuple[int, ...], zero: int) -> Function:
-    """`quantize.hessians.round_with_feedback` for one group, with an output in each lane."""
+    """LDLQ for one group of inputs under each trial scale, with an output in each lane."""
     width, nearest = cols * LANES, _nearest(cols, table, zero)
 
     @inline

@@ -17,6 +17,7 @@ from treadle.backends.cpu.layouts import ROWS_PER_ITEM, Panels
 
 @inline
 def rows_of(item: int, rows: Longs) -> range:
+    """The rows of an item, in a kernel that works row by row."""
     return range(item * ROWS_PER_ITEM, min((item + 1) * ROWS_PER_ITEM, rows[0]))
 
 
@@ -28,7 +29,7 @@ def embed(layout: Panels) -> Function:
         item: int,
         scratch: Words,
         rows: Longs,
-        tokens: Longs,
+        ids: Longs,
         weights: Words,
         panel_words: int,
         first: int,
@@ -38,7 +39,7 @@ def embed(layout: Panels) -> Function:
         width: int,
     ) -> None:
         for row in rows_of(item, rows):
-            index, target = tokens[row] - first, out + row * out_stride
+            index, target = ids[row] - first, out + row * out_stride
             panel, is_here = weights + index // LANES * panel_words, 0 <= index < count
             for feature in range(width):
                 target[feature] = (
@@ -49,6 +50,8 @@ def embed(layout: Panels) -> Function:
 
 
 def select() -> Function:
+    """For each row, the row of x that `sources` names."""
+
     def kernel(
         item: int,
         scratch: Words,
@@ -68,6 +71,8 @@ def select() -> Function:
 
 
 def gather() -> Function:
+    """In each row, the features of x that `sources` names. The one past its last is zero."""
+
     def kernel(
         item: int,
         scratch: Words,

@@ -1,4 +1,4 @@
-"""The ops with a state. A run of tokens reads one slot of the states and writes another."""
+"""The ops with a state. A scheduled chunk reads one recurrent state and writes another."""
 
 from treadle.backends.batch import ChunkRows
 from treadle.backends.cpu.kernels.language import (
@@ -26,26 +26,28 @@ from treadle.backends.cpu.kernels.tiles import (
     store_some,
     zeros,
 )
-from treadle.backends.cpu.layouts import FADING_BLOCK
+from treadle.backends.cpu.layouts import WKV_FEATURES
 
-RUN_CELLS = len(ChunkRows._fields)
+CHUNK_CELLS = len(ChunkRows._fields)
 ROWS_AHEAD = 2
 
 
 @inline
-def _run(runs: Longs, index: int, states: Floats, stride: int) -> tuple[int, int, Floats, Floats]:
+def _chunk(
+    chunks: Longs, index: int, states: Floats, stride: int
+) -> tuple[int, int, Floats, Floats]:
     """A `ChunkRows`, with the addresses of its states."""
-    cells = runs + index * RUN_CELLS
+    cells = chunks + index * CHUNK_CELLS
     return cells[0], cells[1], states + cells[2] * stride, states + cells[3] * stride
 
 
-def shift() -> Function:
+def token_shift() -> Function:
     def kernel(
         item: int,
         scratch: Words,
         rows: Longs,
-        row_runs: Longs,
-        runs: Longs,
+        row_chunks: Longs,
+        chunks: Longs,
         operands: Longs,
         width: int,
         states: Floats,
@@ -54,7 +56,7 @@ def shift() -> Function:
         out_stride: int,
     ) -> None:
         for row in rows_of(item, rows):
-            first, end, state, next_state = _run(runs, row_runs[row], states, states_stride)
+            first, end, state, next_state = _chunk(chunks, row_chunks[row], states, states_stride)
             before = state if row == first else rows_at(operands, 1, row - 1)[0]
             for at in range(0, width, LANES):
                 store(out + row * out_stride + at, load(before + at))
@@ -65,11 +67,13 @@ def shift() -> Function:
     return kernel
 
 
-def recur(key_size: int, value_size: int, is_revised: bool, reads_first: bool) -> Function:
-    """An item is one head of one run. Values lie across lanes, so there are no horizontal sums."""
+def linear_attention(
+    key_size: int, value_size: int, has_delta: bool, reads_first: bool
+) -> Function:
+    """An item is one head of one chunk. Values lie across lanes, to avoid horizontal sums."""
     vectors = -(-value_size // LANES)
     cols = next(cols for cols in (ISA.registers // 8, 2, 1) if vectors % cols == 0)
-    operand_count = 6 if is_revised else 4
+    operand_count = 6 if has_delta else 4
     delta_a, delta_b = operand_count - 2, operand_count - 1
     is_aligned = value_size % LANES == 0
     put: Function = inline(lambda to, tile, count: store(to, tile)) if is_aligned else store_some
@@ -88,10 +92,10 @@ def recur(key_size: int, value_size: int, is_revised: bool, reads_first: bool) -
         """Some columns of the matrix, `n` or more short of its edge. Gives their result.
 
         As many floats are fetched meanwhile, from `lead` floats on, unless that is 0. No other
-        token reads what one that is alone in its run writes, so that goes past the cache.
+        token reads what one that is alone in its chunk writes, so that goes past the cache.
         """
         probed = result = zeros(1, cols)
-        for key in range(key_size if is_revised else 0):
+        for key in range(key_size if has_delta else 0):
             probe = spread(rows[delta_a] + first_key + key)
             probed = fma(probe, load(old + key * value_size, cols), probed)
         for key in range(key_size):
@@ -102,7 +106,7 @@ def recur(key_size: int, value_size: int, is_revised: bool, reads_first: bool) -
                     prefetch(new + lead + key * cols * LANES + line)
             before = load(old + key * value_size, cols)
             after = fma(spread(rows[1] + at), values, before * spread(rows[3] + at))
-            if is_revised:
+            if has_delta:
                 after = fma(spread(rows[delta_b] + at), probed, after)
             if is_alone:
                 store_past_cache(new + key * value_size, after)
@@ -114,7 +118,7 @@ def recur(key_size: int, value_size: int, is_revised: bool, reads_first: bool) -
     def kernel(
         item: int,
         scratch: Words,
-        runs: Longs,
+        chunks: Longs,
         parts: int,
         operands: Longs,
         states: Floats,
@@ -122,11 +126,11 @@ def recur(key_size: int, value_size: int, is_revised: bool, reads_first: bool) -
         out: Floats,
         out_stride: int,
     ) -> None:
-        run, head = divmod(item, parts)
+        chunk, head = divmod(item, parts)
         own = states + head * key_size * value_size
-        first, end, state, next_state = _run(runs, run, own, states_stride)
+        first, end, state, next_state = _chunk(chunks, chunk, own, states_stride)
         is_alone = is_aligned and end == first + 1
-        # Columns are independent, and a block of them stays in the first-level cache.
+        # Columns are independent, and a group of them stays in the first-level cache.
         for at in range(0, value_size, cols * LANES):
             feature, left = head * value_size + at, value_size - at
             old, new = state + at, next_state + at
@@ -134,10 +138,9 @@ def recur(key_size: int, value_size: int, is_revised: bool, reads_first: bool) -
                 # A head's share of a row is too short for the processor to see the pattern.
                 coming = rows_at(operands, operand_count, min(row + ROWS_AHEAD, end - 1))
                 for index in range(operand_count):
+                    start = feature if index == 2 else head * key_size
                     for line in range(0, cols * LANES if index == 2 else key_size, 16):
-                        prefetch(
-                            coming[index] + line + (feature if index == 2 else head * key_size)
-                        )
+                        prefetch(coming[index] + start + line)
                 rows = rows_at(operands, operand_count, row)
                 lead = key_size * (value_size + at) - at if row == first else 0  # the next head's
                 values = load(rows[2] + feature, cols)
@@ -156,12 +159,12 @@ def _join(total: Tile, weight: Tile, peak: Tile, key: Tile, value: Tile) -> tupl
 
 
 def wkv4() -> Function:
-    """An item is a block of features of one run."""
+    """An item is WKV_FEATURES features of one chunk."""
 
     def kernel(
         item: int,
         scratch: Words,
-        runs: Longs,
+        chunks: Longs,
         parts: int,
         operands: Longs,
         width: int,
@@ -170,11 +173,11 @@ def wkv4() -> Function:
         out: Floats,
         out_stride: int,
     ) -> None:
-        run, part = divmod(item, parts)
-        first, end, old, new = _run(runs, run, states, states_stride)
+        chunk, part = divmod(item, parts)
+        first, end, old, new = _chunk(chunks, chunk, states, states_stride)
         for row in range(first, end):
             keys, values, fading, bonus = rows_at(operands, 4, row)
-            for at in range(part * FADING_BLOCK, min((part + 1) * FADING_BLOCK, width), LANES):
+            for at in range(part * WKV_FEATURES, min((part + 1) * WKV_FEATURES, width), LANES):
                 key, value = load(keys + at), load(values + at)
                 total, weight = load(old + at), load(old + width + at)
                 # The weight is 1 or more, except in the blank state, whose peak must not count.

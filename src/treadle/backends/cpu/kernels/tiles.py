@@ -1,5 +1,6 @@
-"""Register tiles: loads, stores and lane-wise arithmetic. LLVM lowers these for any processor.
+"""Register tiles: loads, stores, lane-wise arithmetic and shuffles, for any processor.
 
+A tile is a small grid of vectors, and a lane is one 32-bit number of a vector.
 The operators + - * / & | ^ << >> work on tiles and scalars. Strides count the pointer's elements.
 """
 
@@ -42,9 +43,8 @@ def _splat(b: Any, scalar: Any, vector: Any) -> Any:
         is_integer = isinstance(scalar.type, ir.IntType)
         convert = b.trunc if vector == INTS else b.sitofp if is_integer else b.fptrunc
         scalar = convert(scalar, vector.element)
-    return b.shuffle_vector(
-        b.insert_element(vector(None), scalar, I32(0)), vector(None), INTS(None)
-    )
+    first = b.insert_element(vector(None), scalar, I32(0))
+    return b.shuffle_vector(first, vector(None), INTS(None))
 
 
 def _offset(b: Any, pointer: Any, stride: Any, index: int) -> Any:
@@ -269,10 +269,8 @@ if_less = lanewise(FLOATS)(lambda b, x, y, yes, no: b.select(b.fcmp_ordered("<",
 def from_half(b: Any, x: Any) -> Any:
     """The float16 in the low half of each lane."""
     if ISA.machine:
-        halves = b.bitcast(
-            b.trunc(x, ir.VectorType(I16, LANES)), ir.VectorType(ir.HalfType(), LANES)
-        )
-        return b.fpext(halves, FLOATS)
+        shorts = b.trunc(x, ir.VectorType(I16, LANES))
+        return b.fpext(b.bitcast(shorts, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
 
     # Without an instruction for it, LLVM would call a library that may be missing.
     def field(mask: int, shift: int) -> Any:
@@ -306,33 +304,26 @@ def _pick(b: Any, x: Any, y: Any, places: list[int]) -> Any:
     return b.shuffle_vector(x, y, ir.VectorType(I32, len(places))(places))
 
 
-def _along_rows(operation: Function) -> Function:
-    """Decorate `operation(builder, row)`, which sees a row of 1, 2 or 4 vectors as one."""
+def rearranger(source_of: Callable[[int, int], int]) -> Function:
+    """A primitive that fills each place of a row from `source_of(place, length of the row)`.
+
+    A row has 1, 2 or 4 vectors.
+    """
 
     def emit(b: Any, tile: TileType, cells: Cells) -> Any:
-        def whole(r: int) -> Any:
-            parts = [cells(r, c) for c in range(cells.cols)]
+        def moved(r: int) -> Any:
+            parts, length = [cells(r, c) for c in range(cells.cols)], cells.cols * LANES
             while parts[1:]:
                 both = list(range(2 * parts[0].type.count))
                 parts = [_pick(b, x, y, both) for x, y in zip(parts[::2], parts[1::2], strict=True)]
-            return operation(b, parts[0])
+            return _pick(b, parts[0], parts[0], [source_of(at, length) for at in range(length)])
 
-        rows = [whole(r) for r in range(cells.rows)]
+        rows = [moved(r) for r in range(cells.rows)]
         return tile.build(
             b, lambda r, c: _pick(b, rows[r], rows[r], list(range(c * LANES, (c + 1) * LANES)))
         )
 
     return primitive(lambda tile: tile)(emit)
-
-
-def rearranger(source_of: Callable[[int, int], int]) -> Function:
-    """A primitive that fills each place of a row from `source_of(place, length of the row)`."""
-
-    def move(b: Any, row: Any) -> Any:
-        length = row.type.count
-        return _pick(b, row, row, [source_of(place, length) for place in range(length)])
-
-    return _along_rows(move)
 
 
 def butterflies_within(block: int) -> Function:
@@ -374,9 +365,8 @@ def _to_front(b: Any, numbers: Any, is_chosen: Any, mask: Any) -> Any:
     order = b.gep(b.bitcast(table, ir.VectorType(I8, LANES).as_pointer()), [mask])
     sources, moved = b.zext(b.load(order, align=1), INTS), numbers
     for at in map(I32, range(LANES)):
-        moved = b.insert_element(
-            moved, b.extract_element(numbers, b.extract_element(sources, at)), at
-        )
+        number = b.extract_element(numbers, b.extract_element(sources, at))
+        moved = b.insert_element(moved, number, at)
     return moved
 
 

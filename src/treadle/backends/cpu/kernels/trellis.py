@@ -1,5 +1,6 @@
-"""Products with a trellis, which is decoded on the way. `TrellisPanels` describes the layout.
+"""Matmuls with a trellis (EXL3), which is decoded on the way. `TrellisPanels` has the layout.
 
+A weight's level is a hash of its state, which is the last 16 bits of its ring up to that weight.
 Both kernels add up the same integers, so the bits do not depend on the batch.
 """
 
@@ -67,9 +68,8 @@ def _hasher(layout: TrellisPanels) -> Function:
             if last_bit >> 4
             else _from_lane_before(half(block, at + halves - 1))
         )
-        return (
-            (earlier << 16 | half(block, at)) >> (~last_bit & 15) & 0xFFFF
-        ) * multiplier + addend
+        state = (earlier << 16 | half(block, at)) >> (~last_bit & 15) & 0xFFFF
+        return state * multiplier + addend
 
     return hashed
 
@@ -109,7 +109,7 @@ def _adder(layout: TrellisPanels, rows: int) -> Function:
 
 
 def _group_summers(
-    layout: TrellisPanels, rows: int, trades_products: bool
+    layout: TrellisPanels, rows: int, uses_winograd: bool
 ) -> tuple[Function, Function]:
     """Two stages for a group of inputs: one for each panel, and one for each tile of rows."""
     hashed, block_words = _hasher(layout), layout.block_words
@@ -137,10 +137,8 @@ def _group_summers(
                         at, pair = 8 * quarter + 2 * step, quarter + 4 * (step & 1)
                         first = level(hashed(block, row, at)) & level_mask
                         levels = first | level(hashed(block, row, at + 1)) << 16
-                        store(
-                            scratch + ((2 * index + row) * 16 + 2 * pair + (step >> 1)) * WIDTH,
-                            levels,
-                        )
+                        place = (2 * index + row) * 16 + 2 * pair + (step >> 1)
+                        store(scratch + place * WIDTH, levels)
 
     @inline
     def sum_expanded(words: Words, scratch: Words, record: Words, x_stride: int) -> Tile:
@@ -159,26 +157,22 @@ def _group_summers(
         store(scratch + 4 * later, crossed)
 
     @inline
-    def sum_traded(words: Words, scratch: Words, record: Words, x_stride: int) -> Tile:
+    def sum_winograd(words: Words, scratch: Words, record: Words, x_stride: int) -> Tile:
         """The first half goes Winograd's way: a x + b y = (a + y)(b + x) - a b - x y.
 
-        That trades a product for two sums, and so keeps both the multipliers and the adders busy.
+        That trades a multiplication for two additions, which keeps both kinds of unit busy.
         No codebook has a level above 32,552, so adding an input stays within 16 bits.
         """
         crossed = as_bits(zeros(rows, 1))
         for at in range(0, pairs, LANES):
-            x, y = (
-                load_column(record + at, rows, x_stride),
-                load_column(record + pairs + at, rows, x_stride),
-            )
+            x = load_column(record + at, rows, x_stride)
+            y = load_column(record + pairs + at, rows, x_stride)
             crossed = dots.dot_shorts(crossed, x, y)
         sums = 0 - row_sum(crossed) - load(scratch + 4 * later, 4)
         for pair in range(pairs):
             a, b = load(scratch + pair * 2 * WIDTH, 4), load(scratch + later + pair * 2 * WIDTH, 4)
-            x, y = (
-                spread(record + pair, rows, x_stride),
-                spread(record + pairs + pair, rows, x_stride),
-            )
+            x = spread(record + pair, rows, x_stride)
+            y = spread(record + pairs + pair, rows, x_stride)
             sums = dots.dot_of_short_sums(sums, a, y, b, x)
             for quarter in range(2, 4):
                 at = quarter * pairs + pair
@@ -217,12 +211,12 @@ def _group_summers(
 
     if rows == 1:
         return inline(lambda words, scratch: None), sum_hashes
-    return (expand_and_cross, sum_traded) if trades_products else (expand, sum_expanded)
+    return (expand_and_cross, sum_winograd) if uses_winograd else (expand, sum_expanded)
 
 
-def product(layout: TrellisPanels, rows: int, trades_products: bool) -> Function:
+def matmul(layout: TrellisPanels, rows: int, uses_winograd: bool) -> Function:
     """An item is one job's rows by one panel."""
-    (stage, sum_group), add = _group_summers(layout, rows, trades_products), _adder(layout, rows)
+    (stage, sum_group), add = _group_summers(layout, rows, uses_winograd), _adder(layout, rows)
     size, record_words = layout.inputs.group, layout.inputs.words
     group_words = size // RUN * layout.block_words
 
@@ -249,20 +243,14 @@ def product(layout: TrellisPanels, rows: int, trades_products: bool) -> Function
                     for line in range(0, record_words + 15, 16):
                         prefetch(record + coming * x_stride + line)
                 sums = sum_group(words, scratch, record, x_stride)
-                add(
-                    sums,
-                    record,
-                    x_stride,
-                    out + row * out_stride + panel * 2 * WIDTH,
-                    out_stride,
-                    group,
-                    end_row - row,
-                )
+                target = out + row * out_stride + panel * 2 * WIDTH
+                add(sums, record, x_stride, target, out_stride, group, end_row - row)
 
     return kernel
 
 
 def embed(layout: RowRecords) -> Function:
+    """Rows of an embedding that is coded as a trellis, row by row."""
     bits, (multiplier, _) = layout.coding.bits, trellis.HASHES["mul1"]
 
     @inline
@@ -275,7 +263,7 @@ def embed(layout: RowRecords) -> Function:
         item: int,
         scratch: Words,
         rows: Longs,
-        tokens: Longs,
+        ids: Longs,
         weights: Words,
         panel_words: int,
         out: Floats,
@@ -284,17 +272,13 @@ def embed(layout: RowRecords) -> Function:
     ) -> None:
         for row in rows_of(item, rows):
             for ring in range(width // RING):
-                record = shorts_at(weights + tokens[row] * panel_words) + ring * (1 + 16 * bits)
+                record = shorts_at(weights + ids[row] * panel_words) + ring * (1 + 16 * bits)
                 scale, state = lane(from_half(as_bits(zeros(1, 1)) + record[0])), 0
                 for position in range(-16, RING):
                     state = (state << bits | fresh_bits(record + 1, position % RING)) & 0xFFFF
                     hashed = state * multiplier
-                    level = (
-                        (hashed & 255)
-                        + (hashed >> 8 & 255)
-                        + (hashed >> 16 & 255)
-                        + (hashed >> 24 & 255)
-                    )
+                    pairs = (hashed & 0xFF00FF) + (hashed >> 8 & 0xFF00FF)
+                    level = (pairs & 0xFFFF) + (pairs >> 16)  # the sum of the hash's four bytes
                     value = (level * MUL1_SLOPE + MUL1_START) * scale
                     out[row * out_stride + ring * RING + position % RING] = value
 

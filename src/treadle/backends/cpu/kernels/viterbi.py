@@ -33,11 +33,11 @@ def search(bits: int, rings: int, lead: int) -> Function:
     stride = nodes + 48  # keeps the rings' costs in different sets of the cache
     sizes = [rings * stride, rings * stride, RING * rings * nodes // 4, _STATES, nodes]
     costs_at, other_costs_at, ways_at, pairs_at, tags_at, small_at = accumulate(sizes, initial=0)
-    # With few bits, a vector's nodes have several predecessors. Taking them in turn along the
+    # With few bits, a vector's nodes have several predecessors. Interleaving them along the
     # lanes makes their costs one broadcast; the results are put back in order afterwards.
     sources = max(1, LANES >> bits)
     repeated = rearranger(lambda place, _: place % sources)
-    in_turn = rearranger(lambda place, _: place % sources * ways + place // sources)
+    interleaved = rearranger(lambda place, _: place % sources * ways + place // sources)
     in_order = rearranger(lambda place, _: place % ways * sources + place // ways)
 
     @inline
@@ -45,7 +45,7 @@ def search(bits: int, rings: int, lead: int) -> Function:
         pairs = scratch + pairs_at
         for node in range(0, nodes, LANES):
             for way in range(ways):
-                v = in_turn(load(levels + way * nodes + node))
+                v = interleaved(load(levels + way * nodes + node))
                 pair = (v << level_shift) & 0xFFFF | ((v * v >> 2) - _SQUARE_OFFSET) << 16
                 store(pairs + node * ways + way * LANES, pair)
         for node in range(nodes):
@@ -58,7 +58,7 @@ def search(bits: int, rings: int, lead: int) -> Function:
 
     @inline
     def advance(scratch: Words, targets: Words, step: int) -> None:
-        """Steps take turns with two arrays of costs."""
+        """One step of the search. Steps alternate between two arrays of costs."""
         small = scratch + small_at
         for ring in range(rings):
             q = targets[ring * RING]

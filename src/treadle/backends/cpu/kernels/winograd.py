@@ -1,13 +1,14 @@
-"""Trading a product of bytes for two sums, on processors with more adders than multipliers.
+"""Winograd's inner product for bytes, which trades one multiplication for two additions.
 
-It is Winograd's way. For weights a and b, inputs x and y, and constants U and D,
+It pays on processors with more adders than multipliers. For weights a and b, inputs x and y, and
+constants U and D,
 
     a x + b y = (a + U + y)(b - D + x) - (a + U)(b - D) - (y + U)(x - D) - U D.
 
-The second term needs only weights and the rest only inputs, so each is worked out once for many
-products. D is the inputs' headroom and U their limit, which keeps the first factor an unsigned byte
-and the second a signed one. Of each BUNDLE quads, the first two are traded; more would leave the
-multipliers idle. The sums are the same integers as without trading.
+The second term needs only weights and the rest only inputs, so each of these corrections is worked
+out once and used many times. D is the inputs' headroom and U their limit, which keeps the first
+factor an unsigned byte and the second a signed one. Of each BUNDLE quads (of four inputs), the
+first two go this way; more would leave the multipliers idle. The sums are the same integers.
 """
 
 from treadle.backends.cpu.kernels.dots import byte_sums, dot_bytes
@@ -31,17 +32,17 @@ _first_quads = rearranger(lambda place, _: place & ~12)
 _second_quads = rearranger(lambda place, _: place & ~12 | 4)
 
 
-def input_surplus(inputs: ByteInputs) -> Function:
+def input_correction(inputs: ByteInputs) -> Function:
     """(a group's codes): the terms that need only them."""
     up, down = inputs.limit, inputs.headroom
 
     @inline
-    def surplus(codes: Tile) -> int:
+    def correction(codes: Tile) -> int:
         x, y = _first_quads(codes), _second_quads(codes)
         fourfold: int = lane(row_sum(x * (y + up) - y * down))
         return fourfold >> 2
 
-    return surplus
+    return correction
 
 
 def weight_preparer(inputs: ByteInputs, cols: int) -> Function:
@@ -51,13 +52,13 @@ def weight_preparer(inputs: ByteInputs, cols: int) -> Function:
 
     @inline
     def prepare(weights: Words) -> Tile:
-        surplus = as_bits(zeros(1, cols))
+        correction = as_bits(zeros(1, cols))
         for quad in range(0, quads, BUNDLE):
             first, second = weights + quad * quad_words, weights + (quad + 1) * quad_words
             a, b = byte_sums(load(first, cols), up), byte_sums(load(second, cols), down)
             store(first, a)
             store(second, b)
-            surplus = dot_bytes(surplus, a, b)
-        return surplus
+            correction = dot_bytes(correction, a, b)
+        return correction
 
     return prepare
