@@ -1,4 +1,4 @@
-"""The quantized cache, on both fast back ends."""
+"""The quantized KV cache, on both fast back ends."""
 
 from dataclasses import replace
 from importlib.util import find_spec
@@ -24,6 +24,10 @@ def device(request):
     return request.param
 
 
+def exhaustive(*values):
+    return [pytest.param(value, marks=pytest.mark.exhaustive) for value in values]
+
+
 def rounding(layer, device):
     ours = tiny.run_graph(layer, TOKENS, device)
     return tiny.error(ours.ravel(), tiny.run_graph(layer, TOKENS, "reference").ravel())
@@ -33,7 +37,7 @@ def table(rows):
     return ops.Embed(tiny.stored(rows))
 
 
-@pytest.mark.parametrize("bits", [(8, 8), (6, 6), (4, 4), (16, 4)], ids=str)
+@pytest.mark.parametrize("bits", [(4, 4), (16, 4), *exhaustive((8, 8), (6, 6))], ids=str)
 def test_pages_and_errors_are_as_large_as_the_bits_say(device, bits):
     layer = replace(LAYER, cache_bits=bits)
     page_bytes = backend_for(device).footprint(layer, 1, 1, 1).pages[FULL]
@@ -64,7 +68,7 @@ def test_a_layer_leaves_a_cache_that_it_shares_as_it_is(device):
     assert tiny.error(cut, whole) < 2e-3
 
 
-@pytest.mark.parametrize("bits", [(16, 16), (6, 6), (4, 4)], ids=str)
+@pytest.mark.parametrize("bits", [(16, 16), (4, 4), *exhaustive((6, 6))], ids=str)
 def test_stale_slots_do_not_matter_and_can_be_erased(device, bits):
     backend = backend_for(device)(replace(LAYER, cache_bits=bits), Resources([2, 0], 64, 9, 9, 2))
     pages = backend.read_pages(FULL, [0, 1])
@@ -86,6 +90,7 @@ def test_stale_slots_do_not_matter_and_can_be_erased(device, bits):
 
 
 @NEEDS_TRITON
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("bits", [(8, 6), (6, 4)], ids=str)
 def test_plain_attention_reads_the_same_codes_as_the_kernel(bits):
     layer = replace(attention(2, 1, 40, 20), cache_bits=bits)
@@ -94,6 +99,7 @@ def test_plain_attention_reads_the_same_codes_as_the_kernel(bits):
 
 
 @NEEDS_TRITON
+@pytest.mark.exhaustive
 def test_the_first_use_check_allows_for_rounding_but_not_for_a_fault(monkeypatch):
     from treadle.backends.cuda import check, program
     from treadle.backends.cuda.device import TOLERANCE, current_device

@@ -15,34 +15,41 @@ from support.cases import CASES, MATRICES, SHORTS, product
 from treadle import LLM, TreadleError
 from treadle.backends import Resources
 from treadle.backends.cpu import jit, layouts
-from treadle.backends.cpu.batch import Batch
+from treadle.backends.cpu.batch import CpuBatch
 from treadle.backends.cpu.isa import ISA_VARIABLE, ISAS, has_spare_adders, runnable_isas
 from treadle.backends.cpu.layouts import GroupedPanels
-from treadle.backends.cpu.program import Program
+from treadle.backends.cpu.program import CpuProgram
 from treadle.graph import ops
 from treadle.graph.passes import optimize
 from treadle.util.files import CACHE_VARIABLE
 from treadle.weights.dense import F8, Dense
 from treadle.weights.stored import in_memory
-from treadle.weights.trellis import codebook
+from treadle.weights.trellis import TrellisCoding, codebook
 
 TOKENS = tiny.some_tokens(300, 90)
 # Steps of one, a few and many rows, across pages and spans.
 CUTS = [1, 2, 5, 22, 63, 64, 65, 255, 257, 258, 259]
 
 
-# Between them, these use all that differs from one instruction set to another.
-USUAL = "product Q4_K", "product Q8_0", "product IQ4_XS", "product F16", "attention 6/2", "row ops"
-USUAL += "product TrellisCoding(pair_bits=4", "rows of Q4_K"
+# The default run has a case of each layout and op on this processor's best instruction set, and
+# one matmul on the others. The exhaustive run has every case on each.
+USUAL = {
+    *(f"product {name}" for name in ("Q4_K", "Q8_0", "IQ4_XS", "F16", "4 bits, rotated by 128")),
+    *(f"product {coding}" for coding in (F8, TrellisCoding(4, "3inst"))),
+    *("rows of Q4_K", "rows of F16", "rotation", "blocks", "join", "row ops", "formulas"),
+    *("attention 6/2 x 20", "attention in 4 and 6 bits", "attention with sinks"),
+    *("attention, sliding and capped", "experts by softmax", "experts from groups"),
+    *("shift", "recurrence 2 x 64 x 64", "recurrence 3 x 10 x 21", "fading mean"),
+}
+assert USUAL.issubset(CASES)
 
 
 def selected(isa, cases):
-    """All of them only on this processor's best instruction set."""
-    is_best = isa == runnable_isas()[0]
-    return [case for case in cases if is_best or case.startswith(USUAL)]
+    usual = USUAL if isa == runnable_isas()[0] else {"product Q8_0"}
+    return [case for case in cases if case in usual]
 
 
-def runs(cases):
+def variants(cases):
     return [
         pytest.param(
             isa,
@@ -64,10 +71,10 @@ def compile_cases(isa, is_exhaustive):
         "repack.to_shifted_integers",
     )
     makers += "probabilities.relative_probs", "probabilities.mean_depth", "probabilities.nearest"
-    specs = set(map(jit.Spec, makers))
+    specs = set(map(jit.Spec, makers if is_exhaustive else ()))
     for graph, _ in map(CASES.get, CASES if is_exhaustive else selected(isa, CASES)):
-        batch, memory = Batch(Resources([1, 1], 1, 1, 1, 1)), np.zeros((1, 1), np.int32)
-        program = Program(
+        batch, memory = CpuBatch(Resources([1, 1], 1, 1, 1, 1)), np.zeros((1, 1), np.int32)
+        program = CpuProgram(
             optimize(graph), isa, batch, defaultdict(lambda: np.zeros(1)), [memory] * 2, memory
         )
         specs |= {step.spec for step in program.steps}
@@ -81,13 +88,13 @@ def forced_isa(isa, request, monkeypatch):
     monkeypatch.setenv(ISA_VARIABLE, isa.name)
 
 
-@pytest.mark.parametrize(("isa", "case"), runs(CASES))
+@pytest.mark.parametrize(("isa", "case"), variants(CASES))
 def test_kernels_match_the_reference_in_any_steps(forced_isa, isa, case):
     check_case(isa, case)
 
 
-@pytest.mark.skipif(runnable_isas()[0].lanes != 16, reason="only AVX-512 trades products")
-def test_products_as_another_maker_of_processors_runs_them(monkeypatch):
+@pytest.mark.skipif(runnable_isas()[0].lanes != 16, reason="only AVX-512 uses Winograd")
+def test_matmuls_as_another_maker_of_processors_runs_them(monkeypatch):
     monkeypatch.setattr(layouts, "has_spare_adders", lambda isa: not has_spare_adders(isa))
     check_case(runnable_isas()[0], "product 4 bits, rotated by 128")
 
@@ -102,7 +109,7 @@ def check_case(isa, case):
     np.testing.assert_array_equal(tiny.run_graph(graph, TOKENS, cuts=CUTS, threads=3), whole)
 
 
-@pytest.mark.parametrize(("isa", "case"), runs([f"rows of {k.name}" for k in tiny.GGML_TYPES]))
+@pytest.mark.parametrize(("isa", "case"), variants([f"rows of {k.name}" for k in tiny.GGML_TYPES]))
 def test_whole_panels_of_blocks_are_repacked_exactly(forced_isa, isa, case):
     kind = gguf.GGMLQuantizationType[case.removeprefix("rows of ")]
     matrix = tiny.random_matrix(kind, 48, 512)
@@ -131,7 +138,7 @@ def test_other_instruction_sets_compile(name, is_exhaustive):
 
 
 @pytest.mark.parametrize("size", [1e-6, 1.0, 6e4])
-def test_products_in_int16_cannot_overflow(size):
+def test_matmuls_in_int16_cannot_overflow(size):
     rows = np.stack([np.ones(96), -np.ones(96), np.eye(96)[5], np.zeros(96)]) * size
     graph = ops.Linear(ops.Embed(tiny.stored(rows.astype("f4"))), tiny.stored(rows.astype("f2")))
     assert (
@@ -160,14 +167,14 @@ def test_fp8_keeps_the_larger_weights_of_a_group_exactly():
     assert (actual == expected)[np.abs(expected) >= largest / 2**7].all()
 
 
-def test_fp8_products_cannot_overflow_and_keep_a_nan():
+def test_fp8_matmuls_cannot_overflow_and_keep_a_nan():
     matrix = float8s(np.array([[126] * 128, [1] * 127 + [127]]))
     graph = ops.Linear(ops.Embed(tiny.stored(np.ones((1, 128), "f4"))), matrix)
     np.testing.assert_allclose(tiny.run_graph(graph, [0]), [[128 * 448 * 0.75, np.nan]], 2e-4)
 
 
 @pytest.mark.parametrize("weight", [np.nan, np.inf])
-def test_products_in_int16_keep_a_weight_that_is_not_finite(weight):
+def test_matmuls_in_int16_keep_a_weight_that_is_not_finite(weight):
     weights = np.ones((2, 40), np.float16)
     weights[1, 33] = weight
     graph = ops.Linear(ops.Embed(tiny.stored(np.ones((1, 40), "f4"))), tiny.stored(weights))
@@ -181,11 +188,27 @@ def test_an_instruction_set_that_the_processor_lacks_is_refused(tiny_folder, mon
         LLM(tiny_folder, device="cpu")
 
 
-def test_the_kernel_cache_survives_a_race_and_damage(tiny_folder, tmp_path):
-    script = (
-        "import sys, treadle; llm = treadle.LLM(sys.argv[1], device='cpu');"
-        "print(llm.generate([1, 2], max_tokens=5).tokens, {'numba', 'torch'} & set(sys.modules))"
-    )
+GENERATE = """
+llm = treadle.LLM(sys.argv[1], device="cpu")
+result = llm.generate([1, 2], max_tokens=5).tokens
+"""
+ONE_OP = """
+from treadle.backends import Resources, ScheduledChunk, backend_for
+from treadle.graph.ops import InputRows
+backend = backend_for("cpu")(InputRows(3), Resources([0, 0], 1, 1, 1, 1))
+result = backend.step([ScheduledChunk([0], 0, [], 1, input_rows=[[1, 2, 3]])])
+"""
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        pytest.param(ONE_OP, id="op"),
+        pytest.param(GENERATE, id="model", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_the_kernel_cache_survives_a_race_and_damage(work, tiny_folder, tmp_path):
+    script = f"import sys, treadle{work}print(result, {{'numba', 'torch'}} & set(sys.modules))"
 
     def start():
         environment = os.environ | {CACHE_VARIABLE: str(tmp_path)}
@@ -193,7 +216,7 @@ def test_the_kernel_cache_survives_a_race_and_damage(tiny_folder, tmp_path):
         return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
 
     first, second = [process.communicate()[0] for process in (start(), start())]
-    victim = next((tmp_path / "cpu").glob("matmul*"))
+    victim = next((tmp_path / "cpu").glob("formulas*"))
     content = victim.read_bytes()
     victim.write_bytes(content[:-500] + bytes(500))
     assert first == second == start().communicate()[0]

@@ -25,49 +25,49 @@ def isa(request, monkeypatch):
 
 
 @pytest.mark.parametrize("inverse_temperature", [1e-20, 0.3, 4, 1e20])
-def test_weights_and_their_mean(isa, inverse_temperature):
+def test_probabilities_and_their_mean(isa, inverse_temperature):
     for size in SIZES:
         logits = np.random.default_rng(size).standard_normal(2 * size, np.float32)[::2] * 4
         logits[1::3] = -np.inf
         top = float(logits.max())
-        weights, expected = (
+        probs, expected = (
             each.relative_probs(logits, top, inverse_temperature) for each in (kernels, twins)
         )
-        np.testing.assert_allclose(weights, expected, rtol=2e-5, atol=2e-38)
-        assert weights.max() == 1
-        assert not weights[1::3].any()
-        mean = twins.mean_depth(logits, weights, top)
-        assert kernels.mean_depth(logits, weights, top) == pytest.approx(mean, rel=1e-5)
+        np.testing.assert_allclose(probs, expected, rtol=2e-5, atol=2e-38)
+        assert probs.max() == 1
+        assert not probs[1::3].any()
+        mean = twins.mean_depth(logits, probs, top)
+        assert kernels.mean_depth(logits, probs, top) == pytest.approx(mean, rel=1e-5)
 
 
 def rows(size):
-    """Whole numbers, so that sums are exact. Some are laid out to mislead a sample."""
+    """Whole numbers, so that sums are exact. Some are laid out to mislead the survey."""
     rng = np.random.default_rng(size)
     mixed = rng.integers(1, 1000, size).astype(np.float32)
-    is_sampled, is_first = np.arange(size) % 127 == 0, np.arange(size) == 0
+    is_surveyed, is_first = np.arange(size) % 127 == 0, np.arange(size) == 0
     yield from (mixed, np.sort(mixed), np.sort(mixed)[::-1], np.ones(size, np.float32))
     yield mixed * (is_first | (rng.random(size) < 0.01))
-    for sampled in 0, 1, 5000:
-        yield np.where(is_sampled & ~is_first, np.float32(sampled), mixed)
-    yield np.where(is_sampled, mixed + 1000, mixed)
+    for surveyed in 0, 1, 5000:
+        yield np.where(is_surveyed & ~is_first, np.float32(surveyed), mixed)
+    yield np.where(is_surveyed, mixed + 1000, mixed)
 
 
 @pytest.mark.parametrize("centre", [math.inf, 300.3, 1.0])
 @pytest.mark.parametrize("share", [0, 0.3, 0.9, 0.9999])
 def test_the_same_tokens_are_nearest(isa, centre, share):
     for size in SIZES:
-        for weights in rows(size):
-            actual, expected = (each.nearest(weights, centre, share) for each in (kernels, twins))
+        for probs in rows(size):
+            actual, expected = (each.nearest(probs, centre, share) for each in (kernels, twins))
             np.testing.assert_array_equal(actual, expected)
 
 
 def test_greedy_decoding_and_top_k_load_no_kernel():
     script = """
 import sys, numpy as np
-from treadle.backends.sampler import Draw, draw_token
+from treadle.backends.sampler import SampleSpec, sample_token
 logits = np.linspace(0, 9, 50_000, dtype=np.float32)
-for draw in Draw(50_000), Draw(50_000, 1, top_k=50, top_p=0.9), Draw(50_000, 1):
-    draw_token(logits, draw)
+for settings in (), (1, 50, 0.9), (1,):
+    sample_token(logits, SampleSpec(50_000, *settings))
     print("llvmlite" in sys.modules, "numba" in sys.modules)
 """
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
