@@ -8,7 +8,7 @@ import torch
 
 from treadle.backends.communicator import Communicator
 from treadle.backends.cuda.device import current_device
-from treadle.backends.cuda.kernels.activations import HALF_UNIT
+from treadle.backends.cuda.kernels.common import HALF_UNIT
 from treadle.backends.torch_communicator import TorchCommunicator
 from treadle.graph.ops import AllGather
 

@@ -9,9 +9,9 @@ from triton import cdiv, next_power_of_2
 from treadle.backends.cuda.batch import Batch, Shape
 from treadle.backends.cuda.device import HOPPER, TURING, Device
 from treadle.backends.cuda.kernels import attention as kernels
-from treadle.backends.cuda.kernels.activations import HALF_UNIT
 from treadle.backends.cuda.kernels.cache_write import write_heads
-from treadle.backends.cuda.pages import decoded, key_and_value_codes, padded
+from treadle.backends.cuda.kernels.common import HALF_UNIT
+from treadle.backends.cuda.kv_cache import decoded, key_and_value_codes, padded
 from treadle.backends.kv_cache import PAGE, first_seen, kind_of, pages_for
 from treadle.graph import ops
 

@@ -17,7 +17,7 @@ from treadle.backends.cuda.attention import layer_halves
 from treadle.backends.cuda.check import check_kernels
 from treadle.backends.cuda.device import current_device
 from treadle.backends.cuda.failures import gpu_failures
-from treadle.backends.cuda.pages import key_and_value_codes, rows_and_scales
+from treadle.backends.cuda.kv_cache import key_and_value_codes, rows_and_scales
 from treadle.backends.cuda.program import working_bytes
 from treadle.backends.cuda.runner import Runner, packed_matrices
 from treadle.backends.kv_cache import kind_of, page_layout, state_layout

@@ -9,8 +9,8 @@ import torch
 from triton import cdiv, next_power_of_2
 
 from treadle.backends.cuda.device import HOPPER, TURING, Device, Way
-from treadle.backends.cuda.experts import Routing
 from treadle.backends.cuda.kernels import matmul
+from treadle.backends.cuda.moe import Routing
 from treadle.backends.cuda.packing import CHUNK, FEATURE_BLOCK, Arrays, PackedMatrix
 from treadle.weights.trellis import TrellisCoding
 

@@ -10,13 +10,13 @@ from triton import cdiv, next_power_of_2
 from treadle.backends.base import Resources
 from treadle.backends.buffers import assign_buffers, buffer_sorts
 from treadle.backends.communicator import Communicator
-from treadle.backends.cuda import attention, matmul, scans
+from treadle.backends.cuda import attention, matmul, recurrent
 from treadle.backends.cuda.all_gather import NcclCommunicator, all_gather
 from treadle.backends.cuda.batch import Batch, Shape
 from treadle.backends.cuda.device import Device
-from treadle.backends.cuda.experts import Routing
-from treadle.backends.cuda.kernels import formulas, sampling, trellis
+from treadle.backends.cuda.kernels import elementwise, sampling, trellis
 from treadle.backends.cuda.kernels import rows as row_kernels
+from treadle.backends.cuda.moe import Routing
 from treadle.backends.cuda.packing import CHUNK, Arrays, PackedMatrix
 from treadle.backends.kv_cache import (
     kind_of,
@@ -189,7 +189,7 @@ class Program:
                 self._attention(op)
             case ops.Stateful():
                 memory = self._states[op], [values[x] for x in op.inputs], out
-                self.launches.append(scans.Scan(op, self._device, self.batch, *memory).launch)
+                self.launches.append(recurrent.Scan(op, self._device, self.batch, *memory).launch)
             case ops.AllGather():
                 self._exchange(op)
             case ops.Columns() | ops.Constant():
@@ -202,10 +202,10 @@ class Program:
         group = op.group or min(op.width, _BLOCK)
         padded = next_power_of_2(group)
         groups = max(1, _BLOCK // padded)
-        operands = scans.operand_arguments([self._values[x] for x in op.operands])
+        operands = recurrent.operand_arguments([self._values[x] for x in op.operands])
         self.launches.append(
             lambda shape: launch(
-                formulas.map_rows,
+                elementwise.map_rows,
                 (cdiv(rows(shape) * cdiv(op.width, group), groups),),
                 *(rows(shape), *operands, out, out.stride(0), op.width),
                 FORMULA=repr(op.formula),

@@ -17,7 +17,7 @@ from treadle.backends.cuda import packing
 from treadle.backends.cuda.attention import layer_halves
 from treadle.backends.cuda.batch import LAST_DRAWN, Mailbox, Shape
 from treadle.backends.cuda.device import ChunkRows, Device
-from treadle.backends.cuda.kernels.activations import HALF_UNIT
+from treadle.backends.cuda.kernels.common import HALF_UNIT
 from treadle.backends.cuda.program import Program
 from treadle.backends.kv_cache import BLANK_STATE, PAGE, page_layout, state_layout
 from treadle.backends.sampler import SampleSpec

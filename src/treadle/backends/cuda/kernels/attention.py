@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from treadle.backends.cuda.kernels.activations import LOWEST, sigmoid, write
-from treadle.backends.cuda.kernels.cache_codes import PAGE, load_halves, load_rows
+from treadle.backends.cuda.kernels.common import LOWEST, sigmoid, write
+from treadle.backends.cuda.kernels.kv_cache import PAGE, load_halves, load_rows
 from treadle.backends.cuda.kernels.splits import is_last_to_arrive
 
 TASK_CELLS = tl.constexpr(4)

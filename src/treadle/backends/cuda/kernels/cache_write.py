@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 
 from treadle.backends import kv_cache
-from treadle.backends.cuda.kernels.activations import read
-from treadle.backends.cuda.kernels.cache_codes import PAGE, TINY, rotate, store_row
+from treadle.backends.cuda.kernels.common import read
+from treadle.backends.cuda.kernels.kv_cache import PAGE, TINY, rotate, store_row
 
 QUERY_WEIGHT = tl.constexpr(kv_cache.QUERY_WEIGHT)
 

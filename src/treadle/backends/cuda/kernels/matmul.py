@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from treadle.backends.cuda.kernels.activations import HALF_UNIT, read, sigmoid, write
-from treadle.backends.cuda.kernels.experts import expert_tile
+from treadle.backends.cuda.kernels.common import HALF_UNIT, read, sigmoid, write
+from treadle.backends.cuda.kernels.moe import expert_tile
 from treadle.backends.cuda.kernels.splits import is_last_to_arrive
 from treadle.backends.cuda.kernels.weights import CHUNK, weight_tile
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from treadle.backends.cuda.kernels.activations import read, write
+from treadle.backends.cuda.kernels.common import read, write
 from treadle.backends.cuda.kernels.weights import CHUNK, weight_tile
 
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from treadle.backends.cuda.kernels.activations import write
+from treadle.backends.cuda.kernels.common import write
 from treadle.weights import trellis
 
 SLOPE, START = tl.constexpr(trellis.MUL1_SLOPE), tl.constexpr(trellis.MUL1_START)

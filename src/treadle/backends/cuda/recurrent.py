@@ -7,7 +7,7 @@ from triton import cdiv, next_power_of_2
 
 from treadle.backends.cuda.batch import Batch, Shape
 from treadle.backends.cuda.device import Device
-from treadle.backends.cuda.kernels import scans as kernels
+from treadle.backends.cuda.kernels import recurrent as kernels
 from treadle.graph import ops
 
 _BLOCK = 1024

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from treadle.backends.cuda.kernels.activations import LOWEST, read, write
+from treadle.backends.cuda.kernels.common import LOWEST, read, write
 from treadle.backends.cuda.kernels.splits import is_last_to_arrive
 
 

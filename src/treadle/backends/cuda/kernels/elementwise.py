@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from treadle.backends.cuda.kernels.activations import read, sigmoid, write
+from treadle.backends.cuda.kernels.common import read, sigmoid, write
 
 
 @triton.jit

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from treadle.backends import kv_cache
-from treadle.backends.cuda.kernels.formulas import rotated_rows
+from treadle.backends.cuda.kernels.elementwise import rotated_rows
 from treadle.backends.cuda.kernels.weights import split_halves, unpack_pairs
 
 PAGE = tl.constexpr(kv_cache.PAGE)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from triton import next_power_of_2
 
-from treadle.backends.cuda.kernels.cache_codes import Codes
+from treadle.backends.cuda.kernels.kv_cache import Codes
 from treadle.backends.kv_cache import PAGE, rotation_blocks
 from treadle.backends.packing import planes, round_up
 from treadle.graph.ops import Attention

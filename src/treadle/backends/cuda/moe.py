@@ -6,7 +6,7 @@ import torch
 from triton import cdiv, next_power_of_2
 
 from treadle.backends.cuda.device import Device
-from treadle.backends.cuda.kernels import experts as kernels
+from treadle.backends.cuda.kernels import moe as kernels
 from treadle.graph import ops
 
 _BLOCK = 1024
