@@ -87,7 +87,8 @@ class Channel:
             start, stop, dtype, shape = fields["array"]
             return np.frombuffer(data[start:stop], dtype).reshape(shape)
 
-        return json.loads(text, object_hook=decode)
+        # A hook needs a new decoder, which a step with no arrays is spared.
+        return json.loads(text, object_hook=decode if b'"array"' in text else None)
 
     def close(self) -> None:
         """End the connection, and wake any thread that is receiving."""
