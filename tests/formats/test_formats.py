@@ -76,7 +76,7 @@ def test_read_matrix_from_gguf(tmp_path):
 
 
 @pytest.mark.parametrize(("bits", "kind"), [(4, Kind.Q4_0), (8, Kind.Q8_0)])
-def test_rounding_loses_less_than_ggmls_on_weights_with_outliers(bits, kind):
+def test_quantizing_loses_less_than_ggmls_on_weights_with_outliers(bits, kind):
     values = np.random.default_rng(0).standard_t(4, (64, 256)).astype(np.float32)
     values[3] = 0
     ours = quantized(tiny.stored(values), bits).dequantize()
@@ -93,6 +93,15 @@ def test_shards_give_the_same_model_whatever_lies_beside_them(sharded, tiny_fold
     np.testing.assert_array_equal(logits(sharded), expected)
     index.unlink()
     np.testing.assert_array_equal(logits(sharded), expected)
+
+
+def test_shards_that_are_numbered_from_zero_open_by_any_of_them(sharded, tiny_folder):
+    """As gpt-oss's are, with the last one's number for their count."""
+    shards = sorted(sharded.glob("*.safetensors"))
+    for number, shard in enumerate(shards):
+        shard.rename(sharded / f"model-{number:05}-of-{len(shards) - 1:05}.safetensors")
+    for path in sharded, *sharded.glob("*.safetensors"):
+        np.testing.assert_array_equal(logits(path), logits(tiny_folder))
 
 
 def test_a_config_saved_by_an_editor_gives_the_same_model(folder, tiny_folder):
@@ -185,7 +194,13 @@ def test_a_fingerprint_is_of_the_files_whatever_is_read_of_them(folder, sharded,
     assert hashes(after) == hashes(before) != plain
 
 
-def test_an_unsupported_block_type_is_named(tmp_path):
+def test_closed_files_cannot_be_hashed(tiny_folder):
+    (identity := Identity(open_checkpoint(tiny_folder).stored)).close()
+    with pytest.raises(TreadleError, match="closed"):
+        identity.digest(threads=1)
+
+
+def test_an_unsupported_quantization_type_is_named(tmp_path):
     path = tiny.write_gguf(tmp_path / "m.gguf", tiny.llama(), lambda _: Kind.Q4_0)
     entry = b"output.weight" + struct.pack("<IQQ", 2, 64, 203)
     path.write_bytes(path.read_bytes().replace(entry + b"\x02", entry + b"\x09"))

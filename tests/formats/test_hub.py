@@ -187,8 +187,28 @@ def test_a_connection_that_breaks_midway_gives_no_partial_folder(hub, monkeypatc
         return info
 
     monkeypatch.setattr(huggingface_hub, "model_info", last_answer)
+    monkeypatch.setattr("time.sleep", lambda _: None)  # the client waits 23 s between its tries
     with pytest.raises(TreadleError, match=r"lacks chat_template\.jinja"):
         locate("a/b")
+
+
+@pytest.mark.parametrize("count", [1, 2], ids=["as gpt-oss counts them", "all counted"])
+def test_shards_may_be_numbered_from_zero(hub, count):
+    hub.names = [*SMALL_FILES, *(f"model-0000{n}-of-0000{count}.safetensors" for n in (0, 1))]
+    assert locate("a/b") == hub.locate_unasked()
+    assert sorted(hub.fetched) == sorted(hub.names)
+
+
+def test_weights_that_would_not_be_read_are_not_fetched(hub):
+    hub.names = [*SMALL_FILES, "model.safetensors", "model.fp16.safetensors", *SHARDS]
+    locate("a/b")
+    assert sorted(hub.fetched) == sorted([*SMALL_FILES, "model.safetensors"])
+
+
+def test_pytorch_weights_that_were_cached_alone_get_their_config(hub):
+    hub.names = [*SMALL_FILES, "pytorch_model.bin"]
+    hub.fetch_one_by_one(["pytorch_model.bin"])
+    assert (locate("a/b") / "config.json").exists()
 
 
 def test_a_repository_with_its_weights_on_branches_says_so(hub):

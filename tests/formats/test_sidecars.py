@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from support import tiny
 
-from treadle import TreadleError
+from treadle import LLM, TreadleError, read_matrix
 from treadle.formats.file_selection import choose_files, choose_local_files
 
 SIDECARS = [
@@ -91,3 +91,25 @@ def test_a_whole_model_is_passed_over_only_if_named_as_a_drafter(tmp_path):
     write(tmp_path / "my-assistant.gguf", "llama", WHOLE)
     with pytest.raises(TreadleError, match="several models"):
         choose_local_files(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "tensors", "kind", "message"),
+    [
+        ("clip", ["v.patch_embd.weight"], "model", "a multimodal projector"),
+        ("clip", ["v.patch_embd.weight"], "mmproj", "a multimodal projector"),
+        ("llama", ["blk.0.attn_q.weight.counts"], "imatrix", "an importance matrix"),
+        ("llama", WHOLE, "adapter", "a LoRA adapter"),
+        ("llama", WHOLE, "novel", "a GGUF file of the type 'novel'"),
+        ("llama", [], "model", "a bare vocabulary"),
+        ("eagle3", WHOLE, "model", "a draft head"),
+        ("qwen35", ["token_embd.weight", "blk.24.nextn.enorm.weight"], "model", ".* first block"),
+    ],
+)
+def test_a_sidecar_that_is_opened_says_what_it_is(tmp_path, architecture, tensors, kind, message):
+    write(path := tmp_path / "mmproj.gguf", architecture, tensors, kind)
+    for source in path, tmp_path:
+        with pytest.raises(TreadleError, match=f"{path.name} is {message}, not a language model"):
+            LLM(source)
+    for name in tensors:
+        assert read_matrix(path, name).shape == (4, 4)

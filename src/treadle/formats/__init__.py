@@ -1,4 +1,14 @@
-"""File formats: bytes in, config and weights out."""
+"""Model files, read into a `Checkpoint`: a config, and matrices that are loaded when asked for.
+
+`hub` finds or downloads the files, and `file_selection` picks the model among them. `gguf`, `hf`
+and `rwkv` each translate one kind of checkpoint, and `quant` decodes the quantized tensors.
+
+To add
+- a GGUF quantization type, give it a row in `TYPES` in `quant/gguf_types.py`;
+- a GGUF architecture, in `ARCHITECTURES` in `gguf/architectures.py`;
+- a safetensors quantization format, in `FORMATS` in `quant/safetensors_formats.py`;
+- a kind of file that holds a whole model, in `_CONTAINERS` below.
+"""
 
 from pathlib import Path
 from types import ModuleType
@@ -9,27 +19,27 @@ from treadle.formats.checkpoint import Checkpoint
 from treadle.formats.file_selection import choose_local_files
 from treadle.formats.gguf import header as gguf_header
 from treadle.formats.gguf import model as gguf_model
-from treadle.formats.hf.folder import open_folder, siblings, weight_files
-from treadle.formats.quant import safetensors_formats
+from treadle.formats.hf.folder import open_folder, shards_beside, weight_files
+from treadle.formats.quant.safetensors_formats import as_matrices, quantization_settings
 from treadle.formats.rwkv import rwkv_cpp
 from treadle.util.files import as_path, open_file
 from treadle.weights import StoredMatrix
 
 __all__ = ["Checkpoint", "open_checkpoint", "read_matrix"]
 
-# Models in one file, by its first bytes. Each has `open_model` and `read_tensors`.
+# The readers of one-file models, by the first four bytes. Each has `open_model` and `read_tensors`.
 _CONTAINERS = {gguf_header.MAGIC: gguf_model, pytorch.MAGIC: pytorch, rwkv_cpp.MAGIC: rwkv_cpp}
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
-    """Read the headers of a model's folder or file."""
+    """The model in a folder or file. Its weights are read later, as they are needed."""
     if path.is_dir():
         chosen = choose_local_files(path)
         return open_checkpoint(path / chosen[0]) if chosen else open_folder(path)
     if path.name == "config.json":
         return open_folder(path.parent)
     if weight_files([path.name]):
-        return open_folder(path.parent, siblings(path.name))
+        return open_folder(path.parent, shards_beside(path))
     model: Checkpoint = _container(path).open_model(path)
     return model
 
@@ -41,9 +51,7 @@ def read_matrix(file: str | Path, prefix: str) -> StoredMatrix:
         metadata, raw = safetensors.read_header(path)
         stem = prefix.removesuffix(".weight")
         own = {n: t for n, t in raw.items() if f"{n}.".startswith((f"{stem}.", f"{stem}_"))}
-        tensors = safetensors_formats.matrices(
-            own, metadata | safetensors_formats.quantization_settings(path.parent)
-        )
+        tensors = as_matrices(own, metadata | quantization_settings(path.parent))
     else:
         tensors = _container(path).read_tensors(path)
     for name in (f"{prefix}.weight", prefix):

@@ -1,6 +1,7 @@
-"""What every format is read into."""
+"""A checkpoint, which every format is read into, and the tensors and shards that it lies in."""
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +11,9 @@ from treadle.util.files import damaged
 from treadle.util.pinned_file import PinnedFile
 from treadle.weights import Coding, Dense, FloatCoding, Matrix, StoredMatrix, Weights
 from treadle.weights.spans import Bytes, Span
+
+MAX_TENSORS = 1 << 18  # in a file
+_SHARD_NAME = re.compile(r"(?P<stem>.+)-(?P<number>\d+)-of-(?P<count>\d{1,5})(?P<suffix>\.\w+)")
 
 
 @dataclass(frozen=True)
@@ -23,20 +27,21 @@ class Checkpoint:
     vocabulary: Path | dict[str, Any] = field(default_factory=dict)
     # Every tensor as its files have it, before any is renamed, cut up or left out.
     stored: Sequence[Span] = ()
-    # How a folder's packed tensors are to be read, which may be said outside of its config.
+    # A folder's quantization settings, which may lie outside of its config.
     quantization: dict[str, Any] = field(default_factory=dict)
 
 
 def spans_of(tensors: Mapping[str, StoredMatrix]) -> list[Span]:
+    """The ranges of bytes that these tensors are read from."""
     return [span for tensor in tensors.values() for span in tensor.spans]
-
-
-MAX_TENSORS = 1 << 18  # in a file
 
 
 @dataclass(frozen=True)
 class TensorType:
-    """`decode` turns bytes, as `[rows, blocks, block_bytes]`, into a matrix."""
+    """How a tensor is stored: in blocks of so many weights and bytes.
+
+    `decode` makes a matrix of bytes that are shaped `[rows, blocks, block_bytes]`.
+    """
 
     coding: Coding
     block_weights: int
@@ -45,12 +50,10 @@ class TensorType:
 
 
 def float_type(coding: FloatCoding) -> TensorType:
-    return TensorType(
-        coding,
-        1,
-        coding.bits // 8,
-        lambda data: Dense.from_bytes(data.reshape(len(data), -1), coding),
-    )
+    def decode(data: Bytes) -> Dense:
+        return Dense.from_bytes(data.reshape(len(data), -1), coding)
+
+    return TensorType(coding, block_weights=1, block_bytes=coding.bits // 8, decode=decode)
 
 
 def stored_tensor(
@@ -61,7 +64,10 @@ def stored_tensor(
     offset: int,
     form: tuple[object, ...] = (),
 ) -> StoredMatrix:
-    """The tensor at `offset`, as rows of its last dimension."""
+    """The tensor that lies at `offset`, as a matrix whose rows are its last dimension.
+
+    `form` is its type and shape in the header's own terms, which count towards a model's identity.
+    """
     rows, columns = math.prod(shape[:-1]), math.prod(shape[-1:])
     blocks, left_over = divmod(columns, kind.block_weights)
     row_bytes = blocks * kind.block_bytes
@@ -74,3 +80,14 @@ def stored_tensor(
         return kind.decode(data.reshape(-1, blocks, kind.block_bytes))
 
     return StoredMatrix((rows, columns), kind.coding, read, (span,))
+
+
+def shard_names(name: str) -> list[str]:
+    """The names that `STEM-00002-of-00003.EXT` implies, from shard 1 on, or else just this name."""
+    if not (shard := _SHARD_NAME.fullmatch(name)):
+        return [name]
+    stem, digits, count = shard["stem"], len(shard["number"]), shard["count"]
+    numbers = range(1, int(count) + 1)
+    return [f"{stem}-{number:0{digits}}-of-{count}{shard['suffix']}" for number in numbers] or [
+        name
+    ]

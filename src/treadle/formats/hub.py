@@ -1,4 +1,4 @@
-"""Finding files: on disk, in the Hugging Face cache, or on the hub."""
+"""Finding a model's files: on disk, in the Hugging Face cache, or on the hub."""
 
 import glob
 import re
@@ -8,14 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from treadle.errors import TreadleError
+from treadle.formats.checkpoint import shard_names
 from treadle.formats.file_selection import WHOLE_MODELS, choose_files
-from treadle.formats.hf.folder import (
-    GENERATION_CONFIG,
-    GGUF_TOKENIZER,
-    INDEX,
-    siblings,
-    weight_files,
-)
+from treadle.formats.hf.folder import GENERATION_CONFIG, GGUF_TOKENIZER, INDEX, weight_files
 from treadle.formats.quant.safetensors_formats import SETTINGS_FILES
 from treadle.util.files import as_path, first_line, read_optional_json
 
@@ -37,26 +32,21 @@ TOKENIZER_FILES = {
 
 
 class Wanted(NamedTuple):
-    """Among a repository's files."""
+    """The files to fetch from a repository."""
 
     entry: str  # the one to open, or "" for the folder
-    needed: Collection[str]
-    optional: Collection[str] = ()  # needed too if the repository has them
-
-    def among(self, names: Collection[str]) -> set[str]:
-        """All that are to be fetched from a repository with these files."""
-        return {*self.needed, *(name for name in self.optional if name in names)}
+    files: Collection[str]
 
 
 class _Cached(NamedTuple):
-    """A snapshot that has the weights. Another program, or a cut download, leaves out files."""
+    """A cached snapshot with the weights. Another program, or a cut download, leaves files out."""
 
     path: Path
     commit: str
     lacking: Collection[str]
 
 
-# From the repository's name, its files and the id's tag.
+# Picks the files, given the repository's name, all its files and the id's tag.
 Chooser = Callable[[str, list[str], str], Wanted]
 
 
@@ -66,6 +56,10 @@ def locate(model: str | Path) -> Path:
 
 
 def find(source: str | Path, kind: str, choose: Chooser) -> Path:
+    """The path of a local file or folder, or of a hub id's files. Errors call it a `kind`.
+
+    A whole cached copy is found without the network.
+    """
     path = as_path(source)
     with suppress(OSError):
         if source != "" and path.exists():
@@ -75,7 +69,7 @@ def find(source: str | Path, kind: str, choose: Chooser) -> Path:
         raise TreadleError(f"there is no {kind} at '{source}'; give a folder, a file or a hub id")
     repo, revision, tag = hub_id["repo"], hub_id["revision"], hub_id["tag"] or ""
     cached = None
-    with suppress(Exception):
+    with suppress(Exception):  # whatever is wrong with the cache, the hub may still answer
         cached = _cached(repo, revision, tag, choose)
     if cached and not cached.lacking:
         return cached.path
@@ -103,14 +97,12 @@ def find(source: str | Path, kind: str, choose: Chooser) -> Path:
 
 
 def _model_files(repo: str, names: list[str], tag: str) -> Wanted:
-    if parts := choose_files(repo, names, tag):
-        return Wanted(parts[0], parts)
+    if shards := choose_files(repo, names, tag):
+        return Wanted(shards[0], shards)
     if not (weights := weight_files(names)):
         raise TreadleError(f"{repo} has no model's weights; check the name, or add an @branch")
-    shards = {part for name in weights for part in siblings(name)}
-    vocabulary = sorted(_VOCABULARIES.intersection(names))[:1]
-    others = {GENERATION_CONFIG, INDEX, *SETTINGS_FILES, *TOKENIZER_FILES}
-    return Wanted("", ["config.json", *shards, *vocabulary], others)
+    optional = {GENERATION_CONFIG, INDEX, *SETTINGS_FILES, *TOKENIZER_FILES}
+    return Wanted("", {"config.json", *weights, *optional.intersection(names)})
 
 
 def _cached(repo: str, revision: str | None, tag: str, choose: Chooser) -> _Cached | None:
@@ -127,8 +119,8 @@ def _cached(repo: str, revision: str | None, tag: str, choose: Chooser) -> _Cach
     except CachedRepoTreeNotFoundError:  # transformers and older clients keep no listing
         names = present | _likely_files(repo, folder, present)
     wanted = choose(repo, sorted(names), tag)
-    lacking = wanted.among(names) - present
-    if lacking and (wanted.entry or weight_files(list(lacking))):
+    lacking = set(wanted.files) - present
+    if lacking and (wanted.entry or weight_files(lacking)):
         return None
     lacking = {name for name in lacking if not _is_redundant(name, folder)}
     return _Cached(folder / wanted.entry, folder.name, lacking)
@@ -138,7 +130,8 @@ def _likely_files(repo: str, folder: Path, present: set[str]) -> set[str]:
     """The files that a model usually has, less those that the hub has answered with a 404."""
     from huggingface_hub import _CACHED_NO_EXIST, try_to_load_from_cache
 
-    names = {GENERATION_CONFIG, "tokenizer_config.json"}
+    names = {"config.json", GENERATION_CONFIG, "tokenizer_config.json"}
+    names.update(*map(shard_names, weight_files(present)))
     if _VOCABULARIES.isdisjoint(present):
         names |= {"tokenizer.json", "tokenizer.model"}
     if not _has_template(folder):
@@ -177,10 +170,10 @@ def _download(repo: str, revision: str | None, tag: str, choose: Chooser) -> Pat
     # Unlike list_repo_files, this fails at once where there is no network.
     names = [file.rfilename for file in model_info(repo, revision=revision).siblings or []]
     wanted = choose(repo, names, tag)
-    patterns = [glob.escape(name) for name in wanted.among(names)]
+    patterns = [glob.escape(name) for name in wanted.files]
     folder = Path(snapshot_download(repo, revision=revision, allow_patterns=patterns))
     # If the connection breaks before it has a listing, the client returns whatever is cached.
-    for name in sorted(wanted.among(names).intersection(names)):
+    for name in sorted(set(wanted.files).intersection(names)):
         if not (folder / name).exists():
             raise ConnectionError(f"{name} did not arrive")
     return folder / wanted.entry

@@ -1,10 +1,9 @@
-"""Which model some files hold. Saved sessions store both hashes, so neither may ever change."""
+"""A model's identity: two hashes of its tensors. Sessions store both, so neither may change."""
 
 import hashlib
 import json
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from threading import Lock
 
 from treadle.errors import TreadleError
@@ -20,6 +19,7 @@ class Identity:
     def __init__(self, stored: Sequence[Span]) -> None:
         self._spans = sorted(stored, key=lambda span: span.name)
         self._digest: str | None = None
+        self._is_closed = False
         self._lock = Lock()
 
     def sample(self) -> str:
@@ -42,6 +42,8 @@ class Identity:
 
         with self._lock:
             if self._digest is None:
+                if self._is_closed:
+                    raise TreadleError("the model was closed; load it again")
                 with ThreadPoolExecutor(threads) as pool:
                     entries = list(pool.map(entry, self._spans))
                 self._digest = xxh3_128(json.dumps(entries).encode()).hexdigest()
@@ -50,6 +52,7 @@ class Identity:
     def close(self) -> None:
         """Close the files, once any hashing has ended."""
         with self._lock:
+            self._is_closed = True
             for span in self._spans:
                 span.file.close()
 
@@ -59,17 +62,14 @@ class ModelFiles:
 
     def __init__(self, identity: Identity, threads: int) -> None:
         self.sample = identity.sample()
-        self._identity: Identity | None = identity
-        self._threads = threads
+        self._identity, self._threads = identity, threads
 
     def digest(self) -> str | None:
-        """That of the model that was loaded, or None if its bytes can no longer be read."""
-        if identity := self._identity:
-            with suppress(TreadleError):
-                return identity.digest(self._threads)
-        return None
+        """The hash of the model that was loaded, or None if its bytes can no longer be read."""
+        try:
+            return self._identity.digest(self._threads)
+        except TreadleError:
+            return None
 
     def close(self) -> None:
-        identity, self._identity = self._identity, None
-        if identity:
-            identity.close()
+        self._identity.close()

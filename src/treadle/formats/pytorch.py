@@ -1,4 +1,7 @@
-"""Dictionaries of tensors as `torch.save` writes them: a zip of a pickle and of raw storages."""
+"""PyTorch's `.pth` and `.bin` files: a zip of a pickled state dict and of raw storages.
+
+The pickle is read as data. Nothing that it names is imported or called.
+"""
 
 import math
 import operator
@@ -17,7 +20,6 @@ from treadle.errors import TreadleError
 from treadle.formats.checkpoint import (
     MAX_TENSORS,
     Checkpoint,
-    TensorType,
     float_type,
     spans_of,
     stored_tensor,
@@ -34,15 +36,28 @@ _MAX_PICKLE_BYTES = 4_000_000
 _CODINGS = {"FloatStorage": F32, "HalfStorage": F16, "BFloat16Storage": BF16}
 _MALFORMED = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, RuntimeError, StopIteration)
 _MISSHAPEN = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
+# Pickle opcodes: those that push a constant or their argument, and how many items others pop.
+_LITERALS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
+_VALUES = {"BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE", "SHORT_BINUNICODE"}
+_OPERANDS = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3, "SETITEM": 2, "APPEND": 1}
+
+
+@dataclass(eq=False, repr=False)
+class _Call:
+    """A call that the pickle asked for, and that was not made."""
+
+    name: str
+    arguments: Any
 
 
 def open_model(path: Path) -> Checkpoint:
-    """Only RWKV's tensors say enough without a config."""
+    """A `.pth` file as a model. It must be RWKV, whose tensors say enough without a config."""
     tensors = read_tensors(path)
     return replace(rwkv.from_authors(path, tensors), stored=spans_of(tensors))
 
 
 def read_tensors(path: Path) -> dict[str, StoredMatrix]:
+    """The tensors of the state dict, by name."""
     with open_file(path) as file:
         pinned = PinnedFile(path, file)
         try:
@@ -50,6 +65,7 @@ def read_tensors(path: Path) -> dict[str, StoredMatrix]:
             index = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
 
             def place_of(storage: str) -> range:
+                """Its bytes in the file. They follow a local header, a name and an extra field."""
                 entry = archive.getinfo(index.replace("/data.pkl", "/data/" + storage))
                 if entry.compress_type != zipfile.ZIP_STORED:
                     raise ValueError("its tensors are compressed")
@@ -58,7 +74,7 @@ def read_tensors(path: Path) -> dict[str, StoredMatrix]:
                 return range(start, start + entry.file_size)
 
             with archive.open(index) as pickled:
-                entries = parse(pickled.read(_MAX_PICKLE_BYTES))
+                entries = _unpickle(pickled.read(_MAX_PICKLE_BYTES))
             if not isinstance(entries, dict) or len(entries) > MAX_TENSORS:
                 raise _not_tensors(path)
             return {name: _tensor(pinned, name, call, place_of) for name, call in entries.items()}
@@ -77,9 +93,9 @@ def _tensor(
     file: PinnedFile, name: str, call: Any, place_of: Callable[[str], range]
 ) -> StoredMatrix:
     path = file.path
-    if isinstance(call, Call) and call.name == "_rebuild_parameter":
+    if isinstance(call, _Call) and call.name == "_rebuild_parameter":
         call = call.arguments[0]
-    if not isinstance(call, Call) or call.name != "_rebuild_tensor_v2":
+    if not isinstance(call, _Call) or call.name != "_rebuild_tensor_v2":
         raise _not_tensors(path)
     storage, first, shape, strides, *_ = call.arguments
     _, storage_type, key, *_ = storage.arguments
@@ -88,34 +104,26 @@ def _tensor(
     kind, place = float_type(_CODINGS[storage_type]), place_of(key)
     first, *strides = map(operator.index, (first, *strides))
     shape = [operator.index(length) for length in shape]
-    span = 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
-    fits = math.prod(shape) <= span <= len(place) // kind.block_bytes - first
+    extent = 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+    fits = math.prod(shape) <= extent <= len(place) // kind.block_bytes - first
     if not fits or min([first, *strides]) < 0:
         raise damaged(path, f"the tensor {name} does not fit its storage")
-    form = storage_type, shape, strides
-    return _strided(file, name, kind, shape, strides, span, place[first * kind.block_bytes], form)
+    offset, form = place[first * kind.block_bytes], (storage_type, shape, strides)
+    tensor = stored_tensor(file, name, kind, shape, offset, form)
+    if all(n == 1 or strides[i] == math.prod(shape[i + 1 :]) for i, n in enumerate(shape)):
+        return tensor
+    return _strided(tensor, stored_tensor(file, name, kind, [extent], offset, form), shape, strides)
 
 
 def _strided(
-    file: PinnedFile,
-    name: str,
-    kind: TensorType,
-    shape: list[int],
-    strides: list[int],
-    span: int,
-    at: int,
-    form: tuple[object, ...],
+    tensor: StoredMatrix, storage: StoredMatrix, shape: list[int], strides: list[int]
 ) -> StoredMatrix:
-    tensor = stored_tensor(file, name, kind, shape, at, form)
-    if all(n == 1 or strides[i] == math.prod(shape[i + 1 :]) for i, n in enumerate(shape)):
-        return tensor
-    storage = stored_tensor(file, name, kind, [span], at, form)
+    """A tensor that is not contiguous, gathered from its storage as one row."""
 
     def read(start: int, stop: int) -> Matrix:
         def gather(flat: Any) -> Any:
-            view = np.lib.stride_tricks.as_strided(
-                flat, shape, [n * flat.itemsize for n in strides]
-            )
+            byte_strides = [stride * flat.itemsize for stride in strides]
+            view = np.lib.stride_tricks.as_strided(flat, shape, byte_strides)
             return np.ascontiguousarray(view.reshape(tensor.shape)[start:stop])
 
         return map_rows(gather, storage.read(0, 1))
@@ -123,27 +131,14 @@ def _strided(
     return StoredMatrix(tensor.shape, tensor.coding, read, storage.spans)
 
 
-_LITERALS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
-_VALUES = {"BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE", "SHORT_BINUNICODE"}
-_TAKES = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3, "SETITEM": 2, "APPEND": 1}
-
-
-@dataclass(eq=False, repr=False)
-class Call:
-    """What the pickle wanted called."""
-
-    name: str
-    arguments: Any
-
-
-def parse(data: bytes) -> Any:
-    """Raises ValueError for what a dictionary of tensors has no need of."""
+def _unpickle(data: bytes) -> Any:
+    """The object that a pickle describes. ValueError if it needs more than a state dict does."""
     stack: list[Any] = []
     marks: list[int] = []
     memo: dict[int, Any] = {}
 
     def operands(name: str) -> list[Any]:
-        start = len(stack) - _TAKES[name] if name in _TAKES else marks.pop()
+        start = len(stack) - _OPERANDS[name] if name in _OPERANDS else marks.pop()
         taken, stack[start:] = stack[start:], []
         return taken
 
@@ -176,10 +171,10 @@ def parse(data: bytes) -> Any:
             case "STACK_GLOBAL":
                 del stack[-2]
             case "BINPERSID":
-                stack.append(Call("persistent_load", stack.pop()))
+                stack.append(_Call("persistent_load", stack.pop()))
             case "REDUCE":
                 arguments, function = stack.pop(), stack.pop()
-                stack.append({} if function == "OrderedDict" else Call(function, arguments))
+                stack.append({} if function == "OrderedDict" else _Call(function, arguments))
             case "BUILD":
                 stack.pop()
             case _ if name in _VALUES or name in _LITERALS:

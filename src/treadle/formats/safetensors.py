@@ -1,4 +1,4 @@
-"""The safetensors container."""
+"""The safetensors container: a JSON header, and then the tensors' bytes."""
 
 import json
 import math
@@ -36,6 +36,8 @@ _BITS = re.compile(r"[A-Z]+(\d{1,2})(_\w+)?")  # each type but BOOL has them in 
 
 @dataclass(frozen=True)
 class Tensor:
+    """A tensor as the header describes it. `type` is the header's dtype, such as `BF16`."""
+
     type: str
     shape: tuple[int, ...]
     span: Span
@@ -59,24 +61,26 @@ class Tensor:
         return data.view(self.dtype).reshape(-1, *self.shape[1:])
 
     def scattered(self, start: int = 0, stop: int | None = None) -> Self:
-        """These rows, for reading by `columns`."""
+        """These rows as a tensor to read by `columns`, which holds all its bytes until released."""
         span, count = self.span, (stop or self.shape[0]) - start
         row_bytes = span.size // self.shape[0]
-        place = span.offset + start * row_bytes, count * row_bytes
-        part = Span(span.file, span.name, *place, is_scattered=True)
+        offset = span.offset + start * row_bytes
+        part = Span(span.file, span.name, offset, count * row_bytes, is_scattered=True)
         return replace(self, shape=(count, *self.shape[1:]), span=part)
 
     def columns(self, start: int, stop: int) -> NDArray[Any]:
         return self.span.whole().view(self.dtype).reshape(self.shape)[:, start:stop]
 
     def as_matrix(self) -> StoredMatrix:
+        """A float tensor as a matrix. Any other type is refused."""
         span = self.span
         if self.type not in FLOATS:
-            raise _unread(span.path, span.name, self.type)
+            raise _unsupported_type(span.path, span.name, self.type)
         kind = float_type(FLOATS[self.type])
         return stored_tensor(span.file, span.name, kind, self.shape, span.offset)
 
     def invalid(self, problem: str = "") -> TreadleError:
+        """The error for a tensor that is damaged."""
         problem = problem or f"is {self.type} {list(self.shape)}, which does not fit its layer"
         return damaged(self.span.path, f"the tensor {self.span.name} {problem}")
 
@@ -104,9 +108,9 @@ def read_header(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
 
 
 def _tensor(file: PinnedFile, name: str, entry: dict[str, Any], data_start: int) -> Tensor:
-    """Of any type and size: a model's unused parts, such as a vision tower, may have odd ones."""
+    """A header's entry. Its type and size may be odd, as in an unused vision tower."""
     if not (bits := _BITS.fullmatch(entry["dtype"].replace("BOOL", "U8"))):
-        raise _unread(file.path, name, entry["dtype"])
+        raise _unsupported_type(file.path, name, entry["dtype"])
     shape = tuple(map(operator.index, entry["shape"]))
     start, stop = map(operator.index, entry["data_offsets"])
     is_possible = start >= 0 and len(shape) <= 8 and min(shape, default=0) >= 0
@@ -116,7 +120,7 @@ def _tensor(file: PinnedFile, name: str, entry: dict[str, Any], data_start: int)
     return Tensor(entry["dtype"], shape, span)
 
 
-def _unread(path: Path, name: str, type_name: str) -> TreadleError:
+def _unsupported_type(path: Path, name: str, type_name: str) -> TreadleError:
     return TreadleError(
         f"{path} stores {name} as {type_name:.20}, in no format that treadle reads; use the float "
         "checkpoint or a GGUF file"

@@ -1,4 +1,4 @@
-"""Renaming and turning tensors, for formats that bring a family to the usual conventions."""
+"""Renaming, transposing and splitting tensors, to bring a checkpoint to the usual conventions."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -13,10 +13,11 @@ from treadle.weights.dense import F16
 from treadle.weights.stored import map_rows, row_range
 
 _T = TypeVar("_T")
+_MLA_SIZES = "num_attention_heads", "qk_nope_head_dim", "v_head_dim", "kv_lora_rank"
 
 
 def renamed(tensors: Mapping[str, _T], rules: Mapping[str, str]) -> dict[str, _T]:
-    """Each rule is a pattern and its replacement. They apply in order."""
+    """The tensors under new names. Each rule is a regex and its replacement, applied in order."""
     patterns = [(re.compile(pattern), replacement) for pattern, replacement in rules.items()]
 
     def new_name(name: str) -> str:
@@ -40,7 +41,7 @@ def renamed_by(new_name: Callable[[str], str], tensors: Mapping[str, _T]) -> dic
 
 
 def transposed(tensor: StoredMatrix, count: int = 1) -> StoredMatrix:
-    """Each of `count` float matrices that lie one after the other."""
+    """A stack of `count` float matrices, with each of them transposed."""
     if not tensor.float_coding or tensor.shape[0] < count:
         return tensor  # quantizers store every layer the usual way round
     rows, columns = tensor.shape[0] // count, tensor.shape[1]
@@ -48,25 +49,29 @@ def transposed(tensor: StoredMatrix, count: int = 1) -> StoredMatrix:
     def read(start: int, stop: int) -> Matrix:
         first, end = start // columns, -(-stop // columns)
 
-        def turn(values: NDArray[Any]) -> NDArray[Any]:
-            turned = values.reshape(-1, rows, columns).mT.reshape(-1, rows)
-            return np.ascontiguousarray(turned[start - first * columns :][: stop - start])
+        def transpose(values: NDArray[Any]) -> NDArray[Any]:
+            result = values.reshape(-1, rows, columns).mT.reshape(-1, rows)
+            return np.ascontiguousarray(result[start - first * columns :][: stop - start])
 
-        return map_rows(turn, tensor.read(first * rows, end * rows))
+        return map_rows(transpose, tensor.read(first * rows, end * rows))
 
     return StoredMatrix((count * columns, rows), tensor.coding, read, tensor.spans)
 
 
-_SIZES = "num_attention_heads", "qk_nope_head_dim", "v_head_dim", "kv_lora_rank"
+def split_kv_b_proj(
+    config: Mapping[str, Any], tensors: dict[str, StoredMatrix]
+) -> dict[str, StoredMatrix]:
+    """The tensors, with MLA's up-projection split into `k_b_proj` and `v_b_proj`.
 
-
-def cut_up(config: Mapping[str, Any], tensors: dict[str, StoredMatrix]) -> dict[str, StoredMatrix]:
-    """Each is a stack with a block for each head. The keys' blocks are turned, to take queries."""
-    sizes: list[Any] = [config.get(name) for name in _SIZES]
+    Each is a stack with a matrix for each head. Those of the keys are transposed, so that they can
+    be absorbed into the queries.
+    """
+    sizes: list[Any] = [config.get(name) for name in _MLA_SIZES]
     if not all(type(size) is int and size > 0 for size in sizes):
-        return tensors  # the model's page names the setting
+        return tensors  # it has no MLA, or the model definition will name the bad setting
     heads, key_size, value_size, latent_size = sizes
-    size, joined = key_size + value_size, [name for name in tensors if ".kv_b_proj.w" in name]
+    size = key_size + value_size
+    joined = [name for name in tensors if ".kv_b_proj.w" in name]
     parts = {}
     for name in joined:
         whole = _as_floats(Weights(tensors).matrix(name, heads * size, latent_size))
@@ -79,7 +84,7 @@ def cut_up(config: Mapping[str, Any], tensors: dict[str, StoredMatrix]) -> dict[
 
 
 def _as_floats(matrix: StoredMatrix) -> StoredMatrix:
-    """Codes cannot be turned."""
+    """The matrix as floats, since quantized codes cannot be transposed."""
     if matrix.float_coding:
         return matrix
 

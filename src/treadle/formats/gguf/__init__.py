@@ -1,1 +1,1 @@
-"""GGUF files. Their quantization types are in `quant/ggml_blocks.py`."""
+"""GGUF files. Their quantization types are in `quant/gguf_types.py`."""

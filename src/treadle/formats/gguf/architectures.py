@@ -1,14 +1,21 @@
-"""What llama.cpp's converter does to each family's names and settings, undone."""
+"""GGUF's architectures: what llama.cpp's converter does to names and settings, undone.
+
+To add an architecture, give it a row in `ARCHITECTURES`, at the end of this file, with whatever
+differs from the common tables. The model definition itself is in `treadle.models`.
+
+Throughout, `own` is the metadata under the architecture's name, and `names` are the tensors'.
+"""
 
 import re
 from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from treadle.errors import TreadleError
-from treadle.formats.transforms import renamed
 
 Settings = dict[str, Any]
 
+# Each table gives GGUF's names with Hugging Face's.
 _SETTINGS = {
     "context_length": "max_position_embeddings",
     "embedding_length": "hidden_size",
@@ -105,28 +112,25 @@ _ENDINGS = {
     r"experts\.down_proj\.scale$": "gate.per_expert_scale",
     r"mlp\.(\w+)\.(\d+)\.weight$": r"mlp.experts.\2.\1.weight",  # as Mixtral was first converted
 }
-# RoPE's frequencies, and scales for engines that round activations and the cache.
+# RoPE's frequencies, and scales for engines that quantize activations and the KV cache.
 _UNNEEDED = re.compile(r".*\.(attn_rot_embd(\.weight)?|(input|k|v)_scale)")
 _LAYER = re.compile(r"blk\.(\d{1,9})\.")
-_OWN_MODULES = {
-    **dict.fromkeys(("gemma2", "gemma3", "gemma4"), _GEMMA_MODULES),
-    "phi3": {"ffn_up": "mlp.gate_up_proj"},
-    **dict.fromkeys(("qwen35", "qwen35moe", "qwen3next"), _DELTA_MODULES),
-}
-_MODEL_TYPES = {
-    "mistral3": "mistral",
-    "gemma3": "gemma3_text",
-    "gemma4": "gemma4_text",
-    "qwen35": "qwen3_5_text",
-    "qwen35moe": "qwen3_5_moe_text",
-    "qwen3next": "qwen3_next",
-    "qwen3moe": "qwen3_moe",
-    "glm4moe": "glm4_moe",
-    "gpt-oss": "gpt_oss",
-    "deepseek2": "deepseek_v3",
-    "nemotron_h_moe": "nemotron_h",
-}
-PAIRED_ROPE = ("llama", "mistral3", "smollm3")  # their queries' and keys' rows are interleaved
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """How the GGUF files of one architecture differ from the common tables."""
+
+    model_type: str = ""  # Hugging Face's name for it, where that is another
+    # Gives further settings, from `own`, the config so far and `names`.
+    settings: Callable[[Settings, Settings, list[str]], Settings] = lambda *_: {}
+    modules: dict[str, str] = field(default_factory=dict)  # beside or instead of `_MODULES`
+    permutes_qk: bool = False  # the converter interleaves the rows of queries and keys for RoPE
+
+
+def describe(architecture: str) -> Architecture:
+    """Its row of `ARCHITECTURES`. One that differs in nothing needs none."""
+    return ARCHITECTURES.get(architecture, Architecture())
 
 
 def is_needed(own: Settings, config: Settings, name: str) -> bool:
@@ -139,33 +143,36 @@ def is_needed(own: Settings, config: Settings, name: str) -> bool:
 
 def tensor_name(architecture: str, names: Container[str], name: str) -> str:
     """The name that a checkpoint has for one of a file's `names`."""
-    modules = _MODULES | _OWN_MODULES.get(architecture, {})
+    modules = _MODULES | describe(architecture).modules
     if (layer := _LAYER.match(name)) and f"{layer[0]}attn_output.weight" in names:
         modules["attn_qkv"] = _MODULES["attn_qkv"]  # also among layers of the gated delta rule
-    [name] = renamed({".".join(modules.get(part, part) for part in name.split(".")): 0}, _ENDINGS)
+    name = ".".join(modules.get(part, part) for part in name.split("."))
+    for pattern, replacement in _ENDINGS.items():
+        name = re.sub(pattern, replacement, name)
     return name
 
 
 def picked(values: Mapping[str, Any], names: Mapping[str, str]) -> Settings:
+    """The values that `names` has, under the names that it gives them."""
     return {ours: values[theirs] for theirs, ours in names.items() if theirs in values}
 
 
 def config_of(architecture: str, own: Settings, rope: Settings, names: list[str]) -> Settings:
-    """`own` is the metadata under the architecture's name, and `rope` what tensors said of RoPE."""
+    """The model's config, as Hugging Face spells it. `rope` is what tensors said of RoPE."""
     rope = picked(own, _ROPE_SETTINGS) | rope
-    if rope.setdefault("rope_type", "linear" if rope.get("factor") else "none") == "none":
+    rope.setdefault("rope_type", "linear" if rope.get("factor") else "none")
+    if rope["rope_type"] == "none":
         rope["rope_type"] = "default"
     config = {"sliding_window": None, "norm_topk_prob": True} | picked(own, _SETTINGS)
     config |= {
-        "model_type": _MODEL_TYPES.get(architecture, architecture),
+        "model_type": describe(architecture).model_type or architecture,
         "rope_parameters": rope,
         "tie_word_embeddings": "output.weight" not in names,
-        "norms_add_one": False,  # the converter has
+        "norms_add_one": False,  # the converter has added it
     }
     try:
         config["num_hidden_layers"] -= own.get("nextn_predict_layers", 0)
-        extras = _EXTRAS.get(architecture)
-        return config | (extras(own, config, names) if extras else {})
+        return config | describe(architecture).settings(own, config, names)
     except (LookupError, TypeError, ValueError, ZeroDivisionError) as error:
         raise TreadleError(
             f"the GGUF's {architecture:.40} settings are missing or malformed ({error}); "
@@ -173,8 +180,20 @@ def config_of(architecture: str, own: Settings, rope: Settings, names: list[str]
         ) from error
 
 
+def _llama(own: Settings, config: Settings, names: list[str]) -> Settings:
+    return {"model_type": "mixtral"} if own.get("expert_count") else {}
+
+
+def _glm4_moe(own: Settings, config: Settings, names: list[str]) -> Settings:
+    return {"use_qk_norm": "blk.0.attn_q_norm.weight" in names}
+
+
+def _gpt_oss(own: Settings, config: Settings, names: list[str]) -> Settings:
+    return {"rope_parameters": {"truncate": False} | config["rope_parameters"]}
+
+
 def _gemma(own: Settings, config: Settings, names: list[str]) -> Settings:
-    """The files lack the queries' scale, which differs only in the 27B models."""
+    """Gemma 2 and 3. The files lack the queries' scale, which differs only in the 27B models."""
     is_largest = config["num_hidden_layers"] in (46, 62)
     plain = config["hidden_size"] // config["num_attention_heads"]
     settings = {"query_pre_attn_scalar": plain if is_largest else config["head_dim"]}
@@ -197,7 +216,7 @@ def _gemma4(own: Settings, config: Settings, names: list[str]) -> Settings:
     slides, kv_heads = own["attention.sliding_window_pattern"], config["num_key_value_heads"]
     layers = {
         str(index): {
-            "head_dim": own["attention.key_length" + "_swa" * bool(is_sliding)],
+            "head_dim": own["attention.key_length_swa" if is_sliding else "attention.key_length"],
             "num_key_value_heads": kv_heads[index] if isinstance(kv_heads, list) else kv_heads,
         }
         for index, is_sliding in enumerate(slides)
@@ -220,7 +239,7 @@ def _mistral3(own: Settings, config: Settings, names: list[str]) -> Settings:
 
 
 def _smollm3(own: Settings, config: Settings, names: list[str]) -> Settings:
-    """The usual pattern is left unsaid, as saved sessions hold the config."""
+    """Which layers have RoPE. The usual pattern is left out, as saved sessions hold the config."""
     pattern = own.get("attention.rope_pattern", [])
     is_usual = all(has_rope == (index % 4 != 3) for index, has_rope in enumerate(pattern))
     return {} if is_usual else {"no_rope_layers": pattern}
@@ -235,8 +254,12 @@ def _qwen35(own: Settings, config: Settings, names: list[str]) -> Settings:
         "linear_key_head_dim": own["ssm.state_size"],
         "linear_value_head_dim": own["ssm.inner_size"] // heads,
         "linear_conv_kernel_dim": own["ssm.conv_kernel"],
-        "value_heads_in_turn": True,
+        "value_heads_in_turn": True,  # value head n has key head n modulo their number
     }
+
+
+def _qwen3_next(own: Settings, config: Settings, names: list[str]) -> Settings:
+    return _qwen35(own, config, names) | {"value_heads_in_turn": False}
 
 
 def _lfm2(own: Settings, config: Settings, names: list[str]) -> Settings:
@@ -249,10 +272,9 @@ def _lfm2(own: Settings, config: Settings, names: list[str]) -> Settings:
 
 def _nemotron_h(own: Settings, config: Settings, names: list[str]) -> Settings:
     heads = own["ssm.time_step_rank"]
+    signs = {"ssm_out": "mamba", "ffn_up": "mlp", "ffn_gate_inp": "moe"}
     return {
-        "layer_types": _layer_types(
-            config, names, {"ssm_out": "mamba", "ffn_up": "mlp", "ffn_gate_inp": "moe"}
-        ),
+        "layer_types": _layer_types(config, names, signs),
         "num_key_value_heads": max(config["num_key_value_heads"]),
         "mamba_num_heads": heads,
         "mamba_head_dim": own["ssm.inner_size"] // heads,
@@ -267,8 +289,8 @@ def _deepseek(own: Settings, config: Settings, names: list[str]) -> Settings:
         own.get(f"attention.{part}_length_mla") or own[f"attention.{part}_length"]
         for part in ("key", "value")
     )
-    strength = 10 * own.get("rope.scaling.yarn_log_multiplier", 0)
-    is_balanced = any("exp_probs_b" in name for name in names)  # unlike DeepSeek-V2
+    mscale = 10 * own.get("rope.scaling.yarn_log_multiplier", 0)
+    has_router_bias = any("exp_probs_b" in name for name in names)  # unlike DeepSeek-V2
     groups, kept = (8, 4) if config.get("num_local_experts") == 256 else (1, 1)  # if unrecorded
     return {
         "n_group": config.get("n_group", groups),
@@ -278,41 +300,39 @@ def _deepseek(own: Settings, config: Settings, names: list[str]) -> Settings:
         "qk_rope_head_dim": config["rotary_dim"],
         "qk_nope_head_dim": key_size - config["rotary_dim"],
         "v_head_dim": value_size,
-        "mscale": strength,
-        "mscale_all_dim": strength,
+        "mscale": mscale,
+        "mscale_all_dim": mscale,
         "norm_topk_prob": own.get("expert_weights_norm", False),
-        "scoring_func": "sigmoid" if is_balanced else "softmax",
+        "scoring_func": "sigmoid" if has_router_bias else "softmax",
     }
 
 
 def _layer_types(config: Settings, names: list[str], signs: dict[str, str]) -> list[str]:
-    """Told by a module that only one type of layer has."""
-    present = set(names)
-    return [
-        next(
-            (kind for sign, kind in signs.items() if f"blk.{n}.{sign}.weight" in present),
-            "full_attention",
-        )
-        for n in range(min(config["num_hidden_layers"], len(names)))
-    ]
+    """The type of each layer. `signs` has the modules that only one type of layer has."""
+    present, types = set(names), []
+    for layer in range(min(config["num_hidden_layers"], len(names))):
+        found = [kind for sign, kind in signs.items() if f"blk.{layer}.{sign}.weight" in present]
+        types.append(found[0] if found else "full_attention")
+    return types
 
 
-_EXTRAS: dict[str, Callable[[Settings, Settings, list[str]], Settings]] = {
-    "deepseek2": _deepseek,
-    "gemma2": _gemma,
-    "gemma3": _gemma,
-    "gemma4": _gemma4,
-    "llama": lambda own, *_: {"model_type": "mixtral"} if own.get("expert_count") else {},
-    "mistral3": _mistral3,
-    "smollm3": _smollm3,
-    "glm4moe": lambda own, config, names: {"use_qk_norm": "blk.0.attn_q_norm.weight" in names},
-    "gpt-oss": lambda own, config, _: {
-        "rope_parameters": {"truncate": False} | config["rope_parameters"]
-    },
-    "qwen35": _qwen35,
-    "qwen35moe": _qwen35,
-    "qwen3next": lambda *arguments: _qwen35(*arguments) | {"value_heads_in_turn": False},
-    "lfm2": _lfm2,
-    "nemotron_h": _nemotron_h,
-    "nemotron_h_moe": _nemotron_h,  # the converter may call a dense model that
+# By `general.architecture`. RWKV's files are translated by `formats/rwkv` instead.
+ARCHITECTURES = {
+    "deepseek2": Architecture("deepseek_v3", _deepseek),
+    "gemma2": Architecture(settings=_gemma, modules=_GEMMA_MODULES),
+    "gemma3": Architecture("gemma3_text", _gemma, _GEMMA_MODULES),
+    "gemma4": Architecture("gemma4_text", _gemma4, _GEMMA_MODULES),
+    "glm4moe": Architecture("glm4_moe", _glm4_moe),
+    "gpt-oss": Architecture("gpt_oss", _gpt_oss),
+    "lfm2": Architecture(settings=_lfm2),
+    "llama": Architecture(settings=_llama, permutes_qk=True),
+    "mistral3": Architecture("mistral", _mistral3, permutes_qk=True),
+    "nemotron_h": Architecture(settings=_nemotron_h),
+    "nemotron_h_moe": Architecture("nemotron_h", _nemotron_h),  # a dense model may be called that
+    "phi3": Architecture(modules={"ffn_up": "mlp.gate_up_proj"}),
+    "qwen35": Architecture("qwen3_5_text", _qwen35, _DELTA_MODULES),
+    "qwen35moe": Architecture("qwen3_5_moe_text", _qwen35, _DELTA_MODULES),
+    "qwen3moe": Architecture("qwen3_moe"),
+    "qwen3next": Architecture("qwen3_next", _qwen3_next, _DELTA_MODULES),
+    "smollm3": Architecture(settings=_smollm3, permutes_qk=True),
 }

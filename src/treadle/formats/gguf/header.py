@@ -1,4 +1,7 @@
-"""The GGUF container. The `gguf` package's reader takes seconds over a vocabulary."""
+"""The GGUF container's header: metadata, and a table of tensors.
+
+It is parsed here because the `gguf` package's reader takes seconds over a vocabulary.
+"""
 
 import struct
 from pathlib import Path
@@ -12,29 +15,23 @@ from treadle.util.pinned_file import PinnedFile
 from treadle.weights import StoredMatrix
 
 MAGIC = b"GGUF"
-_SCALARS = {
-    0: "B",
-    1: "b",
-    2: "H",
-    3: "h",
-    4: "I",
-    5: "i",
-    6: "f",
-    7: "?",
-    10: "Q",
-    11: "q",
-    12: "d",
-}
+# The value types: those of numbers, with their codes for `struct`, and the other two.
+_SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 _MAX_HEADER_BYTES, _MAX_VALUES = 100_000_000, 1 << 22
 _FIRST_READ = 1 << 18
 
 
 class _Cursor:
-    """Reads the header as it goes. A mapped file would crash the process if it were cut short."""
+    """A position in the header, which is read from the file as far as it is needed.
+
+    A mapped file would crash the process if it were cut short.
+    """
 
     def __init__(self, file: PinnedFile) -> None:
-        self._file, self.data, self.at, self._values = file, b"", 0, 0
+        self._file, self.data = file, b""
+        self.at = 0
+        self._values = 0  # how many have been read
 
     def _reach(self, end: int) -> bytes:
         """The file up to here, and at least the next string's length if it has that."""
@@ -101,12 +98,14 @@ def _parse(file: PinnedFile) -> tuple[dict[str, Any], dict[str, StoredMatrix]]:
     for _ in range(key_count):
         [key], [kind] = cursor.strings(1), cursor.numbers("I")
         [metadata[key]] = cursor.values(kind, 1)
-    entries: list[tuple[Any, ...]] = []
+    entries = []
     for _ in range(tensor_count):
         [name], [dimensions] = cursor.strings(1), cursor.numbers("I")
         if dimensions > 4:
             raise damaged(path, f"the tensor {name} has {dimensions} dimensions")
-        entries.append((name, cursor.numbers(f"{dimensions}Q")[::-1], *cursor.numbers("IQ")))
+        shape = cursor.numbers(f"{dimensions}Q")[::-1]  # ggml lists the innermost first
+        type_id, offset = cursor.numbers("IQ")
+        entries.append((name, shape, type_id, offset))
     alignment = metadata.get("general.alignment", 32)
     if not isinstance(alignment, int) or alignment < 1:
         raise damaged(path, f"its alignment is {alignment!r}")

@@ -1,6 +1,7 @@
 """GGUF models, translated back to the names and conventions of Hugging Face checkpoints."""
 
 import re
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,19 +10,11 @@ from typing import Any
 import numpy as np
 
 from treadle.errors import TreadleError
-from treadle.formats.checkpoint import Checkpoint, spans_of
-from treadle.formats.gguf.architectures import (
-    PAIRED_ROPE,
-    Settings,
-    config_of,
-    is_needed,
-    picked,
-    tensor_name,
-)
+from treadle.formats.checkpoint import Checkpoint, shard_names, spans_of
+from treadle.formats.gguf import architectures
 from treadle.formats.gguf.header import read_header
-from treadle.formats.hf.folder import siblings
 from treadle.formats.rwkv import translate as rwkv
-from treadle.formats.transforms import cut_up, renamed_by
+from treadle.formats.transforms import renamed_by, split_kv_b_proj
 from treadle.util.files import damaged
 from treadle.weights import Matrix, StoredMatrix, Weights
 from treadle.weights.stored import map_rows
@@ -38,19 +31,26 @@ _ROPE_TENSORS = {
     "rope_factors_long.weight": "long_factor",
     "rope_factors_short.weight": "short_factor",
 }
-_ROTATED = re.compile(r"blk\.\d+\.attn_(q|k|qkv)\.(weight|bias)")
+_QUERIES_OR_KEYS = re.compile(r"blk\.\d+\.attn_(q|k|qkv)\.(weight|bias)")
+_DRAFT_HEAD = re.compile("assistant|mtp|eagle|dflash|dspark|draft")  # in an architecture's name
+_SIDECAR_TYPES = {
+    "mmproj": "a multimodal projector",
+    "imatrix": "an importance matrix",
+    "adapter": "a LoRA adapter",
+}
 
 
 def read_tensors(path: Path) -> dict[str, StoredMatrix]:
-    return _read_parts(path)[1]
+    """The tensors, under their GGUF names."""
+    return read_shards(path)[1]
 
 
-def _read_parts(path: Path) -> tuple[dict[str, Any], dict[str, StoredMatrix]]:
-    """A split file opens by any of its parts. The first has the metadata."""
+def read_shards(path: Path) -> tuple[dict[str, Any], dict[str, StoredMatrix]]:
+    """The metadata and all tensors of a file, or of a split one by any of its shards."""
     header = read_header(path)
     if (count := header[0].get("split.count")) in (None, 0, 1):
         return header
-    if len(names := siblings(path.name)) != count:
+    if len(names := shard_names(path.name)) != count:
         raise TreadleError(
             f"{path} is one of {count!r:.20} parts, but is not named like NAME-00001-of-00002.gguf;"
             " give the parts their names back"
@@ -63,11 +63,31 @@ def _read_parts(path: Path) -> tuple[dict[str, Any], dict[str, StoredMatrix]]:
                 path.with_name(names[number]), f"it is not part {number + 1} of this model"
             )
         tensors |= found
-    return parts[0][0], tensors
+    return parts[0][0], tensors  # only the first has all the metadata
+
+
+def sidecar_kind(metadata: dict[str, Any], tensors: Collection[str]) -> str | None:
+    """What a GGUF file is, in words, if it is no model but one of the files beside a model."""
+    if (kind := str(metadata.get("general.type", "model"))) != "model":
+        return _SIDECAR_TYPES.get(kind, f"a GGUF file of the type {kind!r:.40}")
+    architecture = str(metadata.get("general.architecture"))
+    if "clip" in architecture:
+        return _SIDECAR_TYPES["mmproj"]
+    if _DRAFT_HEAD.search(architecture):
+        return "a draft head"
+    if not tensors:
+        return "a bare vocabulary"
+    # A file of MTP layers has the embedding, but only the blocks that follow the model's last.
+    if "token_embd.weight" in tensors and any(name.startswith("blk.0.") for name in tensors):
+        return None
+    return f"a {architecture!r:.40} file that lacks the token embedding or the first block"
 
 
 def open_model(path: Path) -> Checkpoint:
-    metadata, tensors = _read_parts(path)
+    """The model in a GGUF file."""
+    metadata, tensors = read_shards(path)
+    if kind := sidecar_kind(metadata, tensors):
+        raise TreadleError(f"{path} is {kind}, not a language model; give the model's own file")
     return replace(_translated(path, metadata, dict(tensors)), stored=spans_of(tensors))
 
 
@@ -88,26 +108,37 @@ def _translated(
     }
     if "long_factor" in rope:
         rope["rope_type"] = "longrope"
-    config = config_of(architecture, own := under(f"{architecture}."), rope, list(stored))
+    own = under(f"{architecture}.")
+    config = architectures.config_of(architecture, own, rope, list(stored))
     if embedding := stored.get("token_embd.weight"):
         config["vocab_size"] = embedding.shape[0]
 
-    kept = {name: tensor for name, tensor in stored.items() if is_needed(own, config, name)}
-    if architecture in PAIRED_ROPE:
-        kept = {name: _unpaired(path, config, name, tensor) for name, tensor in kept.items()}
-    tensors = renamed_by(partial(tensor_name, architecture, kept), kept)
-    sampling = picked(under("general.sampling."), _SAMPLING_SETTINGS)
-    return Checkpoint(config, Weights(cut_up(config, tensors)), sampling, metadata)
+    kept = {
+        name: tensor
+        for name, tensor in stored.items()
+        if architectures.is_needed(own, config, name)
+    }
+    if architectures.describe(architecture).permutes_qk:
+        kept = {name: _unpermuted(path, config, name, tensor) for name, tensor in kept.items()}
+    tensors = renamed_by(partial(architectures.tensor_name, architecture, kept), kept)
+    sampling = architectures.picked(under("general.sampling."), _SAMPLING_SETTINGS)
+    return Checkpoint(config, Weights(split_kv_b_proj(config, tensors)), sampling, metadata)
 
 
-def _unpaired(path: Path, config: Settings, name: str, tensor: StoredMatrix) -> StoredMatrix:
-    """Undo the converter's interleaving of the two halves of each head that RoPE rotates."""
-    if not (part := _ROTATED.fullmatch(name)):
+def _unpermuted(
+    path: Path, config: dict[str, Any], name: str, tensor: StoredMatrix
+) -> StoredMatrix:
+    """The queries' or keys' tensor with each head's two RoPE halves apart, as in a checkpoint.
+
+    The converter interleaves them. Any other tensor is returned as it is.
+    """
+    if not (part := _QUERIES_OR_KEYS.fullmatch(name)):
         return tensor
     queries = config.get("num_attention_heads")
     keys = config.get("num_key_value_heads", queries)
     if not (isinstance(queries, int) and isinstance(keys, int) and min(queries, keys) > 0):
         raise damaged(path, f"it has {queries!r:.20} and {keys!r:.20} attention heads")
+    # How many heads have RoPE, and how many heads of values follow them.
     rotated, plain = {"q": (queries, 0), "k": (keys, 0), "qkv": (queries + keys, keys)}[part[1]]
     heads, is_bias = rotated + plain, part[2] == "bias"
     features = tensor.shape[1 if is_bias else 0]

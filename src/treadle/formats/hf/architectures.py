@@ -1,10 +1,13 @@
-"""Bringing each family's folder to the names that Llama's has, and to its text model alone."""
+"""Each architecture's config and tensor names, brought to Llama's and to the text model alone.
+
+An architecture that spells these as Llama does needs nothing here.
+"""
 
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
-from treadle.formats.transforms import cut_up, renamed, transposed
+from treadle.formats.transforms import renamed, split_kv_b_proj, transposed
 from treadle.weights import StoredMatrix
 
 _T = TypeVar("_T")
@@ -19,6 +22,7 @@ _TEXT_TYPES = {
     "mistral3": "mistral",
     "lfm2_vl": "lfm2",
 }
+_OUTER_SETTINGS = "tie_word_embeddings", "eos_token_id"  # these overrule the text model's
 # Types that are another's in all but their name and these settings.
 _ALIASES: dict[str, dict[str, Any]] = {
     "ministral": {"model_type": "mistral"},
@@ -28,7 +32,7 @@ _ALIASES: dict[str, dict[str, Any]] = {
 _DEFAULTS = {"gemma4_unified_text": {"sliding_window": 1024, "max_position_embeddings": 262144}}
 # Releases of transformers have nested a text model's names under any number of these.
 _WRAPPERS = r"(model\.|language_model\.)"
-# Other senses, multi-token prediction (MTP) and value heads; then buffers that the config implies.
+# Vision, audio, multi-token prediction (MTP) and value heads; then buffers that the config implies.
 _NOT_TEXT = re.compile(
     rf"{_WRAPPERS}*(visual|(vision|audio)_(tower|embedder)|embed_(vision|audio)"
     r"|multi_modal_projector|mtp|v_head)\."
@@ -42,6 +46,7 @@ _TEXT_NAMES = {
 }
 _LAYER = re.compile(r"model\.layers\.(?P<number>\d{1,9})\.(?P<mtp>eh_proj\.)?")
 _SHARED_EXPERT = {r"\.shared_experts\.": ".shared_expert."}
+# By model type: regexes and their replacements, which apply in order.
 _NAMES = {
     "gpt2": {
         r"^transformer\.": "",
@@ -86,6 +91,7 @@ _NAMES = {
         r"\.mixer\.": ".linear_attn.",
     },
 }
+# By model type: its own spellings of settings, each with Llama's.
 _SETTINGS = {
     "gpt2": {
         "n_embd": "hidden_size",
@@ -109,15 +115,14 @@ _SETTINGS = {
 
 
 def text_config(config: dict[str, Any]) -> dict[str, Any]:
-    family, inner = str(config.get("model_type")), config.get("text_config")
-    if family in _TEXT_TYPES:
-        outer: dict[str, Any] = {
-            k: config[k] for k in ("tie_word_embeddings", "eos_token_id") if k in config
-        }
-        inner = inner if isinstance(inner, dict) else config | {"model_type": _TEXT_TYPES[family]}
-        config = {"model_type": _TEXT_TYPES[family], **inner, **outer}
-    family = str(config.get("model_type"))
-    config = _DEFAULTS.get(family, {}) | config | _ALIASES.get(family, {})
+    """The text model's settings, under Llama's names."""
+    model_type, inner = str(config.get("model_type")), config.get("text_config")
+    if model_type in _TEXT_TYPES:
+        text_type = {"model_type": _TEXT_TYPES[model_type]}
+        outer = {key: config[key] for key in _OUTER_SETTINGS if key in config}
+        config = text_type | (inner if isinstance(inner, dict) else config | text_type) | outer
+    model_type = str(config.get("model_type"))
+    config = _DEFAULTS.get(model_type, {}) | config | _ALIASES.get(model_type, {})
     spellings = _SETTINGS.get(str(config.get("model_type")), {})
     return config | {
         ours: config[theirs] for theirs, ours in spellings.items() if config.get(theirs) is not None
@@ -142,11 +147,16 @@ def _mtp_layers(config: Mapping[str, Any], names: Iterable[str]) -> set[int]:
     return {number for number, is_mtp in found if number >= layers and (is_mtp or number < end)}
 
 
-def turned(config: Mapping[str, Any], tensors: dict[str, StoredMatrix]) -> dict[str, StoredMatrix]:
-    """GPT-2 stores its layers as `[in, out]`, and gpt-oss its experts."""
-    family, experts = config.get("model_type"), config.get("num_local_experts")
-    if family == "gpt2":
+def standard_layout(
+    config: Mapping[str, Any], tensors: dict[str, StoredMatrix]
+) -> dict[str, StoredMatrix]:
+    """The tensors, laid out as the model definitions take them.
+
+    GPT-2 stores its layers as `[in, out]`, and gpt-oss its experts.
+    """
+    model_type, experts = config.get("model_type"), config.get("num_local_experts")
+    if model_type == "gpt2":
         return {n: transposed(t) if n.endswith("_proj.weight") else t for n, t in tensors.items()}
-    if family == "gpt_oss" and isinstance(experts, int) and experts > 0:
+    if model_type == "gpt_oss" and isinstance(experts, int) and experts > 0:
         return {n: transposed(t, experts) if n.endswith("_proj") else t for n, t in tensors.items()}
-    return cut_up(config, tensors)
+    return split_kv_b_proj(config, tensors)

@@ -1,7 +1,7 @@
 """Hugging Face folders: `config.json` beside one or several files of weights."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,9 +10,13 @@ import numpy as np
 
 from treadle.errors import TreadleError
 from treadle.formats import pytorch, safetensors
-from treadle.formats.checkpoint import Checkpoint, spans_of
+from treadle.formats.checkpoint import Checkpoint, shard_names, spans_of
 from treadle.formats.hf import architectures
-from treadle.formats.quant import safetensors_formats
+from treadle.formats.quant.safetensors_formats import (
+    VERSION_KEY,
+    as_matrices,
+    quantization_settings,
+)
 from treadle.formats.quant.treadle_format import restacked
 from treadle.formats.rwkv import translate as rwkv
 from treadle.formats.transforms import renamed
@@ -23,22 +27,21 @@ GENERATION_CONFIG = "generation_config.json"
 INDEX = "model.safetensors.index.json"
 GGUF_TOKENIZER = "gguf_tokenizer.json"  # in a folder that was converted from such a file
 
-_SHARD_NAME = re.compile(r"(?P<stem>.+)-(?P<number>\d+)-of-(?P<count>\d{1,5})(?P<suffix>\.\w+)")
 # Files that publishers put beside a model's weights.
 _OTHER_WEIGHTS = ("consolidated", "adapter_model", "cal_data", "hidden_states", ".")
+_UNSHARDED = "model.safetensors"
+_HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+_SLAB_WEIGHTS = 1 << 18  # few enough to be compared within the processor's cache
 _T = TypeVar("_T")
 
 
 def open_folder(folder: Path, names: Sequence[str] = ()) -> Checkpoint:
-    """With these files of weights, or with the folder's own."""
-    config, settings = (
-        read_json(folder / "config.json"),
-        safetensors_formats.quantization_settings(folder),
-    )
+    """The model in a folder, from the weight files with these names or else from all its own."""
+    config, settings = read_json(folder / "config.json"), quantization_settings(folder)
     shards = [folder / name for name in names] or _shards(folder)
     if shards[0].suffix == ".bin":
-        stored = spans_of(floats := _joined(shards, pytorch.read_tensors))
-        config = architectures.text_config(config)
+        floats = _joined(shards, pytorch.read_tensors)
+        stored, config = spans_of(floats), architectures.text_config(config)
         model = _translated(folder, config, architectures.text_tensors(config, floats))
     else:
         # A layer's tensors may lie in two shards.
@@ -66,11 +69,11 @@ def _from_safetensors(
     settings: dict[str, Any],
     raw: dict[str, safetensors.Tensor],
 ) -> Checkpoint:
-    if safetensors_formats.VERSION_KEY in settings:
-        return Checkpoint(config, Weights(restacked(safetensors_formats.matrices(raw, settings))))
+    if VERSION_KEY in settings:  # treadle wrote it, so it needs no translation
+        return Checkpoint(config, Weights(restacked(as_matrices(raw, settings))))
     config = architectures.text_config(config)
     raw = architectures.text_tensors(config, raw)
-    return _translated(folder, config, safetensors_formats.matrices(raw, settings))
+    return _translated(folder, config, as_matrices(raw, settings))
 
 
 def _translated(
@@ -78,14 +81,16 @@ def _translated(
 ) -> Checkpoint:
     if config.get("model_type") in rwkv.FOLDER_TYPES:
         own = renamed(tensors, rwkv.FOLDER_NAMES)
-        config = untied_if_different(config, own.get("head.weight"), own.get("emb.weight"))
+        config = _untied_if_different(config, own.get("head.weight"), own.get("emb.weight"))
         return rwkv.from_folder(folder, config, tensors)
-    tensors = with_embedding(config, tensors)
-    config = untied_if_different(config, tensors.get(HEAD), tensors.get(EMBEDDING))
-    return Checkpoint(config, Weights(architectures.turned(config, tensors)))
+    if _EMBEDDING not in tensors and _may_be_tied(config):  # it was saved as the head alone
+        tensors = {_EMBEDDING if name == _HEAD else name: each for name, each in tensors.items()}
+    config = _untied_if_different(config, tensors.get(_HEAD), tensors.get(_EMBEDDING))
+    return Checkpoint(config, Weights(architectures.standard_layout(config, tensors)))
 
 
 def _joined(shards: list[Path], read: Callable[[Path], dict[str, _T]]) -> dict[str, _T]:
+    """The tensors of all the shards."""
     tensors: dict[str, _T] = {}
     for shard in shards:
         found = read(shard)
@@ -97,65 +102,51 @@ def _joined(shards: list[Path], read: Callable[[Path], dict[str, _T]]) -> dict[s
     return tensors
 
 
-def weight_files(names: list[str]) -> set[str]:
+def weight_files(names: Iterable[str]) -> set[str]:
     """Among a folder's files, its safetensors or, failing those, its PyTorch files."""
     own = {name for name in names if "/" not in name and not name.startswith(_OTHER_WEIGHTS)}
-    return {name for name in own if name.endswith(".safetensors")} or {
-        name for name in own if re.fullmatch(r"pytorch_model.*\.bin", name)
-    }
+    if _UNSHARDED in own:
+        return {_UNSHARDED}
+    preferred = {name for name in own if name.endswith(".safetensors")}
+    return preferred or {name for name in own if re.fullmatch(r"pytorch_model.*\.bin", name)}
 
 
-def siblings(name: str) -> list[str]:
-    """All the parts of a file that was split, which may be just itself."""
-    if not (shard := _SHARD_NAME.fullmatch(name)):
-        return [name]
-    stem, digits, count = shard["stem"], len(shard["number"]), shard["count"]
-    numbers = range(1, int(count) + 1)
-    return [f"{stem}-{number:0{digits}}-of-{count}{shard['suffix']}" for number in numbers]
+def shards_beside(path: Path) -> list[str]:
+    """The names of all the shards that this is one of. gpt-oss has a shard 0 too."""
+    names = shard_names(path.name)
+    present = (other.name for other in path.parent.glob("*-of-*"))
+    return sorted({*names, *(name for name in present if shard_names(name) == names)})
 
 
 def _shards(folder: Path) -> list[Path]:
     """The weight files. Their names say which belong together; an index may be stale."""
-    present = weight_files([path.name for path in folder.iterdir()])
+    present = weight_files(path.name for path in folder.iterdir())
     weight_map = read_optional_json(folder / INDEX).get("weight_map")
     indexed = set(map(str, weight_map.values())) if isinstance(weight_map, dict) else set()
-    if "model.safetensors" in present:
-        names = {"model.safetensors"}
-    elif indexed and (indexed <= present or present <= indexed):
+    if indexed and _UNSHARDED not in present and (indexed <= present or present <= indexed):
         names = {Path(name).name for name in indexed}
     else:
-        names = present.union(*map(siblings, present))
+        names = present.union(*map(shard_names, present))
     if not names:
         raise TreadleError(f"{folder} holds no model's weights; download them there")
     return [folder / name for name in sorted(names)]
 
 
-HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
-_TIED = "tie_word_embeddings"
-_SLAB_WEIGHTS = 1 << 18  # few enough to be compared within the processor's cache
-
-
-def untied_if_different(
+def _untied_if_different(
     config: dict[str, Any], head: StoredMatrix | None, embedding: StoredMatrix | None
 ) -> dict[str, Any]:
-    """The config, corrected where a merge or a quantizer gave a tied model a head of its own."""
+    """The config, corrected where a merge or a quantizer gave a tied model a head of its own.
+
+    As in transformers, the tensors overrule `tie_word_embeddings`.
+    """
     if head and embedding and _may_be_tied(config) and not _are_equal_floats(head, embedding):
-        return config | {_TIED: False}
+        return config | {"tie_word_embeddings": False}
     return config
 
 
-def with_embedding(
-    config: Mapping[str, Any], tensors: dict[str, StoredMatrix]
-) -> dict[str, StoredMatrix]:
-    """The tensors, with a tied matrix that was saved under the head's name alone renamed."""
-    if EMBEDDING in tensors or not _may_be_tied(config):
-        return tensors
-    return {EMBEDDING if name == HEAD else name: tensor for name, tensor in tensors.items()}
-
-
-def _may_be_tied(config: Mapping[str, Any]) -> bool:
-    """Where the config is silent, the family's default decides later."""
-    return config.get(_TIED) in (None, True)
+def _may_be_tied(config: dict[str, Any]) -> bool:
+    """Whether the config ties the head, or leaves that to the architecture's default."""
+    return config.get("tie_word_embeddings") in (None, True)
 
 
 def _are_equal_floats(first: StoredMatrix, second: StoredMatrix) -> bool:

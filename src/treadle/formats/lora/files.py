@@ -38,14 +38,14 @@ _KNOWN_SETTINGS = {
     *("inference_mode", "merge_weights", "megatron_config", "megatron_core", "runtime_config"),
 }
 # Others, such as PiSSA and LoftQ, change the model's own weights before training.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+_PLAIN_INITIALIZATIONS = (True, False, "gaussian", "eva", "orthogonal")
 
 _Scales = Callable[[dict[str, int]], dict[str, float]]  # from each module's rank to its scale
 
 
 @dataclass(frozen=True)
 class AdapterFile:
-    """Tensors are named as in the model that the adapter was trained on."""
+    """A LoRA adapter as its files have it, with the names of the model that it was trained on."""
 
     path: Path
     updates: dict[str, LowRank]
@@ -55,6 +55,7 @@ class AdapterFile:
     def unfit(
         self, problem: str, remedy: str = "use the model that it was made for"
     ) -> TreadleError:
+        """The error for an adapter that does not fit the model."""
         return _refusal(self.path, problem, remedy)
 
 
@@ -63,7 +64,7 @@ def _refusal(path: Path, problem: str, remedy: str = MERGE) -> TreadleError:
 
 
 def locate_adapter(source: str | Path) -> Path:
-    """The tag of a hub id names a folder or a file in the repository."""
+    """An adapter's folder or file, downloaded if need be. A hub id's tag names one of those."""
     return find(source, "adapter", _adapter_files)
 
 
@@ -80,7 +81,7 @@ def _adapter_files(repo: str, names: list[str], tag: str) -> Wanted:
 
 
 def open_adapter(source: str | Path) -> AdapterFile:
-    """A folder, a file in it or a hub id; or `FILE.pth:ALPHA`."""
+    """The adapter at a folder, a file in it, a hub id or `FILE.pth:ALPHA`."""
     if given := _WITH_ALPHA.fullmatch(str(source)):
         alpha, path = float(given["alpha"]), locate_adapter(given["file"])
         return _read(path, lambda ranks: {module: alpha / rank for module, rank in ranks.items()})
@@ -101,7 +102,7 @@ def _peft_scales(path: Path) -> _Scales:
     """The scales that a PEFT config gives, once it is checked."""
     config = read_json(path)
     unsupported = [name for name in config if config[name] and name not in _KNOWN_SETTINGS]
-    if config.get("init_lora_weights", True) not in _PLAIN_STARTS:
+    if config.get("init_lora_weights", True) not in _PLAIN_INITIALIZATIONS:
         unsupported.insert(0, "init_lora_weights")
     if config.get("peft_type") != "LORA":
         unsupported.insert(0, "peft_type")
@@ -175,7 +176,10 @@ def _read(path: Path, scales_of: _Scales) -> AdapterFile:
 
 
 def _checked_digest(path: Path, updates: dict[str, LowRank], whole: dict[str, StoredMatrix]) -> str:
-    """A number that is not finite would get past the masks, and spoil other adapters' rows."""
+    """A hash of the adapter's numbers, which are checked on the way.
+
+    One that is not finite would get past the masks, and spoil other adapters' rows.
+    """
     parts = [(name, tensor, 1.0) for name, tensor in whole.items()]
     for name, update in updates.items():
         parts += (name, update.down, 1.0), (name, update.up, update.scale)

@@ -1,1 +1,4 @@
-"""Quantized layers as each format stores them: ggml, EXL2, EXL3, GPTQ, AWQ, FP8 and our own."""
+"""Quantized tensors as each format stores them, decoded into the matrices of `treadle.weights`.
+
+The tables are in `gguf_types.py` and `safetensors_formats.py`.
+"""

@@ -1,4 +1,9 @@
-"""Fields of 2 to 8 bits that follow one another without gaps, from the lowest bit up."""
+"""Codes packed into bytes, and the groups of them that kernels take.
+
+A bit stream is codes of 2 to 8 bits that follow one another without gaps, from the lowest bit up.
+A stream block holds one group: its codes as a bit stream, then any float16 scale, then any byte.
+Back ends repack blocks much faster than unpacked codes, so formats join their tensors into these.
+"""
 
 import math
 from collections.abc import Callable
@@ -14,13 +19,16 @@ from treadle.weights import GroupCoding, Grouped, Matrix
 from treadle.weights.grouped import GroupedBlocks
 from treadle.weights.spans import Bytes
 
+Indices = NDArray[np.intp]
+NO_INPUT = 2**31 - 1
 
-def fields(words: NDArray[Any], bits: int) -> Bytes:
-    """The fields of each row, a byte for each."""
+
+def unpack_bits(words: NDArray[Any], bits: int) -> Bytes:
+    """The codes in each row's bit stream, a byte for each."""
     data = np.ascontiguousarray(words).view(np.uint8)
     if bits == 8:
         return data
-    # Put the bits of `count` fields in one integer, then move halves, quarters, ... apart.
+    # Put the bits of `count` codes in one integer, then move halves, quarters, ... apart.
     count = 8 // int(np.gcd(bits, 8))
     size, integer = count * bits // 8, np.dtype(f"u{count}")
     if size == 1:
@@ -38,8 +46,8 @@ def fields(words: NDArray[Any], bits: int) -> Bytes:
     return spread.view(np.uint8).reshape(len(data), -1)
 
 
-def stream(codes: Bytes, bits: int) -> Bytes:
-    """What `fields` undoes. A row has a multiple of 8 codes."""
+def pack_bits(codes: Bytes, bits: int) -> Bytes:
+    """Each row's codes as a bit stream. A row has a multiple of 8 codes."""
     eights = np.ascontiguousarray(codes).view(np.uint64)
     joined = np.zeros_like(eights)
     for index in range(8):
@@ -47,25 +55,24 @@ def stream(codes: Bytes, bits: int) -> Bytes:
     return joined[..., None].view(np.uint8)[..., :bits].reshape(len(codes), -1)
 
 
-def as_rows(words: NDArray[Any]) -> NDArray[Any]:
-    """Each column as a row. It goes by bands, as whole columns would miss the cache."""
+def transpose_words(words: NDArray[Any]) -> NDArray[Any]:
+    """The transpose, as a copy. It goes by bands, as whole columns would miss the cache."""
     height = math.gcd(len(words), 16)
     bands = words.reshape(-1, height, words.shape[1]).swapaxes(1, 2).copy()
     return bands.view(f"V{height * words.itemsize}")[..., 0].T.copy().view(words.dtype)
 
 
-def row_fields(words: Tensor, bits: int, start: int, stop: int) -> Bytes:
-    """Some fields of each row of a scattered tensor of 32-bit words, as `[fields, rows]`."""
+def unpack_columns(words: Tensor, bits: int, start: int, stop: int) -> Bytes:
+    """Codes `start` to `stop` of each row of a tensor of 32-bit words, as `[codes, rows]`."""
     first, end = start // 32, -(-stop // 32)
-    return fields(words.columns(first * bits, end * bits), bits).T[start - 32 * first :][
-        : stop - start
-    ]
+    codes = unpack_bits(words.columns(first * bits, end * bits), bits).T
+    return codes[start - 32 * first : stop - 32 * first]
 
 
-def joined(
+def join_blocks(
     coding: GroupCoding, streams: NDArray[Any], *terms: NDArray[Any] | None
 ) -> GroupedBlocks:
-    """From each row's stream, and the scales and bytes as `[out, groups]` where there are any."""
+    """Stream blocks of each row's bit stream, and of any scales and bytes as `[out, groups]`."""
     # NumPy copies a group's codes quickly only as one opaque element.
     codes = streams.view(f"V{coding.group * coding.bits // 8}")
     parts = [codes, *(each.reshape(codes.shape) for each in terms if each is not None)]
@@ -74,6 +81,7 @@ def joined(
 
 
 def stream_blocks(coding: GroupCoding, data: Bytes) -> GroupedBlocks:
+    """The matrix whose stream blocks are `data`, shaped `[out, groups, bytes]`."""
     return GroupedBlocks(coding, data, _unpacker(coding))
 
 
@@ -82,32 +90,30 @@ def _unpacker(coding: GroupCoding) -> Callable[[Bytes], Grouped]:
     end = coding.group * coding.bits // 8
 
     def unpack(data: Bytes) -> Grouped:
-        codes = fields(data[..., :end].reshape(len(data), -1), coding.bits)
+        codes = unpack_bits(data[..., :end].reshape(len(data), -1), coding.bits)
         scales = data[..., end : end + 2].copy().view(np.float16) if coding.halves else None
         return Grouped(coding, codes, scales, data[..., -1:, None] if coding.has_byte else None)
 
     return unpack
 
 
-Indices = NDArray[np.intp]
-NO_INPUT = 2**31 - 1
-
-
 @dataclass(frozen=True)
 class EvenGroups:
+    """A file's groups of inputs, of any lengths, cut and padded to one size that kernels take."""
+
     size: int
     owners: Indices  # for each even group, the file's group that it is a part of
-    sources: Indices  # for each place in them, its input, or NO_INPUT where a group is filled up
+    sources: Indices  # for each place in them, its input, or NO_INPUT where it is padding
 
     @classmethod
     def of(cls, lengths: Indices, inputs: Indices) -> "EvenGroups":
-        """`inputs` are those of the first group, then those of the second, and so on."""
+        """The cheapest fit. `inputs` lists the first group's, then the second's, and so on."""
         # A place costs about 4 bits, and a group about 24.
         size = min((128, 64, 32), key=lambda n: int((-(-lengths // n)).sum()) * (4 * n + 24))
         counts = -(-lengths // size)
-        filling = counts * size - lengths
+        padding = counts * size - lengths
         sources = np.full(counts.sum() * size, NO_INPUT)
-        sources[np.arange(len(inputs)) + (filling.cumsum() - filling).repeat(lengths)] = inputs
+        sources[np.arange(len(inputs)) + (padding.cumsum() - padding).repeat(lengths)] = inputs
         return cls(size, np.arange(len(lengths)).repeat(counts), sources)
 
     @cached_property
@@ -118,18 +124,18 @@ class EvenGroups:
         self,
         coding: GroupCoding,
         streams: NDArray[Any],
-        halves: NDArray[Any] | None,
-        numbers: NDArray[Any] | None,
+        scales: NDArray[Any] | None,
+        factors: NDArray[Any] | None,
     ) -> Matrix:
-        """From each row's stream of codes, and any scales and bytes for the file's groups."""
-        halves, numbers = (x if x is None else x[:, self.owners] for x in (halves, numbers))
+        """The matrix of each row's bit stream, and of any scales and bytes of the file's groups."""
+        scales, factors = (x if x is None else x[:, self.owners] for x in (scales, factors))
         if self.is_in_order:
-            return joined(coding, streams, halves, numbers)
-        # Filling meets only zeros, so it may be any code.
-        codes = fields(streams, coding.bits).take(self.sources, 1, mode="clip")
+            return join_blocks(coding, streams, scales, factors)
+        # Padding meets only zeros, so it may be any code.
+        codes = unpack_bits(streams, coding.bits).take(self.sources, 1, mode="clip")
         return Grouped(
             coding,
             codes,
-            None if halves is None else halves[..., None],
-            None if numbers is None else numbers[..., None, None],
+            None if scales is None else scales[..., None],
+            None if factors is None else factors[..., None, None],
         )

@@ -1,11 +1,17 @@
-"""EXL2 layers: inputs in order of importance, in runs of fewer and fewer bits."""
+"""EXL2 layers: the inputs in order of importance, in groups of fewer and fewer bits."""
 
 from itertools import groupby
 
 import numpy as np
 
-from treadle.formats.quant.bit_packing import NO_INPUT, EvenGroups, Indices, as_rows, row_fields
-from treadle.formats.quant.layer_reader import Layer, LayerReader
+from treadle.formats.quant.bit_packing import (
+    NO_INPUT,
+    EvenGroups,
+    Indices,
+    transpose_words,
+    unpack_columns,
+)
+from treadle.formats.quant.layer_reader import LayerReader
 from treadle.formats.safetensors import Tensor
 from treadle.weights import GroupCoding, Matrix, StoredMatrix, Wrapped
 
@@ -13,7 +19,8 @@ _WIDTHS = (2, 3, 4, 5, 6, 8)
 _PADDING = 32  # of the outputs
 
 
-def read_layer(layer: Layer) -> StoredMatrix:
+def read_layer(layer: LayerReader) -> StoredMatrix:
+    """The layer, with a part for each run of groups that have the same number of bits."""
     words = layer.take(".q_weight", ["I32"], None, None)
     if (outputs := words.shape[1]) % _PADDING:
         raise words.invalid()
@@ -30,10 +37,10 @@ def read_layer(layer: Layer) -> StoredMatrix:
         inputs = order[lengths[:first].sum() :][: lengths[first:end].sum()]
         groups = EvenGroups.of(lengths[first:end], np.arange(len(inputs)))
         # All outputs share a group's step, so it scales the inputs. The unit keeps that near 1.
-        sizes, unit = (groups.size, groups.size), 2.0 ** -(bits + 12)
-        coding = GroupCoding(bits, 1 << bits - 1, False, *sizes, rule="square", unit=unit)
-        tensors = words.scattered(*edges[[first, end]].tolist()), scale_codes.scattered(first, end)
-        parts.append(_part(coding, groups, *tensors))
+        unit, size = 2.0 ** -(bits + 12), groups.size
+        coding = GroupCoding(bits, 1 << bits - 1, group=size, block=size, rule="square", unit=unit)
+        own_words = words.scattered(int(edges[first]), int(edges[end]))
+        parts.append(_part(coding, groups, own_words, scale_codes.scattered(first, end)))
         sources.append(np.append(inputs, NO_INPUT).take(groups.sources, mode="clip"))
         input_scales.append((steps[first:end][groups.owners] / unit).repeat(groups.size))
         first = end
@@ -46,7 +53,7 @@ def read_layer(layer: Layer) -> StoredMatrix:
     )
 
 
-def _groups(layer: Layer, count: int, word_rows: int) -> tuple[Indices, Indices, Indices]:
+def _groups(layer: LayerReader, count: int, word_rows: int) -> tuple[Indices, Indices, Indices]:
     """Each group's bits, its first row of words (and the end of the last), and its length."""
     table = layer.take(".q_groups", ["I16"], 2 * count)
     widths, starts = table.load().astype(np.intp).reshape(-1, 2).T
@@ -59,10 +66,12 @@ def _groups(layer: Layer, count: int, word_rows: int) -> tuple[Indices, Indices,
     return widths, edges, lengths
 
 
-def _order(layer: Layer, inputs: int) -> Indices:
+def _order(layer: LayerReader, inputs: int) -> Indices:
+    """The input that each stored column belongs to."""
     layer.ignore(".q_perm")
     table = layer.take(".q_invperm", ["I32"], inputs)
-    order = (places := table.load()).argsort()
+    places = table.load()
+    order = places.argsort()
     if (places[order] != np.arange(inputs)).any():
         raise table.invalid("is not a permutation")
     return order
@@ -70,12 +79,8 @@ def _order(layer: Layer, inputs: int) -> Indices:
 
 def _part(coding: GroupCoding, groups: EvenGroups, words: Tensor, scales: Tensor) -> StoredMatrix:
     def read(start: int, stop: int) -> Matrix:
-        streams = as_rows(words.columns(start, stop))
-        return groups.matrix(coding, streams, None, row_fields(scales, 4, start, stop))
+        streams = transpose_words(words.columns(start, stop))
+        return groups.matrix(coding, streams, None, unpack_columns(scales, 4, start, stop))
 
     shape = words.shape[1], len(groups.sources)
     return StoredMatrix(shape, coding, read, (words.span, scales.span))
-
-
-METHODS = ["exl2"]
-READERS = [LayerReader(".q_weight", "I32", read_layer)]

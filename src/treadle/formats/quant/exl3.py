@@ -1,11 +1,14 @@
-"""EXL3 layers: a trellis between two Hadamard rotations, with a scale for each input and output."""
+"""EXL3 layers: a trellis between two Hadamard rotations, with a scale for each input and output.
+
+`treadle.weights.trellis` defines the trellis, and its tiles and rings.
+"""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.formats.quant.layer_reader import Layer, LayerReader
+from treadle.formats.quant.layer_reader import LayerReader
 from treadle.formats.safetensors import FLOATS, Tensor
 from treadle.weights import StoredMatrix, Wrapped
 from treadle.weights.trellis import (
@@ -18,15 +21,16 @@ from treadle.weights.trellis import (
     TrellisCoding,
 )
 
-ROTATION = 128  # both sides are padded to this
-_HALF_RATES = (3, 5, 7)
+ROTATION = 128  # the size of the Hadamard matrices; both sides are padded to it
+_HALF_RATES = (3, 5, 7)  # in halves of a bit; only the mul1 codebook has these
 _MARKED = ("mcg", "mul1")  # a layer with neither marker has the oldest codebook
 
 
-def read_layer(layer: Layer) -> StoredMatrix:
+def read_layer(layer: LayerReader) -> StoredMatrix:
+    """A linear layer, or an embedding table."""
     rings = layer.take(".trellis", ["I16"])
     if ".signs" in layer:
-        return _table(layer, rings)
+        return _embedding_table(layer, rings)
     if len(rings.shape) != 3:
         raise rings.invalid()
     inputs, outputs = (TILE * length for length in rings.shape[:2])
@@ -58,7 +62,7 @@ def read_layer(layer: Layer) -> StoredMatrix:
 def layer_tensors(
     inner: Trellis, input_scales: NDArray[np.float32], output_scales: NDArray[np.float32]
 ) -> dict[str, NDArray[Any]]:
-    """What `read_layer` reads, by the ends of their names."""
+    """The tensors that store a layer, by the suffixes of their names. `read_layer` reads them."""
     marker = np.array(inner.coding.multiplier, np.uint32).view(np.int32)
     return {
         ".trellis": np.ascontiguousarray(inner.words.swapaxes(0, 1)).view(np.int16),
@@ -68,7 +72,7 @@ def layer_tensors(
     }
 
 
-def _codebook(layer: Layer) -> str:
+def _codebook(layer: LayerReader) -> str:
     for name in _MARKED:
         if f".{name}" in layer:
             marker = layer.take(f".{name}", ["I32"])
@@ -78,8 +82,8 @@ def _codebook(layer: Layer) -> str:
     return "3inst"
 
 
-def _scales(layer: Layer, name: str, length: int) -> NDArray[np.float32]:
-    """Old files have only their signs, a bit for each."""
+def _scales(layer: LayerReader, name: str, length: int) -> NDArray[np.float32]:
+    """The inputs' or the outputs' scales. Old files have only their signs, a bit for each."""
     if name not in layer or f"{name}h" in layer:
         layer.ignore(name)
         return layer.floats(f"{name}h", length)
@@ -87,10 +91,11 @@ def _scales(layer: Layer, name: str, length: int) -> NDArray[np.float32]:
     return 1 - 2 * np.unpackbits(signs, bitorder="little").astype(np.float32)
 
 
-def _table(layer: Layer, records: Tensor) -> StoredMatrix:
+def _embedding_table(layer: LayerReader, records: Tensor) -> StoredMatrix:
     signs = layer.take(".signs", FLOATS, None, RING).load().astype(np.float32)
     rings = len(signs)
-    if len(records.shape) != 2 or (bits := (records.shape[1] / rings - 1) / 16) not in range(1, 9):
+    bits = (records.shape[1] / rings - 1) / 16 if len(records.shape) == 2 else 0
+    if bits not in range(1, 9):
         raise records.invalid()
     coding, shape = RowTrellisCoding(int(bits)), (records.shape[0], rings * RING)
 
@@ -101,7 +106,3 @@ def _table(layer: Layer, records: Tensor) -> StoredMatrix:
     return Wrapped(
         shape, input_scales=signs.ravel(), input_rotation=RING, parts=[table], granules=(1, RING)
     )
-
-
-METHODS = ["exl3"]
-READERS = [LayerReader(".trellis", "I16", read_layer)]

@@ -1,12 +1,18 @@
-"""From the tensors of safetensors files to matrices, each layer's format told by its names."""
+"""The quantization formats of safetensors checkpoints. A layer's tensors tell its format.
 
-from collections.abc import Mapping
-from importlib import import_module
+To add a format, write a file beside this one with a function from a `LayerReader` to a
+`StoredMatrix`, and give it a row in `FORMATS`.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from treadle.errors import TreadleError
-from treadle.formats.quant.layer_reader import Layer, LayerReader
+from treadle.formats.quant import exl2, exl3, gptq_awq, treadle_format
+from treadle.formats.quant.fp8_mxfp4 import read_fp8, read_mxfp4
+from treadle.formats.quant.layer_reader import LayerReader
 from treadle.formats.safetensors import Tensor
 from treadle.util.files import read_optional_json
 from treadle.weights import StoredMatrix, Wrapped
@@ -14,20 +20,42 @@ from treadle.weights import StoredMatrix, Wrapped
 # A setting of the folders that treadle writes, whose names and config need no translation.
 VERSION_KEY, VERSION = "treadle_format", 1
 SETTINGS_FILES = "quant_config.json", "quantize_config.json"
-# Each file has `METHODS`, its values of `quant_method`, and `READERS`.
-_FORMATS = [
-    import_module(f"treadle.formats.quant.{name}")
-    for name in ("treadle_format", "exl3", "exl2", "gptq_awq", "fp8_mxfp4")
+
+
+class Format(NamedTuple):
+    """A way to store a layer. A tensor of this dtype, whose name has this suffix, marks one."""
+
+    methods: tuple[str, ...]  # the values of `quant_method` in its configs
+    suffix: str
+    dtype: str
+    read: Callable[[LayerReader], StoredMatrix]
+    ending: str = ".weight"  # replaces the suffix in the name of the matrix
+
+
+def _mxfp4(codes: str, scales: str, ending: str = ".weight") -> Format:
+    read = partial(read_mxfp4, codes_suffix=codes, scales_suffix=scales)
+    return Format(("mxfp4", "compressed-tensors"), codes, "U8", read, ending)
+
+
+FORMATS = [
+    Format(("grouped",), treadle_format.GROUPS, "U8", treadle_format.read_layer, ending=""),
+    Format(("exl3",), ".trellis", "I16", exl3.read_layer),
+    Format(("exl2",), ".q_weight", "I32", exl2.read_layer),
+    Format(("gptq", "awq"), ".qweight", "I32", gptq_awq.read_layer),
+    Format(("fp8", "fbgemm_fp8", "compressed-tensors"), ".weight", "F8_E4M3", read_fp8),
+    _mxfp4("_blocks", "_scales", ending=""),
+    _mxfp4(".weight_packed", ".weight_scale"),
+    _mxfp4(".weight", ".weight_scale"),
 ]
-_METHODS = [method for each in _FORMATS for method in each.METHODS]
-_READERS: list[LayerReader] = [reader for each in _FORMATS for reader in each.READERS]
-# For engines that round activations and the cache to 8-bit floats.
+_METHODS = [method for each in FORMATS for method in each.methods]
+# Scales for engines that quantize activations and the KV cache to FP8.
 _UNNEEDED = tuple(
     f".{name}_scale" for name in ("input", "activation", "output", "q", "k", "v", "kv", "prob")
 )
 
 
 def quantization_settings(folder: Path) -> dict[str, Any]:
+    """A folder's `quantization_config`, with its older files' settings, if it can be read."""
     settings: dict[str, Any] = {}
     for name in SETTINGS_FILES:
         settings |= read_optional_json(folder / name)
@@ -49,15 +77,17 @@ def quantization_settings(folder: Path) -> dict[str, Any]:
     return settings | section
 
 
-def matrices(tensors: Mapping[str, Tensor], settings: Mapping[str, Any]) -> dict[str, StoredMatrix]:
-    """A quantized layer gets the name that its float weight would have."""
+def as_matrices(
+    tensors: Mapping[str, Tensor], settings: Mapping[str, Any]
+) -> dict[str, StoredMatrix]:
+    """The tensors as matrices. A quantized layer gets the name that its float weight would have."""
     left = dict(tensors)
     found: dict[str, StoredMatrix] = {}
     for name, tensor in tensors.items():
-        for suffix, type_name, read, ending in _READERS:
-            if tensor.type == type_name and name.endswith(suffix):
-                layer = Layer(name.removesuffix(suffix), left, settings)
-                found[layer.prefix + ending] = matrix = read(layer)
+        for each in FORMATS:
+            if tensor.type == each.dtype and name.endswith(each.suffix):
+                layer = LayerReader(name.removesuffix(each.suffix), left, settings)
+                found[layer.prefix + each.ending] = matrix = each.read(layer)
                 if isinstance(matrix, Wrapped) and ".bias" in layer:
                     found[f"{layer.prefix}.bias"] = _bias(layer, matrix.granules[0])
     left = {name: tensor for name, tensor in left.items() if not name.endswith(_UNNEEDED)}
@@ -66,8 +96,8 @@ def matrices(tensors: Mapping[str, Tensor], settings: Mapping[str, Any]) -> dict
     return found | {name: tensor.as_matrix() for name, tensor in left.items()}
 
 
-def _bias(layer: Layer, granule: int) -> StoredMatrix:
-    """It may or may not be padded as its layer's outputs are."""
+def _bias(layer: LayerReader, granule: int) -> StoredMatrix:
+    """A layer's bias, which may or may not be padded as its outputs are."""
     bias = layer.tensors.pop(f"{layer.prefix}.bias").as_matrix()
     is_padded = bias.size % granule == 0
     return Wrapped(bias.shape, parts=[bias], granules=(1, granule)) if is_padded else bias

@@ -1,1 +1,1 @@
-"""RWKV checkpoints, and the files of rwkv.cpp."""
+"""RWKV checkpoints: their translation from any source, and rwkv.cpp's file format."""

@@ -14,19 +14,22 @@ from treadle.weights import FloatCoding, StoredMatrix
 
 MAGIC = b"fmgg"
 _MAX_NAME_BYTES = 1024
+# rwkv.cpp's type ids, each with ggml's.
 _GGML_IDS = {0: 0, 1: 1, 2: 2, 3: 3, 7: 6, 8: 7, 9: 8, 11: 10, 12: 11, 13: 12, 14: 13, 15: 14}
 _RETIRED = {4: "Q4_1_O", 5: "Q4_2", 6: "Q4_3"}
 
 
 def open_model(path: Path) -> Checkpoint:
+    """The model in an rwkv.cpp file."""
     tensors = read_tensors(path)
     # rwkv.cpp differs from the authors' code in this, and its files run here as they do there.
     is_fifth = rwkv.version_of(path, tensors) == 5
     settings = {"group_norm_epsilon": 1e-5} if is_fifth else {}
-    return replace(rwkv.checkpoint(path, tensors, **settings), stored=spans_of(tensors))
+    return replace(rwkv.from_converted(path, tensors, **settings), stored=spans_of(tensors))
 
 
 def read_tensors(path: Path) -> dict[str, StoredMatrix]:
+    """The tensors, under the authors' names."""
     tensors: dict[str, StoredMatrix] = {}
     with open_file(path) as file:
         pinned = PinnedFile(path, file)

@@ -26,7 +26,8 @@ Tensors = dict[str, StoredMatrix]
 LENGTH = 1 << 20  # the model has no limit of its own, but a reply that never ends should stop
 _LOW_RANK = re.compile(r"\.att\.([wavg][12]|time_(maa|decay)_w[12])$")
 _MATRIX = re.compile(r"(emb|head|key|value|receptance|gate|output)\.weight$")
-_FUSED_SHARES = {"x_rwkvag": ("x_", "rwkvag"), "time_maa_wkvrg": ("time_maa_", "wkvrg")}
+# Token-shift vectors that some files stack: the prefix of their own names, and their last letters.
+_FUSED_MIXES = {"x_rwkvag": ("x_", "rwkvag"), "time_maa_wkvrg": ("time_maa_", "wkvrg")}
 # Applied in order, to the names of transformers and of flash-linear-attention.
 FOLDER_NAMES = {
     r"^(rwkv|model)\.": "",
@@ -78,7 +79,11 @@ FOLDER_TYPES, GGUF_TYPES = ("rwkv", "rwkv5", "rwkv6", "rwkv7"), tuple(_GGUF_VERS
 
 
 def from_authors(path: Path, tensors: Tensors, is_transposed: bool = True) -> Checkpoint:
-    return checkpoint(path, _converted(tensors, version_of(path, tensors), is_transposed))
+    """The model whose tensors are as in the authors' `.pth` files.
+
+    Those hold their low-rank matrices as `[in, out]`, unless `is_transposed` is false.
+    """
+    return from_converted(path, _converted(tensors, version_of(path, tensors), is_transposed))
 
 
 def replacements(config: Mapping[str, Any], tensors: Tensors) -> Tensors:
@@ -88,6 +93,8 @@ def replacements(config: Mapping[str, Any], tensors: Tensors) -> Tensors:
 
 
 def _converted(tensors: Tensors, version: int, is_transposed: bool) -> Tensors:
+    """The tensors, with low-rank matrices as `[out, in]` and the decays worked out."""
+
     def converted(name: str, tensor: StoredMatrix) -> StoredMatrix:
         if _LOW_RANK.search(name) and is_transposed:
             return transposed(tensor, 5 if name.endswith("time_maa_w2") else 1)
@@ -99,6 +106,7 @@ def _converted(tensors: Tensors, version: int, is_transposed: bool) -> Tensors:
 
 
 def from_folder(folder: Path, config: Mapping[str, Any], tensors: Tensors) -> Checkpoint:
+    """The model in a folder of transformers or of flash-linear-attention."""
     is_transposed = not any("_lora." in name for name in tensors)
     model = from_authors(folder, renamed(tensors, FOLDER_NAMES), is_transposed)
     kept = {name: config.get(name) for name in ("eos_token_id", "tie_word_embeddings")}
@@ -107,6 +115,7 @@ def from_folder(folder: Path, config: Mapping[str, Any], tensors: Tensors) -> Ch
 
 
 def from_gguf(path: Path, metadata: dict[str, Any], stored: Tensors) -> Checkpoint:
+    """The model in a GGUF file."""
     architecture = metadata["general.architecture"]
     tensors = renamed(stored, _GGUF_NAMES | _GGUF_VERSION_NAMES[architecture])
     # The converter shrinks later layers' outputs, for engines that halve the stream as they go.
@@ -119,10 +128,11 @@ def from_gguf(path: Path, metadata: dict[str, Any], stored: Tensors) -> Checkpoi
         "head_size": metadata.get(f"{architecture}.wkv.head_size"),
         "layer_norm_epsilon": metadata.get(f"{architecture}.attention.layer_norm_epsilon"),
     }
-    return replace(checkpoint(path, tensors, **settings), vocabulary=metadata)
+    return replace(from_converted(path, tensors, **settings), vocabulary=metadata)
 
 
 def version_of(path: Path, tensors: Tensors) -> int:
+    """RWKV's version, from 4 to 7, as a tensor of the first block tells it."""
     for version, sign in ((7, "r_k"), (6, "time_maa_x"), (5, "ln_x.weight"), (4, "time_first")):
         if f"blocks.0.att.{sign}" in tensors:
             return version
@@ -132,14 +142,15 @@ def version_of(path: Path, tensors: Tensors) -> int:
     )
 
 
-def checkpoint(path: Path, tensors: Tensors, **settings: Any) -> Checkpoint:
-    """From tensors whose low-rank matrices and decays are already converted."""
+def from_converted(path: Path, tensors: Tensors, **settings: Any) -> Checkpoint:
+    """The model whose low-rank matrices and decays are already converted, as rwkv.cpp's are."""
     version = version_of(path, tensors)
 
     def shape(name: str) -> tuple[int, int]:
         return Weights(tensors).shape(name)
 
-    width, layers = shape("blocks.0.att.key.weight")[0], sum(".ln1.w" in name for name in tensors)
+    width = shape("blocks.0.att.key.weight")[0]
+    layers = len([name for name in tensors if ".ln1.w" in name])
     config = {
         "model_type": f"rwkv{version}",
         "max_position_embeddings": LENGTH,
@@ -156,8 +167,9 @@ def checkpoint(path: Path, tensors: Tensors, **settings: Any) -> Checkpoint:
     if version == 6:
         config["mix_rank"] = shape("blocks.0.att.time_maa_w2")[1]
         config["decay_rank"] = shape("blocks.0.att.time_decay_w2")[1]
-    for role in ("wagv" if layers > 1 else "wag") if version == 7 else "":
-        config[f"{role}_rank"] = shape(f"blocks.{layers - 1}.att.{role}2")[1]
+    if version == 7:
+        for role in "wagv" if layers > 1 else "wag":  # the first layer has no value residual
+            config[f"{role}_rank"] = shape(f"blocks.{layers - 1}.att.{role}2")[1]
 
     if not all(config.values()):
         raise damaged(path, "the shapes of its tensors do not fit together")
@@ -171,12 +183,12 @@ def checkpoint(path: Path, tensors: Tensors, **settings: Any) -> Checkpoint:
 
 
 def _standard(tensors: Tensors, version: int, width: int) -> Tensors:
-    """With fused vectors apart, and each vector as one row with a number for each feature."""
+    """The tensors, with fused vectors apart, and each vector as a row of a number a feature."""
     standard: Tensors = {}
     for name, tensor in tensors.items():
         module, _, last = name.rpartition(".")
-        if last in _FUSED_SHARES:
-            prefix, roles = _FUSED_SHARES[last]
+        if last in _FUSED_MIXES:
+            prefix, roles = _FUSED_MIXES[last]
             for row, role in enumerate(roles[: tensor.shape[0]]):
                 standard[f"{module}.{prefix}{role}"] = row_range(tensor, row, row + 1)
         elif version == 5 and last in ("time_first", "time_decay"):  # perhaps one for each head
@@ -202,6 +214,7 @@ def _mapped(
 
 
 def _scaled(tensor: StoredMatrix, exponent: int) -> StoredMatrix:
+    """The tensor times 2 to this power, in its own coding."""
     power_of_two = 2.0**exponent
 
     def read(start: int, stop: int) -> Matrix:
