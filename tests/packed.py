@@ -117,7 +117,7 @@ def matrix(folder, make, outputs, inputs, **options):
 
 
 def write_checkpoint(folder, config, tensors, names=("model.safetensors",)):
-    """Tensors go to the shards in turn, so that every layer straddles them."""
+    """Tensors go to the shards alternately, so that every layer straddles them."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     for index, name in enumerate(names):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 from support import changes, rwkvs, tiny
+from support.breadth import by_default
 
 from treadle import LLM, TreadleError, read_matrix
 from treadle.formats import open_checkpoint
@@ -95,7 +96,7 @@ def test_a_gguf_header_may_be_read_in_pieces_of_any_size(tmp_path, monkeypatch):
         np.testing.assert_array_equal(read_matrix(path, "output").dequantize(), expected)
 
 
-@pytest.mark.parametrize("differs", [False, True])
+@pytest.mark.parametrize("differs", by_default([False, True], True))
 def test_a_worker_with_its_own_copy_must_have_the_same_bytes(folder, tmp_path, differs):
     """As on another host."""
     plan = LoadPlan(folder, LoadOptions(device="cpu", tensor_parallel=2, threads=1))

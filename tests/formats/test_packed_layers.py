@@ -11,6 +11,7 @@ import torch
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 from support import tiny
+from support.breadth import by_default
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from treadle import read_matrix
@@ -31,7 +32,7 @@ def vectors(shared, pattern, count):
     return [(path, load_file(path), read_matrix(path, "layer")) for path in paths]
 
 
-def product(matrix, x, device, bias=None):
+def matmul(matrix, x, device, bias=None):
     """The first row alone and the others together."""
     graph = ops.Linear(ops.Embed(tiny.stored(x.astype(np.float32))), matrix, bias)
     return tiny.run_graph(graph, list(range(len(x))), device, cuts=[1])
@@ -51,16 +52,24 @@ def test_exl3_codebooks(shared):
         np.testing.assert_array_equal(codebook(name), values)
 
 
-@pytest.mark.parametrize("device", ROUNDING)
-def test_exl3_products(shared, device):
-    for path, given, matrix in vectors(shared, "exl3/*_k*x*", 22):
+def on_each_device(few, whole):
+    """Each layer has CPU kernels of its own to compile, so by default it runs only a few."""
+    cases = [("cpu", *each) for each in few]
+    cases += [(device, *each) for device in ROUNDING for each in whole]
+    kept = cases[: len(few)] + [case for case in cases if case[0] == "reference"]
+    return pytest.mark.parametrize(("device", "pattern", "count"), by_default(cases, *kept))
+
+
+@on_each_device(few=[("exl3/mul1_k1p5*", 1)], whole=[("exl3/*_k*x*", 22)])
+def test_exl3_matmuls(shared, device, pattern, count):
+    for path, given, matrix in vectors(shared, pattern, count):
         bias = given["layer.bias"].astype(np.float32) if "layer.bias" in given else None
-        error = distance(product(matrix, given["input.x"], device, bias), given["expected.y"])
+        error = distance(matmul(matrix, given["input.x"], device, bias), given["expected.y"])
         assert error < ROUNDING[device], path
 
 
 @pytest.mark.parametrize("device", ROUNDING)
-@pytest.mark.parametrize("name", ["k3", "k4", "k8"])
+@pytest.mark.parametrize("name", by_default(["k3", "k4", "k8"], "k3"))
 def test_exl3_embedding_tables(shared, device, name):
     path = shared / "vectors/exl3/embedding.safetensors"
     expected = load_file(path)[f"{name}.expected"]
@@ -77,12 +86,11 @@ def test_grouped_layers_decode(shared, folder, count):
         np.testing.assert_allclose(values, expected["expected"], rtol=tolerance, err_msg=path.name)
 
 
-@pytest.mark.parametrize("device", ROUNDING)
-@pytest.mark.parametrize(("folder", "count"), [("exl2", 13), ("gptq", 11)])
-def test_grouped_products(shared, folder, count, device):
-    for path, expected, matrix in vectors(shared, f"{folder}/*", count):
+@on_each_device(few=[("exl2/b4_g32", 1)], whole=[("exl2/*", 13), ("gptq/*", 11)])
+def test_grouped_matmuls(shared, device, pattern, count):
+    for path, expected, matrix in vectors(shared, pattern, count):
         x = np.random.default_rng(0).standard_normal((3, matrix.shape[1]))
-        error = distance(product(matrix, x, device), x @ expected["expected"])
+        error = distance(matmul(matrix, x, device), x @ expected["expected"])
         assert error < ROUNDING[device], path
 
 

@@ -4,6 +4,7 @@ import json
 from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
+from itertools import product
 
 import numpy as np
 import packed
@@ -13,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 from support import tiny
+from support.breadth import by_default
 from support.families import model_of
 from support.ties import without_ties
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
@@ -70,8 +72,14 @@ def write(folder, method, slices=1, **changes):
     return twin
 
 
-@pytest.mark.parametrize("device", ROUNDING)
-@pytest.mark.parametrize("method", FORMATS)
+@pytest.mark.parametrize(
+    ("method", "device"),
+    by_default(
+        list(product(FORMATS, ROUNDING)),
+        *product(FORMATS, ["reference"]),
+        *product(["exl3", "gptq", "fp8"], ["cpu"]),  # other tests run EXL2 and MXFP4 there
+    ),
+)
 def test_a_checkpoint_matches_its_twin_of_floats(tmp_path, method, device):
     twin = write(tmp_path / "m", method)
     graph = LoadPlan(tmp_path / "m", LoadOptions()).graph
@@ -80,7 +88,7 @@ def test_a_checkpoint_matches_its_twin_of_floats(tmp_path, method, device):
     assert not any(span._held is not None for m in ops.matrices(graph) for span in m.spans)
 
 
-@pytest.mark.parametrize("method", FORMATS)
+@pytest.mark.parametrize("method", by_default(FORMATS, "gptq"))
 def test_a_checkpoint_generates_as_its_twin_and_the_same_in_any_steps(tmp_path, method):
     write(tmp_path / "m", method).save_pretrained(tmp_path / "twin")
 
@@ -96,7 +104,7 @@ def test_a_checkpoint_generates_as_its_twin_and_the_same_in_any_steps(tmp_path, 
 
 
 @pytest.mark.parametrize("device", ROUNDING)
-@pytest.mark.parametrize("method", FORMATS)
+@pytest.mark.parametrize("method", by_default(FORMATS, "gptq"))
 @pytest.mark.parametrize("part", [".experts.", "_proj"], ids=["experts", "latent"])
 def test_quantized_parts_match_their_twins(tmp_path, part, method, device):
     rng, is_latent = np.random.default_rng(0), part == "_proj"
@@ -246,7 +254,7 @@ def test_exl3_keeps_small_and_large_inputs(tmp_path, device):
     assert tiny.error(ours, x @ matrix.dequantize().T) < min(ROUNDING[device], 0.012)
 
 
-@pytest.fixture(scope="module", params=FORMATS)
+@pytest.fixture(scope="module", params=by_default(FORMATS, "gptq"))
 def victim(request, tmp_path_factory):
     write(folder := tmp_path_factory.mktemp("mutated") / "m", request.param, num_hidden_layers=1)
     return folder / SHARDS[0], (folder / SHARDS[0]).read_bytes()
@@ -262,10 +270,10 @@ def test_a_mutated_layer_is_refused_or_runs(victim, data):
     header, body = json.loads(content[8 : 8 + size]), bytearray(content[8 + size :])
     entry = header[data.draw(st.sampled_from(sorted(header)))]
     start, stop = entry["data_offsets"]
-    match data.draw(st.sampled_from(["bytes", "turn", "halve", "type"])):
+    match data.draw(st.sampled_from(["bytes", "permute", "halve", "type"])):
         case "bytes":
             body[data.draw(st.integers(start, stop - 1))] = data.draw(st.integers(0, 255))
-        case "turn":
+        case "permute":
             entry["shape"] = data.draw(st.permutations([*entry["shape"], 1]))[1:]
         case "halve":
             entry["shape"][:1] = [n // 2 for n in entry["shape"][:1]]

@@ -11,6 +11,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import rwkvs
+from support.breadth import by_default
 
 from treadle import LLM, TreadleError, read_matrix
 from treadle.formats import open_checkpoint
@@ -28,7 +29,7 @@ def test_tensors_are_read_as_torch_saved_them(tmp_path, protocol):
         bfloat=base.bfloat16(),
         parameter=torch.nn.Parameter(base),
         later_rows=base[2:5],
-        turned=base.T,
+        transposed=base.T,
         stepped=base[1::2, 3::3],
     )
     tensors._metadata = {"": {"version": 1}}
@@ -78,9 +79,10 @@ def test_every_container_tells_models_apart(tmp_path):
 
 
 @pytest.mark.parametrize("write", [rwkvs.write_bin, rwkvs.write_pth])
-def test_a_file_cut_anywhere_is_refused(tmp_path, write):
+@pytest.mark.parametrize("cuts", by_default([100, 2000], 100))
+def test_a_file_cut_anywhere_is_refused(tmp_path, write, cuts):
     content = write(path := tmp_path / "m", SMALL).read_bytes()
-    for length in range(0, len(content), 1 + len(content) // 2000):
+    for length in range(0, len(content), 1 + len(content) // cuts):
         path.write_bytes(content[:length])
         with pytest.raises(TreadleError, match=r"download|is not a GGUF"):
             LLM(path, device="reference")
