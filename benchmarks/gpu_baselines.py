@@ -26,14 +26,14 @@ def is_installed(package: str) -> bool:
     return bool(find_spec(package))
 
 
-def time_products(shape: str, make: Callable[[int, int], Callable[[Any], Any]], dtype: Any) -> None:
-    """Only the layers' and head's products, so a whole engine on these kernels would be slower."""
+def time_matmuls(shape: str, make: Callable[[int, int], Callable[[Any], Any]], dtype: Any) -> None:
+    """Only the layers' and head's matmuls, so a whole engine on these kernels would be slower."""
     plan = LoadPlan(synthetic_checkpoint(shape), LoadOptions(device="cuda", threads=1))
-    products = [(make(*op.matrix.shape), op.matrix.shape[1]) for op in plan.model.linears]
+    matmuls = [(make(*op.matrix.shape), op.matrix.shape[1]) for op in plan.model.linears]
     for rows in (1, BATCH):
-        x = {n: torch.randn(rows, n, dtype=dtype, device="cuda") for _, n in products}
-        seconds = replayed_seconds(lambda x=x: [product(x[n]) for product, n in products])  # type: ignore[misc]
-        print(f"decode, batch {rows}, products alone: {rows / seconds:.0f} tokens/s")
+        x = {n: torch.randn(rows, n, dtype=dtype, device="cuda") for _, n in matmuls}
+        seconds = replayed_seconds(lambda x=x: [matmul(x[n]) for matmul, n in matmuls])  # type: ignore[misc]
+        print(f"decode, batch {rows}, matmuls alone: {rows / seconds:.0f} tokens/s")
 
 
 def time_int4(shape: str, group: int = 32) -> None:
@@ -43,7 +43,7 @@ def time_int4(shape: str, group: int = 32) -> None:
         terms = torch.rand(inputs // group, outputs, 2, dtype=torch.bfloat16, device="cuda") / 100
         return lambda x: torch._weight_int4pack_mm(x, packed, group, terms)
 
-    time_products(shape, make, torch.bfloat16)
+    time_matmuls(shape, make, torch.bfloat16)
 
 
 def time_exllamav3(shape: str, bits: int = 4) -> None:
@@ -58,7 +58,7 @@ def time_exllamav3(shape: str, bits: int = 4) -> None:
         layer = LinearEXL3(None, inputs, outputs, suh=suh, svh=svh, trellis=trellis)
         return lambda x: layer.forward(x, {})
 
-    time_products(shape, make, torch.half)
+    time_matmuls(shape, make, torch.half)
 
 
 def time_transformers(shape: str) -> None:

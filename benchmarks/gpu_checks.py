@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from treadle.backends import PAGE, Backend, Resources, ScheduledChunk, backend_for
 from treadle.backends.cuda.backend import CudaBackend
 from treadle.backends.cuda.check import measure_error
-from treadle.backends.cuda.device import Device, Way, current_device
-from treadle.backends.cuda.runner import Runner
+from treadle.backends.cuda.device import AutotuneConfig, CudaDevice, ErrorOf, current_device
+from treadle.backends.cuda.runner import CudaRunner
 from treadle.backends.sampler import SampleSpec, sample_step, sample_token
 from treadle.errors import DeviceError
 from treadle.formats.quant.gguf_types import TYPES
@@ -47,6 +47,9 @@ def all_checks() -> dict[str, Check]:
         "model, -nfa": partial(model_error, flash=False),
         "graphs and the step ahead": decode_error,
         "closing": memory_kept,
+        "positions and visible ends": positions_error,
+        "positions and visible ends, -nfa": partial(positions_error, flash=False),
+        "input rows": input_rows_error,
         **{name: partial(attention_error, op) for name, op in attention_cases()},
         **{name: partial(graph_error, op, _ALL_TILES) for name, op in tiling_cases()},
         **{name: partial(graph_error, op, _STEPS) for name, op in kernel_cases()},
@@ -125,12 +128,12 @@ def kernel_cases() -> Iterator[tuple[str, ops.Op]]:
     yield "rotation", maths.rotate(ops.Gather(x, orders[0]), 128)
     yield "formula", maths.silu(x) * maths.standardize(x, 1e-5, 64) + maths.tanh(x)
     yield "formula with exp", maths.exp(-maths.softplus(x)) * maths.square(maths.maximum(x, 0))
-    yield "join", ops.Concat(_inputs(37), x)
-    yield "shift", ops.TokenShift(x)
+    yield "concatenation", ops.Concat(_inputs(37), x)
+    yield "token shift", ops.TokenShift(x)
     small, decays = _inputs(_WIDTH, 0.05), maths.sigmoid(x)  # or the state would grow without end
-    yield "recurrence", ops.LinearAttention(x, small, x, decays, 16, reads_first=True)
-    yield "recurrence by the delta rule", ops.LinearAttention(x, small, x, decays, 8, small, small)
-    yield "fading mean", ops.Wkv4(x, x, x, x)
+    yield "linear attention", ops.LinearAttention(x, small, x, decays, 16, reads_first=True)
+    yield "delta rule", ops.LinearAttention(x, small, x, decays, 8, small, small)
+    yield "RWKV-4's WKV", ops.Wkv4(x, x, x, x)
 
 
 def _trellis_table(bits: int = 3, rings: int = 2) -> StoredMatrix:
@@ -142,21 +145,21 @@ def _trellis_table(bits: int = 3, rings: int = 2) -> StoredMatrix:
     )
 
 
-class _StrictDevice(Device):
+class _StrictDevice(CudaDevice):
     """Fails if any tiling does. Autotuning would pass over it, and nobody would learn of it."""
 
-    def _autotune(
-        self, work: str, ways: Mapping[str, Way], rows: int, error_of: Callable[[Way, int], float]
+    def _fastest(
+        self, work: str, configs: Mapping[str, AutotuneConfig], rows: int, error_of: ErrorOf
     ) -> str:
         failures = []
-        for name, way in ways.items():
+        for name, config in configs.items():
             try:
-                super()._autotune(work, {name: way}, rows, error_of)
+                super()._fastest(work, {name: config}, rows, error_of)
             except DeviceError as error:
                 failures.append(f"{name} on {rows} rows: {error}")
         if failures:
             raise AssertionError("\n".join(failures))
-        return next(iter(ways))
+        return next(iter(configs))
 
 
 def _batches(steps: Sequence[int]) -> Iterator[list[ScheduledChunk]]:
@@ -173,7 +176,7 @@ def _largest_error(step: Any, judge: Any, batches: Iterator[list[ScheduledChunk]
 
 
 def graph_error(graph: ops.Op, steps: Sequence[int]) -> float:
-    runner = Runner(optimize(graph), _StrictDevice(**vars(current_device())), _RESOURCES)
+    runner = CudaRunner(optimize(graph), _StrictDevice(**vars(current_device())), _RESOURCES)
     reference = backend_for("reference")(graph, _RESOURCES)
     return _largest_error(runner.step, reference.step, _batches(steps))
 
@@ -181,9 +184,39 @@ def graph_error(graph: ops.Op, steps: Sequence[int]) -> float:
 def attention_error(op: ops.Attention) -> float:
     """Against the reference, which allows for a cache's rounding, and -nfa, which need not."""
     device = current_device()
-    flash, plain = (Runner(op, device, replace(_RESOURCES, flash=on)) for on in (True, False))
+    flash, plain = (CudaRunner(op, device, replace(_RESOURCES, flash=on)) for on in (True, False))
     from_plain = _largest_error(flash.step, plain.step, _batches((200, 130, 5, 1, 1)))
     return float(np.max([from_plain, measure_error(op, device, _RESOURCES)]))
+
+
+def positions_error(**switches: Any) -> float:
+    """Attention at scattered RoPE positions, with bidirectional spans that cross tiles."""
+    op, resources = dict(attention_cases())["attention 9/3 x 64"], replace(_RESOURCES, **switches)
+    rng = np.random.default_rng(0)
+
+    def scattered(chunk: ScheduledChunk) -> ScheduledChunk:
+        slots = chunk.start + np.arange(len(chunk.tokens))
+        return chunk._replace(
+            rope_positions=rng.integers(resources.length, size=len(slots)).tolist(),
+            visible_ends=np.minimum(slots // 90 * 90 + 90, slots[-1] + 1).tolist(),
+        )
+
+    ours = CudaRunner(op, current_device(), resources)
+    reference = backend_for("reference")(op, resources)
+    batches = ([scattered(chunk)] for [chunk] in _batches((130, 5, 5, 1, 1)))
+    return _largest_error(ours.step, reference.step, batches)
+
+
+def input_rows_error() -> float:
+    """Rows that come with some steps and not with others, which replay the same CUDA graph."""
+    graph = _inputs(_WIDTH) + ops.InputRows(_WIDTH)
+    chunks = [chunk for [chunk] in _batches((5, 1, 1, 1, 1))]
+    for step in 0, 1, 2, 4:
+        rows = (1 + step) * _floats(len(chunks[step].tokens), _WIDTH)
+        chunks[step] = chunks[step]._replace(input_rows=rows)
+    ours = CudaRunner(optimize(graph), current_device(), _RESOURCES)
+    reference = backend_for("reference")(graph, _RESOURCES)
+    return _largest_error(ours.step, reference.step, ([chunk] for chunk in chunks))
 
 
 def _small_llama() -> ops.Op:
@@ -217,13 +250,13 @@ def decode_error(steps: int = 6) -> float:
     """Three sequences sample on, and one of them enters a new page. A fault in that counts as 1."""
     graph, resources = _small_llama(), replace(_RESOURCES, outputs=4)
     lengths, pages = (PAGE - 3, 2, 9), ([[1, 0]], [[3]], [[2]])
-    fractions = np.random.default_rng(0).random(steps + 1).tolist()
+    uniforms = np.random.default_rng(0).random(steps + 1).tolist()
 
     def decode(backend: Backend) -> list[list[int]]:
         starts = zip(lengths, pages, strict=True)
         backend.step([ScheduledChunk(range(length), 0, own, 1) for length, own in starts])
         tokens = [[1, 2, 3]]
-        for step, (now, later) in enumerate(pairwise(fractions)):
+        for step, (now, later) in enumerate(pairwise(uniforms)):
             sample = SampleSpec(graph.width, 1.0, top_k=20, uniform=now, next_uniform=later)
             tokens.append(sample_step(backend, batch_of(tokens[-1], step), [sample] * len(lengths)))
         return tokens
@@ -256,7 +289,7 @@ def memory_kept() -> float:
 
 
 def sampling_error(vocabulary: int = 128_256) -> float:
-    """The share of draws that give another token than on the host."""
+    """The share of samples that give another token than on the host."""
     settings = [
         SampleSpec(vocabulary),
         SampleSpec(vocabulary, 1.0),
@@ -269,7 +302,7 @@ def sampling_error(vocabulary: int = 128_256) -> float:
     samples = [sample._replace(uniform=uniform) for sample in settings for uniform in (0.2, 0.7)]
     logits = 4 * _floats(len(samples), vocabulary)
     resources = replace(_RESOURCES, rows=16, outputs=16)
-    runner = Runner(ops.Embed(in_memory(Dense(logits))), current_device(), resources)
+    runner = CudaRunner(ops.Embed(in_memory(Dense(logits))), current_device(), resources)
     tokens = runner.sample(
         [ScheduledChunk([row], 0, [], 1) for row in range(len(samples))], samples
     )

@@ -21,7 +21,7 @@ from treadle.weights import StoredMatrix, Weights, Wrapped
 from treadle.weights.rounding import behind_rotation, group_for, rotated_coding, signs
 from treadle.weights.trellis import TrellisCoding
 
-PREFILL, LONG_CONTEXT, BATCH = 4096, 32768, 16
+PREFILL, LONG_SEQUENCE, BATCH = 4096, 32768, 16
 _GREEDY = Sampling(temperature=0, repetition_penalty=1, ignore_eos=True)
 _SAMPLINGS = {
     "greedy": _GREEDY,
@@ -72,21 +72,21 @@ def measure_limits() -> None:
     print(f"copy: {backend_for('cuda').read_bandwidth(1) / 1e9:.0f} GB/s, read and written")
     x = torch.randn(8192, 8192, dtype=torch.half, device="cuda")
     milliseconds = triton.testing.do_bench(lambda: x @ x.T, return_mode="median")
-    print(f"float16 product: {2 * 8192**3 / milliseconds / 1e9:.0f} TFLOP/s")
+    print(f"float16 matmul: {2 * 8192**3 / milliseconds / 1e9:.0f} TFLOP/s")
 
 
 def time_model(shape: str) -> None:
-    """Through the engine: once to compile and tune, and then the median of three."""
-    length = LONG_CONTEXT + 128
-    options = LoadOptions(device="cuda", length=length, cache_size=length, threads=8)
+    """Through the engine: once to compile and autotune, and then the median of three."""
+    longest = LONG_SEQUENCE + 128
+    options = LoadOptions(device="cuda", length=longest, cache_size=longest, threads=8)
     bandwidth = backend_for("cuda").read_bandwidth(1) / 1e9
     benchmark = Benchmark(LoadPlan(synthetic_checkpoint(shape), options))
     print(f"loaded in {benchmark.load_seconds:.1f} s")
-    for context, batch in [(0, 1), (0, BATCH), (LONG_CONTEXT, 1)]:
-        runs = [benchmark.decode(context, batch) for _ in range(4)][1:]
+    for length, batch in [(0, 1), (0, BATCH), (LONG_SEQUENCE, 1)]:
+        runs = [benchmark.decode(length, batch) for _ in range(4)][1:]
         rate = sorted(runs, key=lambda run: run.tokens_per_second)[1]
         print(
-            f"decode at {context}, batch {batch}: {rate.tokens_per_second:.0f} tokens/s, "
+            f"decode at {length}, batch {batch}: {rate.tokens_per_second:.0f} tokens/s, "
             f"{rate.gb_per_second:.0f} GB/s, {rate.gb_per_second / bandwidth:.0%} of copy"
         )
     rates = [run.tokens_per_second for _ in range(4) for run in benchmark.prefill([PREFILL])]
@@ -95,7 +95,7 @@ def time_model(shape: str) -> None:
 
 
 def time_coding(shape: str, coding: str, tokens: int = 100) -> None:
-    """Decode from prompts of one token: once to compile and tune, and then the median of three."""
+    """Decode from one-token prompts: once to compile and autotune, then the median of three."""
     checkpoint = synthetic_checkpoint(shape)
     checkpoint = replace(checkpoint, weights=_Recoded(checkpoint.weights, coding))
     options = LoadOptions(device="cuda", length=256, cache_size=256 * BATCH, threads=8)

@@ -1,6 +1,6 @@
 """Compile a model's launches for a GPU that need not be there, and describe the machine code.
 
-    python tests/cuda_assembly.py 90 [--keep FOLDER] [--families]
+    python tests/cuda_assembly.py 90 [--keep FOLDER] [--quick | --families] [--no-loops]
 
 Prints one JSON object for each kernel. It needs a process of its own, without the interpreter.
 """
@@ -20,10 +20,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from treadle.backends import Resources
-from treadle.backends.cuda.attention import layer_halves
-from treadle.backends.cuda.batch import Shape
-from treadle.backends.cuda.device import Device
-from treadle.backends.cuda.program import Program
+from treadle.backends.cuda.batch import StepShape
+from treadle.backends.cuda.device import CudaDevice
+from treadle.backends.cuda.kv_cache import layer_halves
+from treadle.backends.cuda.program import CudaProgram
 from treadle.backends.cuda.runner import packed_matrices
 from treadle.backends.kv_cache import page_layout, state_layout
 from treadle.formats.quant.gguf_types import TYPES
@@ -39,9 +39,15 @@ from treadle.weights import StoredMatrix
 from treadle.weights.rounding import WIDTHS, rotated_coding
 from treadle.weights.trellis import RING, RowTrellisCoding
 
-# Processors, and the shared memory that a block may have.
+# Multiprocessors, and the shared memory that a program may have.
 GPUS = {75: (40, 64 << 10), 86: (82, 99 << 10), 90: (132, 227 << 10), 120: (170, 99 << 10)}
-DECODE, BATCH, PROMPT = Shape(1, 1, 1, 0, 1), Shape(16, 16, 16, 0, 16), Shape(2048, 1, 0, 64, 1)
+DECODE = StepShape(rows=1, outputs=1, decode_tasks=1, prefill_tasks=0, chunks=1)
+BATCH = StepShape(rows=16, outputs=16, decode_tasks=16, prefill_tasks=0, chunks=16)
+PREFILL = StepShape(rows=2048, outputs=1, decode_tasks=0, prefill_tasks=64, chunks=1)
+ALL_STEPS = DECODE, BATCH, PREFILL
+X = ops.Embed(StoredMatrix((4096, 4096), TYPES[0].coding, None))
+ROUTER = ops.Router(ops.Columns(X, 0, 256), 8, True, False, np.zeros(256, "f4"), 8, 4)
+HOT_KERNELS = "matmul", "paged_attention"
 
 
 class AbsentDriver:
@@ -51,46 +57,59 @@ class AbsentDriver:
         self.get_current_stream = lambda device: 0
 
 
-class Compiler(Device):
-    """Compiles what it is asked to launch, in every way tuning could choose, or the first."""
+class Compiler(CudaDevice):
+    """Compiles what it is asked to launch: in every autotune config, or the first and cuBLAS."""
 
     def __init__(self, capability, tries_all=True):
         super().__init__("none", capability, *GPUS[capability], torch.device("meta"))
-        self.compiled, self._most_ways = {}, None if tries_all else 1
+        self.compiled, self._tries_all = {}, tries_all
 
     def _start(self, kernel, grid, arguments, constants):
         compiled = kernel.warmup(*arguments, grid=grid, **constants)
         self.compiled[compiled.hash] = compiled, constants
 
-    def fastest(self, work, ways, rows, error_of):
-        return lambda rows: [way(rows) for way in [*ways.values()][: self._most_ways]]
+    def autotune(self, work, configs, rows, error_of):
+        names = configs if self._tries_all else {next(iter(configs)), "cuBLAS"} & set(configs)
+        return lambda rows: [configs[name](rows) for name in names]
+
+
+def model(shape, layers):
+    checkpoint = synthetic_checkpoint(shape)
+    config = Config(checkpoint.config | {"num_hidden_layers": layers})
+    return build_graph(config, checkpoint.weights)
+
+
+def quick_graphs():
+    """Few graphs that between them launch every kernel, each with the shapes of its steps."""
+    yield model("llama-3.1-8b", 1), [DECODE, PREFILL]
+    yield ops.Gather(X, np.arange(4096)), [DECODE]
+    yield ops.Embed(replace(X.table, coding=RowTrellisCoding(3))), [DECODE]
+    yield ops.Wkv4(ops.TokenShift(X), X, X, X), [DECODE]
+    yield ops.LinearAttention(X, X, X, X, 32, reads_first=True), [DECODE]
+    yield ops.Combine(ops.Dispatch(X, ROUTER), ROUTER), [DECODE]
 
 
 def graphs():
-    for shape, layers, with_prompts in (("llama-3.1-8b", 1, True), ("rwkv7-7.2b", 2, False)):
-        checkpoint = synthetic_checkpoint(shape)
-        config = Config(checkpoint.config | {"num_hidden_layers": layers})
-        yield build_graph(config, checkpoint.weights), with_prompts
-    x = ops.Embed(StoredMatrix((4096, 4096), TYPES[0].coding, None))
-    for coding in [
+    """Those, and every coding and manner of attention."""
+    yield from quick_graphs()
+    yield model("llama-3.1-8b", 1), [BATCH]
+    yield model("rwkv7-7.2b", 2), [DECODE]
+    for coding in (
         *(kind.coding for kind in TYPES.values()),
         *PACKED_CODINGS,
         rotated_coding(4, 128),
-    ]:
-        yield ops.Linear(x, replace(x.table, coding=coding)), False
-    yield maths.rotate(ops.Gather(x, np.arange(4096)), 128), False
-    yield maths.rotate(ops.Embed(replace(x.table, coding=RowTrellisCoding(3))), 256), False
-    router = ops.Router(ops.Columns(x, 0, 256), 8, True, False, np.zeros(256, "f4"), 8, 4)
-    stack = replace(x.table, shape=(256 * 512, 4096), coding=TYPES[2].coding)
-    yield ops.Combine(ops.Linear(x, stack, gated=True, router=router), router), True
-    yield ops.Wkv4(x, x, x, x), False
-    yield ops.LinearAttention(x, x, x, x, 32, reads_first=True), False
-    yield attention(64, 16, 64, sinks=np.ones(64, "f4")), True
-    yield attention(16, 16, 256, window=50, cap=30.0), True
-    yield attention(8, 1, 512), True
-    yield attention(128, 1, 576, 512), True
-    yield attention(32, 8, 128, cache_bits=(8, 4)), True
-    yield attention(16, 1, 576, 512, cache_bits=(6, 8)), True
+    ):
+        yield ops.Linear(X, replace(X.table, coding=coding)), [DECODE]
+    yield maths.rotate(X, 128), [DECODE]
+    yield maths.rotate(X, 256), [DECODE]
+    stack = replace(X.table, shape=(256 * 512, 4096), coding=TYPES[2].coding)
+    yield ops.Combine(ops.Linear(X, stack, gated=True, router=ROUTER), ROUTER), ALL_STEPS
+    yield attention(64, 16, 64, sinks=np.ones(64, "f4")), ALL_STEPS
+    yield attention(16, 16, 256, window=50, cap=30.0), ALL_STEPS
+    yield attention(8, 1, 512), ALL_STEPS
+    yield attention(128, 1, 576, 512), ALL_STEPS
+    yield attention(32, 8, 128, cache_bits=(8, 4)), ALL_STEPS
+    yield attention(16, 1, 576, 512, cache_bits=(6, 8)), ALL_STEPS
 
 
 def family_graphs():
@@ -101,9 +120,9 @@ def family_graphs():
     for family in FAMILIES:
         with tempfile.TemporaryDirectory() as folder:
             model_of(family).save_pretrained(folder)
-            yield ModelDescription(folder, LoadOptions(quant="q4")).graph, False
+            yield ModelDescription(folder, LoadOptions(quant="q4")).graph, [DECODE]
     for name, (graph, _) in CASES.items():
-        yield graph, not name.startswith("product")
+        yield graph, [DECODE] if name.startswith(("product", "matmul")) else ALL_STEPS
 
 
 def attention(heads, kv_heads, size, value_size=0, **manner):
@@ -152,7 +171,9 @@ def compile_graph(device, graph, shapes):
     weights = {matrix: matrix.allocate(device) for matrix in packed_matrices(graph)}
     caches = [device.zeros(1, n, dtype=torch.half) for n in page_layout(graph, layer_halves)[1]]
     states = device.zeros(1, state_layout(graph)[1])
-    program = Program(graph, device, Resources([1, 1], 64, 2048, 16, 1), weights, caches, states)
+    program = CudaProgram(
+        graph, device, Resources([1, 1], 64, 2048, 16, 1), weights, caches, states
+    )
     for shape in shapes:
         for launch in program.launches:
             launch(shape)
@@ -162,18 +183,23 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("capability", type=int, choices=GPUS)
     parser.add_argument("--keep", type=Path, help="write the assembly here")
+    parser.add_argument("--quick", action="store_true", help="each kernel in few of its forms")
     parser.add_argument("--families", action="store_true", help="small models of all families")
+    parser.add_argument("--no-loops", action="store_true", help="skip the slow disassembly")
     args = parser.parse_args()
     triton.runtime.driver.set_active(AbsentDriver(args.capability))
-    device = Compiler(args.capability, tries_all=not args.families)
-    for graph, with_prompts in family_graphs() if args.families else graphs():
-        compile_graph(device, graph, (DECODE, BATCH, PROMPT) if with_prompts else (DECODE,))
+    device = Compiler(args.capability, tries_all=not (args.quick or args.families))
+    chosen = family_graphs if args.families else quick_graphs if args.quick else graphs
+    for graph, shapes in chosen():
+        compile_graph(device, graph, shapes)
     for bits in WIDTHS if args.families else [4]:
         launch_search(device, bits, 32, device.zeros(1, RING, dtype=torch.int32))
     with tempfile.TemporaryDirectory() as folder:
         for compiled, constants in device.compiled.values():
-            place, disassembles = args.keep or Path(folder), args.keep or not args.families
-            print(json.dumps(describe(compiled, constants, place, disassembles)))
+            disassembles = args.keep or (compiled.name in HOT_KERNELS and not args.no_loops)
+            print(
+                json.dumps(describe(compiled, constants, args.keep or Path(folder), disassembles))
+            )
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import gc
 import threading
 import weakref
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from unittest.mock import MagicMock
@@ -10,7 +11,7 @@ from unittest.mock import MagicMock
 import numpy as np
 import pytest
 from support import tiny
-from support.cases import CASES, floats, product
+from support.cases import CASES, attention, floats, product
 from support.families import model_of
 
 from treadle import LLM, Sampling, TreadleError
@@ -27,16 +28,29 @@ pytest.importorskip("triton")
 import torch
 
 from treadle.backends.cuda import check, matmul, packing
-from treadle.backends.cuda.device import Device, current_device
-from treadle.backends.cuda.program import Program
-from treadle.backends.cuda.runner import Runner, packed_matrices
+from treadle.backends.cuda.device import CudaDevice, current_device
+from treadle.backends.cuda.program import CudaProgram
+from treadle.backends.cuda.runner import CudaRunner, packed_matrices
 
+EXHAUSTIVE = pytest.mark.exhaustive
 FLOAT16 = 2e-3
 SEEDED = Sampling(temperature=1, seed=5)
+# The other cases are exhaustive. Attention and experts have shorter tests of their own.
+DEFAULT_CASES = {
+    "product Q4_K",
+    "product F16",
+    "product TrellisCoding(pair_bits=8, codebook='mul1')",
+}
+DEFAULT_CASES |= {"rows of Q4_0", "rotation"}
+DEFAULT_CASES |= {"blocks", "join", "formulas", "shift", "recurrence 3 x 10 x 21", "fading mean"}
+
+
+def exhaustive(*values):
+    return pytest.param(*values, marks=EXHAUSTIVE)
 
 
 @pytest.fixture(autouse=True)
-def no_earlier_notes(tmp_path, monkeypatch):
+def empty_autotune_cache(tmp_path, monkeypatch):
     monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path / "cache"))
 
 
@@ -50,9 +64,14 @@ def load(folder, **options):
     return LLM(folder, **{"device": "cuda", "chunk_size": 64, "length": 200} | options)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case",
+    [*sorted(DEFAULT_CASES), *(exhaustive(name) for name in CASES if name not in DEFAULT_CASES)],
+)
 def test_kernels_match_the_reference(case):
-    if "attention" in case:  # single tokens, whose context is split, around the edges of pages
+    if "latent" in case:  # its tiles of keys are so small that one page has several
+        error = error_of(CASES[case][0], 67, cuts=[1, 2, 63, 64, 65, 66])
+    elif "attention" in case:  # single tokens, whose keys are split, around the edges of pages
         error = error_of(CASES[case][0], 200, cuts=[1, 2, 63, 64, 65, 198, 199])
     else:
         error = error_of(CASES[case][0], 25, cuts=[1, 6])
@@ -60,20 +79,24 @@ def test_kernels_match_the_reference(case):
     assert error < max(CASES[case][1], FLOAT16 * (10 if case == "row ops" else 1))
 
 
-@pytest.mark.parametrize("rows", [3, 40, 130])
-@pytest.mark.parametrize("gated", [False, True])
-def test_every_way_to_launch_a_product_is_right(monkeypatch, rows, gated):
+def test_a_few_tokens_go_through_their_experts():
+    assert error_of(CASES["experts from groups"][0], 3, cuts=[1]) < FLOAT16
+
+
+@pytest.mark.parametrize("rows", [3, exhaustive(40), exhaustive(130)])
+@pytest.mark.parametrize("gated", [exhaustive(False), True])
+def test_every_autotune_config_of_a_matmul_is_right(monkeypatch, rows, gated):
     plain = product(tiny.random_matrix(tiny.GGML_TYPES[7], 90, 512))
     residual = ops.Embed(tiny.stored(floats(90, 45 if gated else 90)))
     x = maths.rms_norm(plain.x, 1e-5) * floats(512)
     graph = ops.Linear(x, plain.matrix, plain.bias, gated=gated, residual=residual)
     names = []
 
-    def chosen(self, work, ways, *_):
-        names.extend(name for name in ways if name not in names)
-        return ways[names[index]]
+    def chosen(self, work, configs, *_):
+        names.extend(name for name in configs if name not in names)
+        return configs[names[index]]
 
-    monkeypatch.setattr(Device, "fastest", chosen)
+    monkeypatch.setattr(CudaDevice, "autotune", chosen)
     index = 0
     while index < max(1, len(names)):
         assert error_of(graph, rows) < FLOAT16, names[index]
@@ -81,6 +104,7 @@ def test_every_way_to_launch_a_product_is_right(monkeypatch, rows, gated):
     assert ("cuBLAS" in names) == (rows >= matmul.CUBLAS_ROWS)
 
 
+@EXHAUSTIVE
 @pytest.mark.parametrize(
     "case", ["attention 4/2 x 40 and 24", "attention, sliding and capped", "attention with sinks"]
 )
@@ -92,8 +116,8 @@ def test_plain_attention_matches_the_reference(case):
     "settings",
     [
         {"tie_word_embeddings": True},
-        {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 1},
-        {"hidden_size": 72, "intermediate_size": 101, "head_dim": 100},
+        exhaustive({"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 1}),
+        exhaustive({"hidden_size": 72, "intermediate_size": 101, "head_dim": 100}),
     ],
     ids=["tied", "biased", "odd sizes"],
 )
@@ -118,7 +142,7 @@ def test_activations_may_pass_the_range_of_float16():
 def test_cublas_keeps_the_precision_of_tiny_results(monkeypatch):
     x = ops.Embed(tiny.stored(floats(90, 128) / 100))
     graph = ops.Linear(x, tiny.stored((floats(90, 128, seed=1) / 1e4).astype(np.float16)))
-    monkeypatch.setattr(Device, "fastest", lambda self, work, ways, *_: ways["cuBLAS"])
+    monkeypatch.setattr(CudaDevice, "autotune", lambda self, work, configs, *_: configs["cuBLAS"])
     assert error_of(graph, matmul.CUBLAS_ROWS) < FLOAT16
 
 
@@ -126,19 +150,19 @@ def test_cublas_keeps_the_precision_of_tiny_results(monkeypatch):
     "settings",
     [
         {},
-        {"inverse_temperature": 0.7},
-        {"inverse_temperature": 0.7, "min_p": 0.05},
-        {"inverse_temperature": 1.0, "top_k": 300},
-        {"inverse_temperature": 0.5, "top_p": 0.99},
+        exhaustive({"inverse_temperature": 0.7}),
+        exhaustive({"inverse_temperature": 0.7, "min_p": 0.05}),
+        exhaustive({"inverse_temperature": 1.0, "top_k": 300}),
+        exhaustive({"inverse_temperature": 0.5, "top_p": 0.99}),
         {"inverse_temperature": 1.0, "top_k": 9, "top_p": 0.8, "min_p": 0.1},
-        {"inverse_temperature": 1.0, "top_p": 0.0},
-        {"inverse_temperature": 1e20, "top_k": 5},
-        {"inverse_temperature": 1.0, "top_p": 0.9, "late_inverse_temperature": 0.4},
+        exhaustive({"inverse_temperature": 1.0, "top_p": 0.0}),
+        exhaustive({"inverse_temperature": 1e20, "top_k": 5}),
+        exhaustive({"inverse_temperature": 1.0, "top_p": 0.9, "late_inverse_temperature": 0.4}),
         {"inverse_temperature": 1.0, "late_inverse_temperature": 1e20},
     ],
     ids=str,
 )
-def test_draws_on_the_device_equal_those_on_the_host(settings):
+def test_samples_on_the_device_equal_those_on_the_host(settings):
     logits = floats(4, 5000) * 4
     logits[:, -1], logits[3, 77] = 99, np.nan  # padding, and a broken row
     logits[1, 2500:-1] = logits[1, :2499]  # ties
@@ -150,31 +174,33 @@ def test_draws_on_the_device_equal_those_on_the_host(settings):
 
 
 @pytest.mark.parametrize("options", [{}, {"no_graphs": True, "no_flash_attn": True}], ids=str)
+@EXHAUSTIVE
 def test_a_ragged_batch_generates_as_the_reference_does(tiny_folder, options):
     prompts = [tiny.some_tokens(length, seed=length) for length in (2, 62, 9)]
     with (
         load(tiny_folder, quant="q8", **options) as ours,
         load(tiny_folder, quant="q8", device="reference") as reference,
     ):
-        few = Sampling(top_k=4, seed=1)  # under some seeds, rounding moves a draw that is close
+        few = Sampling(top_k=4, seed=1)  # under some seeds, rounding moves a sample that is close
         results = [llm.generate(prompts, few, max_tokens=5) for llm in (ours, reference)]
     assert [result.tokens for result in results[0]] == [result.tokens for result in results[1]]
 
 
 def test_decode_launches_each_step_once_and_before_the_last_is_read(tiny_folder, monkeypatch):
-    launched, launch = [], Runner._launch
+    launched, launch = [], CudaRunner._launch
 
     def watched(self, batch, samples):
         launched.append((batch[0].start, batch[0].tokens[0] < 0))
         return launch(self, batch, samples)
 
-    monkeypatch.setattr(Runner, "_launch", watched)
+    monkeypatch.setattr(CudaRunner, "_launch", watched)
     with load(tiny_folder) as llm:
         llm.generate([5] * 61, max_tokens=6)
     # A step cannot go ahead into a page that its sequence does not have yet.
     assert launched == [(0, False), (61, False), (62, True), (63, True), (64, False), (65, True)]
 
 
+@EXHAUSTIVE
 def test_sessions_are_unharmed_by_a_step_launched_in_vain(tiny_folder, tmp_path):
     logits = []
     for device in ("cuda", "reference"):
@@ -191,13 +217,13 @@ def test_sessions_are_unharmed_by_a_step_launched_in_vain(tiny_folder, tmp_path)
 
 
 def test_closing_drops_every_tensor(tiny_folder, monkeypatch):
-    tensors, zeros = [], Device.zeros
+    tensors, zeros = [], CudaDevice.zeros
 
     def watched(*arguments, **keywords):
         tensors.append(weakref.ref(tensor := zeros(*arguments, **keywords)))
         return tensor
 
-    monkeypatch.setattr(Device, "zeros", watched)
+    monkeypatch.setattr(CudaDevice, "zeros", watched)
     with load(tiny_folder) as llm:
         session = llm.session().feed([1, 2])
     gc.collect()
@@ -218,7 +244,7 @@ def test_closing_may_collect_another_model_that_was_dropped(tiny_folder):
 
 def test_the_cache_is_sized_from_free_memory(tiny_folder, monkeypatch):
     def plan(free):
-        monkeypatch.setattr(Device, "free_memory", lambda self: free)
+        monkeypatch.setattr(CudaDevice, "free_memory", lambda self: free)
         return LoadPlan(tiny_folder, LoadOptions(device="cuda"))
 
     least, page = plan(0).needed_bytes, plan(0).footprint.pages[0]
@@ -227,39 +253,48 @@ def test_the_cache_is_sized_from_free_memory(tiny_folder, monkeypatch):
         load_backend(plan(500_000_000))
 
 
-def test_the_fastest_way_is_timed_once_and_remembered(monkeypatch):
+def test_the_fastest_config_is_timed_once_and_remembered(monkeypatch):
     runs = []
-    ways = {name: lambda _, name=name: runs.append(name) for name in ("slow", "fast")}
-    monkeypatch.setattr(Device, "_time", lambda self, run: run() or (runs[-1] == "slow"))
+    configs = {name: lambda _, name=name: runs.append(name) for name in ("slow", "fast")}
+    monkeypatch.setattr(CudaDevice, "_time", lambda self, run: run() or (runs[-1] == "slow"))
     for error in (0, 1):
-        current_device().fastest("work", ways, 1, lambda *_, error=error: error)(1)
+        current_device().autotune("work", configs, 1, lambda *_, error=error: error)(1)
     assert runs == ["slow", "fast", "fast", "fast"]
 
 
-def test_experts_are_tuned_once_for_sizes_that_take_turns(monkeypatch):
+@EXHAUSTIVE
+def test_experts_are_autotuned_once_for_sizes_that_alternate(monkeypatch):
     """12 and 16 tokens come to one power of two of rows, but to other tilings for six experts."""
     x = ops.Embed(tiny.stored(floats(90, 32)))
     router = ops.Router(ops.Columns(x, 0, 6), 2, True)
     graph = ops.Combine(ops.Linear(x, tiny.stored(floats(6 * 8, 32)), router=router), router)
     tuned = []
-    monkeypatch.setattr(matmul.Product, "_error", lambda _, way, rows: tuned.append(rows) or 0)
+    monkeypatch.setattr(matmul.Matmul, "_error", lambda _, config, rows: tuned.append(rows) or 0)
     assert error_of(graph, 56, cuts=accumulate([12, 16, 12])) < FLOAT16
     assert tuned == [24, 32]
 
 
-def test_replayed_steps_give_what_launched_ones_do(tmp_path, monkeypatch):
-    """As a CUDA graph does, this keeps the launches and their arguments, and runs none."""
-    replays, start = [], Device._start
+@pytest.fixture
+def replays(monkeypatch):
+    """Makes a capture keep the launches and their arguments, as a CUDA graph does, and run none."""
+    replays, start = [], CudaDevice._start
 
     def capture(device, run, pool):
         launches = []
         with monkeypatch.context() as patch:
-            patch.setattr(Device, "_start", lambda *given: launches.append(partial(start, *given)))
-            patch.delattr(Device, "fastest")
+            patch.setattr(
+                CudaDevice, "_start", lambda *given: launches.append(partial(start, *given))
+            )
+            patch.delattr(CudaDevice, "autotune")
             run()
         return MagicMock(replay=lambda: replays.append([launch() for launch in launches]))
 
-    monkeypatch.setattr(Device, "capture", capture)
+    monkeypatch.setattr(CudaDevice, "capture", capture)
+    return replays
+
+
+@EXHAUSTIVE
+def test_replayed_steps_give_what_launched_ones_do(tmp_path, replays):
     model_of("lfm2").save_pretrained(tmp_path)
     prompts, results = [tiny.some_tokens(length, seed=length) for length in (1, 2, 3)], []
     for captures in False, True:
@@ -269,18 +304,102 @@ def test_replayed_steps_give_what_launched_ones_do(tmp_path, monkeypatch):
     assert replays and results[0] == results[1]
 
 
+def both_backends(graph, **switches):
+    """The CUDA back end, which captures its steps even in the interpreter, and the reference."""
+    resources = Resources([4, 4], 300, 128, 128, 1, **switches)
+    ours, reference = (backend_for(device)(graph, resources) for device in ("cuda", "reference"))
+    ours._runner._captures = resources.flash
+    return ours, reference
+
+
+def spanned(start, count, pages, span):
+    """A chunk at scattered positions, whose tokens see to the end of their span of slots."""
+    slots, rng = start + np.arange(count), np.random.default_rng(start)
+    return ScheduledChunk(
+        rng.integers(90, size=count).tolist(),
+        start,
+        [pages] * 2,
+        count,
+        rope_positions=rng.integers(300, size=count).tolist(),
+        visible_ends=np.minimum((slots // span + 1) * span, start + count).tolist(),
+    )
+
+
+@pytest.mark.parametrize("flash", [True, False])
+@pytest.mark.parametrize(
+    ("manner", "tolerance"),
+    [
+        ({}, FLOAT16),
+        exhaustive({"window": 9}, FLOAT16),
+        ({"cache_bits": (16, 8)}, 0.02),
+        exhaustive({"cache_bits": (8, 6)}, 0.05),
+    ],
+    ids=["plain", "sliding", "quantized values", "quantized"],
+)
+def test_positions_and_visible_ends_are_apart_from_slots(manner, tolerance, flash, replays):
+    """A task has 32 tokens here, so the first span reaches past its task and its page."""
+    learned = ops.Embed(tiny.stored(floats(300, 64) / 10), "positions")
+    graph = replace(attention(4, 1, 16), **manner) + learned
+    ours, reference = both_backends(graph, flash=flash)
+    for batch in (
+        [spanned(0, 70, [2, 0], 67), spanned(0, 3, [1], 1)],
+        [spanned(70, 3, [2, 0], 1)],
+        [spanned(73, 3, [2, 0], 5)],
+        [spanned(76, 1, [2, 0], 1), spanned(3, 1, [1], 1)],
+        [spanned(77, 1, [2, 0], 1), spanned(4, 1, [1], 1)],
+    ):
+        for row, expected in zip(ours.step(batch), reference.step(batch), strict=True):
+            assert tiny.error(row, expected) < tolerance
+    assert len(replays) == (2 if flash else 0)
+
+
+def test_the_step_ahead_follows_positions_and_is_dropped_for_another_step(monkeypatch):
+    positions = ops.Embed(tiny.stored(floats(300, 32)), "positions")
+    graph = positions + ops.InputRows(32)
+    ours, reference = both_backends(graph)
+    ours._runner._captures, launched, launch = False, [], CudaRunner._launch
+
+    def watched(self, batch, specs):
+        launched.append((batch[0].rope_positions[0], batch[0].tokens[0] < 0))
+        return launch(self, batch, specs)
+
+    monkeypatch.setattr(CudaRunner, "_launch", watched)
+    token, specs, rows = 0, [SampleSpec(32, next_uniform=0)], 9 * floats(1, 32)
+    steps = [(40, None), (41, None), (7, None), (8, rows), (299, None)]
+    for slot, (position, given) in enumerate(steps):
+        chunk = ScheduledChunk([token], slot, [], 1, rope_positions=[position], input_rows=given)
+        [token] = ours.sample([chunk], specs)
+        assert token == reference.step([chunk]).argmax()
+    assert [position for position, is_ahead in launched if not is_ahead] == [40, 7, 8, 299]
+    assert [position for position, is_ahead in launched if is_ahead] == [41, 42, 8, 9]
+
+
+def test_input_rows_are_new_in_each_replay_and_zero_for_a_chunk_with_none(replays):
+    table, given = floats(9, 70), floats(9, 70, seed=1)
+    ours, _ = both_backends(ops.Embed(tiny.stored(table)) + ops.InputRows(70))
+    for step, has_rows in enumerate([(True, False), (False, True), (False, False)]):
+        ids = [step, step + 1], [step + 5]
+        batch = [
+            ScheduledChunk(own, 0, [], len(own), input_rows=given[own] if has else None)
+            for own, has in zip(ids, has_rows, strict=True)
+        ]
+        expected = [table[own] + given[own] * has for own, has in zip(ids, has_rows, strict=True)]
+        np.testing.assert_array_equal(ours.step(batch), np.concatenate(expected))
+    assert len(replays) == 2
+
+
 def test_a_step_too_large_for_32_bit_offsets_is_refused():
     graph = maths.exp(ops.Embed(tiny.random_matrix(tiny.GGML_TYPES[0], 1, 1 << 17)))
-    shapes_only = Device("H100", 90, 132, 227 << 10, torch.device("meta"))
+    shapes_only = CudaDevice("H100", 90, 132, 227 << 10, torch.device("meta"))
     weights = {matrix: matrix.allocate(shapes_only) for matrix in packed_matrices(graph)}
     with pytest.raises(TreadleError, match="lower --chunk-size"):
-        Program(graph, shapes_only, Resources([0, 0], 64, 1 << 14, 1, 1), weights, [], None)
+        CudaProgram(graph, shapes_only, Resources([0, 0], 64, 1 << 14, 1, 1), weights, [], None)
 
 
 def test_a_size_whose_tilings_all_disagree_is_refused(monkeypatch):
-    fused = matmul.Product._fused
+    fused = matmul.Matmul._fused
     monkeypatch.setattr(
-        matmul.Product,
+        matmul.Matmul,
         "_fused",
         lambda self, tiling, rows: fused(self, tiling, rows - (tiling.tokens == 32)),
     )
@@ -290,14 +409,15 @@ def test_a_size_whose_tilings_all_disagree_is_refused(monkeypatch):
         error_of(graph, 20)
 
 
+@EXHAUSTIVE
 def test_the_first_use_check_passes_every_sort_of_op(tmp_path, monkeypatch):
     monkeypatch.setattr(check, "_STEPS", (5, 1))
     model_of(
         "qwen3_next", num_hidden_layers=2, layer_types=["linear_attention", "full_attention"]
     ).save_pretrained(tmp_path)
-    errors, require = [], Device.require_close
+    errors, require = [], CudaDevice.require_close
     monkeypatch.setattr(
-        Device, "require_close", lambda *given: errors.append(given[1]) or require(*given)
+        CudaDevice, "require_close", lambda *given: errors.append(given[1]) or require(*given)
     )
     graph = optimize(LoadPlan(tmp_path, LoadOptions(quant="q8")).graph)
     check.check_kernels(graph, current_device(), Resources([1, 1], 64, 64, 1, 1))

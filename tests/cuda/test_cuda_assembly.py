@@ -11,18 +11,22 @@ import pytest
 
 pytest.importorskip("triton")
 import triton
-from cuda_assembly import GPUS
+from cuda_assembly import GPUS, HOT_KERNELS
 
-KERNELS = {"product", "expand", "finish_product", "attend", "write_heads", "sample"}
-KERNELS |= {"embed", "select", "map_rows", "shift", "recur", "wkv4", "gather", "embed_rings"}
-KERNELS |= {"choose", "place", "combine", "search"}
+KERNELS = {"matmul", "dequantize", "apply_epilogue", "paged_attention", "rope_and_cache", "sample"}
+KERNELS |= {"embed", "embed_rings", "select_rows", "gather_columns", "elementwise", "search"}
+KERNELS |= {"token_shift", "linear_attention", "wkv4", "route_top_k", "sort_by_expert", "combine"}
 # Bytes. Older compilers put a register or two of a few kernels on the stack.
 MOST_SPILLED = 8 if triton.__version__.startswith(("3.6.", "3.7.", "3.8.")) else 0
-# For the tensor cores, in a chunk. Triton 3.6 waits after each of the eight multiplications.
+# For the tensor cores, in a K tile. Triton 3.6 waits after each of the eight multiplications.
 MOST_WAITS = 8 if triton.__version__.startswith("3.6.") else 2
 
 
-CAPABILITIES = [n if n == 90 else pytest.param(n, marks=pytest.mark.exhaustive) for n in GPUS]
+def runs(capabilities, *more):
+    """A quick run for sm_90 by default. The whole run for each of these GPUs is exhaustive."""
+    whole = [pytest.param(n, [], marks=pytest.mark.exhaustive, id=f"sm_{n}") for n in capabilities]
+    quick = pytest.param(90, ["--quick"], id="quick")
+    return pytest.mark.parametrize(("capability", "flags"), [quick, *whole, *more])
 
 
 @cache
@@ -33,25 +37,27 @@ def reports(capability, *flags):
     return [json.loads(line) for line in output.splitlines()]
 
 
-@pytest.mark.parametrize("capability", CAPABILITIES)
-def test_every_kernel_fits(capability):
-    assert {report["kernel"] for report in reports(capability)} == KERNELS
-    for report in reports(capability):
+# .ci/run asks for the last under other Tritons, as it takes half as long as the whole run.
+@runs(GPUS, pytest.param(90, ["--no-loops"], marks=pytest.mark.exhaustive, id="no_loops"))
+def test_every_kernel_fits(capability, flags):
+    assert {report["kernel"] for report in reports(capability, *flags)} == KERNELS
+    for report in reports(capability, *flags):
         assert report["shared"] <= GPUS[capability][1], report
         assert report["spilled"] <= MOST_SPILLED, report
 
 
 @pytest.mark.exhaustive
 def test_every_family_compiles():
-    compiled = reports(90, "--families")
-    assert {"attend", "choose", "recur", "search"} <= {report["kernel"] for report in compiled}
+    compiled = reports(90, "--families", "--no-loops")
+    kernels = {report["kernel"] for report in compiled}
+    assert {"paged_attention", "route_top_k", "linear_attention", "search"} <= kernels
     assert max(report["shared"] for report in compiled) <= GPUS[90][1]
 
 
-@pytest.mark.parametrize("capability", CAPABILITIES)
-def test_hot_loops_use_wide_loads_and_tensor_cores(capability):
-    for report in reports(capability):
-        if report["kernel"] in ("product", "attend"):
+@runs(GPUS)
+def test_hot_loops_use_wide_loads_and_tensor_cores(capability, flags):
+    for report in reports(capability, *flags):
+        if report["kernel"] in HOT_KERNELS:
             loop = report["loop"]
             # Each run of a trellis fetches its own words, and one tiling of 8-bit floats 8 bytes.
             coding = report["constants"].get("CODING", "")
@@ -62,12 +68,12 @@ def test_hot_loops_use_wide_loads_and_tensor_cores(capability):
             assert any("MMA" in name for name in loop) == (capability > 75), report
 
 
-@pytest.mark.parametrize("capability", CAPABILITIES[1:])
-def test_decode_unpacks_four_bits_in_registers_with_few_instructions(capability):
+@runs([86, 90, 120])
+def test_decode_unpacks_four_bits_in_registers_with_few_instructions(capability, flags):
     decodes = [
         (report["constants"], report["loop"])
-        for report in reports(capability)
-        if report["kernel"] == "product"
+        for report in reports(capability, *flags)
+        if report["kernel"] == "matmul"
         and "bits=4, zero=8" in report["constants"]["CODING"]
         and int(report["constants"]["TOKENS"]) <= 16
     ]

@@ -25,7 +25,7 @@ import triton
 
 from treadle.backends.cuda import batch, device
 from treadle.backends.cuda.backend import CudaBackend
-from treadle.backends.cuda.device import Device, current_device
+from treadle.backends.cuda.device import CudaDevice, current_device
 from treadle.quantize.trellis_cuda import cuda_search
 
 REMEDY = "use --device cpu"
@@ -33,7 +33,7 @@ CUDA_ERROR = RuntimeError("CUDA error: an illegal memory access\nFor debugging c
 
 
 @pytest.fixture(autouse=True)
-def no_earlier_notes(tmp_path, monkeypatch):
+def empty_autotune_cache(tmp_path, monkeypatch):
     monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path / "cache"))
 
 
@@ -49,7 +49,7 @@ def cuda(monkeypatch):
 
 
 def h100():
-    return Device("H100", 90, 132, 1, torch.device("cuda", 0))
+    return CudaDevice("H100", 90, 132, 1, torch.device("cuda", 0))
 
 
 def raising(error):
@@ -94,7 +94,7 @@ def test_a_compilers_error_names_the_kernel_and_the_cause_without_the_source(mon
         for text in (None, "'int' object has no attribute 'type'")
     )
     outer.__cause__ = inner
-    monkeypatch.setattr(Device, "_start", raising(outer))
+    monkeypatch.setattr(CudaDevice, "_start", raising(outer))
     with pytest.raises(DeviceError, match=rf"`embed`.*no attribute 'type'\); {REMEDY}$") as caught:
         tiny.run_graph(ops.Embed(tiny.stored(floats(9, 8))), [1], "cuda")
     assert "source" not in str(caught.value)
@@ -103,18 +103,18 @@ def test_a_compilers_error_names_the_kernel_and_the_cause_without_the_source(mon
 @pytest.mark.parametrize(
     ("owner", "name", "error", "message"),
     [
-        (Device, "upload", CUDA_ERROR, "load the model"),
-        (Device, "zeros", torch.OutOfMemoryError("CUDA out of memory"), "lower --cache-size"),
-        (Device, "_start", OSError("ptxas is missing"), "ptxas is missing"),
-        (Device, "_time", CUDA_ERROR, "illegal memory access"),
-        (batch.Mailbox, "collect", CUDA_ERROR, "run the model"),
+        (CudaDevice, "upload", CUDA_ERROR, "load the model"),
+        (CudaDevice, "zeros", torch.OutOfMemoryError("CUDA out of memory"), "lower --cache-size"),
+        (CudaDevice, "_start", OSError("ptxas is missing"), "ptxas is missing"),
+        (CudaDevice, "_time", CUDA_ERROR, "illegal memory access"),
+        (batch.StagingBuffer, "collect", CUDA_ERROR, "run the model"),
     ],
 )
 def test_a_failure_at_load_or_in_a_request_is_one_line(
     owner, name, error, message, monkeypatch, tiny_folder
 ):
     monkeypatch.setattr(owner, name, raising(error))
-    monkeypatch.setattr(Device, "wait", raising(CUDA_ERROR))  # as after any fault of a kernel
+    monkeypatch.setattr(CudaDevice, "wait", raising(CUDA_ERROR))  # as after any fault of a kernel
     monkeypatch.setattr(threading, "excepthook", hook := MagicMock())
     with (
         pytest.raises(DeviceError, match=f"{message}.*{REMEDY}$"),
@@ -128,7 +128,7 @@ def test_a_failure_in_converting_is_one_line(monkeypatch):
     factor, chosen = gpu.Factor(torch.ones(2, 2)), current_device()
     monkeypatch.setattr(torch.Tensor, "__matmul__", raising(CUDA_ERROR))
     monkeypatch.setattr(torch, "tensor", raising(CUDA_ERROR))
-    monkeypatch.setattr(Device, "upload", raising(CUDA_ERROR))
+    monkeypatch.setattr(CudaDevice, "upload", raising(CUDA_ERROR))
     for work in (
         lambda: floats(2, 2) @ factor,
         lambda: gpu.held(floats(2, 2), chosen),
@@ -148,19 +148,19 @@ def test_a_model_loaded_in_another_mode_of_torch_runs_outside_it(mode):
 
 def test_autotuning_takes_the_fastest_way_that_works(monkeypatch):
     times = {"slow": 4, "next": 3, "wrong": 2, "does not launch": 1, "does not compile": None}
-    ways = {name: MagicMock(return_value=time) for name, time in times.items()}
-    ways["does not compile"].side_effect = DeviceError("no kernel")
+    configs = {name: MagicMock(return_value=time) for name, time in times.items()}
+    configs["does not compile"].side_effect = DeviceError("no kernel")
 
-    def error_of(way, rows):
-        if way is ways["does not launch"]:
+    def error_of(config, rows):
+        if config is configs["does not launch"]:
             raise DeviceError("no launch")
-        return float(way is ways["wrong"])
+        return float(config is configs["wrong"])
 
-    monkeypatch.setattr(Device, "_time", lambda self, run: run())
-    assert current_device().fastest("work", ways, 1, error_of) is ways["next"]
-    assert current_device().recall("work") == "next"
+    monkeypatch.setattr(CudaDevice, "_time", lambda self, run: run())
+    assert current_device().autotune("work", configs, 1, error_of) is configs["next"]
+    assert current_device().cached_result("work") == "next"
     with pytest.raises(DeviceError, match=f"is off by.*{REMEDY}"):
-        current_device().fastest("other work", ways, 1, lambda *_: float("nan"))
+        current_device().autotune("other work", configs, 1, lambda *_: float("nan"))
 
 
 def test_autotuning_times_replays_of_a_way_that_has_run_before(cuda, monkeypatch):
@@ -195,7 +195,7 @@ def test_the_collector_stays_off_for_a_capture_that_waited_for_another(cuda, mon
         second.start()
         has_come.wait()
 
-    monkeypatch.setattr(device, "_TURN", lock)
+    monkeypatch.setattr(device, "_CAPTURE_LOCK", lock)
     second = threading.Thread(
         target=h100().capture, args=[lambda: collecting.append(gc.isenabled())]
     )

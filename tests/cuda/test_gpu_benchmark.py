@@ -17,6 +17,7 @@ BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 KERNELS = BENCHMARKS.parent / "src/treadle/backends/cuda/kernels"
 
 
+@pytest.mark.exhaustive
 def test_a_section_that_fails_hides_no_other():
     command = [sys.executable, BENCHMARKS / "gpu.py", "--only", "limits,int4", "--minutes", "0.001"]
     done = subprocess.run(command, capture_output=True, text=True)
@@ -30,6 +31,7 @@ def run_python(script):
     return subprocess.run(command, cwd=BENCHMARKS, capture_output=True, text=True)
 
 
+@pytest.mark.exhaustive
 def test_the_checks_need_only_torch_and_triton():
     absent = "numba llvmlite tokenizers safetensors ml_dtypes gguf psutil platformdirs rich jinja2"
     done = run_python(
@@ -39,16 +41,19 @@ def test_the_checks_need_only_torch_and_triton():
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.exhaustive
 def test_the_checks_launch_every_kernel(monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(BENCHMARKS)
     monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path))
     import gpu_checks
 
-    from treadle.backends.cuda.device import Device
+    from treadle.backends.cuda.device import CudaDevice
 
     launches = []
-    monkeypatch.setattr(Device, "_start", lambda _, kernel, *rest: launches.append((kernel, rest)))
-    monkeypatch.setattr(Device, "require_close", lambda *_: None)
+    monkeypatch.setattr(
+        CudaDevice, "_start", lambda _, kernel, *rest: launches.append((kernel, rest))
+    )
+    monkeypatch.setattr(CudaDevice, "require_close", lambda *_: None)
     errors = {name: check() for name, check in gpu_checks.all_checks().items()}
 
     source = "".join(path.read_text() for path in KERNELS.glob("*.py"))
@@ -57,58 +62,67 @@ def test_the_checks_launch_every_kernel(monkeypatch, tmp_path):
         name for name in functions if len(re.findall(rf"(?<![\w.]){name}\(", source)) == 1
     }
     assert {kernel.__name__ for kernel, _ in launches} == never_called
-    attends = [constants for kernel, (*_, constants) in launches if kernel.__name__ == "attend"]
+    attends = [
+        constants for kernel, (*_, constants) in launches if kernel.__name__ == "paged_attention"
+    ]
     assert {constants["VALUE"].bits for constants in attends} == {4, 6, 8, 16}
     # As no kernel has run, only checks that compare the GPU with itself can pass.
     passed = {name for name, error in errors.items() if error < 0.01}
     assert passed <= {"graphs and the step ahead", "closing"}
 
 
+@pytest.mark.exhaustive
 def test_one_run_of_the_checks_reports_every_failure():
     done = run_python("""
 import os, signal, sys
 import gpu
-from treadle.backends.cuda.device import Device
-start = Device._start
+from treadle.backends.cuda.device import CudaDevice
+start = CudaDevice._start
 
 def faulty(device, kernel, grid, arguments, constants):
     formula = constants.get("FORMULA", "")
-    if kernel.__name__ == "shift":
+    if kernel.__name__ == "token_shift":
         raise RuntimeError("it does not compile")
     if "softplus" in formula:
         os.kill(os.getpid(), signal.SIGKILL)
     if "tanh" in formula:
         os.kill(os.getpid(), signal.SIGALRM)
-    if kernel.__name__ != "fading_mean":
+    if kernel.__name__ != "wkv4":
         start(device, kernel, grid, arguments, constants)
 
-Device._start = faulty
+CudaDevice._start = faulty
 import gpu_checks
 gpu_checks._STEPS, gpu_checks._WIDTH = (2,), 256
-sys.argv[1:] = "--inside", "checks", "--jobs", "2", "--checks", "formula|join|shift|fading"
+sys.argv[1:] = "--inside", "checks", "--jobs", "2", "--checks", "formula|concat|shift|WKV"
 sys.exit(gpu.main())
 """)
     assert done.returncode == 1
-    assert re.search(r"(?m)^ok .* join$", done.stdout), done.stdout + done.stderr
+    assert re.search(r"(?m)^ok .* concatenation$", done.stdout), done.stdout + done.stderr
     summary = done.stdout.partition("4 of 5 checks failed")[2]
-    for failure in "shift: .*does not compile", "exp: .* died", "formula: .*too long", "00 fading":
+    for failure in "shift: .*does not compile", "exp: .* died", "formula: .*too long", "00 RWKV":
         assert re.search(failure, summary), done.stdout
 
 
-@pytest.mark.parametrize("coding", ["Q4_K", "IQ4_XS", "q4", "EXL3"])
+@pytest.mark.parametrize(
+    "coding",
+    [
+        "Q4_K",
+        *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("IQ4_XS", "q4", "EXL3")),
+    ],
+)
 def test_each_coding_is_timed_with_and_without_sampling(coding, monkeypatch, capsys, tmp_path):
     monkeypatch.syspath_prepend(BENCHMARKS)
     monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path))
     import gpu_treadle
 
-    from treadle.backends.cuda.device import Device
+    from treadle.backends.cuda.device import CudaDevice
 
     small = {"num_hidden_layers": 1, "hidden_size": 256, "intermediate_size": 256}
     small |= {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 300}
     monkeypatch.setitem(SHAPES, "small", SHAPES["smollm2-135m"] | small)
     codings = set()
-    monkeypatch.setattr(Device, "_start", lambda *given: codings.add(given[-1].get("CODING")))
-    monkeypatch.setattr(Device, "require_close", lambda *_: None)
+    monkeypatch.setattr(CudaDevice, "_start", lambda *given: codings.add(given[-1].get("CODING")))
+    monkeypatch.setattr(CudaDevice, "require_close", lambda *_: None)
     gpu_treadle.time_coding("small", coding, tokens=2)
     matrix = gpu_treadle.CODINGS[coding](256, 256)
     assert getattr(matrix, "parts", [matrix])[0].coding in codings

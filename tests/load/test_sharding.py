@@ -228,7 +228,7 @@ def test_predicted_bytes_are_those_allocated_on_a_gpu(monkeypatch, no_gpus, opti
 
     from treadle.backends.cuda import backend, device, packing
 
-    gpu = device.Device("H100", device.HOPPER, 132, 227 << 10, torch.device("meta"))
+    gpu = device.CudaDevice("H100", device.HOPPER, 132, 227 << 10, torch.device("meta"))
     monkeypatch.setattr(backend, "current_device", lambda *_: gpu)
     monkeypatch.setattr(packing, "load", lambda *_: None)
     sizes = []

@@ -9,9 +9,9 @@ from treadle.backends.cuda.failures import gpu_failures
 from treadle.weights.wrapped import Floats
 
 if TYPE_CHECKING:
-    from treadle.backends.cuda.device import Device
+    from treadle.backends.cuda.device import CudaDevice
 
-Gpu: TypeAlias = "Device | None"
+Gpu: TypeAlias = "CudaDevice | None"
 Held = Any  # floats in NumPy or in torch, which index and multiply alike
 
 _SPARE_BYTES = 2_000_000_000  # for a matmul's inputs and result

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from treadle.backends.cuda.device import Device
+from treadle.backends.cuda.device import CudaDevice
 from treadle.backends.cuda.failures import gpu_failures
 from treadle.backends.cuda.kernels import viterbi
 from treadle.weights.trellis import RING
@@ -15,13 +15,13 @@ _NODES_AT_ONCE = 512  # one for each thread
 
 @gpu_failures("search a trellis")
 def cuda_search(
-    device: Device, bits: int, lead: int, targets: NDArray[np.int32]
+    device: CudaDevice, bits: int, lead: int, targets: NDArray[np.int32]
 ) -> NDArray[np.int32]:
     with device.selected():
         return launch_search(device, bits, lead, device.upload(targets)).cpu().numpy()
 
 
-def launch_search(device: Device, bits: int, lead: int, targets: torch.Tensor) -> torch.Tensor:
+def launch_search(device: CudaDevice, bits: int, lead: int, targets: torch.Tensor) -> torch.Tensor:
     nodes, symbols = 1 << 16 - bits, torch.empty_like(targets)
     at_once = min(len(targets), _WORKING_BYTES // (RING * nodes))
     costs = targets.new_empty((at_once, 2, nodes))

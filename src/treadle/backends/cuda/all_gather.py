@@ -1,4 +1,4 @@
-"""A GPU's part in an exchange: over NCCL, or by way of the host's memory."""
+"""The all-gather between a GPU and other ranks: over NCCL, or through the host's memory."""
 
 import os
 import threading
@@ -16,6 +16,8 @@ _ABORT_SECONDS = 10
 
 
 class NcclCommunicator(TorchCommunicator):
+    """A communicator between GPUs, whose all-gathers a CUDA graph can capture."""
+
     def __init__(self, group: Any, seconds: float, gpu: int | None) -> None:
         super().__init__(group, seconds)
         device = current_device(gpu)
@@ -36,12 +38,13 @@ class NcclCommunicator(TorchCommunicator):
         self._aborting.join(_ABORT_SECONDS)
 
     def _abort_when_over(self) -> None:
-        """This ends NCCL's kernels at once, but returns only when no CUDA graph holds one."""
+        """The aborting thread. An abort ends NCCL's kernels at once, but waits for CUDA graphs."""
         self._is_over.wait()
         self._group.abort()
 
 
 def nccl_group(store: Any, rank: int, ranks: int, is_local: bool) -> Any:
+    """This rank's NCCL process group. `is_local` says that all ranks are on one host."""
     if is_local:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")  # or a failure ends the process
@@ -57,15 +60,19 @@ def all_gather(
     out: torch.Tensor,
     places: torch.Tensor | None,
 ) -> None:
-    """`places` has the row of each token's each expert, as every GPU has an order of its own."""
+    """Send this rank's piece, and put all ranks' pieces side by side in `out`.
+
+    In an MoE, `places` has the row of each choice of an expert, as each GPU has its own order.
+    """
     source = out[:, :0] if piece is None or not op.piece else piece[:, : op.piece.width]
-    for some in communicator.rounds(op, rows):
-        order = some if places is None else places[some].long()
+    for part in communicator.rounds(op, rows):
+        order = part if places is None else places[part].long()
         sent = source[order]
         sent = sent.float() * HALF_UNIT.value if sent.dtype == torch.half else sent
         shape = len(sent), op.width * op.receives
         if isinstance(communicator, NcclCommunicator):
-            communicator.exchange_tensors(op, sent, result := sent.new_empty(shape))
+            result = sent.new_empty(shape)
+            communicator.exchange_tensors(op, sent, result)
         else:
             result = torch.empty(shape, dtype=torch.float32, device="cpu", pin_memory=out.is_cuda)
             communicator.all_gather(op, sent.cpu().numpy(), result.numpy())

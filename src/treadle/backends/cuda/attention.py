@@ -1,4 +1,4 @@
-"""Launching an attention layer."""
+"""Launching an attention layer: RoPE and the cache write, then flash or plain attention."""
 
 import math
 from typing import Any, NamedTuple
@@ -6,32 +6,28 @@ from typing import Any, NamedTuple
 import torch
 from triton import cdiv, next_power_of_2
 
-from treadle.backends.cuda.batch import Batch, Shape
-from treadle.backends.cuda.device import HOPPER, TURING, Device
+from treadle.backends.cuda.batch import DeviceBatch, StepShape
+from treadle.backends.cuda.device import HOPPER, TURING, CudaDevice
 from treadle.backends.cuda.kernels import attention as kernels
-from treadle.backends.cuda.kernels.cache_write import write_heads
-from treadle.backends.cuda.kernels.common import HALF_UNIT
-from treadle.backends.cuda.kv_cache import decoded, key_and_value_codes, padded
+from treadle.backends.cuda.kernels.common import HALF_UNIT, SplitScratch, Strided, strided
+from treadle.backends.cuda.kernels.kv_cache import rope_and_cache
+from treadle.backends.cuda.kv_cache import cache_layouts, dequantized, padded
 from treadle.backends.kv_cache import PAGE, first_seen, kind_of, pages_for
 from treadle.graph import ops
 
 _MAX_SPLITS = 64
-_JOINED = 64 * 128  # numbers of all splits together, which must fit in registers
-_WRITTEN = 2048  # features of queries that one warp rotates
-_WAVES = 2  # a lone token's context is split until there are this many programs a processor
+_MERGED = 64 * 128  # numbers of all splits together, which must fit in registers
+_ROPE_FEATURES = 2048  # of the queries that one warp applies RoPE to
+_WAVES = 2  # a decode task's keys are split until each multiprocessor has this many programs
 
 
-class Tiling(NamedTuple):
+class AttentionTiling(NamedTuple):
+    """How many queries and keys a program of attention takes at a time."""
+
     queries: int
     keys: int
-    stages: int
-    members: int  # of a group, in one program
-
-
-def layer_halves(op: ops.Attention) -> int:
-    """An attention layer's share of a page."""
-    _, values = key_and_value_codes(op)
-    return values.end
+    stages: int  # of the pipeline that prefetches keys and values
+    members: int  # query heads of a GQA group, in one program
 
 
 def _key_parts(op: ops.Attention) -> tuple[int, int]:
@@ -45,89 +41,102 @@ def _widest(op: ops.Attention) -> int:
     return max(_key_parts(op)[0], padded(op.value_size))
 
 
-def tiling(op: ops.Attention, device: Device, is_single: bool) -> Tiling:
+def tiling(op: ops.Attention, device: CudaDevice, is_decode: bool) -> AttentionTiling:
+    """The largest tiles that fit in the registers and the shared memory of this GPU."""
     widest, is_turing = _widest(op), device.capability == TURING
     queries = min(16, 16 * 256 // widest) if is_turing else min(128, 128 * 128 // widest)
     if device.capability > HOPPER:  # its assembler would spill
         queries = min(queries, 64)
     members = max(n for n in range(1, queries + 1) if op.group % n == 0)
-    if is_single:  # Triton uses no tensor cores on Turing, so padding costs there
+    if is_decode:  # Triton uses no tensor cores on Turing, so padding costs there
         queries = max(1 if is_turing else 16, next_power_of_2(members))
     # Only Hopper multiplies from shared memory; elsewhere, wide tiles leave few registers for keys.
-    key_halves = PAGE * (128 if is_single or device.capability == HOPPER else 64)
+    key_halves = PAGE * (128 if is_decode or device.capability == HOPPER else 64)
     keys = 16 if is_turing else max(16, min(PAGE, key_halves // widest))
     key_width = sum(_key_parts(op))
     spare_bytes = device.shared_bytes - 2 * queries * (key_width + keys)
     buffers = min(2, spare_bytes // (2 * keys * (key_width + padded(op.value_size))))
     # Keys are loaded through the page table, so each buffer of them takes two stages.
-    return Tiling(queries, keys, 1 + 2 * max(0, buffers), members)
+    return AttentionTiling(queries, keys, 1 + 2 * max(0, buffers), members)
 
 
-class Workspace:
+class AttentionWorkspace:
     """Scratch memory that all attention layers share."""
 
-    def __init__(self, device: Device, layers: list[ops.Attention], rows: int) -> None:
-        programs = _WAVES * device.processors
+    def __init__(self, device: CudaDevice, layers: list[ops.Attention], rows: int) -> None:
+        programs = _WAVES * device.multiprocessors
         record = max((op.group * (padded(op.value_size) + 4) for op in layers), default=0)
-        self.partials = device.zeros(programs * record)
-        self.arrivals = device.zeros(programs, dtype=torch.int32)
+        arrivals = device.zeros(programs, dtype=torch.int32)
+        self.splits = SplitScratch(device.zeros(programs * record), arrivals)
         width = max((op.queries.width for op in layers), default=0)
         self.queries = device.zeros(rows * width, dtype=torch.float16)
 
 
 class AttentionLayer(NamedTuple):
+    """An attention op with its memory. A step calls `rope_and_cache`, and then one `attend`."""
+
     op: ops.Attention
-    device: Device
-    batch: Batch
-    workspace: Workspace
-    inputs: list[torch.Tensor]  # queries, keys and values
-    turns: torch.Tensor
-    cache: torch.Tensor
+    device: CudaDevice
+    batch: DeviceBatch
+    workspace: AttentionWorkspace
+    inputs: list[Strided]  # queries, keys and values
+    cos_sin_cache: torch.Tensor
+    cache: torch.Tensor  # this layer's share of each page
     out: torch.Tensor
     sinks: torch.Tensor | None  # in base 2
-    writes: bool  # to the cache, which another layer may have done
+    writes: bool  # to the KV cache, which another layer may have done
 
     @property
-    def _geometry(self) -> dict[str, Any]:
-        key, value = key_and_value_codes(self.op)
+    def _layouts(self) -> dict[str, Any]:
+        key, value = cache_layouts(self.op)
         return {"KV_HEADS": self.op.kv_heads, "KEY": key, "VALUE": value}
 
-    def write(self, shape: Shape) -> None:
-        op, parts, kind = self.op, self.batch.parts, kind_of(self.op)
-        members = min(next_power_of_2(op.group), _WRITTEN // padded(op.head_size))
+    def rope_and_cache(self, shape: StepShape) -> None:
+        op, arrays = self.op, self.batch.arrays
+        members = min(next_power_of_2(op.group), _ROPE_FEATURES // padded(op.head_size))
         self.device.launch(
-            write_heads,
+            rope_and_cache,
             (shape.rows, op.kv_heads, cdiv(op.group, members)),
-            *(each for x in self.inputs for each in (x, x.stride(0))),
-            *(parts["positions"], parts[f"row_pages {kind}"], self.turns, self.workspace.queries),
-            *(self.cache, self.cache.stride(0)),
+            *self.inputs,
+            arrays["positions"],
+            arrays["slots"],
+            arrays[f"row_pages {kind_of(op)}"],
+            self.cos_sin_cache,
+            self.workspace.queries,
+            strided(self.cache),
             GROUP=op.group,
             HALF=len(op.rope.frequencies),
             MEMBERS=members,
             WRITES=self.writes,
             num_warps=1,
-            **self._geometry,
+            **self._layouts,
         )
 
-    def attend(self, shape: Shape) -> None:
-        op, device, workspace = self.op, self.device, self.workspace
-        parts, kind = self.batch.parts, kind_of(op)
-        for name, count in ("single_tasks", shape.single_tasks), ("chunk_tasks", shape.chunk_tasks):
-            if not count:
+    def attend(self, shape: StepShape) -> None:
+        """Flash attention, with one launch for decode tasks and one for prefill tasks."""
+        op, device, arrays, kind = self.op, self.device, self.batch.arrays, kind_of(self.op)
+        for phase, tasks in ("decode", shape.decode_tasks), ("prefill", shape.prefill_tasks):
+            if not tasks:
                 continue
-            is_single = name == "single_tasks"
-            queries, keys, stages, members = tiling(op, device, is_single)
+            is_decode = phase == "decode"
+            queries, keys, stages, members = tiling(op, device, is_decode)
             heads, (most, rest) = op.kv_heads * op.group // members, _key_parts(op)
-            wanted = _WAVES * device.processors // (count * heads) if is_single else 1
-            splits = min(_MAX_SPLITS, _JOINED // _widest(op), 1 << max(wanted, 1).bit_length() - 1)
+            wanted = max(1, _WAVES * device.multiprocessors // (tasks * heads)) if is_decode else 1
+            splits = min(_MAX_SPLITS, _MERGED // _widest(op), 2 ** int(math.log2(wanted)))
             device.launch(
-                kernels.attend,
-                (count, heads, splits),
-                *(parts[f"{name} {kind}"], parts[f"pages {kind}"], workspace.queries),
-                *(self.cache, self.cache.stride(0), math.log2(math.e) * op.score_scale, self.sinks),
-                *(self.out, self.out.stride(0), workspace.partials, workspace.arrivals),
+                kernels.paged_attention,
+                (tasks, heads, splits),
+                arrays[f"{phase}_tasks {kind}"],
+                None if is_decode else arrays["visible_ends"],
+                arrays[f"pages {kind}"],
+                self.workspace.queries,
+                strided(self.cache),
+                math.log2(math.e) * op.score_scale,
+                self.sinks,
+                strided(self.out),
+                self.workspace.splits,
                 GROUP=members,
-                SHARES=op.group // members,
+                SUBGROUPS=op.group // members,
                 MOST=most,
                 REST=rest,
                 QUERIES=queries,
@@ -138,26 +147,26 @@ class AttentionLayer(NamedTuple):
                 num_warps=8 if queries * _widest(op) > 64 * 128 or queries > 64 else 4,
                 num_stages=stages,
                 maxnreg=255 if device.capability > HOPPER else None,  # unasked, ptxas would spill
-                **self._geometry,
+                **self._layouts,
             )
 
-    def attend_plainly(self, shape: Shape) -> None:
-        """Matrix products and a softmax in torch, a sequence and a head at a time."""
-        op, size, row = self.op, self.op.head_size, 0
-        queries = self.workspace.queries[: shape.rows * op.queries.width].view(
-            -1, op.kv_heads, op.group, size
-        )
-        for segment in self.batch.segments:
-            count, end = len(segment.tokens), segment.start + len(segment.tokens)
-            passed = first_seen(segment.start, op.window) // PAGE
-            pages = self.cache[list(segment.pages[kind_of(op)][passed : pages_for(end)])]
-            stored = [decoded(op, codes, pages) for codes in key_and_value_codes(op)]
-            seen = torch.arange(passed * PAGE, end, device=self.device.place)
-            ages = seen[-count:, None, None] - seen
-            unseen = (ages < 0) | (ages >= (op.window or end))
+    def attend_plainly(self, shape: StepShape) -> None:
+        """Attention by matmuls and a softmax in torch, a sequence and a head at a time."""
+        op, row = self.op, 0
+        queries = self.workspace.queries[: shape.rows * op.queries.width]
+        queries = queries.view(-1, op.kv_heads, op.group, op.head_size)
+        for chunk in self.batch.chunks:
+            count, end = len(chunk.tokens), chunk.start + len(chunk.tokens)
+            passed = first_seen(chunk.start, op.window) // PAGE
+            pages = self.cache[list(chunk.pages[kind_of(op)][passed : pages_for(end)])]
+            stored = [dequantized(op, layout, pages) for layout in cache_layouts(op)]
+            slots = torch.arange(passed * PAGE, end, device=self.device.place)
+            visible_ends = self.batch.arrays["visible_ends"][row : row + count, None, None]
+            ages = slots[-count:, None, None] - slots
+            unseen = (slots >= visible_ends) | (ages >= (op.window or end))
             outputs = self.out[row : row + count, : op.width].view(count, op.kv_heads, -1)
             for head in range(op.kv_heads):
-                keys, values = (part[head, : len(seen)].float() for part in stored)
+                keys, values = (part[head, : len(slots)].float() for part in stored)
                 scores = queries[row : row + count, head].float() @ keys.T * op.score_scale
                 scores = (scores / op.cap).tanh() * op.cap if op.cap else scores
                 scores = scores.masked_fill(unseen, -math.inf)

@@ -13,24 +13,25 @@ from numpy.typing import NDArray
 from treadle.backends.base import DeviceBackend, Footprint, Resources
 from treadle.backends.batch import ScheduledChunk
 from treadle.backends.communicator import Communicator
-from treadle.backends.cuda.attention import layer_halves
 from treadle.backends.cuda.check import check_kernels
 from treadle.backends.cuda.device import current_device
 from treadle.backends.cuda.failures import gpu_failures
-from treadle.backends.cuda.kv_cache import key_and_value_codes, rows_and_scales
+from treadle.backends.cuda.kv_cache import cache_layouts, layer_halves, rows_and_scales
 from treadle.backends.cuda.program import working_bytes
-from treadle.backends.cuda.runner import Runner, packed_matrices
+from treadle.backends.cuda.runner import CudaRunner, packed_matrices
 from treadle.backends.kv_cache import kind_of, page_layout, state_layout
 from treadle.backends.sampler import SampleSpec
 from treadle.graph import ops
 from treadle.graph.ops import Op
 from treadle.graph.passes import optimize
 
-_RESERVE = 600_000_000  # bytes for tuning, cuBLAS, CUDA graphs and the kernels' own code
+_RESERVE = 600_000_000  # bytes for autotuning, cuBLAS, CUDA graphs and the kernels' own code
 _INTERPRETERS = 4  # stand in for this many GPUs
 
 
 class CudaBackend(DeviceBackend):
+    """The back end for one NVIDIA GPU. It checks its kernels, and `CudaRunner` runs its steps."""
+
     page_format = "cuda-1"
     default_rows, is_gpu = 4096, True
 
@@ -40,17 +41,15 @@ class CudaBackend(DeviceBackend):
     ) -> None:
         super().__init__(logits, resources)
         graph, self._device = optimize(logits), current_device(resources.gpu)
-        self._layers, self._shares = (
-            ops.attention_layers(graph),
-            page_layout(graph, layer_halves)[0],
-        )
+        self._layers = ops.attention_layers(graph)
+        self._shares, _ = page_layout(graph, layer_halves)
         try:
             # Tensors made in the caller's inference mode could be written only in that mode.
             with self._device.selected(), torch.inference_mode(False):
                 if self._device.is_gpu:
                     check_kernels(graph, self._device, resources)
                     self._device.release()
-                self._runner = Runner(graph, self._device, resources, communicator)
+                self._runner = CudaRunner(graph, self._device, resources, communicator)
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # they hold the tensors made so far
             self._device.release()
@@ -76,15 +75,13 @@ class CudaBackend(DeviceBackend):
     @staticmethod
     def facts() -> dict[str, Any]:
         device = current_device()
-        return {
-            "processor": device.name,
-            "kernels": f"Triton {triton.__version__}, sm_{device.capability}",
-        }
+        kernels = f"Triton {triton.__version__}, sm_{device.capability}"
+        return {"processor": device.name, "kernels": kernels}
 
     @classmethod
     @gpu_failures("copy memory")
     def read_bandwidth(cls, threads: int) -> float:
-        """Of a copy, counting the bytes read and those written."""
+        """The bytes a second of a copy on the GPU, counting those read and those written."""
         device = current_device()
         if not device.is_gpu:
             return super().read_bandwidth(threads)
@@ -105,15 +102,14 @@ class CudaBackend(DeviceBackend):
         return self._runner.sample(batch, samples)
 
     def random_page(self, kind: int, rng: np.random.Generator) -> NDArray[np.float16]:
-        return rng.standard_normal(self._runner.caches[kind].shape[1], np.float32).astype(
-            np.float16
-        )
+        halves = self._runner.caches[kind].shape[1]
+        return rng.standard_normal(halves, np.float32).astype(np.float16)
 
     def erase(self, kind: int, page: NDArray[Any], kept: int) -> None:
         for layer in self._layers:
             if kind_of(layer) == kind:
-                for codes in key_and_value_codes(layer):
-                    for part in rows_and_scales(layer, codes, page[None, self._shares[layer]]):
+                for layout in cache_layouts(layer):
+                    for part in rows_and_scales(layer, layout, page[None, self._shares[layer]]):
                         part[:, :, kept:] = 0
 
     # Page by page, as the GPU may have no room for a second copy of a long sequence.

@@ -1,6 +1,6 @@
-"""The description of a step's batch, in one block of GPU memory whose address never changes."""
+"""A step's batch, in one piece of GPU memory whose address never changes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, cycle
 from typing import Any, NamedTuple
 
@@ -9,121 +9,136 @@ import torch
 
 from treadle.backends.base import Resources
 from treadle.backends.batch import ChunkRows, FlatBatch, PageTables, ScheduledChunk
-from treadle.backends.cuda.device import Device
+from treadle.backends.cuda.device import CudaDevice
 from treadle.backends.cuda.kernels.attention import TASK_CELLS
-from treadle.backends.cuda.kernels.sampling import DRAW_CELLS
+from treadle.backends.cuda.kernels.sampling import SPEC_CELLS
 from treadle.backends.kv_cache import PAGE, pages_for
+from treadle.backends.packing import round_up
 from treadle.backends.sampler import SampleSpec
 
-LAST_DRAWN = -1  # as a token: the one that this row drew in the step before
+LAST_SAMPLED = -1  # as a token: the one that this row sampled in the step before
+_FOR_EACH_ROW = "tokens", "positions", "slots", "visible_ends", "adapters", "row_runs"
 
 
-class Shape(NamedTuple):
-    """All that a step's launches depend on."""
+class StepShape(NamedTuple):
+    """All that a step's launches depend on. Steps of one shape can replay one CUDA graph."""
 
     rows: int
     outputs: int
-    single_tasks: int
-    chunk_tasks: int
-    runs: int
+    decode_tasks: int
+    prefill_tasks: int
+    chunks: int
 
 
-class Mailbox:
+class AttentionTask(NamedTuple):
+    """Consecutive tokens of a scheduled chunk, whose queries one program of attention takes."""
+
+    first_row: int
+    tokens: int
+    first_slot: int
+    page_table: int  # where the sequence's starts
+
+
+class StagingBuffer:
     """Pinned memory for one step's trip to the GPU and back."""
 
-    def __init__(self, device: Device, cells: int, outputs: int) -> None:
-        self.description = device.pinned(cells, dtype=torch.int32)
-        self._drawn = device.pinned(outputs, dtype=torch.int32)
+    def __init__(self, device: CudaDevice, cells: int, outputs: int) -> None:
+        self.batch = device.pinned(cells, dtype=torch.int32)
+        self._sampled = device.pinned(outputs, dtype=torch.int32)
         self._arrival: Any = torch.cuda.Event() if device.is_gpu else None  # type: ignore[no-untyped-call]
 
-    def send_back(self, drawn: torch.Tensor) -> None:
-        self._drawn.copy_(drawn, non_blocking=True)
+    def send_back(self, sampled: torch.Tensor) -> None:
+        self._sampled.copy_(sampled, non_blocking=True)
         if self._arrival:
             self._arrival.record()
 
     def collect(self, count: int) -> list[int]:
-        """Wait for the step to end, and give the tokens that it drew."""
+        """Wait for the step to end, and give the tokens that it sampled."""
         if self._arrival:
             self._arrival.synchronize()
-        return self._drawn[:count].tolist()
+        return self._sampled[:count].tolist()
 
 
-class Batch:
+class DeviceBatch:
+    """The current step's batch as kernels read it, so that a replayed CUDA graph sees each new one.
+
+    `arrays` has views by name: the fields of `FlatBatch`, the sampling specs, and for each kind of
+    page its `PageTables` and attention tasks, under names such as "pages 0".
+    """
+
     def __init__(
-        self, resources: Resources, device: Device, task_tokens: int, windows: Mapping[int, int]
+        self,
+        resources: Resources,
+        device: CudaDevice,
+        task_tokens: int,
+        windows: Mapping[int, int],
+        input_width: int,
     ) -> None:
-        """`windows` has the window of each kind of page that is in use."""
-        self.max_rows, self.max_outputs = resources.rows, resources.outputs
-        self._task_tokens, self._windows = task_tokens, windows
-        sizes = {
-            "tokens": self.max_rows,
-            "positions": self.max_rows,
-            "adapters": self.max_rows,
-            "row_runs": self.max_rows,
-            "runs": self.max_outputs * len(ChunkRows._fields),
-            "output_rows": self.max_outputs,
-            "samples": self.max_outputs * DRAW_CELLS.value,
+        """`windows` has the sliding window of each kind of page that is in use."""
+        rows, outputs = resources.rows, resources.outputs
+        self._device, self._task_tokens, self._windows = device, task_tokens, windows
+        sizes = dict.fromkeys(_FOR_EACH_ROW, rows) | {
+            "runs": outputs * len(ChunkRows._fields),
+            "output_rows": outputs,
+            "specs": outputs * SPEC_CELLS.value,
         }
         # The longest tables come last, so that their unused part is not copied.
         for kind, window in sorted(windows.items(), reverse=True):
-            tokens = (
-                min(resources.length, window + self.max_rows + PAGE) if window else resources.length
-            )
+            tokens = min(resources.length, window + rows + PAGE) if window else resources.length
             sizes |= {
-                f"row_pages {kind}": self.max_rows,
-                f"single_tasks {kind}": self.max_outputs * TASK_CELLS.value,
-                f"chunk_tasks {kind}": (self.max_rows // task_tokens + self.max_outputs)
-                * TASK_CELLS.value,
-                f"pages {kind}": self.max_outputs * pages_for(tokens),
+                f"row_pages {kind}": rows,
+                f"decode_tasks {kind}": outputs * TASK_CELLS.value,
+                f"prefill_tasks {kind}": (rows // task_tokens + outputs) * TASK_CELLS.value,
+                f"pages {kind}": outputs * pages_for(tokens),
             }
         # Triton compiles a kernel anew for a pointer that is not aligned.
-        *starts, cells = accumulate((size + -size % 4 for size in sizes.values()), initial=0)
+        *starts, cells = accumulate((round_up(size, 4) for size in sizes.values()), initial=0)
         self._starts = dict(zip(sizes, starts, strict=True))
         self._memory = device.zeros(cells, dtype=torch.int32)
-        self.parts = {name: self._memory[start:] for name, start in self._starts.items()}
-        self.parts["samples"] = self.parts["samples"].view(torch.float32)
-        self.drawn = device.zeros(self.max_outputs, dtype=torch.int32)
-        self.segments: Sequence[ScheduledChunk] = ()
-        self.fillers = 0  # segments at the end that only fill up a bucket
-        # One step may still be running while the next is described.
-        self._mailboxes = cycle([Mailbox(device, cells, self.max_outputs) for _ in range(2)])
+        self.arrays = {name: self._memory[start:] for name, start in self._starts.items()}
+        self.arrays["specs"] = self.arrays["specs"].view(torch.float32)
+        self.input_rows = device.zeros(rows, input_width)  # for `ops.InputRows`
+        self.sampled = device.zeros(outputs, dtype=torch.int32)
+        self.chunks: Sequence[ScheduledChunk] = ()
+        self.padding = 0  # chunks at the end that only fill up a CUDA graph's batch size
+        # One step may still be running while the next is uploaded.
+        self._staging = cycle([StagingBuffer(device, cells, outputs) for _ in range(2)])
 
-    def describe(
-        self, batch: Sequence[ScheduledChunk], samples: Sequence[SampleSpec]
-    ) -> tuple[Shape, Mailbox]:
-        rows = FlatBatch.of(batch)
-        settings = np.array([sample[: DRAW_CELLS.value] for sample in samples], np.float32)
-        values = rows._asdict() | {"samples": settings.view(np.int32)}
-        singles: list[tuple[int, ...]] = []
-        chunks: list[tuple[int, ...]] = []
+    def upload(
+        self, chunks: Sequence[ScheduledChunk], specs: Sequence[SampleSpec]
+    ) -> tuple[StepShape, StagingBuffer]:
+        """Queue the copy of a batch to the GPU. Its tokens come back through the same buffer."""
+        self.chunks, flat = chunks, FlatBatch.of(chunks)
+        spec_cells = np.array([spec[: SPEC_CELLS.value] for spec in specs], np.float32)
+        arrays = flat._asdict() | {"specs": spec_cells.view(np.int32)}
+        decodes: list[AttentionTask] = []
+        prefills: list[AttentionTask] = []
         for kind, window in self._windows.items():
-            tables = PageTables.of(batch, kind, window)
-            singles, chunks = self._tasks(batch, rows.runs, tables.starts)
-            own = tables._asdict() | {"single_tasks": singles, "chunk_tasks": chunks}
-            values |= {f"{name} {kind}": part for name, part in own.items()}
+            tables, decodes, prefills = PageTables.of(chunks, kind, window), [], []
+            for chunk, rows, table in zip(chunks, flat.runs, tables.starts, strict=True):
+                tasks = decodes if len(chunk.tokens) == 1 else prefills
+                tasks.extend(self._tasks(chunk, rows.first_row, table))
+            own = tables._asdict() | {"decode_tasks": decodes, "prefill_tasks": prefills}
+            arrays |= {f"{name} {kind}": array for name, array in own.items()}
 
-        mailbox = next(self._mailboxes)
-        mailbox.collect(0)
-        staged = mailbox.description.numpy()
+        staging = next(self._staging)
+        staging.collect(0)
+        staged = staging.batch.numpy()
         for name, start in self._starts.items():
-            part = np.ravel(values[name])
-            staged[start : (end := start + len(part))] = part
-        self._memory[:end].copy_(mailbox.description[:end], non_blocking=True)
-        self.segments = batch
-        counts = len(rows.tokens), len(rows.output_rows), len(singles), len(chunks), len(batch)
-        return Shape(*counts), mailbox
+            array = np.ravel(arrays[name])
+            end = start + len(array)
+            staged[start:end] = array
+        self._memory[:end].copy_(staging.batch[:end], non_blocking=True)
+        if self.input_rows.numel():
+            self.input_rows[: len(flat.tokens)] = 0
+            for chunk, (first, end, *_) in zip(chunks, flat.runs, strict=True):
+                if chunk.input_rows is not None:
+                    self.input_rows[first:end] = self._device.upload(chunk.input_rows)
+        tokens, outputs = len(flat.tokens), len(flat.output_rows)
+        return StepShape(tokens, outputs, len(decodes), len(prefills), len(chunks)), staging
 
-    def _tasks(
-        self,
-        batch: Sequence[ScheduledChunk],
-        runs: Sequence[ChunkRows],
-        table_starts: Sequence[int],
-    ) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]]]:
-        """Those of single tokens, and those of chunks."""
-        tasks: tuple[list[tuple[int, ...]], list[tuple[int, ...]]] = [], []
-        for segment, (row, end, *_), pages_at in zip(batch, runs, table_starts, strict=True):
-            # The latest tokens attend to the most, so they start first.
-            for first in reversed(range(0, end - row, self._task_tokens)):
-                size = min(self._task_tokens, end - row - first)
-                tasks[end - row > 1].append((row + first, size, segment.start + first, pages_at))
-        return tasks
+    def _tasks(self, chunk: ScheduledChunk, row: int, table: int) -> Iterator[AttentionTask]:
+        """A chunk's attention tasks. The latest tokens attend to the most, so they come first."""
+        for first in reversed(range(0, len(chunk.tokens), self._task_tokens)):
+            tokens = min(self._task_tokens, len(chunk.tokens) - first)
+            yield AttentionTask(row + first, tokens, chunk.start + first, table)

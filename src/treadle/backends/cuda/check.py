@@ -1,4 +1,4 @@
-"""Comparing the kernels that a model uses with the reference back end, once for each GPU."""
+"""The first-use check: a model's kernels against the reference back end, once for each GPU."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,9 +9,9 @@ import numpy as np
 
 from treadle.backends.base import Resources
 from treadle.backends.batch import ScheduledChunk
-from treadle.backends.cuda.device import Device
+from treadle.backends.cuda.device import CudaDevice
 from treadle.backends.cuda.matmul import CUBLAS_ROWS
-from treadle.backends.cuda.runner import Runner
+from treadle.backends.cuda.runner import CudaRunner
 from treadle.backends.kv_cache import pages_for
 from treadle.backends.reference.backend import ReferenceBackend
 from treadle.backends.sampler import SampleSpec, sample_token
@@ -25,34 +25,34 @@ from treadle.weights.stored import in_memory, row_range
 _STEPS = (2 * CUBLAS_ROWS, 5, 1, 1)  # tokens; the last replays a CUDA graph
 _TOKENS = 64
 _EXPERTS = 4  # of a stack
-_COPIES = ops.Columns | ops.Concat | ops.Constant | ops.OutputRows | ops.Dispatch | ops.ExpertLookup
+_COPIES = ops.Columns | ops.Concat | ops.Constant | ops.InputRows | ops.OutputRows | ops.AllGather
+_ROUTING = ops.Router | ops.Dispatch | ops.ExpertLookup | ops.Combine  # run with experts' matmuls
 _ROUNDING_STEPS = 3.0  # random inputs are off by about half of this
-_COMPARED = 64  # of a product's last outputs; the reference would take long over them all
+_COMPARED = 64  # of a matmul's last outputs; the reference would take long over them all
 
 
-def check_kernels(graph: Op, device: Device, resources: Resources) -> None:
+def check_kernels(graph: Op, device: CudaDevice, resources: Resources) -> None:
     """Run one op of each sort and size in the graph, on random inputs."""
     sorts = {
         _describe(op): op
         for op in ops.in_order(graph)
-        if not isinstance(op, _COPIES | ops.Router | ops.Combine | ops.AllGather)
-        and not (isinstance(op, ops.Gather) and op.router)
+        if not isinstance(op, _COPIES | _ROUTING) and not (isinstance(op, ops.Gather) and op.router)
     }
-    topics = {f"check {name} {resources.flash} {resources.graphs}": name for name in sorts}
-    if not (
-        unchecked := {topic: name for topic, name in topics.items() if not device.recall(topic)}
-    ):
+    prefix = f"check {resources.flash} {resources.graphs} "
+    unchecked = [name for name in sorts if not device.cached_result(prefix + name)]
+    if not unchecked:
         return
     with progress_bar("Checking and tuning GPU kernels, only this once", len(unchecked)) as advance:
-        for topic, name in unchecked.items():
+        for name in unchecked:
             device.require_close(name, measure_error(sorts[name], device, resources))
-            device.remember(topic, "passed")
+            device.cache_result(prefix + name, "passed")
             advance(1)
 
 
 def _describe(op: Op) -> str:
+    """An op's sort and size in words. Ops that are described alike use the same kernels."""
     if isinstance(op, ops.Attention):
-        manner = f"{2 * len(op.rope.frequencies)} turning, window {op.window}, cap {op.cap}"
+        manner = f"{2 * len(op.rope.frequencies)} rotary features, window {op.window}, cap {op.cap}"
         manner += "" if op.sinks is None else ", with sinks"
         sizes = f"{op.head_size} and {op.value_size} in {op.cache_bits} bits"
         return f"attention of {op.kv_heads} x {op.group} heads of {sizes}, {manner}"
@@ -70,45 +70,34 @@ def _describe(op: Op) -> str:
         "bias": op.bias is not None,
     }
     fused = "".join(f", {name}" for name, is_there in extras.items() if is_there)
-    return f"product {op.matrix.shape} in {op.matrix.coding}{fused}"
+    return f"matmul {op.matrix.shape} in {op.matrix.coding}{fused}"
 
 
-def measure_error(op: Op, device: Device, resources: Resources) -> float:
-    """The largest error of a step, relative to its size. A wrong draw counts as 1."""
+def measure_error(op: Op, device: CudaDevice, resources: Resources) -> float:
+    """An op's largest relative error in a step. A wrongly sampled token counts as 1."""
     alone, judged = _isolate(op)
     length, rows = sum(_STEPS), max(_STEPS)
-    sizes: dict[str, Any] = {
-        "pages": [pages_for(length)] * 2,
-        "states": 1 + len(_STEPS),
-        "length": length,
-    }
-    resources = replace(resources, **sizes, rows=rows, outputs=rows)
-    runner, reference = (
-        Runner(optimize(alone), device, resources),
-        ReferenceBackend(judged, resources),
-    )
-    errors = []
-    for batch in _batches(
-        pages_for(length), op.table.shape[0] if isinstance(op, ops.Embed) else _TOKENS
-    ):
+    pages, states = pages_for(length), 1 + len(_STEPS)
+    resources = replace(resources, pages=[pages] * 2, states=states, length=length)
+    resources = replace(resources, rows=rows, outputs=rows)
+    runner = CudaRunner(optimize(alone), device, resources)
+    reference = ReferenceBackend(judged, resources)
+    errors: list[Any] = []
+    for batch in _batches(pages, op.table.shape[0] if isinstance(op, ops.Embed) else _TOKENS):
         result, expected = runner.step(batch), reference.step(batch)
         if np.isfinite(expected).all():  # or the weights are damaged, which generating reports
             difference = result[:, -judged.width :] - expected
             errors.append(np.linalg.norm(difference) / (np.linalg.norm(expected) + 1e-30))
     if errors and isinstance(op, ops.Linear) and not (op.gated or op.router):
-        samples = [
-            SampleSpec(op.width),
-            SampleSpec(op.width, 0.5, top_k=20, top_p=0.9, min_p=0.01, uniform=0.6),
-        ]
-        logits = result[0].copy()
-        errors += [
-            runner.sample(batch, [sample]) != [sample_token(logits, sample)] for sample in samples
-        ]
+        greedy, logits = SampleSpec(op.width), result[0].copy()
+        for spec in greedy, SampleSpec(op.width, 0.5, top_k=20, top_p=0.9, min_p=0.01, uniform=0.6):
+            is_right = runner.sample(batch, [spec]) == [sample_token(logits, spec)]
+            errors.append(0 if is_right else 1)
     return float(np.max(errors, initial=0)) - _cache_rounding(op)
 
 
 def _cache_rounding(op: Op) -> float:
-    """More than a quantized cache is off from the exact one of the reference."""
+    """A bound on the error of a quantized KV cache, as the reference's is exact."""
     widths = op.cache_bits if isinstance(op, ops.Attention) else ()
     return sum(_ROUNDING_STEPS / 2**bits for bits in widths if bits < 16)
 
@@ -137,9 +126,8 @@ def _isolate(op: Op) -> tuple[Op, Op]:
         experts = min(_EXPERTS, op.experts)
         router = ops.Router(random_rows(ops.Columns(op.x, 0, experts)), min(2, experts), True)
         matrix = row_range(op.matrix, 0, op.matrix.shape[0] // op.experts * experts)
-        mixed = ops.Combine(
-            ops.Linear(random_rows(op.x), matrix, gated=op.gated, router=router), router
-        )
+        routed = ops.Linear(random_rows(op.x), matrix, gated=op.gated, router=router)
+        mixed = ops.Combine(routed, router)
         return mixed, mixed
     alone = op.with_inputs(random_rows)
     if not isinstance(alone, ops.Linear) or op.width <= _COMPARED or alone.blocks > 1:

@@ -1,4 +1,4 @@
-"""The GPU, or Triton's interpreter standing in for one, and what is remembered about it."""
+"""The GPU, or Triton's interpreter in its place: launches, CUDA graphs and autotuning."""
 
 import gc
 import hashlib
@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,6 @@ import torch
 import triton
 
 from treadle.backends.cuda.failures import gpu_failure, gpu_failures
-from treadle.backends.cuda.interpreter import repair_loop_bounds
 from treadle.errors import DeviceError, TreadleError
 from treadle.util import machine
 from treadle.util.files import cache_folder, replacing
@@ -23,34 +22,42 @@ from treadle.util.files import cache_folder, replacing
 TURING, HOPPER = 75, 90
 TOLERANCE = 0.01  # of a result's size; float16 rounding comes to about a tenth of this
 
-ChunkRows = Callable[[], None]
-Way = Callable[[int], None]  # to do some work on this many rows
+Launches = Callable[[], None]
+AutotuneConfig = Callable[[int], None]  # one means of doing some work, given the number of rows
+ErrorOf = Callable[[AutotuneConfig, int], float]
 
-_TURN = threading.RLock()
+_CAPTURE_LOCK = threading.RLock()
 
 
 @dataclass
-class Device:
+class CudaDevice:
+    """One GPU: its limits, its memory, its launches, and its autotune cache.
+
+    The autotune cache is a file with the config that won for each piece of work, and with the
+    first-use checks that have passed.
+    """
+
     name: str
     capability: int  # 90 is sm_90
-    processors: int
-    shared_bytes: int  # the most that a block can have
+    multiprocessors: int
+    shared_bytes: int  # the most that a program can have
     place: torch.device
-    _notes: dict[str, str] | None = field(default=None, repr=False)
+    _autotune_cache: dict[str, str] | None = field(default=None, repr=False)
 
     @property
     def is_gpu(self) -> bool:
         return self.place.type == "cuda"
 
     def selected(self) -> AbstractContextManager[Any]:
-        """Each thread has its own current GPU, and any thread may run a step."""
+        """A context in which this is the current GPU. Each thread has its own, and any may step."""
         return torch.cuda.device(self.place) if self.is_gpu else nullcontext()
 
     def graph_pool(self) -> Any:
         """Memory for captured graphs to share."""
         return torch.cuda.graph_pool_handle() if self.is_gpu else None
 
-    def capture(self, run: ChunkRows, pool: Any = None) -> torch.cuda.CUDAGraph:
+    def capture(self, run: Launches, pool: Any = None) -> torch.cuda.CUDAGraph:
+        """Record these launches as a CUDA graph, without running them."""
         return _capture(run, pool, self._capturing)
 
     @cached_property
@@ -91,14 +98,15 @@ class Device:
         return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=self.is_gpu)
 
     def upload(self, array: Any) -> torch.Tensor:
-        """Through pinned memory, which torch reuses once the copy has ended."""
+        """A copy of a NumPy array on the GPU, queued through pinned memory that torch reuses."""
         dtype = getattr(torch, array.dtype.name)
-        with self.selected():  # or a loading thread might start a context on the first GPU
+        with self.selected():  # or a loading thread might start a CUDA context on the first GPU
             staged = self.pinned(*array.shape, dtype=dtype)
             staged.numpy()[...] = array
             return staged.to(self.place, non_blocking=True)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+        """Start a Triton kernel, compiling it if need be. An empty grid does nothing."""
         if not all(grid):
             return
         try:
@@ -112,46 +120,47 @@ class Device:
 
     @gpu_failures("multiply with cuBLAS")
     def matmul(self, left: torch.Tensor, right: torch.Tensor, out: torch.Tensor) -> None:
-        """The float32 product of two float16 matrices."""
+        """Multiply two float16 matrices with cuBLAS, into float32."""
         if self.place.type == "cpu":  # where torch has no mixed types
             torch.mm(left.float(), right.float(), out=out)
         else:
             torch.mm(left, right, out_dtype=torch.float32, out=out)
 
-    def fastest(
-        self, work: str, ways: Mapping[str, Way], rows: int, error_of: Callable[[Way, int], float]
-    ) -> Way:
-        """The fastest of several ways that does the work right. It is autotuned the first time."""
-        if self.recall(work) not in ways:
-            self.remember(work, self._autotune(work, ways, rows, error_of))
-        return ways[self.recall(work)]
+    def autotune(
+        self, work: str, configs: Mapping[str, AutotuneConfig], rows: int, error_of: ErrorOf
+    ) -> AutotuneConfig:
+        """The fastest config that does the work right. They are timed only the first time."""
+        if self.cached_result(work) not in configs:
+            self.cache_result(work, self._fastest(work, configs, rows, error_of))
+        return configs[self.cached_result(work)]
 
-    def _autotune(
-        self, work: str, ways: Mapping[str, Way], rows: int, error_of: Callable[[Way, int], float]
+    def _fastest(
+        self, work: str, configs: Mapping[str, AutotuneConfig], rows: int, error_of: ErrorOf
     ) -> str:
-        """A way that fails to compile, to launch or to pass its check gives place to the next."""
+        """The name of the fastest config that compiles, launches and passes its check."""
         times, failure = {}, f"the {self.name} has no kernel for the {work}; use --device cpu"
-        for name, way in ways.items():
+        for name, config in configs.items():
             try:
-                times[name] = self._time(partial(way, rows))
+                times[name] = self._time(partial(config, rows))
             except DeviceError as error:
                 failure = str(error)
         for name in sorted(times, key=times.__getitem__):
             try:
-                self.require_close(f"{work}, by {name},", error_of(ways[name], rows))
+                self.require_close(f"{work}, by {name},", error_of(configs[name], rows))
                 return name
             except DeviceError as error:
                 failure = str(error)
         raise DeviceError(failure)
 
     def require_close(self, what: str, error: float) -> None:
+        """Raise a `DeviceError` if a relative error is too large, or is NaN."""
         if not error <= TOLERANCE:
             raise DeviceError(
                 f"on the {self.name}, the {what} is off by {error:.2g} of its size; "
                 "use --device cpu, or another version of Triton"
             )
 
-    def _time(self, run: ChunkRows) -> float:
+    def _time(self, run: Launches) -> float:
         """The GPU's milliseconds for a run, as a CUDA graph: Python takes longer than a kernel.
 
         `do_bench` clears the L2 cache before each replay, as a step's other weights would. That
@@ -164,33 +173,34 @@ class Device:
             bench = partial(triton.testing.do_bench, warmup=2, rep=10, return_mode="median")
             return float(bench(_capture(run, None, self._tuning).replay))
 
-    def recall(self, topic: str) -> str:
-        if self._notes is None:
-            self._notes = self._stored_notes()
-        return self._notes.get(topic, "")
+    def cached_result(self, key: str) -> str:
+        """The autotune cache's entry, or an empty string."""
+        if self._autotune_cache is None:
+            self._autotune_cache = self._stored_cache()
+        return self._autotune_cache.get(key, "")
 
-    def remember(self, topic: str, note: str) -> None:
-        self._notes = self._stored_notes() | (self._notes or {}) | {topic: note}
+    def cache_result(self, key: str, result: str) -> None:
+        self._autotune_cache = self._stored_cache() | (self._autotune_cache or {}) | {key: result}
         with suppress(OSError):  # without a cache, the next start finds out again
-            self._notes_path.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(self._notes_path) as draft:
-                draft.write_text(json.dumps(self._notes, indent=0))
+            self._cache_path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(self._cache_path) as draft:
+                draft.write_text(json.dumps(self._autotune_cache, indent=0))
 
-    def _stored_notes(self) -> dict[str, str]:
+    def _stored_cache(self) -> dict[str, str]:
         with suppress(OSError, ValueError, TypeError):
-            return dict(json.loads(self._notes_path.read_bytes()))
+            return dict(json.loads(self._cache_path.read_bytes()))
         return {}
 
     @cached_property
-    def _notes_path(self) -> Path:
-        """Notes hold for one kind of GPU, and one version of Triton, torch and this back end."""
+    def _cache_path(self) -> Path:
+        """The file for this kind of GPU, and this version of Triton, torch and this back end."""
         sources = map(Path.read_bytes, sorted(Path(__file__).parent.rglob("*.py")))
         setting = f"{self.name} {self.capability} {triton.__version__} {torch.__version__}"
         digest = hashlib.sha256(b"".join([setting.encode(), *sources])).hexdigest()
         return cache_folder() / "cuda" / f"{digest[:24]}.json"
 
 
-def _capture(run: ChunkRows, pool: Any, stream: torch.cuda.Stream) -> torch.cuda.CUDAGraph:
+def _capture(run: Launches, pool: Any, stream: torch.cuda.Stream) -> torch.cuda.CUDAGraph:
     graph = torch.cuda.CUDAGraph()
     with (
         _undisturbed(),
@@ -226,21 +236,39 @@ _COLLECTOR_PAUSE = _CollectorPause()
 
 @contextmanager
 def _undisturbed() -> Iterator[None]:
-    """A capture is spoilt if another model's thread waits for the GPU or frees its memory.
+    """A lock that keeps other threads from spoiling the capture of a CUDA graph.
 
-    The collector stays off for all the time that the lock is held. It might free a kernel, or wait
-    for a dropped model to close, which takes the lock.
+    They would by waiting for the GPU or freeing its memory. The garbage collector stays off
+    meanwhile: it might free a kernel, or wait for a dropped model to close, which takes the lock.
     """
-    with _COLLECTOR_PAUSE, _TURN:
+    with _COLLECTOR_PAUSE, _CAPTURE_LOCK:
         yield
 
 
+@cache
+def _repair_interpreter() -> None:
+    """Make loops work in the interpreter of Triton 3.6 under NumPy 2.4 and later.
+
+    It holds a scalar as an array of one number, which NumPy no longer takes for an `int`.
+    """
+    from triton.runtime import interpreter
+
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch(tensor: Any, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch
+
+
 @gpu_failures("start")
-def current_device(index: int | None = None) -> Device:
+def current_device(index: int | None = None) -> CudaDevice:
+    """The GPU of this index, or torch's current one. With `TRITON_INTERPRET=1`, a stand-in."""
     if triton.knobs.runtime.interpret:
         if triton.__version__.startswith("3.6."):
-            repair_loop_bounds()
-        return Device("Triton's interpreter", HOPPER, 4, 227 << 10, torch.device("cpu"))
+            _repair_interpreter()
+        return CudaDevice("Triton's interpreter", HOPPER, 4, 227 << 10, torch.device("cpu"))
     if not torch.cuda.is_available() or torch.version.hip:
         raise DeviceError(
             f"torch {torch.__version__} finds no NVIDIA GPU; check the driver and that torch is a "
@@ -255,4 +283,5 @@ def current_device(index: int | None = None) -> Device:
     # Triton builds a small stub for the driver when it first runs.
     with gpu_failures("start Triton", "install gcc and Python's headers"):
         limits = triton.runtime.driver.active.utils.get_device_properties(place.index)
-    return Device(gpu.name, capability, gpu.multi_processor_count, limits["max_shared_mem"], place)
+    shared_bytes = limits["max_shared_mem"]
+    return CudaDevice(gpu.name, capability, gpu.multi_processor_count, shared_bytes, place)

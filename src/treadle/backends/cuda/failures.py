@@ -23,7 +23,7 @@ def gpu_failure(action: str, error: BaseException, remedy: str = "") -> DeviceEr
 
 @contextmanager
 def gpu_failures(action: str, remedy: str = "") -> Iterator[None]:
-    """A block or, as a decorator, a function whose failures are raised as `gpu_failure`."""
+    """A context manager or decorator that raises any library's failure as a `gpu_failure`."""
     try:
         yield
     except (TreadleError, MemoryError):  # the latter is the host's memory

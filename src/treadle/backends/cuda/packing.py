@@ -1,17 +1,18 @@
 """Matrices in the GPU's layout, packed there while they are read.
 
-Each array is `[index, output feature, words]`, so a block of features reads one contiguous piece
-for each chunk of 128 inputs:
+A K tile is 128 consecutive inputs, which a matmul takes at a time. Each array is `[index, output
+feature, words]`, so a tile of features reads one contiguous piece for each K tile:
 
-- `codes`, by chunk: the planes of the codes, one after the other. The two halves of a word hold
-  the codes of neighbouring inputs, field by field, so one mask yields two float16 at once.
-  The words of 32 inputs take their pairs in turn, as the threads of a tensor core do.
+- `codes`, by K tile: the bit planes of the codes, one after the other. The two halves of a word
+  hold the codes of neighbouring inputs, field by field, so one mask yields two float16 at once.
+  The words of 32 inputs take their pairs in rotation, as the threads of a tensor core do.
   For a float matrix, the weights themselves. For a trellis, each 16 features' eight rings.
-- `scales`, by chunk or larger block, and then by term: the float16. For 8-bit floats, a float32.
-- `factors`, by chunk and term: the groups' factors, paired like codes; or a rule's bytes, in order
+- `scales`, by K tile or larger quantization block, and then by term (scale or offset): the float16.
+  For 8-bit floats, a float32.
+- `factors`, by K tile and term: the groups' factors, paired like codes; or a rule's bytes, in order
   and narrowed where they can be.
 
-A trellis table is only looked up, and stays as it is stored.
+A trellis-coded embedding table is only looked up, and stays as it is stored.
 """
 
 from collections import defaultdict
@@ -24,7 +25,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from treadle.backends.cuda.device import Device
+from treadle.backends.cuda.device import CudaDevice
 from treadle.backends.cuda.kernels import weights as kernels
 from treadle.backends.packing import fill_slabs, planes, round_up
 from treadle.graph import ops
@@ -33,8 +34,8 @@ from treadle.weights.dense import F8, F32
 from treadle.weights.stored import unpacked
 from treadle.weights.trellis import RING, TILE, RowTrellis, RowTrellisCoding, Trellis, TrellisCoding
 
-CHUNK: int = kernels.CHUNK.value
-FEATURE_BLOCK = 128  # the most output features in a tile
+K_TILE: int = kernels.K_TILE.value
+FEATURE_TILE = 128  # the most output features in a tile
 _SLAB_WEIGHTS = 1 << 22
 _FLOAT_TYPES = {
     "float32": torch.float32,
@@ -45,30 +46,36 @@ _FLOAT_TYPES = {
 
 
 def _factor_width(coding: GroupCoding) -> int:
-    if coding.factor_bits == 4 or (coding.rule == "square" and coding.group < CHUNK):
+    if coding.factor_bits == 4 or (coding.rule == "square" and coding.group < K_TILE):
         return 4
     return 8 if coding.has_byte or coding.factor_bits else 0
 
 
-class Arrays(NamedTuple):
+class PackedArrays(NamedTuple):
+    """A packed matrix in GPU memory, as kernels take it."""
+
+    features: int  # the height of each array
     codes: torch.Tensor
     scales: torch.Tensor | None = None
     factors: torch.Tensor | None = None
 
 
 @dataclass(frozen=True)
-class PackedMatrix:
-    """The rows of a gated matrix's two parts alternate."""
+class CudaMatrix:
+    """The layout of a stored matrix on a GPU, known before any weight is read.
+
+    A gated matrix has two parts, the gate and the up projection, whose rows alternate.
+    """
 
     stored: StoredMatrix
     parts: int = 1
     experts: int = 1
 
     @classmethod
-    def of(cls, op: ops.Embed | ops.Linear) -> "PackedMatrix":
-        return (
-            cls(op.table) if isinstance(op, ops.Embed) else cls(op.matrix, 1 + op.gated, op.stacked)
-        )
+    def of(cls, op: ops.Embed | ops.Linear) -> "CudaMatrix":
+        if isinstance(op, ops.Embed):
+            return cls(op.table)
+        return cls(op.matrix, 2 if op.gated else 1, op.stacked)
 
     @property
     def part_rows(self) -> int:
@@ -76,16 +83,16 @@ class PackedMatrix:
 
     @property
     def features(self) -> int:
-        """Each expert's fill whole blocks."""
-        return self.experts * round_up(self.parts * self.part_rows, FEATURE_BLOCK)
+        """The number of packed rows, with each expert's padded to whole tiles."""
+        return self.experts * round_up(self.parts * self.part_rows, FEATURE_TILE)
 
     @property
-    def chunks(self) -> int:
-        return round_up(self.stored.shape[1], CHUNK) // CHUNK
+    def k_tiles(self) -> int:
+        return round_up(self.stored.shape[1], K_TILE) // K_TILE
 
     @property
     def kernel_coding(self) -> Coding | None:
-        """Floats are told by the types of their arrays."""
+        """The coding that kernels are compiled for. Floats need none, as their type tells."""
         return None if isinstance(self.stored.coding, FloatCoding) else self.stored.coding
 
     @property
@@ -97,22 +104,22 @@ class PackedMatrix:
         return sum(prod(shape) * kind.itemsize for shape, kind in self._shapes().values())
 
     def _shapes(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
-        coding, chunks, features = self.stored.coding, self.chunks, self.features
+        coding, k_tiles, features = self.stored.coding, self.k_tiles, self.features
         if isinstance(coding, FloatCoding):
-            scales = {"scales": ((chunks, features, 1), torch.float32)} if coding == F8 else {}
-            return {"codes": ((chunks, features, CHUNK), _FLOAT_TYPES[coding.name]), **scales}
+            scales = {"scales": ((k_tiles, features, 1), torch.float32)} if coding == F8 else {}
+            return {"codes": ((k_tiles, features, K_TILE), _FLOAT_TYPES[coding.name]), **scales}
         if isinstance(coding, TrellisCoding):
-            return {"codes": ((chunks, features, 2 * coding.pair_bits), torch.int32)}
+            return {"codes": ((k_tiles, features, 2 * coding.pair_bits), torch.int32)}
         if isinstance(coding, RowTrellisCoding):
             rows, rings = self.stored.shape[0], self.stored.shape[1] // RING
             return {"codes": ((rows, rings, 1 + 16 * coding.bits), torch.int16)}
-        groups, stretch = CHUNK // coding.group, max(CHUNK, coding.block)
-        steps = chunks * CHUNK // stretch * coding.halves
+        groups, stretch = K_TILE // coding.group, max(K_TILE, coding.block)
+        steps = k_tiles * K_TILE // stretch * coding.halves
         factor_bytes = groups * _factor_width(coding) // 8
         sizes = {
-            "codes": (chunks, coding.bits * CHUNK // 8),
+            "codes": (k_tiles, coding.bits * K_TILE // 8),
             "scales": (steps, 2 * stretch // coding.block),
-            "factors": (chunks * (coding.terms if coding.factor_bits else 1), factor_bytes),
+            "factors": (k_tiles * (coding.terms if coding.factor_bits else 1), factor_bytes),
         }
         # A feature's bytes may be less than a word.
         return {
@@ -121,9 +128,10 @@ class PackedMatrix:
             if n * size
         }
 
-    def allocate(self, device: Device) -> Arrays:
+    def allocate(self, device: CudaDevice) -> PackedArrays:
         shapes = self._shapes().items()
-        return Arrays(**{name: device.zeros(*shape, dtype=kind) for name, (shape, kind) in shapes})
+        arrays = {name: device.zeros(*shape, dtype=kind) for name, (shape, kind) in shapes}
+        return PackedArrays(self.features, **arrays)
 
     def placed(self, bias: NDArray[np.float32]) -> NDArray[np.float32]:
         """A number for each row, placed as the rows are."""
@@ -137,27 +145,30 @@ class PackedMatrix:
             first_row, first = index * self.part_rows, expert * self.features // self.experts
             for start in range(0, self.part_rows, rows):
                 stop = min(start + rows, self.part_rows)
-                features = slice(
-                    first + start * self.parts + part, first + stop * self.parts, self.parts
-                )
-                yield first_row + start, first_row + stop, features
+                low, high = first + start * self.parts + part, first + stop * self.parts
+                yield first_row + start, first_row + stop, slice(low, high, self.parts)
 
 
-def load(placed: Sequence[tuple[PackedMatrix, Arrays]], device: Device, threads: int) -> None:
-    def fill(matrix: PackedMatrix, arrays: Arrays, start: int, stop: int, features: slice) -> None:
+def load(
+    placed: Sequence[tuple[CudaMatrix, PackedArrays]], device: CudaDevice, threads: int
+) -> None:
+    """Read the matrices a slab of rows at a time, and pack them into their arrays on the GPU."""
+
+    def fill(
+        matrix: CudaMatrix, arrays: PackedArrays, start: int, stop: int, features: slice
+    ) -> None:
         match unpacked(matrix.stored.read(start, stop)):
             case Dense(values, scales):
                 bits = device.upload(values.view(f"i{values.itemsize}"))
-                arrays.codes[:, features] = _by_chunk(bits.view(arrays.codes.dtype), CHUNK)
+                arrays.codes[:, features] = _by_k_tile(bits.view(arrays.codes.dtype), K_TILE)
                 if arrays.scales is not None:
-                    arrays.scales[:, features] = _by_chunk(device.upload(scales), 1)
+                    arrays.scales[:, features] = _by_k_tile(device.upload(scales), 1)
             case Grouped() as rows:
-                _pack_grouped(rows, matrix.features, arrays, features, device)
+                _pack_grouped(rows, arrays, features, device)
             case Trellis(_, words):
-                rings = device.upload(words.view(np.int32)).reshape(len(words), matrix.chunks, -1)
-                arrays.codes[:, features] = rings.swapaxes(0, 1).reshape(
-                    matrix.chunks, stop - start, -1
-                )
+                rings = device.upload(words.view(np.int32)).reshape(len(words), matrix.k_tiles, -1)
+                by_k_tile = rings.swapaxes(0, 1).reshape(matrix.k_tiles, stop - start, -1)
+                arrays.codes[:, features] = by_k_tile
             case RowTrellis(_, records):
                 arrays.codes[features] = device.upload(records.view(np.int16))
 
@@ -167,44 +178,43 @@ def load(placed: Sequence[tuple[PackedMatrix, Arrays]], device: Device, threads:
     fill_slabs(fill, slabs, threads)
 
 
-def _by_chunk(rows: torch.Tensor, length: int) -> torch.Tensor:
-    """`[rows, ..., n]` as `[chunks * ..., rows, length]`, the last chunk filled up with zeros."""
+def _by_k_tile(rows: torch.Tensor, length: int) -> torch.Tensor:
+    """`[rows, ..., n]` as `[K tiles * ..., rows, length]`, the last one padded with zeros."""
     padded = torch.nn.functional.pad(rows, (0, -rows.shape[-1] % length))
     return torch.unflatten(padded, -1, (-1, length)).movedim(0, -2).movedim(-3, 0).flatten(0, -3)
 
 
 def _words(fields: torch.Tensor, width: int, run: int = 1) -> torch.Tensor:
-    """Pack the last dimension: neighbours go to a word's two halves, and pairs to each of `run`
-    words in turn, field by field."""
+    """Pack the last dimension into 32-bit words.
+
+    Neighbours go to a word's two halves, and pairs to each of `run` words in rotation.
+    """
     pairs = torch.unflatten(fields.int(), -1, (-1, 16 // width, run, 2))
     places = torch.arange(0, 16, width, device=fields.device, dtype=torch.int32)[:, None, None]
     halves = (pairs << places).sum(-3, dtype=torch.int32).flatten(-3, -2)
     return halves[..., 0] | halves[..., 1] << 16
 
 
-def _pack_grouped(
-    matrix: Grouped, height: int, arrays: Arrays, features: slice, device: Device
-) -> None:
-    """`height` is how many features the arrays have."""
-    coding, rows = matrix.coding, len(matrix.codes)
+def _pack_grouped(rows: Grouped, arrays: PackedArrays, features: slice, device: CudaDevice) -> None:
+    coding, count = rows.coding, len(rows.codes)
 
     def put(array: torch.Tensor | None, values: torch.Tensor) -> None:
         assert array is not None
-        array.view(values.dtype).view(len(values), height, -1)[:, features] = values
+        array.view(values.dtype).view(len(values), arrays.features, -1)[:, features] = values
 
     def by_term(numbers: NDArray[Any], length: int) -> torch.Tensor:
-        terms = device.upload(numbers).transpose(1, 2).reshape(rows, numbers.shape[2], -1)
-        return _by_chunk(terms, length)
+        terms = device.upload(numbers).transpose(1, 2).reshape(count, numbers.shape[2], -1)
+        return _by_k_tile(terms, length)
 
-    codes, low = _by_chunk(device.upload(matrix.codes), CHUNK), 0
+    codes, low = _by_k_tile(device.upload(rows.codes), K_TILE), 0
     for width in planes(coding.bits):
         plane = arrays.codes.view(len(codes), coding.bits, -1)[:, low : low + width]
         put(plane, _words(codes >> low & (1 << width) - 1, width, run=width))
         low += width
-    if matrix.scales is not None:
-        put(arrays.scales, by_term(matrix.scales, max(1, CHUNK // coding.block)))
-    if matrix.factors is not None:
-        factors = by_term(matrix.factors, CHUNK // coding.group)
+    if rows.scales is not None:
+        put(arrays.scales, by_term(rows.scales, max(1, K_TILE // coding.block)))
+    if rows.factors is not None:
+        factors = by_term(rows.factors, K_TILE // coding.group)
         if not coding.has_byte:
             factors = _words(factors, _factor_width(coding))
         elif _factor_width(coding) == 4:

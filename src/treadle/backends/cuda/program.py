@@ -1,7 +1,7 @@
-"""Turning a graph into launches: which kernel runs on which memory."""
+"""Lowering a graph to launches: which kernel runs on which memory."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,14 +10,18 @@ from triton import cdiv, next_power_of_2
 from treadle.backends.base import Resources
 from treadle.backends.buffers import assign_buffers, buffer_sorts
 from treadle.backends.communicator import Communicator
-from treadle.backends.cuda import attention, matmul, recurrent
+from treadle.backends.cuda import attention, matmul
 from treadle.backends.cuda.all_gather import NcclCommunicator, all_gather
-from treadle.backends.cuda.batch import Batch, Shape
-from treadle.backends.cuda.device import Device
-from treadle.backends.cuda.kernels import elementwise, sampling, trellis
+from treadle.backends.cuda.batch import DeviceBatch, StepShape
+from treadle.backends.cuda.device import CudaDevice
+from treadle.backends.cuda.kernels import elementwise, moe, sampling, trellis
 from treadle.backends.cuda.kernels import rows as row_kernels
+from treadle.backends.cuda.kernels.common import strided
+from treadle.backends.cuda.kernels.matmul import Epilogue
+from treadle.backends.cuda.kv_cache import layer_halves
 from treadle.backends.cuda.moe import Routing
-from treadle.backends.cuda.packing import CHUNK, Arrays, PackedMatrix
+from treadle.backends.cuda.packing import K_TILE, CudaMatrix, PackedArrays
+from treadle.backends.cuda.recurrent import RecurrentLayer
 from treadle.backends.kv_cache import (
     kind_of,
     page_layout,
@@ -30,312 +34,300 @@ from treadle.errors import TreadleError
 from treadle.graph import ops
 from treadle.graph.ops import Op
 from treadle.graph.spaces import spaces
-from treadle.weights import StoredMatrix
 from treadle.weights.trellis import RowTrellisCoding
 
-_ROW_BLOCK = 128  # a product's tiles read past the last row
-_EMBED_TOKENS = 16
+_SPARE_ROWS = 128  # a matmul's tiles read past the last row
+_EMBED_ROWS = 16
 _BLOCK = 1024
 _MOST_CELLS = 2**31 - 1  # of a buffer, as kernels reckon places in it with 32 bits
-_TURNS_AT_ONCE = 8192  # positions
+_COS_SIN_AT_ONCE = 8192  # positions
 
-_Sort = tuple[int, int, torch.dtype]  # a buffer's width, rows and type
+Launch = Callable[[StepShape], None]
+
+
+class _BufferSpec(NamedTuple):
+    width: int
+    rows: int
+    dtype: torch.dtype
 
 
 def _half_ops(result: Op) -> set[Op]:
-    """These results are made for a product, which then needs no launch to convert them."""
+    """The ops that write float16 for a matmul, which then needs no launch to convert them."""
     inputs = ops.matmul_inputs(result).items()
-    halves = {op for op, user in inputs if PackedMatrix.of(user).input_type == torch.half}
+    halves = {op for op, user in inputs if CudaMatrix.of(user).input_type == torch.half}
     for op in ops.in_order(result):
         is_gated = isinstance(op, ops.Linear) and op.gated
-        if (
-            isinstance(op, ops.Attention)
-            or is_gated
-            or (isinstance(op, ops.OutputRows) and op.x in halves)
-        ):
+        selects_halves = isinstance(op, ops.OutputRows) and op.x in halves
+        if isinstance(op, ops.Attention) or is_gated or selects_halves:
             halves.add(op)
     return halves
 
 
-def _sorts(result: Op, rows: int, outputs: int) -> Callable[[Op], _Sort]:
-    halves, space = _half_ops(result), spaces(result)
+def _buffer_specs(result: Op, rows: int, outputs: int) -> dict[Op, _BufferSpec]:
+    """The buffer that each op writes, in the largest step."""
+    halves, specs = _half_ops(result), {}
+    for op, space in spaces(result).items():
+        height = space.rows(rows, outputs) + (0 if op is result else _SPARE_ROWS)
+        specs[op] = _BufferSpec(op.width, height, torch.half if op in halves else torch.float)
+    return specs
 
-    def sort_of(op: Op) -> _Sort:
-        height = space[op].rows(rows, outputs) + _ROW_BLOCK * (op is not result)
-        return op.width, height, torch.half if op in halves else torch.float
 
-    return sort_of
+def _input_copy(op: ops.Linear, specs: Mapping[Op, _BufferSpec]) -> _BufferSpec | None:
+    """The buffer for a matmul's own copy of its input, if it cannot read that where it is."""
+    wanted = CudaMatrix.of(op).input_type
+    is_usable = specs[op.x].dtype == wanted and not isinstance(op.x, ops.Columns | ops.Constant)
+    return None if is_usable else specs[op.x]._replace(dtype=wanted)
 
 
-def _copy_sort(op: ops.Linear, sort_of: Callable[[Op], _Sort]) -> _Sort | None:
-    """That of a product's own copy of its input, if it cannot read that where it is."""
-    (width, height, dtype), wanted = sort_of(op.x), PackedMatrix.of(op).input_type
-    is_usable = dtype == wanted and not isinstance(op.x, ops.Columns | ops.Constant)
-    return None if is_usable else (width, height, wanted)
+def _matmul_sizes(result: Op, rows: int, outputs: int) -> list[tuple[CudaMatrix, int]]:
+    """Each matmul's matrix, and the most rows that it runs on."""
+    linears = {op: space for op, space in spaces(result).items() if isinstance(op, ops.Linear)}
+    return [(CudaMatrix.of(op), space.rows(rows, outputs)) for op, space in linears.items()]
+
+
+def _input_width(result: Op) -> int:
+    return sum(op.width for op in ops.in_order(result) if isinstance(op, ops.InputRows))
 
 
 def working_bytes(result: Op, rows: int, outputs: int, length: int) -> int:
-    """All that grows with the size of a step, and the tables of RoPE's turns."""
-    sort_of, space = _sorts(result, rows, outputs), spaces(result)
-    linears = [op for op in ops.in_order(result) if isinstance(op, ops.Linear)]
-    copies = filter(None, {_copy_sort(op, sort_of) for op in linears})
-    sorts = [*buffer_sorts(result, sort_of), *copies]
-    uses = [(PackedMatrix.of(op), space[op].rows(rows, outputs)) for op in linears]
-    layers = ops.attention_layers(result)
+    """The memory that grows with the size of a step, and RoPE's cos/sin caches."""
+    specs, layers = _buffer_specs(result, rows, outputs), ops.attention_layers(result)
+    copies = {_input_copy(op, specs) for op in specs if isinstance(op, ops.Linear)}
+    buffers = [*buffer_sorts(result, specs.__getitem__), *filter(None, copies)]
     return (
-        sum(round_up(width, CHUNK) * height * dtype.itemsize for width, height, dtype in sorts)
-        + max((matmul.expanded_bytes(*use) for use in uses), default=0)
+        sum(round_up(width, K_TILE) * height * dtype.itemsize for width, height, dtype in buffers)
+        + matmul.most_cublas_bytes(_matmul_sizes(result, rows, outputs))
         + max((2 * rows * op.queries.width for op in layers), default=0)
         + sum(8 * length * len(rope.frequencies) for rope in {op.rope for op in layers})
-        + 8 * outputs * result.width  # for drawing
+        + 4 * rows * _input_width(result)
+        + 8 * outputs * result.width  # for sampling
     )
 
 
-class Program:
+class CudaProgram:
+    """A graph as a list of `launches` over fixed buffers, which end with sampling.
+
+    No launch refers back to the program, so its memory is freed as soon as it is dropped.
+    """
+
     def __init__(
         self,
         result: Op,
-        device: Device,
+        device: CudaDevice,
         resources: Resources,
-        weights: Mapping[PackedMatrix, Arrays],
+        weights: Mapping[CudaMatrix, PackedArrays],
         caches: Sequence[torch.Tensor],
         states: torch.Tensor,
         communicator: Communicator | None = None,
     ) -> None:
-        self._link = communicator
-        self._device, self._resources, self._weights = device, resources, weights
-        self._caches, self._shares = caches, page_layout(result, attention.layer_halves)[0]
-        layers, self._spaces = ops.attention_layers(result), spaces(result)
-        self._routings: dict[Op, Routing] = {}
-        tilings = [attention.tiling(op, device, False) for op in layers]
-        task_tokens = [tiling.queries // tiling.members for tiling in tilings]
-        windows = {kind_of(op): op.window for op in layers}
-        self.batch = Batch(resources, device, min(task_tokens, default=resources.rows), windows)
-        linears = [op for op in ops.in_order(result) if isinstance(op, ops.Linear)]
-        uses = [(PackedMatrix.of(op), self._capacity(op)) for op in linears]
-        self._for_products = matmul.Workspace(device, uses)
-        self._for_attention = attention.Workspace(device, layers, resources.rows)
-        self._turns = {rope: self._turn_table(rope) for rope in {op.rope for op in layers}}
+        self._device, self._resources, self._communicator = device, resources, communicator
+        self._weights, self._caches, self._spaces = weights, caches, spaces(result)
+        self._shares, _ = page_layout(result, layer_halves)
         self._states = {op: states[:, start:] for op, start in state_layout(result)[0].items()}
-        self._prepared: dict[_Sort, torch.Tensor] = {}
-        self._sort_of = _sorts(result, resources.rows, resources.outputs)
+        layers, rows, outputs = ops.attention_layers(result), resources.rows, resources.outputs
+        tilings = [attention.tiling(op, device, is_decode=False) for op in layers]
+        task_tokens = min((tiling.queries // tiling.members for tiling in tilings), default=rows)
+        windows = {kind_of(op): op.window for op in layers}
+        self.batch = DeviceBatch(resources, device, task_tokens, windows, _input_width(result))
+        self._for_matmuls = matmul.MatmulWorkspace(device, _matmul_sizes(result, rows, outputs))
+        self._for_attention = attention.AttentionWorkspace(device, layers, rows)
+        self._cos_sin = {rope: self._cos_sin_cache(rope) for rope in {op.rope for op in layers}}
+        self._routings: dict[Op, Routing] = {}
+        self._input_copies: dict[_BufferSpec, torch.Tensor] = {}
+        self._specs = specs = _buffer_specs(result, rows, outputs)
         self._values = assign_buffers(
-            result, self._sort_of, self._buffer, lambda row: device.upload(row).expand(2, -1)
+            result, specs.__getitem__, self._buffer, lambda row: device.upload(row).expand(2, -1)
         )
-        self.launches: list[Callable[[Shape], None]] = []
-        self.uncapturable: set[Callable[[Shape], None]] = set()  # those that wait for the GPU
+        self.launches: list[Launch] = []
+        self.uncapturable: set[Launch] = set()  # those that wait for the GPU
         for op in ops.in_order(result):
             self._lower(op)
         self.result = self._values[result][:, : result.width]
         has_logits = result.receives if isinstance(result, ops.AllGather) else True
         if has_logits and self.result.dtype == torch.float:
-            self._draw()
-
-    def _capacity(self, op: Op) -> int:
-        return self._spaces[op].rows(self._resources.rows, self._resources.outputs)
+            self._sample()
 
     def _buffer(self, width: int, rows: int, dtype: torch.dtype) -> torch.Tensor:
-        """The columns past the width stay zero, and products rely on that."""
-        if rows * round_up(width, CHUNK) > _MOST_CELLS:
+        """A new buffer, padded to whole K tiles. Matmuls rely on the padding to stay zero."""
+        if rows * round_up(width, K_TILE) > _MOST_CELLS:
             raise TreadleError(
                 f"{self._resources.rows} tokens of this model are too many for one step on a GPU; "
                 "lower --chunk-size"
             )
-        return self._device.zeros(rows, round_up(width, CHUNK), dtype=dtype)
+        return self._device.zeros(rows, round_up(width, K_TILE), dtype=dtype)
 
-    def _turn_table(self, rope: ops.Rope) -> torch.Tensor:
-        """In pieces, as a long context's angles would take gigabytes of the host's memory."""
+    def _cos_sin_cache(self, rope: ops.Rope) -> torch.Tensor:
+        """RoPE's cosines and sines at each position, made in pieces to spare the host's memory."""
         length = self._resources.length
         table = self._device.zeros(length, 2, len(rope.frequencies))
-        for start in range(0, length, _TURNS_AT_ONCE):
-            stop = min(start + _TURNS_AT_ONCE, length)
+        for start in range(0, length, _COS_SIN_AT_ONCE):
+            stop = min(start + _COS_SIN_AT_ONCE, length)
             table[start:stop] = self._device.upload(rope.cos_sin(np.arange(start, stop)))
         return table
 
-    def _row_count(self, op: Op) -> Callable[[Shape], int]:
-        space = self._spaces[op]
-        return lambda shape: space.rows(shape.rows, shape.outputs)
-
     def _lower(self, op: Op) -> None:
-        values, out = self._values, self._values[op]
+        """Add the launches of one op."""
+        values, out, device = self._values, self._values[op], self._device
         match op:
-            case ops.Embed(StoredMatrix(coding=RowTrellisCoding(bits))):
-                self._embed_rings(op, bits)
             case ops.Embed():
                 self._embed(op)
-            case ops.Elementwise():
-                self._map(op, op, out)
+            case ops.InputRows():
+                self._elementwise(op, ops.IDENTITY, [self.batch.input_rows], out)
+            case ops.Elementwise(formula, operands, group):
+                self._elementwise(op, formula, [values[x] for x in operands], out, group)
             case ops.OutputRows(x):
-                self._select(op, self.batch.parts["output_rows"], values[x])
-            case ops.Router():
-                self._route(op)
+                self._select(op, self.batch.arrays["output_rows"], values[x])
+            case ops.Router(scores):
+                tokens = self._spaces[op].rows(self._resources.rows, self._resources.outputs)
+                routing = Routing(op, device, tokens, strided(values[scores]), strided(out))
+                self._routings[op] = routing
+                self._add(op, routing.launch)
             case ops.Dispatch(x, router):
                 self._select(op, self._routings[router].row_tokens, values[x])
             case ops.ExpertLookup(router, table):
-                self._select(op, self._routings[router].row_experts, self._device.upload(table))
+                self._select(op, self._routings[router].row_experts, device.upload(table))
             case ops.Combine(x, router):
-                routing, rows = self._routings[router], self._row_count(op)
-                self.launches.append(
-                    lambda shape: routing.combine(rows(shape), values[x], out, op.width)
+                choices, places = self._routings[router].choices, self._routings[router].places
+                self._each_row(
+                    op, moe.combine, choices, places, strided(values[x]), TOP_K=router.top_k
                 )
             case ops.Concat(first, second):
-                self._map(op, ops.Elementwise(ops.IDENTITY, (first,)), out)
-                self._map(op, ops.Elementwise(ops.IDENTITY, (second,)), out[:, first.width :])
-            case ops.Gather():
-                self._gather(op)
+                for x, part in (first, out), (second, out[:, first.width :]):
+                    self._elementwise(op, ops.IDENTITY, [values[x]], part, width=x.width)
+            case ops.Gather(x, sources, router):
+                places, rows = device.upload(sources.astype(np.int32)), strided(values[x])
+                experts = self._routings[router].row_experts if router else None
+                self._each_row(op, row_kernels.gather_columns, places, experts, rows, x.width)
             case ops.Linear():
                 self._linear(op)
             case ops.Attention():
                 self._attention(op)
             case ops.Stateful():
-                memory = self._states[op], [values[x] for x in op.inputs], out
-                self.launches.append(recurrent.Scan(op, self._device, self.batch, *memory).launch)
+                states, inputs = strided(self._states[op]), [strided(values[x]) for x in op.inputs]
+                layer = RecurrentLayer(op, device, self.batch, states, inputs, strided(out))
+                self.launches.append(layer.launch)
             case ops.AllGather():
-                self._exchange(op)
+                self._all_gather(op)
             case ops.Columns() | ops.Constant():
                 pass
             case _:
                 raise NotImplementedError(type(op))
 
-    def _map(self, user: Op, op: ops.Elementwise, out: torch.Tensor) -> None:
-        rows, launch = self._row_count(user), self._device.launch
-        group = op.group or min(op.width, _BLOCK)
+    def _add(self, op: Op, launch: Callable[[int], None]) -> None:
+        """Add a launch that is given the number of the op's rows in each step."""
+        space = self._spaces[op]
+        self.launches.append(lambda shape: launch(space.rows(shape.rows, shape.outputs)))
+
+    def _each_row(self, op: Op, kernel: Any, *inputs: Any, **constants: Any) -> None:
+        """Add a kernel that takes these and then the op's output, for tiles of each row."""
+        launch, tiles = self._device.launch, cdiv(op.width, _BLOCK)
+        inputs += strided(self._values[op]), op.width
+        self._add(
+            op, lambda rows: launch(kernel, (rows, tiles), *inputs, **constants, BLOCK=_BLOCK)
+        )
+
+    def _select(self, op: Op, sources: torch.Tensor, x: torch.Tensor) -> None:
+        self._each_row(op, row_kernels.select_rows, sources, strided(x))
+
+    def _elementwise(
+        self, op: Op, formula: ops.Formula, xs: list[Any], out: Any, group: int = 0, width: int = 0
+    ) -> None:
+        """Add a formula of the operands `xs`, over the op's rows, and by default its width."""
+        launch, width = self._device.launch, width or op.width
+        group = group or min(width, _BLOCK)
         padded = next_power_of_2(group)
         groups = max(1, _BLOCK // padded)
-        operands = recurrent.operand_arguments([self._values[x] for x in op.operands])
-        self.launches.append(
-            lambda shape: launch(
-                elementwise.map_rows,
-                (cdiv(rows(shape) * cdiv(op.width, group), groups),),
-                *(rows(shape), *operands, out, out.stride(0), op.width),
-                FORMULA=repr(op.formula),
+        self._add(
+            op,
+            lambda rows: launch(
+                elementwise.elementwise,
+                (cdiv(rows * cdiv(width, group), groups),),
+                rows,
+                tuple(map(strided, xs)),
+                strided(out),
+                width,
+                FORMULA=repr(formula),
                 GROUP=group,
                 GROUPS=groups,
                 PADDED=padded,
                 num_warps=min(16, groups * padded // 256),
-            )
+            ),
         )
 
-    def _exchange(self, op: ops.AllGather) -> None:
-        communicator, space, batch = self._link, self._spaces[op], self.batch
-        piece = self._values[op.piece] if op.piece else None
-        memory = piece, self._values[op], self._routings[op.router].places if op.router else None
+    def _all_gather(self, op: ops.AllGather) -> None:
+        communicator, space, batch = self._communicator, self._spaces[op], self.batch
+        piece, out = self._values[op.piece] if op.piece else None, self._values[op]
+        places = self._routings[op.router].places if op.router else None
         assert communicator
         is_on_host = not isinstance(communicator, NcclCommunicator)
 
-        def launch(shape: Shape) -> None:
-            fillers = batch.fillers * is_on_host  # ranks on the CPU have none
-            all_gather(
-                op, communicator, space.rows(shape.rows - fillers, shape.outputs - fillers), *memory
-            )
+        def launch(shape: StepShape) -> None:
+            padding = batch.padding if is_on_host else 0  # ranks on the CPU do not pad a batch
+            rows = space.rows(shape.rows - padding, shape.outputs - padding)
+            all_gather(op, communicator, rows, piece, out, places)
 
         self.launches.append(launch)
         if is_on_host:
             self.uncapturable.add(launch)
 
-    def _route(self, op: ops.Router) -> None:
-        values, rows = self._values, self._row_count(op)
-        self._routings[op] = routing = Routing(
-            op, self._device, self._capacity(op), values[op.scores], values[op]
-        )
-        self.launches.append(lambda shape: routing.choose(rows(shape)))
-
-    def _each_row(self, op: Op, kernel: Any, *inputs: Any) -> None:
-        """Launch a kernel that takes these and then the op's output, for blocks of each row."""
-        out, rows, launch = self._values[op], self._row_count(op), self._device.launch
-        arguments, blocks = (*inputs, out, out.stride(0), op.width), cdiv(op.width, _BLOCK)
-        self.launches.append(
-            lambda shape: launch(kernel, (rows(shape), blocks), *arguments, BLOCK=_BLOCK)
-        )
-
-    def _select(self, op: Op, sources: torch.Tensor, x: torch.Tensor) -> None:
-        self._each_row(op, row_kernels.select, sources, x, x.stride(0))
-
-    def _gather(self, op: ops.Gather) -> None:
-        x, sources = self._values[op.x], self._device.upload(op.sources.astype(np.int32))
-        experts = self._routings[op.router].row_experts if op.router else None
-        self._each_row(op, row_kernels.gather, sources, experts, x, x.stride(0), op.x.width)
-
-    def _embed_rings(self, op: ops.Embed, bits: int) -> None:
-        batch, out, launch = self.batch, self._values[op], self._device.launch
-        records = self._weights[PackedMatrix.of(op)].codes
-        arguments = (
-            batch.parts[op.by],
-            batch.drawn,
-            records,
-            out,
-            out.stride(0),
-        )
-        self.launches.append(
-            lambda shape: launch(
-                trellis.embed_rings, (shape.rows, records.shape[1]), *arguments, BITS=bits
-            )
-        )
-
     def _embed(self, op: ops.Embed) -> None:
-        matrix, out, launch = PackedMatrix.of(op), self._values[op], self._device.launch
-        inputs = (
-            self.batch.parts[op.by],
-            self.batch.drawn,
-            *self._weights[matrix],
-            matrix.features,
-            op.first,
-            op.table.shape[0],
-        )
-        self.launches.append(
-            lambda shape: launch(
-                row_kernels.embed,
-                (matrix.chunks, cdiv(shape.rows, _EMBED_TOKENS)),
-                *(*inputs, out, shape.rows, op.width, out.stride(0)),
-                CODING=matrix.kernel_coding,
-                TOKENS=_EMBED_TOKENS,
-            )
-        )
+        matrix, out, launch = CudaMatrix.of(op), strided(self._values[op]), self._device.launch
+        ids, sampled, table = self.batch.arrays[op.by], self.batch.sampled, self._weights[matrix]
+        coding = matrix.kernel_coding
+
+        def launch_rows(rows: int) -> None:
+            if isinstance(coding, RowTrellisCoding):
+                grid = rows, table.codes.shape[1]
+                launch(trellis.embed_rings, grid, ids, sampled, table.codes, out, BITS=coding.bits)
+            else:
+                grid = matrix.k_tiles, cdiv(rows, _EMBED_ROWS)
+                arguments = rows, ids, sampled, table, op.first, op.table.shape[0], out, op.width
+                launch(row_kernels.embed, grid, *arguments, CODING=coding, ROWS=_EMBED_ROWS)
+
+        self._add(op, launch_rows)
 
     def _linear(self, op: ops.Linear) -> None:
-        matrix, x, out = PackedMatrix.of(op), self._values[op.x], self._values[op]
-        if sort := _copy_sort(op, self._sort_of):
-            if sort not in self._prepared:
-                self._prepared[sort] = self._buffer(*sort)
-            x = self._prepared[sort]
-            self._map(op.x, ops.Elementwise(ops.IDENTITY, (op.x,)), x)
-        bias = None if op.bias is None else self._device.upload(matrix.placed(op.bias))
-        residual = self._values[op.residual] if op.residual else None
-        ending = bias, residual, 0 if residual is None else residual.stride(0), out
-        arrays, rows = self._weights[matrix], self._row_count(op)
-        routed = self._routings[op.router] if op.router else None, not self._spaces[op.x].router
-        product = matmul.Product(
-            self._device, self._for_products, matrix, arrays, x, ending, *routed
+        matrix, x, device = CudaMatrix.of(op), self._values[op.x], self._device
+        if spec := _input_copy(op, self._specs):
+            if spec not in self._input_copies:
+                self._input_copies[spec] = self._buffer(spec.width, spec.rows, spec.dtype)
+            self._elementwise(op.x, ops.IDENTITY, [x], self._input_copies[spec])
+            x = self._input_copies[spec]
+        bias = None if op.bias is None else device.upload(matrix.placed(op.bias))
+        residual = strided(self._values[op.residual]) if op.residual else None
+        epilogue = Epilogue(bias, residual, strided(self._values[op]), matrix.part_rows)
+        routing = self._routings[op.router] if op.router else None
+        arrays, dispatches = self._weights[matrix], not self._spaces[op.x].router
+        launch = matmul.Matmul(
+            device, self._for_matmuls, matrix, arrays, x, epilogue, routing, dispatches
         )
-        self.launches.append(lambda shape: product(rows(shape)))
+        self._add(op, launch)
 
     def _attention(self, op: ops.Attention) -> None:
-        inputs = [self._values[x] for x in (op.queries, op.keys, op.values)]
-        memory = (
+        out, device = self._values[op], self._device
+        layer = attention.AttentionLayer(
+            op,
+            device,
+            self.batch,
             self._for_attention,
-            inputs,
-            self._turns[op.rope],
-            self._caches[kind_of(op)][:, self._shares[op]],
-            self._values[op],
-            None if op.sinks is None else self._device.upload(op.sinks / np.log(np.float32(2))),
-            writes_cache(op, self._shares),
+            inputs=[strided(self._values[x]) for x in (op.queries, op.keys, op.values)],
+            cos_sin_cache=self._cos_sin[op.rope],
+            cache=self._caches[kind_of(op)][:, self._shares[op]],
+            out=out,
+            sinks=None if op.sinks is None else device.upload(op.sinks / np.log(np.float32(2))),
+            writes=writes_cache(op, self._shares),
         )
-        layer = attention.AttentionLayer(op, self._device, self.batch, *memory)
-        self.launches += (
-            layer.write,
-            layer.attend if self._resources.flash else layer.attend_plainly,
-        )
-        if (block := rotation_blocks(op)[1]) > 1:  # rotating the values again undoes it
-            self._map(op, ops.Elementwise(("rotate", ops.IDENTITY), (op,), block), self._values[op])
+        attend = layer.attend if self._resources.flash else layer.attend_plainly
+        self.launches += layer.rope_and_cache, attend
+        if (group := rotation_blocks(op)[1]) > 1:  # a second Hadamard rotation undoes the values'
+            self._elementwise(op, ("rotate", ops.IDENTITY), [out], out, group)
 
-    def _draw(self) -> None:
+    def _sample(self) -> None:
         logits, batch, launch = self.result, self.batch, self._device.launch
-        shape = batch.max_outputs, logits.stride(0)
-        scratch = self._device.zeros(*shape), self._device.zeros(*shape, dtype=torch.int32)
-        arguments = logits, logits.stride(0), batch.parts["samples"], *scratch, batch.drawn
-        block = min(4096, next_power_of_2(logits.shape[1]))
+        probs = self._device.zeros(self._resources.outputs, logits.stride(0))
+        ids = self._device.zeros(*probs.shape, dtype=torch.int32)
+        arguments = logits, logits.stride(0), batch.arrays["specs"], probs, ids, batch.sampled
+        tiling = {"BLOCK": min(4096, next_power_of_2(logits.shape[1])), "num_warps": 16}
         self.launches.append(
-            lambda shape: launch(
-                sampling.sample, (shape.outputs,), *arguments, BLOCK=block, num_warps=16
-            )
+            lambda shape: launch(sampling.sample, (shape.outputs,), *arguments, **tiling)
         )

@@ -1,6 +1,6 @@
-"""Running a graph's launches: directly for prompts, and as replayed CUDA graphs otherwise."""
+"""Running steps: by direct launches for prefill, and as replayed CUDA graphs for decode."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -14,129 +14,141 @@ from treadle.backends.base import Resources
 from treadle.backends.batch import ScheduledChunk
 from treadle.backends.communicator import Communicator
 from treadle.backends.cuda import packing
-from treadle.backends.cuda.attention import layer_halves
-from treadle.backends.cuda.batch import LAST_DRAWN, Mailbox, Shape
-from treadle.backends.cuda.device import ChunkRows, Device
+from treadle.backends.cuda.batch import LAST_SAMPLED, StagingBuffer, StepShape
+from treadle.backends.cuda.device import CudaDevice, Launches
 from treadle.backends.cuda.kernels.common import HALF_UNIT
-from treadle.backends.cuda.program import Program
+from treadle.backends.cuda.kv_cache import layer_halves
+from treadle.backends.cuda.program import CudaProgram, Launch
 from treadle.backends.kv_cache import BLANK_STATE, PAGE, page_layout, state_layout
 from treadle.backends.sampler import SampleSpec
 from treadle.graph import ops
 from treadle.graph.ops import Op
 
-_UNUSED_DRAW = SampleSpec(vocabulary=1)
+_UNUSED_SPEC = SampleSpec(vocabulary=1)
 _MOST_DRAFT_ROWS, _MOST_GRAPHS = 16, 64
-_LONG_STEP = 512  # rows of prompts
+_LONG_STEP = 512  # rows of prefill
 
 
-class _Ahead(NamedTuple):
+class _StepAhead(NamedTuple):
     """A step that was launched before anyone asked for it."""
 
     request: list[Any]
-    mailbox: Mailbox
+    staging: StagingBuffer
 
 
-def packed_matrices(graph: Op) -> list[packing.PackedMatrix]:
-    return list(dict.fromkeys(map(packing.PackedMatrix.of, ops.matrix_users(graph))))
+def packed_matrices(graph: Op) -> list[packing.CudaMatrix]:
+    return list(dict.fromkeys(map(packing.CudaMatrix.of, ops.matrix_users(graph))))
 
 
-class Runner:
+class CudaRunner:
+    """The model runner: it owns the weights, the KV cache and the states, and launches steps.
+
+    A decode batch is padded to a power of two, so that few CUDA graphs serve all batch sizes.
+    """
+
     def __init__(
         self,
         graph: Op,
-        device: Device,
+        device: CudaDevice,
         resources: Resources,
         communicator: Communicator | None = None,
     ) -> None:
         """`graph` has been through the passes."""
         weights = {matrix: matrix.allocate(device) for matrix in packed_matrices(graph)}
         packing.load(list(weights.items()), device, resources.threads)
-        # A spare page and a spare state take the writes of the rows that fill up a bucket.
+        # A spare page and a spare state take the writes of the chunks that pad a batch.
         shapes = zip(resources.pages, page_layout(graph, layer_halves)[1], strict=True)
         self._caches = [
             torch.empty(pages + 1, halves, dtype=torch.half, device=device.place)
             for pages, halves in shapes
         ]
         self.states = device.zeros(resources.states + 1, state_layout(graph)[1])
-        self._filler = ScheduledChunk(
-            [0], 0, [[pages] for pages in resources.pages], 1, BLANK_STATE, resources.states
-        )
-        self._program = Program(
+        spare_pages = [[pages] for pages in resources.pages]
+        self._padding_chunk = ScheduledChunk([0], 0, spare_pages, 1, BLANK_STATE, resources.states)
+        self._program = CudaProgram(
             graph, device, resources, weights, self._caches, self.states, communicator
         )
         self._captures = resources.graphs and resources.flash and device.is_gpu
-        self._graphs: dict[tuple[Shape, tuple[int, ...]], list[ChunkRows]] = {}
-        self._pool = device.graph_pool()  # exchanges take memory, and graphs run one at a time
-        self._device, self._is_linked = device, bool(communicator)
-        # A step ahead would have no slot to write a recurrent state to, and other ranks no tokens.
+        self._graphs: dict[tuple[StepShape, tuple[int, ...]], list[Launches]] = {}
+        self._pool = device.graph_pool()  # all-gathers take memory, and graphs run one at a time
+        self._device, self._resources, self._has_peers = device, resources, bool(communicator)
+        # A step ahead would have nowhere to write a recurrent state, and other ranks no tokens.
         self._runs_ahead = resources.graphs and not self.states.numel() and not communicator
-        self._ahead: _Ahead | None = None
+        self._ahead: _StepAhead | None = None
 
     @property
     def caches(self) -> list[torch.Tensor]:
-        """Whoever takes this may change what a step launched ahead has read."""
+        """The KV cache of each kind. Any step ahead is dropped, as the caller may change it."""
         self._ahead = None
         return self._caches
 
     def step(self, batch: Sequence[ScheduledChunk]) -> NDArray[np.float32]:
-        outputs = sum(segment.outputs for segment in batch)
-        self._launch(batch, [_UNUSED_DRAW] * outputs).collect(0)
+        """Run a step, and give its logits."""
+        outputs = sum(chunk.outputs for chunk in batch)
+        self._launch(batch, [_UNUSED_SPEC] * outputs).collect(0)
         result: NDArray[Any] = self._program.result[:outputs].cpu().numpy()
         return result.astype("f4") * HALF_UNIT.value if result.dtype == np.float16 else result
 
-    def sample(self, batch: Sequence[ScheduledChunk], samples: Sequence[SampleSpec]) -> list[int]:
-        """If decode may go on, its next step is launched before this one's tokens are read.
+    def sample(self, batch: Sequence[ScheduledChunk], specs: Sequence[SampleSpec]) -> list[int]:
+        """Run a step, and give its sampled tokens.
 
-        When the guess is wrong, that step has only written past the end of its sequences.
+        If decode may go on, its next step is launched before this one's tokens are read. When that
+        guess is wrong, the step ahead has only written past the end of its sequences.
         """
-        ahead = self._ahead
-        is_launched = ahead and ahead.request == _request(batch, samples)
-        mailbox = ahead.mailbox if ahead and is_launched else self._launch(batch, samples)
-        self._ahead = None
-        goes_on = all(sample.next_uniform is not None for sample in samples)
-        has_room = all((segment.start + 1) % PAGE for segment in batch)
-        if not (self._runs_ahead and _is_decode(batch) and goes_on and has_room):
-            return mailbox.collect(len(samples))
+        ahead, self._ahead = self._ahead, None
+        if ahead and ahead.request == _request(batch, specs):
+            staging = ahead.staging
+        else:
+            staging = self._launch(batch, specs)
+        goes_on = _is_decode(batch) and all(spec.next_uniform is not None for spec in specs)
+        if not (self._runs_ahead and goes_on and all(map(self._has_room, batch))):
+            return staging.collect(len(specs))
 
-        next_draws = [sample._replace(uniform=sample.next_uniform or 0.0) for sample in samples]
-        next_mailbox = self._launch(_advanced(batch, [LAST_DRAWN] * len(batch)), next_draws)
-        tokens = mailbox.collect(len(samples))
-        self._ahead = _Ahead(_request(_advanced(batch, tokens), next_draws), next_mailbox)
+        next_specs = [spec._replace(uniform=spec.next_uniform or 0.0) for spec in specs]
+        next_staging = self._launch([_after(chunk, LAST_SAMPLED) for chunk in batch], next_specs)
+        tokens = staging.collect(len(specs))
+        self._ahead = _StepAhead(_request(map(_after, batch, tokens), next_specs), next_staging)
         return tokens
 
-    def _launch(self, batch: Sequence[ScheduledChunk], samples: Sequence[SampleSpec]) -> Mailbox:
+    def _has_room(self, chunk: ScheduledChunk) -> bool:
+        """Whether the next token would be in the same page, and within the cos/sin cache."""
+        return (chunk.start + 1) % PAGE > 0 and _positions(chunk)[0] + 1 < self._resources.length
+
+    def _launch(
+        self, batch: Sequence[ScheduledChunk], specs: Sequence[SampleSpec]
+    ) -> StagingBuffer:
         self._ahead, program, is_decode = None, self._program, _is_decode(batch)
-        bucket = min(next_power_of_2(len(batch)), program.batch.max_outputs)
-        program.batch.fillers = fillers = (bucket - len(batch)) * is_decode
-        batch, samples = [*batch, *[self._filler] * fillers], [*samples, *[_UNUSED_DRAW] * fillers]
+        padded = min(next_power_of_2(len(batch)), self._resources.outputs)
+        program.batch.padding = padding = padded - len(batch) if is_decode else 0
+        batch = [*batch] + [self._padding_chunk] * padding
         with self._device.selected():
-            shape, mailbox = program.batch.describe(batch, samples)
+            shape, staging = program.batch.upload(batch, [*specs] + [_UNUSED_SPEC] * padding)
             # NCCL wants all ranks to capture and replay alike, and their shapes may differ.
-            lengths = sorted(len(segment.tokens) for segment in batch) if self._is_linked else ()
+            lengths = sorted(len(chunk.tokens) for chunk in batch) if self._has_peers else ()
             if (key := (shape, tuple(lengths))) in self._graphs:
                 for run in self._graphs[key]:
                     run()
             else:
                 self._run(program.launches, shape)
-                checks_drafts = shape.rows == shape.outputs <= _MOST_DRAFT_ROWS
-                recurs = is_decode or (checks_drafts and len(self._graphs) < _MOST_GRAPHS)
-                if recurs and self._captures:  # after a run, so that nothing is left to tune
+                verifies_drafts = shape.rows == shape.outputs <= _MOST_DRAFT_ROWS
+                recurs = is_decode or (verifies_drafts and len(self._graphs) < _MOST_GRAPHS)
+                if recurs and self._captures:  # after a run, so that nothing is left to autotune
                     self._graphs[key] = self._capture(shape)
-            mailbox.send_back(program.batch.drawn)
-        return mailbox
+            staging.send_back(program.batch.sampled)
+        return staging
 
-    def _capture(self, shape: Shape) -> list[ChunkRows]:
-        """A graph for each stretch between exchanges through the host."""
-        runs: list[ChunkRows] = []
+    def _capture(self, shape: StepShape) -> list[Launches]:
+        """A CUDA graph for each stretch of launches between all-gathers through the host."""
+        runs: list[Launches] = []
         program = self._program
         for waits, launches in groupby(program.launches, program.uncapturable.__contains__):
             run = partial(self._run, list(launches), shape)
             runs.append(run if waits else self._device.capture(run, self._pool).replay)
         return runs
 
-    def _run(self, launches: Sequence[Callable[[Shape], None]], shape: Shape) -> None:
+    def _run(self, launches: Sequence[Launch], shape: StepShape) -> None:
         # Among ranks, one wait for a whole long step would look like a hang.
-        keeps_pace = self._is_linked and shape.rows - shape.outputs >= _LONG_STEP
+        keeps_pace = self._has_peers and shape.rows - shape.outputs >= _LONG_STEP
         for launch in launches:
             launch(shape)
             if keeps_pace:
@@ -144,16 +156,25 @@ class Runner:
 
 
 def _is_decode(batch: Sequence[ScheduledChunk]) -> bool:
-    return all(len(segment.tokens) == segment.outputs == 1 for segment in batch)
+    return all(len(chunk.tokens) == chunk.outputs == 1 for chunk in batch)
 
 
-def _advanced(batch: Sequence[ScheduledChunk], tokens: Sequence[int]) -> list[ScheduledChunk]:
-    pairs = zip(batch, tokens, strict=True)
-    return [segment._replace(tokens=[token], start=segment.start + 1) for segment, token in pairs]
+def _positions(chunk: ScheduledChunk) -> Sequence[int]:
+    slots = range(chunk.start, chunk.start + len(chunk.tokens))
+    return slots if chunk.rope_positions is None else chunk.rope_positions
 
 
-def _request(batch: Sequence[ScheduledChunk], samples: Sequence[SampleSpec]) -> list[Any]:
-    """A copy of all that decides a step's tokens."""
-    # A page that the window has passed changes nothing, but it is rare enough to count as a change.
-    segments = [s._replace(tokens=list(s.tokens), pages=list(map(list, s.pages))) for s in batch]
-    return [segments, [sample._replace(next_uniform=None) for sample in samples]]
+def _after(chunk: ScheduledChunk, token: int) -> ScheduledChunk:
+    """The decode step that is expected to follow this one: one slot and one position further."""
+    following = ScheduledChunk([token], chunk.start + 1, chunk.pages, 1, adapter=chunk.adapter)
+    return following._replace(rope_positions=[_positions(chunk)[0] + 1])
+
+
+def _request(batch: Iterable[ScheduledChunk], specs: Sequence[SampleSpec]) -> list[Any]:
+    """A copy of all that a step ahead must share with the step that is then asked for."""
+    request: list[Any] = [spec._replace(next_uniform=None) for spec in specs]
+    for chunk in batch:
+        # A page that the window has passed changes nothing, but is rare enough to count.
+        request += list(chunk.tokens), list(_positions(chunk)), list(map(list, chunk.pages))
+        request += chunk.start, chunk.outputs, chunk.adapter, chunk.input_rows is None
+    return request

@@ -1,14 +1,17 @@
-"""The kernel of a map. Its formula is a constant, which the compiler unfolds."""
+"""The elementwise kernel. Its formula is a constant, which the compiler unfolds."""
 
 import triton
 import triton.language as tl
 
-from treadle.backends.cuda.kernels.common import read, sigmoid, write
+from treadle.backends.cuda.kernels.common import read, row_of, sigmoid, write
 
 
 @triton.jit
-def rotated_rows(x):
-    """Each round takes the sums and differences of neighbours, and deals them to the two halves."""
+def hadamard_rows(x):
+    """The fast Walsh-Hadamard transform of each row.
+
+    Each round takes the sums and differences of neighbours, and deals them to the two halves.
+    """
     GROUPS: tl.constexpr = x.shape[0]
     SIZE: tl.constexpr = x.shape[1]
     for bit in tl.static_range(10):
@@ -19,11 +22,11 @@ def rotated_rows(x):
 
 
 @triton.jit
-def _of_one(NAME: tl.constexpr, x, inside, group):
+def _unary(NAME: tl.constexpr, x, inside, group):
     if NAME == "mean":
         x = tl.sum(tl.where(inside, x, 0.0), 1, keep_dims=True) / group
     elif NAME == "rotate":
-        x = rotated_rows(x)
+        x = hadamard_rows(x)
     elif NAME == "square":
         x = x * x
     elif NAME == "rsqrt":
@@ -43,7 +46,7 @@ def _of_one(NAME: tl.constexpr, x, inside, group):
 
 
 @triton.jit
-def _of_two(NAME: tl.constexpr, x, y):
+def _binary(NAME: tl.constexpr, x, y):
     if NAME == "add":
         x = x + y
     elif NAME == "subtract":
@@ -60,7 +63,7 @@ def _of_two(NAME: tl.constexpr, x, y):
 
 @triton.constexpr_function
 def _part(formula, index):
-    """A formula travels as its text, since Triton 3.6 cannot pass strings within tuples."""
+    """An element of a formula, which is given as text: Triton 3.6 has no strings within tuples."""
     import ast  # Triton refuses a global that it cannot hash
 
     part = (*ast.literal_eval(formula), "")[index]
@@ -77,19 +80,17 @@ def _value(FORMULA: tl.constexpr, operands, inside, group):
     else:
         value = _value(_part(FORMULA, 1), operands, inside, group)
         if _part(FORMULA, 2) == "":
-            value = _of_one(NAME, value, inside, group)
+            value = _unary(NAME, value, inside, group)
         else:
-            value = _of_two(NAME, value, _value(_part(FORMULA, 2), operands, inside, group))
+            value = _binary(NAME, value, _value(_part(FORMULA, 2), operands, inside, group))
     return value
 
 
 @triton.jit(do_not_specialize=["rows"])
-def map_rows(
+def elementwise(
     rows,
     sources,
-    strides,
     out,
-    stride,
     width,
     FORMULA: tl.constexpr,
     GROUP: tl.constexpr,
@@ -99,10 +100,10 @@ def map_rows(
     """A program takes `GROUPS` groups of features, from one row or several."""
     index = tl.program_id(0) * GROUPS + tl.arange(0, GROUPS)[:, None]
     per_row, places = tl.cdiv(width, GROUP), tl.arange(0, PADDED)[None, :]
-    row, columns = (index // per_row).to(tl.int64), index % per_row * GROUP + places
+    row, columns = index // per_row, index % per_row * GROUP + places
     inside = (row < rows) & (places < GROUP) & (columns < width)
     operands = ()
     for n in tl.static_range(len(sources)):
-        operands = operands + (read(sources[n] + row * strides[n] + columns, inside),)  # noqa: RUF005
+        operands = operands + (read(row_of(sources[n], row) + columns, inside),)  # noqa: RUF005
     value = _value(FORMULA, operands, inside, GROUP)
-    write(out + row * stride + columns, tl.broadcast_to(value, (GROUPS, PADDED)), inside)
+    write(row_of(out, row) + columns, tl.broadcast_to(value, (GROUPS, PADDED)), inside)

@@ -1,65 +1,54 @@
-"""The matrix product, with its bias, gate and residual."""
+"""The quantized matmul, with its epilogue: bias, SiLU gate and residual."""
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from treadle.backends.cuda.kernels.common import HALF_UNIT, read, sigmoid, write
+from treadle.backends.cuda.kernels import common
+from treadle.backends.cuda.kernels.common import HALF_UNIT, read, row_of, sigmoid, write
 from treadle.backends.cuda.kernels.moe import expert_tile
-from treadle.backends.cuda.kernels.splits import is_last_to_arrive
-from treadle.backends.cuda.kernels.weights import CHUNK, weight_tile
+from treadle.backends.cuda.kernels.weights import K_TILE, weight_tile
+
+
+class Epilogue(NamedTuple):
+    """What is added to a matmul's sums, and where they go."""
+
+    bias: Any  # placed as the packed matrix's rows are, or None
+    residual: common.Strided | None
+    out: common.Strided
+    width: int  # of the output of one matrix in a stack
 
 
 @triton.jit
-def _finish(
-    total,
-    tokens,
-    block,
-    bias,
-    residual,
-    residual_stride,
-    out,
-    rows,
-    width,
-    stride,
-    GATED: tl.constexpr,
-):
-    """`total` is `[tokens, features]`, for this block of features."""
+def _finish(total, tokens, rows, tile, first_column, epilogue, GATED: tl.constexpr):
+    """Apply the epilogue to `total`, which is `[tokens, features]` for this tile of features."""
     FEATURES: tl.constexpr = total.shape[1]
-    if bias is not None:
-        total += tl.load(bias + block * FEATURES + tl.arange(0, FEATURES))[None, :]
-    if GATED:  # its rows alternate with their partners
-        opening, x = tl.split(tl.reshape(total, (total.shape[0], FEATURES // 2, 2)))
-        total = opening * sigmoid(opening) * x
-    columns = block * total.shape[1] + tl.arange(0, total.shape[1])
-    row = tokens[:, None].to(tl.int64)
-    inside = (tokens < rows)[:, None] & (columns < width)[None, :]
-    if residual is not None:
-        total += read(residual + row * residual_stride + columns[None, :], inside)
-    write(out + row * stride + columns[None, :], total, inside)
+    if epilogue.bias is not None:
+        total += tl.load(epilogue.bias + tile * FEATURES + tl.arange(0, FEATURES))[None, :]
+    if GATED:  # the rows of the gate and of the up projection alternate
+        gate, up = tl.split(tl.reshape(total, (total.shape[0], FEATURES // 2, 2)))
+        total = gate * sigmoid(gate) * up
+    columns = tile * total.shape[1] + tl.arange(0, total.shape[1])
+    inside = (tokens < rows)[:, None] & (columns < epilogue.width)[None, :]
+    if epilogue.residual is not None:
+        total += read(row_of(epilogue.residual, tokens[:, None]) + columns[None, :], inside)
+    write(row_of(epilogue.out, tokens[:, None]) + first_column + columns[None, :], total, inside)
 
 
 @triton.jit(do_not_specialize=["rows", "splits"])
-def product(
-    x,
-    codes,
-    scales,
-    factors,
-    features,
-    chunks,
-    bias,
-    residual,
-    residual_stride,
-    out,
+def matmul(
     rows,
-    width,
-    stride,
-    partials,
-    arrivals,
+    x,
+    matrix,
+    k_tiles,
+    epilogue,
+    scratch,
     splits,
     starts,
     row_tokens,
     EXPERTS: tl.constexpr,
-    BLOCKS: tl.constexpr,
+    STACKED: tl.constexpr,
     SHARE: tl.constexpr,
     CODING: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -67,95 +56,72 @@ def product(
     TOKENS: tl.constexpr,
     FEATURES: tl.constexpr,
 ):
-    """Weights are the left operand, which tensor cores take from registers and in any height.
+    """A program multiplies TOKENS rows of x by FEATURES rows of weights, over one split of K.
 
-    Under a route, `starts` has where each expert's rows start, and `row_tokens` any rows' sources.
-    Each of several `BLOCKS` takes its own `SHARE` of a row of x.
+    Weights are the left operand, which tensor cores take from registers and in any height. In an
+    MoE, `starts` has where each expert's rows start, and `row_tokens` the row of x for each, unless
+    x is dispatched already. Each of several STACKED matrices takes its own SHARE of a row of x.
     """
-    token_block, block, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    first_row, first_block = token_block * TOKENS, 0
+    token_tile, feature_tile, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    first_row, first_tile = token_tile * TOKENS, 0
     if starts is not None:
-        expert, first_row, rows = expert_tile(starts, token_block, TOKENS, EXPERTS)
-        first_block = expert * tl.num_programs(1)
+        expert, first_row, rows = expert_tile(starts, token_tile, TOKENS, EXPERTS)
+        first_tile = expert * tl.num_programs(1)
         if rows == 0:
             return
     tokens = first_row + tl.arange(0, TOKENS)
-    outputs = (first_block + block) * FEATURES + tl.arange(0, FEATURES)
+    outputs = (first_tile + feature_tile) * FEATURES + tl.arange(0, FEATURES)
     sources = tokens if row_tokens is None else tl.load(row_tokens + tokens, tokens < rows, 0)
-    places, x_stride, own_block = tl.arange(0, CHUNK)[:, None], chunks * CHUNK, block
-    if BLOCKS > 1:
-        each = tl.num_programs(1) // BLOCKS
-        x, out, own_block = x + block // each * SHARE, out + block // each * width, block % each
-        x_stride = tl.cdiv(BLOCKS * SHARE, CHUNK) * CHUNK
+    places, x_stride = tl.arange(0, K_TILE)[:, None], k_tiles * K_TILE
+    own_tile, first_column = feature_tile, 0
+    if STACKED > 1:
+        tiles_each = tl.num_programs(1) // STACKED
+        index, own_tile = feature_tile // tiles_each, feature_tile % tiles_each
+        x, first_column = x + index * SHARE, index * epilogue.width
+        x_stride = tl.cdiv(STACKED * SHARE, K_TILE) * K_TILE
     inputs = x + sources[None, :] * x_stride + places
     sums = tl.zeros((FEATURES, TOKENS), tl.float32)
-    first, last = chunks * split // splits, chunks * (split + 1) // splits
+    first, last = k_tiles * split // splits, k_tiles * (split + 1) // splits
     tl.assume(first < last)  # or Hopper would wait for each multiplication in turn
-    for chunk in tl.range(first, last):
-        weights = weight_tile(codes, scales, factors, chunk, features, outputs, CODING)
-        if BLOCKS > 1:
-            values = tl.load(inputs + chunk * CHUNK, chunk * CHUNK + places < SHARE, 0.0)
+    for k_tile in tl.range(first, last):
+        weights = weight_tile(matrix, k_tile, outputs, CODING)
+        if STACKED > 1:
+            values = tl.load(inputs + k_tile * K_TILE, k_tile * K_TILE + places < SHARE, 0.0)
         else:
-            values = tl.load(inputs + chunk * CHUNK)
+            values = tl.load(inputs + k_tile * K_TILE)
         sums = tl.dot(weights.to(values.dtype), values, sums, input_precision=PRECISION)
     total = tl.trans(sums) * (HALF_UNIT if x.dtype.element_ty == tl.float16 else 1.0)
 
     is_whole = splits == 1
     if not is_whole:
-        tile = token_block * tl.num_programs(1) + block
+        tile, live = token_tile * tl.num_programs(1) + feature_tile, (tokens < rows)[:, None]
         cells = tl.arange(0, TOKENS)[:, None] * FEATURES + tl.arange(0, FEATURES)[None, :]
-        parts, live = partials + tile * splits * TOKENS * FEATURES + cells, (tokens < rows)[:, None]
+        parts = scratch.partials + tile * splits * TOKENS * FEATURES + cells
         tl.store(parts + split * TOKENS * FEATURES, total, live)
-        is_whole = is_last_to_arrive(arrivals + tile, splits)
+        is_whole = common.is_last_to_arrive(scratch.arrivals + tile, splits)
         if is_whole:  # in a fixed order, so that a run repeats
             total = tl.zeros((TOKENS, FEATURES), tl.float32)
             for part in tl.range(splits, loop_unroll_factor=4):
                 total += tl.load(parts + part * TOKENS * FEATURES, live, 0.0, cache_modifier=".cg")
     if is_whole:
-        _finish(
-            total,
-            tokens,
-            own_block,
-            bias,
-            residual,
-            residual_stride,
-            out,
-            rows,
-            width,
-            stride,
-            GATED,
-        )
+        _finish(total, tokens, rows, own_tile, first_column, epilogue, GATED)
 
 
 @triton.jit
-def expand(
-    codes, scales, factors, features, chunks, out, CODING: tl.constexpr, FEATURES: tl.constexpr
-):
-    """The whole matrix as float16, for cuBLAS."""
-    chunk, rows = tl.program_id(0), tl.program_id(1) * FEATURES + tl.arange(0, FEATURES)
-    weights = weight_tile(codes, scales, factors, chunk, features, rows, CODING)
-    places = (rows[:, None].to(tl.int64) * chunks + chunk) * CHUNK + tl.arange(0, CHUNK)[None, :]
-    tl.store(out + places, weights.to(tl.float16))
+def dequantize(matrix, k_tiles, out, CODING: tl.constexpr, FEATURES: tl.constexpr):
+    """Write the whole matrix as float16, for cuBLAS."""
+    k_tile, rows = tl.program_id(0), tl.program_id(1) * FEATURES + tl.arange(0, FEATURES)
+    weights = weight_tile(matrix, k_tile, rows, CODING)
+    starts = (rows[:, None].to(tl.int64) * k_tiles + k_tile) * K_TILE
+    tl.store(out + starts + tl.arange(0, K_TILE)[None, :], weights.to(tl.float16))
 
 
 @triton.jit(do_not_specialize=["rows"])
-def finish_product(
-    plain,
-    features,
-    bias,
-    residual,
-    residual_stride,
-    out,
-    rows,
-    width,
-    stride,
-    GATED: tl.constexpr,
-    TOKENS: tl.constexpr,
-    FEATURES: tl.constexpr,
+def apply_epilogue(
+    rows, sums, epilogue, GATED: tl.constexpr, TOKENS: tl.constexpr, FEATURES: tl.constexpr
 ):
-    """What `product` does last, for cuBLAS's float32 product of float16 activations."""
-    block, tokens = tl.program_id(0), tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
-    columns = block * FEATURES + tl.arange(0, FEATURES)
-    places = tokens[:, None].to(tl.int64) * features + columns[None, :]
-    total = tl.load(plain + places, (tokens < rows)[:, None], 0.0) * HALF_UNIT
-    _finish(total, tokens, block, bias, residual, residual_stride, out, rows, width, stride, GATED)
+    """The epilogue alone, on the float32 sums that cuBLAS made of float16 activations."""
+    tile, tokens = tl.program_id(0), tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
+    columns = tile * FEATURES + tl.arange(0, FEATURES)[None, :]
+    total = tl.load(row_of(sums, tokens[:, None]) + columns, (tokens < rows)[:, None], 0.0)
+    _finish(total * HALF_UNIT, tokens, rows, tile, 0, epilogue, GATED)

@@ -1,64 +1,52 @@
-"""The ops with a state. A run of tokens reads one slot of the states and writes another."""
+"""The ops with a recurrent state: token shift, linear attention and RWKV-4's WKV.
+
+A scheduled chunk reads one row of `states` and writes another.
+"""
 
 import triton
 import triton.language as tl
 
-from treadle.backends.cuda.kernels.common import read
+from treadle.backends.cuda.kernels.common import LOWEST, read, row_of
 
-RUN_CELLS = tl.constexpr(4)
+CHUNK_CELLS = tl.constexpr(4)  # the fields of `ChunkRows`
 
 
 @triton.jit
-def _run(runs, index, states, slot_stride):
+def _chunk(chunks, index, states):
     """A `ChunkRows`, with the addresses of its states."""
-    cells = runs + index * RUN_CELLS
-    state = states + tl.load(cells + 2).to(tl.int64) * slot_stride
-    next_state = states + tl.load(cells + 3).to(tl.int64) * slot_stride
+    cells = chunks + index * CHUNK_CELLS
+    state, next_state = row_of(states, tl.load(cells + 2)), row_of(states, tl.load(cells + 3))
     return tl.load(cells), tl.load(cells + 1), state, next_state
 
 
-@triton.jit
-def _row(sources, strides, WHICH: tl.constexpr, row, columns, inside):
-    return read(sources[WHICH] + tl.cast(row, tl.int64) * strides[WHICH] + columns, inside)
-
-
 @triton.jit(do_not_specialize=["rows"])
-def shift(
-    rows,
-    row_runs,
-    runs,
-    states,
-    slot_stride,
-    sources,
-    strides,
-    out,
-    stride,
-    width,
-    ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
+def token_shift(
+    rows, row_chunks, chunks, states, x, out, width, ROWS: tl.constexpr, BLOCK: tl.constexpr
 ):
+    """Each token gets the row of the one before. The state is the last token's row."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     inside = (row < rows) & (columns < width)
-    run = tl.load(row_runs + row, row < rows, 0)
-    first, end, state, next_state = _run(runs, run, states, slot_stride)
+    first, end, state, next_state = _chunk(chunks, tl.load(row_chunks + row, row < rows, 0), states)
     kept = tl.load(state + columns, inside & (row == first), 0.0)
-    before = _row(sources, strides, 0, row - 1, columns, inside & (row > first))
-    tl.store(out + row.to(tl.int64) * stride + columns, kept + before, inside)
+    before = read(row_of(x, row - 1) + columns, inside & (row > first))
+    tl.store(row_of(out, row) + columns, kept + before, inside)
     is_last = inside & (row == end - 1)
-    tl.store(next_state + columns, _row(sources, strides, 0, row, columns, is_last), is_last)
+    tl.store(next_state + columns, read(row_of(x, row) + columns, is_last), is_last)
 
 
 @triton.jit
-def recur(
-    runs,
+def linear_attention(
+    chunks,
     states,
-    slot_stride,
-    sources,
-    strides,
     out,
-    stride,
     heads,
+    queries,
+    keys,
+    values,
+    decays,
+    delta_a,
+    delta_b,
     KEY_SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
     READS_FIRST: tl.constexpr,
@@ -66,52 +54,52 @@ def recur(
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
 ):
-    """A program keeps a `[HEADS, KEYS, VALUES]` block of a run's matrices in its registers."""
-    first, end, state, next_state = _run(runs, tl.program_id(0), states, slot_stride)
+    """A program keeps a `[HEADS, KEYS, VALUES]` tile of a chunk's state in its registers."""
+    first, end, state, next_state = _chunk(chunks, tl.program_id(0), states)
     head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None, None]
     key = tl.arange(0, KEYS)[None, :, None]
     value = tl.program_id(2) * VALUES + tl.arange(0, VALUES)[None, None, :]
-    keys, is_key = head * KEY_SIZE + key, (head < heads) & (key < KEY_SIZE)
-    values, is_value = head * VALUE_SIZE + value, (head < heads) & (value < VALUE_SIZE)
-    matrices = tl.load(state + keys * VALUE_SIZE + value, is_key & is_value, 0.0)
+    key_at, is_key = head * KEY_SIZE + key, (head < heads) & (key < KEY_SIZE)
+    value_at, is_value = head * VALUE_SIZE + value, (head < heads) & (value < VALUE_SIZE)
+    matrices = tl.load(state + key_at * VALUE_SIZE + value, is_key & is_value, 0.0)
     for row in tl.range(first, end, num_stages=3):
-        new = _row(sources, strides, 3, row, keys, is_key) * matrices
-        new += _row(sources, strides, 1, row, keys, is_key) * _row(
-            sources, strides, 2, row, values, is_value
-        )
-        if len(sources) == 6:
-            delta_a = _row(sources, strides, 4, row, keys, is_key)
-            probed = tl.sum(delta_a * matrices, 1, keep_dims=True)
-            new += _row(sources, strides, 5, row, keys, is_key) * probed
-        queries = _row(sources, strides, 0, row, keys, is_key)
-        result = tl.sum(queries * (matrices if READS_FIRST else new), 1, keep_dims=True)
-        tl.store(out + tl.cast(row, tl.int64) * stride + values, result, is_value)
+        new = read(row_of(decays, row) + key_at, is_key) * matrices
+        k = read(row_of(keys, row) + key_at, is_key)
+        new += k * read(row_of(values, row) + value_at, is_value)
+        if delta_a is not None:
+            a = read(row_of(delta_a, row) + key_at, is_key)
+            recalled = tl.sum(a * matrices, 1, keep_dims=True)
+            new += read(row_of(delta_b, row) + key_at, is_key) * recalled
+        q = read(row_of(queries, row) + key_at, is_key)
+        result = tl.sum(q * (matrices if READS_FIRST else new), 1, keep_dims=True)
+        tl.store(row_of(out, row) + value_at, result, is_value)
         matrices = new
-    tl.store(next_state + keys * VALUE_SIZE + value, matrices, is_key & is_value)
+    tl.store(next_state + key_at * VALUE_SIZE + value, matrices, is_key & is_value)
 
 
 @triton.jit
-def _join(total, weight, peak, key, value):
+def _add_token(numerator, denominator, peak, key, value):
+    """WKV's two sums with one more token. Both are kept divided by exp(peak)."""
     top = tl.maximum(peak, key)
     old, new = tl.exp(peak - top), tl.exp(key - top)
-    return old * total + new * value, old * weight + new, top
+    return old * numerator + new * value, old * denominator + new, top
 
 
 @triton.jit
-def wkv4(runs, states, slot_stride, sources, strides, out, stride, width, BLOCK: tl.constexpr):
-    first, end, state, next_state = _run(runs, tl.program_id(0), states, slot_stride)
+def wkv4(chunks, states, out, width, keys, values, decay, bonus, BLOCK: tl.constexpr):
+    first, end, state, next_state = _chunk(chunks, tl.program_id(0), states)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < width
-    total, weight = read(state + columns, inside), read(state + width + columns, inside)
-    peak = tl.where(weight == 0, -1e30, read(state + 2 * width + columns, inside))
+    numerator, denominator = read(state + columns, inside), read(state + width + columns, inside)
+    peak = tl.where(denominator == 0, LOWEST, read(state + 2 * width + columns, inside))
     for row in tl.range(first, end, num_stages=3):
-        key = _row(sources, strides, 0, row, columns, inside)
-        value = _row(sources, strides, 1, row, columns, inside)
-        raised = key + _row(sources, strides, 3, row, columns, inside)
-        above, below, _ = _join(total, weight, peak, raised, value)
-        tl.store(out + tl.cast(row, tl.int64) * stride + columns, above / below, inside)
-        peak += _row(sources, strides, 2, row, columns, inside)
-        total, weight, peak = _join(total, weight, peak, key, value)
-    tl.store(next_state + columns, total, inside)
-    tl.store(next_state + width + columns, weight, inside)
+        key = read(row_of(keys, row) + columns, inside)
+        value = read(row_of(values, row) + columns, inside)
+        raised = key + read(row_of(bonus, row) + columns, inside)
+        above, below, _ = _add_token(numerator, denominator, peak, raised, value)
+        tl.store(row_of(out, row) + columns, above / below, inside)
+        peak += read(row_of(decay, row) + columns, inside)
+        numerator, denominator, peak = _add_token(numerator, denominator, peak, key, value)
+    tl.store(next_state + columns, numerator, inside)
+    tl.store(next_state + width + columns, denominator, inside)
     tl.store(next_state + 2 * width + columns, peak, inside)

@@ -1,9 +1,13 @@
-"""Decoding a trellis in registers. `weights/trellis.py` describes the rings."""
+"""Decoding trellis-coded (EXL3) weights in registers.
+
+A ring is a circular string of bits that codes 256 weights. A weight's state is the 16 bits that end
+at its position, and the codebook hashes that to a value. `weights/trellis.py` has the details.
+"""
 
 import triton
 import triton.language as tl
 
-from treadle.backends.cuda.kernels.common import write
+from treadle.backends.cuda.kernels.common import row_of, token_ids, write
 from treadle.weights import trellis
 
 SLOPE, START = tl.constexpr(trellis.MUL1_SLOPE), tl.constexpr(trellis.MUL1_START)
@@ -15,6 +19,7 @@ HAS_ASSEMBLY = tl.constexpr(not triton.knobs.runtime.interpret)
 
 @triton.jit
 def _mul1(hashes):
+    """The `mul1` codebook: the sum of the bytes of a hash, scaled and shifted."""
     if HAS_ASSEMBLY:  # the bytes times ones, added to the bits of 1024 as a float16
         code: tl.constexpr = "dp4a.u32.u32 $0, $1, 0x01010101, 0x6400;"
         bits = tl.inline_asm_elementwise(code, "=r,r", [hashes], tl.uint32, True, 1)
@@ -31,14 +36,15 @@ def _mul1(hashes):
 
 @triton.jit
 def _folded(hashes):
+    """The other codebooks: the sum of the two halves of a masked hash, read as float16."""
     halves = hashes & MASK ^ FLIP
     low, high = halves.to(tl.uint16), (halves >> 16).to(tl.uint16)
     return low.to(tl.float16, bitcast=True) + high.to(tl.float16, bitcast=True)
 
 
 @triton.jit
-def trellis_tile(rings, chunk, features, rows, CODING: tl.constexpr):
-    """`[rows, 128]` weights from `[chunks, features / 16, 8, words]` rings.
+def trellis_tile(rings, k_tile, features, rows, CODING: tl.constexpr):
+    """`[rows, 128]` weights from `[k_tiles, features / 16, 8, words]` rings.
 
     An output has four runs of four positions in a ring, and each run lies within 64 bits.
     """
@@ -46,7 +52,7 @@ def trellis_tile(rings, chunk, features, rows, CODING: tl.constexpr):
     WORDS: tl.constexpr = 4 * PAIR_BITS
     output, eighth = rows[:, None, None, None, None], tl.arange(0, 8)[None, :, None, None, None]
     run = tl.arange(0, 4)[None, None, None, :, None]
-    rings += tl.cast(chunk, tl.int64) * features * (WORDS // 2)
+    rings += tl.cast(k_tile, tl.int64) * features * (WORDS // 2)
     ring = rings.to(tl.pointer_type(tl.uint32)) + (output // 16 * 8 + eighth) * WORDS
     last_bit = (output % 8 * 16 + run * 4 + output // 8 % 2 * 2 + 2) * PAIR_BITS - 1
     at, spare = last_bit // 32, (31 - last_bit % 32).to(tl.uint64)
@@ -54,9 +60,8 @@ def trellis_tile(rings, chunk, features, rows, CODING: tl.constexpr):
     window = (earlier << 32 | tl.load(ring + at)) >> spare
     if PAIR_BITS == 14:  # only then can a run touch three words
         window |= tl.load(ring + (at + WORDS - 2) % WORDS).to(tl.uint64) << 32 << 32 - spare
-    step = (
-        tl.arange(0, 2)[None, None, :, None, None] * 2 + tl.arange(0, 2)[None, None, None, None, :]
-    )
+    pair = tl.arange(0, 2)[None, None, :, None, None]
+    step = pair * 2 + tl.arange(0, 2)[None, None, None, None, :]
     states = (window >> (2 * PAIR_BITS - (step + 1) * PAIR_BITS // 2).to(tl.uint64)).to(tl.uint32)
     hashes = (states & 0xFFFF) * CODING.multiplier + CODING.addend
     weights = _mul1(hashes) if CODING.codebook == "mul1" else _folded(hashes)
@@ -64,11 +69,10 @@ def trellis_tile(rings, chunk, features, rows, CODING: tl.constexpr):
 
 
 @triton.jit
-def embed_rings(tokens, drawn, records, out, stride, BITS: tl.constexpr):
-    """A program decodes one ring of a token's row. A negative token is the one last drawn."""
+def embed_rings(tokens, sampled, records, out, BITS: tl.constexpr):
+    """Embedding lookup in a trellis-coded table. A program decodes one ring of a token's row."""
     row, ring, position = tl.program_id(0), tl.program_id(1), tl.arange(0, RING)
-    given = tl.load(tokens + row)
-    token = tl.maximum(tl.maximum(given, tl.load(drawn + row, given < 0, 0)), 0).to(tl.int64)
+    token = token_ids(tokens, sampled, row, True).to(tl.int64)
     record = records + (token * tl.num_programs(1) + ring) * (1 + 16 * BITS)
     states = tl.zeros((RING,), tl.uint32)
     for age in tl.static_range((16 + BITS - 1) // BITS):
@@ -78,4 +82,4 @@ def embed_rings(tokens, drawn, records, out, stride, BITS: tl.constexpr):
         states |= (((low | high) >> first_bit % 16 & (1 << BITS) - 1) << age * BITS).to(tl.uint32)
     scale = tl.load(record).to(tl.float16, bitcast=True).to(tl.float32)
     values = _mul1((states & 0xFFFF) * MUL1).to(tl.float32) * scale
-    write(out + row.to(tl.int64) * stride + ring * RING + position, values, position < RING)
+    write(row_of(out, row) + ring * RING + position, values, position < RING)

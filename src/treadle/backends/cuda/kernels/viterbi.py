@@ -23,9 +23,9 @@ def _levels(hashes):
 
 
 @triton.jit
-def _advance(costs, ways, count, target, step, BITS: tl.constexpr, BLOCK: tl.constexpr):
-    """Steps take turns with two arrays of costs."""
-    WAYS: tl.constexpr = 1 << BITS
+def _advance(costs, trace, count, target, step, BITS: tl.constexpr, BLOCK: tl.constexpr):
+    """One step of the search: the cheapest path to each node. Two arrays of costs alternate."""
+    FAN_IN: tl.constexpr = 1 << BITS
     NODES: tl.constexpr = 1 << 16 - BITS
     old, new = costs + step % 2 * NODES, costs + (step + 1) % 2 * NODES
     q = tl.load(target)
@@ -34,20 +34,20 @@ def _advance(costs, ways, count, target, step, BITS: tl.constexpr, BLOCK: tl.con
         nodes = first + tl.arange(0, BLOCK)
         before, hashes = old + (nodes >> BITS), nodes.to(tl.uint32) * MUL1
         best = tl.full((BLOCK,), 2**31 - 1, tl.int32)
-        for way in tl.range(WAYS, loop_unroll_factor=min(WAYS, 16)):
-            top = tl.cast(way * NODES, tl.uint32) * MUL1
+        for branch in tl.range(FAN_IN, loop_unroll_factor=min(FAN_IN, 16)):
+            top = tl.cast(branch * NODES, tl.uint32) * MUL1
             v = _levels(hashes + top)
-            cost = tl.load(before + way * (NODES >> BITS)) + v * (v * 2 * WAYS - q * WAYS)
+            cost = tl.load(before + branch * (NODES >> BITS)) + v * (v * 2 * FAN_IN - q * FAN_IN)
             best = tl.minimum(best, cost)
-        tl.store(ways + step * NODES + nodes, best.to(tl.uint8))
-        tl.store(new + nodes, (best & -WAYS | nodes >> 16 - 2 * BITS) + q * q // 8 * WAYS)
+        tl.store(trace + step * NODES + nodes, best.to(tl.uint8))
+        tl.store(new + nodes, (best & -FAN_IN | nodes >> 16 - 2 * BITS) + q * q // 8 * FAN_IN)
     tl.debug_barrier()
 
 
 @triton.jit
-def _predecessor(ways, step, node, BITS: tl.constexpr):
-    way = tl.load(ways + (step << 16 - BITS) + node).to(tl.int32) % (1 << BITS)
-    return (way << 16 - BITS | node) >> BITS
+def _predecessor(trace, step, node, BITS: tl.constexpr):
+    branch = tl.load(trace + (step << 16 - BITS) + node).to(tl.int32) % (1 << BITS)
+    return (branch << 16 - BITS | node) >> BITS
 
 
 @triton.jit
@@ -55,31 +55,34 @@ def search(
     targets,
     symbols,
     costs,
-    ways,
+    trace,
     count,
     BITS: tl.constexpr,
     LEAD: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """A program does a ring. For each of `count` nodes it has two `costs`, and 256 `ways`."""
+    """Find the symbols of the cheapest path around a ring, with a program for each ring.
+
+    For each of `count` nodes, a program has two `costs` and 256 backpointers in `trace`.
+    """
     NODES: tl.constexpr = 1 << 16 - BITS
     ring, nodes = tl.program_id(0).to(tl.int64), tl.arange(0, NODES)
     targets, symbols = targets + ring * RING, symbols + ring * RING
-    costs, ways = costs + ring * 2 * NODES, ways + ring * RING * NODES
+    costs, trace = costs + ring * 2 * NODES, trace + ring * RING * NODES
 
     tl.store(costs + nodes, 0)
     tl.debug_barrier()
     for step in range(2 * LEAD):
-        _advance(costs, ways, count, targets + (RING - LEAD + step) % RING, step, BITS, BLOCK)
+        _advance(costs, trace, count, targets + (RING - LEAD + step) % RING, step, BITS, BLOCK)
     node = tl.argmin(tl.load(costs + nodes), 0).to(tl.int32)
     for back in range(LEAD):
-        node = _predecessor(ways, 2 * LEAD - 1 - back, node, BITS)
+        node = _predecessor(trace, 2 * LEAD - 1 - back, node, BITS)
     tl.debug_barrier()
 
     tl.store(costs + nodes, tl.where(nodes == node, nodes >> 16 - 2 * BITS, BARRED))
     tl.debug_barrier()
     for step in range(RING):
-        _advance(costs, ways, count, targets + step, step, BITS, BLOCK)
+        _advance(costs, trace, count, targets + step, step, BITS, BLOCK)
     for back in range(RING):
         tl.store(symbols + RING - 1 - back, node % (1 << BITS))
-        node = _predecessor(ways, RING - 1 - back, node, BITS)
+        node = _predecessor(trace, RING - 1 - back, node, BITS)

@@ -1,11 +1,11 @@
-"""Decoding a chunk of a packed matrix in registers. `packing.py` describes the layout."""
+"""Dequantizing a tile of a packed matrix in registers. `packing.py` describes the layout."""
 
 import triton
 import triton.language as tl
 
 from treadle.backends.cuda.kernels.trellis import trellis_tile
 
-CHUNK = tl.constexpr(128)  # inputs
+K_TILE = tl.constexpr(128)  # input features that a matmul takes at a time
 
 
 @triton.jit
@@ -40,10 +40,10 @@ def _counts(pairs, ZERO: tl.constexpr, positive):
 
 
 @triton.jit
-def _code_pairs(codes, chunk, features, rows, BITS: tl.constexpr):
+def _code_pairs(codes, k_tile, features, rows, BITS: tl.constexpr):
     """Two neighbouring codes in each word, put together from the planes."""
-    pairs = tl.zeros((rows.shape[0], CHUNK // 2), tl.int32)
-    codes += tl.cast(chunk, tl.int64) * features * (BITS * CHUNK // 32)
+    pairs = tl.zeros((rows.shape[0], K_TILE // 2), tl.int32)
+    codes += tl.cast(k_tile, tl.int64) * features * (BITS * K_TILE // 32)
     for level in tl.static_range(4):
         pairs |= _plane(codes, features, rows, BITS, 8 >> level)
     return pairs
@@ -51,11 +51,11 @@ def _code_pairs(codes, chunk, features, rows, BITS: tl.constexpr):
 
 @triton.jit
 def _plane(codes, features, rows, BITS: tl.constexpr, WIDTH: tl.constexpr):
+    """The bit plane of this WIDTH, shifted to its place in the codes, or 0 if they have none."""
     if BITS & WIDTH:
         BELOW: tl.constexpr = BITS // (2 * WIDTH) * (2 * WIDTH)  # wider planes hold the low bits
-        words = _load(
-            codes + features * (BELOW * CHUNK // 32), 0, features, rows, WIDTH * CHUNK // 32
-        )
+        plane = codes + features * (BELOW * K_TILE // 32)
+        words = _load(plane, 0, features, rows, WIDTH * K_TILE // 32)
         return unpack_pairs(words, WIDTH, WIDTH) << BELOW
     else:
         return 0
@@ -78,35 +78,33 @@ def _narrow(array, index, features, rows, COUNT: tl.constexpr, BITS: tl.constexp
 
 
 @triton.jit
-def _stored_half(scales, chunk, features, rows, CODING: tl.constexpr, WHICH: tl.constexpr):
-    """One of the float16 of each block in the chunk."""
-    if CODING.block < CHUNK:
-        WORDS: tl.constexpr = CHUNK // CODING.block // 2
-        return split_halves(_load(scales, chunk * CODING.halves + WHICH, features, rows, WORDS))
+def _stored_half(scales, k_tile, features, rows, CODING: tl.constexpr, WHICH: tl.constexpr):
+    """One of the float16 of each quantization block in the K tile."""
+    if CODING.block < K_TILE:
+        WORDS: tl.constexpr = K_TILE // CODING.block // 2
+        return split_halves(_load(scales, k_tile * CODING.halves + WHICH, features, rows, WORDS))
     else:
-        index = chunk // (CODING.block // CHUNK) * CODING.halves + WHICH
-        return (
-            _narrow(scales, index, features, rows, 1, 16).to(tl.int16).to(tl.float16, bitcast=True)
-        )
+        index = k_tile // (CODING.block // K_TILE) * CODING.halves + WHICH
+        bits = _narrow(scales, index, features, rows, 1, 16)
+        return bits.to(tl.int16).to(tl.float16, bitcast=True)
 
 
 @triton.jit
-def _term(scales, factors, chunk, features, rows, CODING: tl.constexpr, WHICH: tl.constexpr):
-    """The chunk's scales (0) or offsets (1), one for each group."""
-    GROUPS: tl.constexpr = CHUNK // CODING.group
+def _term(scales, factors, k_tile, features, rows, CODING: tl.constexpr, WHICH: tl.constexpr):
+    """The K tile's scales (0) or offsets (1), one for each group."""
+    GROUPS: tl.constexpr = K_TILE // CODING.group
     if CODING.rule == "square":
-        root = _narrow(factors, chunk, features, rows, GROUPS, 4 if GROUPS > 1 else 8) + 1
+        root = _narrow(factors, k_tile, features, rows, GROUPS, 4 if GROUPS > 1 else 8) + 1
         term = ((root * root).to(tl.float32) * CODING.unit).to(tl.float16)
     elif CODING.rule == "power":
-        power = _narrow(factors, chunk, features, rows, GROUPS, 8) << 23
+        power = _narrow(factors, k_tile, features, rows, GROUPS, 8) << 23
         term = (power.to(tl.float32, bitcast=True) * CODING.unit).to(tl.float16)
     else:
-        term = _stored_half(scales, chunk, features, rows, CODING, WHICH)
+        term = _stored_half(scales, k_tile, features, rows, CODING, WHICH)
         if CODING.factor_bits:
             BITS: tl.constexpr = 4 if CODING.factor_bits == 4 else 8
-            words = _load(
-                factors, chunk * CODING.terms + WHICH, features, rows, GROUPS * BITS // 32
-            )
+            index = k_tile * CODING.terms + WHICH
+            words = _load(factors, index, features, rows, GROUPS * BITS // 32)
             counts = _counts(unpack_pairs(words, BITS, 1), CODING.factor_zero, features)
             term *= counts if CODING.unit == 1 else counts * CODING.unit
     return term
@@ -114,45 +112,48 @@ def _term(scales, factors, chunk, features, rows, CODING: tl.constexpr, WHICH: t
 
 @triton.jit
 def _level(codes, TABLE: tl.constexpr):
+    """The value of each 4-bit code in a lookup table of 16 bytes, given as one integer."""
     low, high = tl.full((), TABLE % (1 << 64), tl.uint64), tl.full((), TABLE >> 64, tl.uint64)
     return (tl.where(codes < 8, low, high) >> (codes % 8 * 8).to(tl.uint64)).to(tl.int32) & 255
 
 
 @triton.jit
-def _grouped_tile(codes, scales, factors, chunk, features, rows, CODING: tl.constexpr):
-    GROUPS: tl.constexpr = CHUNK // CODING.group
-    pairs = _code_pairs(codes, chunk, features, rows, CODING.bits)
+def _grouped_tile(codes, scales, factors, k_tile, features, rows, CODING: tl.constexpr):
+    GROUPS: tl.constexpr = K_TILE // CODING.group
+    pairs = _code_pairs(codes, k_tile, features, rows, CODING.bits)
     if CODING.packed_table:
-        pairs = (
-            _level(pairs & 15, CODING.packed_table) | _level(pairs >> 16, CODING.packed_table) << 16
-        )
-    weights = tl.reshape(
-        _counts(pairs, CODING.zero, features), (rows.shape[0], GROUPS, CODING.group)
-    )
-    scale = _term(scales, factors, chunk, features, rows, CODING, 0)[:, :, None]
+        low = _level(pairs & 15, CODING.packed_table)
+        pairs = low | _level(pairs >> 16, CODING.packed_table) << 16
+    weights = _counts(pairs, CODING.zero, features)
+    weights = tl.reshape(weights, (rows.shape[0], GROUPS, CODING.group))
+    scale = _term(scales, factors, k_tile, features, rows, CODING, 0)[:, :, None]
     if CODING.rule == "zero point":
-        points = _narrow(factors, chunk, features, rows, GROUPS, 8).to(tl.float16)
+        points = _narrow(factors, k_tile, features, rows, GROUPS, 8).to(tl.float16)
         weights = (weights - points[:, :, None]) * scale
     elif CODING.has_offsets:
-        offset = _term(scales, factors, chunk, features, rows, CODING, 1)[:, :, None]
+        offset = _term(scales, factors, k_tile, features, rows, CODING, 1)[:, :, None]
         weights = tl.fma(weights, scale, offset)
     else:
         weights *= scale
-    return tl.reshape(weights, (rows.shape[0], CHUNK))
+    return tl.reshape(weights, (rows.shape[0], K_TILE))
 
 
 @triton.jit
-def weight_tile(codes, scales, factors, chunk, features, rows, CODING: tl.constexpr):
-    """`[rows, CHUNK]` weights: float16 if they were coded, and otherwise exact."""
+def weight_tile(matrix, k_tile, rows, CODING: tl.constexpr):
+    """`[rows, K_TILE]` weights of some `PackedArrays`: float16 if quantized, or else exact."""
+    codes, features = matrix.codes, matrix.features
     if CODING is None:
-        weights = _load(codes, chunk, features, rows, CHUNK)
+        weights = _load(codes, k_tile, features, rows, K_TILE)
         if weights.dtype == tl.int16:  # bfloat16, which Turing lacks
             weights = (weights.to(tl.int32) << 16).to(tl.float32, bitcast=True)
         elif weights.dtype == tl.int8:  # so do all before Ada; these bits make a 256th of the value
             halves = (weights.to(tl.int16) << 7 & ~0x4000).to(tl.float16, bitcast=True)
-            weights = halves.to(tl.float32) * (_load(scales, chunk, features, rows, 1) * 256)
-    elif scales is None and factors is None:
-        weights = trellis_tile(codes, chunk, features, rows, CODING)
+            scale = _load(matrix.scales, k_tile, features, rows, 1) * 256
+            weights = halves.to(tl.float32) * scale
+    elif matrix.scales is None and matrix.factors is None:
+        weights = trellis_tile(codes, k_tile, features, rows, CODING)
     else:
-        weights = _grouped_tile(codes, scales, factors, chunk, features, rows, CODING)
+        weights = _grouped_tile(
+            codes, matrix.scales, matrix.factors, k_tile, features, rows, CODING
+        )
     return weights
