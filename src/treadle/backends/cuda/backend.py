@@ -10,7 +10,7 @@ import torch
 import triton
 from numpy.typing import NDArray
 
-from treadle.backends.base import DeviceBackend, Footprint, Resources
+from treadle.backends.base import DeviceBackend, Footprint, Resources, SampleSpec
 from treadle.backends.batch import ScheduledChunk
 from treadle.backends.communicator import Communicator
 from treadle.backends.cuda.check import check_kernels
@@ -20,7 +20,6 @@ from treadle.backends.cuda.kv_cache import cache_layouts, layer_halves, rows_and
 from treadle.backends.cuda.program import working_bytes
 from treadle.backends.cuda.runner import CudaRunner, packed_matrices
 from treadle.backends.kv_cache import kind_of, page_layout, state_layout
-from treadle.backends.sampler import SampleSpec
 from treadle.graph import ops
 from treadle.graph.ops import Op
 from treadle.graph.passes import optimize
@@ -98,8 +97,8 @@ class CudaBackend(DeviceBackend):
         return self._runner.step(batch)
 
     @gpu_failures("run the model")
-    def sample(self, batch: Sequence[ScheduledChunk], samples: Sequence[SampleSpec]) -> list[int]:
-        return self._runner.sample(batch, samples)
+    def sample(self, batch: Sequence[ScheduledChunk], specs: Sequence[SampleSpec]) -> list[int]:
+        return self._runner.sample(batch, specs)
 
     def random_page(self, kind: int, rng: np.random.Generator) -> NDArray[np.float16]:
         halves = self._runner.caches[kind].shape[1]

@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from treadle.backends.base import Resources
+from treadle.backends.base import Resources, SampleSpec
 from treadle.backends.batch import ChunkRows, FlatBatch, PageTables, ScheduledChunk
 from treadle.backends.cuda.device import CudaDevice
 from treadle.backends.cuda.kernels.attention import TASK_CELLS
 from treadle.backends.cuda.kernels.sampling import SPEC_CELLS
 from treadle.backends.kv_cache import PAGE, pages_for
 from treadle.backends.packing import round_up
-from treadle.backends.sampler import SampleSpec
 
 LAST_SAMPLED = -1  # as a token: the one that this row sampled in the step before
 _FOR_EACH_ROW = "tokens", "positions", "slots", "visible_ends", "adapters", "row_runs"

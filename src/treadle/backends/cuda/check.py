@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from treadle.backends.base import Resources
+from treadle.backends.base import Resources, SampleSpec
 from treadle.backends.batch import ScheduledChunk
 from treadle.backends.cuda.device import CudaDevice
 from treadle.backends.cuda.matmul import CUBLAS_ROWS
 from treadle.backends.cuda.runner import CudaRunner
 from treadle.backends.kv_cache import pages_for
 from treadle.backends.reference.backend import ReferenceBackend
-from treadle.backends.sampler import SampleSpec, sample_token
+from treadle.backends.sampler import sample_token
 from treadle.graph import ops
 from treadle.graph.ops import Op
 from treadle.graph.passes import optimize

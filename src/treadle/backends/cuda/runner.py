@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from triton import next_power_of_2
 
-from treadle.backends.base import Resources
+from treadle.backends.base import Resources, SampleSpec
 from treadle.backends.batch import ScheduledChunk
 from treadle.backends.communicator import Communicator
 from treadle.backends.cuda import packing
@@ -20,7 +20,6 @@ from treadle.backends.cuda.kernels.common import HALF_UNIT
 from treadle.backends.cuda.kv_cache import layer_halves
 from treadle.backends.cuda.program import CudaProgram, Launch
 from treadle.backends.kv_cache import BLANK_STATE, PAGE, page_layout, state_layout
-from treadle.backends.sampler import SampleSpec
 from treadle.graph import ops
 from treadle.graph.ops import Op
 
