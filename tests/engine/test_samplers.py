@@ -15,7 +15,7 @@ from treadle import Sampling, TreadleError
 from treadle.backends.sampler import Candidates, SampleSpec
 from treadle.engine.sampling.dry import LONGEST_MATCH, Dry
 from treadle.engine.sampling.logits_processors import FrequencyPenalty, RepetitionPenalty
-from treadle.engine.sampling.params import Sampler
+from treadle.engine.sampling.sampler import Sampler
 
 SIZE, END = 40, 7
 

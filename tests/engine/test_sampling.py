@@ -7,7 +7,7 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper, T
 
 from treadle import Sampling, TreadleError
 from treadle.backends.sampler import NOT_FINITE, sample_token
-from treadle.engine.sampling.params import Sampler
+from treadle.engine.sampling.sampler import Sampler
 
 
 def choose(logits, position=0, **settings):

@@ -5,7 +5,7 @@ from treadle.engine.generation import Piece
 from treadle.engine.job import Job
 from treadle.engine.sequence import TokenSequence
 from treadle.request import Request
-from treadle.server.streaming import EventStream
+from treadle.server.responding import EventStream
 
 
 def test_each_write_has_all_that_came_since_the_last():

@@ -16,8 +16,7 @@ from tokenizers import Regex, decoders, normalizers, pre_tokenizers
 
 from treadle import TreadleError
 from treadle.sandbox import fork_server
-from treadle.sandbox.cancellation import is_cancelled
-from treadle.sandbox.limits import Limits
+from treadle.sandbox.limits import Limits, is_cancelled
 from treadle.text import tokenizer_from_folder
 from treadle.text.chat import rendering
 from treadle.text.chat.tools.forcing import call_grammar

@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> None:
     if key is not None and not re.fullmatch("[!-~]+", key):
         raise TreadleError("the API key is empty or does not fit a header; use ASCII, no spaces")
 
-    from treadle.server.running import listen, serve  # Only this command pays for FastAPI.
+    from treadle.server.app import listen, serve  # Only this command pays for FastAPI.
     from treadle.server.service import Service
 
     # A port that is taken is reported before the model's long load.

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from treadle.backends.sampler import NOT_FINITE, Floats, SampleSpec
 from treadle.engine.sampling.logits_processors import LogitsProcessor
 from treadle.engine.sampling.logprobs import Logprobs, logprobs_of
-from treadle.engine.sampling.params import Sampler
+from treadle.engine.sampling.sampler import Sampler
 from treadle.errors import TreadleError
 
 if TYPE_CHECKING:

@@ -16,7 +16,8 @@ from treadle.engine.sampling.logits_processors import (
     MinimumLength,
     RepetitionPenalty,
 )
-from treadle.engine.sampling.params import Sampler, Sampling, checked
+from treadle.engine.sampling.params import Sampling, checked
+from treadle.engine.sampling.sampler import Sampler
 from treadle.errors import TreadleError
 from treadle.util.checks import check_whole
 

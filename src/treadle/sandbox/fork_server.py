@@ -22,9 +22,8 @@ from typing import Any
 import psutil
 
 from treadle.errors import SandboxError, TreadleError
-from treadle.sandbox.cancellation import POLL_SECONDS, check_cancelled
 from treadle.sandbox.child import FORK, QUESTION, REAP, REFUSAL
-from treadle.sandbox.limits import LIMITS, is_timeout
+from treadle.sandbox.limits import LIMITS, POLL_SECONDS, check_cancelled, is_timeout
 from treadle.util.machine import child_environment
 
 _CAN_FORK = hasattr(os, "fork")

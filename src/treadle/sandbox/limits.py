@@ -4,10 +4,13 @@ import faulthandler
 import mmap
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import NamedTuple
+
+from treadle.errors import SandboxError
 
 _STACK_BYTES = 100 << 20  # llguidance recurses through a schema's references
 
@@ -62,3 +65,14 @@ def is_timeout(exit_code: int) -> bool:
     if sys.platform == "win32":
         return exit_code == 1
     return exit_code == -signal.SIGPROF
+
+
+POLL_SECONDS = 0.1  # between two checks of a thread that waits
+
+# A context variable, since the server reaches a sandbox through the public API.
+is_cancelled: ContextVar[Callable[[], bool]] = ContextVar("is_cancelled", default=lambda: False)
+
+
+def check_cancelled() -> None:
+    if is_cancelled.get()():
+        raise SandboxError("the request was cancelled")

@@ -1,19 +1,21 @@
 """Seeing a request's work through, for as long as its client is there."""
 
 import asyncio
+import json
 import logging
-from collections.abc import Awaitable
-from typing import TypeVar
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 from fastapi.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
+from treadle.engine.generation import Piece
+from treadle.engine.job import Result
 from treadle.errors import TreadleError
 from treadle.server.errors import ApiError, as_api_error
 from treadle.server.service import Service
-from treadle.server.streaming import EventStream
-from treadle.server.tasks import running
-from treadle.server.work import AnyWork
+from treadle.server.work import AnyWork, Json
 
 _T = TypeVar("_T")
 _log = logging.getLogger("treadle")
@@ -62,3 +64,54 @@ async def while_connected(receive: Receive, work: Awaitable[_T]) -> _T | None:
 async def _departure(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
+
+
+@contextmanager
+def running(*awaitables: Awaitable[Any]) -> Iterator[list[asyncio.Future[Any]]]:
+    """Unlike a TaskGroup, it cancels what is left, and raises only what the block awaits."""
+    tasks: list[asyncio.Future[Any]] = [asyncio.ensure_future(each) for each in awaitables]
+    try:
+        yield tasks
+    finally:
+        for task in tasks:
+            task.cancel()  # which also keeps asyncio from logging the failure of one that is done
+
+
+class EventStream:
+    def __init__(
+        self, work: AnyWork, send: Send, seconds_to_next_write: Callable[[], float]
+    ) -> None:
+        self._work, self._send, self._seconds_to_next_write = work, send, seconds_to_next_write
+
+    async def run(self, describe: Callable[[Exception], Json]) -> None:
+        """The status is sent first, so a failure becomes the last event."""
+        work, headers = self._work, [(b"content-type", b"text/event-stream; charset=utf-8")]
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        try:
+            with running(*map(self._relay, range(work.size))) as relays:
+                results = await asyncio.gather(*relays)
+            if work.body.stream_options.include_usage:
+                await self._write(work.usage_chunk(results))
+        except Exception as error:
+            await self._write(describe(error))
+        await self._send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+
+    async def _relay(self, index: int) -> Result:
+        """Writes one choice: its first piece and its last at once, the others a few at a time."""
+        work, request, last = self._work, self._work.requests[index], list[Piece]()
+        if chunk := work.opening(index):
+            await self._write(chunk)
+        with running(request) as [ended]:
+            async for pieces in request.bursts():
+                if pieces[-1].finish_reason:
+                    last = pieces
+                elif chunk := work.chunk(index, pieces, None):
+                    await self._write(chunk)
+                    await asyncio.wait([ended], timeout=self._seconds_to_next_write())
+        if chunk := work.chunk(index, last, result := request.result()):
+            await self._write(chunk)
+        return result
+
+    async def _write(self, event: Json) -> None:
+        body = f"data: {json.dumps(event, separators=(',', ':'))}\n\n".encode()
+        await self._send({"type": "http.response.body", "body": body, "more_body": True})

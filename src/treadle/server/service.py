@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from treadle.llm import LLM
 from treadle.options import USUAL_ADAPTER
-from treadle.sandbox.cancellation import is_cancelled
+from treadle.sandbox.limits import is_cancelled
 from treadle.server.errors import ApiError
 from treadle.server.metrics import Metrics
 from treadle.server.work import AnyWork

@@ -7,9 +7,9 @@ from typing import Any, Protocol
 
 from treadle.errors import TreadleError
 from treadle.text.chat.reply import HarmonySplitter, Reply, Splitter
+from treadle.text.chat.tool_prompt import Message, taught
 from treadle.text.chat.tools.formats import HARMONY
 from treadle.text.chat.tools.schemas import Schema, parameters_of
-from treadle.text.chat.tools.teaching import Message, taught
 from treadle.text.stream import TextStream
 from treadle.text.tokenizer import Tokenizer
 

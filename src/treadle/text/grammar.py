@@ -16,8 +16,8 @@ from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 from treadle.errors import SandboxError, TreadleError, closed
-from treadle.sandbox.cancellation import POLL_SECONDS, check_cancelled, is_cancelled
 from treadle.sandbox.fork_server import Call, CrashError, ForkServer, RefusedError, Sandbox
+from treadle.sandbox.limits import POLL_SECONDS, check_cancelled, is_cancelled
 from treadle.text.tokenizer import Tokenizer
 
 # Given free whitespace, a model that is at a loss writes it without end.

@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from time import thread_time
 
 from treadle.errors import TreadleError
-from treadle.sandbox.cancellation import check_cancelled
-from treadle.sandbox.limits import LIMITS
+from treadle.sandbox.limits import LIMITS, check_cancelled
 from treadle.text.chat.tools.formats import NAME, CallFormat, Pairs
 from treadle.text.chat.tools.parsing import Tools
 from treadle.text.chat.tools.schemas import (
