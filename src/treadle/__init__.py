@@ -4,6 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from treadle.engine.chat import ChatPiece as ChatPiece
+    from treadle.engine.chat import ChatResult as ChatResult
     from treadle.engine.generation import Piece as Piece
     from treadle.engine.job import Result as Result
     from treadle.engine.sampling.logprobs import Logprobs as Logprobs
@@ -17,6 +19,8 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that the command is ready for Ctrl-C, and compilers start sooner.
 _HOMES = {
+    "ChatPiece": "engine.chat",
+    "ChatResult": "engine.chat",
     "LLM": "llm",
     "Logprobs": "engine.sampling.logprobs",
     "Piece": "engine.generation",

@@ -1,34 +1,35 @@
-"""The way in: a checkpoint, a back end and an engine put together."""
+"""`LLM`: the class that users call."""
 
 import argparse
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self, overload
+from typing import Any, Literal, Self, overload
 
 import numpy as np
 
 from treadle.engine.batcher import Status
+from treadle.engine.chat import Chat, ChatPiece, ChatResult, Messages, ToolChoice, Tools
 from treadle.engine.generation import Piece
 from treadle.engine.job import Job, Result
-from treadle.engine.sampling.params import Sampling, checked
+from treadle.engine.sampling.params import Sampling
+from treadle.errors import TreadleError
 from treadle.load.description import ModelSource
 from treadle.load.plan import LoadPlan
 from treadle.options import LoadOptions, keywords_from
 from treadle.request import Request
 from treadle.runtime import Lora, Prompt, Runtime, follow_if_asked
 from treadle.session import Session, load_session
+from treadle.text.chat_turn import ReplyReader
+from treadle.text.tokenizer import Tokenizer
 from treadle.util.checks import check_whole
 from treadle.util.files import as_path
-
-if TYPE_CHECKING:
-    from treadle.text import Tokenizer
 
 _MAX_CHOICES = 4096
 
 
 class LLM:
-    """A model from a hub id, a folder or a file. `LoadOptions` lists the keywords."""
+    """A loaded model, from a hub id, a folder or a file. `LoadOptions` lists the keywords."""
 
     def __init__(self, model: ModelSource, **options: Any) -> None:
         chosen = LoadOptions.from_keywords(options)
@@ -42,7 +43,7 @@ class LLM:
         return cls(args.model, **keywords_from(args))
 
     @property
-    def tokenizer(self) -> "Tokenizer":
+    def tokenizer(self) -> Tokenizer:
         return self._runtime.generations.tokenizer
 
     @property
@@ -141,7 +142,7 @@ class LLM:
         add_bos: bool | None,
         lora: Lora,
     ) -> list[Job]:
-        """One for each choice. A bad request is refused here, before any prompt is read."""
+        """A job for each choice of each prompt. A bad request is refused before any runs."""
         check_whole("n", n or 0, 1, _MAX_CHOICES)
         runtime, prompts = self._runtime, prompt if _is_batch(prompt) else [prompt]
         return [
@@ -149,18 +150,66 @@ class LLM:
             for tokens, choice in product([runtime.tokens(p, add_bos) for p in prompts], range(n))
         ]
 
+    @overload
     def chat(
+        self, messages: Messages, sampling: Sampling | None = None, **options: Any
+    ) -> ChatResult: ...
+
+    @overload
+    def chat(
+        self, messages: Sequence[Messages], sampling: Sampling | None = None, **options: Any
+    ) -> list[ChatResult]: ...
+
+    def chat(
+        self, messages: Any, sampling: Sampling | None = None, **options: Any
+    ) -> ChatResult | list[ChatResult]:
+        """The assistant's next reply, under the model's chat template. Several chats give a list.
+
+        The options are `max_tokens`, `lora`, `tools`, `tool_choice` and the template's variables.
+        """
+        jobs, readers = self._chat_jobs(messages, sampling, **options)
+        self._engine.run(jobs)
+        results = []
+        for job, reader in zip(jobs, readers, strict=True):
+            reply = reader.read(job.pieces, is_last=True)
+            results.append(ChatResult(**vars(job.result()) | vars(reply)))
+        return results if _is_batch(messages) else results[0]
+
+    def stream_chat(
         self,
-        messages: Sequence[Mapping[str, Any]],
+        messages: Messages | Sequence[Messages],
         sampling: Sampling | None = None,
+        **options: Any,
+    ) -> Iterator[ChatPiece]:
+        """As `chat`, a token at a time. Leaving the loop early stops the work."""
+        jobs, readers = self._chat_jobs(messages, sampling, **options)
+
+        def split(piece: Piece) -> ChatPiece:
+            reply = readers[piece.index].read([piece], is_last=piece.finish_reason is not None)
+            return ChatPiece(**vars(piece) | vars(reply))
+
+        return (split(piece) for piece in self._engine.stream(jobs))
+
+    def _chat_jobs(
+        self,
+        messages: Any,
+        sampling: Sampling | None,
         *,
         max_tokens: int | None = None,
         lora: Lora = None,
-    ) -> Result:
-        """The assistant's next reply, under the model's chat template."""
-        prompt = self.tokenizer.encode_chat(messages)
-        sampling = checked(sampling).for_chat(self.tokenizer.chat.stops)
-        return self.generate(prompt, sampling, max_tokens=max_tokens, lora=lora)
+        tools: Tools | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        **variables: Any,
+    ) -> tuple[list[Job], list[ReplyReader]]:
+        if misplaced := variables.keys() & {"n", *vars(Sampling())}:
+            raise TreadleError(f"a chat has no option {min(misplaced)}; use Sampling for samplers")
+        offered, choice = [] if tool_choice == "none" else tools or [], ToolChoice.of(tool_choice)
+        jobs, readers = [], []
+        for each in messages if _is_batch(messages) else [messages]:
+            chat = Chat(self.tokenizer, each, sampling, offered, choice, variables)
+            jobs += self._jobs(chat.turn.prompt, chat.sampling, max_tokens, 1, None, lora)
+            readers.append(chat.turn.reader())
+        return jobs, readers
 
     def session(self, path: str | Path | None = None, *, lora: Lora = None) -> Session:
         """An empty session, or the one saved at `path`."""

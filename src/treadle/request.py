@@ -2,23 +2,26 @@
 
 import weakref
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator
-from contextlib import suppress
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from treadle.engine.engine import Engine
 from treadle.engine.generation import Piece
-from treadle.engine.job import Job, Result, changes
+from treadle.engine.job import Job, Result
+from treadle.engine.reader import Reader
 from treadle.engine.sampling.logprobs import Logprobs
 
 if TYPE_CHECKING:
     from asyncio import Task
 
 _T = TypeVar("_T")
-Listeners = list[Callable[[], object]]
 
 
 class Request:
-    """`LLM.submit` makes one. Each loop over it starts from its first piece."""
+    """One prompt that is being continued in the background. `LLM.submit` makes one.
+
+    Each loop over it starts from its first piece. It pauses while it is far ahead of an open loop.
+    """
 
     def __init__(self, engine: Engine, job: Job) -> None:
         self._engine, self._job = engine, job
@@ -35,7 +38,7 @@ class Request:
 
     @property
     def prompt_logprobs(self) -> list[Logprobs] | None:
-        """If they were asked for. They are complete before the first piece comes."""
+        """The prompt's log-probabilities, if asked for. They are complete by the first piece."""
         return self._job.prompt_logprobs
 
     def cancel(self) -> None:
@@ -43,39 +46,31 @@ class Request:
         self._engine.cancel([self._job])
 
     def result(self) -> Result:
-        for _ in self._changes(of_pieces=False):
-            pass
+        with self._cancelled_by(KeyboardInterrupt):
+            self._engine.wait([self._job])
         return self._job.result()
 
     def __iter__(self) -> Iterator[Piece]:
-        read = 0
-        for _ in self._changes(of_pieces=True):
-            while read < len(self._job.pieces):
-                yield self._job.pieces[read]
-                read += 1
+        with self._cancelled_by(KeyboardInterrupt), self._reader(wants_pieces=True) as reader:
+            yield from reader.pieces()
 
     def __await__(self) -> Generator[Any, None, Result]:
         async def result() -> Result:
-            async for _ in self._async_changes(self._job.on_end):
-                pass
+            await anext(self._bursts(wants_pieces=False), None)
             return self._job.result()
 
         return result().__await__()
 
     def __aiter__(self) -> AsyncIterator[Piece]:
-        pieces = (piece async for burst in self._bursts() for piece in burst)
+        pieces = (piece async for burst in self._bursts(wants_pieces=True) for piece in burst)
         return _TaskBound(pieces, self.cancel)
 
-    def bursts(self) -> AsyncIterator[list[Piece]]:
-        """Its pieces, as many at a time as have come."""
-        return _TaskBound(self._bursts(), self.cancel)
+    def bursts(self, interval: Callable[[], float] | None = None) -> AsyncIterator[list[Piece]]:
+        """Its pieces, as many at a time as have come.
 
-    async def _bursts(self) -> AsyncGenerator[list[Piece], None]:
-        read, pieces = 0, self._job.pieces
-        async for _ in self._async_changes(self._job.on_pieces):
-            if burst := [pieces[index] for index in range(read, len(pieces))]:
-                read += len(burst)
-                yield burst
+        After each burst, more gather for `interval()` seconds, unless the request ends or pauses.
+        """
+        return _TaskBound(self._bursts(wants_pieces=True, interval=interval), self.cancel)
 
     def __enter__(self) -> Self:
         return self
@@ -83,38 +78,25 @@ class Request:
     def __exit__(self, *exception: object) -> None:
         self.cancel()
 
-    def _changes(self, of_pieces: bool) -> Iterator[Job]:
+    def _reader(self, wants_pieces: bool) -> Reader:
+        return Reader([self._job], self._engine.resume, wants_pieces=wants_pieces)
+
+    async def _bursts(
+        self, wants_pieces: bool, interval: Callable[[], float] | None = None
+    ) -> AsyncGenerator[list[Piece], None]:
+        from asyncio import CancelledError  # slow to import, and most programs have no use for it
+
+        with self._cancelled_by(CancelledError), self._reader(wants_pieces) as reader:
+            async for burst in reader.bursts(interval):
+                yield burst
+
+    @contextmanager
+    def _cancelled_by(self, interruption: type[BaseException]) -> Iterator[None]:
         try:
-            yield from changes([self._job], of_pieces=of_pieces)
-        except KeyboardInterrupt:
-            self.cancel()
-            raise
-
-    async def _async_changes(self, listeners: Listeners) -> AsyncIterator[None]:
-        """Yields at once, whenever these listeners are called, and last when the job has ended."""
-        import asyncio  # slow to import, and most programs have no use for it
-
-        loop, signal = asyncio.get_running_loop(), asyncio.Event()
-
-        def wake() -> None:
-            with suppress(RuntimeError):  # the loop has closed
-                if not signal.is_set():  # waking the loop takes time from the model
-                    loop.call_soon_threadsafe(signal.set)
-
-        listeners.append(wake)
-        try:
-            while not self.done:
-                yield
-                await signal.wait()
-                signal.clear()
             yield
-        except asyncio.CancelledError:
+        except interruption:
             self.cancel()
             raise
-        finally:
-            listeners.remove(wake)
-        if self._job.error:
-            raise self._job.error
 
 
 class _TaskBound(AsyncIterator[_T]):
@@ -124,22 +106,22 @@ class _TaskBound(AsyncIterator[_T]):
     """
 
     def __init__(self, items: AsyncGenerator[_T, None], cancel: Callable[[], None]) -> None:
-        self._items, self._reader = items, _Reader(cancel)
+        self._items, self._watch = items, _TaskWatch(cancel)
         # Leaving an `async for` drops its iterator at once, before a timeout uncancels the task.
-        weakref.finalize(self, self._reader.leave)
+        weakref.finalize(self, self._watch.leave)
 
     async def __anext__(self) -> _T:
         import asyncio
 
-        self._reader.follow(asyncio.current_task())
+        self._watch.follow(asyncio.current_task())
         return await anext(self._items)
 
     async def aclose(self) -> None:
-        self._reader.leave()
+        self._watch.leave()
         await self._items.aclose()
 
 
-class _Reader:
+class _TaskWatch:
     """Watches the task that last read from an iterator."""
 
     def __init__(self, cancel: Callable[[], None]) -> None:

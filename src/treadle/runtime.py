@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +29,7 @@ from treadle.load import torchrun
 from treadle.load.description import ModelSource
 from treadle.load.plan import LoadPlan
 from treadle.options import USUAL_ADAPTER, LoadOptions
+from treadle.text.tokenizer import Tokenizer
 from treadle.util.checks import check_whole
 
 Prompt = str | Sequence[int]
@@ -36,9 +37,12 @@ Lora = str | Literal[False] | None  # an adapter's name, none, or the usual one
 
 _WARMUP_TOKENS = 64
 _CHARACTERS_PER_TOKEN = 64  # a text with more than this for each place is not even tokenized
+_PROBE = "The 3 looms' treadles,\n  naïvely: 织布机 weave()"  # to compare two vocabularies by
 
 
 class Runtime:
+    """What `LLM` and its sessions share: the engine, the tokenizer, and the checks of requests."""
+
     def __init__(self, plan: LoadPlan, speculates: bool = True) -> None:
         self.length, self.vocabulary = plan.resources.length, plan.model.vocabulary
         self._limiting_flag = (
@@ -56,19 +60,22 @@ class Runtime:
         self.engine = start_engine(plan, self.generations.optional_tokenizer, speculates)
 
     def state_settings(self, sequence: TokenSequence) -> str:
+        """All besides the weights that the content of a sequence's memory depends on."""
         return self._state_settings + self._adapter_prints[sequence.adapter]
 
     def sequence(self, lora: Lora = None, is_temporary: bool = True) -> TokenSequence:
-        if lora is None or lora is False:
-            return TokenSequence(
-                0 if lora is False else self.adapters.get(USUAL_ADAPTER, 0), is_temporary
-            )
+        """A new sequence under an adapter."""
+        if lora is False:
+            return TokenSequence(0, is_temporary)
+        if lora is None:
+            return TokenSequence(self.adapters.get(USUAL_ADAPTER, 0), is_temporary)
         if not isinstance(lora, str) or lora not in self.adapters:
             remedy = f"use {', '.join(self.adapters)}" if self.adapters else "load it with --lora"
             raise TreadleError(f"there is no LoRA adapter called {lora!r:.60}; {remedy}")
         return TokenSequence(self.adapters[lora], is_temporary)
 
     def check_size(self, characters: int = 0, tokens: int = 0) -> None:
+        """Refuse a prompt that cannot fit."""
         if characters > self.length * _CHARACTERS_PER_TOKEN:
             raise self._too_long(f"{characters} characters")
         if tokens > self.length:
@@ -104,6 +111,7 @@ class Runtime:
         choice: int = 0,
         choices: int = 1,
     ) -> Job:
+        """A job that continues a prompt, with its settings checked."""
         self.engine.check()  # before a grammar's processes are started
         check_whole("max_tokens", max_tokens, 0)
         room = self.length - len(prompt)
@@ -146,12 +154,6 @@ class Runtime:
         )
 
 
-if TYPE_CHECKING:
-    from treadle.text import Tokenizer
-
-_PROBE = "The 3 looms' treadles,\n  naïvely: 织布机 weave()"
-
-
 def follow_if_asked(model: ModelSource | None, options: LoadOptions) -> None:
     """Under torchrun, all ranks but the first become its workers here, and never return."""
     if torchrun.is_follower(options):
@@ -178,7 +180,8 @@ def load_backend(plan: LoadPlan) -> Backend:
     return backend
 
 
-def start_engine(plan: LoadPlan, tokenizer: "Tokenizer | None", speculates: bool) -> Engine:
+def start_engine(plan: LoadPlan, tokenizer: Tokenizer | None, speculates: bool) -> Engine:
+    """Load the model and any draft model, and start the engine's thread."""
     if plan.draft:
         _check_vocabularies(tokenizer, plan.draft.load_tokenizer()[0])
     backend = load_backend(plan)
@@ -211,7 +214,7 @@ def _scheduler(
     return Scheduler(cache, prefixes, resources.rows, resources.outputs, turn_ends)
 
 
-def _check_vocabularies(ours: "Tokenizer | None", theirs: "Tokenizer | None") -> None:
+def _check_vocabularies(ours: Tokenizer | None, theirs: Tokenizer | None) -> None:
     if ours and theirs and ours.encode(_PROBE, False) != theirs.encode(_PROBE, False):
         raise TreadleError(
             "the draft model has another vocabulary; use one of the same family, or --draft ngram"

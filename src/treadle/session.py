@@ -1,4 +1,4 @@
-"""A sequence that is kept between calls."""
+"""A session: a sequence that is kept between calls, and its file. See docs/file-formats.md."""
 
 import weakref
 import zlib
@@ -36,7 +36,7 @@ class Session:
         tokens: list[int],
         logits: NDArray[np.float32] | None = None,
     ) -> None:
-        # The context is only a cache: a job may run ahead of its reader, or be given up.
+        # The sequence is only a cache: a job may run ahead of its reader, or be given up.
         self._runtime, self._sequence, self._tokens, self._logits = (
             runtime,
             sequence,
@@ -160,7 +160,7 @@ def _save(
 
 
 def load_session(runtime: Runtime, sequence: TokenSequence, path: Path) -> tuple[list[int], Logits]:
-    """Into a new context. Memory of other settings or shapes is left out, and so recomputed."""
+    """Read a file into a new sequence. Memory of other settings is left out, and so recomputed."""
     from safetensors import SafetensorError, safe_open
 
     try:

@@ -15,7 +15,7 @@ from support.families import model_of
 from treadle import LLM, Sampling, TreadleError
 from treadle.backends.cpu.backend import CpuBackend
 from treadle.backends.cpu.thread_pool import ThreadPool
-from treadle.engine.batcher import MOST_UNREAD
+from treadle.engine.reader import MAX_UNREAD
 from treadle.engine.speculative import ngrams
 from treadle.engine.speculative.speculation import Speculation
 from treadle.formats.hub import locate
@@ -206,7 +206,7 @@ def test_a_stream_waits_for_its_reader(llm, rows_run):
     stream = llm.stream([1], SEEDED, max_tokens=300)
     tokens = [next(stream).token]
     expected = llm.generate([1], SEEDED, max_tokens=300).tokens
-    assert sum(rows_run) <= 300 + MOST_UNREAD + 1
+    assert sum(rows_run) <= 300 + MAX_UNREAD + 1
     assert tokens + [piece.token for piece in stream] == expected
 
 
@@ -274,3 +274,30 @@ def test_a_request_ends_when_the_program_does(tiny_folder):
     )
     command = [sys.executable, "-c", script, tiny_folder]
     assert subprocess.check_output(command, timeout=100).strip() == b"True"
+
+
+def test_a_request_waits_for_an_open_loop_but_not_for_a_result(llm):
+    expected = llm.generate([1], SEEDED, max_tokens=3000).tokens
+    request = llm.submit([1], SEEDED, max_tokens=3000)
+    pieces = iter(request)
+    tokens = [next(pieces).token]
+    llm.generate([2], SEEDED, max_tokens=3000)
+    assert not request.done
+    assert request.result().tokens == tokens + [piece.token for piece in pieces] == expected
+
+
+def test_a_request_goes_on_once_its_loop_is_left(llm):
+    request = llm.submit([1], SEEDED, max_tokens=300)
+    for _ in request:
+        llm.generate([2], SEEDED, max_tokens=100)
+        break
+    llm.generate([2], SEEDED, max_tokens=300)
+    assert request.done
+
+
+def test_bursts_at_long_intervals_do_not_hold_a_request_back(llm):
+    async def read():
+        bursts = llm.submit([1], SEEDED, max_tokens=300).bursts(lambda: 1000)
+        return [len(burst) async for burst in bursts]
+
+    assert sum(asyncio.run(asyncio.wait_for(read(), 100))) == 300

@@ -100,6 +100,6 @@ def test_a_late_temperature_reweighs_only_what_top_p_kept(temperature):
     sampler = Sampler(
         Sampling(temperature=temperature, top_p=0.7, temperature_last=True, seed=0), 4
     )
-    tokens = [sample_token(np.log(chances), sampler.sample(position)) for position in range(4000)]
+    tokens = [sample_token(np.log(chances), sampler.spec(position)) for position in range(4000)]
     expected = (chances * [0, 1, 0, 1]) ** (1 / temperature)
     np.testing.assert_allclose(np.bincount(tokens) / 4000, expected / expected.sum(), atol=0.02)

@@ -44,7 +44,7 @@ class Reply:
     room = property(lambda self: self._end - len(self.tokens))
     finished = False
 
-    def sample(self, ahead):
+    def sample_spec(self, ahead):
         return True
 
     def accept_token(self, token):
@@ -104,19 +104,19 @@ class Model:
 
 
 class Oracle(Drafter):
-    """Its guesses are right up to a place that moves on each time, from the first to none."""
+    """Its drafts are right up to a place that moves on each time, from the first to none."""
 
     def __init__(self):
         self._turns = count()
 
-    def guess(self, replies, most, step_seconds):
-        guessed = [Drafts(reply, [1.0]) for reply in replies]
-        for drafts in guessed:
+    def propose(self, replies, most, step_seconds):
+        proposed = [Drafts(reply, [1.0]) for reply in replies]
+        for drafts in proposed:
             reply, wrong = drafts.generation, next(self._turns) % 6
             while drafts.has_room(min(most, 4)):
                 token = next_token(reply.tokens + drafts.tokens, reply.adapter)
                 drafts.add(token + (len(drafts.tokens) == wrong), 0)
-        return guessed
+        return proposed
 
     def forget(self, reply):
         pass
@@ -216,9 +216,7 @@ class Scheduling(RuleBasedStateMachine):
     def sequences(self):
         running = (job.sequence for job in self.running)
         held = {*self.sessions, *running}
-        return (
-            held | {each.fallback for each in held if each.fallback} | {*self.prefixes.remembered}
-        )
+        return held | {each.fallback for each in held if each.fallback} | {*self.prefixes.entries}
 
     @invariant()
     def no_job_fails(self):

@@ -1,6 +1,7 @@
 import asyncio
 from types import SimpleNamespace
 
+from treadle import Sampling
 from treadle.engine.generation import Piece
 from treadle.engine.job import Job
 from treadle.engine.sequence import TokenSequence
@@ -8,15 +9,21 @@ from treadle.request import Request
 from treadle.server.responding import EventStream
 
 
+def work_of(request, chunk):
+    body = SimpleNamespace(stream_options=SimpleNamespace(include_usage=False))
+    return SimpleNamespace(
+        size=1, requests=[request], chunk=chunk, opening=lambda _: None, body=body
+    )
+
+
 def test_each_write_has_all_that_came_since_the_last():
     job, written = Job(TokenSequence(), [0]), []
-    request = Request(SimpleNamespace(submit=len, cancel=len), job)
+    request = Request(SimpleNamespace(submit=len, cancel=len, resume=id), job)
     beats = iter([[2, 3, 4], [5, 6], [7, 8, 9], [10]])
 
     def feed(tokens):
         job.pieces += [Piece("", token, "stop" if token == 10 else None) for token in tokens]
-        for listener in job.on_pieces:
-            listener()
+        job.notify()
         if 10 in tokens:
             job.end()
 
@@ -31,15 +38,32 @@ def test_each_write_has_all_that_came_since_the_last():
     async def send(message):
         pass
 
-    work = SimpleNamespace(
-        size=1,
-        requests=[request],
-        chunk=chunk,
-        opening=lambda index: None,
-        body=SimpleNamespace(stream_options=SimpleNamespace(include_usage=False)),
-    )
+    work = work_of(request, chunk)
     feed([1])
     asyncio.run(EventStream(work, send, seconds_to_next_write).run(repr))
     assert written == [(each, None) for each in ([1], [2, 3, 4], [5, 6], [7, 8, 9])] + [
         ([10], "stop")
     ]
+
+
+def test_generation_pauses_while_the_client_does_not_read(llm):
+    async def main():
+        has_begun, may_go = asyncio.Event(), asyncio.Event()
+
+        async def send(message):
+            if message.get("body"):
+                has_begun.set()
+                await may_go.wait()
+
+        streaming = asyncio.create_task(EventStream(work, send, lambda: 0).run(repr))
+        await has_begun.wait()
+        await llm.submit([2], endless, max_tokens=600)
+        assert not request.done
+        may_go.set()
+        await streaming
+
+    endless = Sampling(ignore_eos=True)
+    request = llm.submit([1], endless, max_tokens=600)
+    work = work_of(request, lambda *_: {"choices": []})
+    asyncio.run(main())
+    assert len(request.result().tokens) == 600

@@ -51,7 +51,7 @@ def test_a_ban_goes_back_to_the_token_that_began_it(ours, banned, first, second)
     tokenizer = ours["smol/json"]
     replies = [[*tokenizer.encode(text), 2] for text in (first, second)]
     generation = start(tokenizer, [5], banned_strings=banned, frequency_penalty=0.1)
-    assert generation.sample() is None
+    assert generation.sample_spec() is None
     assert text_of(finish(generation, reciting(tokenizer.size, [5], *replies))) == second
 
 

@@ -11,7 +11,7 @@ from treadle.text import tokenizer_from_gguf
 from treadle.text.chat.reasoning import Reasoning
 from treadle.text.chat.reply import Reply, Splitter
 from treadle.text.chat.tools.parsing import parse_calls
-from treadle.text.chat_turn import Turn
+from treadle.text.chat_turn import ChatTurn
 
 HELLO = [{"role": "user", "content": "Hello"}]
 PARAMETERS = {
@@ -113,8 +113,8 @@ def read(tokenizer, turn, text=None, model=None, **settings):
     for piece in pieces:
         new = reader.read([piece], is_last=piece is pieces[-1])
         joined.reasoning += new.reasoning
-        joined.content += new.content
-        joined.calls += new.calls
+        joined.text += new.text
+        joined.tool_calls += new.tool_calls
     assert repr(joined) == repr(turn.reader().read(pieces, is_last=True))  # which has the types
     return joined
 
@@ -122,10 +122,13 @@ def read(tokenizer, turn, text=None, model=None, **settings):
 @pytest.mark.parametrize("name", REPLIES)
 def test_calls_keep_their_values_and_types(family, name):
     tokenizer = family(name)
-    turn = Turn(tokenizer, HELLO, TOOLS)
+    turn = ChatTurn(tokenizer, HELLO, TOOLS)
     # These nearly match, and so hold text back past a tag.
     reply = read(tokenizer, turn, REPLIES[name], stop=["4!", "\n!", "d!"])
-    assert reply == Reply(calls=calls_of(name)) and type(reply.calls[0].arguments["count"]) is int
+    assert (
+        reply == Reply(tool_calls=calls_of(name))
+        and type(reply.tool_calls[0].arguments["count"]) is int
+    )
     assert tokenizer.chat.calls.write(calls_of(name)) == REPLIES[name]
 
 
@@ -135,24 +138,24 @@ def test_a_listed_parameter_may_have_any_name(family, name):
     schema = {"properties": {key: {"type": "integer"} for key in arguments}}
     tools = [{"type": "function", "function": {"name": "find", "parameters": schema}}]
     tokenizer, calls = family(name), [("find", arguments)]
-    reply = read(tokenizer, Turn(tokenizer, HELLO, tools), tokenizer.chat.calls.write(calls))
-    assert reply == Reply(calls=calls)
+    reply = read(tokenizer, ChatTurn(tokenizer, HELLO, tools), tokenizer.chat.calls.write(calls))
+    assert reply == Reply(tool_calls=calls)
 
 
 @pytest.mark.parametrize("name", REPLIES)
 def test_a_grammar_forces_calls_and_allows_the_familys_own(family, name):
     tokenizer = family(name)
-    turn = Turn(tokenizer, HELLO, TOOLS)
+    turn = ChatTurn(tokenizer, HELLO, TOOLS)
     grammar = turn.force_calls(None, True, None)
     own = REPLIES[name].removeprefix("<|channel|>commentary to=functions.")
-    assert read(tokenizer, turn, own, grammar=grammar) == Reply(calls=calls_of(name))
+    assert read(tokenizer, turn, own, grammar=grammar) == Reply(tool_calls=calls_of(name))
     for seed in range(2):
-        turn = Turn(tokenizer, HELLO, TOOLS)
+        turn = ChatTurn(tokenizer, HELLO, TOOLS)
         grammar = turn.force_calls("find", False, None)
         settings = {"grammar": grammar, "seed": seed, "temperature": 5}
         reply = read(tokenizer, turn, model=noise(tokenizer.size), **settings)
-        [(called, arguments)] = reply.calls
-        assert (called, reply.content) == ("find", "")
+        [(called, arguments)] = reply.tool_calls
+        assert (called, reply.text) == ("find", "")
         assert len(arguments.pop("zip")) <= 5 and arguments.pop("count") in range(10)
         assert arguments in ({}, {"unit": "km"}, {"unit": "1"}, {"unit": None})
 
@@ -175,8 +178,8 @@ def test_a_grammar_forces_calls_and_allows_the_familys_own(family, name):
     ],
 )
 def test_other_spellings_are_read(family, name, text, arguments):
-    reply = read(family(name), Turn(family(name), HELLO, TOOLS), text)
-    assert reply == Reply(calls=[("find", {"a": arguments})])
+    reply = read(family(name), ChatTurn(family(name), HELLO, TOOLS), text)
+    assert reply == Reply(tool_calls=[("find", {"a": arguments})])
 
 
 @pytest.mark.parametrize(
@@ -191,7 +194,7 @@ def test_other_spellings_are_read(family, name, text, arguments):
     ],
 )
 def test_what_is_no_call_stays_in_the_answer(family, name, text):
-    assert read(family(name), Turn(family(name), HELLO, TOOLS), text) == Reply(content=text)
+    assert read(family(name), ChatTurn(family(name), HELLO, TOOLS), text) == Reply(text=text)
 
 
 @pytest.mark.parametrize(
@@ -215,7 +218,7 @@ def test_a_call_may_quote_its_own_tags(family):
     text = (
         '<tool_call>{"name": "find", "arguments": {"a": "</tool_call>\\"</tool_call>"}}</tool_call>'
     )
-    [call] = read(family("hermes"), Turn(family("hermes"), HELLO, TOOLS), text).calls
+    [call] = read(family("hermes"), ChatTurn(family("hermes"), HELLO, TOOLS), text).tool_calls
     assert call.arguments == {"a": '</tool_call>"</tool_call>'}
 
 
@@ -232,7 +235,7 @@ REASONING = [
 @pytest.mark.parametrize(("name", "prompt_end", "knows", "thoughts"), REASONING)
 def test_reasoning_comes_apart_from_answers_and_calls(family, name, prompt_end, knows, thoughts):
     tokenizer, reasoning = family(name, prompt_end, knows), "Hm, {so." if thoughts else ""
-    turn = Turn(tokenizer, HELLO, TOOLS)
+    turn = ChatTurn(tokenizer, HELLO, TOOLS)
     assert read(tokenizer, turn, thoughts + REPLIES[name]) == Reply(reasoning, "", calls_of(name))
     text = thoughts + "<|channel|>final<|message|>" * (name == "harmony") + "Oh no"
     assert read(tokenizer, turn, text) == Reply(reasoning, "Oh no")
@@ -241,15 +244,15 @@ def test_reasoning_comes_apart_from_answers_and_calls(family, name, prompt_end, 
 
 def test_a_schema_leaves_the_choice_of_a_call(family):
     tokenizer = family("hermes")
-    turn = Turn(tokenizer, HELLO, TOOLS)
+    turn = ChatTurn(tokenizer, HELLO, TOOLS)
     grammar = turn.force_calls(None, True, {"const": 7})
-    assert read(tokenizer, turn, REPLIES["hermes"], grammar=grammar) == Reply(calls=CALLS)
-    assert read(tokenizer, turn, "7 and", grammar=grammar) == Reply(content="7")
+    assert read(tokenizer, turn, REPLIES["hermes"], grammar=grammar) == Reply(tool_calls=CALLS)
+    assert read(tokenizer, turn, "7 and", grammar=grammar) == Reply(text="7")
     with pytest.raises(TreadleError, match="tools and a schema"):
-        Turn(family("harmony"), HELLO, TOOLS).force_calls(None, True, {})
+        ChatTurn(family("harmony"), HELLO, TOOLS).force_calls(None, True, {})
 
 
-def all_gather(name, arguments):
+def exchange(name, arguments):
     call = {
         "id": "abcdefghi",
         "type": "function",
@@ -261,7 +264,7 @@ def all_gather(name, arguments):
 
 def test_a_template_without_tools_is_taught_them(ours):
     tokenizer = ours["smol/json"]
-    prompt = tokenizer.decode(Turn(tokenizer, all_gather("find", ARGUMENTS), TOOLS).prompt)
+    prompt = tokenizer.decode(ChatTurn(tokenizer, exchange("find", ARGUMENTS), TOOLS).prompt)
     system, _, assistant, result, _ = prompt.split("<|im_start|>")[1:]
     assert system.startswith("system") and '"maxLength": 5' in system and "<tool_call>" in system
     assert assistant == f"assistant\n<tool_call>\n{FIND}\n</tool_call><|im_end|>\n"
@@ -300,5 +303,5 @@ def test_published_templates_get_their_format(llama_cpp, with_template, template
     path = llama_cpp / "models" / "templates" / f"{template}.jinja"
     tokenizer = with_template(path.read_text("utf-8"))
     assert tokenizer.chat.calls.write(calls_of(name)) == REPLIES[name]
-    prompt = tokenizer.decode(Turn(tokenizer, all_gather("find", ARGUMENTS), TOOLS).prompt)
+    prompt = tokenizer.decode(ChatTurn(tokenizer, exchange("find", ARGUMENTS), TOOLS).prompt)
     assert "wait" in prompt and prompt.count("02134") == prompt.count("Allston") == 1

@@ -7,18 +7,16 @@ import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from treadle.cli.sampling_flags import add_sampling_flags, sampling_from
+from treadle.engine.chat import Chat
 from treadle.engine.sampling.params import Sampling
 from treadle.errors import TreadleError
 from treadle.llm import LLM
 from treadle.options import spellings
+from treadle.text.chat.reply import Reply
 from treadle.util.checks import check_whole
 from treadle.util.files import as_path, as_text, replacing
-
-if TYPE_CHECKING:
-    from treadle.text.chat_turn import Turn
 
 _COMMANDS = "The commands are /clear, /retry, /save FILE and /quit."
 
@@ -40,16 +38,18 @@ def run(args: argparse.Namespace) -> None:
 
 
 class _Conversation:
+    """The messages so far, and the commands that change them."""
+
     def __init__(
         self, llm: LLM, sampling: Sampling, system: str | None, max_tokens: int | None
     ) -> None:
         self._llm, self._max_tokens = llm, max_tokens
-        self._sampling = sampling.for_chat(llm.tokenizer.chat.stops)
+        self._sampling = sampling
         self._system = [{"role": "system", "content": system}] if system else []
         self._messages: list[dict[str, str]] = []  # the user's and the assistant's in turn
         self._dropped = 0  # how many of them the model no longer sees
         self._saved: set[Path] = set()
-        self._turn([{"role": "user", "content": "Hello"}])  # refuses a model that cannot chat
+        self._chat([{"role": "user", "content": "Hello"}])  # refuses a model that cannot chat
 
     def run(self) -> None:
         for line in lines(f"Ctrl-C stops a reply, and Ctrl-D leaves. {_COMMANDS}"):
@@ -98,24 +98,24 @@ class _Conversation:
         self._saved.add(path)
         note(f"Saved to {path}.")
 
-    def _turn(self, messages: list[dict[str, str]]) -> "Turn":
-        from treadle.text.chat_turn import Turn  # `treadle.text` is kept out of start-up
+    def _chat(self, messages: list[dict[str, str]]) -> Chat:
+        return Chat(self._llm.tokenizer, self._system + messages, self._sampling)
 
-        return Turn(self._llm.tokenizer, self._system + messages)
-
-    def _fitted(self, messages: list[dict[str, str]]) -> tuple["Turn", int]:
-        """Less the oldest exchanges, until there is room for a reply; and where it now starts."""
+    def _fitted(self, messages: list[dict[str, str]]) -> tuple[Chat, int]:
+        """The chat without its oldest turns, so that a reply fits; and how many were dropped."""
         length = self._llm.length
         reserve = min(self._max_tokens or length, length // 4)
         for first in range(self._dropped, len(messages), 2):
-            if len((turn := self._turn(messages[first:])).prompt) + reserve <= length:
+            if len((chat := self._chat(messages[first:])).turn.prompt) + reserve <= length:
                 break
-        return turn, first
+        return chat, first
 
     def _answer(self, messages: list[dict[str, str]]) -> None:
-        turn, first = self._fitted(messages)
-        reader, printer = turn.reader(), ReplyPrinter()
-        with self._llm.submit(turn.prompt, self._sampling, max_tokens=self._max_tokens) as request:
+        chat, first = self._fitted(messages)
+        reader, printer = chat.turn.reader(), ReplyPrinter()
+        with self._llm.submit(
+            chat.turn.prompt, chat.sampling, max_tokens=self._max_tokens
+        ) as request:
             if first > self._dropped:
                 note(f"The context is full, so the oldest turns are dropped: {first} so far.")
             try:
@@ -126,29 +126,28 @@ class _Conversation:
                 self._messages = [*messages, {"role": "assistant", "content": printer.answer}]
                 self._dropped = first
         result = request.result()
-        cut = ", cut off at the limit" * (result.finish_reason == "length")
+        cut = ", cut off at the limit" if result.finish_reason == "length" else ""
         note(f"{len(result.tokens)} tokens, {result.tokens_per_second:.1f} tokens/s{cut}")
 
-
-if TYPE_CHECKING:
-    from treadle.text.chat.reply import Reply
 
 _CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class ReplyPrinter:
+    """Shows the reasoning on stderr, and the answer on stdout."""
+
     def __init__(self) -> None:
         self.answer, self._is_reasoning = "", False
 
-    def show(self, new: "Reply") -> None:
+    def show(self, new: Reply) -> None:
         if new.reasoning:
             self._is_reasoning = True
             note(new.reasoning, end="")
-        if new.content:
+        if new.text:
             if self._is_reasoning and not self.answer:
                 note("\n")
-            self.answer += new.content
-            print(_harmless(new.content), end="", flush=True)
+            self.answer += new.text
+            print(_harmless(new.text), end="", flush=True)
 
 
 def lines(greeting: str) -> Iterator[str]:

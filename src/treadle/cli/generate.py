@@ -9,6 +9,7 @@ from dataclasses import asdict
 from time import perf_counter
 
 from treadle.cli.sampling_flags import add_sampling_flags, sampling_from
+from treadle.engine.chat import Chat
 from treadle.engine.generation import Piece
 from treadle.errors import TreadleError
 from treadle.llm import LLM
@@ -32,21 +33,17 @@ def run(args: argparse.Namespace) -> None:
         raise TreadleError("--logprobs are printed only as JSON; add --json")
     texts = args.prompts or [_standard_input()]
     with LLM.from_args(args) as llm:
-        prompts: list[Prompt] = [
-            llm.tokenizer.encode_chat([{"role": "user", "content": text}])
-            if args.chat and text
-            else text
-            for text in texts
-        ]
-        if args.chat:
-            sampling = sampling.for_chat(llm.tokenizer.chat.stops)
+        prompts: list[Prompt] = list(texts)
+        if args.chat and all(texts):  # an empty one is refused as a prompt
+            chats = [Chat(llm.tokenizer, [{"role": "user", "content": t}], sampling) for t in texts]
+            prompts, sampling = [chat.turn.prompt for chat in chats], chats[0].sampling
         started, request = perf_counter(), {"max_tokens": args.max_tokens, "n": args.n}
         if args.json:
             print(json.dumps([asdict(each) for each in llm.generate(prompts, sampling, **request)]))
         else:
             pieces = llm.stream(prompts, sampling, **request)
             count = len(prompts) * args.n
-            _print_timing(started, _print_in_turn(pieces, count), count)
+            _print_timing(started, _print_in_order(pieces, count), count)
 
 
 def _standard_input() -> str:
@@ -56,18 +53,18 @@ def _standard_input() -> str:
         return text.read()
 
 
-def _print_in_turn(pieces: Iterable[Piece], count: int) -> list[float]:
-    """Completions run together, so later ones are held back. Gives when each token came."""
+def _print_in_order(pieces: Iterable[Piece], count: int) -> list[float]:
+    """Print completions one after another, though they run together. Gives each token's time."""
     held: defaultdict[int, deque[Piece]] = defaultdict(deque)
-    times, turn = [], 0
+    times, current = [], 0
     for piece in pieces:
         times.append(perf_counter())
         held[piece.index].append(piece)
-        while held[turn]:
-            print((shown := held[turn].popleft()).text, end="", flush=True)
+        while held[current]:
+            print((shown := held[current].popleft()).text, end="", flush=True)
             if shown.finish_reason:
-                turn += 1
-                print("\n---" * (turn < count), flush=True)
+                current += 1
+                print("\n---" if current < count else "", flush=True)
     return times
 
 

@@ -1,1 +1,1 @@
-"""Scheduling, pages and sampling, for any model on any back end."""
+"""The engine: continuous batching of requests over one back end. Start reading at `engine.py`."""

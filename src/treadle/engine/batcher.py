@@ -1,4 +1,4 @@
-"""Planning a step, running it and recording it, for all jobs at once. It is for one thread."""
+"""One step of continuous batching: schedule the jobs, run the model, and record the tokens."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,18 +14,19 @@ from treadle.engine.sequence import TokenSequence
 from treadle.engine.speculative.speculation import Speculation
 from treadle.errors import TreadleError, closed
 
-MOST_UNREAD = 64  # pieces by which a streamed job may lead its reader
 # The next step waits for masks this long, or this share of the last one, and goes without the rest.
 _MASK_SECONDS, _MASK_SHARE = 0.002, 0.1
 
 
 @dataclass(frozen=True)
 class Status:
+    """How busy the engine is."""
+
     running: int
     waiting: int  # for memory or for a place in the batch
     pages: int
     pages_in_use: int
-    pages_remembered: int  # of those, for reuse; they give way when needed
+    pages_remembered: int  # of those, in the prefix cache; they are evicted when needed
     is_healthy: bool  # the last step did not fail, and no worker is lost
 
 
@@ -34,6 +35,8 @@ class _UnwantedError(Exception):
 
 
 class Batcher:
+    """Holds the running jobs, and takes them a step further. It is for the engine's thread."""
+
     def __init__(
         self, backend: Backend, scheduler: Scheduler, speculation: Speculation | None = None
     ) -> None:
@@ -41,14 +44,16 @@ class Batcher:
         self._jobs: dict[TokenSequence, Job] = {}
         self._parked: dict[Job, None] = {}  # an ordered set of those that wait for a mask
         self.has_failed = False
+        self.wake: Callable[[], object] = lambda: None  # asks for a step, from any thread
 
-    def when_unparked(self, callback: Callable[[], object]) -> None:
-        """Have it called, on any thread, as each parked job's mask comes."""
-        for job in self._parked:
-            if pending := job.pending:
-                pending.add_done_callback(lambda _: callback())
-            else:
-                callback()
+    def add_all(self, jobs: Sequence[Job]) -> None:
+        """One that cannot be added fails alone."""
+        for job in jobs:
+            try:
+                self.add(job)
+            except BaseException as error:
+                self.remove(job, error)
+                job.end(error)
 
     def add(self, job: Job) -> None:
         sequence = job.sequence
@@ -63,7 +68,7 @@ class Batcher:
         sequence.watched = job.watched
         self.scheduler.assign(sequence, job.tokens)
         if not sequence.is_temporary:
-            self.scheduler.secure(sequence)
+            self.scheduler.plan_snapshots(sequence)
         self.scheduler.start(sequence)
         self._report(job)
 
@@ -73,11 +78,14 @@ class Batcher:
             self.scheduler.resume(job.sequence)
 
     def remove(self, job: Job, error: BaseException | None = None) -> None:
-        """When it is complete, cancelled or failed."""
+        """End a job that is complete, cancelled or failed."""
         if self._jobs.get(job.sequence) is job:
             del self._jobs[job.sequence]
             self._unpark(job)
-            (self.scheduler.forget if error or job.error else self.scheduler.finish)(job.sequence)
+            if error or job.error:
+                self.scheduler.forget(job.sequence)
+            else:
+                self.scheduler.finish(job.sequence)
             if self._speculation:
                 self._speculation.forget(job)
             job.end(error)
@@ -89,10 +97,10 @@ class Batcher:
 
     def status(self) -> Status:
         """Safe on any thread: it only reads sizes, and copies in single calls."""
-        cache, remembered = self.scheduler.cache, list(self.scheduler.prefixes.remembered)
-        pools, jobs = cache.pools, list(self._jobs.values())
+        pools, jobs = self.scheduler.cache.pools, list(self._jobs.values())
+        entries = list(self.scheduler.prefixes.entries)
         waiting = sum(job.sequence.seeks_prefix for job in jobs)
-        kept = [{page for each in remembered for page in each.held(kind)} for kind in pools]
+        kept = [{page for each in entries for page in each.held(kind)} for kind in pools]
         return Status(
             running=len(jobs) - waiting,
             waiting=waiting,
@@ -109,18 +117,20 @@ class Batcher:
             self._speculation.close()
 
     def step(self) -> bool:
-        """Says whether there was anything to run."""
+        """Schedule a batch, run the model on it and record the outcome. False if none could run."""
         for job in [job for job in self._parked if job.settle(deadline=0)]:
             self._unpark(job)
             self._report(job)
-        if not (planned := self.scheduler.plan()):
+        if not (scheduled := self.scheduler.schedule()):
             return False
-        jobs = [self._jobs[sequence] for sequence, _ in planned]
-        is_decode = all(count == each.uncached == 1 for each, count in planned)
-        is_decode &= not any(job.watch for job in jobs)
+        jobs = [self._jobs[sequence] for sequence in scheduled]
+        is_decode = all(job.sequence.uncached == 1 and not job.watch for job in jobs)
         speculation = self._speculation if is_decode else None
         drafts = self._drafts(speculation, jobs) if speculation else [[] for _ in jobs]
-        batch = [each.chunk(n, own) for (each, n), own in zip(planned, drafts, strict=True)]
+        batch = [
+            sequence.chunk(size, own)
+            for (sequence, size), own in zip(scheduled.items(), drafts, strict=True)
+        ]
         started = perf_counter()
         try:
             outcomes = self._run(jobs, batch)
@@ -131,21 +141,31 @@ class Batcher:
             speculation.record(len(jobs), sum(map(len, drafts)), seconds)
 
         deadline = perf_counter() + max(_MASK_SECONDS, _MASK_SHARE * seconds)
-
         for job, chunk, own in zip(jobs, batch, drafts, strict=True):
-            if job.cached_tokens is None:
-                job.cached_tokens = chunk.start
-            sequence, end = job.sequence, chunk.start + len(chunk.tokens)
-            if chunk.outputs:
-                job.accept(outcomes[: chunk.outputs], own, deadline)
-                outcomes, sequence.watched = outcomes[chunk.outputs :], job.watched
-            has_drawn = job.generation and end >= len(sequence.tokens)
-            self.scheduler.advance(sequence, end, job.tokens if has_drawn else None)
+            self._record(job, chunk, outcomes[: chunk.outputs], own, deadline)
+            outcomes = outcomes[chunk.outputs :]
         self.has_failed = False
         for job in sorted(jobs, key=attrgetter("is_settled"), reverse=True):
             job.settle(deadline)
             self._report(job)
         return True
+
+    def _record(
+        self,
+        job: Job,
+        chunk: ScheduledChunk,
+        outcomes: list[int] | Floats,
+        drafts: list[int],
+        deadline: float,
+    ) -> None:
+        if job.cached_tokens is None:
+            job.cached_tokens = chunk.start
+        sequence, end = job.sequence, chunk.start + len(chunk.tokens)
+        if chunk.outputs:
+            job.accept(outcomes, drafts, deadline)
+            sequence.watched = job.watched
+        has_sampled = job.generation and end >= len(sequence.tokens)
+        self.scheduler.advance(sequence, end, job.tokens if has_sampled else None)
 
     def _drafts(self, speculation: Speculation, jobs: Sequence[Job]) -> list[list[int]]:
         drafts = speculation.propose(jobs, self.backend.resources.outputs - len(jobs))
@@ -160,23 +180,25 @@ class Batcher:
                 raise _UnwantedError
 
         self.backend.check_in, pairs = check_in, zip(jobs, batch, strict=True)
-        samples = [sample for job, chunk in pairs for sample in job.samples(chunk.outputs)]
-        if len(samples) == sum(chunk.outputs for chunk in batch):
-            return sample_step(self.backend, batch, samples)  # no logits have to leave a GPU
+        specs = [spec for job, chunk in pairs for spec in job.sample_specs(chunk.outputs)]
+        if len(specs) == sum(chunk.outputs for chunk in batch):
+            return sample_step(self.backend, batch, specs)  # no logits have to leave a GPU
         return self.backend.step(batch)
 
     def _report(self, job: Job) -> None:
+        """End the job, or park or pause it if it has to wait, and tell its readers."""
         if job.is_complete:
             return self.remove(job)
         if not job.is_settled:
             self._parked[job] = None
             job.sequence.is_parked = True
-        elif job.is_streamed and len(job.pieces) >= MOST_UNREAD:
+            if pending := job.pending:
+                pending.add_done_callback(lambda _: self.wake())
+        elif job.is_far_ahead:
             job.is_paused = True
             self.scheduler.pause(job.sequence)
-        if job.pieces or job.is_paused:
-            for listener in job.on_pieces.copy():
-                listener()
+        if job.pieces:
+            job.notify()
 
     def _unpark(self, job: Job) -> None:
         self._parked.pop(job, None)

@@ -1,4 +1,4 @@
-"""Copying a context's memory out of a back end, and into it."""
+"""Copying a sequence's memory out of a back end, and into it."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from treadle.engine.sequence import TokenSequence, common_length
 
 
 class Memory(NamedTuple):
-    """What a back end holds of a context's first `cached` tokens."""
+    """What a back end holds of a sequence's first `cached` tokens."""
 
     cached: int
     pages: Sequence[NDArray[Any]]  # for each kind, those that the next token sees
@@ -21,7 +21,7 @@ class Memory(NamedTuple):
 
 
 def export(batcher: Batcher, sequence: TokenSequence, tokens: list[int]) -> Memory:
-    """As much as the context has of these tokens."""
+    """As much memory as the sequence has for these tokens."""
     backend, cache = batcher.backend, batcher.scheduler.cache
     cached = cache.usable(sequence, common_length(sequence.tokens, tokens))
     pages = [backend.read_pages(k, sequence.pages[k][_seen(cache, k, cached)]) for k in PAGE_KINDS]
@@ -31,7 +31,7 @@ def export(batcher: Batcher, sequence: TokenSequence, tokens: list[int]) -> Memo
 
 
 def shapes(batcher: Batcher, cached: int) -> list[tuple[int, ...]]:
-    """Of the pages of each kind and of the state, in the memory of this many tokens."""
+    """The shapes of each kind's pages, and of the state, in the memory of so many tokens."""
     backend, cache = batcher.backend, batcher.scheduler.cache
     counts = [
         (pages_for(cached) - cache.first_page(k, cached)) * (k in cache.pools) for k in PAGE_KINDS
@@ -41,7 +41,7 @@ def shapes(batcher: Batcher, cached: int) -> list[tuple[int, ...]]:
 
 
 def restore(batcher: Batcher, sequence: TokenSequence, tokens: list[int], memory: Memory) -> None:
-    """Give a new context its memory. One page's content may stand for all of its kind."""
+    """Give a new sequence its memory. One page's content may stand for all of its kind."""
     backend, scheduler, cached = batcher.backend, batcher.scheduler, memory.cached
     scheduler.assign(sequence, tokens)
     scheduler.start(sequence)

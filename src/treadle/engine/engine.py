@@ -1,111 +1,148 @@
-"""The engine as any thread may use it. All of its work is done on a thread of its own."""
+"""The engine's main loop, and the handle through which other threads use it.
 
+All of the engine's work is done on one thread. So it needs no locks, and neither Ctrl-C nor the
+garbage collector lands in the middle of a step.
+"""
+
+import os
+import threading
+import weakref
 from collections.abc import Callable, Generator, Sequence
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from treadle.engine.batcher import Batcher, Status
 from treadle.engine.generation import Piece
-from treadle.engine.job import Job, changes
+from treadle.engine.job import Job
+from treadle.engine.reader import Reader
 from treadle.engine.sequence import TokenSequence
-from treadle.engine.worker import Worker
+from treadle.errors import TreadleError, closed
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
+_Commands = SimpleQueue[Callable[[Batcher], object] | None]  # None ends the loop
+
+
+def _main_loop(batcher: Batcher, commands: _Commands) -> None:
+    """Obey the commands that have come, run one step of the model, and do it again."""
+    is_busy = False
+    while True:
+        try:
+            if not _obey(batcher, commands, waits=not is_busy):
+                break
+            is_busy = batcher.step()
+        except BaseException as error:  # such as a lack of memory; later jobs start afresh
+            batcher.fail_all(error)
+    batcher.close()
+
+
+def _obey(batcher: Batcher, commands: _Commands, waits: bool) -> bool:
+    """Run the queued commands; if it `waits`, at least one. False once it is told to stop."""
+    for _ in range(commands.qsize() or (1 if waits else 0)):
+        if not (command := commands.get()):
+            return False
+        command(batcher)
+    return True
 
 
 class Engine:
+    """Runs jobs in the background, batched together. Any thread may call its methods."""
+
     def __init__(self, batcher: Batcher) -> None:
-        self._batcher, self._worker = batcher, Worker(batcher.close)
-        self._is_stepping = self._is_idle = False
-
-    def check(self) -> None:
-        """Refuse if it is closed, or belongs to the process that this one was forked from."""
-        self._worker.check()
-
-    def close(self) -> bool:
-        """Says whether this was the call that closed it."""
-        if is_stopped := self._worker.stop():
-            del self._batcher
-        return is_stopped
-
-    def call(
-        self, task: Callable[Concatenate[Batcher, _P], _T], *values: _P.args, **named: _P.kwargs
-    ) -> _T:
-        """Do something with the batcher, between two steps."""
-        return self._worker.call(lambda: task(self._batcher, *values, **named))
-
-    def status(self) -> Status:
-        self._worker.check()
-        return self._batcher.status()
+        commands: _Commands = SimpleQueue()
+        self._batcher, self._commands, self._process = batcher, commands, os.getpid()
+        batcher.wake = partial(commands.put, lambda batcher: None)
+        thread = threading.Thread(
+            target=_main_loop, args=(batcher, commands), name="treadle", daemon=True
+        )
+        thread.start()
+        # It also runs when the engine is dropped, and when the program ends.
+        self._stop = weakref.finalize(self, _stop, commands, thread)
 
     def submit(self, jobs: Sequence[Job]) -> None:
-        self._post(_add, jobs)
-        self._worker.check()
+        self._commands.put(lambda batcher: batcher.add_all(jobs))
+        self.check()
+
+    def run(self, jobs: Sequence[Job]) -> None:
+        """Submit jobs and wait for their end. An error or an interruption cancels the rest."""
+        try:
+            self.submit(jobs)
+            self.wait(jobs)
+        finally:
+            self.cancel(jobs)
+
+    def wait(self, jobs: Sequence[Job]) -> None:
+        with Reader(jobs, self.resume, wants_pieces=False) as reader:
+            list(reader.pieces())
+
+    def stream(self, jobs: Sequence[Job]) -> Generator[Piece, None, None]:
+        """Submit jobs and yield their pieces, which are not kept. Leaving cancels the rest."""
+        for index, job in enumerate(jobs):
+            job.index = index
+        try:
+            with Reader(jobs, self.resume, wants_pieces=True, keeps_pieces=False) as reader:
+                self.submit(jobs)
+                yield from reader.pieces()
+        finally:
+            self.cancel(jobs)
 
     def cancel(self, jobs: Sequence[Job]) -> None:
-        if unfinished := [job for job in jobs if not job.finished]:
-            self._post(_remove, unfinished)
-            for job in unfinished:
-                job.is_cancelled = True
+        for job in jobs:
+            if not job.finished:
+                self._commands.put(partial(Batcher.remove, job=job))
+                job.is_cancelled = True  # which cuts short a step that only such jobs are in
+
+    def resume(self, job: Job) -> None:
+        self._commands.put(partial(Batcher.resume, job=job))
 
     def abandon(self, sequence: TokenSequence) -> None:
-        self._post(lambda batcher: batcher.scheduler.forget(sequence))
+        """Free a sequence's memory. This is safe in a finalizer."""
+        self._commands.put(lambda batcher: batcher.scheduler.forget(sequence))
 
     def fork(self, sequence: TokenSequence) -> TokenSequence:
         return self.call(lambda batcher: batcher.scheduler.fork(sequence))
 
-    def run(self, jobs: Sequence[Job]) -> None:
-        try:
-            self.submit(jobs)
-            for _ in changes(jobs, of_pieces=False):
-                pass
-        finally:
-            self.cancel(jobs)
+    def call(
+        self, task: Callable[Concatenate[Batcher, _P], _T], *values: _P.args, **named: _P.kwargs
+    ) -> _T:
+        """Run a function on the engine's thread, between two steps, and give its result."""
+        outcomes: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
 
-    def stream(self, jobs: Sequence[Job]) -> Generator[Piece, None, None]:
-        """The pieces of all of the jobs, as they come."""
-        for index, job in enumerate(jobs):
-            job.index, job.is_streamed = index, True
-        try:
-            self.submit(jobs)
-            for job in changes(jobs, of_pieces=True):
-                while job.pieces:
-                    yield job.pieces.popleft()
-                if job.is_paused:
-                    self._post(Batcher.resume, job)
-        finally:
-            self.cancel(jobs)
+        def report(batcher: Batcher) -> None:
+            try:
+                outcomes.put((task(batcher, *values, **named), None))
+            except BaseException as error:
+                outcomes.put((None, error))
 
-    def _post(self, task: Callable[..., None], *arguments: Any) -> None:
-        self._worker.post(self._do, task, *arguments)
+        self._commands.put(report)
+        self.check()
+        result, error = outcomes.get()
+        if error:
+            raise error
+        return cast(_T, result)
 
-    def _do(self, task: Callable[..., None], *arguments: Any) -> None:
-        """Each step posts the next, so other tasks wait for one step at most."""
-        self._is_idle = False
-        try:
-            task(self._batcher, *arguments)
-        except BaseException as error:  # such as a lack of memory; later jobs start afresh
-            self._batcher.fail_all(error)
-        if self._batcher.scheduler.active and not (self._is_stepping or self._is_idle):
-            self._is_stepping = True
-            self._post(self._step)
+    def status(self) -> Status:
+        self.check()
+        return self._batcher.status()
 
-    def _step(self, batcher: Batcher) -> None:
-        self._is_stepping = False
-        self._is_idle = not batcher.step()
-        if self._is_idle:  # all jobs wait for masks, and any task starts the steps again
-            batcher.when_unparked(lambda: self._post(lambda batcher: None))
+    def check(self) -> None:
+        """Refuse if the engine cannot work. Unless this raises, all earlier commands are obeyed."""
+        if self._process != os.getpid():
+            raise TreadleError("the model was loaded before this process forked; load it again")
+        if not self._stop.alive:
+            raise closed()
+
+    def close(self) -> bool:
+        """End all jobs and free the model. Says whether this was the call that did so."""
+        if self._process != os.getpid() or not self._stop():
+            return False
+        del self._batcher
+        return True
 
 
-def _add(batcher: Batcher, jobs: Sequence[Job]) -> None:
-    for job in jobs:
-        try:
-            batcher.add(job)
-        except BaseException as error:
-            batcher.remove(job, error)
-            job.end(error)
-
-
-def _remove(batcher: Batcher, jobs: Sequence[Job]) -> None:
-    for job in jobs:
-        batcher.remove(job)
+def _stop(commands: _Commands, thread: threading.Thread) -> bool:
+    commands.put(None)
+    if thread is not threading.current_thread():  # the collector may run on any thread
+        thread.join()
+    return True

@@ -9,15 +9,15 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from treadle.backends.sampler import NOT_FINITE, Floats, SampleSpec
+from treadle.engine.sampling.banned_strings import BannedStrings
 from treadle.engine.sampling.logits_processors import LogitsProcessor
 from treadle.engine.sampling.logprobs import Logprobs, logprobs_of
 from treadle.engine.sampling.sampler import Sampler
 from treadle.errors import TreadleError
+from treadle.text.stream import TextStream
 
 if TYPE_CHECKING:
-    from treadle.engine.sampling.banned_strings import Bans
     from treadle.engine.sampling.constraint import Constraint
-    from treadle.text import TextStream
 
 FinishReason = Literal["stop", "length"]
 
@@ -47,11 +47,14 @@ class _Unsettled(NamedTuple):
     token: int
     text: str
     logprobs: Logprobs | None
-    text_before: "TextStream | None"
+    text_before: TextStream | None
 
 
 class Generation:
-    """`tokens` is the prompt and the reply so far. Accepting adds one, or takes some back."""
+    """The state of one reply: its sampler, logits processors, detokenizer and reasons to stop.
+
+    `tokens` is the prompt and the reply so far. Accepting adds one, or takes some back.
+    """
 
     def __init__(
         self,
@@ -59,10 +62,10 @@ class Generation:
         sampler: Sampler,
         max_tokens: int,
         end_ids: Collection[int],
-        text: "TextStream | None",
+        text: TextStream | None,
         make_processors: Callable[[], Iterable[LogitsProcessor]] = tuple,
         constraint: "Constraint | None" = None,
-        bans: "Bans | None" = None,
+        bans: BannedStrings | None = None,
         alternatives: int | None = None,
     ) -> None:
         """Pieces have log-probabilities if there is a number of `alternatives`."""
@@ -86,15 +89,15 @@ class Generation:
         """A mask that is still being computed, for which `settle` would wait."""
         return self._constraint.pending if self._constraint else None
 
-    def sample(self, ahead: int = 0) -> SampleSpec | None:
-        """How a device may draw the next token or a later one; None if the logits are needed."""
+    def sample_spec(self, ahead: int = 0) -> SampleSpec | None:
+        """How a back end may sample the next token or a later one; None if logits are needed."""
         if (
             self._sampler.needs_logits
             or self._alternatives is not None
             or self._active_processors()
         ):
             return None
-        return self._sampler.sample(len(self.tokens) + ahead, self.room == ahead + 1)
+        return self._sampler.spec(len(self.tokens) + ahead, self.room == ahead + 1)
 
     def accept_logits(self, logits: Floats) -> None:
         """Choose the next token. `settle` has to follow."""
@@ -103,7 +106,7 @@ class Generation:
             self._accept(self._choose(logits), logits)
 
     def accept_token(self, token: int) -> None:
-        """The same for the outcome of a `sample`."""
+        """The same for a token that the back end has sampled."""
         self._accept(token, None)
 
     def settle(self) -> list[Piece]:

@@ -1,4 +1,4 @@
-"""Putting a request's settings together with a model's tokenizer and defaults."""
+"""Building a request's sampler and logits processors from its `Sampling`."""
 
 import threading
 from bisect import bisect_right
@@ -7,6 +7,7 @@ from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from treadle.engine.generation import Generation
+from treadle.engine.sampling.banned_strings import BannedStrings
 from treadle.engine.sampling.dry import Dry
 from treadle.engine.sampling.logits_processors import (
     Bias,
@@ -19,12 +20,12 @@ from treadle.engine.sampling.logits_processors import (
 from treadle.engine.sampling.params import Sampling, checked
 from treadle.engine.sampling.sampler import Sampler
 from treadle.errors import TreadleError
+from treadle.text.stream import TextStream
+from treadle.text.tokenizer import Tokenizer
 from treadle.util.checks import check_whole
 
 if TYPE_CHECKING:
-    from treadle.engine.sampling.banned_strings import Bans
     from treadle.engine.sampling.constraint import Constraint
-    from treadle.text import TextStream, Tokenizer
     from treadle.text.grammar import Grammars
 
 
@@ -33,7 +34,7 @@ class GenerationFactory:
 
     def __init__(
         self,
-        tokenizer: "Tokenizer | None",
+        tokenizer: Tokenizer | None,
         why_no_tokenizer: str,
         vocabulary: int,
         config: Mapping[str, Any],
@@ -56,7 +57,7 @@ class GenerationFactory:
             self.optional_tokenizer.chat.close()
 
     @property
-    def tokenizer(self) -> "Tokenizer":
+    def tokenizer(self) -> Tokenizer:
         if not self.optional_tokenizer:
             raise TreadleError(self._why_no_tokenizer)
         return self.optional_tokenizer
@@ -75,7 +76,7 @@ class GenerationFactory:
             self.tokenizer if needs_text or sampling.token_healing else self.optional_tokenizer
         )
         healing = max_tokens > 0 and self._heals(prompt, sampling)
-        text = tokenizer.stream(prompt, sampling.stop, healing) if tokenizer else None
+        text = TextStream(tokenizer, prompt, sampling.stop, healing) if tokenizer else None
         kept = prompt[:-1] if healing else prompt
         end_ids = () if sampling.ignore_eos else self._end_ids
         if sampling.logit_bias:
@@ -86,21 +87,27 @@ class GenerationFactory:
         constraint = None
         if text and sampling.constraint:
             constraint = self._constraint(*sampling.constraint, text, end_ids)
-        has_newline = self._holding(["\n"])
+
+        def is_spared(token: int) -> bool:
+            return token in end_ids or b"\n" in self._text_of(token)
+
         return Generation(
             kept,
-            Sampler(sampling, self.vocabulary, choice, lambda t: t in end_ids or has_newline(t)),
+            Sampler(sampling, self.vocabulary, choice, is_spared),
             max_tokens,
             end_ids,
             text,
             partial(self._processors, kept, prompt[-1] if healing else None, sampling, end_ids),
             constraint,
-            _bans(sampling.banned_strings),
+            BannedStrings(sampling.banned_strings) if any(sampling.banned_strings) else None,
             sampling.logprobs,
         )
 
     def _heals(self, prompt: list[int], sampling: Sampling) -> bool:
-        """A constraint starts where the prompt ends, and a lone token has none to follow."""
+        """Whether token healing applies.
+
+        A constraint starts where the prompt ends, and a lone token has none to follow.
+        """
         if not sampling.token_healing or sampling.constraint or len(prompt) < 2:
             return False
         return prompt[-1] not in self._end_ids and bool(self._text_of(prompt[-1], special=False))
@@ -108,10 +115,10 @@ class GenerationFactory:
     def _processors(
         self, prompt: list[int], healed: int | None, sampling: Sampling, end_ids: Collection[int]
     ) -> Iterator[LogitsProcessor]:
-        """`healed` is the token that was taken off the prompt."""
+        """The logits processors in use, in the order that they run. `healed` left the prompt."""
         size = self.vocabulary
         if (penalty := sampling.repetition_penalty) and penalty != 1:
-            yield RepetitionPenalty(penalty, self._drawable(prompt), size)
+            yield RepetitionPenalty(penalty, self._in_vocabulary(prompt), size)
         if sampling.frequency_penalty or sampling.presence_penalty:
             yield FrequencyPenalty(sampling.frequency_penalty, sampling.presence_penalty, size)
         if sampling.dry_multiplier:
@@ -126,13 +133,13 @@ class GenerationFactory:
         if sampling.logit_bias:
             yield Bias(sampling.logit_bias)
         if sampling.min_tokens and end_ids:
-            yield MinimumLength(sampling.min_tokens, self._drawable(end_ids))
+            yield MinimumLength(sampling.min_tokens, self._in_vocabulary(end_ids))
         if healed is not None:
             longer = self.tokenizer.starting_with(self.tokenizer.token_bytes(healed))
-            yield FirstToken(self._drawable(longer))
+            yield FirstToken(self._in_vocabulary(longer))
 
     def _constraint(
-        self, kind: str, source: str, text: "TextStream", end_ids: Collection[int]
+        self, kind: str, source: str, text: TextStream, end_ids: Collection[int]
     ) -> "Constraint":
         # Only constraints pay for importing these.
         from treadle.engine.sampling.constraint import Constraint
@@ -141,9 +148,9 @@ class GenerationFactory:
         with self._lock:
             self._grammars = grammars = self._grammars or Grammars(self.tokenizer)
         matcher = grammars.start(kind, source)
-        return Constraint(matcher, self.tokenizer, text.reasoning, self._drawable(end_ids))
+        return Constraint(matcher, self.tokenizer, text.reasoning, self._in_vocabulary(end_ids))
 
-    def _drawable(self, tokens: Collection[int]) -> list[int]:
+    def _in_vocabulary(self, tokens: Collection[int]) -> list[int]:
         return [token for token in tokens if 0 <= token < self.vocabulary]
 
     def _holding(self, strings: Sequence[str]) -> Callable[[int], bool]:
@@ -162,16 +169,6 @@ class GenerationFactory:
         if not self.optional_tokenizer or token >= self.vocabulary:
             return b""
         return self.optional_tokenizer.token_bytes(token, special=special)
-
-
-def _bans(strings: Sequence[str]) -> "Bans | None":
-    if not any(strings):
-        return None
-    from treadle.engine.sampling.banned_strings import (
-        Bans,  # `treadle.text` is kept out of start-up
-    )
-
-    return Bans(strings)
 
 
 def _end_ids(config: Mapping[str, Any]) -> set[int]:

@@ -1,12 +1,9 @@
-"""A request to continue one context. The engine's thread writes to it, and any other may read."""
+"""A job: one prompt's way through the engine, and its result."""
 
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
-from queue import SimpleQueue
 from time import perf_counter
 from typing import Any, Literal, NamedTuple
 
@@ -20,14 +17,17 @@ from treadle.engine.sequence import TokenSequence
 
 @dataclass(frozen=True)
 class Result:
-    """New text only. `tokens` includes the end token or stop string that `text` leaves out."""
+    """What was generated for one prompt, without the prompt.
+
+    `tokens` includes the end token or stop string that `text` leaves out.
+    """
 
     text: str
     tokens: list[int]
     finish_reason: FinishReason | Literal["cancelled"]
     prompt_tokens: int
     cached_tokens: int  # of the prompt, which did not have to be computed
-    accepted_drafts: int  # tokens that speculation guessed, and so took no step of their own
+    accepted_drafts: int  # tokens that were drafted, and so took no step of their own
     prompt_seconds: float  # until the first token
     decode_seconds: float  # from the first token to the last
     logprobs: list[Logprobs] | None = None
@@ -46,7 +46,10 @@ class Watch(NamedTuple):
 
 
 class Job:
-    """Without a generation, it only runs the prompt and keeps the logits."""
+    """A request to continue one sequence. The engine's thread writes to it, and any may read it.
+
+    Without a generation, it only prefills the prompt and keeps the last logits.
+    """
 
     def __init__(
         self,
@@ -60,15 +63,13 @@ class Job:
         self.prompt_logprobs: list[Logprobs] | None = None
         self.tokens = generation.tokens if generation else prompt
         self.is_healed = len(self.tokens) < len(prompt)
-        self.pieces: deque[Piece] = deque()  # but those that a stream has taken
-        self.index = 0
-        self.is_streamed = False  # if so, it pauses when its reader is far behind
+        self.pieces: list[Piece] = []
+        self.index = 0  # among the jobs of its stream
         self.is_paused = self.is_cancelled = self.finished = False
         self.is_settled = True  # False while its last token waits for the next mask
         self.error: BaseException | None = None
-        # Called on the engine's thread: at the end, and when there are new pieces.
-        self.on_end: list[Callable[[], object]] = []
-        self.on_pieces: list[Callable[[], object]] = []
+        # What to call when it changes, each with how many pieces it may make before it pauses.
+        self.listeners: dict[Callable[[Job], object], float] = {}
         self.cached_tokens: int | None = None
         self._prompt_tokens, self._accepted_drafts = len(prompt), 0
         self._started, self._first, self._last = perf_counter(), 0.0, 0.0
@@ -80,11 +81,16 @@ class Job:
         is_done = self.generation.finished if self.generation else self.logits is not None
         return is_done and not self.watch
 
-    def samples(self, count: int) -> list[SampleSpec]:
-        """For the next tokens; fewer if the logits are needed."""
+    @property
+    def is_far_ahead(self) -> bool:
+        """Whether it has to wait for its readers."""
+        return len(self.pieces) >= max(self.listeners.copy().values(), default=math.inf)
+
+    def sample_specs(self, count: int) -> list[SampleSpec]:
+        """How a back end may sample its next tokens; fewer if the logits are needed here."""
         if not self.generation or self.watch:
             return []
-        return list(filter(None, map(self.generation.sample, range(count))))
+        return list(filter(None, map(self.generation.sample_spec, range(count))))
 
     @property
     def pending(self) -> Future[Any] | None:
@@ -94,7 +100,7 @@ class Job:
     def accept(
         self, outcomes: Sequence[int] | Floats, drafts: Sequence[int] = (), deadline: float = 0
     ) -> None:
-        """Take drawn tokens or logits: what follows the last token, and then each right draft.
+        """Take sampled tokens or logits: what follows the last token, and then each right draft.
 
         The mask after a draft has to come by the `deadline`, or the later drafts are dropped.
         """
@@ -106,9 +112,11 @@ class Job:
                     break
                 length = len(self.tokens)
                 self._accept(outcome)
-                is_right = self.tokens[length:] == [draft]
-                self._accepted_drafts += is_right
-                if not (self.settle(deadline if is_right else 0) and is_right):
+                if self.tokens[length:] != [draft]:
+                    self.settle(deadline=0)
+                    break
+                self._accepted_drafts += 1
+                if not self.settle(deadline):
                     break
         except BaseException as error:  # a library's panic too: one bad job stops no other
             self.error = error
@@ -130,7 +138,7 @@ class Job:
         return True
 
     def _show(self, watch: Watch, rows: Floats) -> Floats:
-        """Gives the row after the prompt's last token, if that is among them."""
+        """Hand a prompt's logits to the watch. Gives those after its last token, if they came."""
         if not np.isfinite(rows.max(1)).all():
             raise not_finite()
         watch.callback(watch.first, rows)
@@ -160,8 +168,11 @@ class Job:
         if self.generation:
             self.generation.close()
         self.error, self.finished = self.error or error, True
-        for listener in [*self.on_pieces, *self.on_end]:
-            listener()
+        self.notify()
+
+    def notify(self) -> None:
+        for listener in self.listeners.copy():
+            listener(self)
 
     def result(self) -> Result:
         if self.error:
@@ -179,23 +190,3 @@ class Job:
             logprobs=[piece.logprobs for piece in self.pieces if piece.logprobs] or None,
             prompt_logprobs=self.prompt_logprobs,
         )
-
-
-def changes(jobs: Sequence[Job], *, of_pieces: bool) -> Iterator[Job]:
-    """Each job at once, whenever it has new pieces if asked, and at its end. Raises its error."""
-    changed: SimpleQueue[Job] = SimpleQueue()
-    going = set(jobs)
-    with ExitStack() as listening:
-        for job in jobs:
-            listeners = job.on_pieces if of_pieces else job.on_end
-            listeners.append(listener := partial(changed.put, job))
-            listening.callback(listeners.remove, listener)
-            listener()
-        while going:
-            job = changed.get()
-            is_over = job.finished  # before its pieces are read, to which the engine may add
-            yield job
-            if is_over and job.error:
-                raise job.error
-            if is_over:
-                going.discard(job)

@@ -1,4 +1,4 @@
-"""Which tokens run next, and who gives up memory for them. It knows no model and no device."""
+"""The scheduler: continuous batching, chunked prefill and preemption. It knows no device."""
 
 import math
 from collections.abc import Collection
@@ -12,29 +12,31 @@ from treadle.engine.sequence import TokenSequence, common_length
 
 
 class Scheduler:
-    """Admits the oldest first, and shares each step among them (see `_share_step`).
+    """Chooses which tokens of which sequences run in each step, and finds memory for them.
 
-    Memory comes from the remembered, the idle, and the youngest.
+    It admits the oldest first, and shares each step among them (see `_share_step`). When memory is
+    short, it evicts from the prefix cache, and then preempts idle sequences and the youngest.
     """
 
     def __init__(
         self,
         cache: CacheManager,
         prefixes: PrefixCache,
-        rows: int,
+        token_budget: int,
         max_batch: int,
         turn_ends: Collection[int] = (),
     ) -> None:
+        """A step has at most `token_budget` tokens, and `max_batch` sequences and outputs."""
         self.cache, self.prefixes = cache, prefixes
-        self._rows, self._max_batch, self._turn_ends = rows, max_batch, turn_ends
+        self._token_budget, self._max_batch, self._turn_ends = token_budget, max_batch, turn_ends
         # Ordered sets, oldest first.
         self.active: dict[TokenSequence, None] = {}
         self._idle: dict[TokenSequence, None] = {}
         self._arrivals = count()
-        self._blocked: TokenSequence | None = None  # by a lack of memory, in the last plan
+        self._blocked: TokenSequence | None = None  # by a lack of memory, in the last step
 
     def assign(self, sequence: TokenSequence, tokens: list[int]) -> None:
-        """Change its tokens, and keep what memory is of use for the new ones."""
+        """Change a sequence's tokens, and keep what memory is of use for the new ones."""
         common = common_length(sequence.tokens, tokens)
         sequence.tokens = tokens.copy()
         self._rewind(sequence, min(common, sequence.first_wanted))
@@ -45,69 +47,75 @@ class Scheduler:
         self._idle.pop(sequence, None)
 
     def pause(self, sequence: TokenSequence) -> None:
-        """It keeps its memory until that is needed."""
+        """Stop scheduling a sequence. It keeps its memory until that is needed."""
         self.cache.shorten(sequence, sequence.cached)
         self._idle[sequence] = None
         self.active.pop(sequence, None)
 
     def resume(self, sequence: TokenSequence) -> None:
-        """In the place that it had."""
+        """Schedule a paused sequence again, in the place that it had."""
         self.active = dict.fromkeys(sorted([*self.active, sequence], key=attrgetter("arrival")))
         self._idle.pop(sequence, None)
 
     def finish(self, sequence: TokenSequence) -> None:
+        """Its job has ended. Unless a session holds it, it goes to the prefix cache."""
         sequence.watched = None
         self.pause(sequence)
         if sequence.is_temporary:
             del self._idle[sequence]
             self._drop_fallback(sequence)
-            self.prefixes.remember(sequence)
+            self.prefixes.insert(sequence)
         if not self.active:
             self.prefixes.trim()
 
     def forget(self, sequence: TokenSequence) -> None:
-        self._evict(sequence)
+        """Free all of a sequence's memory."""
+        self._preempt(sequence)
         self._drop_fallback(sequence)
         self.active.pop(sequence, None)
 
     def fork(self, sequence: TokenSequence) -> TokenSequence:
+        """An idle copy of a sequence's cached tokens, which shares their memory."""
         self._idle[twin := self._twin(sequence)] = None
         return twin
 
     def keep_fallback(self, sequence: TokenSequence, slack: int = 0) -> None:
-        """Make it cheap to come back to the cached tokens: to run at most `slack` of them again."""
+        """Take a snapshot to rewind to, unless the last one is within `slack` tokens."""
         old = sequence.fallback
         reach = self.cache.usable(old, common_length(old.tokens, sequence.tokens)) if old else 0
         if self.cache.needs_snapshots and sequence.cached > reach + slack:
             self._drop_fallback(sequence)
             sequence.fallback = self.fork(sequence)
 
-    def secure(self, sequence: TokenSequence) -> None:
-        """For a job that may be given up, or whose sequel may take its last token back."""
+    def plan_snapshots(self, sequence: TokenSequence) -> None:
+        """Snapshot a session's sequence now, and again just before its prompt's end.
+
+        Its job may be given up, and the next one may take the last token back to heal it.
+        """
         self.keep_fallback(sequence, WORTH_A_STEP)
         if self.cache.needs_snapshots and sequence.first_wanted > sequence.cached + WORTH_A_STEP:
             sequence.fallback_mark = sequence.first_wanted - 1
 
-    def plan(self) -> list[tuple[TokenSequence, int]]:
-        """The contexts of the next step, each with how many of its tokens to run."""
+    def schedule(self) -> dict[TokenSequence, int]:
+        """The sequences of the next step, each with how many of its tokens to run."""
         ready, self._blocked = self._ready(), None
         chunks = dict.fromkeys(ready, 1)
         if any(sequence.uncached > 1 for sequence in ready):
             # Even those that get no rows take their pages, or a younger one could take them first.
             admitted = takewhile(lambda sequence: self._admit(sequence, 0), ready)
             chunks = self._share_step({sequence: ready[sequence] for sequence in admitted})
-        planned = []
+        scheduled = {}
         for sequence, size in chunks.items():
             if not size:
                 continue
             if not self._admit(sequence, size):
                 break
             sequence.seeks_prefix = False
-            planned.append((sequence, size))
-        return planned
+            scheduled[sequence] = size
+        return scheduled
 
     def room_for_drafts(self, sequence: TokenSequence, wanted: int) -> int:
-        """How many of them fit after a planned context's last token, at no other's expense."""
+        """How many draft tokens fit after a scheduled sequence, at no other's expense."""
         length = len(sequence.tokens)
         if self.cache.lacking(sequence, length + wanted) is not None:
             return min(wanted, -length % PAGE)
@@ -117,7 +125,7 @@ class Scheduler:
     def advance(self, sequence: TokenSequence, end: int, tokens: list[int] | None = None) -> None:
         """Record a step that ran to `end`, drafts included, and any tokens that came of it.
 
-        Those are the context's own, either cut short or extended by the right drafts and one more.
+        Those are the sequence's own, either cut short or extended by the right drafts and one more.
         """
         right = end if tokens is None else min(end, len(tokens) - 1)
         if tokens is not None:
@@ -125,17 +133,18 @@ class Scheduler:
             sequence.tokens += tokens[len(sequence.tokens) :]
         if right < sequence.cached:
             self._rewind(sequence, right)
-            sequence.fallback_mark = right * self.cache.needs_snapshots  # it may well come again
+            if self.cache.needs_snapshots:
+                sequence.fallback_mark = right  # it may well be rewound here again
         elif right == end or not self.cache.is_recurrent:  # otherwise the right ones run again
             self.cache.advance(sequence, right)
             if right == sequence.fallback_mark:
                 self.keep_fallback(sequence)
             if right in sequence.marks:
                 sequence.marks.remove(right)
-                self.prefixes.remember(self._twin(sequence))
+                self.prefixes.insert(self._twin(sequence))
 
     def make_room(self, sequence: TokenSequence, cached: int) -> bool:
-        """Get a new context its first tokens' memory, for the caller to fill and advance."""
+        """Get a new sequence its first tokens' memory, for the caller to fill and advance."""
         sequence.pages[WINDOWED] = [NO_PAGE] * self.cache.first_page(WINDOWED, cached)
         return self._reserve(sequence, cached)
 
@@ -150,7 +159,7 @@ class Scheduler:
 
     def _drop_fallback(self, sequence: TokenSequence) -> None:
         if sequence.fallback:
-            self._evict(sequence.fallback)
+            self._preempt(sequence.fallback)
             sequence.fallback = None
 
     def _ready(self) -> dict[TokenSequence, int]:
@@ -179,9 +188,9 @@ class Scheduler:
         Decoding comes first. The oldest prompt then has half of the rest, so it cannot starve, and
         the other half goes to the shortest, so a newcomer need not wait for a long one.
         """
-        chunks = {sequence: int(sequence.uncached == 1) for sequence in remaining}
-        rows = self._rows - sum(chunks.values())
-        outputs = self._max_batch - sum(chunks.values())
+        chunks = {sequence: 1 if sequence.uncached == 1 else 0 for sequence in remaining}
+        decoding = sum(chunks.values())
+        rows, outputs = self._token_budget - decoding, self._max_batch - decoding
 
         def extend(sequence: TokenSequence, most_rows: int, most_outputs: int) -> None:
             nonlocal rows, outputs
@@ -211,22 +220,23 @@ class Scheduler:
 
     def _reserve(self, sequence: TokenSequence, end: int) -> bool:
         while (kind := self.cache.lacking(sequence, end)) is not None:
-            if not (self.prefixes.evict(kind) or self._evict_for(sequence, kind)):
+            if not (self.prefixes.evict(kind) or self._preempt_for(sequence, kind)):
                 return False
         self.cache.reserve(sequence, end)
         return True
 
-    def _evict_for(self, needy: TokenSequence, kind: int) -> bool:
+    def _preempt_for(self, needy: TokenSequence, kind: int) -> bool:
         younger = takewhile(lambda sequence: sequence is not needy, reversed(self.active))
         others = filter(attrgetter("has_memory"), chain(self._idle, younger))
         holders = [each for each in others if self.cache.held(each, kind)]
-        # Evicting the rest frees nothing until the last sharer goes; only the oldest cannot wait.
+        # Preempting a sharer frees nothing until the last one goes; only the oldest cannot wait.
         sharer = holders[0] if holders and needy is next(iter(self.active)) else None
         if victim := next(iter(self.cache.owners(holders, kind)), sharer):
-            self._evict(victim)
+            self._preempt(victim)
         return victim is not None
 
-    def _evict(self, sequence: TokenSequence) -> None:
+    def _preempt(self, sequence: TokenSequence) -> None:
+        """Take a sequence's memory. Its tokens are recomputed when it next runs."""
         self.cache.shorten(sequence, 0)
         sequence.seeks_prefix = True
         self._idle.pop(sequence, None)

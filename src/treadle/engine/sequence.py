@@ -12,7 +12,10 @@ _BLOCK = 512
 
 @dataclass(eq=False)
 class TokenSequence:
-    """Its memory can be taken away at any time, and is then recomputed."""
+    """A list of tokens, with the pages of the KV cache and the recurrent state that hold them.
+
+    It can be preempted at any time: its memory is taken away, and later recomputed.
+    """
 
     adapter: int = 0
     is_temporary: bool = False  # nobody asks for it again once its job has ended
@@ -22,9 +25,9 @@ class TokenSequence:
     # Slots of recurrent state: after the cached tokens, and for the coming step to write.
     state: int = BLANK_STATE
     next_state: int = BLANK_STATE
-    seeks_prefix: bool = True  # in other contexts, until it next runs
+    seeks_prefix: bool = True  # in other sequences, until it next runs
     marks: set[int] = field(default_factory=set)  # lengths at which a snapshot is wanted
-    fallback: "TokenSequence | None" = None  # its own snapshot to go back to, which gives way last
+    fallback: "TokenSequence | None" = None  # its own snapshot to go back to, which is evicted last
     fallback_mark: int = 0  # a length at which to replace that
     is_parked: bool = False  # it keeps its place, but takes no step until a mask has come
     arrival: int = 0  # its place in the order of service
@@ -45,14 +48,14 @@ class TokenSequence:
 
     @property
     def first_wanted(self) -> int:
-        """From this token on, all have to be run for their logits."""
+        """The first token whose logits are wanted. It and all later ones have to be run."""
         return max(0, len(self.tokens) - 1) if self.watched is None else self.watched
 
     def held(self, kind: int) -> list[int]:
         return [page for page in self.pages[kind] if page != NO_PAGE]
 
     def chunk(self, count: int, drafts: list[int]) -> ScheduledChunk:
-        """Of its next tokens, and of any drafts after its last."""
+        """Its next `count` tokens, and any drafts after its last, as its share of a step."""
         end = self.cached + count
         outputs = max(0, end - max(self.cached, self.first_wanted)) + len(drafts)
         tokens, states = self.tokens[self.cached : end] + drafts, (self.state, self.next_state)
@@ -60,6 +63,7 @@ class TokenSequence:
 
 
 def common_length(first: list[int], second: list[int]) -> int:
+    """How many tokens two lists start with in common."""
     shorter = min(len(first), len(second))
     for start in range(0, shorter, _BLOCK):
         if (ours := first[start : start + _BLOCK]) != (theirs := second[start : start + _BLOCK]):

@@ -22,6 +22,8 @@ _MAX_MESSAGE = 1000
 
 
 class _Child:
+    """A child process's end of its connection."""
+
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 

@@ -52,7 +52,7 @@ class _Process:
 
     @property
     def is_lost(self) -> bool:
-        """Between two calls. It speaks only when asked, so anything to read is its end."""
+        """Whether it has ended. Between calls it is silent, so anything to read is its end."""
         return self.connection.poll()
 
     def send(self, message: Any) -> None:
@@ -86,7 +86,10 @@ class _Process:
 
 
 class ForkServer:
-    """Its process starts when first needed, and again if it was lost. Threads may share it."""
+    """The process from which a service's sandboxes are forked. Threads may share it.
+
+    It starts when it is first needed, and again if it was lost.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""The time and memory that a sandbox's process may take, which the operating system enforces."""
+"""What ends a sandbox's work: its limits of time and memory, and cancellation."""
 
 import faulthandler
 import mmap
@@ -16,6 +16,8 @@ _STACK_BYTES = 100 << 20  # llguidance recurses through a schema's references
 
 
 class Limits(NamedTuple):
+    """What a sandbox's process may take. The operating system enforces it."""
+
     seconds: float = 5  # of processor time for one call, so that a busy machine changes nothing
     memory: int = 10**9  # bytes, beyond what the process starts with
 

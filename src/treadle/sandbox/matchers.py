@@ -28,6 +28,8 @@ class _Vocabulary:
 
 
 class Matchers:
+    """One compiled grammar, and a matcher for each reply that follows it."""
+
     def __init__(
         self,
         spell: Callable[[bytes], list[int]],

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 
 class PatternMatcher:
+    """Matches texts against the patterns that it last compiled."""
+
     def __init__(self, ask_parent: object) -> None:
         """A pattern has nothing to ask."""
 

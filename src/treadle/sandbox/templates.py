@@ -48,6 +48,8 @@ def _compiled(source: str) -> Template:
 
 
 class TemplateRenderer:
+    """Renders the template that it last compiled."""
+
     def __init__(self, ask_parent: object) -> None:
         """A template has nothing to ask."""
 

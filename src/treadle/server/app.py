@@ -1,4 +1,4 @@
-"""The routes."""
+"""The HTTP server: its routes, and listening on an address until a signal comes."""
 
 import asyncio
 import signal
@@ -19,7 +19,7 @@ from starlette.requests import ClientDisconnect
 
 from treadle.errors import TreadleError
 from treadle.server.bodies import Body, Items, also, read_body
-from treadle.server.chat import ChatWork, turn_of
+from treadle.server.chat import ChatWork, chat_of
 from treadle.server.chat_body import MAX_MESSAGES, ChatBody, Conversation, Message
 from treadle.server.completions import CompletionBody, CompletionWork
 from treadle.server.errors import ApiError, as_api_error
@@ -81,7 +81,7 @@ def _add_tokens(app: FastAPI, service: Service) -> None:
             service.llm.check_size(len(body.prompt))
             tokens = tokenizer.encode(body.prompt, None if body.add_bos_token else False)
         elif body.messages:
-            tokens = turn_of(body, service.llm).prompt
+            tokens = chat_of(body, service.llm).turn.prompt
         else:
             raise ApiError(400, "there is nothing to tokenize; send a prompt or messages")
         return JSONResponse({"tokens": tokens, "count": len(tokens)})

@@ -25,7 +25,7 @@ Items = Annotated[list[_T], Field(fail_fast=True)]
 
 
 class Body(BaseModel):
-    """Unknown fields are ignored, as clients send those of every server that they know."""
+    """A JSON object. Unknown fields are ignored, as clients send those of every server."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 

@@ -1,10 +1,11 @@
-"""/v1/chat/completions"""
+"""The endpoint /v1/chat/completions."""
 
 import json
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
+from treadle.engine.chat import Chat, ToolChoice
 from treadle.engine.generation import Piece
 from treadle.engine.job import Result
 from treadle.engine.sampling.params import Sampling
@@ -12,14 +13,16 @@ from treadle.llm import LLM
 from treadle.server.chat_body import ChatBody, Conversation
 from treadle.server.work import Json, Work
 from treadle.text.chat.tools.formats import ToolCall
-from treadle.text.chat_turn import ReplyReader, Turn
+from treadle.text.chat_turn import ReplyReader
 
 
-def turn_of(body: Conversation, llm: LLM) -> Turn:
+def chat_of(
+    body: Conversation, llm: LLM, sampling: Sampling | None = None, choice: ToolChoice | None = None
+) -> Chat:
     llm.check_size(body.characters)
     messages = [message.for_template() for message in body.messages]
     tools = [tool.for_template() for tool in body.offered_tools]
-    return Turn(llm.tokenizer, messages, tools, body.variables)
+    return Chat(llm.tokenizer, messages, sampling, tools, choice, body.variables)
 
 
 @dataclass
@@ -31,16 +34,17 @@ class _Progress:
 
 
 class ChatWork(Work[ChatBody]):
+    """One request for chat completions."""
+
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def start(self) -> None:
-        body, tokenizer = self.body, self.llm.tokenizer
+        body = self.body
         sampling = body.sampling(body.top_logprobs if body.logprobs else None)
-        sampling = sampling.for_chat(tokenizer.chat.stops)
-        turn = turn_of(body, self.llm)
-        sampling = self._enforcing_tools(turn, sampling)
-        self._progress = [_Progress(turn.reader()) for _ in range(body.n)]
-        self._submit(turn.prompt, sampling, max_tokens=body.max_tokens)
+        choice = ToolChoice(body.is_call_required, body.chosen_tool, body.parallel_tool_calls)
+        chat = chat_of(body, self.llm, sampling, choice)
+        self._progress = [_Progress(chat.turn.reader()) for _ in range(body.n)]
+        self._submit(chat.turn.prompt, chat.sampling, max_tokens=body.max_tokens)
 
     def opening(self, index: int) -> Json | None:
         self._progress[index].has_begun = True
@@ -52,26 +56,15 @@ class ChatWork(Work[ChatBody]):
         count = sum(each.reasoning_tokens for each in self._progress)
         return super().usage(results) | {"completion_tokens_details": {"reasoning_tokens": count}}
 
-    def _enforcing_tools(self, turn: Turn, sampling: Sampling) -> Sampling:
-        body, schema = self.body, sampling.json_schema
-        is_optional = body.is_call_optional
-        if not body.offered_tools or (is_optional and schema is None):
-            return sampling
-        is_parallel = body.parallel_tool_calls and not body.chosen_tool
-        otherwise = json.loads(str(schema)) if is_optional else None
-        grammar = turn.force_calls(body.chosen_tool, is_parallel, otherwise)
-        # A stop string would cut a call in two.
-        return replace(sampling, json_schema=None, regex=None, grammar=grammar, stop=())
-
     def _delta(self, index: int, pieces: Sequence[Piece], result: Result | None) -> Json | None:
         progress = self._progress[index]
         reply = progress.reader.read(pieces, is_last=result is not None)
         progress.reasoning_tokens += sum(piece.is_reasoning for piece in pieces)
-        calls = reply.calls if self.body.parallel_tool_calls else reply.calls[: 1 - progress.calls]
+        calls = reply.tool_calls[: None if self.body.parallel_tool_calls else 1 - progress.calls]
         parts = {
             "role": None if progress.has_begun else "assistant",
             "reasoning_content": reply.reasoning,
-            "content": reply.content,
+            "content": reply.text,
             "tool_calls": [_call(*each) for each in enumerate(calls, progress.calls)],
         }
         progress.has_begun, progress.calls = True, progress.calls + len(calls)

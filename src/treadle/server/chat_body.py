@@ -1,4 +1,4 @@
-"""What /v1/chat/completions takes."""
+"""The body of a request to /v1/chat/completions."""
 
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
@@ -125,7 +125,7 @@ def _not_arguments(variables: dict[str, Any]) -> dict[str, Any]:
 
 
 class Conversation(Body):
-    """All that goes into the prompt."""
+    """The fields that go into the prompt."""
 
     messages: Items[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     tools: Items[Tool] = Field([], max_length=MAX_TOOLS)
@@ -141,8 +141,6 @@ class Conversation(Body):
         names = [tool.function.name for tool in self.tools]
         if len(set(names)) < len(names):
             raise ValueError("two tools have the same name; give each its own")
-        if self.tool_choice == "required" and not names:
-            raise ValueError("tool_choice requires a call, but there are no tools; list some")
         if unknown := set(self._named_tools) - set(names):
             raise ValueError(f"tool_choice names {min(unknown)}, which is not among the tools")
         return self
@@ -163,11 +161,10 @@ class Conversation(Body):
         return [] if self.tool_choice == "none" else self.tools
 
     @property
-    def is_call_optional(self) -> bool:
+    def is_call_required(self) -> bool:
         choice = self.tool_choice
-        return (
-            choice.allowed_tools.mode if isinstance(choice, AllowedChoice) else choice
-        ) == "auto"
+        mode = choice.allowed_tools.mode if isinstance(choice, AllowedChoice) else choice
+        return mode not in ("auto", "none")
 
     @property
     def _named_tools(self) -> list[str]:
@@ -184,6 +181,8 @@ class Conversation(Body):
 
 
 class ChatBody(Conversation, GenerationBody):
+    """A conversation, and how to continue it."""
+
     max_tokens: int | None = also("max_completion_tokens", "max_tokens")
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_ALTERNATIVES)

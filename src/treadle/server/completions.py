@@ -1,4 +1,4 @@
-"""/v1/completions"""
+"""The endpoint /v1/completions."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -18,6 +18,8 @@ _Scored = tuple[int, Logprobs | None]
 
 
 class CompletionBody(GenerationBody):
+    """The body of a request for completions."""
+
     prompt: str | Items[int] | Items[str] | Items[Items[int]]
     max_tokens: int = 16
     echo: bool = False
@@ -43,6 +45,8 @@ class CompletionBody(GenerationBody):
 
 
 class CompletionWork(Work[CompletionBody]):
+    """One request for completions of one or several prompts."""
+
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
 
     @property

@@ -14,6 +14,8 @@ _MAX_MESSAGE = 1000
 
 
 class ApiError(Exception):
+    """A failure with its HTTP status."""
+
     def __init__(
         self,
         status: int,

@@ -2,11 +2,12 @@
 
 import json
 import math
+from dataclasses import fields
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, create_model
 
-from treadle.engine.sampling.params import Sampling
+from treadle.engine.sampling.params import Sampling, ValueKind
 from treadle.server.bodies import Body, Items, JsonSchema, also
 from treadle.server.errors import ApiError
 
@@ -37,37 +38,37 @@ class StreamOptions(Body):
     include_usage: bool = False
 
 
-class Samplers(Body):
-    """The fields of `Sampling`, which checks their ranges, under TabbyAPI's names too."""
-
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    typical_p: float | None = also("typical_p", "typical")
-    temperature_last: bool | None = None
-    repetition_penalty: float | None = also("repetition_penalty", "rep_pen")
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    dry_multiplier: float | None = None
-    dry_base: float | None = None
-    dry_allowed_length: int | None = None
-    dry_sequence_breakers: str | Items[str] | None = None
-    xtc_probability: float | None = None
-    xtc_threshold: float | None = None
-    logit_bias: Annotated[dict[TokenId, float], Field(fail_fast=True)] | None = None
-    seed: int | None = None
-    stop: str | Items[str] | None = also("stop", "stop_sequence")
-    ignore_eos: bool | None = also("ignore_eos", "ban_eos_token")
-    min_tokens: int | None = also("min_tokens", "min_length")
-    banned_strings: str | Items[str] | None = None
-    token_healing: bool | None = None
-    json_schema: JsonSchema | None = None
-    regex: str | None = also("regex", "regex_pattern")
-    grammar: str | None = also("grammar", "grammar_string")
+_TYPES: dict[ValueKind, Any] = {
+    "number": float,
+    "whole": int,
+    "switch": bool,
+    "strings": str | Items[str],
+    "bias": Annotated[dict[TokenId, float], Field(fail_fast=True)],
+    "text": str,
+    "grammar": str,
+    "schema": JsonSchema,
+}
+_TABBY_NAMES = {
+    "typical_p": "typical",
+    "repetition_penalty": "rep_pen",
+    "stop": "stop_sequence",
+    "ignore_eos": "ban_eos_token",
+    "min_tokens": "min_length",
+    "regex": "regex_pattern",
+    "grammar": "grammar_string",
+}
+# Those of `Sampling`, which checks their ranges. Each endpoint has its own form of logprobs.
+_SAMPLING_FIELDS: dict[str, Any] = {
+    name: (_TYPES[field.metadata["kind"]] | None, also(name, _TABBY_NAMES.get(name, name)))
+    for field in fields(Sampling)
+    if (name := field.name) != "logprobs"
+}
+_SamplingBody = create_model("SamplingBody", __base__=Body, **_SAMPLING_FIELDS)
 
 
-class GenerationBody(Samplers):
+class GenerationBody(_SamplingBody):  # type: ignore[misc, valid-type]
+    """The sampling parameters, and how the response is sent."""
+
     model: str | None = None
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     stream: bool = False
@@ -76,7 +77,7 @@ class GenerationBody(Samplers):
     banned_tokens: str | Items[int] = also("banned_tokens", "custom_token_bans", default="")
 
     def sampling(self, logprobs: int | None) -> Sampling:
-        settings = {name: getattr(self, name) for name in Samplers.model_fields}
+        settings = {name: getattr(self, name) for name in _SAMPLING_FIELDS}
         # TabbyAPI's clients send these for a sampler that is off.
         for name in ("dry_base", "dry_allowed_length", "json_schema", "regex", "grammar"):
             settings[name] = settings[name] or None

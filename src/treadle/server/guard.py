@@ -29,6 +29,8 @@ def is_loopback(host: str) -> bool:
 
 
 class Guard:
+    """Middleware that checks the API key, and refuses foreign web pages."""
+
     def __init__(self, app: ASGIApp, metrics: Metrics, api_key: str | None, is_local: bool) -> None:
         self._app, self._metrics, self._api_key, self._is_local = app, metrics, api_key, is_local
 

@@ -1,4 +1,4 @@
-"""What Prometheus is told."""
+"""Metrics for Prometheus."""
 
 from collections.abc import Iterable, Iterator
 
@@ -15,7 +15,7 @@ _GAUGES = {
     "waiting": "Sequences that wait for memory or for a place in the batch",
     "pages": "Pages in the cache",
     "pages_in_use": "Pages that hold tokens",
-    "pages_remembered": "Pages in use that are kept for reuse, and give way when needed",
+    "pages_remembered": "Pages in use by the prefix cache, which are evicted when needed",
     "is_healthy": "Whether the engine's last step succeeded",
 }
 _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180)
@@ -32,6 +32,8 @@ class _Engine(Collector):
 
 
 class Metrics:
+    """Counts errors, sequences and tokens."""
+
     def __init__(self, llm: LLM) -> None:
         self.registry = registry = CollectorRegistry()
         registry.register(_Engine(llm))

@@ -1,4 +1,4 @@
-"""Seeing a request's work through, for as long as its client is there."""
+"""Answering a request, whole or as server-sent events, for as long as its client is there."""
 
 import asyncio
 import json
@@ -22,6 +22,8 @@ _log = logging.getLogger("treadle")
 
 
 class WorkResponse(Response):
+    """A response that admits its work to the queue, starts it and sends the outcome."""
+
     def __init__(self, service: Service, work: AnyWork) -> None:
         super().__init__()
         self._service, self._work = service, work
@@ -45,7 +47,7 @@ class WorkResponse(Response):
         await response(scope, receive, send)
 
     def _failure(self, error: Exception) -> ApiError:
-        """Once it is generating, a request is seldom at fault itself."""
+        """The error for a client. Once it is generating, a request is seldom at fault itself."""
         is_refusal = isinstance(error, TreadleError)
         if is_refusal and self._work.may_contradict:
             return as_api_error(error)
@@ -68,7 +70,7 @@ async def _departure(receive: Receive) -> None:
 
 @contextmanager
 def running(*awaitables: Awaitable[Any]) -> Iterator[list[asyncio.Future[Any]]]:
-    """Unlike a TaskGroup, it cancels what is left, and raises only what the block awaits."""
+    """Tasks that last as long as a block. Unlike a TaskGroup, it raises only what is awaited."""
     tasks: list[asyncio.Future[Any]] = [asyncio.ensure_future(each) for each in awaitables]
     try:
         yield tasks
@@ -78,13 +80,15 @@ def running(*awaitables: Awaitable[Any]) -> Iterator[list[asyncio.Future[Any]]]:
 
 
 class EventStream:
+    """Sends pieces as server-sent events. While a client does not read, its generation pauses."""
+
     def __init__(
         self, work: AnyWork, send: Send, seconds_to_next_write: Callable[[], float]
     ) -> None:
         self._work, self._send, self._seconds_to_next_write = work, send, seconds_to_next_write
 
     async def run(self, describe: Callable[[Exception], Json]) -> None:
-        """The status is sent first, so a failure becomes the last event."""
+        """Send all events. The status goes first, so a failure becomes the last event."""
         work, headers = self._work, [(b"content-type", b"text/event-stream; charset=utf-8")]
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         try:
@@ -101,13 +105,11 @@ class EventStream:
         work, request, last = self._work, self._work.requests[index], list[Piece]()
         if chunk := work.opening(index):
             await self._write(chunk)
-        with running(request) as [ended]:
-            async for pieces in request.bursts():
-                if pieces[-1].finish_reason:
-                    last = pieces
-                elif chunk := work.chunk(index, pieces, None):
-                    await self._write(chunk)
-                    await asyncio.wait([ended], timeout=self._seconds_to_next_write())
+        async for pieces in request.bursts(self._seconds_to_next_write):
+            if pieces[-1].finish_reason:
+                last = pieces
+            elif chunk := work.chunk(index, pieces, None):
+                await self._write(chunk)
         if chunk := work.chunk(index, last, result := request.result()):
             await self._write(chunk)
         return result

@@ -24,7 +24,7 @@ _CALM_BEAT, _BUSY_BEAT = 0.025, 0.1  # seconds
 
 
 class Service:
-    """It is for the event loop's thread."""
+    """The model, its metrics and its queue. It is for the event loop's thread."""
 
     def __init__(self, llm: LLM, name: str, max_queue: int) -> None:
         self.llm, self.metrics = llm, Metrics(llm)
@@ -42,7 +42,7 @@ class Service:
         return self.names[0], None
 
     def seconds_to_next_write(self) -> float:
-        """A write for each token would take a CPU from the model. All streams keep one beat."""
+        """The time to the streams' common beat. A write for each token would slow the model."""
         return -monotonic() % (_CALM_BEAT if self._admitted <= _FEW_SEQUENCES else _BUSY_BEAT)
 
     async def prepare(self, task: Callable[[], _T]) -> _T:
@@ -59,7 +59,7 @@ class Service:
 
     @contextmanager
     def admitting(self, work: AnyWork) -> Iterator[None]:
-        """However the block is left, the engine then drops what remains of the work."""
+        """A place in the queue. However the block is left, what remains of the work is dropped."""
         size, limit = work.size, self._max_queue
         if size > limit:
             raise ApiError(400, f"the request has {size} sequences; ask for at most {limit}")

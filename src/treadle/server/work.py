@@ -19,7 +19,10 @@ _B = TypeVar("_B", bound=GenerationBody)
 
 
 class Work(ABC, Generic[_B]):
-    """A subclass knows one endpoint's request and response. `start` and `whole` may be slow."""
+    """One HTTP request's sequences, and its response. Each endpoint has a subclass.
+
+    `start` and `whole` may be slow, so they run on threads.
+    """
 
     ID_PREFIX: ClassVar[str]
     OBJECT: ClassVar[str]
@@ -82,7 +85,7 @@ class Work(ABC, Generic[_B]):
         }
 
     def cancel(self) -> None:
-        """Safe while `start` is still running on its thread."""
+        """Stop its sequences. This is safe while `start` is still running on its thread."""
         self._is_cancelled = True
         for request in self.requests.copy():
             request.cancel()

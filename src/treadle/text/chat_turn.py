@@ -7,21 +7,24 @@ from typing import Any, Protocol
 
 from treadle.errors import TreadleError
 from treadle.text.chat.reply import HarmonySplitter, Reply, Splitter
-from treadle.text.chat.tool_prompt import Message, taught
+from treadle.text.chat.tool_prompt import Message, with_tools_written_out
 from treadle.text.chat.tools.formats import HARMONY
 from treadle.text.chat.tools.schemas import Schema, parameters_of
 from treadle.text.stream import TextStream
 from treadle.text.tokenizer import Tokenizer
+from treadle.text.vocabulary import refusing
 
 
-class Piece(Protocol):
+class _Piece(Protocol):
     @property
     def text(self) -> str: ...
     @property
     def token(self) -> int: ...
 
 
-class Turn:
+class ChatTurn:
+    """A conversation as a prompt for the assistant's next reply, and a reader for that reply."""
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -31,13 +34,16 @@ class Turn:
     ) -> None:
         """Messages and tools are in OpenAI's form, with text for content."""
         self._tokenizer, self._format = tokenizer, tokenizer.chat.calls
-        self._tools = {tool["function"]["name"]: parameters_of(tool["function"]) for tool in tools}
+        with refusing("a tool is malformed", "give each a type and a function with a name"):
+            functions = [tool["function"] for tool in tools]
+            self.tools = {function["name"]: parameters_of(function) for function in functions}
         self._lead = ""  # the start of the reply, which the prompt has already
         if self._format is HARMONY:  # its template fails without one
             tools = [
                 {**tool, "function": {"description": "", **tool["function"]}} for tool in tools
             ]
-        messages = taught(tokenizer.chat, messages, tools)
+        with refusing("the chat cannot be read", "give text as the content of its messages"):
+            messages = with_tools_written_out(tokenizer.chat, messages, tools)
         self.prompt = tokenizer.encode_chat(messages, tools, **(variables or {}))
 
     def force_calls(self, name: str | None, is_parallel: bool, otherwise: Schema | None) -> str:
@@ -51,14 +57,14 @@ class Turn:
                 raise TreadleError("this model cannot choose between tools and a schema; give one")
             self._lead, format = format.opener, replace(format, opener="")
             self.prompt += self._tokenizer.encode(self._lead, continues=True)
-        tools = self._tools if name is None else {name: self._tools[name]}
+        tools = self.tools if name is None else {name: self.tools[name]}
         special = self._tokenizer.special_among(format.tags)
         return call_grammar(format, tools, special, is_parallel=is_parallel, otherwise=otherwise)
 
     def reader(self) -> "ReplyReader":
-        stream = self._tokenizer.stream(self.prompt)
+        stream = TextStream(self._tokenizer, self.prompt)
         kind = HarmonySplitter if self._format is HARMONY else Splitter
-        splitter = kind(stream.reasoning, self._format, self._tools)
+        splitter = kind(stream.reasoning, self._format, self.tools)
         splitter.push(self._lead)
         return ReplyReader(splitter, stream, self._tokenizer.special_among(splitter.tags))
 
@@ -73,11 +79,11 @@ class ReplyReader:
         self._waiting: deque[tuple[int, str]] = deque()
         self._written = self._read = 0
 
-    def read(self, pieces: Iterable[Piece], is_last: bool) -> Reply:
+    def read(self, pieces: Iterable[_Piece], is_last: bool) -> Reply:
         texts = (self._with_tags(piece) if self._tags else piece.text for piece in pieces)
         return self._splitter.push("".join(texts), is_last)
 
-    def _with_tags(self, piece: Piece) -> str:
+    def _with_tags(self, piece: _Piece) -> str:
         self._written += len(self._stream.push(piece.token))
         if piece.token in self._tags:
             self._waiting.append((self._written, self._tags[piece.token]))

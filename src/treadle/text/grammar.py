@@ -13,15 +13,14 @@ from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from itertools import count
 from queue import SimpleQueue
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from treadle.errors import SandboxError, TreadleError, closed
 from treadle.sandbox.fork_server import Call, CrashError, ForkServer, RefusedError, Sandbox
 from treadle.sandbox.limits import POLL_SECONDS, check_cancelled, is_cancelled
+from treadle.text.chat.tools.schemas import JSON_SPACING
 from treadle.text.tokenizer import Tokenizer
 
-# Given free whitespace, a model that is at a loss writes it without end.
-JSON_SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _MAX_MESSAGE = 300
 _HEAD_BYTES = 128
 _HEAD_TOKENS = 16  # so that neither the cut nor llguidance's trimming of the end moves the first
@@ -31,6 +30,8 @@ _WARMUP: Call = "compile", ("json_schema", '{"properties": {"a": {"type": "strin
 
 
 class MatcherState(NamedTuple):
+    """What a grammar allows after the tokens so far."""
+
     is_complete: bool  # nothing can follow
     may_end: bool
     mask: bytes  # a bit for each token, set if it may come next
@@ -49,7 +50,7 @@ class Matcher:
 
     @property
     def state(self) -> Future[MatcherState]:
-        """After the tokens so far. Asking for it starts the work, in the background."""
+        """The state after the tokens so far. Asking for it starts the work, in the background."""
         self._state = self._state or self._grammar.worker.follow(self._number, self._tokens[:])
         return self._state
 
@@ -82,7 +83,7 @@ class Grammars:
         self._grammar = lru_cache(_CACHED_GRAMMARS)(new_grammar)
 
     def start(self, kind: str, source: str) -> Matcher:
-        """`kind` is "json_schema", "regex" or "grammar". This waits until it is compiled."""
+        """A matcher, once it is compiled. `kind` is "json_schema", "regex" or "grammar"."""
         matcher = Matcher(self._grammar(kind, source))
         try:
             while not wait([matcher.state], POLL_SECONDS).done:

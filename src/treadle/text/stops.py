@@ -17,7 +17,7 @@ class State:
 
 
 class StopAutomaton:
-    """Aho-Corasick, whose states are made as a text reaches them. So a long list costs little."""
+    """An Aho-Corasick automaton. States are made as texts reach them, so long lists are cheap."""
 
     def __init__(self, stops: tuple[str, ...]) -> None:
         self._stops = sorted(stops)
@@ -53,7 +53,7 @@ _in_use: WeakValueDictionary[tuple[str, ...], StopAutomaton] = WeakValueDictiona
 
 
 def automaton_for(stops: tuple[str, ...]) -> StopAutomaton:
-    """The prompts of a batch share one, which lasts no longer than they do."""
+    """The automaton of some strings. A batch shares one, which lasts no longer than the batch."""
     return _in_use.get(stops) or _in_use.setdefault(stops, StopAutomaton(stops))
 
 

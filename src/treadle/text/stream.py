@@ -1,16 +1,13 @@
-"""Generated tokens to text, as soon as it is safe to show."""
+"""The incremental detokenizer: generated tokens to text, as soon as it is safe to show."""
 
 import codecs
 from collections.abc import Sequence
 from copy import copy
-from typing import TYPE_CHECKING
 
 from treadle.errors import TreadleError
 from treadle.text.chat.reasoning import Reasoning
 from treadle.text.stops import StopScanner
-
-if TYPE_CHECKING:
-    from treadle.text.tokenizer import Tokenizer
+from treadle.text.tokenizer import Tokenizer
 
 # Enough tokens to get past the special ones that close a prompt and any unfinished character.
 _CONTEXT_TAIL = 16
@@ -24,7 +21,7 @@ class TextStream:
 
     def __init__(
         self,
-        tokenizer: "Tokenizer",
+        tokenizer: Tokenizer,
         context: Sequence[int],
         stop: Sequence[str] = (),
         healing: bool = False,
@@ -45,7 +42,8 @@ class TextStream:
         self._repeated = tokenizer.token_bytes(context[-1]) if healing else b""
         self.unfinished = b""  # the first bytes of a character
         self._decode(tail)
-        self.reasoning = Reasoning.following(tokenizer, b"".join(map(tokenizer.token_bytes, known)))
+        prompt_end = b"".join(map(tokenizer.token_bytes, known))
+        self.reasoning = Reasoning.following(tokenizer.chat.default or "", prompt_end)
 
     def fork(self) -> "TextStream":
         twin = copy(self)

@@ -10,7 +10,6 @@ from treadle.errors import TreadleError
 from treadle.text.chat.markers import Markers, new_flag
 from treadle.text.chat.reasoning import REASONING_TAGS
 from treadle.text.chat.templates import ChatTemplates
-from treadle.text.stream import TextStream
 from treadle.text.vocabulary import Vocabulary, refusing
 
 _LONER = "\N{SNOWMAN}"
@@ -125,12 +124,6 @@ class Tokenizer:
         spelled = b"".join(self.token_bytes(token, special=special) for token in ids)
         text = spelled.decode(errors="replace")
         return text.removeprefix(" ") if self.adds_space else text
-
-    def stream(
-        self, context: Sequence[int], stop: Sequence[str] = (), healing: bool = False
-    ) -> TextStream:
-        """Turns the tokens that follow `context` into text, one at a time."""
-        return TextStream(self, context, stop, healing)
 
     def token_bytes(self, token: int, *, special: bool = True) -> bytes:
         """What one token spells in mid-text. It may be only part of a character."""

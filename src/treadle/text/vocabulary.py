@@ -12,6 +12,8 @@ BYTE_PIECES = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
 
 
 class Vocabulary(Protocol):
+    """Cuts text into tokens, and spells them. `tokenizers/` has one for each library."""
+
     size: int
     special_ids: frozenset[int]
     added_ids: frozenset[int]  # found in text before the rest is cut up; the special ones too

@@ -1,4 +1,4 @@
-"""Giving contexts pages and states, sharing those, and taking them back. It works on integers."""
+"""The KV cache's manager: which sequence holds which pages and states. It works on integers."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -16,7 +16,7 @@ from treadle.engine.sequence import TokenSequence
 
 
 class Pool:
-    """Freed ones are taken first, so memory grows least."""
+    """The free list and reference counts of pages or states. Freed ones are reused first."""
 
     def __init__(self, count: int) -> None:
         self.count = count
@@ -32,7 +32,7 @@ class Pool:
         self.users[page] = 1
         return page
 
-    def give_back(self, page: int) -> None:
+    def release(self, page: int) -> None:
         self.users[page] -= 1
         if not self.users[page]:
             del self.users[page]
@@ -40,7 +40,7 @@ class Pool:
 
 
 class StatePool(Pool):
-    """The blank slot is always there, so its users are not counted."""
+    """The slots of recurrent state. The blank one is always there, so its users are not counted."""
 
     def __init__(self, count: int) -> None:
         super().__init__(count)
@@ -50,16 +50,19 @@ class StatePool(Pool):
         self.users[slot] += slot != BLANK_STATE
         return slot
 
-    def give_back(self, page: int) -> None:
+    def release(self, page: int) -> None:
         if page != BLANK_STATE:
-            super().give_back(page)
+            super().release(page)
 
 
 STATES = len(PAGE_KINDS)  # as a kind of memory, beside the kinds of page
 
 
 class CacheManager:
-    """A model without attention has no pages, and one without recurrence only the blank state."""
+    """Allocates, shares and frees the memory of sequences, with copy on write.
+
+    A model without attention has no pages, and one without recurrence only the blank state.
+    """
 
     def __init__(
         self,
@@ -75,18 +78,18 @@ class CacheManager:
         self.needs_snapshots = self.is_recurrent or WINDOWED in self.pools
 
     def first_page(self, kind: int, cached: int) -> int:
-        """The first that the next token sees."""
+        """The first page that the next token sees."""
         return first_seen(cached, self._window) // PAGE if kind == WINDOWED else 0
 
     def usable(self, sequence: TokenSequence, length: int) -> int:
-        """How many of its first `length` tokens the context's memory can stand for."""
+        """How many of its first `length` tokens the sequence's memory can stand for."""
         length = min(length, sequence.cached)
         first = self.first_page(WINDOWED, length)
         has_passed = sequence.pages[WINDOWED][first : first + 1] == [NO_PAGE]
         return 0 if has_passed or (self.is_recurrent and length < sequence.cached) else length
 
     def share(self, donor: TokenSequence, sequence: TokenSequence, cached: int) -> None:
-        """Replace the context's memory by that of the donor's first tokens, which are usable."""
+        """Replace the sequence's memory by that of the donor's first tokens, which are usable."""
         self.shorten(sequence, 0)
         sequence.pages = [pages[: pages_for(cached)] for pages in donor.pages]
         for kind, pool in self.pools.items():
@@ -96,19 +99,19 @@ class CacheManager:
     def shorten(self, sequence: TokenSequence, length: int) -> None:
         """Keep what is usable for this many tokens, and nothing that was reserved."""
         sequence.cached = self.usable(sequence, length)
-        self.states.give_back(sequence.next_state)
+        self.states.release(sequence.next_state)
         sequence.next_state = BLANK_STATE
         if not sequence.cached:
-            self.states.give_back(sequence.state)
+            self.states.release(sequence.state)
             sequence.state = BLANK_STATE
         for kind, pool in self.pools.items():
             while len(sequence.pages[kind]) > pages_for(sequence.cached):
                 if (page := sequence.pages[kind].pop()) != NO_PAGE:
-                    pool.give_back(page)
+                    pool.release(page)
 
     def advance(self, sequence: TokenSequence, cached: int) -> None:
         """Record that a step has filled the pages up to here, and written the next state."""
-        self.states.give_back(sequence.state)
+        self.states.release(sequence.state)
         sequence.cached, sequence.state, sequence.next_state = (
             cached,
             sequence.next_state,
@@ -118,7 +121,7 @@ class CacheManager:
         for index in reversed(range(self.first_page(WINDOWED, cached))):
             if pages[index] == NO_PAGE:
                 break
-            self.pools[WINDOWED].give_back(pages[index])
+            self.pools[WINDOWED].release(pages[index])
             pages[index] = NO_PAGE
 
     def lacking(self, sequence: TokenSequence, end: int) -> int | None:
@@ -136,17 +139,18 @@ class CacheManager:
             pages, writing = sequence.pages[kind], sequence.cached // PAGE
             if self._shares_page(sequence, kind):
                 shared, pages[writing] = pages[writing], pool.take()
-                pool.give_back(shared)
+                pool.release(shared)
                 self._copy_page(kind, shared, pages[writing])
             pages += (pool.take() for _ in range(self._missing(sequence, kind, end)))
         if self.is_recurrent and sequence.next_state == BLANK_STATE:
             sequence.next_state = self.states.take()
 
     def held(self, sequence: TokenSequence, kind: int) -> list[int]:
+        """The pages of this kind, or the slots of state, that a sequence has."""
         return sequence.slots if kind == STATES else sequence.held(kind)
 
     def owners(self, sequences: Iterable[TokenSequence], kind: int) -> Iterable[TokenSequence]:
-        """Those that are alone in using some memory of this kind."""
+        """The sequences that are alone in using some memory of this kind."""
         users = (self.states if kind == STATES else self.pools[kind]).users
         return (each for each in sequences if any(users[n] == 1 for n in self.held(each, kind)))
 

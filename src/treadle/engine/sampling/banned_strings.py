@@ -8,8 +8,8 @@ import numpy as np
 from treadle.backends.sampler import Floats
 from treadle.engine.sampling.logits_processors import LogitsProcessor
 from treadle.errors import TreadleError
-from treadle.text import TextStream
 from treadle.text.stops import State, automaton_for
+from treadle.text.stream import TextStream
 
 _MAX_TRIES = 1000  # in one place
 
@@ -25,8 +25,8 @@ class _Place:
     forbidden: list[int] = field(default_factory=list)  # as the next token
 
 
-class Bans(LogitsProcessor):
-    """`check` moves it on or back, ahead of the other stages."""
+class BannedStrings(LogitsProcessor):
+    """Finds banned strings in a reply. `check` moves it on or back, ahead of other processors."""
 
     def __init__(self, strings: Sequence[str]) -> None:
         self._automaton = automaton_for(tuple(string.casefold() for string in strings))

@@ -1,4 +1,4 @@
-"""Keeping the answer, but not the reasoning before it, within a grammar."""
+"""Constrained decoding (structured output): masking the tokens that a grammar forbids."""
 
 from concurrent.futures import Future
 from typing import Any
@@ -7,9 +7,9 @@ import numpy as np
 
 from treadle.backends.sampler import Floats
 from treadle.engine.sampling.logits_processors import LogitsProcessor
-from treadle.text import Tokenizer
 from treadle.text.chat.reasoning import Reasoning
 from treadle.text.grammar import Matcher
+from treadle.text.tokenizer import Tokenizer
 
 # What each byte of a mask adds to eight logits. Looking that up is far faster than `np.where`.
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
@@ -18,6 +18,8 @@ _CHUNK = 4096  # bytes of a mask, whose addends stay in the processor's cache
 
 
 class Constraint(LogitsProcessor):
+    """Keeps the answer, but not the reasoning before it, within a grammar."""
+
     def __init__(
         self, matcher: Matcher, tokenizer: Tokenizer, reasoning: Reasoning, end_ids: list[int]
     ) -> None:
@@ -39,12 +41,9 @@ class Constraint(LogitsProcessor):
     def apply(self, logits: Floats) -> None:
         reasoning, size = self._history[-1], len(logits)
         if reasoning.is_open:  # an answer has to follow, and from the start of a token
-            overrunning = [
-                token for token in reasoning.overrunning(self._tokenizer) if token < size
-            ]
-            logits[self._end_ids + overrunning] = -np.inf
+            logits[self._end_ids + self._overrunning(reasoning, size)] = -np.inf
             return
-        exempt = [token for token in reasoning.extending(self._tokenizer) if token < size]
+        exempt = self._extending(reasoning, size)
         state = self._matcher.state.result()
         if state.may_end:
             exempt += self._end_ids
@@ -67,3 +66,21 @@ class Constraint(LogitsProcessor):
 
     def close(self) -> None:
         self._matcher.close()
+
+    def _extending(self, reasoning: Reasoning, size: int) -> list[int]:
+        """The tokens that would open the reasoning, or be the gap after it."""
+        tokenizer, spellings = self._tokenizer, reasoning.extensions()
+        found = (tokenizer.encode(spelled.decode(), continues=True) for spelled in spellings)
+        firsts = (ids[0] for ids in found if ids and ids[0] < size)
+        return [token for token in firsts if tokenizer.token_bytes(token) in spellings]
+
+    def _overrunning(self, reasoning: Reasoning, size: int) -> list[int]:
+        """The tokens that would finish the reasoning's closing tag and go on into the answer."""
+        tokenizer, closer, tail = self._tokenizer, reasoning.closer, reasoning.tail
+        rests = [closer[cut:] for cut in range(len(closer)) if tail.endswith(closer[:cut])]
+        return [
+            token
+            for rest in rests
+            for token in tokenizer.starting_with(rest)
+            if token < size and tokenizer.spellings[token][len(rest) :].strip()
+        ]

@@ -27,7 +27,7 @@ class _Run:
 
 
 class Dry(LogitsProcessor):
-    """A token that `breaks` is never part of a repeat."""
+    """The DRY penalty of one reply. A token that `breaks` is never part of a repeat."""
 
     def __init__(
         self,

@@ -1,4 +1,7 @@
-"""What changes the logits before a token is drawn."""
+"""Logits processors: bias, penalties and masks, which change the logits before sampling.
+
+DRY, banned strings and grammars have files of their own. `params.py` says how to add one.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
@@ -11,13 +14,13 @@ HUGE = 1e15  # outweighs any logit or bias, and stays finite under the sharpest 
 
 
 class LogitsProcessor(ABC):
-    """It follows the reply a token at a time, so that no step has to read all of that."""
+    """Changes one reply's logits. It follows the reply by tokens, so no step rereads all of it."""
 
     length = 0  # of the reply
 
     @property
     def is_active(self) -> bool:
-        """Once it is not, it changes no later logits either."""
+        """Whether it still changes logits. Once it does not, a back end may sample by itself."""
         return True
 
     @abstractmethod
@@ -33,6 +36,8 @@ class LogitsProcessor(ABC):
 
 
 class Bias(LogitsProcessor):
+    """`logit_bias`: adds a fixed amount to some tokens."""
+
     def __init__(self, amounts: Mapping[int, float]) -> None:
         self._tokens = np.array(list(amounts), np.intp)
         self._amounts = np.array(list(amounts.values()), np.float32)
@@ -42,6 +47,8 @@ class Bias(LogitsProcessor):
 
 
 class MinimumLength(LogitsProcessor):
+    """`min_tokens`: holds back the end tokens."""
+
     def __init__(self, minimum: int, end_ids: list[int]) -> None:
         self._minimum, self._end_ids = minimum, np.array(end_ids, np.intp)
 
@@ -54,7 +61,7 @@ class MinimumLength(LogitsProcessor):
 
 
 class FirstToken(LogitsProcessor):
-    """The reply starts with one of these."""
+    """Token healing: the reply starts with one of these tokens."""
 
     def __init__(self, allowed: list[int]) -> None:
         self._allowed = np.array(allowed, np.intp)
@@ -93,7 +100,7 @@ class _Tally(LogitsProcessor):
 
 
 class RepetitionPenalty(_Tally):
-    """For a token of the prompt or the reply: divides a positive logit, and multiplies another."""
+    """Divides a positive logit, and multiplies another, for tokens of the prompt or the reply."""
 
     def __init__(self, penalty: float, prompt: Iterable[int], vocabulary: int) -> None:
         super().__init__(vocabulary, prompt)
@@ -108,7 +115,7 @@ class RepetitionPenalty(_Tally):
 
 
 class FrequencyPenalty(_Tally):
-    """For a token of the reply: subtracts `frequency` for each use, and `presence` once."""
+    """Subtracts `frequency` for each use of a token in the reply, and `presence` once."""
 
     def __init__(self, frequency: float, presence: float, vocabulary: int) -> None:
         super().__init__(vocabulary)

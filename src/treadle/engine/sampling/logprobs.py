@@ -1,4 +1,4 @@
-"""How likely the model found a token, and its alternatives."""
+"""Log-probabilities: how likely the model found a token, and its alternatives."""
 
 import math
 from dataclasses import dataclass
@@ -12,7 +12,10 @@ _LEAST = -9999.0  # stands for minus infinity, which JSON lacks
 
 @dataclass(frozen=True)
 class Logprobs:
-    """Natural logarithms, from the model's own logits. They are always finite."""
+    """One token's log-probability, and the likeliest alternatives'.
+
+    They are natural logarithms, from the model's own logits, and always finite.
+    """
 
     chosen: float
     top: tuple[tuple[int, float], ...]  # tokens with theirs, the likeliest first

@@ -1,15 +1,23 @@
-"""What users ask of sampling, and the draws that follow from it."""
+"""The sampling parameters. Each field is also a command-line flag and a field of HTTP requests.
+
+To add a sampler, declare its field here, write a `LogitsProcessor` in `logits_processors.py`, and
+add it to `GenerationFactory._processors`.
+"""
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, fields
+from functools import partial
+from typing import Any, Literal
 
 from treadle.engine.sampling.dry import LONGEST_MATCH
 from treadle.errors import TreadleError
 from treadle.util.checks import as_strings, check_flag, check_number, check_text, check_whole, plain
+
+# What a field holds. The command line and the server each have a table of how they read these.
+ValueKind = Literal["number", "whole", "switch", "strings", "bias", "text", "grammar", "schema"]
 
 _TUNABLE = ("temperature", "top_k", "top_p", "min_p")
 _CONSTRAINTS = ("json_schema", "regex", "grammar")
@@ -17,74 +25,103 @@ _MAX_CHARACTERS = 1_000_000  # in one field
 _MAX_ALTERNATIVES = 100
 
 
+def _field(kind: ValueKind, help: str, check: Callable[[str, Any], Any], default: Any) -> Any:
+    """`check` refuses a bad value. It may return a good one in its standard form."""
+    return field(default=default, metadata={"kind": kind, "help": help, "check": check})
+
+
+def _number(help: str, low: float, high: float = math.inf, default: float | None = None) -> Any:
+    return _field("number", help, partial(check_number, low=low, high=high), default)
+
+
+def _whole(help: str, low: float, high: float = math.inf, default: int | None = None) -> Any:
+    return _field("whole", help, partial(check_whole, low=low, high=high), default)
+
+
+def _switch(help: str) -> Any:
+    return _field("switch", help, check_flag, False)
+
+
+def _strings(help: str, default: Sequence[str] = ()) -> Any:
+    return _field("strings", help, partial(as_strings, longest=_MAX_CHARACTERS), default)
+
+
+def _text(help: str, kind: ValueKind = "text") -> Any:
+    return _field(kind, help, partial(check_text, longest=_MAX_CHARACTERS), None)
+
+
+def _checked_bias(name: str, bias: object) -> dict[int, float]:
+    if not isinstance(bias, Mapping) or None in bias or None in bias.values():
+        raise TreadleError(f"{name} is {bias!r:.60}; use a dict from token ids to numbers")
+    for token, amount in bias.items():
+        check_whole(f"a token id in {name}", token, 0)
+        if amount != -math.inf:
+            check_number(f"{name}[{token}]", amount, -1e12, 1e12)
+    return dict(bias)
+
+
+def _schema_text(name: str, schema: object) -> str:
+    if not isinstance(schema, str | Mapping):
+        raise TreadleError(f"{name} is {schema!r:.60}; use a dict, or its JSON text")
+    try:
+        text = schema if isinstance(schema, str) else json.dumps(dict(schema), allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise TreadleError(
+            f"{name} is not JSON data ({error}); use only dicts, lists, strings and numbers"
+        ) from error
+    check_text(name, text, _MAX_CHARACTERS)
+    return text
+
+
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
     """How tokens are chosen, and when to stop. docs/sampling.md explains each field.
 
-    The first five come from the model where they are None. The other stages are off by default.
+    The first five come from the model where they are None. The others are off by default.
     """
 
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float = 0
-    frequency_penalty: float = 0
-    dry_multiplier: float = 0
-    dry_base: float = 1.75
-    dry_allowed_length: int = 2
-    dry_sequence_breakers: str | Sequence[str] = ("\n", ":", '"', "*")
-    logit_bias: Mapping[int, float] | None = None
-    typical_p: float = 1
-    xtc_probability: float = 0
-    xtc_threshold: float = 0.1
-    temperature_last: bool = False
-    seed: int | None = None
-    stop: str | Sequence[str] = ()
-    ignore_eos: bool = False
-    min_tokens: int = 0
-    banned_strings: str | Sequence[str] = ()
-    token_healing: bool = False
-    json_schema: str | Mapping[str, Any] | None = None
-    regex: str | None = None
-    grammar: str | None = None
-    logprobs: int | None = None
+    temperature: float | None = _number("0 is greedy (default: the model's)", 0)
+    top_k: int | None = _whole("keep the N likeliest tokens", 0)
+    top_p: float | None = _number("keep the likeliest that add up to X", 0, 1)
+    min_p: float | None = _number("keep those above X times the likeliest", 0, 1)
+    repetition_penalty: float | None = _number("scale tokens seen before; 1 is off", 0.01, 100)
+    presence_penalty: float = _number("subtract this from each token in the reply", -100, 100, 0)
+    frequency_penalty: float = _number("subtract this for each time that it is there", -100, 100, 0)
+    dry_multiplier: float = _number("subtract this from a token that extends a repeat", 0, 100, 0)
+    dry_base: float = _number("times this for each further token of the repeat", 1, 100, 1.75)
+    dry_allowed_length: int = _whole("the longest repeat that is free", 1, LONGEST_MATCH, 2)
+    dry_sequence_breakers: str | Sequence[str] = _strings("ends a repeat", ("\n", ":", '"', "*"))
+    logit_bias: Mapping[int, float] | None = _field("bias", "add X to a logit", _checked_bias, None)
+    typical_p: float = _number("keep the most typical that add up to X", 0, 1, 1)
+    xtc_probability: float = _number("how often to drop the top choices but the last", 0, 1, 0)
+    xtc_threshold: float = _number("how likely a top choice is", 0.001, 1, 0.1)
+    temperature_last: bool = _switch("apply the temperature after the filters, as rwkv.cpp does")
+    seed: int | None = _whole("the same seed gives the same text", -math.inf)
+    stop: str | Sequence[str] = _strings("end here")
+    ignore_eos: bool = _switch("go on past the model's end tokens")
+    min_tokens: int = _whole("allow no end token before this many", 0, default=0)
+    banned_strings: str | Sequence[str] = _strings("never write this")
+    token_healing: bool = _switch("let the reply complete the prompt's last token")
+    json_schema: str | Mapping[str, Any] | None = _field(
+        "schema", "answer to this schema", _schema_text, None
+    )
+    regex: str | None = _text("answer with a match of this")
+    grammar: str | None = _text("answer in this Lark or GBNF grammar", "grammar")
+    logprobs: int | None = _whole("give log-probabilities and N alternatives", 0, _MAX_ALTERNATIVES)
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            # None is the default, as in a request or on a command line.
-            self._set(name, getattr(Sampling, name) if value is None else plain(value))
-        self._check_numbers()
-        for name in ("temperature_last", "ignore_eos", "token_healing"):
-            check_flag(name, getattr(self, name))
-        for name in ("stop", "banned_strings", "dry_sequence_breakers"):
-            self._set(name, as_strings(name, getattr(self, name), _MAX_CHARACTERS))
-        self._set("logit_bias", _checked_bias(self.logit_bias))
-        self._set("json_schema", _as_json(self.json_schema))
-        for name in _CONSTRAINTS:
-            check_text(name, getattr(self, name), _MAX_CHARACTERS)
+        for each in fields(self):
+            value = getattr(self, each.name)
+            if value is None:  # the default, as in a request or on a command line
+                self._set(each.name, each.default)
+            elif value is not each.default:
+                standard = each.metadata["check"](each.name, value := plain(value))
+                self._set(each.name, value if standard is None else standard)
         if len(given := [name for name in _CONSTRAINTS if getattr(self, name) is not None]) > 1:
             raise TreadleError(f"{' and '.join(given)} are set together; keep one of them")
 
     def _set(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)
-
-    def _check_numbers(self) -> None:
-        check_number("temperature", self.temperature, 0)
-        check_whole("top_k", self.top_k, 0)
-        for name in ("top_p", "min_p", "typical_p", "xtc_probability"):
-            check_number(name, getattr(self, name), 0, 1)
-        check_number("xtc_threshold", self.xtc_threshold, 0.001, 1)
-        check_number("repetition_penalty", self.repetition_penalty, 0.01, 100)
-        check_number("presence_penalty", self.presence_penalty, -100, 100)
-        check_number("frequency_penalty", self.frequency_penalty, -100, 100)
-        check_number("dry_multiplier", self.dry_multiplier, 0, 100)
-        check_number("dry_base", self.dry_base, 1, 100)
-        check_whole("dry_allowed_length", self.dry_allowed_length, 1, LONGEST_MATCH)
-        check_whole("seed", self.seed)
-        check_whole("min_tokens", self.min_tokens, 0)
-        check_whole("logprobs", self.logprobs, 0, _MAX_ALTERNATIVES)
 
     @property
     def constraint(self) -> tuple[str, str] | None:
@@ -92,12 +129,8 @@ class Sampling:
         given = ((name, getattr(self, name)) for name in _CONSTRAINTS)
         return next(((name, text) for name, text in given if text is not None), None)
 
-    def for_chat(self, stops: Sequence[str]) -> "Sampling":
-        """With a template's stops. A prompt that ends where a turn begins has no token to heal."""
-        return replace(self, stop=(*self.stop, *stops), token_healing=False)
-
     def completed(self, generation_config: Mapping[str, Any], choices: int = 1) -> "Sampling":
-        """With the model's defaults. Unless either side asks for chance, that is greedy."""
+        """A copy with the model's defaults. Unless either side asks for chance, it is greedy."""
         theirs = {k: v for k in _TUNABLE if (v := generation_config.get(k)) is not None}
         ours = {k: v for k in _TUNABLE if (v := getattr(self, k)) is not None}
         asked = ours or self.seed is not None or choices > 1
@@ -117,31 +150,6 @@ class Sampling:
         for name in settings:
             completed._set(name, getattr(valid, name))
         return completed
-
-
-def _checked_bias(bias: object) -> dict[int, float] | None:
-    if bias is None:
-        return None
-    if not isinstance(bias, Mapping) or None in bias or None in bias.values():
-        raise TreadleError(f"logit_bias is {bias!r:.60}; use a dict from token ids to numbers")
-    for token, amount in bias.items():
-        check_whole("a token id in logit_bias", token, 0)
-        if amount != -math.inf:
-            check_number(f"logit_bias[{token}]", amount, -1e12, 1e12)
-    return dict(bias)
-
-
-def _as_json(schema: object) -> str | None:
-    if isinstance(schema, str | None):
-        return schema
-    if not isinstance(schema, Mapping):
-        raise TreadleError(f"json_schema is {schema!r:.60}; use a dict, or its JSON text")
-    try:
-        return json.dumps(dict(schema), allow_nan=False)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise TreadleError(
-            f"json_schema is not JSON data ({error}); use only dicts, lists, strings and numbers"
-        ) from error
 
 
 def checked(sampling: object) -> Sampling:

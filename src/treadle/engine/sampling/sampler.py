@@ -4,12 +4,14 @@ import hashlib
 import math
 import secrets
 from collections.abc import Callable
+from functools import partial
 
 from treadle.backends.sampler import NOT_FINITE, Candidates, Floats, SampleSpec, sample_token
+from treadle.engine.sampling.params import Sampling
 
 
 class Sampler:
-    """A draw depends only on the seed, the choice and the position, never on the batch."""
+    """Chooses a reply's tokens. Its random numbers follow from the seed, choice and position."""
 
     def __init__(
         self,
@@ -21,34 +23,35 @@ class Sampler:
         """XTC leaves alone each token that `is_spared`."""
         self.vocabulary, self._sampling, self._is_spared = vocabulary, sampling, is_spared
         self._key = f"{secrets.randbits(64) if sampling.seed is None else sampling.seed} {choice}"
-        inverse_temperature = (
-            1 / min(max(sampling.temperature, 1e-20), 1e20) if sampling.temperature else 0.0
-        )
-        is_late = sampling.temperature_last and inverse_temperature
-        self._settings = (
+        temperature = sampling.temperature
+        inverse = 1 / min(max(temperature, 1e-20), 1e20) if temperature else 0.0
+        is_late = sampling.temperature_last and inverse > 0
+        top_k = sampling.top_k or 0
+        self._spec = partial(
+            SampleSpec,
             vocabulary,
-            1.0 if is_late else inverse_temperature,
-            min(sampling.top_k or 0, vocabulary) % vocabulary,
-            1.0 if sampling.top_p is None else float(sampling.top_p),
-            float(sampling.min_p or 0),
-            inverse_temperature if is_late else 1.0,
+            inverse_temperature=1.0 if is_late else inverse,
+            top_k=top_k if top_k < vocabulary else 0,
+            top_p=1.0 if sampling.top_p is None else float(sampling.top_p),
+            min_p=float(sampling.min_p or 0),
+            late_inverse_temperature=inverse if is_late else 1.0,
         )
         self._retries = 0
         has_more_filters = sampling.typical_p < 1 or sampling.xtc_probability > 0
-        self.needs_logits = has_more_filters and inverse_temperature > 0
+        self.needs_logits = has_more_filters and inverse > 0
 
-    def sample(self, position: int, is_last: bool = True) -> SampleSpec:
+    def spec(self, position: int, is_last: bool = True) -> SampleSpec:
         following = None if is_last else self._uniform(position + 1)
-        return SampleSpec(*self._settings, self._uniform(position), following)
+        return self._spec(uniform=self._uniform(position), next_uniform=following)
 
     def choose(self, logits: Floats, position: int) -> int:
         """As `sample_token`, with the filters that no device has."""
-        sample, sampling = self.sample(position), self._sampling
+        spec, sampling = self.spec(position), self._sampling
         if not self.needs_logits:
-            return sample_token(logits, sample)
+            return sample_token(logits, spec)
         if not math.isfinite(top := logits.max()):
             return NOT_FINITE
-        candidates = Candidates(logits, top, sample)
+        candidates = Candidates(logits, top, spec)
         if sampling.typical_p < 1:
             candidates.keep_typical(sampling.typical_p)
         if self._uniform(position, " xtc") < sampling.xtc_probability:

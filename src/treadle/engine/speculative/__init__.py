@@ -1,1 +1,1 @@
-"""Speculative decoding: drafters guess tokens, and one step verifies several."""
+"""Speculative decoding: drafters propose tokens, and one step verifies several."""

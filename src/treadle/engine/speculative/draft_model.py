@@ -14,11 +14,13 @@ from treadle.engine.sequence import TokenSequence
 from treadle.engine.speculative.drafter import Drafter, Drafts
 from treadle.engine.speculative.speculation import USUAL_ROW_COST
 
-_ODDS = (0.3, 0.5, 0.65, 0.8, 0.93)  # a guess is graded by the small model's own confidence
+_ODDS = (0.3, 0.5, 0.65, 0.8, 0.93)  # a draft is graded by the small model's own confidence
 _SMOOTHING, _RECOVERY = 0.1, 0.002
 
 
 class _Track(Drafts):
+    """One reply's drafts, and its sequence in the draft model."""
+
     def __init__(self, generation: Generation) -> None:
         super().__init__(generation, _ODDS)
         self.sequence = TokenSequence()
@@ -31,13 +33,17 @@ class _Track(Drafts):
 
 
 class ModelDrafter(Drafter):
+    """Drafts with a small model, which has a scheduler and a KV cache of its own."""
+
     def __init__(self, backend: Backend, scheduler: Scheduler, vocabulary: int) -> None:
         """Ids from `vocabulary` up are padding in one of the two models."""
         self._backend, self._scheduler, self._vocabulary = backend, scheduler, vocabulary
         self._tracks: dict[Generation, _Track] = {}
         self._step_seconds = 0.0
 
-    def guess(self, replies: Sequence[Generation], most: int, step_seconds: float) -> list[Drafts]:
+    def propose(
+        self, replies: Sequence[Generation], most: int, step_seconds: float
+    ) -> list[Drafts]:
         self._tracks |= {reply: _Track(reply) for reply in replies if reply not in self._tracks}
         going = tracks = [self._tracks[reply] for reply in replies]
         for track in tracks:
@@ -64,34 +70,34 @@ class ModelDrafter(Drafter):
         return fits and track.has_room(most) and track.chance * track.hit_rate > cost
 
     def _extend(self, tracks: Sequence[_Track]) -> None:
-        """By one guess each."""
+        """Add one draft token to each."""
         scheduler, by_sequence = self._scheduler, {track.sequence: track for track in tracks}
         for sequence, track in by_sequence.items():
             scheduler.assign(sequence, track.generation.tokens + track.tokens)
             if len(track.tokens) == 1:  # it is about to read a token that may be wrong
                 scheduler.keep_fallback(sequence)
             scheduler.start(sequence)
-        while planned := scheduler.plan():
-            batch = [sequence.chunk(count, []) for sequence, count in planned]
+        while scheduled := scheduler.schedule().items():
+            batch = [sequence.chunk(count, []) for sequence, count in scheduled]
             started = perf_counter()
             rows = iter(
                 self._backend.step([s._replace(tokens=self._known(s.tokens)) for s in batch])
             )
-            if all(count <= 2 for _, count in planned):
+            if all(count <= 2 for _, count in scheduled):
                 self._step_seconds += (perf_counter() - started - self._step_seconds) * _SMOOTHING
-            for (sequence, count), chunk in zip(planned, batch, strict=True):
+            for (sequence, count), chunk in zip(scheduled, batch, strict=True):
                 scheduler.advance(sequence, sequence.cached + count)
                 if chunk.outputs:
                     scheduler.pause(sequence)
-                    self._add_guess(by_sequence[sequence], next(rows)[: self._vocabulary])
+                    self._add_draft(by_sequence[sequence], next(rows)[: self._vocabulary])
 
     def _known(self, tokens: Sequence[int]) -> list[int]:
         return [min(token, self._vocabulary - 1) for token in tokens]
 
-    def _add_guess(self, track: _Track, logits: Floats) -> None:
+    def _add_draft(self, track: _Track, logits: Floats) -> None:
         # With the reply's own random number, the two models agree more often than by chance.
-        sample = track.generation.sample(len(track.tokens)) or SampleSpec(len(logits))
-        if (token := sample_token(logits, sample)) == NOT_FINITE:
+        spec = track.generation.sample_spec(len(track.tokens)) or SampleSpec(len(logits))
+        if (token := sample_token(logits, spec)) == NOT_FINITE:
             return track.add(0, 0)
         confidence = 1 / np.exp(np.minimum(logits - logits[token], 30)).sum()
         track.add(token, min(int(confidence * len(_ODDS)), len(_ODDS) - 1))

@@ -1,4 +1,4 @@
-"""Guesses at how a reply goes on, and how likely they are to be right."""
+"""The interface of drafters, and the chance that their draft tokens are right."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -9,17 +9,17 @@ _LEARNING_RATE = 0.12
 
 
 class Drafts:
-    """One reply's latest guesses. Each has a grade, and each grade's odds are learnt as it goes."""
+    """One reply's latest drafts. Each has a grade, and each grade's odds are learnt as it goes."""
 
     def __init__(self, generation: Generation, odds: Sequence[float]) -> None:
         self.generation, self._odds = generation, list(odds)
         self.tokens: list[int] = []
-        self.chances: list[float] = []  # that a guess and all before it are right
+        self.chances: list[float] = []  # that a draft and all before it are right
         self._grades: list[int] = []
         self._start = 0
 
     def clear(self) -> list[bool]:
-        """Gives whether the guesses were right, as far as is known. They need not have been run."""
+        """Drop the drafts, and give whether each was right, as far as the reply now shows."""
         verdicts, came = [], self.generation.tokens[self._start : self._start + len(self.tokens)]
         for token, grade, actual in zip(self.tokens, self._grades, came, strict=False):
             verdicts.append(token == actual)
@@ -44,8 +44,12 @@ class Drafts:
 
 
 class Drafter(ABC):
+    """Proposes how replies go on."""
+
     @abstractmethod
-    def guess(self, replies: Sequence[Generation], most: int, step_seconds: float) -> list[Drafts]:
+    def propose(
+        self, replies: Sequence[Generation], most: int, step_seconds: float
+    ) -> list[Drafts]:
         """Up to `most` tokens for each, while that is worth the time that it takes."""
 
     @abstractmethod

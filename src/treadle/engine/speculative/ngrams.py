@@ -1,4 +1,4 @@
-"""Drafting by lookup: where the last few tokens have come before, what followed them may again."""
+"""N-gram drafting (prompt lookup): what followed the last few tokens before may come again."""
 
 import sys
 from bisect import bisect_right
@@ -8,14 +8,14 @@ from treadle.engine.generation import Generation
 from treadle.engine.speculative.drafter import Drafter, Drafts
 
 _REACH = 32_768  # tokens that are searched, so that a step's cost has a bound
-# A guess is graded by how many tokens have matched. The odds to start from are those of prose.
+# A draft is graded by how many tokens have matched. The odds to start from are those of prose.
 _MATCHES = (2, 3, 4, 6, 10, 16)
 _ODDS = (0.3, 0.4, 0.5, 0.65, 0.8, 0.9)
 _HOPELESS = 0.1
 
 
 class _Lookup(Drafts):
-    """Tokens are kept as characters, which `rfind` searches quickly and with no index."""
+    """One reply's drafts. Tokens are kept as characters, which `rfind` searches quickly."""
 
     def __init__(self, generation: Generation) -> None:
         super().__init__(generation, _ODDS)
@@ -26,7 +26,7 @@ class _Lookup(Drafts):
         self.clear()
         self._follow(tokens := self.generation.tokens)
         while self._matched and self.has_room(most) and self.chance > _HOPELESS:
-            place = len(self.tokens) - self._distance  # a match may run on into its own guesses
+            place = len(self.tokens) - self._distance  # a match may run on into its own drafts
             grade = bisect_right(_MATCHES, self._matched + len(self.tokens)) - 1
             self.add(tokens[place] if place < 0 else self.tokens[place], grade)
 
@@ -48,10 +48,14 @@ class _Lookup(Drafts):
 
 
 class NgramDrafter(Drafter):
+    """Drafts from earlier places in each reply's own tokens."""
+
     def __init__(self) -> None:
         self._lookups: dict[Generation, _Lookup] = {}
 
-    def guess(self, replies: Sequence[Generation], most: int, step_seconds: float) -> list[Drafts]:
+    def propose(
+        self, replies: Sequence[Generation], most: int, step_seconds: float
+    ) -> list[Drafts]:
         for reply in replies:
             if reply not in self._lookups:
                 self._lookups[reply] = _Lookup(reply)

@@ -1,6 +1,6 @@
-"""Choosing how many drafts a step checks, from their chances and from what steps have cost.
+"""Choosing how many draft tokens a step verifies, from their chances and the cost of steps.
 
-A draft counts only if it is the very token that is then drawn, so the output never depends on this.
+A draft counts only if it is the very token that is then sampled, so the output never changes.
 """
 
 from collections import Counter, defaultdict
@@ -13,14 +13,14 @@ from treadle.engine.speculative.drafter import Drafter
 
 USUAL_ROW_COST = 0.12  # as a share of a plain step, until it has been measured
 MOST_DRAFTING_JOBS = 8  # with more, a step is bound by arithmetic and has no rows to spare
-_MOST_ROWS = 16
+_MAX_ROWS = 16
 _MARGIN = 1.05  # of gain, for the estimates' errors
 _LEAST_ROW_COST = 0.01
 _SMOOTHING, _FADING = 0.25, 0.002
 
 
 class _Estimate:
-    """What has been measured fades, so that one bad moment does not rule a choice out for good."""
+    """A cost that fades to the usual one, so that a bad moment rules no choice out for good."""
 
     def __init__(self) -> None:
         self._excess, self._step = 0.0, 0
@@ -33,7 +33,7 @@ class _Estimate:
 
 
 class _Costs:
-    """Of steps for a certain number of jobs. Kernels take rows in tiles, so it is not a line."""
+    """The cost of steps for a number of jobs. Kernels take rows in tiles, so it is not a line."""
 
     def __init__(self) -> None:
         self.plain_seconds, self._step = 0.0, 0
@@ -41,7 +41,7 @@ class _Costs:
         self._ratios: defaultdict[int, _Estimate] = defaultdict(_Estimate)
 
     def ratio(self, drafts: int) -> float:
-        """To a plain step."""
+        """The time of a step with this many drafts, as a multiple of a plain step's."""
         return max(1, self._ratios[drafts].get(self._on_the_line(drafts), self._step))
 
     def record(self, drafts: int, seconds: float) -> None:
@@ -64,6 +64,8 @@ def _smoothed(old: float, new: float) -> float:
 
 
 class Speculation:
+    """Asks a drafter for tokens, and keeps as many as are expected to pay."""
+
     def __init__(
         self, drafter: Drafter, replays: bool, most_jobs: int = MOST_DRAFTING_JOBS
     ) -> None:
@@ -72,17 +74,17 @@ class Speculation:
         self._costs = {jobs: _Costs() for jobs in range(1, most_jobs + 1)}
 
     def propose(self, jobs: Sequence[Job], spare_rows: int) -> list[list[int]]:
-        """Each job's drafts."""
-        most, costs = min(spare_rows, _MOST_ROWS - len(jobs)), self._costs.get(len(jobs))
+        """Each job's draft tokens for the next step."""
+        most, costs = min(spare_rows, _MAX_ROWS - len(jobs)), self._costs.get(len(jobs))
         replies = [job.generation for job in jobs if job.generation]
         if not (costs and costs.plain_seconds and most) or len(replies) < len(jobs):
             return [[] for _ in jobs]
-        guessed = self._drafter.guess(replies, most, costs.plain_seconds)
-        owned = (zip(each.chances, repeat(index)) for index, each in enumerate(guessed))
+        proposed = self._drafter.propose(replies, most, costs.plain_seconds)
+        owned = (zip(each.chances, repeat(index)) for index, each in enumerate(proposed))
         likeliest = list(islice(merge(*owned, reverse=True), most))
         chosen = self._best_count([chance for chance, _ in likeliest], len(jobs), costs)
         counts = Counter(index for _, index in likeliest[:chosen])
-        return [each.tokens[: counts[index]] for index, each in enumerate(guessed)]
+        return [each.tokens[: counts[index]] for index, each in enumerate(proposed)]
 
     def _best_count(self, chances: Sequence[float], jobs: int, costs: _Costs) -> int:
         best, best_rate = 0, jobs * _MARGIN

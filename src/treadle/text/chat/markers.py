@@ -19,11 +19,13 @@ _KEYS |= {"parameters", "properties", "items", "required", "enum", "tool_calls",
 
 
 def new_flag() -> str:
-    """No filter escapes or recases digits."""
+    """A random number, as no filter of a template escapes or recases digits."""
     return str(secrets.randbits(64) | 1 << 64)
 
 
 class Markers:
+    """The spellings of special tokens, and where text might form one."""
+
     def __init__(self, spellings: Iterable[str], known_text: str) -> None:
         """The other tags in `known_text` stay whole, as a template may look for them."""
         self._spellings = {each for each in spellings if len(each) > 1 and not each.isspace()}
@@ -33,7 +35,7 @@ class Markers:
         self._first = re.compile(f"[{re.escape(firsts)}]" if firsts else "(?!)")
 
     def flagged(self, data: Any, flag: str) -> Any:
-        """Of JSON data."""
+        """JSON data, with the flag inside whatever could become a special token."""
         if isinstance(data, dict):
             return {self._key(key, flag): self.flagged(value, flag) for key, value in data.items()}
         if isinstance(data, list):

@@ -1,9 +1,6 @@
 """Telling a model's reasoning from its answer, a token at a time."""
 
-from typing import TYPE_CHECKING, Literal, NamedTuple
-
-if TYPE_CHECKING:
-    from treadle.text.tokenizer import Tokenizer
+from typing import Literal, NamedTuple
 
 _TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>", "<channel|>"))
 REASONING_TAGS = frozenset(tag for pair in _TAGS for tag in pair)
@@ -24,8 +21,8 @@ class Reasoning(NamedTuple):
     has_last_token: bool = False
 
     @classmethod
-    def following(cls, tokenizer: "Tokenizer", prompt_end: bytes) -> "Reasoning":
-        """A template opens the tag, closes it to turn reasoning off, or lets the model choose."""
+    def following(cls, template: str, prompt_end: bytes) -> "Reasoning":
+        """Where a reply starts: the prompt may open the tag, close it, or let the model choose."""
         prompt_end = prompt_end.rstrip()
         if prompt_end.endswith(b"<|start|>assistant"):
             return cls("may open", _HARMONY[0].encode(), _HARMONY[1].encode())
@@ -33,7 +30,7 @@ class Reasoning(NamedTuple):
             tags = opener.encode(), closer.encode()
             if prompt_end.endswith(tags):
                 return cls("open", *tags) if prompt_end.endswith(tags[0]) else cls()
-            if closer in (tokenizer.chat.default or ""):
+            if closer in template:
                 return cls("may open", *tags)
         return cls()
 
@@ -52,29 +49,13 @@ class Reasoning(NamedTuple):
             seen = self.tail + spelled
             phase: Phase = "just closed" if self.closer in seen else "open"
             return Reasoning(phase, self.opener, self.closer, seen[1 - len(self.closer) :], True)
-        if spelled not in self._extensions():
+        if spelled not in self.extensions():
             return self if self.phase == "may open" and spelled.isspace() else _ANSWERING
         phase = "open" if self.phase == "may open" else "answer"
         return self._replace(phase=phase, has_last_token=True)
 
-    def extending(self, tokenizer: "Tokenizer") -> list[int]:
-        """While it is not open: the tokens that would still be no part of the answer."""
-        spellings = self._extensions()
-        found = (tokenizer.encode(spelled.decode(), continues=True) for spelled in spellings)
-        return [ids[0] for ids in found if ids and tokenizer.token_bytes(ids[0]) in spellings]
-
-    def overrunning(self, tokenizer: "Tokenizer") -> list[int]:
-        """While it is open: the tokens that would finish the closer and go on into the answer."""
-        closer = self.closer
-        rests = [closer[cut:] for cut in range(len(closer)) if self.tail.endswith(closer[:cut])]
-        return [
-            token
-            for rest in rests
-            for token in tokenizer.starting_with(rest)
-            if tokenizer.spellings[token][len(rest) :].strip()
-        ]
-
-    def _extensions(self) -> tuple[bytes, ...]:
+    def extensions(self) -> tuple[bytes, ...]:
+        """While it is not open: what a token may spell and still be no part of the answer."""
         if self.phase == "may open":
             return (self.opener,)
         return _GAPS if self.phase == "just closed" else ()

@@ -1,4 +1,4 @@
-"""Splitting a reply into reasoning, answer and tool calls, the same way however it is cut up."""
+"""The reasoning parser and tool call parser: a reply as reasoning, answer and calls."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -14,8 +14,8 @@ class Reply:
     """All of a reply, or what is new in it."""
 
     reasoning: str = ""
-    content: str = ""
-    calls: list[ToolCall] = field(default_factory=list)
+    text: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
 
 class _Trimmer:
@@ -33,7 +33,10 @@ class _Trimmer:
 
 
 class Splitter:
-    """Each state is a method that reads what it can, and says whether another should go on."""
+    """Splits a reply as it streams, the same way however it is cut up.
+
+    Each state is a method that reads what it can, and says whether another should go on.
+    """
 
     def __init__(self, reasoning: Reasoning, format: CallFormat, tools: Tools) -> None:
         self._format, self._tools = format, tools
@@ -61,9 +64,9 @@ class Splitter:
         while self._state():
             pass
         new, self._new = self._new, Reply()
-        self._has_called |= bool(new.calls)
+        self._has_called |= bool(new.tool_calls)
         if is_last and not self._has_called:
-            new.content += self._answer.held
+            new.text += self._answer.held
         return new
 
     def _enter(self, state: Callable[[], bool]) -> bool:
@@ -110,7 +113,7 @@ class Splitter:
 
     def _in_answer(self) -> bool:
         text, is_opened = self._until(self._format.opener if self._tools else "")
-        self._new.content += self._answer.push(text)
+        self._new.text += self._answer.push(text)
         return is_opened and self._enter(self._in_block)
 
     def _in_block(self) -> bool:
@@ -120,7 +123,7 @@ class Splitter:
             return False
         calls, self._awaited = parse_calls(self._block, self._format, self._tools)
         if calls:
-            self._new.calls += calls
+            self._new.tool_calls += calls
             self._block = ""
             return self._enter(self._in_answer)
         self._block += self._format.closer * is_closed
@@ -138,13 +141,13 @@ class Splitter:
         """A later one may have begun within the block."""
         opener, block, self._block = self._format.opener, self._block, ""
         text, found, rest = block.partition(opener) if opener else (block, "", "")
-        self._new.content += self._answer.push(opener + text)
+        self._new.text += self._answer.push(opener + text)
         self._unread = found + rest + self._unread
         return self._enter(self._in_answer)
 
 
 class HarmonySplitter(Splitter):
-    """gpt-oss writes a series of messages, each with a header that says whom it is for."""
+    """The splitter for gpt-oss, whose messages each have a header that says whom they are for."""
 
     def __init__(self, reasoning: Reasoning, format: CallFormat, tools: Tools) -> None:
         super().__init__(reasoning, format, tools)
@@ -175,12 +178,12 @@ class HarmonySplitter(Splitter):
         elif "analysis" in self._header:
             self._new.reasoning += self._thoughts.push(text)
         else:
-            self._new.content += self._answer.push(text)
+            self._new.text += self._answer.push(text)
         if is_closed:
             self._header = self._block = ""
         return is_closed and self._enter(self._before_header)
 
     def _call(self, name: str) -> None:
         block = self._format.head.replace(NAME, name) + self._block
-        self._new.calls += (calls := parse_calls(block, self._format, self._tools).calls)
-        self._new.content += self._answer.push("" if calls else self._block)
+        self._new.tool_calls += (calls := parse_calls(block, self._format, self._tools).calls)
+        self._new.text += self._answer.push("" if calls else self._block)

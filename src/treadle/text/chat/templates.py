@@ -1,4 +1,4 @@
-"""From a conversation to the prompt that a model was trained on."""
+"""Chat templates: from a conversation to the prompt that a model was trained on."""
 
 import json
 import sys
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ChatTemplates:
+    """A model's Jinja templates, for plain chats and for those with tools."""
+
     default: str | None
     tool_use: str | None
     # Variables such as `bos_token`, with the text that each stands for.
@@ -24,6 +26,7 @@ class ChatTemplates:
 
     @cached_property
     def calls(self) -> "CallFormat":
+        """How this model spells tool calls."""
         from treadle.text.chat.tools.formats import format_of  # Only chats pay for importing it.
 
         return format_of(self.tool_use or self.default or "")
@@ -42,7 +45,7 @@ class ChatTemplates:
         variables: Mapping[str, Any],
         guard: Callable[[Any], Any] = lambda data: data,
     ) -> str:
-        """`guard` may change each message, the tools and the variables, once they are checked."""
+        """The prompt's text. `guard` may change the messages, tools and variables first."""
         messages, (tools, variables) = prepared(messages), _plain([tools, variables])
         if tools is not None and not _is_list_of_dicts(tools):
             raise TreadleError("tools must be a list of dicts; pass one JSON schema for each tool")
@@ -74,7 +77,7 @@ def prepared(messages: Any) -> list[dict[str, Any]]:
 
 
 def _plain(data: Any) -> Any:
-    """The sandbox trusts the methods of whatever it is handed, so it gets plain data only."""
+    """A copy as JSON data, since a template could call the methods of any other object."""
     with refusing("the chat is not JSON data", "use only dicts, lists, strings and numbers"):
         return json.loads(json.dumps(data))
 

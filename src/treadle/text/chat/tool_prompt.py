@@ -1,4 +1,4 @@
-"""Spelling out tools, calls and results for a chat template that would leave them out."""
+"""Writing tools, calls and results into the messages, for a template that leaves them out."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -16,19 +16,24 @@ _PROBE = "probe0000"  # as long as Mistral wants the id of a call
 
 
 class _Shown(NamedTuple):
+    """What a template puts in its prompt."""
+
     system: bool
     tools: bool
     calls: bool
     results: bool
 
 
-def taught(
+def with_tools_written_out(
     chat: ChatTemplates, messages: Sequence[Message], tools: Sequence[Message]
 ) -> list[Message]:
-    """`tools` are as OpenAI lists them. A template that knows tools gets the messages unchanged."""
+    """The messages, with any tools, calls and results that the template ignores put in as text."""
+    copies = prepared(messages)
+    if not tools and not any(each.get("tool_calls") or each["role"] == "tool" for each in copies):
+        return [*copies]
     shown = _shown_by(chat.source(has_tools=bool(tools)), tuple(chat.named_tokens.items()))
     result: list[Message] = []
-    for message in prepared(messages):
+    for message in copies:
         if message.get("tool_calls") and not shown.calls:
             functions = [call.get("function", call) for call in message.pop("tool_calls")]
             with refusing("a tool call is malformed", "give its name, and an object of arguments"):

@@ -23,6 +23,8 @@ class OpenStringError(ValueError):
 
 
 class Cursor:
+    """A place in a call's text, which moves on as names and values are read."""
+
     def __init__(self, text: str) -> None:
         self._text, self._at = text, 0
 

@@ -10,6 +10,7 @@ from treadle.sandbox.limits import LIMITS, check_cancelled
 from treadle.text.chat.tools.formats import NAME, CallFormat, Pairs
 from treadle.text.chat.tools.parsing import Tools
 from treadle.text.chat.tools.schemas import (
+    JSON_SPACING,
     Schema,
     branches_of,
     is_text,
@@ -17,7 +18,6 @@ from treadle.text.chat.tools.schemas import (
     required_of,
     values_of,
 )
-from treadle.text.grammar import JSON_SPACING
 
 _MAX_CHARACTERS = 1_000_000  # as for a grammar that a request sends
 
@@ -30,7 +30,7 @@ def call_grammar(
     is_parallel: bool,
     otherwise: Schema | None = None,
 ) -> str:
-    """With a schema for `otherwise`, JSON that fits it may take the place of the calls."""
+    """A grammar for calls. With a schema for `otherwise`, JSON that fits it may come instead."""
     rules = _Rules(special_tags)
     call = rules.add(" | ".join(rules.call(format, *tool) for tool in tools.items()))
     if is_parallel and format.separator is not None:
@@ -45,7 +45,7 @@ def call_grammar(
 
 
 class _Rules:
-    """Each method gives an expression, and adds the rules that it refers to."""
+    """The rules of a grammar. Each method gives an expression, and adds the rules that it needs."""
 
     def __init__(self, special_tags: Mapping[str, int]) -> None:
         self.lines: list[str] = []
@@ -65,7 +65,7 @@ class _Rules:
         return " ".join(f"<[{ids[p]}]>" if p in ids else _quoted(p) for p in parts) or '""'
 
     def json(self, schema: Schema, is_lenient: bool = True) -> str:
-        """Tools' schemas are seldom written for a grammar, so what none can check is let be."""
+        """JSON under a schema. If lenient, keywords that no grammar can check are passed over."""
         options = {**JSON_SPACING, "lenient": is_lenient, "coerce_one_of": is_lenient}
         return self.add(f"%json {json.dumps({**schema, 'x-guidance': options})}")
 

@@ -1,4 +1,4 @@
-"""How each family spells its calls. Reading, writing and forcing them all follow from this."""
+"""How each family spells its tool calls. Parsing, writing and forcing all follow from this."""
 
 import json
 import re
@@ -13,6 +13,8 @@ NAME = "NAME"  # stands for the name of a function or a parameter
 
 
 class ToolCall(NamedTuple):
+    """A function's name, and its parsed arguments."""
+
     name: str
     arguments: Mapping[str, Any]
 
@@ -35,7 +37,7 @@ class Pairs:
 
 @dataclass(frozen=True)
 class CallFormat:
-    """A block is the opener, the calls within `inside`, and the closer, if there is one."""
+    """One spelling of tool calls: an opener, the calls within `inside`, and any closer."""
 
     opener: str
     closer: str
@@ -153,5 +155,5 @@ _SIGNS = (
 
 
 def format_of(template: str) -> CallFormat:
-    """A model with no format of its own is asked for the commonest."""
+    """The format that a template shows. A model with none is asked for the commonest."""
     return next((each for each, signs in _SIGNS if all(s in template for s in signs)), HERMES)

@@ -1,4 +1,4 @@
-"""From the text of a block to its calls."""
+"""Parsing tool calls."""
 
 import json
 from collections.abc import Mapping
@@ -22,12 +22,14 @@ _JSON_TYPES = {
 
 
 class Parsed(NamedTuple):
+    """The outcome of parsing."""
+
     calls: list[ToolCall]  # empty unless all of the block calls the given tools
     awaited: str = ""  # what would end the string that the block ends in
 
 
 def parse_calls(block: str, format: CallFormat, tools: Tools) -> Parsed:
-    """Of what lies between the opener and the closer."""
+    """The calls in the text between an opener and its closer."""
     cursor, calls = Cursor(block), []
     try:
         cursor.expect(format.inside[0])

@@ -6,12 +6,14 @@ from typing import Any
 
 Schema = Mapping[str, Any]
 
+# Given free whitespace, a model that is at a loss writes it without end.
+JSON_SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _MAX_BRANCHES = 256  # which also ends a cycle of references
 _DEFINITIONS = ("$defs", "definitions")
 
 
 def parameters_of(tool: Mapping[str, Any]) -> Schema:
-    """Closed unless it says otherwise, or a forced call could invent arguments without end."""
+    """A tool's schema, closed by default so that a forced call cannot invent arguments."""
     schema = tool.get("parameters") or {"properties": {}}
     closed = {"additionalProperties": False} if "properties" in schema else {}
     return {"type": "object", **closed, **schema}
