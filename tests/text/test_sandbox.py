@@ -120,7 +120,7 @@ def is_alive(process):
 
 def test_sandboxes_end_with_a_program_that_is_killed():
     script = (
-        "from treadle.sandbox import fork_server, limits; from treadle.text import rendering;"
+        "from treadle.sandbox import fork_server, limits; from treadle.text.chat import rendering;"
         f"fork_server.LIMITS = limits.Limits(seconds=1000); rendering.render({ENDLESS!r}, {{}})"
     )
     with subprocess.Popen([sys.executable, "-c", script]) as program:

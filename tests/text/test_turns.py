@@ -211,7 +211,7 @@ def test_a_model_that_repeats_a_broken_call_costs_one_parse_each(family, monkeyp
     )
     splitter = Splitter(Reasoning(), family(name).chat.calls, {"find": {}})
     replies = [splitter.push(text, is_last=number == 99) for number in range(100)]
-    assert ("".join(each.content for each in replies), len(parses)) == (100 * text, 100)
+    assert ("".join(each.text for each in replies), len(parses)) == (100 * text, 100)
 
 
 def test_a_call_may_quote_its_own_tags(family):

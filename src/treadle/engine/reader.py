@@ -72,13 +72,13 @@ class Reader:
         self._wake = wake
         while self._read:
             signal.clear()
-            self._is_eager, seconds = self._wants_pieces, None
+            self._is_eager = self._wants_pieces
             for burst in self._arrived():
-                if interval:
-                    self._is_eager, seconds = False, interval()
+                self._is_eager = not interval
                 yield burst
-            with suppress(TimeoutError):
-                if self._read:
+            if self._read:
+                seconds = interval() if interval and not self._is_eager else None
+                with suppress(TimeoutError):
                     async with asyncio.timeout(seconds):
                         await signal.wait()
 
