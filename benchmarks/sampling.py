@@ -17,8 +17,8 @@ import numpy as np
 from treadle import Sampling
 from treadle.backends.sampler import Floats
 from treadle.engine.generation_factory import GenerationFactory
-from treadle.text import Tokenizer
 from treadle.text.chat.templates import ChatTemplates
+from treadle.text.tokenizer import Tokenizer
 from treadle.text.tokenizers import rwkv_world as world
 
 VOCABULARY = 150_000

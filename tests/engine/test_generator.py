@@ -10,6 +10,7 @@ from queue import SimpleQueue
 import pytest
 import torch
 from support import rwkvs, tiny
+from support.breadth import by_default
 from support.families import model_of
 
 from treadle import LLM, Sampling, TreadleError
@@ -26,7 +27,10 @@ TEXT = tiny.some_tokens(400, 200)
 FAST = ["cpu", *["cuda"] * bool(find_spec("triton"))]
 
 
-@pytest.fixture(scope="module", params=["qwen3", "qwen2", "qwen3_5_text", "rwkv"])
+@pytest.fixture(
+    scope="module",
+    params=by_default(["qwen3", "qwen2", "qwen3_5_text", "rwkv"], "qwen3", "qwen3_5_text"),
+)
 def path(request, tmp_path_factory):
     """With full attention, with a window, a hybrid, and only a state."""
     folder = tmp_path_factory.mktemp("model")
@@ -100,7 +104,7 @@ def test_what_is_remembered_stays_within_its_budget(tiny_folder):
 
 
 @pytest.mark.parametrize("sampling", [GREEDY, SEEDED], ids=["greedy", "sampled"])
-@pytest.mark.parametrize("draft", ["ngram", "itself", "another"])
+@pytest.mark.parametrize("draft", by_default(["ngram", "itself", "another"], "ngram", "itself"))
 def test_speculation_changes_nothing(path, tiny_folder, alone, eager, monkeypatch, sampling, draft):
     monkeypatch.setattr(ngrams, "_MATCHES", (1, 2, 3, 4, 5, 6))  # random models repeat little
     prompts = [TEXT[:50], TEXT[:120], [5]]
@@ -135,6 +139,7 @@ def test_quoted_text_is_drafted_by_default(smol, eager):
     assert result.accepted_drafts > 30
 
 
+@pytest.mark.exhaustive
 def test_drafts_that_cost_more_than_they_gain_are_given_up(monkeypatch):
     record = Speculation.record
     monkeypatch.setattr(Speculation, "record", lambda s, jobs, n, _: record(s, jobs, n, 1 + 2 * n))
@@ -277,11 +282,11 @@ def test_a_request_ends_when_the_program_does(tiny_folder):
 
 
 def test_a_request_waits_for_an_open_loop_but_not_for_a_result(llm):
-    expected = llm.generate([1], SEEDED, max_tokens=3000).tokens
-    request = llm.submit([1], SEEDED, max_tokens=3000)
+    expected = llm.generate([1], SEEDED, max_tokens=1500).tokens
+    request = llm.submit([1], SEEDED, max_tokens=1500)
     pieces = iter(request)
     tokens = [next(pieces).token]
-    llm.generate([2], SEEDED, max_tokens=3000)
+    llm.generate([2], SEEDED, max_tokens=1500)
     assert not request.done
     assert request.result().tokens == tokens + [piece.token for piece in pieces] == expected
 

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 from support import rwkvs, tiny
+from support.breadth import by_default
 from support.families import model_of
 
 from treadle import LLM, Sampling, TreadleError
@@ -95,7 +96,7 @@ def test_an_interrupted_feed_goes_back_without_reading_again(path, rows_run, mon
         assert sum(rows_run) <= 3
 
 
-@pytest.mark.parametrize("family", ["lfm2", "qwen2"])
+@pytest.mark.parametrize("family", by_default(["lfm2", "qwen2"], "lfm2"))
 def test_ctrl_c_at_any_line_of_the_engine_harms_nothing(tmp_path, family):
     model_of(family, sliding_window=8).save_pretrained(tmp_path)
 

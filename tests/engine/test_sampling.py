@@ -3,6 +3,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support.breadth import by_default
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper, TypicalLogitsWarper
 
 from treadle import Sampling, TreadleError
@@ -33,8 +34,8 @@ def random_logits(size, seed=0):
         ),
     ],
 )
-@pytest.mark.parametrize("size", [3001, 9001])  # for NumPy, and for kernels
-def test_draws_follow_the_distribution_of_transformers(settings, warpers, size):
+@pytest.mark.parametrize("size", by_default([3001, 9001], 9001))  # for NumPy, and for kernels
+def test_samples_follow_the_distribution_of_transformers(settings, warpers, size):
     logits, samples = random_logits(size), 8000
     scores = torch.tensor(logits[None]) / 1.3
     for warper in warpers:

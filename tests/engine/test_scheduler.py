@@ -259,3 +259,4 @@ TestScheduling, TestRecurrent = Scheduling.TestCase, Recurrent.TestCase
 TestSliding, TestHybrid = Sliding.TestCase, Hybrid.TestCase
 for case in (TestScheduling, TestRecurrent, TestSliding, TestHybrid):
     case.settings = settings(max_examples=60, stateful_step_count=40)
+del case  # or pytest would run the last one twice

@@ -18,7 +18,7 @@ from treadle.backends.kv_cache import PAGE
 from treadle.formats.gguf.header import read_header
 from treadle.load.plan import LoadPlan
 from treadle.options import LoadOptions
-from treadle.text import tokenizer_from_gguf
+from treadle.text.tokenizers.from_gguf import tokenizer_from_gguf
 
 TOKENS = tiny.some_tokens(340)  # past a window, a page, and a span of the softmax
 ROUNDING = {"reference": 1e-4, "cpu": 5e-3} | ({"cuda": 0.02} if find_spec("triton") else {})

@@ -9,7 +9,9 @@ from huggingface_hub import snapshot_download
 from sentencepiece import sentencepiece_model_pb2
 from transformers import AutoTokenizer
 
-from treadle.text import Tokenizer, tokenizer_from_folder, tokenizer_from_gguf
+from treadle.text.tokenizer import Tokenizer
+from treadle.text.tokenizers.from_folder import tokenizer_from_folder
+from treadle.text.tokenizers.from_gguf import tokenizer_from_gguf
 
 CORPUS = [
     "The weaver presses the treadle and the shuttle crosses the warp.",

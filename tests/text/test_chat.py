@@ -5,7 +5,8 @@ import shutil
 import pytest
 
 from treadle.errors import TreadleError
-from treadle.text import tokenizer_from_folder, tokenizer_from_gguf
+from treadle.text.tokenizers.from_folder import tokenizer_from_folder
+from treadle.text.tokenizers.from_gguf import tokenizer_from_gguf
 
 HELLO = [{"role": "user", "content": "Hello"}]
 CHAT = [

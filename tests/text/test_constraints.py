@@ -5,10 +5,12 @@ import sys
 
 import numpy as np
 import pytest
+from support.breadth import by_default
 from support.scripted import finish, noise, reciting, start, text_of
 
 from treadle import TreadleError
-from treadle.text import choose_tokenizer, tokenizer_from_gguf
+from treadle.text.tokenizers.auto import choose_tokenizer
+from treadle.text.tokenizers.from_gguf import tokenizer_from_gguf
 
 NAMES = ["smol/json", "smol/gguf", "spm/model", "spm/json", "spm/gguf", "world"]
 SCHEMA = {
@@ -70,7 +72,7 @@ def test_a_constraint_does_not_change_a_reply_that_keeps_to_it(ours):
     assert generation.tokens[1:] == reply
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", by_default(NAMES, "smol/json"))
 def test_a_long_forced_text_gets_its_usual_tokens_a_little_at_a_time(tokenizers, name, monkeypatch):
     tokenizer, lengths = tokenizers[name], []
     text = ("The weaver at the café 🦙 presses the treadle" * 9 + "=" * 700) * 4

@@ -1,4 +1,4 @@
-from treadle.text import tokenizer_from_folder
+from treadle.text.tokenizers.from_folder import tokenizer_from_folder
 
 
 def test_text_that_continues_other_text_gets_no_bos_and_no_space(spm_model, tmp_path):

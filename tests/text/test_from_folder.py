@@ -6,7 +6,7 @@ import tokenizers
 from transformers import AutoTokenizer
 
 from treadle.errors import TreadleError
-from treadle.text import tokenizer_from_folder
+from treadle.text.tokenizers.from_folder import tokenizer_from_folder
 
 
 def write_config(folder, **config):

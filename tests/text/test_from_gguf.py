@@ -2,7 +2,7 @@ import pytest
 from tokenizers.pre_tokenizers import ByteLevel
 
 from treadle.errors import TreadleError
-from treadle.text import tokenizer_from_gguf
+from treadle.text.tokenizers.from_gguf import tokenizer_from_gguf
 
 BYTES = sorted(ByteLevel.alphabet())
 

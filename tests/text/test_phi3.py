@@ -9,7 +9,8 @@ from transformers import AutoTokenizer
 
 from treadle.formats import open_checkpoint
 from treadle.quantize.output import small_files
-from treadle.text import tokenizer_from_folder, tokenizer_from_gguf
+from treadle.text.tokenizers.from_folder import tokenizer_from_folder
+from treadle.text.tokenizers.from_gguf import tokenizer_from_gguf
 
 TEXT = "<s>\nthe<|im_start|>\n the other<think> \t\n</s>\nthe<s> the<s>the</s>"
 

@@ -8,7 +8,7 @@ from rwkv.rwkv_tokenizer import TRIE_TOKENIZER
 from tokenizers import Tokenizer, models
 
 from treadle import TreadleError
-from treadle.text import choose_tokenizer
+from treadle.text.tokenizers.auto import choose_tokenizer
 from treadle.text.tokenizers.rwkv_world import FILE_NAME
 
 WORLD_FILE = files("rwkv") / FILE_NAME

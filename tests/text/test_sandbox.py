@@ -17,11 +17,11 @@ from tokenizers import Regex, decoders, normalizers, pre_tokenizers
 from treadle import TreadleError
 from treadle.sandbox import fork_server
 from treadle.sandbox.limits import Limits, is_cancelled
-from treadle.text import tokenizer_from_folder
 from treadle.text.chat import rendering
 from treadle.text.chat.tools.forcing import call_grammar
 from treadle.text.chat.tools.formats import QWEN_XML
 from treadle.text.grammar import Grammars
+from treadle.text.tokenizers.from_folder import tokenizer_from_folder
 
 ENDLESS = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
 # Translating it from GBNF takes minutes.

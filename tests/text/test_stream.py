@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from treadle.errors import TreadleError
-from treadle.text import TextStream
+from treadle.text.stream import TextStream
 
 NAMES = ["smol/json", "spm/model", "spm/json"]
 repeatable = settings(derandomize=True, deadline=None, max_examples=100)

@@ -7,11 +7,11 @@ import pytest
 from support.scripted import finish, noise, reciting, start
 
 from treadle.errors import TreadleError
-from treadle.text import tokenizer_from_gguf
 from treadle.text.chat.reasoning import Reasoning
 from treadle.text.chat.reply import Reply, Splitter
 from treadle.text.chat.tools.parsing import parse_calls
 from treadle.text.chat_turn import ChatTurn
+from treadle.text.tokenizers.from_gguf import tokenizer_from_gguf
 
 HELLO = [{"role": "user", "content": "Hello"}]
 PARAMETERS = {

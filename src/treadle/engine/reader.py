@@ -95,12 +95,12 @@ class Reader:
             if job not in self._read:
                 continue
             is_over = job.finished  # before its pieces are read, to which the engine may add
-            if self._wants_pieces and (burst := job.pieces[self._read[job] :]):
+            if not self._keeps_pieces:
+                while job.pieces:
+                    yield [job.pieces.pop(0)]
+            elif self._wants_pieces and (burst := job.pieces[self._read[job] :]):
                 yield burst
-                if self._keeps_pieces:
-                    self._read[job] += len(burst)
-                else:
-                    del job.pieces[: len(burst)]
+                self._read[job] += len(burst)
                 job.listeners[self._notify] = self._read[job] + MAX_UNREAD
             if is_over:
                 del self._read[job], job.listeners[self._notify]

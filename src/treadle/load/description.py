@@ -21,7 +21,7 @@ from treadle.util.stamps import Sources
 from treadle.weights.rounding import QUANTS
 
 if TYPE_CHECKING:
-    from treadle.text import Tokenizer
+    from treadle.text.tokenizer import Tokenizer
 
 ModelSource = str | Path | Checkpoint
 
