@@ -170,5 +170,5 @@ def test_a_bad_constraint_is_refused_with_the_request(ours, setting):
 
 
 def test_llguidance_is_imported_only_when_it_is_used():
-    script = "import sys, treadle.llm, treadle.text; sys.exit('llguidance' in sys.modules)"
+    script = "import sys, treadle.llm, treadle.text.grammar; sys.exit('llguidance' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)

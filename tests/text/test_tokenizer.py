@@ -113,8 +113,8 @@ def test_what_is_not_text_is_refused(ours, name, text):
 
 def test_plain_use_imports_nothing_heavy(smol_folder):
     script = (
-        "import pathlib, sys, treadle.text;"
-        "treadle.text.tokenizer_from_folder(pathlib.Path(sys.argv[1])).encode('a');"
+        "import pathlib, sys, treadle.text.tokenizers.from_folder as reading;"
+        "reading.tokenizer_from_folder(pathlib.Path(sys.argv[1])).encode('a');"
         "print(*{'jinja2', 'sentencepiece', 'torch', 'transformers'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script, smol_folder]).split() == []
