@@ -1,4 +1,4 @@
-"""Time treadle and its peers in turn on the same files, and print the ratios.
+"""Time treadle and its peers alternately on the same files, and print the ratios.
 
     python benchmarks/compare.py MODEL.gguf ... --peer llama.cpp=PATH --peer ik_llama.cpp=PATH
 

@@ -1,4 +1,4 @@
-"""Time several files of one model in turn, each against the first and against plain reads.
+"""Time several files of one model alternately, each against the first and against plain reads.
 
     python benchmarks/formats.py BASE.gguf OTHER ... [--rounds 7]
 

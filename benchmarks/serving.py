@@ -1,4 +1,4 @@
-"""Time concurrent streams through `treadle serve`, the Python API and `llama-server`, in turn.
+"""Time concurrent streams through `treadle serve`, the Python API and `llama-server`.
 
     python benchmarks/serving.py MODEL.gguf [--llama-server PATH]
 

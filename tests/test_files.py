@@ -28,3 +28,10 @@ def test_an_error_with_no_number_still_gives_its_cause(tmp_path):
     (path := tmp_path / "file").touch()
     with pytest.raises(TreadleError, match="file: not seekable"), files.open_file(path):
         raise io.UnsupportedOperation("not seekable")
+
+
+@pytest.mark.parametrize("name", ["absent", "a\0b", "\ud800"], ids=ascii)
+def test_a_file_is_missing_even_if_none_can_have_its_name(tmp_path, name):
+    """An index of shards may name anything."""
+    with Sources().recording(), pytest.raises(TreadleError, match="is missing"):
+        files.read_bytes(tmp_path / name)

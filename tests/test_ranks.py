@@ -162,7 +162,7 @@ slow_without_a_gpu = pytest.param if torch.cuda.is_available() else exhaustive
 
 
 @pytest.mark.parametrize(
-    ("kind", "options", "link"),
+    ("kind", "options", "communicator"),
     [
         slow_without_a_gpu("dense", {"tensor_parallel": 2}, "gloo"),
         slow_without_a_gpu("experts", {"tensor_parallel": True, "gpu_split": "3,2"}, "memory"),
@@ -170,11 +170,11 @@ slow_without_a_gpu = pytest.param if torch.cuda.is_available() else exhaustive
         ("experts", {"tensor_parallel": 2}, "nccl"),
     ],
 )
-def test_gpus_agree_with_the_reference(kind, options, link, tmp_path, monkeypatch):
+def test_gpus_agree_with_the_reference(kind, options, communicator, tmp_path, monkeypatch):
     """In Triton's interpreter, or on real GPUs. Ranks share one if the communicator is named."""
-    if link == "nccl" and torch.cuda.device_count() < 2:
+    if communicator == "nccl" and torch.cuda.device_count() < 2:
         pytest.skip("NCCL needs a GPU for each rank")
-    monkeypatch.setenv("TREADLE_LINK", link)
+    monkeypatch.setenv("TREADLE_LINK", communicator)
     family = {"dense": "qwen3", "experts": "mixtral"}[kind]
     ranks.families.model_of(family, num_hidden_layers=1).save_pretrained(tmp_path)
     small = {"cache_size": 256, "chunk_size": 16, "max_batch": 4}
@@ -194,7 +194,7 @@ def test_gpus_agree_with_the_reference(kind, options, link, tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("link", "count", "number", "message"),
+    ("communicator", "count", "number", "message"),
     [
         ("memory", 3, signal.SIGKILL, "rank [12] has died"),
         ("memory", 3, signal.SIGSTOP, "rank [12] has not been heard from"),
@@ -202,9 +202,9 @@ def test_gpus_agree_with_the_reference(kind, options, link, tmp_path, monkeypatc
         exhaustive("gloo", 2, signal.SIGSTOP, "rank 1 has not been heard from"),
     ],
 )
-def test_a_lost_worker_is_an_error(tiny_folder, monkeypatch, link, count, number, message):
-    monkeypatch.setenv("TREADLE_LINK", link)
-    monkeypatch.setenv("TREADLE_PATIENCE", "4" if link == "gloo" else "2")
+def test_a_lost_worker_is_an_error(tiny_folder, monkeypatch, communicator, count, number, message):
+    monkeypatch.setenv("TREADLE_LINK", communicator)
+    monkeypatch.setenv("TREADLE_PATIENCE", "4" if communicator == "gloo" else "2")
     with LLM(tiny_folder, tensor_parallel=count, **SMALL) as llm:
         processes = [psutil.Process(), *workers()]
         own = (each for process in processes for each in process.net_connections())

@@ -21,14 +21,14 @@ def open_file(path: Path) -> Iterator[BufferedReader]:
     """Open one of a model's files for reading, and record its stamp."""
     record(path)
     try:
+        if not path.exists():  # unlike `open`, this copes with a name that no file can have
+            raise TreadleError(f"{path} is missing; download the whole model again")
         with path.open("rb") as file:
             if file.peek().startswith(_LFS_POINTER):
                 raise TreadleError(
                     f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` there"
                 )
             yield file
-    except FileNotFoundError:
-        raise TreadleError(f"{path} is missing; download the whole model again") from None
     except OSError as error:
         raise unreadable(path, error) from error
 

@@ -24,7 +24,7 @@ def stamp_of(file: Path | int) -> Stamp | None:
     """The stamp of a path or a descriptor, or None if there is no such file."""
     try:
         stat = os.stat(file)  # noqa: PTH116  (pathlib takes no descriptor)
-    except OSError:
+    except (OSError, ValueError):  # the second is for a name that no file can have
         return None
     return Stamp(stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
 
