@@ -69,6 +69,7 @@ class Compiler(CudaDevice):
         self.compiled[compiled.hash] = compiled, constants
 
     def autotune(self, work, configs, rows, error_of):
+        assert configs, f"no tiling of the {work} fits"
         names = configs if self._tries_all else {next(iter(configs)), "cuBLAS"} & set(configs)
         return lambda rows: [configs[name](rows) for name in names]
 

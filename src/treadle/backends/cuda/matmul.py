@@ -114,7 +114,9 @@ class Matmul:
         tokens = self._tokens(rows)
         if self._device.capability == TURING:
             tokens = min(tokens, 4)
-            tilings = [MatmulTiling(tokens, 64 // tokens, 2, waves) for waves in (4, 2)]
+            # Two stages of 64 float32 features would not fit in its shared memory.
+            features = min(64 // tokens, 32 if self._x.dtype == torch.float else 64)
+            tilings = [MatmulTiling(tokens, features, 2, waves) for waves in (4, 2)]
         elif self._x.dtype == torch.float:  # each multiplication takes three, which takes registers
             return [MatmulTiling(min(tokens, 16), 32, 4, waves) for waves in (2, 4)]
         else:
