@@ -243,7 +243,7 @@ def test_predicted_bytes_are_those_allocated_on_a_gpu(monkeypatch, no_gpus, opti
     assert len(plan.layout.shares) == 1 + bool(options.gpu_split)
     for share in plan.layout.shares:
         sizes.clear()
-        loaded = backend.CudaBackend(share.graph, plan.resources, link=Mock())
+        loaded = backend.CudaBackend(share.graph, plan.resources, communicator=Mock())
         sizes += [cache.nbytes for cache in loaded._runner.caches]
         predicted = share.footprint.weights + share.footprint.working - backend._RESERVE
         predicted += plan.layout.sizing.cache_bytes(share.footprint)
