@@ -22,7 +22,7 @@ from treadle.formats.quant.gguf_types import TYPES
 from treadle.graph import maths, ops
 from treadle.graph.passes import optimize
 from treadle.measure.synthetic import PACKED_CODINGS, random_matrix, synthetic_checkpoint
-from treadle.models import build_graph
+from treadle.models import build_model
 from treadle.models.config import Config
 from treadle.quantize.trellis_cuda import cuda_search
 from treadle.weights import Coding, Dense, StoredMatrix
@@ -224,7 +224,7 @@ def _small_llama() -> ops.Op:
     config = checkpoint.config | {"num_hidden_layers": 2, "vocab_size": 300}
     config |= {"hidden_size": 192, "intermediate_size": 256, "num_attention_heads": 3}
     config |= {"num_key_value_heads": 1}
-    return build_graph(Config(config), checkpoint.weights)
+    return build_model(Config(config), checkpoint.weights).logits
 
 
 def model_error(**switches: Any) -> float:

@@ -31,7 +31,7 @@ from treadle.graph import maths, ops
 from treadle.graph.passes import optimize
 from treadle.load.description import ModelDescription
 from treadle.measure.synthetic import PACKED_CODINGS, synthetic_checkpoint
-from treadle.models import build_graph
+from treadle.models import build_model
 from treadle.models.config import Config
 from treadle.options import LoadOptions
 from treadle.quantize.trellis_cuda import launch_search
@@ -77,7 +77,7 @@ class Compiler(CudaDevice):
 def model(shape, layers):
     checkpoint = synthetic_checkpoint(shape)
     config = Config(checkpoint.config | {"num_hidden_layers": layers})
-    return build_graph(config, checkpoint.weights)
+    return build_model(config, checkpoint.weights).logits
 
 
 def quick_graphs():

@@ -79,10 +79,6 @@ def adapters_of(value: Any) -> dict[str, str | Path]:
     return dict(pairs)
 
 
-def _check_ranks(name: str, value: Any) -> None:
-    check_whole(name, None if isinstance(value, bool) else value, 1, MAX_RANKS)
-
-
 def split_of(value: Any) -> list[int]:
     """The bytes that --gpu-split gives each device. It is empty for auto."""
     if value is None or (isinstance(value, str) and value == "auto"):
@@ -156,7 +152,7 @@ class LoadOptions:
 
     tensor_parallel: int | None = _option(
         "divide every layer among N GPUs or CPU processes (without N: all GPUs, or two processes)",
-        _check_ranks,
+        lambda name, n: check_whole(name, None if isinstance(n, bool) else n, 1, MAX_RANKS),
         short="-tp",
         type=int,
         nargs="?",

@@ -325,8 +325,9 @@ def train_rwkv(folder, version, tensors, seed=1):
 @pytest.mark.parametrize(
     ("version", "device"),
     breadth(
-        [(version, "reference") for version in rwkvs.VERSIONS],
-        [("4", "cpu"), *((version, device) for version in "67" for device in ROUNDING)],
+        [("7", "reference")],
+        [*((version, "reference") for version in rwkvs.VERSIONS), ("4", "cpu")]
+        + [(version, device) for version in "67" for device in list(ROUNDING)[1:]],
     ),
 )
 def test_rwkv_adapters_match_merged_weights(tmp_path, version, device):
@@ -341,11 +342,10 @@ def test_rwkv_adapters_match_merged_weights(tmp_path, version, device):
 
 @pytest.mark.parametrize(
     ("version", "write"),
-    [
-        ("4", lambda path, _, tensors: rwkvs.write_bin(path, tensors)),
-        ("6", rwkvs.write_gguf),
-        ("7", rwkvs.write_folder),
-    ],
+    breadth(
+        [("6", rwkvs.write_gguf)],
+        [("4", lambda path, _, tensors: rwkvs.write_bin(path, tensors)), ("7", rwkvs.write_folder)],
+    ),
 )
 def test_an_rwkv_adapter_fits_its_model_in_any_format(tmp_path, version, write):
     tensors = rwkvs.checkpoint(version)

@@ -197,13 +197,11 @@ def _merge_siblings(result: Op) -> Op:
     for op in in_order(result):
         if isinstance(op, Linear) and _is_plain(op) and not op.router:
             by_input[op.x, op.matrix.coding].append(op)
+    siblings_of = {op: own for own in by_input.values() if len(own) > 1 for op in own}
     merged: dict[Op, Op] = {}
 
-    def rule(op: Op, old: Linear) -> Op:
-        if not isinstance(op, Linear) or not _is_plain(op) or op.router:
-            return op
-        siblings = by_input[old.x, old.matrix.coding]
-        if len(siblings) == 1:
+    def rule(op: Linear, old: Linear) -> Op:
+        if not (siblings := siblings_of.get(old)):
             return op
         if siblings[0] not in merged:
             merged[siblings[0]] = _stacked(op.x, siblings)

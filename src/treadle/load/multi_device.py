@@ -168,8 +168,7 @@ class _Planner:
         return sum(share.needed_bytes for share in shares.values()) > self._free_bytes
 
     def _costs(self, sizing: Sizing) -> list[int]:
-        estimates = (part.estimate for part in self._parts.all)
-        return [each.weights + sizing.cache_bytes(each) for each in estimates]
+        return [p.estimate.weights + sizing.cache_bytes(p.estimate) for p in self._parts.all]
 
     def _table(self, costs: Sequence[int], rooms: Sequence[int]) -> Table:
         fill = tensor_parallel_shares if self._options.tensor_parallel else layer_split_shares

@@ -5,7 +5,6 @@ from importlib import import_module
 
 from treadle.errors import TreadleError
 from treadle.graph.model import Model
-from treadle.graph.ops import Op
 from treadle.models.builder import ModelBuilder
 from treadle.models.config import Config
 from treadle.weights import Weights
@@ -46,8 +45,3 @@ def build_model(config: Config, weights: Weights) -> Model:
             "all); use the config that belongs to these weights"
         )
     return model
-
-
-def build_graph(config: Config, weights: Weights) -> Op:
-    """The op whose rows are each token's logits."""
-    return build_model(config, weights).logits

@@ -106,17 +106,16 @@ def gemma4_text(net: ModelBuilder) -> Model:
 
 
 def _gemma4_heads(config: Config, index: int, kind: str) -> Heads:
+    own: Any = {}
     if isinstance(by_layer := config.get("per_layer_config"), dict):
         matching = (v for k, v in by_layer.items() if k.lstrip("0") == str(index).lstrip("0"))
-        own: Any = next(matching, {})
+        own = next(matching, {})
         if not isinstance(own, dict) or own.keys() - {"head_dim", "num_key_value_heads"}:
             raise invalid("per_layer_config", own, "only head_dim and num_key_value_heads")
     elif kind == FULL:
         own = {"head_dim": config.get("global_head_dim")}
         if config.get("attention_k_eq_v") and config.get("num_global_key_value_heads"):
             own["num_key_value_heads"] = config.get("num_global_key_value_heads")
-    else:
-        own = {}
     return Heads.from_config(config.with_settings(**own))
 
 

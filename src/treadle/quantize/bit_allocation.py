@@ -110,9 +110,7 @@ class Contents:
         assert size
         chosen = allocate_bits(options, size - self._fixed_bytes)
         if (least := self.most_bytes(chosen)) > size:
-            raise TreadleError(
-                f"the model takes {least:,} bytes at the least; raise --size to that"
-            )
+            raise TreadleError(f"the model takes at least {least:,} bytes; raise --size to that")
         return chosen
 
     def most_bytes(self, chosen: Allocation) -> int:

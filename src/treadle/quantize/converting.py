@@ -34,6 +34,8 @@ from treadle.util.checks import check_choice, check_number, check_whole
 from treadle.util.files import copy_permissions, read_text
 from treadle.weights.rounding import WIDTHS
 
+Facts = dict[str, Any]
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -57,9 +59,7 @@ class Recipe:
         check_whole("--windows", self.windows, 1, 4096)
 
 
-def convert(
-    model: str | Path, output: Path, recipe: Recipe, options: LoadOptions
-) -> dict[str, Any]:
+def convert(model: str | Path, output: Path, recipe: Recipe, options: LoadOptions) -> Facts:
     """Convert a model to a quantized folder, and return facts about the result."""
     if options.quant or options.lora:
         raise TreadleError("convert takes the model as it is stored; leave out --quant and --lora")
@@ -68,9 +68,7 @@ def convert(
         return _convert(ModelDescription(model, options), output.resolve(), recipe, threads)
 
 
-def _convert(
-    source: ModelDescription, output: Path, recipe: Recipe, threads: int
-) -> dict[str, Any]:
+def _convert(source: ModelDescription, output: Path, recipe: Recipe, threads: int) -> Facts:
     options, checkpoint = source.options, source.checkpoint
     gpu = gpu_for(options.device)
     work = output.parent / f"{output.name}.unfinished"
