@@ -94,7 +94,9 @@ def split_of(value: Any) -> list[int]:
 class LoadOptions:
     """The load options. `from_keywords` checks their values."""
 
-    device: str | None = _choice("where the model runs (default: a usable GPU, or cpu)", DEVICES)
+    device: str | None = _choice(
+        "where the model runs (default: cuda if it is there, or cpu)", DEVICES
+    )
     quant: str | None = _choice("quantize a float checkpoint while loading it", QUANTS)
     tokenizer: str | Path | None = _option(
         "20B, world, or a tokenizer's file or folder", check_path, metavar="NAME"

@@ -73,6 +73,15 @@ def test_a_failing_engine_fails_health_and_all_who_wait(serving, tmp_path):
         assert server.ask("/health").status == 200
 
 
+def test_a_failure_of_the_gpu_is_one_line_for_the_client_and_the_log(serving, tmp_path):
+    faults = FAULTS.format(folder=str(tmp_path)).replace("OSError", "DeviceError")
+    with serving(prelude=f"from treadle.errors import DeviceError{faults}") as server:
+        (tmp_path / "fail").touch()
+        response = server.ask(COMPLETE, {"prompt": "Go", "logit_bias": {"1": 1}})
+        assert (response.status, response.json["error"]["message"]) == (500, "the device is lost")
+        assert "the device is lost" in server.log and "Traceback" not in server.log
+
+
 def test_sigterm_lets_a_reply_finish(serving, tmp_path):
     def is_refusing():
         try:

@@ -37,7 +37,7 @@ class Piece:
 def not_finite() -> TreadleError:
     return TreadleError(
         "the model's logits are not finite numbers; its weights are probably damaged, so "
-        "download or convert them again"
+        "download or convert them again, or on a GPU try --device cpu"
     )
 
 

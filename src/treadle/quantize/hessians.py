@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from treadle.backends.reference.experts import row_experts
 from treadle.quantize.blocks import LinearSet, Values
-from treadle.quantize.gpu import Gpu, beside, held
+from treadle.quantize.gpu import Gpu, beside, held, matmul
 from treadle.weights.wrapped import Floats, rotated
 
 _SUM_PANEL = 512  # rows of a sum that are stored together
@@ -45,7 +45,7 @@ class Hessians:
             rows = beside(self.sums, x[experts == expert])
             self.counts[expert] += len(rows)
             for start, stop, panel in self._panels(expert):
-                panel += rows[:, start:stop].T @ rows[:, :stop]
+                panel += matmul(rows[:, start:stop].T, rows[:, :stop])
 
     def mean_squares(self) -> Floats:
         """The mean square of each input, over all experts."""

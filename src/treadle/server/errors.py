@@ -7,7 +7,7 @@ from fastapi.responses import JSONResponse
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
-from treadle.errors import TooLongError, TreadleError
+from treadle.errors import DeviceError, TooLongError, TreadleError
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _MAX_MESSAGE = 1000
@@ -43,6 +43,8 @@ class ApiError(Exception):
 def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
+    if isinstance(error, DeviceError):
+        return ApiError(500, str(error))
     if isinstance(error, TreadleError):
         is_too_long = isinstance(error, TooLongError)
         return ApiError(400, str(error), code="context_length_exceeded" if is_too_long else None)

@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from treadle.engine.generation import Piece
 from treadle.engine.job import Result
-from treadle.errors import TreadleError
+from treadle.errors import DeviceError, TreadleError
 from treadle.server.errors import ApiError, as_api_error
 from treadle.server.service import Service
 from treadle.server.work import AnyWork, Json
@@ -48,11 +48,13 @@ class WorkResponse(Response):
 
     def _failure(self, error: Exception) -> ApiError:
         """The error for a client. Once it is generating, a request is seldom at fault itself."""
-        is_refusal = isinstance(error, TreadleError)
-        if is_refusal and self._work.may_contradict:
+        if not isinstance(error, TreadleError):
+            _log.error("generation failed", exc_info=error)
             return as_api_error(error)
-        _log.error("generation failed", exc_info=error)
-        return ApiError(500, str(error)) if is_refusal else as_api_error(error)
+        if self._work.may_contradict and not isinstance(error, DeviceError):
+            return as_api_error(error)
+        _log.error("generation failed: %s", error)
+        return ApiError(500, str(error))
 
 
 async def while_connected(receive: Receive, work: Awaitable[_T]) -> _T | None:

@@ -135,7 +135,9 @@ def copy_permissions(old: os.stat_result, path: Path) -> None:
         with suppress(OSError, AttributeError):  # Windows has no owners
             os.chown(path, owner, group)
     with suppress(OSError):
-        path.chmod(stat.S_IMODE(old.st_mode))
+        # What the old group could do must not pass to another.
+        denied = 0 if path.stat().st_gid == old.st_gid else stat.S_IRWXG
+        path.chmod(stat.S_IMODE(old.st_mode) & ~denied)
 
 
 def first_line(error: Exception) -> str:
