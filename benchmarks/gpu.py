@@ -25,7 +25,11 @@ import gpu_treadle
 from gpu_checking import run_checks
 from gpu_checks import all_checks
 
+from treadle import machine
 from treadle.errors import TreadleError
+
+# Its own count needs psutil, which a machine with only torch and Triton lacks.
+machine.usable_cores = lambda: len(os.sched_getaffinity(0))
 
 SHAPES = ("llama-3.1-8b", "llama-3.2-1b")
 _LEAST_SECONDS, _START_SECONDS = 15, 20

@@ -20,6 +20,7 @@ import torch
 import triton
 from gpu_checks import Check
 
+from treadle import machine
 from treadle.backends.cuda.device import TOLERANCE, current_device
 from treadle.util.files import CACHE_VARIABLE
 
@@ -44,7 +45,7 @@ def run_checks(checks: Mapping[str, Check], seconds: float, jobs: int | None = N
     started = perf_counter()
     with ProcessPoolExecutor(1, _FORK) as pool:
         name, free_bytes = pool.submit(_look_at_gpu).result()
-    jobs = jobs or max(1, min(_MOST_JOBS, len(os.sched_getaffinity(0)), free_bytes // _JOB_BYTES))
+    jobs = jobs or max(1, min(_MOST_JOBS, machine.usable_cores(), free_bytes // _JOB_BYTES))
     versions = f"torch {torch.__version__}, Triton {triton.__version__}"
     print(f"{name}, {versions}: {len(checks)} checks, {jobs} at a time", flush=True)
     failures = []

@@ -55,6 +55,13 @@ CODINGS: dict[str, Callable[[int, int], StoredMatrix]] = {
 }
 
 
+class _IdsPlan(LoadPlan):
+    """A plan for token ids only, as the machine may lack the tokenizers' packages."""
+
+    def load_tokenizer(self) -> tuple[None, str]:
+        return None, "the benchmark has no tokenizer"
+
+
 class _Recoded(Weights):
     """Synthetic weights whose layers are in another coding."""
 
@@ -80,7 +87,7 @@ def time_model(shape: str) -> None:
     longest = LONG_SEQUENCE + 128
     options = LoadOptions(device="cuda", length=longest, cache_size=longest, threads=8)
     bandwidth = backend_for("cuda").read_bandwidth(1) / 1e9
-    benchmark = Benchmark(LoadPlan(synthetic_checkpoint(shape), options))
+    benchmark = Benchmark(_IdsPlan(synthetic_checkpoint(shape), options))
     print(f"loaded in {benchmark.load_seconds:.1f} s")
     for length, batch in [(0, 1), (0, BATCH), (LONG_SEQUENCE, 1)]:
         runs = [benchmark.decode(length, batch) for _ in range(4)][1:]
@@ -99,7 +106,7 @@ def time_coding(shape: str, coding: str, tokens: int = 100) -> None:
     checkpoint = synthetic_checkpoint(shape)
     checkpoint = replace(checkpoint, weights=_Recoded(checkpoint.weights, coding))
     options = LoadOptions(device="cuda", length=256, cache_size=256 * BATCH, threads=8)
-    runtime = Runtime(LoadPlan(checkpoint, options), speculates=False)
+    runtime = Runtime(_IdsPlan(checkpoint, options), speculates=False)
 
     def rate(batch: int, sampling: Sampling) -> float:
         jobs = [runtime.job(runtime.sequence(), [n], sampling, tokens) for n in range(batch)]

@@ -15,6 +15,8 @@ from treadle.util.files import CACHE_VARIABLE
 pytest.importorskip("triton")
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 KERNELS = BENCHMARKS.parent / "src/treadle/backends/cuda/kernels"
+SMALL = SHAPES["smollm2-135m"] | {"num_hidden_layers": 1, "vocab_size": 300, "hidden_size": 256}
+SMALL |= {"intermediate_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1}
 
 
 @pytest.mark.exhaustive
@@ -25,6 +27,11 @@ def test_a_section_that_fails_hides_no_other():
     assert done.stdout.count(": STOPPED") == 3
 
 
+@pytest.fixture(autouse=True)
+def no_earlier_notes(tmp_path, monkeypatch):
+    monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path))
+
+
 def run_python(script):
     """In a process of its own, as the checks fork, and a GPU must not have started by then."""
     command = [sys.executable, "-c", script]
@@ -32,19 +39,28 @@ def run_python(script):
 
 
 @pytest.mark.exhaustive
-def test_the_checks_need_only_torch_and_triton():
+def test_checking_and_timing_need_only_torch_and_triton():
     absent = "numba llvmlite tokenizers safetensors ml_dtypes gguf psutil platformdirs rich jinja2"
-    done = run_python(
-        f"import sys; sys.modules.update(dict.fromkeys({absent.split()} + ['xxhash']));"
-        "import gpu, gpu_checks; sys.exit(not gpu.all_checks()['model']() < 0.01)"
-    )
+    absent += " xxhash threadpoolctl llguidance"
+    done = run_python(f"""
+import sys
+sys.modules.update(dict.fromkeys({absent.split()}))
+import gpu, gpu_treadle
+assert gpu.all_checks()["model"]() < 0.01
+
+from treadle.backends.cuda.device import CudaDevice
+from treadle.measure.synthetic import SHAPES
+CudaDevice._start = CudaDevice.require_close = lambda *_: None
+CudaDevice.free_memory = lambda _: 10**10
+SHAPES["small"] = {SMALL}
+gpu_treadle.time_coding("small", "q4", tokens=2)
+""")
     assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.exhaustive
-def test_the_checks_launch_every_kernel(monkeypatch, tmp_path):
+def test_the_checks_launch_every_kernel(monkeypatch):
     monkeypatch.syspath_prepend(BENCHMARKS)
-    monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path))
     import gpu_checks
 
     from treadle.backends.cuda.device import CudaDevice
@@ -110,16 +126,13 @@ sys.exit(gpu.main())
         *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("IQ4_XS", "q4", "EXL3")),
     ],
 )
-def test_each_coding_is_timed_with_and_without_sampling(coding, monkeypatch, capsys, tmp_path):
+def test_each_coding_is_timed_with_and_without_sampling(coding, monkeypatch, capsys):
     monkeypatch.syspath_prepend(BENCHMARKS)
-    monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path))
     import gpu_treadle
 
     from treadle.backends.cuda.device import CudaDevice
 
-    small = {"num_hidden_layers": 1, "hidden_size": 256, "intermediate_size": 256}
-    small |= {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 300}
-    monkeypatch.setitem(SHAPES, "small", SHAPES["smollm2-135m"] | small)
+    monkeypatch.setitem(SHAPES, "small", SMALL)
     codings = set()
     monkeypatch.setattr(CudaDevice, "_start", lambda *given: codings.add(given[-1].get("CODING")))
     monkeypatch.setattr(CudaDevice, "require_close", lambda *_: None)
