@@ -8,8 +8,8 @@ from typing import Any, Literal, Self, overload
 
 import numpy as np
 
-from treadle.engine.batcher import Status
 from treadle.engine.chat import Chat, ChatPiece, ChatResult, Messages, ToolChoice, Tools
+from treadle.engine.core import Status
 from treadle.engine.generation import Piece
 from treadle.engine.job import Job, Result
 from treadle.engine.sampling.params import Sampling

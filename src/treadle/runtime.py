@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.backends import Backend
-from treadle.engine.batcher import Batcher
 from treadle.engine.cache.manager import CacheManager
 from treadle.engine.cache.prefix_cache import PrefixCache
+from treadle.engine.core import Batcher
 from treadle.engine.engine import Engine
 from treadle.engine.generation_factory import GenerationFactory
 from treadle.engine.job import Job, Watch

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.engine import cache_transfer
-from treadle.engine.batcher import still_generating
+from treadle.engine.core import still_generating
 from treadle.engine.generation import Piece
 from treadle.engine.job import Job, Result
 from treadle.engine.sampling.params import Sampling

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from treadle.backends.kv_cache import BLANK_STATE, FULL, NO_PAGE, PAGE, WINDOWED, first_seen
-from treadle.engine.batcher import Batcher
 from treadle.engine.cache.manager import CacheManager
 from treadle.engine.cache.prefix_cache import PrefixCache
+from treadle.engine.core import Batcher
 from treadle.engine.generation import Piece
 from treadle.engine.job import Job
 from treadle.engine.scheduler import Scheduler

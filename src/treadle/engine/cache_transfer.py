@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.backends.kv_cache import BLANK_STATE, PAGE, PAGE_KINDS, pages_for
-from treadle.engine.batcher import Batcher
 from treadle.engine.cache.manager import CacheManager
+from treadle.engine.core import Batcher
 from treadle.engine.sequence import TokenSequence, common_length
 
 

@@ -12,7 +12,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
-from treadle.engine.batcher import Batcher, Status
+from treadle.engine.core import Batcher, Status
 from treadle.engine.generation import Piece
 from treadle.engine.job import Job
 from treadle.engine.reader import Reader

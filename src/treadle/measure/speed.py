@@ -8,8 +8,8 @@ import numpy as np
 
 from treadle.backends import PAGE
 from treadle.backends.kv_cache import BLANK_STATE, PAGE_KINDS, pages_for, window_of
-from treadle.engine.batcher import Batcher
 from treadle.engine.cache_transfer import Memory, restore
+from treadle.engine.core import Batcher
 from treadle.engine.job import Job
 from treadle.engine.sampling.params import Sampling
 from treadle.engine.sequence import TokenSequence
