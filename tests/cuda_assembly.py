@@ -123,7 +123,7 @@ def family_graphs():
             model_of(family).save_pretrained(folder)
             yield ModelDescription(folder, LoadOptions(quant="q4")).graph, [DECODE]
     for name, (graph, _) in CASES.items():
-        yield graph, [DECODE] if name.startswith(("product", "matmul")) else ALL_STEPS
+        yield graph, [DECODE] if name.startswith("matmul") else ALL_STEPS
 
 
 def attention(heads, kv_heads, size, value_size=0, **manner):

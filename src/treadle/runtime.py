@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from treadle.backends import Backend
 from treadle.engine.cache.manager import CacheManager
 from treadle.engine.cache.prefix_cache import PrefixCache
-from treadle.engine.core import Batcher
+from treadle.engine.core import EngineCore
 from treadle.engine.engine import Engine
 from treadle.engine.generation_factory import GenerationFactory
-from treadle.engine.job import Job, Watch
+from treadle.engine.job import Job, PromptLogits
 from treadle.engine.sampling.logprobs import Logprobs, logprobs_of
 from treadle.engine.sampling.params import Sampling, checked
 from treadle.engine.scheduler import Scheduler
@@ -22,7 +22,7 @@ from treadle.engine.sequence import TokenSequence
 from treadle.engine.speculative.draft_model import ModelDrafter
 from treadle.engine.speculative.drafter import Drafter
 from treadle.engine.speculative.ngrams import NgramDrafter
-from treadle.engine.speculative.speculation import MOST_DRAFTING_JOBS, Speculation
+from treadle.engine.speculative.speculation import MAX_DRAFTING_JOBS, Speculation
 from treadle.errors import TooLongError, TreadleError
 from treadle.formats.identity import ModelFiles
 from treadle.load import torchrun
@@ -131,7 +131,7 @@ class Runtime:
                 size = max(self.generations.vocabulary, token + 1)
                 scores.append(logprobs_of(logits[:size], token, alternatives))
 
-        job.watch, job.prompt_logprobs = Watch(0, score), scores
+        job.prompt_logits, job.prompt_logprobs = PromptLogits(0, score), scores
 
     def warmup(self) -> None:
         if prompt := [0] * min(_WARMUP_TOKENS, self.length - 1):
@@ -192,9 +192,9 @@ def start_engine(plan: LoadPlan, tokenizer: Tokenizer | None, speculates: bool) 
         raise
     scheduler = _scheduler(plan, backend, tokenizer.end_ids if tokenizer else frozenset())
     # Unasked, drafts must cost next to nothing, and in a small model's batch they may not.
-    most_jobs = 1 if plan.options.draft == "auto" else MOST_DRAFTING_JOBS
+    most_jobs = 1 if plan.options.draft == "auto" else MAX_DRAFTING_JOBS
     speculation = Speculation(drafter, scheduler.cache.is_recurrent, most_jobs) if drafter else None
-    return Engine(Batcher(backend, scheduler, speculation))
+    return Engine(EngineCore(backend, scheduler, speculation))
 
 
 def _drafter(plan: LoadPlan) -> Drafter | None:
@@ -210,8 +210,8 @@ def _scheduler(
 ) -> Scheduler:
     resources, footprint = plan.resources, plan.footprint
     cache = CacheManager(resources.pages, backend.window, resources.states, backend.copy_page)
-    prefixes = PrefixCache(cache, plan.prefix_bytes, [*footprint.pages, footprint.state])
-    return Scheduler(cache, prefixes, resources.rows, resources.outputs, turn_ends)
+    prefix_cache = PrefixCache(cache, plan.prefix_bytes, [*footprint.pages, footprint.state])
+    return Scheduler(cache, prefix_cache, resources.rows, resources.outputs, turn_ends)
 
 
 def _check_vocabularies(ours: Tokenizer | None, theirs: Tokenizer | None) -> None:

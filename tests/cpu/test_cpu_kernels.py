@@ -10,7 +10,7 @@ import gguf
 import numpy as np
 import pytest
 from support import tiny
-from support.cases import CASES, MATRICES, SHORTS, product
+from support.cases import CASES, MATRICES, SHORTS, matmul
 
 from treadle import LLM, TreadleError
 from treadle.backends import Resources
@@ -34,18 +34,18 @@ CUTS = [1, 2, 5, 22, 63, 64, 65, 255, 257, 258, 259]
 # The default run has a case of each layout and op on this processor's best instruction set, and
 # one matmul on the others. The exhaustive run has every case on each.
 USUAL = {
-    *(f"product {name}" for name in ("Q4_K", "Q8_0", "IQ4_XS", "F16", "4 bits, rotated by 128")),
-    *(f"product {coding}" for coding in (F8, TrellisCoding(4, "3inst"))),
+    *(f"matmul {name}" for name in ("Q4_K", "Q8_0", "IQ4_XS", "F16", "4 bits, rotated by 128")),
+    *(f"matmul {coding}" for coding in (F8, TrellisCoding(4, "3inst"))),
     *("rows of Q4_K", "rows of F16", "rotation", "blocks", "join", "row ops", "formulas"),
     *("attention 6/2 x 20", "attention in 4 and 6 bits", "attention with sinks"),
     *("attention, sliding and capped", "experts by softmax", "experts from groups"),
-    *("shift", "recurrence 2 x 64 x 64", "recurrence 3 x 10 x 21", "fading mean"),
+    *("shift", "recurrence 2 x 64 x 64", "recurrence 3 x 10 x 21", "wkv4"),
 }
 assert USUAL.issubset(CASES)
 
 
 def selected(isa, cases):
-    usual = USUAL if isa == runnable_isas()[0] else {"product Q8_0"}
+    usual = USUAL if isa == runnable_isas()[0] else {"matmul Q8_0"}
     return [case for case in cases if case in usual]
 
 
@@ -96,14 +96,14 @@ def test_kernels_match_the_reference_in_any_steps(forced_isa, isa, case):
 @pytest.mark.skipif(runnable_isas()[0].lanes != 16, reason="only AVX-512 uses Winograd")
 def test_matmuls_as_another_maker_of_processors_runs_them(monkeypatch):
     monkeypatch.setattr(layouts, "has_spare_adders", lambda isa: not has_spare_adders(isa))
-    check_case(runnable_isas()[0], "product 4 bits, rotated by 128")
+    check_case(runnable_isas()[0], "matmul 4 bits, rotated by 128")
 
 
 def check_case(isa, case):
     graph, tolerance = CASES[case]
-    if case.startswith("product") and (matrix := MATRICES.get(case.removeprefix("product "))):
+    if case.startswith("matmul") and (matrix := MATRICES.get(case.removeprefix("matmul "))):
         inputs = layouts.panels_for(matrix.coding, isa).inputs
-        graph = product(matrix, getattr(inputs, "limit", 127))
+        graph = matmul(matrix, getattr(inputs, "limit", 127))
     whole = tiny.run_graph(graph, TOKENS, threads=1)
     assert tiny.error(whole, tiny.run_graph(graph, TOKENS, "reference")) < tolerance
     np.testing.assert_array_equal(tiny.run_graph(graph, TOKENS, cuts=CUTS, threads=3), whole)

@@ -10,8 +10,8 @@ from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
-from support import tiny
-from support.cases import CASES, attention, floats, product
+from support import cases, tiny
+from support.cases import CASES, attention, floats
 from support.families import model_of
 
 from treadle import LLM, Sampling, TreadleError
@@ -37,12 +37,12 @@ FLOAT16 = 2e-3
 SEEDED = Sampling(temperature=1, seed=5)
 # The other cases are exhaustive. Attention and experts have shorter tests of their own.
 DEFAULT_CASES = {
-    "product Q4_K",
-    "product F16",
-    "product TrellisCoding(pair_bits=8, codebook='mul1')",
+    "matmul Q4_K",
+    "matmul F16",
+    "matmul TrellisCoding(pair_bits=8, codebook='mul1')",
 }
 DEFAULT_CASES |= {"rows of Q4_0", "rotation"}
-DEFAULT_CASES |= {"blocks", "join", "formulas", "shift", "recurrence 3 x 10 x 21", "fading mean"}
+DEFAULT_CASES |= {"blocks", "join", "formulas", "shift", "recurrence 3 x 10 x 21", "wkv4"}
 
 
 def exhaustive(*values):
@@ -86,7 +86,7 @@ def test_a_few_tokens_go_through_their_experts():
 @pytest.mark.parametrize("rows", [3, exhaustive(40), exhaustive(130)])
 @pytest.mark.parametrize("gated", [exhaustive(False), True])
 def test_every_autotune_config_of_a_matmul_is_right(monkeypatch, rows, gated):
-    plain = product(tiny.random_matrix(tiny.GGML_TYPES[7], 90, 512))
+    plain = cases.matmul(tiny.random_matrix(tiny.GGML_TYPES[7], 90, 512))
     residual = ops.Embed(tiny.stored(floats(90, 45 if gated else 90)))
     x = maths.rms_norm(plain.x, 1e-5) * floats(512)
     graph = ops.Linear(x, plain.matrix, plain.bias, gated=gated, residual=residual)
@@ -403,7 +403,7 @@ def test_a_size_whose_tilings_all_disagree_is_refused(monkeypatch):
         "_fused",
         lambda self, tiling, rows: fused(self, tiling, rows - (tiling.tokens == 32)),
     )
-    graph = CASES["product Q4_0"][0]
+    graph = CASES["matmul Q4_0"][0]
     assert error_of(graph, 12) < FLOAT16
     with pytest.raises(TreadleError, match=r"tokens=32.* is off by .* --device cpu"):
         error_of(graph, 20)

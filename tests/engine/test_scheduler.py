@@ -14,7 +14,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from treadle.backends.kv_cache import BLANK_STATE, FULL, NO_PAGE, PAGE, WINDOWED, first_seen
 from treadle.engine.cache.manager import CacheManager
 from treadle.engine.cache.prefix_cache import PrefixCache
-from treadle.engine.core import Batcher
+from treadle.engine.core import EngineCore
 from treadle.engine.generation import Piece
 from treadle.engine.job import Job
 from treadle.engine.scheduler import Scheduler
@@ -139,9 +139,9 @@ class Scheduling(RuleBasedStateMachine):
         self.model = Model(self.pages, self.slots)
         window = WINDOW * bool(self.pages[WINDOWED])
         self.cache = CacheManager(self.pages, window, self.slots, self.model.copy_page)
-        self.prefixes = PrefixCache(self.cache, 8, [1, 1, 1])
-        self.scheduler = Scheduler(self.cache, self.prefixes, ROWS, 3, [TURN_END])
-        self.batcher = Batcher(self.model, self.scheduler, Eager(Oracle(), self.slots > 1))
+        self.prefix_cache = PrefixCache(self.cache, 8, [1, 1, 1])
+        self.scheduler = Scheduler(self.cache, self.prefix_cache, ROWS, 3, [TURN_END])
+        self.core = EngineCore(self.model, self.scheduler, Eager(Oracle(), self.slots > 1))
         self.jobs, self.sessions, self.texts = [], [TokenSequence()], [[1]]
 
     @property
@@ -153,7 +153,7 @@ class Scheduling(RuleBasedStateMachine):
         reply = Reply(prompt, room, sequence.adapter, rewinds, is_late)
         self.jobs.append(job := Job(sequence, prompt, reply))
         self.texts.append(job.tokens)
-        self.batcher.add(job)
+        self.core.add(job)
         return job
 
     @rule(
@@ -180,7 +180,7 @@ class Scheduling(RuleBasedStateMachine):
     @precondition(lambda self: self.running)
     @rule(index=st.integers(0, 9))
     def cancel(self, index):
-        self.batcher.remove(self.running[index % len(self.running)])
+        self.core.remove(self.running[index % len(self.running)])
 
     @rule(index=st.integers(0, 9))
     def fork(self, index):
@@ -198,7 +198,7 @@ class Scheduling(RuleBasedStateMachine):
             if self.running:
                 oldest = self.running[0]
                 before, is_late = progress(oldest), oldest.pending
-                self.batcher.step()
+                self.core.step()
                 assert is_late or progress(oldest) != before, "it waits for nothing but its mask"
 
     @rule()
@@ -216,7 +216,9 @@ class Scheduling(RuleBasedStateMachine):
     def sequences(self):
         running = (job.sequence for job in self.running)
         held = {*self.sessions, *running}
-        return held | {each.fallback for each in held if each.fallback} | {*self.prefixes.entries}
+        return (
+            held | {each.fallback for each in held if each.fallback} | {*self.prefix_cache.entries}
+        )
 
     @invariant()
     def no_job_fails(self):

@@ -42,7 +42,7 @@ def test_every_architecture_keeps_its_bits(family, tmp_path):
         families.model_of(family).save_pretrained(source := tmp_path / "model")
     model = ModelDescription(source, LoadOptions()).model
     expected = tiny.run_graph(model.logits, TOKENS, cuts=CUTS)
-    for place in ranks.tensor_parallel_shares(3, 2, 1), ranks.in_turn:
+    for place in ranks.tensor_parallel_shares(3, 2, 1), ranks.layer_split:
         np.testing.assert_array_equal(
             ranks.run_divided(model, place, TOKENS, CUTS, tmp_path)[0], expected
         )
@@ -68,7 +68,7 @@ def test_a_rank_with_no_experts_keeps_in_step_with_their_all_gathers(tmp_path, m
     np.testing.assert_array_equal(actual, tiny.run_graph(model.logits, TOKENS))
 
 
-@pytest.mark.parametrize("place", [ranks.tensor_parallel_shares(3, 2, 1), ranks.in_turn])
+@pytest.mark.parametrize("place", [ranks.tensor_parallel_shares(3, 2, 1), ranks.layer_split])
 def test_the_reference_runs_a_ranks_graph(place, tmp_path):
     families.model_of("qwen3_next").save_pretrained(tmp_path)
     model = ModelDescription(tmp_path, LoadOptions()).model
@@ -103,7 +103,7 @@ def test_a_load_on_one_device_does_no_parallel_planning(tiny_folder, monkeypatch
 
 def test_a_layer_split_passes_on_only_the_residual_stream():
     parts = Parts(ModelDescription(synthetic_checkpoint("llama-3.1-8b"), LoadOptions()).model)
-    graph = parts.sharding(ranks.in_turn(parts.all)).graph(0)
+    graph = parts.sharding(ranks.layer_split(parts.all)).graph(0)
     assert [op.edges[-1] for op in ops.all_gathers(graph)] == [4096, 4096, 128256]
 
 

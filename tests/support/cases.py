@@ -36,7 +36,7 @@ def floats(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
-def product(matrix, limit=127):
+def matmul(matrix, limit=127):
     """Its inputs are whole numbers that int8 holds exactly, when scaled to the limit."""
     inputs = np.random.default_rng(0).integers(-limit, limit + 1, (90, 512)).astype(np.float32)
     inputs[:, ::16] = limit
@@ -100,7 +100,7 @@ PRODUCT_ERRORS = {**dict.fromkeys(SHORTS, 1e-4), str(F8): 2e-4}
 
 CASES = {
     **{
-        f"product {name}": (product(matrix), PRODUCT_ERRORS.get(name, 1e-5))
+        f"matmul {name}": (matmul(matrix), PRODUCT_ERRORS.get(name, 1e-5))
         for name, matrix in MATRICES.items()
     },
     **{
@@ -108,7 +108,7 @@ CASES = {
         for name, matrix in MATRICES.items()
     },
     # Kernels on the CPU do not round a trellis's weights to float16.
-    **{f"product {name}": (product(matrix), 5e-4) for name, matrix in TRELLISES.items()},
+    **{f"matmul {name}": (matmul(matrix), 5e-4) for name, matrix in TRELLISES.items()},
     "rotation": (
         maths.rotate(
             maths.rotate(ops.Gather(rows(300, 1), np.arange(256) * 7 % 301), 256) * floats(256), 128
@@ -122,7 +122,7 @@ CASES = {
         replace(attention(4, 2, 40), window=9, cap=1.5, scale=0.3),
         1e-3,
     ),
-    "attention, sliding and partly turning": (
+    "attention, sliding and partial rotary": (
         replace(attention(2, 1, 40), window=70, rope=ops.Rope(np.ones(3))),
         1e-3,
     ),
@@ -151,5 +151,5 @@ CASES = {
     "shift": (ops.TokenShift(ops.TokenShift(rows(70, 1))), 1e-7),
     "recurrence 2 x 64 x 64": (recurrence(2, 64, 64, True), 1e-5),
     "recurrence 3 x 10 x 21": (recurrence(3, 10, 21, False), 1e-5),
-    "fading mean": (wkv4(), 1e-4),
+    "wkv4": (wkv4(), 1e-4),
 }

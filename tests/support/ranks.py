@@ -55,7 +55,7 @@ def tensor_parallel_shares(*shares):
     return lambda parts: [shares] * len(parts)
 
 
-def in_turn(parts):
+def layer_split(parts):
     """A layer split over three ranks, the last of which has all experts."""
     return [
         np.eye(3)[2 if p.role == "experts" else n * 3 // len(parts)] for n, p in enumerate(parts)

@@ -89,14 +89,14 @@ def run_graph(graph, tokens, device="cpu", cuts=(), threads=2, **switches):
 
 
 def backend_of(llm):
-    return llm._engine.call(lambda batcher: batcher.backend)
+    return llm._engine.call(lambda core: core.backend)
 
 
 def memory_in_use(llm):
     """How many pages of each kind, and then states, once all that was asked has been done."""
 
-    def count(batcher):
-        cache = batcher.scheduler.cache
+    def count(core):
+        cache = core.scheduler.cache
         return [*(len(pool.users) for pool in cache.pools.values()), len(cache.states.users) - 1]
 
     return llm._engine.call(count)

@@ -49,8 +49,8 @@ class FlatBatch(NamedTuple):
     visible_ends: list[int]
     adapters: list[int]
     output_rows: list[int]  # those whose logits are wanted
-    row_runs: list[int]  # each row's index in `runs`
-    runs: list[ChunkRows]
+    row_chunks: list[int]  # each row's index in `chunk_rows`
+    chunk_rows: list[ChunkRows]
 
     @classmethod
     def of(cls, batch: Sequence[ScheduledChunk]) -> "FlatBatch":
@@ -67,8 +67,8 @@ class FlatBatch(NamedTuple):
             )
             flat.adapters.extend([chunk.adapter] * count)
             flat.output_rows.extend(range(first + count - chunk.outputs, first + count))
-            flat.row_runs.extend([len(flat.runs)] * count)
-            flat.runs.append(ChunkRows(first, first + count, chunk.state, chunk.next_state))
+            flat.row_chunks.extend([len(flat.chunk_rows)] * count)
+            flat.chunk_rows.append(ChunkRows(first, first + count, chunk.state, chunk.next_state))
         return flat
 
 

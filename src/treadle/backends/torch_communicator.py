@@ -23,9 +23,9 @@ class TorchCommunicator(Communicator):
         self._options.timeout = timedelta(seconds=seconds)
 
     def all_gather(self, op: AllGather, piece: NDArray[Any], result: NDArray[Any]) -> None:
-        self.exchange_tensors(op, torch.from_numpy(piece), torch.from_numpy(result))
+        self.all_gather_tensors(op, torch.from_numpy(piece), torch.from_numpy(result))
 
-    def exchange_tensors(self, op: AllGather, piece: torch.Tensor, result: torch.Tensor) -> None:
+    def all_gather_tensors(self, op: AllGather, piece: torch.Tensor, result: torch.Tensor) -> None:
         """`all_gather` for tensors that lie on the group's device."""
         rows, widths = len(piece), np.diff(op.edges).tolist()
         sent = [piece.numel() if rank in op.receivers else 0 for rank in range(len(widths))]

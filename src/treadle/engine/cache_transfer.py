@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from treadle.backends.kv_cache import BLANK_STATE, PAGE, PAGE_KINDS, pages_for
 from treadle.engine.cache.manager import CacheManager
-from treadle.engine.core import Batcher
+from treadle.engine.core import EngineCore
 from treadle.engine.sequence import TokenSequence, common_length
 
 
@@ -20,9 +20,9 @@ class Memory(NamedTuple):
     state: NDArray[np.float32]
 
 
-def export(batcher: Batcher, sequence: TokenSequence, tokens: list[int]) -> Memory:
+def export(core: EngineCore, sequence: TokenSequence, tokens: list[int]) -> Memory:
     """As much memory as the sequence has for these tokens."""
-    backend, cache = batcher.backend, batcher.scheduler.cache
+    backend, cache = core.backend, core.scheduler.cache
     cached = cache.usable(sequence, common_length(sequence.tokens, tokens))
     pages = [backend.read_pages(k, sequence.pages[k][_seen(cache, k, cached)]) for k in PAGE_KINDS]
     for kind in cache.pools if cached % PAGE else ():
@@ -30,9 +30,9 @@ def export(batcher: Batcher, sequence: TokenSequence, tokens: list[int]) -> Memo
     return Memory(cached, pages, backend.read_state(sequence.state if cached else BLANK_STATE))
 
 
-def shapes(batcher: Batcher, cached: int) -> list[tuple[int, ...]]:
+def shapes(core: EngineCore, cached: int) -> list[tuple[int, ...]]:
     """The shapes of each kind's pages, and of the state, in the memory of so many tokens."""
-    backend, cache = batcher.backend, batcher.scheduler.cache
+    backend, cache = core.backend, core.scheduler.cache
     counts = [
         (pages_for(cached) - cache.first_page(k, cached)) * (k in cache.pools) for k in PAGE_KINDS
     ]
@@ -40,9 +40,9 @@ def shapes(batcher: Batcher, cached: int) -> list[tuple[int, ...]]:
     return [*pages, backend.read_state(BLANK_STATE).shape]
 
 
-def restore(batcher: Batcher, sequence: TokenSequence, tokens: list[int], memory: Memory) -> None:
+def restore(core: EngineCore, sequence: TokenSequence, tokens: list[int], memory: Memory) -> None:
     """Give a new sequence its memory. One page's content may stand for all of its kind."""
-    backend, scheduler, cached = batcher.backend, batcher.scheduler, memory.cached
+    backend, scheduler, cached = core.backend, core.scheduler, memory.cached
     scheduler.assign(sequence, tokens)
     scheduler.start(sequence)
     try:

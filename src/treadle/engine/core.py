@@ -34,7 +34,7 @@ class _UnwantedError(Exception):
     """Cuts a step short."""
 
 
-class Batcher:
+class EngineCore:
     """Holds the running jobs, and takes them a step further. It is for the engine's thread."""
 
     def __init__(
@@ -65,7 +65,7 @@ class Batcher:
         if job.is_complete:
             return job.end()
         self._jobs[sequence] = job
-        sequence.watched = job.watched
+        sequence.logits_from = job.logits_from
         self.scheduler.assign(sequence, job.tokens)
         if not sequence.is_temporary:
             self.scheduler.plan_snapshots(sequence)
@@ -98,7 +98,7 @@ class Batcher:
     def status(self) -> Status:
         """Safe on any thread: it only reads sizes, and copies in single calls."""
         pools, jobs = self.scheduler.cache.pools, list(self._jobs.values())
-        entries = list(self.scheduler.prefixes.entries)
+        entries = list(self.scheduler.prefix_cache.entries)
         waiting = sum(job.sequence.seeks_prefix for job in jobs)
         kept = [{page for each in entries for page in each.held(kind)} for kind in pools]
         return Status(
@@ -124,7 +124,7 @@ class Batcher:
         if not (scheduled := self.scheduler.schedule()):
             return False
         jobs = [self._jobs[sequence] for sequence in scheduled]
-        is_decode = all(job.sequence.uncached == 1 and not job.watch for job in jobs)
+        is_decode = all(job.sequence.uncached == 1 and not job.prompt_logits for job in jobs)
         speculation = self._speculation if is_decode else None
         drafts = self._drafts(speculation, jobs) if speculation else [[] for _ in jobs]
         batch = [
@@ -163,7 +163,7 @@ class Batcher:
         sequence, end = job.sequence, chunk.start + len(chunk.tokens)
         if chunk.outputs:
             job.accept(outcomes, drafts, deadline)
-            sequence.watched = job.watched
+            sequence.logits_from = job.logits_from
         has_sampled = job.generation and end >= len(sequence.tokens)
         self.scheduler.advance(sequence, end, job.tokens if has_sampled else None)
 

@@ -12,7 +12,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
-from treadle.engine.core import Batcher, Status
+from treadle.engine.core import EngineCore, Status
 from treadle.engine.generation import Piece
 from treadle.engine.job import Job
 from treadle.engine.reader import Reader
@@ -21,47 +21,47 @@ from treadle.errors import TreadleError, closed
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
-_Commands = SimpleQueue[Callable[[Batcher], object] | None]  # None ends the loop
+_Commands = SimpleQueue[Callable[[EngineCore], object] | None]  # None ends the loop
 
 
-def _main_loop(batcher: Batcher, commands: _Commands) -> None:
+def _main_loop(core: EngineCore, commands: _Commands) -> None:
     """Obey the commands that have come, run one step of the model, and do it again."""
     is_busy = False
     while True:
         try:
-            if not _obey(batcher, commands, waits=not is_busy):
+            if not _obey(core, commands, waits=not is_busy):
                 break
-            is_busy = batcher.step()
+            is_busy = core.step()
         except BaseException as error:  # such as a lack of memory; later jobs start afresh
-            batcher.fail_all(error)
-    batcher.close()
+            core.fail_all(error)
+    core.close()
 
 
-def _obey(batcher: Batcher, commands: _Commands, waits: bool) -> bool:
+def _obey(core: EngineCore, commands: _Commands, waits: bool) -> bool:
     """Run the queued commands; if it `waits`, at least one. False once it is told to stop."""
     for _ in range(commands.qsize() or (1 if waits else 0)):
         if not (command := commands.get()):
             return False
-        command(batcher)
+        command(core)
     return True
 
 
 class Engine:
     """Runs jobs in the background, batched together. Any thread may call its methods."""
 
-    def __init__(self, batcher: Batcher) -> None:
+    def __init__(self, core: EngineCore) -> None:
         commands: _Commands = SimpleQueue()
-        self._batcher, self._commands, self._process = batcher, commands, os.getpid()
-        batcher.wake = partial(commands.put, lambda batcher: None)
+        self._core, self._commands, self._process = core, commands, os.getpid()
+        core.wake = partial(commands.put, lambda core: None)
         thread = threading.Thread(
-            target=_main_loop, args=(batcher, commands), name="treadle", daemon=True
+            target=_main_loop, args=(core, commands), name="treadle", daemon=True
         )
         thread.start()
         # It also runs when the engine is dropped, and when the program ends.
         self._stop = weakref.finalize(self, _stop, commands, thread)
 
     def submit(self, jobs: Sequence[Job]) -> None:
-        self._commands.put(lambda batcher: batcher.add_all(jobs))
+        self._commands.put(lambda core: core.add_all(jobs))
         self.check()
 
     def run(self, jobs: Sequence[Job]) -> None:
@@ -90,28 +90,28 @@ class Engine:
     def cancel(self, jobs: Sequence[Job]) -> None:
         for job in jobs:
             if not job.finished:
-                self._commands.put(partial(Batcher.remove, job=job))
+                self._commands.put(partial(EngineCore.remove, job=job))
                 job.is_cancelled = True  # which cuts short a step that only such jobs are in
 
     def resume(self, job: Job) -> None:
-        self._commands.put(partial(Batcher.resume, job=job))
+        self._commands.put(partial(EngineCore.resume, job=job))
 
     def abandon(self, sequence: TokenSequence) -> None:
         """Free a sequence's memory. This is safe in a finalizer."""
-        self._commands.put(lambda batcher: batcher.scheduler.forget(sequence))
+        self._commands.put(lambda core: core.scheduler.forget(sequence))
 
     def fork(self, sequence: TokenSequence) -> TokenSequence:
-        return self.call(lambda batcher: batcher.scheduler.fork(sequence))
+        return self.call(lambda core: core.scheduler.fork(sequence))
 
     def call(
-        self, task: Callable[Concatenate[Batcher, _P], _T], *values: _P.args, **named: _P.kwargs
+        self, task: Callable[Concatenate[EngineCore, _P], _T], *values: _P.args, **named: _P.kwargs
     ) -> _T:
         """Run a function on the engine's thread, between two steps, and give its result."""
         outcomes: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
 
-        def report(batcher: Batcher) -> None:
+        def report(core: EngineCore) -> None:
             try:
-                outcomes.put((task(batcher, *values, **named), None))
+                outcomes.put((task(core, *values, **named), None))
             except BaseException as error:
                 outcomes.put((None, error))
 
@@ -124,7 +124,7 @@ class Engine:
 
     def status(self) -> Status:
         self.check()
-        return self._batcher.status()
+        return self._core.status()
 
     def check(self) -> None:
         """Refuse if the engine cannot work. Unless this raises, all earlier commands are obeyed."""
@@ -137,7 +137,7 @@ class Engine:
         """End all jobs and free the model. Says whether this was the call that did so."""
         if self._process != os.getpid() or not self._stop():
             return False
-        del self._batcher
+        del self._core
         return True
 
 

@@ -38,8 +38,8 @@ class Result:
         return (len(self.tokens) - 1) / self.decode_seconds if self.decode_seconds else 0.0
 
 
-class Watch(NamedTuple):
-    """Asks for the logits after each of a prompt's tokens, from the one at `first` on."""
+class PromptLogits(NamedTuple):
+    """A request for the logits after each of a prompt's tokens, from the one at `first` on."""
 
     first: int
     callback: Callable[[int, Floats], object]  # gets a token's index, and rows from that one on
@@ -56,9 +56,9 @@ class Job:
         sequence: TokenSequence,
         prompt: list[int],
         generation: Generation | None = None,
-        watch: Watch | None = None,
+        prompt_logits: PromptLogits | None = None,
     ) -> None:
-        self.sequence, self.generation, self.watch = sequence, generation, watch
+        self.sequence, self.generation, self.prompt_logits = sequence, generation, prompt_logits
         self.logits: Floats | None = None  # after the prompt; may be set beforehand if known
         self.prompt_logprobs: list[Logprobs] | None = None
         self.tokens = generation.tokens if generation else prompt
@@ -79,7 +79,7 @@ class Job:
         if self.error:
             return True
         is_done = self.generation.finished if self.generation else self.logits is not None
-        return is_done and not self.watch
+        return is_done and not self.prompt_logits
 
     @property
     def is_far_ahead(self) -> bool:
@@ -88,7 +88,7 @@ class Job:
 
     def sample_specs(self, count: int) -> list[SampleSpec]:
         """How a back end may sample its next tokens; fewer if the logits are needed here."""
-        if not self.generation or self.watch:
+        if not self.generation or self.prompt_logits:
             return []
         return list(filter(None, map(self.generation.sample_spec, range(count))))
 
@@ -105,8 +105,8 @@ class Job:
         The mask after a draft has to come by the `deadline`, or the later drafts are dropped.
         """
         try:
-            if self.watch:
-                outcomes = self._show(self.watch, np.asarray(outcomes))
+            if self.prompt_logits:
+                outcomes = self._show(self.prompt_logits, np.asarray(outcomes))
             for outcome, draft in zip(outcomes, [*drafts, None], strict=False):
                 if self.is_complete:
                     break
@@ -137,18 +137,18 @@ class Job:
         self.is_settled = True
         return True
 
-    def _show(self, watch: Watch, rows: Floats) -> Floats:
-        """Hand a prompt's logits to the watch. Gives those after its last token, if they came."""
+    def _show(self, prompt_logits: PromptLogits, rows: Floats) -> Floats:
+        """Hand a prompt's logits to the callback. Gives those of its last token, if they came."""
         if not np.isfinite(rows.max(1)).all():
             raise not_finite()
-        watch.callback(watch.first, rows)
-        end = watch.first + len(rows)
-        self.watch = watch._replace(first=end) if end < len(self.tokens) else None
-        return rows[:0] if self.watch else rows[-1:]
+        prompt_logits.callback(prompt_logits.first, rows)
+        end = prompt_logits.first + len(rows)
+        self.prompt_logits = prompt_logits._replace(first=end) if end < len(self.tokens) else None
+        return rows[:0] if self.prompt_logits else rows[-1:]
 
     @property
-    def watched(self) -> int | None:
-        return self.watch.first if self.watch else None
+    def logits_from(self) -> int | None:
+        return self.prompt_logits.first if self.prompt_logits else None
 
     def _accept(self, outcome: Any) -> None:
         self.is_settled = False

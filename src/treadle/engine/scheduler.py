@@ -21,13 +21,13 @@ class Scheduler:
     def __init__(
         self,
         cache: CacheManager,
-        prefixes: PrefixCache,
+        prefix_cache: PrefixCache,
         token_budget: int,
         max_batch: int,
         turn_ends: Collection[int] = (),
     ) -> None:
         """A step has at most `token_budget` tokens, and `max_batch` sequences and outputs."""
-        self.cache, self.prefixes = cache, prefixes
+        self.cache, self.prefix_cache = cache, prefix_cache
         self._token_budget, self._max_batch, self._turn_ends = token_budget, max_batch, turn_ends
         # Ordered sets, oldest first.
         self.active: dict[TokenSequence, None] = {}
@@ -59,14 +59,14 @@ class Scheduler:
 
     def finish(self, sequence: TokenSequence) -> None:
         """Its job has ended. Unless a session holds it, it goes to the prefix cache."""
-        sequence.watched = None
+        sequence.logits_from = None
         self.pause(sequence)
         if sequence.is_temporary:
             del self._idle[sequence]
             self._drop_fallback(sequence)
-            self.prefixes.insert(sequence)
+            self.prefix_cache.insert(sequence)
         if not self.active:
-            self.prefixes.trim()
+            self.prefix_cache.trim()
 
     def forget(self, sequence: TokenSequence) -> None:
         """Free all of a sequence's memory."""
@@ -141,7 +141,7 @@ class Scheduler:
                 self.keep_fallback(sequence)
             if right in sequence.marks:
                 sequence.marks.remove(right)
-                self.prefixes.insert(self._twin(sequence))
+                self.prefix_cache.insert(self._twin(sequence))
 
     def make_room(self, sequence: TokenSequence, cached: int) -> bool:
         """Get a new sequence its first tokens' memory, for the caller to fill and advance."""
@@ -173,8 +173,8 @@ class Scheduler:
             if sequence.is_parked:
                 continue
             if sequence.seeks_prefix:
-                self.prefixes.adopt(sequence, chain(oldest, self._idle))
-                if leader := self.prefixes.leader(sequence, ready):
+                self.prefix_cache.adopt(sequence, chain(oldest, self._idle))
+                if leader := self.prefix_cache.leader(sequence, ready):
                     ready[leader] = min(ready[leader], sequence.uncached)
                     continue
             ready[sequence] = sequence.uncached
@@ -195,7 +195,7 @@ class Scheduler:
         def extend(sequence: TokenSequence, most_rows: int, most_outputs: int) -> None:
             nonlocal rows, outputs
             if not chunks[sequence] and sequence.seeks_prefix and sequence.is_temporary:
-                self.prefixes.mark_prompt(sequence, self._turn_ends)
+                self.prefix_cache.mark_prompt(sequence, self._turn_ends)
             start = sequence.cached + chunks[sequence]
             first_output = max(start, sequence.first_wanted)
             stops = [n for n in (*sequence.marks, sequence.fallback_mark) if n > sequence.cached]
@@ -220,7 +220,7 @@ class Scheduler:
 
     def _reserve(self, sequence: TokenSequence, end: int) -> bool:
         while (kind := self.cache.lacking(sequence, end)) is not None:
-            if not (self.prefixes.evict(kind) or self._preempt_for(sequence, kind)):
+            if not (self.prefix_cache.evict(kind) or self._preempt_for(sequence, kind)):
                 return False
         self.cache.reserve(sequence, end)
         return True

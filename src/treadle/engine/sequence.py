@@ -31,7 +31,9 @@ class TokenSequence:
     fallback_mark: int = 0  # a length at which to replace that
     is_parked: bool = False  # it keeps its place, but takes no step until a mask has come
     arrival: int = 0  # its place in the order of service
-    watched: int | None = None  # the first token whose logits are wanted, if not only the last's
+    logits_from: int | None = (
+        None  # the first token whose logits are wanted, if not only the last's
+    )
 
     @property
     def slots(self) -> list[int]:
@@ -49,7 +51,7 @@ class TokenSequence:
     @property
     def first_wanted(self) -> int:
         """The first token whose logits are wanted. It and all later ones have to be run."""
-        return max(0, len(self.tokens) - 1) if self.watched is None else self.watched
+        return max(0, len(self.tokens) - 1) if self.logits_from is None else self.logits_from
 
     def held(self, kind: int) -> list[int]:
         return [page for page in self.pages[kind] if page != NO_PAGE]

@@ -9,7 +9,7 @@ from treadle.load import torchrun
 from treadle.options import LoadOptions, split_of
 from treadle.util import address_space, machine
 
-LINK_VARIABLE = "TREADLE_LINK"
+COMMUNICATOR_VARIABLE = "TREADLE_LINK"
 _UNLIMITED = 2**62
 # What a rank takes of its GPU besides the model. Rank 0 has its CUDA context when it measures.
 _CONTEXT_BYTES, _NCCL_BYTES = 500_000_000, 600_000_000
@@ -37,9 +37,9 @@ def is_divided(options: LoadOptions) -> bool:
     return bool(options.tensor_parallel or options.gpu_split is not None or options.offload)
 
 
-def named_link() -> str | None:
+def named_communicator() -> str | None:
     """The kind of communicator that the environment asks for, if any."""
-    return os.environ.get(LINK_VARIABLE) or None
+    return os.environ.get(COMMUNICATOR_VARIABLE) or None
 
 
 def devices_for(options: LoadOptions) -> list[Device]:
@@ -95,13 +95,13 @@ def _local(options: LoadOptions, kind: str, number: int, sizes: list[int]) -> De
     if not backend.is_gpu:
         return Device(kind, None, min(size, machine.free_memory() * size // sum(sizes)), threads)
     gpus = backend.gpu_count()
-    places = gpus if gpus and named_link() else count  # shared only to test communicators
+    places = gpus if gpus and named_communicator() else count  # shared only to test communicators
     gpu = number % places
     if not size or (gpu >= gpus and size < _UNLIMITED):  # an absent one can still be planned for
         return Device(kind, gpu, size, threads)
     if 0 < gpus < places and size == _UNLIMITED:
         raise TreadleError(f"{count} ranks need as many GPUs, and there are {gpus}; lower -tp")
-    has_nccl = bool(options.tensor_parallel) and named_link() in (None, "nccl")
+    has_nccl = bool(options.tensor_parallel) and named_communicator() in (None, "nccl")
     free = backend.free_memory(gpu) * size // sum(sizes[gpu::places])
     free -= (_CONTEXT_BYTES if number else 0) + (_NCCL_BYTES if has_nccl else 0)
     return Device(kind, gpu, max(0, min(size, free)), threads)

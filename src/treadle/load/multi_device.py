@@ -20,7 +20,7 @@ from treadle.graph.sharding import Sharding
 from treadle.graph.spaces import spaces
 from treadle.load import torchrun
 from treadle.load.devices import Device
-from treadle.load.placement import Layout, Part, Placement, Role, Share, Sizing, fixed_bytes
+from treadle.load.placement import DeviceMap, Part, Placement, Role, Share, Sizing, fixed_bytes
 from treadle.options import LoadOptions
 
 Table = NDArray[np.float64]  # shares, as `[part, device]`
@@ -108,7 +108,7 @@ def offloaded_shares(
     return table
 
 
-def place_divided(model: Model, devices: Sequence[Device], sizing: Sizing) -> Layout:
+def place_divided(model: Model, devices: Sequence[Device], sizing: Sizing) -> DeviceMap:
     """The first layout that fits without offloading, or else the last that was tried."""
     planner = _Planner(model, devices, sizing.options)
     *roomy, least = _ever_smaller(sizing)
@@ -144,7 +144,7 @@ class _Planner:
     def may_fit(self, sizing: Sizing) -> bool:
         return sum(self._costs(sizing)) < self._free_bytes
 
-    def settled(self, sizing: Sizing) -> Layout:
+    def settled(self, sizing: Sizing) -> DeviceMap:
         """The layout for a sizing. A device that turns out too full gets less the next time."""
         costs, options = self._costs(sizing), self._options
         buffers = Share.of(self.gpus[0], self._graph, sizing).footprint._replace(weights=0)
@@ -158,7 +158,7 @@ class _Planner:
             # Under tensor parallelism, only the rooms' proportions count, so all are corrected.
             for n in shares if options.tensor_parallel and not options.offload else full:
                 rooms[n] = max(0, int(loads[n]) - shares[n].excess)
-        return Layout([*shares.values()], sizing, self._parts.all, table[:, [*shares]].tolist())
+        return DeviceMap([*shares.values()], sizing, self._parts.all, table[:, [*shares]].tolist())
 
     def _is_hopeless(self, shares: dict[int, Share], full: list[int]) -> bool:
         if self._options.offload:

@@ -111,7 +111,7 @@ class Share(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class DeviceMap:
     """Where a model goes: a share for each device, of which there is usually one."""
 
     shares: list[Share]

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from treadle.backends import PAGE, Resources
 from treadle.backends.base import Footprint
 from treadle.backends.kv_cache import window_of
-from treadle.engine.speculative.speculation import MOST_DRAFTING_JOBS
+from treadle.engine.speculative.speculation import MAX_DRAFTING_JOBS
 from treadle.errors import TreadleError
 from treadle.load.description import ModelDescription, ModelSource
 from treadle.load.devices import Device, devices_for, is_divided
-from treadle.load.placement import Layout, Share, Sizing, fixed_bytes
+from treadle.load.placement import DeviceMap, Share, Sizing, fixed_bytes
 from treadle.options import LoadOptions
 from treadle.util import address_space
 
@@ -55,13 +55,13 @@ class LoadPlan(ModelDescription):
         usual = math.inf if options.cache_size or self.backend.is_gpu else spare * _PREFIX_SHARE
         self.prefix_bytes = usual if options.prefix_cache is None else options.prefix_cache * 1e9
 
-    def _place(self, devices: Sequence[Device]) -> Layout:
+    def _place(self, devices: Sequence[Device]) -> DeviceMap:
         options, usual_rows = self.options, devices[0].backend.default_rows
         rows = options.chunk_size or (usual_rows // 2 if options.low_mem else usual_rows)
         tokens = options.cache_size or options.length or 1
         sizing = Sizing(options, self.config.length, window_of(self.graph), rows, tokens)
         if not is_divided(options):
-            return Layout([Share.of(devices[0], self.graph, sizing)], sizing)
+            return DeviceMap([Share.of(devices[0], self.graph, sizing)], sizing)
         from treadle.load.multi_device import place_divided
 
         return place_divided(self.model, devices, sizing)
@@ -93,9 +93,9 @@ class LoadPlan(ModelDescription):
             device=device,
             threads=options.threads,
             quant=options.quant or "q8",
-            cache_size=min(MOST_DRAFTING_JOBS * (self.config.length + PAGE), _DRAFT_TOKENS),
+            cache_size=min(MAX_DRAFTING_JOBS * (self.config.length + PAGE), _DRAFT_TOKENS),
             states=_DRAFT_STATES,
-            max_batch=MOST_DRAFTING_JOBS,
+            max_batch=MAX_DRAFTING_JOBS,
             draft=None,
         )
         return LoadPlan(options.draft, own)

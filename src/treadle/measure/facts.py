@@ -10,7 +10,7 @@ from typing import Any
 from treadle.backends import PAGE, backend_for
 from treadle.backends.kv_cache import FULL, WINDOWED, window_of
 from treadle.graph import ops
-from treadle.load.placement import Layout, Role
+from treadle.load.placement import DeviceMap, Role
 from treadle.load.plan import LoadPlan
 from treadle.options import LoadOptions
 from treadle.util import machine
@@ -84,7 +84,7 @@ def _sent_bytes(op: ops.AllGather) -> int:
     return 4 * rows * width * len(set(op.receivers) - {op.rank})
 
 
-def _device_facts(layout: Layout, rank: int) -> dict[str, Any]:
+def _device_facts(layout: DeviceMap, rank: int) -> dict[str, Any]:
     share = layout.shares[rank]
     return {
         "device": share.device.name,
@@ -97,7 +97,7 @@ def _device_facts(layout: Layout, rank: int) -> dict[str, Any]:
     }
 
 
-def _holdings(layout: Layout, rank: int) -> str:
+def _holdings(layout: DeviceMap, rank: int) -> str:
     """The parts that a rank holds, in words. It has the same share of each of them."""
     shares = [each[rank] for each in layout.placement]
     totals = Counter(part.role for part in layout.parts)

@@ -16,7 +16,7 @@ from typing import IO
 import numpy as np
 
 from treadle.backends.sampler import Floats
-from treadle.engine.job import Job, Watch
+from treadle.engine.job import Job, PromptLogits
 from treadle.errors import TreadleError
 from treadle.graph import ops
 from treadle.load.description import ModelSource
@@ -175,8 +175,8 @@ def _predict(
     runtime = Runtime(plan)
     with closing(runtime), progress_bar(description, len(windows)) as advance:
         for window in map(runtime.tokens, windows):
-            second_half = Watch(len(window) // 2, partial(watch, window))
-            runtime.engine.run([Job(runtime.sequence(), window[:-1], watch=second_half)])
+            second_half = PromptLogits(len(window) // 2, partial(watch, window))
+            runtime.engine.run([Job(runtime.sequence(), window[:-1], prompt_logits=second_half)])
             advance(1)
 
 

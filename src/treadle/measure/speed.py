@@ -9,7 +9,7 @@ import numpy as np
 from treadle.backends import PAGE
 from treadle.backends.kv_cache import BLANK_STATE, PAGE_KINDS, pages_for, window_of
 from treadle.engine.cache_transfer import Memory, restore
-from treadle.engine.core import Batcher
+from treadle.engine.core import EngineCore
 from treadle.engine.job import Job
 from treadle.engine.sampling.params import Sampling
 from treadle.engine.sequence import TokenSequence
@@ -95,11 +95,11 @@ class Benchmark:
         kv_cache = (length * full + min(length, window) * windowed) / PAGE
         return self._plan.bytes_read(batch) + batch * (kv_cache + footprint.state)
 
-    def _fill(self, batcher: Batcher, sequence: TokenSequence, tokens: list[int]) -> None:
+    def _fill(self, core: EngineCore, sequence: TokenSequence, tokens: list[int]) -> None:
         """Give a sequence random keys and values for all but its last token."""
-        pages = [batcher.backend.random_page(kind, self._rng) for kind in PAGE_KINDS]
-        memory = Memory(len(tokens) - 1, pages, batcher.backend.read_state(BLANK_STATE))
-        restore(batcher, sequence, tokens, memory)
+        pages = [core.backend.random_page(kind, self._rng) for kind in PAGE_KINDS]
+        memory = Memory(len(tokens) - 1, pages, core.backend.read_state(BLANK_STATE))
+        restore(core, sequence, tokens, memory)
 
     def _random_tokens(self, count: int) -> list[int]:
         return list(map(int, self._rng.integers(self._runtime.vocabulary, size=count)))

@@ -17,7 +17,7 @@ from treadle.graph.ops import Op
 from treadle.graph.passes import map_matrices
 from treadle.load import torchrun
 from treadle.load.description import ModelDescription
-from treadle.load.placement import Layout
+from treadle.load.placement import DeviceMap
 from treadle.parallel.communicators import CommunicatorSpec, choose_communicator, connect
 from treadle.parallel.worker import ANOTHER_MODEL, execute, fingerprints, load_shard
 from treadle.parallel.worker_pool import WorkerPool
@@ -33,7 +33,7 @@ class ParallelBackend(Backend):
     states alike. The content of one is the bytes of each rank's part, in the order of the ranks.
     """
 
-    def __init__(self, model: ModelDescription, layout: Layout, resources: Resources) -> None:
+    def __init__(self, model: ModelDescription, layout: DeviceMap, resources: Resources) -> None:
         super().__init__(model.graph, resources)
         self._footprints = [share.footprint for share in layout.shares]
         self._pool, self._until_closed = WorkerPool(len(layout.shares)), ExitStack()
@@ -45,7 +45,7 @@ class ParallelBackend(Backend):
             raise
 
     def _start_workers(
-        self, model: ModelDescription, layout: Layout, until_loaded: ExitStack
+        self, model: ModelDescription, layout: DeviceMap, until_loaded: ExitStack
     ) -> CommunicatorSpec:
         devices = [share.device for share in layout.shares]
         is_local = not torchrun.is_in_use(model.options)
@@ -64,7 +64,7 @@ class ParallelBackend(Backend):
         lifetime = self._until_closed if kind == "nccl" else until_loaded
         return CommunicatorSpec(kind, len(devices), lifetime.enter_context(folder))
 
-    def _load(self, model: ModelDescription, layout: Layout, spec: CommunicatorSpec) -> None:
+    def _load(self, model: ModelDescription, layout: DeviceMap, spec: CommunicatorSpec) -> None:
         """Check that all ranks have the same model, connect them, and load each one's shard."""
         pool, (own, *others) = self._pool, layout.shares
         expected, resources = fingerprints(model), asdict(self.resources)

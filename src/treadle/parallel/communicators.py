@@ -8,7 +8,7 @@ from treadle.backends.communicator import Communicator
 from treadle.errors import TreadleError
 from treadle.graph import ops
 from treadle.load import torchrun
-from treadle.load.devices import LINK_VARIABLE, Device, named_link
+from treadle.load.devices import COMMUNICATOR_VARIABLE, Device, named_communicator
 from treadle.parallel.channel import timeout_seconds
 from treadle.util.checks import check_choice
 
@@ -29,9 +29,9 @@ def choose_communicator(devices: Sequence[Device], tensor_parallel: bool, is_loc
     has_own_gpus = None not in gpus and (len(gpus) == len(devices) or not is_local)
     is_usable = {"nccl": has_own_gpus and _has_nccl(), "memory": is_local, "gloo": True}
     usable = [kind for kind in is_usable if is_usable[kind]]
-    check_choice(LINK_VARIABLE, named_link(), usable)
+    check_choice(COMMUNICATOR_VARIABLE, named_communicator(), usable)
     # A layer split sends too little to pay for NCCL's buffers.
-    return named_link() or (usable[0] if tensor_parallel else "memory")
+    return named_communicator() or (usable[0] if tensor_parallel else "memory")
 
 
 def connect(spec: CommunicatorSpec, rank: int, device: Device, graph: ops.Op) -> Communicator:

@@ -103,7 +103,7 @@ class AttentionWork:
         starts = [0]
         singles: list[Task] = []
         chunks: list[Task] = []
-        for (first, end, *_), pages_at in zip(flat.runs, tables.starts, strict=True):
+        for (first, end, *_), pages_at in zip(flat.chunk_rows, tables.starts, strict=True):
             count, slot, spans = end - first, flat.slots[first], self._spans(flat, first, end)
             tasks = chunks if count > 1 else singles
             has_room = starts[-1] - first + count * len(spans) <= _SPARE_PARTIALS
@@ -140,8 +140,8 @@ class CpuBatch:
         self.outputs = self.counts(RowSpace(outputs_only=True))
         by_row = allocate((7, resources.rows), np.int64)
         self.tokens, self.positions, self.slots, self.visible_ends = by_row[:4]
-        self.adapters, self.row_runs, self.output_rows = by_row[4:]
-        self.runs = allocate((resources.outputs, len(ChunkRows._fields)), np.int64)
+        self.adapters, self.row_chunks, self.output_rows = by_row[4:]
+        self.chunk_rows = allocate((resources.outputs, len(ChunkRows._fields)), np.int64)
         self.chunk_count = np.zeros(1, np.int64)
         self.input_rows: NDArray[np.float32] | None = None  # set by a graph that reads them
         self._attention: dict[int, AttentionWork] = {}
@@ -174,5 +174,5 @@ class CpuBatch:
         for table in self._cos_sin_caches.values():
             table.reach(max(flat.positions) + 1)
         if self.input_rows is not None:
-            for chunk, (first, end, *_) in zip(batch, flat.runs, strict=True):
+            for chunk, (first, end, *_) in zip(batch, flat.chunk_rows, strict=True):
                 self.input_rows[first:end] = 0 if chunk.input_rows is None else chunk.input_rows

@@ -255,9 +255,13 @@ class CpuProgram:
     def _stateful(self, op: ops.Stateful) -> None:
         batch, operands = self._batch, _table(self._values[x] for x in op.inputs)
         memory = {"states": self._states[op], "out": self._values[op]}
-        arguments: dict[str, Argument] = {"chunks": batch.runs, "operands": operands, **memory}
+        arguments: dict[str, Argument] = {
+            "chunks": batch.chunk_rows,
+            "operands": operands,
+            **memory,
+        }
         if isinstance(op, ops.TokenShift):
-            arguments |= {"row_chunks": batch.row_runs, "width": op.width}
+            arguments |= {"row_chunks": batch.row_chunks, "width": op.width}
             return self._each_row(op, "scans.token_shift", **arguments)
         if isinstance(op, ops.LinearAttention):
             constants = op.key_size, op.value_size, op.delta_a is not None, op.reads_first

@@ -72,7 +72,7 @@ def all_gather(
         shape = len(sent), op.width * op.receives
         if isinstance(communicator, NcclCommunicator):
             result = sent.new_empty(shape)
-            communicator.exchange_tensors(op, sent, result)
+            communicator.all_gather_tensors(op, sent, result)
         else:
             result = torch.empty(shape, dtype=torch.float32, device="cpu", pin_memory=out.is_cuda)
             communicator.all_gather(op, sent.cpu().numpy(), result.numpy())

@@ -16,7 +16,7 @@ from treadle.backends.kv_cache import PAGE, pages_for
 from treadle.backends.packing import round_up
 
 LAST_SAMPLED = -1  # as a token: the one that this row sampled in the step before
-_FOR_EACH_ROW = "tokens", "positions", "slots", "visible_ends", "adapters", "row_runs"
+_FOR_EACH_ROW = "tokens", "positions", "slots", "visible_ends", "adapters", "row_chunks"
 
 
 class StepShape(NamedTuple):
@@ -77,7 +77,7 @@ class DeviceBatch:
         rows, outputs = resources.rows, resources.outputs
         self._device, self._task_tokens, self._windows = device, task_tokens, windows
         sizes = dict.fromkeys(_FOR_EACH_ROW, rows) | {
-            "runs": outputs * len(ChunkRows._fields),
+            "chunk_rows": outputs * len(ChunkRows._fields),
             "output_rows": outputs,
             "specs": outputs * SPEC_CELLS.value,
         }
@@ -114,7 +114,7 @@ class DeviceBatch:
         prefills: list[AttentionTask] = []
         for kind, window in self._windows.items():
             tables, decodes, prefills = PageTables.of(chunks, kind, window), [], []
-            for chunk, rows, table in zip(chunks, flat.runs, tables.starts, strict=True):
+            for chunk, rows, table in zip(chunks, flat.chunk_rows, tables.starts, strict=True):
                 tasks = decodes if len(chunk.tokens) == 1 else prefills
                 tasks.extend(self._tasks(chunk, rows.first_row, table))
             own = tables._asdict() | {"decode_tasks": decodes, "prefill_tasks": prefills}
@@ -130,7 +130,7 @@ class DeviceBatch:
         self._memory[:end].copy_(staging.batch[:end], non_blocking=True)
         if self.input_rows.numel():
             self.input_rows[: len(flat.tokens)] = 0
-            for chunk, (first, end, *_) in zip(chunks, flat.runs, strict=True):
+            for chunk, (first, end, *_) in zip(chunks, flat.chunk_rows, strict=True):
                 if chunk.input_rows is not None:
                     self.input_rows[first:end] = self._device.upload(chunk.input_rows)
         tokens, outputs = len(flat.tokens), len(flat.output_rows)

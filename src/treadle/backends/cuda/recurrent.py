@@ -28,11 +28,19 @@ class RecurrentLayer(NamedTuple):
 
     def launch(self, shape: StepShape) -> None:
         op, device, batch, states, inputs, out = self
-        chunks, launch = batch.arrays["runs"], device.launch
+        chunks, launch = batch.arrays["chunk_rows"], device.launch
         if isinstance(op, ops.TokenShift):
             block = min(_BLOCK, next_power_of_2(op.width))
             grid = cdiv(shape.rows, _BLOCK // block), cdiv(op.width, block)
-            arguments = shape.rows, batch.arrays["row_runs"], chunks, states, *inputs, out, op.width
+            arguments = (
+                shape.rows,
+                batch.arrays["row_chunks"],
+                chunks,
+                states,
+                *inputs,
+                out,
+                op.width,
+            )
             launch(kernels.token_shift, grid, *arguments, ROWS=_BLOCK // block, BLOCK=block)
         elif isinstance(op, ops.LinearAttention):
             keys = next_power_of_2(op.key_size)

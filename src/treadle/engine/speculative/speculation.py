@@ -12,7 +12,7 @@ from treadle.engine.job import Job
 from treadle.engine.speculative.drafter import Drafter
 
 USUAL_ROW_COST = 0.12  # as a share of a plain step, until it has been measured
-MOST_DRAFTING_JOBS = 8  # with more, a step is bound by arithmetic and has no rows to spare
+MAX_DRAFTING_JOBS = 8  # with more, a step is bound by arithmetic and has no rows to spare
 _MAX_ROWS = 16
 _MARGIN = 1.05  # of gain, for the estimates' errors
 _LEAST_ROW_COST = 0.01
@@ -66,9 +66,7 @@ def _smoothed(old: float, new: float) -> float:
 class Speculation:
     """Asks a drafter for tokens, and keeps as many as are expected to pay."""
 
-    def __init__(
-        self, drafter: Drafter, replays: bool, most_jobs: int = MOST_DRAFTING_JOBS
-    ) -> None:
+    def __init__(self, drafter: Drafter, replays: bool, most_jobs: int = MAX_DRAFTING_JOBS) -> None:
         """A model that `replays` has to run the right drafts again after a wrong one."""
         self._drafter, self._replays = drafter, replays
         self._costs = {jobs: _Costs() for jobs in range(1, most_jobs + 1)}
