@@ -32,6 +32,10 @@ def run(args: argparse.Namespace) -> None:
     if sampling.logprobs is not None and not args.json:
         raise TreadleError("--logprobs are printed only as JSON; add --json")
     texts = args.prompts or [_standard_input()]
+    if args.chat:
+        from treadle.text.chat.rendering import start_early  # Only chats pay for importing it.
+
+        start_early()
     with LLM.from_args(args) as llm:
         prompts: list[Prompt] = list(texts)
         if args.chat and all(texts):  # an empty one is refused as a prompt

@@ -146,7 +146,8 @@ class EngineCore:
             outcomes = outcomes[chunk.outputs :]
         self.has_failed = False
         for job in sorted(jobs, key=attrgetter("is_settled"), reverse=True):
-            job.settle(deadline)
+            if not job.is_settled and job.settle(deadline):  # while masks keep coming, wait on
+                deadline = max(deadline, perf_counter() + _MASK_SECONDS)
             self._report(job)
         return True
 

@@ -2,11 +2,13 @@
 
 from array import array
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, grammar_from
 
 _LIMITS = LLParserLimits(verbose_errors=False)
+_CACHED_TEXTS, _SHORT_TEXT = 4096, 256
 
 
 class _Vocabulary:
@@ -17,14 +19,15 @@ class _Vocabulary:
     def __init__(
         self, spell: Callable[[bytes], list[int]], spellings: list[bytes], special_ids: list[int]
     ) -> None:
-        self._spell = spell
+        # Asking the parent takes longer than a mask, and a schema forces the same keys again.
+        self._spell, self._cached_spell = spell, lru_cache(_CACHED_TEXTS)(spell)
         # It needs one end token, where a model has any number. So it gets one that no model has.
         self.eos_token_id = len(spellings)
         self.tokens = [*spellings, b"<|end of grammar|>"]
         self.special_token_ids = [*special_ids, self.eos_token_id]
 
     def __call__(self, text: bytes) -> list[int]:
-        return self._spell(text)
+        return self._cached_spell(text) if len(text) <= _SHORT_TEXT else self._spell(text)
 
 
 class Matchers:

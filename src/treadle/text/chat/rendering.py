@@ -23,6 +23,17 @@ def render(source: str, context: Mapping[str, Any]) -> str:
             return str(sandbox.call("render", pickle.dumps(context)))
 
 
+def start_early() -> None:
+    """Start the processes in the background, so that they are ready once a model has loaded."""
+
+    def render_nothing() -> None:
+        with suppress(TreadleError):  # the first chat will meet that itself
+            render("", {})
+
+    _pool(os.getpid())
+    threading.Thread(target=render_nothing, daemon=True).start()
+
+
 def close_idle() -> None:
     """End the processes, unless one is rendering. The next chat starts them again."""
     _pool(os.getpid()).close_idle()
