@@ -17,8 +17,12 @@ class SandboxError(TreadleError):
     """A template or a grammar was stopped: it passed a limit, or its request was cancelled."""
 
 
-class DeviceError(TreadleError):
-    """The GPU or its software failed, through no fault of the request."""
+class HostError(TreadleError):
+    """The machine or its software failed, through no fault of the request."""
+
+
+class DeviceError(HostError):
+    """The GPU or its software failed."""
 
 
 def closed() -> TreadleError:

@@ -166,12 +166,12 @@ def load_backend(plan: LoadPlan) -> Backend:
     """Read the weights into the device's back end, or into those of several processes."""
     plan.check_fit()
     backend: Backend
-    if len(plan.layout.shares) == 1:
+    if len(plan.device_map.shares) == 1:
         backend = plan.backend(plan.graph, plan.resources)
     else:
         from treadle.parallel.backend import ParallelBackend
 
-        backend = ParallelBackend(plan, plan.layout, plan.resources)
+        backend = ParallelBackend(plan, plan.device_map, plan.resources)
     try:
         plan.sources.check()
     except BaseException:

@@ -1,4 +1,4 @@
-"""A session: a sequence that is kept between calls, and its file. See docs/file-formats.md."""
+"""A session: a sequence that is kept between calls, and its file. See docs/session-files.md."""
 
 import weakref
 import zlib

@@ -230,7 +230,7 @@ class Scheduling(RuleBasedStateMachine):
             held = Counter(page for sequence in self.sequences for page in sequence.held(kind))
             assert held == pool.users
             assert pool.free == self.pages[kind] - len(held) >= 0
-        slots = (slot for sequence in self.sequences for slot in sequence.slots)
+        slots = (slot for sequence in self.sequences for slot in sequence.states)
         assert Counter([BLANK_STATE, *slots]) == self.cache.states.users
         assert max(self.cache.states.users) < self.slots
 

@@ -55,7 +55,8 @@ def test_a_newcomer_waits_a_few_steps_behind_long_prompts(
             permits.release(10**6)
 
 
-def test_a_slow_mask_holds_up_only_its_own_request(llm, monkeypatch):
+@pytest.mark.parametrize("count", [1, 64], ids=["one", "a whole batch"])
+def test_a_slow_mask_holds_up_only_its_own_request(llm, monkeypatch, count):
     settings, may_go, state_after = (
         Sampling(regex="[0-9]{20}", seed=1),
         threading.Event(),
@@ -69,12 +70,12 @@ def test_a_slow_mask_holds_up_only_its_own_request(llm, monkeypatch):
         return state_after(worker, reply, tokens)
 
     monkeypatch.setattr(grammar._Worker, "_state_after", slowly)
-    slow = llm.submit("Count", settings)
+    slow = [llm.submit("Count", settings) for _ in range(count)]
     assert len(llm.generate("Go", ENDLESS, max_tokens=30).tokens) == 30
     assert llm.generate("Say", Sampling(grammar='start: "yes" "!"{9}')).text == "yes" + "!" * 9
-    assert not slow.done
+    assert not any(each.done for each in slow)
     may_go.set()
-    assert slow.result().tokens == expected
+    assert all(each.result().tokens == expected for each in slow)
 
 
 def test_a_batch_under_one_grammar_gives_what_each_prompt_does_alone(llm):
@@ -103,7 +104,16 @@ def test_long_lists_of_strings_take_little_memory_and_keep_none(llm):
 
     def work():
         for strings in lists:
-            llm.generate([[1], [2]], Sampling(stop=strings, banned_strings=strings), max_tokens=4)
+            llm.generate(
+                [[1], [2]],
+                Sampling(
+                    stop=strings,
+                    banned_strings=strings,
+                    dry_multiplier=1,
+                    dry_sequence_breakers=strings,
+                ),
+                max_tokens=4,
+            )
 
     peak, left = traced(work)
     assert peak < 5e6 and left < 2e5

@@ -87,7 +87,7 @@ def test_each_rank_holds_its_share_of_weights_and_cache(shape, all_gathers):
         LoadPlan(synthetic_checkpoint(shape), LoadOptions(device="cpu", tensor_parallel=count))
         for count in (None, 2)
     )
-    for share in two.layout.shares:
+    for share in two.device_map.shares:
         assert 0.45 < share.footprint.weights / one.footprint.weights < 0.56
         assert 2 * share.footprint.pages[0] == one.footprint.pages[0]
         assert share.footprint.state <= 0.53 * one.footprint.state
@@ -135,19 +135,20 @@ def test_llama_70b_fits_three_gpus_and_two_only_by_offloading(tensor_parallel, n
 
     three = plan("24,24,16")
     assert three.fits and three.resources.pages[0] == 16384 // 64
-    assert len(ops.all_gathers(three.layout.shares[0].graph)) == (
+    assert len(ops.all_gathers(three.device_map.shares[0].graph)) == (
         4 * 80 + 2 if tensor_parallel else 3
     )
     assert 54e9 < three.footprint.weights < 55e9
     assert all(
-        s.needed_bytes <= n * GIB for s, n in zip(three.layout.shares, (24, 24, 16), strict=True)
+        s.needed_bytes <= n * GIB
+        for s, n in zip(three.device_map.shares, (24, 24, 16), strict=True)
     )
     with pytest.raises(
         TreadleError, match=r"needs \d+\.\d \+ \d+\.\d GB.*25.8 \+ 25.8 GB.*--offload"
     ):
         load_backend(plan("24,24"))
     offloaded = plan("24,24", offload=True)
-    *gpus, cpu = offloaded.layout.shares
+    *gpus, cpu = offloaded.device_map.shares
     assert offloaded.fits and cpu.device.name == "cpu" and cpu.footprint.weights < 10e9
     assert all(share.needed_bytes > 22.5 * GIB for share in gpus)
 
@@ -155,7 +156,7 @@ def test_llama_70b_fits_three_gpus_and_two_only_by_offloading(tensor_parallel, n
 def test_gpus_are_filled_in_order_and_only_if_needed(no_gpus):
     def held(split):
         options = LoadOptions(gpu_split=split, cache_size=2048)
-        shares = LoadPlan(six_bits("llama-3.1-8b"), options).layout.shares
+        shares = LoadPlan(six_bits("llama-3.1-8b"), options).device_map.shares
         return {share.device.name: share.needed_bytes / GIB for share in shares}
 
     assert list(held("20,24")) == ["cuda:0"] and list(held([0, 24])) == ["cuda:1"]
@@ -174,7 +175,7 @@ def test_gpus_are_filled_in_order_and_only_if_needed(no_gpus):
 )
 def test_a_device_that_gets_nothing_has_no_rank(tiny_folder, no_gpus, options, names):
     plan = LoadPlan(tiny_folder, LoadOptions(**options))
-    assert plan.fits and [share.device.name for share in plan.layout.shares] == names
+    assert plan.fits and [share.device.name for share in plan.device_map.shares] == names
     assert plan.backend.is_gpu == (names != ["cpu"])
 
 
@@ -211,11 +212,11 @@ def test_predicted_bytes_are_those_allocated_on_the_cpu(monkeypatch, tmp_path):
     monkeypatch.setattr(backend.packing, "load", lambda *_: None)
     options = LoadOptions(device="cpu", tensor_parallel=True, gpu_split="3,2", cache_size=4096)
     plan = LoadPlan(synthetic_checkpoint("smollm2-1.7b"), options)
-    for share in plan.layout.shares:
+    for share in plan.device_map.shares:
         sizes.clear()
         share.device.backend(share.graph, plan.resources).close()
         predicted = share.footprint.weights + share.footprint.working
-        predicted += plan.layout.sizing.cache_bytes(share.footprint)
+        predicted += plan.device_map.sizing.cache_bytes(share.footprint)
         assert predicted == pytest.approx(sum(sizes), rel=0.05)
 
 
@@ -240,13 +241,13 @@ def test_predicted_bytes_are_those_allocated_on_a_gpu(monkeypatch, no_gpus, opti
     gpu.zeros, gpu.upload = partial(noted, gpu.zeros), partial(noted, gpu.upload)
     options = LoadOptions("cuda", cache_size=4096, cache_bits=6, **options)
     plan = LoadPlan(synthetic_checkpoint("smollm2-1.7b"), options)
-    assert len(plan.layout.shares) == 1 + bool(options.gpu_split)
-    for share in plan.layout.shares:
+    assert len(plan.device_map.shares) == 1 + bool(options.gpu_split)
+    for share in plan.device_map.shares:
         sizes.clear()
         loaded = backend.CudaBackend(share.graph, plan.resources, communicator=Mock())
         sizes += [cache.nbytes for cache in loaded._runner.caches]
         predicted = share.footprint.weights + share.footprint.working - backend._RESERVE
-        predicted += plan.layout.sizing.cache_bytes(share.footprint)
+        predicted += plan.device_map.sizing.cache_bytes(share.footprint)
         assert predicted == pytest.approx(sum(sizes), rel=0.05)
 
 

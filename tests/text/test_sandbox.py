@@ -8,6 +8,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -15,9 +16,13 @@ import tokenizers
 from tokenizers import Regex, decoders, normalizers, pre_tokenizers
 
 from treadle import TreadleError
+from treadle.errors import HostError
 from treadle.sandbox import fork_server
 from treadle.sandbox.limits import Limits, is_cancelled
+from treadle.text import grammar
 from treadle.text.chat import rendering
+from treadle.text.chat.templates import ChatTemplates
+from treadle.text.chat.tool_prompt import with_tools_written_out
 from treadle.text.chat.tools.forcing import call_grammar
 from treadle.text.chat.tools.formats import QWEN_XML
 from treadle.text.grammar import Grammars
@@ -211,6 +216,26 @@ def test_only_a_few_grammars_keep_a_process_and_closing_ends_all(grammars):
     grammars.close()
     wait_until(lambda: not any(map(is_alive, left)))
     assert not set(threading.enumerate()) - threads
+
+
+def test_grammars_that_wait_in_numbers_keep_no_process_each(ours, grammars, monkeypatch):
+    monkeypatch.setattr(grammar, "_MAX_KEPT", 2)
+    before, matchers = sandboxes(), [grammars.start("regex", f"e|{n}") for n in range(12)]
+    assert len(sandboxes() - before) == 3
+    matchers[-1].push(*ours["spm/model"].encode("e", continues=True))
+    assert matchers[-1].state.result().is_complete
+
+
+def test_a_process_that_cannot_start_is_not_taken_for_a_template_without_tools(limit, monkeypatch):
+    chat, hello = (
+        ChatTemplates("{{ tools }}{{ messages }}", None, {}),
+        [{"role": "user", "content": "Hi"}],
+    )
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    with monkeypatch.context() as patch, pytest.raises(HostError, match="cannot start"):
+        patch.setattr(subprocess, "Popen", Mock(side_effect=BlockingIOError))
+        with_tools_written_out(chat, hello, tools)
+    assert with_tools_written_out(chat, hello, tools) == hello
 
 
 def test_tools_whose_grammar_would_be_vast_are_refused():

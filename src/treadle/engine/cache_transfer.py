@@ -21,7 +21,7 @@ class Memory(NamedTuple):
 
 
 def export(core: EngineCore, sequence: TokenSequence, tokens: list[int]) -> Memory:
-    """As much memory as the sequence has for these tokens."""
+    """Copy out what the back end holds of the sequence for these tokens."""
     backend, cache = core.backend, core.scheduler.cache
     cached = cache.usable(sequence, common_length(sequence.tokens, tokens))
     pages = [backend.read_pages(k, sequence.pages[k][_seen(cache, k, cached)]) for k in PAGE_KINDS]

@@ -47,7 +47,7 @@ class EngineCore:
         self.wake: Callable[[], object] = lambda: None  # asks for a step, from any thread
 
     def add_all(self, jobs: Sequence[Job]) -> None:
-        """One that cannot be added fails alone."""
+        """Add jobs. One that cannot be added fails alone."""
         for job in jobs:
             try:
                 self.add(job)
@@ -56,6 +56,7 @@ class EngineCore:
                 job.end(error)
 
     def add(self, job: Job) -> None:
+        """Hand a job's sequence to the scheduler, or end the job if it needs no step."""
         sequence = job.sequence
         if sequence in self._jobs:
             return job.end(still_generating())
@@ -96,7 +97,7 @@ class EngineCore:
             self.remove(job, error)
 
     def status(self) -> Status:
-        """Safe on any thread: it only reads sizes, and copies in single calls."""
+        """How busy the engine is. Any thread may ask, as it reads sizes and copies at once."""
         pools, jobs = self.scheduler.cache.pools, list(self._jobs.values())
         entries = list(self.scheduler.prefix_cache.entries)
         waiting = sum(job.sequence.seeks_prefix for job in jobs)
@@ -198,7 +199,7 @@ class EngineCore:
         elif job.is_far_ahead:
             job.is_paused = True
             self.scheduler.pause(job.sequence)
-        if job.pieces:
+        if job.pieces or job.is_paused:  # its reader may have just taken them all
             job.notify()
 
     def _unpark(self, job: Job) -> None:

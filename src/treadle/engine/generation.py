@@ -128,7 +128,7 @@ class Generation:
 
     @cached_property
     def _processors(self) -> list[LogitsProcessor]:
-        """Made for the first token, so that prompts that wait for their turn take no memory."""
+        """The logits processors, made at the first token so that waiting prompts take no memory."""
         return [*self._make_processors(), *filter(None, [self._constraint, self._bans])]
 
     def _active_processors(self) -> list[LogitsProcessor]:

@@ -1,8 +1,7 @@
 """Building a request's sampler and logits processors from its `Sampling`."""
 
 import threading
-from bisect import bisect_right
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +19,7 @@ from treadle.engine.sampling.logits_processors import (
 from treadle.engine.sampling.params import Sampling, checked
 from treadle.engine.sampling.sampler import Sampler
 from treadle.errors import TreadleError
+from treadle.text.stops import StopAutomaton, automaton_for
 from treadle.text.stream import TextStream
 from treadle.text.tokenizer import Tokenizer
 from treadle.util.checks import check_whole
@@ -122,12 +122,12 @@ class GenerationFactory:
         if sampling.frequency_penalty or sampling.presence_penalty:
             yield FrequencyPenalty(sampling.frequency_penalty, sampling.presence_penalty, size)
         if sampling.dry_multiplier:
-            has_breaker = self._holding(sampling.dry_sequence_breakers)
+            breakers = automaton_for(tuple(sampling.dry_sequence_breakers))
             yield Dry(
                 sampling.dry_multiplier,
                 sampling.dry_base,
                 sampling.dry_allowed_length,
-                cache(lambda token: token >= size or has_breaker(token)),
+                cache(partial(self._is_breaker, breakers)),
                 prompt,
             )
         if sampling.logit_bias:
@@ -153,17 +153,9 @@ class GenerationFactory:
     def _in_vocabulary(self, tokens: Collection[int]) -> list[int]:
         return [token for token in tokens if 0 <= token < self.vocabulary]
 
-    def _holding(self, strings: Sequence[str]) -> Callable[[int], bool]:
-        """A test of whether a token's text has one of these in it."""
-        parts = {string.encode(errors="surrogatepass") for string in strings if string}
-        sizes = sorted(set(map(len, parts)))
-
-        def holds(token: int) -> bool:  # in a time that does not grow with the list
-            text = self._text_of(token)
-            fitting = sizes[: bisect_right(sizes, len(text))]
-            return any(text[at : at + size] in parts for size in fitting for at in range(len(text)))
-
-        return holds
+    def _is_breaker(self, breakers: StopAutomaton, token: int) -> bool:
+        text = self._text_of(token).decode(errors="surrogateescape")
+        return token >= self.vocabulary or breakers.occurs_in(text)
 
     def _text_of(self, token: int, special: bool = True) -> bytes:
         if not self.optional_tokenizer or token >= self.vocabulary:

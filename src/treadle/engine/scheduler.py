@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Collection
-from itertools import chain, count, islice, takewhile
+from itertools import chain, count, takewhile
 from operator import attrgetter
 
 from treadle.backends.kv_cache import NO_PAGE, PAGE, WINDOWED
 from treadle.engine.cache.manager import CacheManager
 from treadle.engine.cache.prefix_cache import WORTH_A_STEP, PrefixCache
 from treadle.engine.sequence import TokenSequence, common_length
+
+_MAX_PARKED = 256  # sequences that wait for a mask, and leave their place in the batch to others
 
 
 class Scheduler:
@@ -167,13 +169,16 @@ class Scheduler:
 
         That is the rest of its own prompt, or of another's that waits to share its start.
         """
-        oldest = list(islice(self.active, self._max_batch))
+        oldest: list[TokenSequence] = []
+        parked: list[TokenSequence] = []
+        for sequence in self.active:
+            (parked if sequence.is_parked else oldest).append(sequence)
+            if len(oldest) == self._max_batch or len(parked) > _MAX_PARKED:
+                break
         ready: dict[TokenSequence, int] = {}
         for sequence in oldest:
-            if sequence.is_parked:
-                continue
             if sequence.seeks_prefix:
-                self.prefix_cache.adopt(sequence, chain(oldest, self._idle))
+                self.prefix_cache.adopt(sequence, chain(oldest, parked, self._idle))
                 if leader := self.prefix_cache.leader(sequence, ready):
                     ready[leader] = min(ready[leader], sequence.uncached)
                     continue

@@ -22,22 +22,22 @@ class TokenSequence:
     tokens: list[int] = field(default_factory=list)
     pages: list[list[int]] = field(default_factory=lambda: [[] for _ in PAGE_KINDS])
     cached: int = 0  # how many of the tokens are in the pages and the state
-    # Slots of recurrent state: after the cached tokens, and for the coming step to write.
+    # Recurrent states: after the cached tokens, and for the coming step to write.
     state: int = BLANK_STATE
     next_state: int = BLANK_STATE
     seeks_prefix: bool = True  # in other sequences, until it next runs
     marks: set[int] = field(default_factory=set)  # lengths at which a snapshot is wanted
     fallback: "TokenSequence | None" = None  # its own snapshot to go back to, which is evicted last
     fallback_mark: int = 0  # a length at which to replace that
-    is_parked: bool = False  # it keeps its place, but takes no step until a mask has come
+    is_parked: bool = False  # it keeps its memory, but takes no step until a mask has come
     arrival: int = 0  # its place in the order of service
     logits_from: int | None = (
         None  # the first token whose logits are wanted, if not only the last's
     )
 
     @property
-    def slots(self) -> list[int]:
-        return [slot for slot in (self.state, self.next_state) if slot != BLANK_STATE]
+    def states(self) -> list[int]:
+        return [state for state in (self.state, self.next_state) if state != BLANK_STATE]
 
     @property
     def uncached(self) -> int:

@@ -312,7 +312,7 @@ def _rows(matrix: StoredMatrix, experts: int, *edges: int) -> StoredMatrix:
 
     @cache
     def pieces() -> StoredMatrix:
-        """Only once it is read, as planning cuts thousands of experts many times over."""
+        """The cut matrix, made when read, as planning cuts thousands of experts many times over."""
         firsts = range(0, matrix.shape[0], height)
         return stack([row_range(matrix, at + a, at + b) for at in firsts for a, b in runs])
 

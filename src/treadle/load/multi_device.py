@@ -112,9 +112,9 @@ def place_divided(model: Model, devices: Sequence[Device], sizing: Sizing) -> De
     """The first layout that fits without offloading, or else the last that was tried."""
     planner = _Planner(model, devices, sizing.options)
     *roomy, least = _ever_smaller(sizing)
-    for layout in map(planner.settled, filter(planner.may_fit, roomy)):
-        if layout.fits and all(share.device in planner.gpus for share in layout.shares):
-            return layout
+    for device_map in map(planner.settled, filter(planner.may_fit, roomy)):
+        if device_map.fits and all(share.device in planner.gpus for share in device_map.shares):
+            return device_map
     return planner.settled(least)
 
 

@@ -22,8 +22,8 @@ _DRAFT_TOKENS, _DRAFT_STATES = 16_384, 32
 class LoadPlan(ModelDescription):
     """A model with its place on the devices and its memory plan, all worked out from headers.
 
-    `layout` says what each device holds, and `resources` how many pages and states a back end is to
-    allocate. `draft` is the plan of a draft model for speculative decoding, if there is one.
+    `device_map` says what each device holds, and `resources` how many pages and states a back end
+    is to allocate. `draft` is the plan of a draft model for speculative decoding, if there is one.
     """
 
     def __init__(self, model: ModelSource | None, options: LoadOptions) -> None:
@@ -40,9 +40,9 @@ class LoadPlan(ModelDescription):
         self._draft_bytes = self.draft.needed_bytes if self.draft else 0
         devices[0] = devices[0]._replace(free_bytes=devices[0].free_bytes - self._draft_bytes)
 
-        self.layout = self._place(devices)
-        shares = self.layout.shares
-        self.backend, self.fits = shares[0].device.backend, self.layout.fits
+        self.device_map = self._place(devices)
+        shares = self.device_map.shares
+        self.backend, self.fits = shares[0].device.backend, self.device_map.fits
         is_on_by_default = options.draft == "auto" and not self.backend.is_gpu
         self.drafts_ngrams = options.draft == "ngram" or is_on_by_default
         self.footprint = _total([share.footprint for share in shares])
@@ -68,7 +68,7 @@ class LoadPlan(ModelDescription):
 
     def _resources(self) -> Resources:
         """The memory plan: the pages and states that fit beside the weights."""
-        options, shares, sizing = self.options, self.layout.shares, self.layout.sizing
+        options, shares, sizing = self.options, self.device_map.shares, self.device_map.sizing
         states, windowed, full = sizing.counts([(s.footprint, s.device.free_bytes) for s in shares])
         held = options.cache_size or full * PAGE or self.config.length
         return Resources(
@@ -103,14 +103,14 @@ class LoadPlan(ModelDescription):
     @property
     def state_settings(self) -> str:
         """All besides the checkpoint's weights that the content of a page or state depends on."""
-        return json.dumps([self.layout.page_format, *self.settings])
+        return json.dumps([self.device_map.page_format, *self.settings])
 
     def check_fit(self) -> None:
         """Refuse a model that does not fit in memory."""
         if self.fits:
             return
-        needed = [share.needed_bytes for share in self.layout.shares]
-        free = [share.device.free_bytes for share in self.layout.shares]
+        needed = [share.needed_bytes for share in self.device_map.shares]
+        free = [share.device.free_bytes for share in self.device_map.shares]
         needed[0], free[0] = needed[0] + self._draft_bytes, free[0] + self._draft_bytes
         remedy = "use --quant q4 or a smaller file, or lower --length or --cache-size"
         if self.backend.is_gpu and not self.options.offload:

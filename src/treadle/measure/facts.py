@@ -65,15 +65,15 @@ def model_facts(plan: LoadPlan) -> dict[str, Any]:
 
 def placement_facts(plan: LoadPlan) -> dict[str, Any]:
     """What each device would hold and send. Empty unless the options divide the model."""
-    layout = plan.layout
-    if not layout.parts:
+    device_map = plan.device_map
+    if not device_map.parts:
         return {}
-    all_gathers = [ops.all_gathers(share.graph) for share in layout.shares]
+    all_gathers = [ops.all_gathers(share.graph) for share in device_map.shares]
     return {
         "chunk_size": plan.resources.rows,
         "exchanges_per_token": len(all_gathers[0]),
         "exchanged_bytes_per_token": sum(_sent_bytes(op) for own in all_gathers for op in own),
-        "devices": [_device_facts(layout, rank) for rank in range(len(layout.shares))],
+        "devices": [_device_facts(device_map, rank) for rank in range(len(device_map.shares))],
     }
 
 
@@ -84,24 +84,24 @@ def _sent_bytes(op: ops.AllGather) -> int:
     return 4 * rows * width * len(set(op.receivers) - {op.rank})
 
 
-def _device_facts(layout: DeviceMap, rank: int) -> dict[str, Any]:
-    share = layout.shares[rank]
+def _device_facts(device_map: DeviceMap, rank: int) -> dict[str, Any]:
+    share = device_map.shares[rank]
     return {
         "device": share.device.name,
-        "holds": _holdings(layout, rank),
+        "holds": _holdings(device_map, rank),
         "weight_bytes": share.footprint.weights,
-        "cache_bytes": layout.sizing.cache_bytes(share.footprint),
+        "cache_bytes": device_map.sizing.cache_bytes(share.footprint),
         "working_bytes": share.footprint.working,
         "needed_bytes": share.needed_bytes,
         "free_bytes": share.device.free_bytes,
     }
 
 
-def _holdings(layout: DeviceMap, rank: int) -> str:
+def _holdings(device_map: DeviceMap, rank: int) -> str:
     """The parts that a rank holds, in words. It has the same share of each of them."""
-    shares = [each[rank] for each in layout.placement]
-    totals = Counter(part.role for part in layout.parts)
-    own = Counter(part.role for part, share in zip(layout.parts, shares, strict=True) if share)
+    shares = [each[rank] for each in device_map.placement]
+    totals = Counter(part.role for part in device_map.parts)
+    own = Counter(part.role for part, share in zip(device_map.parts, shares, strict=True) if share)
     listed = ", ".join(name.format(own[r], totals[r]) for r, name in _ROLES.items() if own[r])
     return f"{max(shares):.0%} of {listed}" if 0 < max(shares) < 1 else listed or "nothing"
 

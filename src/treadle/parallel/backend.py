@@ -33,21 +33,23 @@ class ParallelBackend(Backend):
     states alike. The content of one is the bytes of each rank's part, in the order of the ranks.
     """
 
-    def __init__(self, model: ModelDescription, layout: DeviceMap, resources: Resources) -> None:
+    def __init__(
+        self, model: ModelDescription, device_map: DeviceMap, resources: Resources
+    ) -> None:
         super().__init__(model.graph, resources)
-        self._footprints = [share.footprint for share in layout.shares]
-        self._pool, self._until_closed = WorkerPool(len(layout.shares)), ExitStack()
+        self._footprints = [share.footprint for share in device_map.shares]
+        self._pool, self._until_closed = WorkerPool(len(device_map.shares)), ExitStack()
         try:
             with ExitStack() as until_loaded:
-                self._load(model, layout, self._start_workers(model, layout, until_loaded))
+                self._load(model, device_map, self._start_workers(model, device_map, until_loaded))
         except BaseException:
             self.close()
             raise
 
     def _start_workers(
-        self, model: ModelDescription, layout: DeviceMap, until_loaded: ExitStack
+        self, model: ModelDescription, device_map: DeviceMap, until_loaded: ExitStack
     ) -> CommunicatorSpec:
-        devices = [share.device for share in layout.shares]
+        devices = [share.device for share in device_map.shares]
         is_local = not torchrun.is_in_use(model.options)
         kind = choose_communicator(devices, bool(model.options.tensor_parallel), is_local)
         if not is_local:
@@ -64,12 +66,12 @@ class ParallelBackend(Backend):
         lifetime = self._until_closed if kind == "nccl" else until_loaded
         return CommunicatorSpec(kind, len(devices), lifetime.enter_context(folder))
 
-    def _load(self, model: ModelDescription, layout: DeviceMap, spec: CommunicatorSpec) -> None:
+    def _load(self, model: ModelDescription, device_map: DeviceMap, spec: CommunicatorSpec) -> None:
         """Check that all ranks have the same model, connect them, and load each one's shard."""
-        pool, (own, *others) = self._pool, layout.shares
+        pool, (own, *others) = self._pool, device_map.shares
         expected, resources = fingerprints(model), asdict(self.resources)
         for rank, share in enumerate(others, 1):
-            pool.send(rank, expected, layout.placement, share.device, resources, spec)
+            pool.send(rank, expected, device_map.placement, share.device, resources, spec)
         if spec.kind != "memory":
             torchrun.distributed()  # the import may take longer than the others would wait
         for rank, digest in enumerate(pool.results(), 1):  # None if it has the very same files

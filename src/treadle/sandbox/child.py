@@ -53,7 +53,12 @@ class _Child:
                     self._reply(RESULT, os.waitstatus_to_exitcode(status))
                     continue
                 with Connection(reduction.recv_handle(self._connection)) as theirs:
-                    if not (pid := os.fork()):
+                    pid: int | OSError
+                    try:
+                        pid = os.fork()
+                    except OSError as error:  # which must not end the sandboxes that there are
+                        pid = error
+                    if pid == 0:
                         self._connection = Connection(os.dup(theirs.fileno()))
                         return
                 self._reply(RESULT, pid)

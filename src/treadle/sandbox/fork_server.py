@@ -21,7 +21,7 @@ from typing import Any
 
 import psutil
 
-from treadle.errors import SandboxError, TreadleError
+from treadle.errors import HostError, SandboxError
 from treadle.sandbox.child import FORK, QUESTION, REAP, REFUSAL
 from treadle.sandbox.limits import LIMITS, POLL_SECONDS, check_cancelled, is_timeout
 from treadle.util.machine import child_environment
@@ -47,7 +47,7 @@ class _Process:
     def __init__(self, connection: Connection, pid: int, end: Callable[[], int]) -> None:
         """`end` kills it, and gives its exit code."""
         self.connection, self.pid, self._end = connection, pid, end
-        self.is_slow = False  # it has had a long call, and now gives way to the model's threads
+        self.is_slow = False  # it has had a long call, and now yields to the model's threads
         self.setup: Call | None = None
 
     @property
@@ -112,7 +112,7 @@ class ForkServer:
                 self._server = self._server or self._spawn()
                 return self._fork_from(self._server)
         except (EOFError, OSError) as error:
-            raise TreadleError(
+            raise HostError(
                 f"a process for templates, grammars or patterns cannot start ({error!r}); "
                 "free some memory, or allow more processes"
             ) from error
@@ -138,6 +138,8 @@ class ForkServer:
         ours, theirs = multiprocessing.Pipe()
         with theirs:
             pid = self._command(server, (FORK, ()), theirs)
+        if isinstance(pid, OSError):
+            raise pid
         return _Process(ours, pid, partial(self._end_fork, server, ours, pid))
 
     def _end_fork(self, server: _Process, connection: Connection, pid: int) -> int:

@@ -25,7 +25,7 @@ from treadle.server.completions import CompletionBody, CompletionWork
 from treadle.server.errors import ApiError, as_api_error
 from treadle.server.guard import Guard, is_loopback
 from treadle.server.responding import WorkResponse, while_connected
-from treadle.server.service import Service
+from treadle.server.service import MAX_TOKENIZING, Service
 
 _MEDIA_TYPES = {
     ".html": "text/html",
@@ -86,9 +86,15 @@ def _add_tokens(app: FastAPI, service: Service) -> None:
             raise ApiError(400, "there is nothing to tokenize; send a prompt or messages")
         return JSONResponse({"tokens": tokens, "count": len(tokens)})
 
+    places = asyncio.Semaphore(MAX_TOKENIZING)
+
+    async def encode_soon(body: _TokenizeBody) -> Response:
+        async with places:
+            return await service.prepare(partial(encode, body))
+
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        encoding = service.prepare(partial(encode, await read_body(request, _TokenizeBody)))
+        encoding = encode_soon(await read_body(request, _TokenizeBody))
         if response := await while_connected(request.receive, encoding):
             return response
         raise ClientDisconnect

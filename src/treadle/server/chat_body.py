@@ -34,28 +34,30 @@ class TextPart(Body):
         return part
 
 
-class Named(Body):
+class NamedFunction(Body):
     name: FunctionName
 
 
-class Called(Named):
+class FunctionCall(NamedFunction):
     arguments: str | dict[str, Any] = "{}"
 
 
-class Call(Body):
+class ToolCallBody(Body):
     id: str = ""
     type: Literal["function"] = "function"
-    function: Called
+    function: FunctionCall
 
 
 class Message(Body):
+    """One message of a conversation."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Items[TextPart] | None = None
     refusal: str | None = Field(None, exclude=True)
     function_call: _Superseded = Field(None, exclude=True)
     name: str | None = None
     reasoning_content: str | None = also("reasoning_content", "reasoning")
-    tool_calls: Items[Call] | None = None
+    tool_calls: Items[ToolCallBody] | None = None
     tool_call_id: str | None = None
 
     @model_validator(mode="after")
@@ -78,7 +80,7 @@ class Message(Body):
         }
 
 
-class Function(Named):
+class Function(NamedFunction):
     description: str = ""
     parameters: JsonSchema = Field(default_factory=lambda: {"type": "object", "properties": {}})
     _sent: dict[str, Any]
@@ -105,7 +107,7 @@ class Tool(Body):
 
 class NamedChoice(Body):
     type: Literal["function"]
-    function: Named
+    function: NamedFunction
 
 
 class AllowedTools(Body):

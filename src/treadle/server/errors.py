@@ -7,7 +7,7 @@ from fastapi.responses import JSONResponse
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
-from treadle.errors import DeviceError, TooLongError, TreadleError
+from treadle.errors import HostError, TooLongError, TreadleError
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _MAX_MESSAGE = 1000
@@ -43,7 +43,7 @@ class ApiError(Exception):
 def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
-    if isinstance(error, DeviceError):
+    if isinstance(error, HostError):
         return ApiError(500, str(error))
     if isinstance(error, TreadleError):
         is_too_long = isinstance(error, TooLongError)

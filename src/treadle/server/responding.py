@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from treadle.engine.generation import Piece
 from treadle.engine.job import Result
-from treadle.errors import DeviceError, TreadleError
+from treadle.errors import HostError, TreadleError
 from treadle.server.errors import ApiError, as_api_error
 from treadle.server.service import Service
 from treadle.server.work import AnyWork, Json
@@ -51,7 +51,7 @@ class WorkResponse(Response):
         if not isinstance(error, TreadleError):
             _log.error("generation failed", exc_info=error)
             return as_api_error(error)
-        if self._work.may_contradict and not isinstance(error, DeviceError):
+        if self._work.may_contradict and not isinstance(error, HostError):
             return as_api_error(error)
         _log.error("generation failed: %s", error)
         return ApiError(500, str(error))

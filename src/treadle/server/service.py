@@ -18,7 +18,7 @@ from treadle.server.work import AnyWork
 
 _T = TypeVar("_T")
 
-_UNQUEUED_THREADS = 32  # for /tokenize, which takes no place in the queue
+MAX_TOKENIZING = 32  # requests to /tokenize at a time; they take no place in the queue
 _FEW_SEQUENCES = 4
 _CALM_BEAT, _BUSY_BEAT = 0.025, 0.1  # seconds
 
@@ -30,7 +30,7 @@ class Service:
         self.llm, self.metrics = llm, Metrics(llm)
         self.names = [name, *(each for each in llm.adapters if each != USUAL_ADAPTER)]
         self._max_queue, self._admitted = max_queue, 0
-        self._threads = ThreadPoolExecutor(max_queue + _UNQUEUED_THREADS, "treadle-prepare")
+        self._threads = ThreadPoolExecutor(max_queue + MAX_TOKENIZING, "treadle-prepare")
 
     def choose(self, model: str | None) -> tuple[str, str | None]:
         """A model's name and its adapter. While there is only one, any name means that."""

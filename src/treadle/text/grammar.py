@@ -25,6 +25,7 @@ _MAX_MESSAGE = 300
 _HEAD_BYTES = 128
 _HEAD_TOKENS = 16  # so that neither the cut nor llguidance's trimming of the end moves the first
 _CACHED_GRAMMARS = 8
+_MAX_KEPT = 64  # with more grammars in use, a new one has no process until its reply begins
 _CACHED_BYTES = 64_000_000  # a grammar that has taken more is compiled again when next used
 _WARMUP: Call = "compile", ("json_schema", '{"properties": {"a": {"type": "string"}}}')
 
@@ -74,10 +75,9 @@ class Grammars:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._sandboxes = sandboxes = _Sandboxes(tokenizer)
-        self._workers = workers = weakref.WeakSet[_Worker]()
 
         def new_grammar(kind: str, source: str) -> _Grammar:
-            workers.add(worker := _Worker(sandboxes, kind, source))
+            sandboxes.workers.add(worker := _Worker(sandboxes, kind, source))
             return _Grammar(worker)
 
         self._grammar = lru_cache(_CACHED_GRAMMARS)(new_grammar)
@@ -96,7 +96,7 @@ class Grammars:
 
     def close(self) -> None:
         self._grammar.cache_clear()
-        for worker in list(self._workers):
+        for worker in list(self._sandboxes.workers):
             worker.close()
         self._sandboxes.server.close()
 
@@ -118,6 +118,7 @@ class _Sandboxes:
             lambda: (tokenizer.spellings, list(tokenizer.special_ids), JSON_SPACING),
             _ForcedText(tokenizer).first_tokens,
         )
+        self.workers = weakref.WeakSet[_Worker]()
         self._spares: deque[Sandbox] = deque()
 
     def take(self) -> Sandbox:
@@ -188,8 +189,10 @@ class _Worker:
             except Exception as error:
                 future.set_exception(error)
             else:
+                if not self._start and len(self._sandboxes.workers) > _MAX_KEPT:
+                    self._sandbox.close()  # its reply may wait for long, and compiles it again
                 future.set_result(state)
-                self._start = self._start if tokens else future
+                self._start = self._start or future
 
     def _state_after(self, reply: int, tokens: "array[int]") -> MatcherState:
         is_shared = bool(self._followed - {reply})

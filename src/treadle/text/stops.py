@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field
+from itertools import accumulate
 from weakref import WeakValueDictionary
 
 
@@ -33,6 +34,10 @@ class StopAutomaton:
         for each in reversed(unknown):
             reached = each.following[character] = self._extended(each, character, reached)
         return reached
+
+    def occurs_in(self, text: str) -> bool:
+        """Whether the text holds any of its strings."""
+        return any(state.matched for state in accumulate(text, self.step, initial=self.start))
 
     def _extended(self, state: State, character: str, fallback: State) -> State:
         """The state that is longer by this character, or else the fallback."""

@@ -82,7 +82,7 @@ class Tokenizer:
             with refusing("the chat cannot be read", "nest its data less deeply"):
                 rendered = self.chat.render(messages, tools, template_variables, guard)
         except TreadleError as error:  # a template may quote its input
-            raise TreadleError(str(error).replace(flag, "")) from error
+            raise type(error)(str(error).replace(flag, "")) from error
         first, *others = self._all_markers.runs(rendered, flag)
         ids = self.encode(first, add_bos=False)  # A template writes the BOS if the model wants one.
         for run in others:
@@ -95,7 +95,7 @@ class Tokenizer:
 
     @cached_property
     def _all_markers(self) -> Markers:
-        """Some vocabularies do not call the tokens between their turns special."""
+        """The tokens that structure a chat, which some vocabularies do not call special."""
         templates = f"{self.chat.default} {self.chat.tool_use}"
         added = (self.decode([token]) for token in self._vocabulary.added_ids)
         return Markers(
@@ -104,7 +104,7 @@ class Tokenizer:
 
     @cached_property
     def _foreign_markers(self) -> Markers:
-        """Less the tags of reasoning and calls, which replies and instructions may well hold."""
+        """The same less the tags of reasoning and calls, which replies may well hold."""
         tags = self.chat.calls.tags | REASONING_TAGS
         known = " ".join([f"{self.chat.default} {self.chat.tool_use}", *tags])
         return Markers(self._special_spellings.keys() - tags, known)

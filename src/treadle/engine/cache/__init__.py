@@ -1,1 +1,1 @@
-"""The paged KV cache and the slots of recurrent state: who holds what, and prefix caching."""
+"""The paged KV cache and the recurrent states: who holds what, and prefix caching."""

@@ -40,15 +40,15 @@ class Pool:
 
 
 class StatePool(Pool):
-    """The slots of recurrent state. The blank one is always there, so its users are not counted."""
+    """The recurrent states. The blank one is always there, so its users are not counted."""
 
     def __init__(self, count: int) -> None:
         super().__init__(count)
         self.take()
 
-    def share(self, slot: int) -> int:
-        self.users[slot] += slot != BLANK_STATE
-        return slot
+    def share(self, state: int) -> int:
+        self.users[state] += state != BLANK_STATE
+        return state
 
     def release(self, page: int) -> None:
         if page != BLANK_STATE:
@@ -146,8 +146,8 @@ class CacheManager:
             sequence.next_state = self.states.take()
 
     def held(self, sequence: TokenSequence, kind: int) -> list[int]:
-        """The pages of this kind, or the slots of state, that a sequence has."""
-        return sequence.slots if kind == STATES else sequence.held(kind)
+        """The pages of this kind, or the states, that a sequence has."""
+        return sequence.states if kind == STATES else sequence.held(kind)
 
     def owners(self, sequences: Iterable[TokenSequence], kind: int) -> Iterable[TokenSequence]:
         """The sequences that are alone in using some memory of this kind."""

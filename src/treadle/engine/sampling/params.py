@@ -1,7 +1,7 @@
 """The sampling parameters. Each field is also a command-line flag and a field of HTTP requests.
 
-To add a sampler, declare its field here, write a `LogitsProcessor` in `logits_processors.py`, and
-add it to `GenerationFactory._processors`.
+To add a sampler, declare its field here. One that changes logits is a `LogitsProcessor`, which
+`GenerationFactory._processors` yields. One that filters probabilities goes in `sampler.py`.
 """
 
 import json

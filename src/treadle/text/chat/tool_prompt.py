@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from treadle.errors import SandboxError, TreadleError
+from treadle.errors import HostError, SandboxError, TreadleError
 from treadle.text.chat.templates import ChatTemplates, prepared
 from treadle.text.chat.tools.formats import ToolCall
 from treadle.text.vocabulary import refusing
@@ -69,7 +69,7 @@ def _shown_by(source: str, named_tokens: tuple[tuple[str, str], ...]) -> _Shown:
     def shows(*messages: Message, tools: Sequence[Message] | None = None) -> bool:
         try:
             return "Visible" in chat.render(messages, tools, {})
-        except SandboxError:  # which says nothing of what the template shows
+        except (HostError, SandboxError):  # which say nothing of what the template shows
             raise
         except TreadleError:
             return False
