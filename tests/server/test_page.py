@@ -49,9 +49,7 @@ def visit(browser):
         page = context.new_page()
         page.on("pageerror", lambda error: faults.append(error))
         page.on("console", lambda m: "Content Security" in m.text and faults.append(m.text))
-        page.router(
-            lambda url: not url.startswith(server.url), lambda router: faults.append(router)
-        )
+        page.route(lambda url: not url.startswith(server.url), lambda route: faults.append(route))
         page.goto(server.url)
         return page
 
@@ -73,9 +71,7 @@ def configure(page, **fields):
 
 
 def adding(page, fields):
-    page.router(
-        CHAT, lambda router: router.continue_(post_data=router.request.post_data_json | fields)
-    )
+    page.route(CHAT, lambda route: route.continue_(post_data=route.request.post_data_json | fields))
 
 
 def test_a_chat_by_keyboard_follows_the_settings(visit, server, llm):

@@ -18,7 +18,7 @@ def work_of(request, chunk):
 
 def test_each_write_has_all_that_came_since_the_last():
     job, written = Job(TokenSequence(), [0]), []
-    request = Request(SimpleNamespace(submit=len, cancel=len, resume=id), job)
+    request = Request(SimpleNamespace(submit=len, cancel=len, resume=id, wait=len), job)
     beats = iter([[2, 3, 4], [5, 6], [7, 8, 9], [10]])
 
     def feed(tokens):

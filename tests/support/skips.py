@@ -8,7 +8,7 @@ NO_LLAMA_CPP = "set LLAMA_CPP to the folder of llama.cpp's source"
 # Only hardware that CI may lack, and others' files that cannot be kept here.
 EXCUSED = {
     "NCCL needs a GPU for each rank",
-    "only AVX-512 trades products",
+    "only AVX-512 uses Winograd",
     NO_LLAMA_CPP,
 }
 
