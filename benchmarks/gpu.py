@@ -25,8 +25,8 @@ import gpu_treadle
 from gpu_checking import run_checks
 from gpu_checks import all_checks
 
-from treadle import machine
 from treadle.errors import TreadleError
+from treadle.util import machine
 
 # Its own count needs psutil, which a machine with only torch and Triton lacks.
 machine.usable_cores = lambda: len(os.sched_getaffinity(0))

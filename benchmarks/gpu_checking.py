@@ -20,8 +20,8 @@ import torch
 import triton
 from gpu_checks import Check
 
-from treadle import machine
 from treadle.backends.cuda.device import TOLERANCE, current_device
+from treadle.util import machine
 from treadle.util.files import CACHE_VARIABLE
 
 # A fork shares the libraries that are imported. CUDA must not have started in the parent.
