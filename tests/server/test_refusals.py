@@ -57,6 +57,7 @@ def schema(definition):
         (CHAT, tool(name='a"b'), "tools.0.function.name"),
         (CHAT, tool(parameters={"properties": 1}) | {"tool_choice": "required"}, "cannot be used"),
         (CHAT, {"tool_choice": "required"}, "no tools"),
+        ("/tokenize", {"tool_choice": "required"}, "no tools"),
         (CHAT, {"tool_choice": {"type": "function", "function": {"name": "g"}}}, "names g"),
         (CHAT, {"modalities": ["text", "audio"]}, "modalities"),
         (CHAT, {"functions": [{"name": "f"}]}, "use tools"),

@@ -143,6 +143,8 @@ class Conversation(Body):
         names = [tool.function.name for tool in self.tools]
         if len(set(names)) < len(names):
             raise ValueError("two tools have the same name; give each its own")
+        if self.tool_choice == "required" and not names:  # here too, for /tokenize
+            raise ValueError("tool_choice requires a call, but there are no tools; list some")
         if unknown := set(self._named_tools) - set(names):
             raise ValueError(f"tool_choice names {min(unknown)}, which is not among the tools")
         return self
