@@ -1,11 +1,12 @@
 """The reasoning parser and tool call parser: a reply as reasoning, answer and calls."""
 
+import json
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from treadle.text.chat.reasoning import Reasoning
-from treadle.text.chat.tools.formats import NAME, CallFormat, ToolCall
+from treadle.text.chat.tools.formats import NAME, CallDelta, CallFormat, ToolCall
 from treadle.text.chat.tools.parsing import Tools, parse_calls
 
 
@@ -16,6 +17,8 @@ class Reply:
     reasoning: str = ""
     text: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
+    # The same calls as they are written. How they are cut up is no part of what the reply is.
+    call_deltas: list[CallDelta] = field(default_factory=list, compare=False, repr=False)
 
 
 class _Trimmer:
@@ -45,7 +48,7 @@ class Splitter:
         self._unread, self._block, self._is_over = "", "", False
         self._waiting: list[str] = []
         self._awaited = ""
-        self._new, self._has_called = Reply(), False
+        self._new, self._calls = Reply(), 0
         self._thoughts, self._answer = _Trimmer(True), _Trimmer(False)
         states = {"open": self._at_label, "may open": self._before_reasoning}
         self._state: Callable[[], bool] = states.get(reasoning.phase, self._before_answer)
@@ -64,8 +67,11 @@ class Splitter:
         while self._state():
             pass
         new, self._new = self._new, Reply()
-        self._has_called |= bool(new.tool_calls)
-        if is_last and not self._has_called:
+        for name, arguments in new.tool_calls:
+            text = json.dumps(arguments, ensure_ascii=False)
+            new.call_deltas.append(CallDelta(self._calls, name, text, "done"))
+            self._calls += 1
+        if is_last and not self._calls:
             new.text += self._answer.held
         return new
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from treadle.text.chat.tools.cursor import GEMMA_QUOTE
 
@@ -17,6 +17,19 @@ class ToolCall(NamedTuple):
 
     name: str
     arguments: Mapping[str, Any]
+
+
+class CallDelta(NamedTuple):
+    """More of a call that is being written. One call ends before the next begins.
+
+    The `arguments` of a call that ends as "done" join to a JSON object. Those of one that ends as
+    "broken" never do, as they lack at least the last brace.
+    """
+
+    number: int  # of the call within its reply, from 0; broken ones count
+    name: str
+    arguments: str
+    status: Literal["open", "done", "broken"] = "open"
 
 
 @dataclass(frozen=True)
