@@ -1,11 +1,9 @@
 """The HTTP server: its routes, and listening on an address until a signal comes."""
 
-import asyncio
 import signal
 import socket
 import sys
 import time
-from functools import partial
 from importlib.resources import files
 from pathlib import PurePath
 
@@ -18,14 +16,15 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from treadle.errors import TreadleError
+from treadle.llm import LLM
 from treadle.server.bodies import Body, Items, also, read_body
 from treadle.server.chat import ChatWork, chat_of
 from treadle.server.chat_body import MAX_MESSAGES, ChatBody, Conversation, Message
 from treadle.server.completions import CompletionBody, CompletionWork
 from treadle.server.errors import ApiError, as_api_error
 from treadle.server.guard import Guard, is_loopback
-from treadle.server.responding import WorkResponse, while_connected
-from treadle.server.service import MAX_TOKENIZING, Service
+from treadle.server.responding import WorkResponse, unless_gone
+from treadle.server.service import Service
 
 _MEDIA_TYPES = {
     ".html": "text/html",
@@ -36,12 +35,14 @@ _MEDIA_TYPES = {
 
 
 class _TokenizeBody(Conversation):
+    model: str | None = None
     messages: Items[Message] = Field([], max_length=MAX_MESSAGES)
     prompt: str | None = also("prompt", "text", "content")
     add_bos_token: bool = also("add_bos_token", "add_special_tokens", default=True)
 
 
 class _DetokenizeBody(Body):
+    model: str | None = None
     tokens: Items[int]
 
 
@@ -53,7 +54,7 @@ def create_app(service: Service) -> FastAPI:
     _add_page(app)
 
     async def refuse(request: Request, error: Exception) -> Response:
-        return service.metrics.counted(as_api_error(error)).response()
+        return service.failed(as_api_error(error)).response()
 
     for kind in (ApiError, TreadleError, ValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, refuse)
@@ -65,44 +66,37 @@ def _add_generation(app: FastAPI, service: Service) -> None:
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
         body = await read_body(request, ChatBody)
-        return WorkResponse(service, ChatWork(service.llm, body, *service.choose(body.model)))
+        return WorkResponse(service, ChatWork(body, *service.choose(body.model)))
 
     @app.post("/v1/completions")
     async def complete(request: Request) -> Response:
         body = await read_body(request, CompletionBody)
-        return WorkResponse(service, CompletionWork(service.llm, body, *service.choose(body.model)))
+        return WorkResponse(service, CompletionWork(body, *service.choose(body.model)))
 
 
 def _add_tokens(app: FastAPI, service: Service) -> None:
-    tokenizer = service.llm.tokenizer
-
-    def encode(body: _TokenizeBody) -> Response:
+    def encode(llm: LLM, body: _TokenizeBody) -> Response:
         if body.prompt is not None:
-            service.llm.check_size(len(body.prompt))
-            tokens = tokenizer.encode(body.prompt, None if body.add_bos_token else False)
+            llm.check_size(len(body.prompt))
+            tokens = llm.tokenizer.encode(body.prompt, None if body.add_bos_token else False)
         elif body.messages:
-            tokens = chat_of(body, service.llm).turn.prompt
+            tokens = chat_of(body, llm).turn.prompt
         else:
             raise ApiError(400, "there is nothing to tokenize; send a prompt or messages")
         return JSONResponse({"tokens": tokens, "count": len(tokens)})
 
-    places = asyncio.Semaphore(MAX_TOKENIZING)
-
-    async def encode_soon(body: _TokenizeBody) -> Response:
-        async with places:
-            return await service.prepare(partial(encode, body))
+    def decode(llm: LLM, body: _DetokenizeBody) -> Response:
+        return JSONResponse({"text": llm.tokenizer.decode(body.tokens)})
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        encoding = encode_soon(await read_body(request, _TokenizeBody))
-        if response := await while_connected(request.receive, encoding):
-            return response
-        raise ClientDisconnect
+        body = await read_body(request, _TokenizeBody)
+        return await unless_gone(request, service.tokenizing(body, encode))
 
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:
         body = await read_body(request, _DetokenizeBody)
-        return JSONResponse({"text": await asyncio.to_thread(tokenizer.decode, body.tokens)})
+        return await unless_gone(request, service.tokenizing(body, decode))
 
 
 def _add_facts(app: FastAPI, service: Service) -> None:

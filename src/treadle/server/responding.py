@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from fastapi.responses import JSONResponse, Response
+from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
 from treadle.engine.generation import Piece
@@ -34,11 +35,11 @@ class WorkResponse(Response):
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         work = self._work
-        await self._service.prepare(work.start)
+        await self._service.start(work)
         if work.body.stream:
             stream = EventStream(work, send, self._service.seconds_to_next_write)
-            counted = self._service.metrics.counted
-            return await stream.run(lambda error: counted(self._failure(error)).body)
+            failed = self._service.failed
+            return await stream.run(lambda error: failed(self._failure(error)).body)
         try:
             results = [await request for request in work.requests]
         except Exception as error:
@@ -63,6 +64,13 @@ async def while_connected(receive: Receive, work: Awaitable[_T]) -> _T | None:
         await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
         result: _T | None = (working if working.done() else leaving).result()
         return result
+
+
+async def unless_gone(request: Request, response: Awaitable[Response]) -> Response:
+    """A response that is given up if its client leaves first."""
+    if ready := await while_connected(request.receive, response):
+        return ready
+    raise ClientDisconnect
 
 
 async def _departure(receive: Receive) -> None:

@@ -6,17 +6,20 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import copy_context
+from functools import partial
 from time import monotonic
 from typing import TypeVar
 
 from treadle.llm import LLM
 from treadle.options import USUAL_ADAPTER
 from treadle.sandbox.limits import is_cancelled
+from treadle.server.bodies import Body
 from treadle.server.errors import ApiError
 from treadle.server.metrics import Metrics
 from treadle.server.work import AnyWork
 
 _T = TypeVar("_T")
+_B = TypeVar("_B", bound=Body)
 
 MAX_TOKENIZING = 32  # requests to /tokenize at a time; they take no place in the queue
 _FEW_SEQUENCES = 4
@@ -30,6 +33,7 @@ class Service:
         self.llm, self.metrics = llm, Metrics(llm)
         self.names = [name, *(each for each in llm.adapters if each != USUAL_ADAPTER)]
         self._max_queue, self._admitted = max_queue, 0
+        self._tokenizers = asyncio.Semaphore(MAX_TOKENIZING)
         self._threads = ThreadPoolExecutor(max_queue + MAX_TOKENIZING, "treadle-prepare")
 
     def choose(self, model: str | None) -> tuple[str, str | None]:
@@ -45,7 +49,21 @@ class Service:
         """The time to the streams' common beat. A write for each token would slow the model."""
         return -monotonic() % (_CALM_BEAT if self._admitted <= _FEW_SEQUENCES else _BUSY_BEAT)
 
-    async def prepare(self, task: Callable[[], _T]) -> _T:
+    def failed(self, error: ApiError) -> ApiError:
+        """Count an error that a client is about to get, even in the middle of a stream."""
+        return self.metrics.counted(error)
+
+    async def start(self, work: AnyWork) -> None:
+        """Wait for the model of admitted work, and start the work."""
+        work.llm = self.llm
+        await self._prepare(work.start)
+
+    async def tokenizing(self, body: _B, task: Callable[[LLM, _B], _T]) -> _T:
+        """Run a task that generates nothing, with the model that the body names."""
+        async with self._tokenizers:
+            return await self._prepare(partial(task, self.llm, body))
+
+    async def _prepare(self, task: Callable[[], _T]) -> _T:
         """Do what may wait for a template or a grammar. Cancelling this stops that work too.
 
         Each such task has a thread, so that slow ones cannot use up a pool that others need.

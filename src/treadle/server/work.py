@@ -28,8 +28,10 @@ class Work(ABC, Generic[_B]):
     OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
 
-    def __init__(self, llm: LLM, body: _B, model: str, lora: str | None) -> None:
-        self.llm, self.body, self._lora = llm, body, lora
+    llm: LLM  # set before `start`, once the model is loaded
+
+    def __init__(self, body: _B, model: str, lora: str | None) -> None:
+        self.body, self.model, self._lora = body, model, lora
         self.requests: list[Request] = []
         self.may_contradict = False  # its own settings can leave it no token to choose
         self._is_cancelled = False
