@@ -9,11 +9,10 @@ from treadle.request import Request
 from treadle.server.responding import EventStream
 
 
-def work_of(request, chunk):
-    body = SimpleNamespace(stream_options=SimpleNamespace(include_usage=False))
-    return SimpleNamespace(
-        size=1, requests=[request], chunk=chunk, opening=lambda _: None, body=body
-    )
+def stream(request, events, send, seconds_to_next_write):
+    work = SimpleNamespace(size=1, requests=[request], events=events, opening=list, keep_alive=list)
+    work.closing, work.encode, work.END_OF_STREAM = lambda _: [], repr, ""
+    return EventStream(work, send, seconds_to_next_write).run(asyncio.sleep(0), repr)
 
 
 def test_each_write_has_all_that_came_since_the_last():
@@ -27,9 +26,9 @@ def test_each_write_has_all_that_came_since_the_last():
         if 10 in tokens:
             job.end()
 
-    def chunk(index, pieces, result):
+    def events(index, pieces, result):
         written.append(([piece.token for piece in pieces], result and result.finish_reason))
-        return {"choices": []}
+        return [{}]
 
     def seconds_to_next_write():
         feed(next(beats))
@@ -38,9 +37,8 @@ def test_each_write_has_all_that_came_since_the_last():
     async def send(message):
         pass
 
-    work = work_of(request, chunk)
     feed([1])
-    asyncio.run(EventStream(work, send, seconds_to_next_write).run(repr))
+    asyncio.run(stream(request, events, send, seconds_to_next_write))
     assert written == [(each, None) for each in ([1], [2, 3, 4], [5, 6], [7, 8, 9])] + [
         ([10], "stop")
     ]
@@ -55,7 +53,7 @@ def test_generation_pauses_while_the_client_does_not_read(llm):
                 has_begun.set()
                 await may_go.wait()
 
-        streaming = asyncio.create_task(EventStream(work, send, lambda: 0).run(repr))
+        streaming = asyncio.create_task(stream(request, lambda *_: [{}], send, lambda: 0))
         await has_begun.wait()
         await llm.submit([2], endless, max_tokens=600)
         assert not request.done
@@ -64,6 +62,5 @@ def test_generation_pauses_while_the_client_does_not_read(llm):
 
     endless = Sampling(ignore_eos=True)
     request = llm.submit([1], endless, max_tokens=600)
-    work = work_of(request, lambda *_: {"choices": []})
     asyncio.run(main())
     assert len(request.result().tokens) == 600

@@ -18,11 +18,12 @@ from starlette.requests import ClientDisconnect
 from treadle.errors import TreadleError
 from treadle.llm import LLM
 from treadle.server.bodies import Body, Items, also, read_body
-from treadle.server.chat import ChatWork, chat_of
+from treadle.server.chat import ChatWork
 from treadle.server.chat_body import MAX_MESSAGES, ChatBody, Conversation, Message
 from treadle.server.completions import CompletionBody, CompletionWork
 from treadle.server.errors import ApiError, as_api_error
 from treadle.server.guard import Guard, is_loopback
+from treadle.server.replies import chat_of
 from treadle.server.responding import WorkResponse, unless_gone
 from treadle.server.service import Service
 
@@ -54,7 +55,7 @@ def create_app(service: Service) -> FastAPI:
     _add_page(app)
 
     async def refuse(request: Request, error: Exception) -> Response:
-        return service.failed(as_api_error(error)).response()
+        return service.failed(as_api_error(error)).response(request.scope)
 
     for kind in (ApiError, TreadleError, ValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, refuse)

@@ -12,7 +12,7 @@ from treadle.engine.sampling.logprobs import Logprobs
 from treadle.runtime import Prompt
 from treadle.server.bodies import Items
 from treadle.server.generation_body import MAX_ALTERNATIVES, GenerationBody
-from treadle.server.work import Json, Work
+from treadle.server.work import ChoicesWork, Json
 
 _Scored = tuple[int, Logprobs | None]
 
@@ -44,10 +44,10 @@ class CompletionBody(GenerationBody):
         return [self.prompt]  # type: ignore[list-item]
 
 
-class CompletionWork(Work[CompletionBody]):
+class CompletionWork(ChoicesWork[CompletionBody]):
     """One request for completions of one or several prompts."""
 
-    ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
+    ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl-", "text_completion", "text_completion"
 
     @property
     def size(self) -> int:

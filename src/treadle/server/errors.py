@@ -1,16 +1,21 @@
-"""Every failure as OpenAI's error object."""
+"""Every failure as an error object: OpenAI's, or Anthropic's for its clients."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from fastapi.responses import JSONResponse
 from pydantic import ValidationError
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.types import Scope
 
 from treadle.errors import HostError, TooLongError, TreadleError
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 413: "request_too_large"}
 _MAX_MESSAGE = 1000
+
+TOO_LONG = "context_length_exceeded"
 
 
 class ApiError(Exception):
@@ -25,19 +30,27 @@ class ApiError(Exception):
         param: str | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> None:
-        super().__init__(message)
-        self.status, self._code, self._param, self._headers = status, code, param, headers
+        super().__init__(message[:_MAX_MESSAGE])
+        self.status, self.code, self.param, self._headers = status, code, param, headers
 
     @property
-    def body(self) -> dict[str, Any]:
+    def openai_body(self) -> dict[str, Any]:
         usual = "invalid_request_error" if self.status < 500 else "server_error"
-        kind, message = _TYPES.get(self.status, usual), str(self)[:_MAX_MESSAGE]
-        return {
-            "error": {"message": message, "type": kind, "param": self._param, "code": self._code}
-        }
+        error = {"message": str(self), "type": _TYPES.get(self.status, usual)}
+        return {"error": error | {"param": self.param, "code": self.code}}
 
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body, self.status, self._headers)
+    @property
+    def anthropic_body(self) -> dict[str, Any]:
+        usual = "invalid_request_error" if self.status < 500 else "api_error"
+        error = {"type": _ANTHROPIC_TYPES.get(self.status, usual), "message": str(self)}
+        return {"type": "error", "error": error}
+
+    def response(self, scope: Scope) -> JSONResponse:
+        """The response, in the shape that the request's client expects."""
+        is_messages = scope["path"].startswith("/v1/messages")
+        is_anthropic = is_messages or "anthropic-version" in Headers(scope=scope)
+        body = self.anthropic_body if is_anthropic else self.openai_body
+        return JSONResponse(body, self.status, self._headers)
 
 
 def as_api_error(error: Exception) -> ApiError:
@@ -47,7 +60,7 @@ def as_api_error(error: Exception) -> ApiError:
         return ApiError(500, str(error))
     if isinstance(error, TreadleError):
         is_too_long = isinstance(error, TooLongError)
-        return ApiError(400, str(error), code="context_length_exceeded" if is_too_long else None)
+        return ApiError(400, str(error), code=TOO_LONG if is_too_long else None)
     if isinstance(error, ValidationError):
         return _invalid(error)
     if isinstance(error, HTTPException):

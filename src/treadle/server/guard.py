@@ -41,7 +41,7 @@ class Guard:
             await send(message)
 
         refusal = self._refusal(scope["path"], Headers(scope=scope))
-        app = self._metrics.counted(refusal).response() if refusal else self._app
+        app = self._metrics.counted(refusal).response(scope) if refusal else self._app
         await app(scope, receive, send_with_rules)
 
     def _refusal(self, path: str, headers: Headers) -> ApiError | None:

@@ -1,10 +1,10 @@
 """Answering a request, whole or as server-sent events, for as long as its client is there."""
 
 import asyncio
-import json
 import logging
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from time import monotonic
 from typing import Any, TypeVar
 
 from fastapi.responses import JSONResponse, Response
@@ -17,6 +17,8 @@ from treadle.errors import HostError, TreadleError
 from treadle.server.errors import ApiError, as_api_error
 from treadle.server.service import Service
 from treadle.server.work import AnyWork, Json
+
+MAX_SILENCE = 5.0  # seconds, after which a stream sends a keep-alive
 
 _T = TypeVar("_T")
 _log = logging.getLogger("treadle")
@@ -34,12 +36,13 @@ class WorkResponse(Response):
             await while_connected(receive, self._respond(scope, receive, send))
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
-        work = self._work
-        await self._service.start(work)
+        service, work = self._service, self._work
         if work.body.stream:
-            stream = EventStream(work, send, self._service.seconds_to_next_write)
-            failed = self._service.failed
-            return await stream.run(lambda error: failed(self._failure(error)).body)
+            stream = EventStream(work, send, service.seconds_to_next_write)
+            return await stream.run(
+                service.start(work), lambda error: service.failed(self._failure(error))
+            )
+        await service.start(work)
         try:
             results = [await request for request in work.requests]
         except Exception as error:
@@ -49,10 +52,13 @@ class WorkResponse(Response):
 
     def _failure(self, error: Exception) -> ApiError:
         """The error for a client. Once it is generating, a request is seldom at fault itself."""
+        if isinstance(error, ApiError):
+            return error
         if not isinstance(error, TreadleError):
             _log.error("generation failed", exc_info=error)
             return as_api_error(error)
-        if self._work.may_contradict and not isinstance(error, HostError):
+        may_be_at_fault = self._work.may_contradict or len(self._work.requests) < self._work.size
+        if may_be_at_fault and not isinstance(error, HostError):
             return as_api_error(error)
         _log.error("generation failed: %s", error)
         return ApiError(500, str(error))
@@ -90,40 +96,62 @@ def running(*awaitables: Awaitable[Any]) -> Iterator[list[asyncio.Future[Any]]]:
 
 
 class EventStream:
-    """Sends pieces as server-sent events. While a client does not read, its generation pauses."""
+    """Sends work as server-sent events. While a client does not read, its generation pauses."""
 
     def __init__(
         self, work: AnyWork, send: Send, seconds_to_next_write: Callable[[], float]
     ) -> None:
         self._work, self._send, self._seconds_to_next_write = work, send, seconds_to_next_write
+        self._written_at = monotonic()
 
-    async def run(self, describe: Callable[[Exception], Json]) -> None:
-        """Send all events. The status goes first, so a failure becomes the last event."""
-        work, headers = self._work, [(b"content-type", b"text/event-stream; charset=utf-8")]
-        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-        try:
-            with running(*map(self._relay, range(work.size))) as relays:
-                results = await asyncio.gather(*relays)
-            if work.body.stream_options.include_usage:
-                await self._write(work.usage_chunk(results))
-        except Exception as error:
-            await self._write(describe(error))
-        await self._send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+    async def run(self, start: Awaitable[None], describe: Callable[[Exception], ApiError]) -> None:
+        """Start the work, and send all events. Once the status is sent, a failure is an event.
+
+        The status waits for a moment, so that a refusal can have its own.
+        """
+        work = self._work
+        with running(start) as [starting]:
+            await asyncio.wait([starting], timeout=MAX_SILENCE)
+            if starting.done():
+                starting.result()
+            headers = [(b"content-type", b"text/event-stream; charset=utf-8")]
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+            try:
+                with running(self._keep_alive()):
+                    await starting
+                    await self._write(work.opening())
+                    with running(*map(self._relay, range(work.size))) as relays:
+                        results = await asyncio.gather(*relays)
+                last = work.closing(results)
+            except Exception as error:
+                last = work.failure(describe(error))
+        text = "".join(map(work.encode, last)) + work.END_OF_STREAM
+        await self._send({"type": "http.response.body", "body": text.encode()})
 
     async def _relay(self, index: int) -> Result:
-        """Writes one choice: its first piece and its last at once, the others a few at a time."""
+        """Writes one sequence: its first piece and its last at once, the others a few at a time."""
         work, request, last = self._work, self._work.requests[index], list[Piece]()
-        if chunk := work.opening(index):
-            await self._write(chunk)
         async for pieces in request.bursts(self._seconds_to_next_write):
             if pieces[-1].finish_reason:
                 last = pieces
-            elif chunk := work.chunk(index, pieces, None):
-                await self._write(chunk)
-        if chunk := work.chunk(index, last, result := request.result()):
-            await self._write(chunk)
+            else:
+                await self._write(work.events(index, pieces, None))
+        await self._write(work.events(index, last, result := request.result()))
         return result
 
-    async def _write(self, event: Json) -> None:
-        body = f"data: {json.dumps(event, separators=(',', ':'))}\n\n".encode()
-        await self._send({"type": "http.response.body", "body": body, "more_body": True})
+    async def _keep_alive(self) -> None:
+        while True:
+            if (seconds := self._written_at + MAX_SILENCE - monotonic()) > 0:
+                await asyncio.sleep(seconds)
+            elif events := self._work.keep_alive():
+                await self._write(events)
+            else:
+                await self._write_text(": keep-alive\n\n")
+
+    async def _write(self, events: list[Json]) -> None:
+        if events:
+            await self._write_text("".join(map(self._work.encode, events)))
+
+    async def _write_text(self, text: str) -> None:
+        self._written_at = monotonic()
+        await self._send({"type": "http.response.body", "body": text.encode(), "more_body": True})
