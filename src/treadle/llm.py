@@ -172,7 +172,8 @@ class LLM:
         results = []
         for job, reader in zip(jobs, readers, strict=True):
             reply = reader.read(job.pieces, is_last=True)
-            results.append(ChatResult(**vars(job.result()) | vars(reply)))
+            parts = {name: getattr(reply, name) for name in ("text", "reasoning", "tool_calls")}
+            results.append(ChatResult(**vars(job.result()) | parts))
         return results if _is_batch(messages) else results[0]
 
     def stream_chat(

@@ -2,15 +2,16 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from treadle.engine.generation import Piece
 from treadle.engine.job import Result
 from treadle.engine.sampling.params import Sampling, checked
 from treadle.errors import TreadleError
-from treadle.text.chat.tools.formats import ToolCall
+from treadle.text.chat.tools.formats import CallDelta, ToolCall
 from treadle.text.chat_turn import ChatTurn
+from treadle.text.stream import ReplyStream, TextStream
 from treadle.text.tokenizer import Tokenizer
 from treadle.text.vocabulary import refusing
 
@@ -32,6 +33,7 @@ class ChatPiece(Piece):
 
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
+    call_deltas: list[CallDelta] = field(default_factory=list)
 
 
 class ToolChoice(NamedTuple):
@@ -50,6 +52,14 @@ class ToolChoice(NamedTuple):
             case {"function": {"name": str(name)}}:
                 return cls(True, name)
         raise TreadleError(f"tool_choice is {choice!r:.60}; use auto, none, required or a function")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatSampling(Sampling):
+    """The sampling of a chat's reply."""
+
+    def text_stream(self, tokenizer: Tokenizer, prompt: list[int], healing: bool) -> TextStream:
+        return ReplyStream(tokenizer, prompt, self.stop, healing, self.include_stop)
 
 
 class Chat:
@@ -82,4 +92,4 @@ class Chat:
             grammar = self.turn.force_calls(choice.name, is_parallel, otherwise)
             # A stop string would cut a call in two.
             changes |= {"json_schema": None, "regex": None, "grammar": grammar, "stop": ()}
-        self.sampling = replace(sampling, **changes)
+        self.sampling = ChatSampling(**vars(sampling) | changes)

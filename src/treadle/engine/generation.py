@@ -32,6 +32,7 @@ class Piece:
     index: int = 0  # which of several completions it belongs to
     logprobs: Logprobs | None = None
     is_reasoning: bool = False  # or one of the tags around that, and so no part of the answer
+    stop_string: str | None = None  # on the last piece, if one ended the reply
 
 
 def not_finite() -> TreadleError:
@@ -178,8 +179,14 @@ class Generation:
         if stream and reason:
             text += stream.finish()
         self.finished = reason is not None
-        is_reasoning = stream is not None and stream.reasoning.has_last_token
-        return Piece(text, token, reason, logprobs=last.logprobs, is_reasoning=is_reasoning)
+        return Piece(
+            text,
+            token,
+            reason,
+            logprobs=last.logprobs,
+            is_reasoning=stream is not None and stream.reasoning.has_last_token,
+            stop_string=stream.stop_string if stream else None,
+        )
 
     def _take_back(self, count: int) -> None:
         self._sampler.retry()

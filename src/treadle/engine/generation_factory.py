@@ -17,6 +17,7 @@ from treadle.engine.sampling.logits_processors import (
     RepetitionPenalty,
 )
 from treadle.engine.sampling.params import Sampling, checked
+from treadle.engine.sampling.reasoning_budget import ReasoningBudget
 from treadle.engine.sampling.sampler import Sampler
 from treadle.errors import TreadleError
 from treadle.text.stops import StopAutomaton, automaton_for
@@ -76,7 +77,7 @@ class GenerationFactory:
             self.tokenizer if needs_text or sampling.token_healing else self.optional_tokenizer
         )
         healing = max_tokens > 0 and self._heals(prompt, sampling)
-        text = TextStream(tokenizer, prompt, sampling.stop, healing) if tokenizer else None
+        text = sampling.text_stream(tokenizer, prompt, healing) if tokenizer else None
         kept = prompt[:-1] if healing else prompt
         end_ids = () if sampling.ignore_eos else self._end_ids
         if sampling.logit_bias:
@@ -87,6 +88,14 @@ class GenerationFactory:
         constraint = None
         if text and sampling.constraint:
             constraint = self._constraint(*sampling.constraint, text, end_ids)
+        reasoning, budget = text.reasoning if text else None, sampling.reasoning_budget
+        if constraint and budget is None:  # an answer is owed, so the reasoning must leave it room
+            budget = max_tokens // 2
+
+        def make_processors() -> Iterator[LogitsProcessor]:
+            yield from self._processors(kept, prompt[-1] if healing else None, sampling, end_ids)
+            if reasoning and reasoning.phase != "answer" and budget is not None:
+                yield ReasoningBudget(budget, self.tokenizer, reasoning)
 
         def is_spared(token: int) -> bool:
             return token in end_ids or b"\n" in self._text_of(token)
@@ -97,7 +106,7 @@ class GenerationFactory:
             max_tokens,
             end_ids,
             text,
-            partial(self._processors, kept, prompt[-1] if healing else None, sampling, end_ids),
+            make_processors,
             constraint,
             BannedStrings(sampling.banned_strings) if any(sampling.banned_strings) else None,
             sampling.logprobs,
@@ -116,11 +125,13 @@ class GenerationFactory:
         self, prompt: list[int], healed: int | None, sampling: Sampling, end_ids: Collection[int]
     ) -> Iterator[LogitsProcessor]:
         """The logits processors in use, in the order that they run. `healed` left the prompt."""
-        size = self.vocabulary
+        size, window = self.vocabulary, sampling.penalty_range
         if (penalty := sampling.repetition_penalty) and penalty != 1:
-            yield RepetitionPenalty(penalty, self._in_vocabulary(prompt), size)
+            yield RepetitionPenalty(penalty, self._in_vocabulary(prompt), size, window)
         if sampling.frequency_penalty or sampling.presence_penalty:
-            yield FrequencyPenalty(sampling.frequency_penalty, sampling.presence_penalty, size)
+            yield FrequencyPenalty(
+                sampling.frequency_penalty, sampling.presence_penalty, size, window
+            )
         if sampling.dry_multiplier:
             breakers = automaton_for(tuple(sampling.dry_sequence_breakers))
             yield Dry(
@@ -129,6 +140,7 @@ class GenerationFactory:
                 sampling.dry_allowed_length,
                 cache(partial(self._is_breaker, breakers)),
                 prompt,
+                sampling.dry_range,
             )
         if sampling.logit_bias:
             yield Bias(sampling.logit_bias)

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field, model_validator
 from treadle.server.bodies import Body, Items, JsonSchema, also
 from treadle.server.generation_body import MAX_ALTERNATIVES, GenerationBody
 
-MAX_TOOLS, MAX_MESSAGES = 128, 10_000
+MAX_TOOLS, MAX_MESSAGES = 512, 10_000
 
 # Templates and grammars put a name between their own delimiters.
 FunctionName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]

@@ -43,6 +43,7 @@ _TYPES: dict[ValueKind, Any] = {
     "whole": int,
     "switch": bool,
     "strings": str | Items[str],
+    "ids": Items[int],
     "bias": Annotated[dict[TokenId, float], Field(fail_fast=True)],
     "text": str,
     "grammar": str,

@@ -12,7 +12,7 @@ class State:
 
     depth: int  # its length
     stops: range  # the places of the strings that it begins, in alphabetical order
-    matched: int = 0  # the length of the longest stop string that it ends with, or 0
+    matched: str = ""  # the longest stop string that it ends with, if any
     fallback: "State | None" = None  # the next shorter such end
     following: dict[str, "State"] = field(default_factory=dict)  # for the characters met so far
 
@@ -50,7 +50,7 @@ class StopAutomaton:
         end = bisect_right(self._stops, character, *places, key=next_character)
         if first == end:
             return fallback
-        matched = depth if len(self._stops[first]) == depth else fallback.matched
+        matched = self._stops[first] if len(self._stops[first]) == depth else fallback.matched
         return State(depth, range(first, end), matched, fallback)
 
 
@@ -70,7 +70,7 @@ class StopScanner:
     """
 
     def __init__(self, stops: tuple[str, ...]) -> None:
-        self.found = False
+        self.found = ""
         self.reserved = 0
         self._automaton = automaton_for(stops)
         self._state = self._automaton.start
@@ -78,13 +78,12 @@ class StopScanner:
 
     def scan(self, text: str, shown: bool = True) -> None:
         automaton, state = self._automaton, self._state
-        since_match = 0
+        since_match, self.found = 0, ""
         for index, character in enumerate(text, start=1):
             state = automaton.step(state, character)
-            if length := state.matched:
-                since_match = max(since_match, length + len(text) - index)
+            if state.matched and (since := len(state.matched) + len(text) - index) > since_match:
+                since_match, self.found = since, state.matched
         self._state = state
-        self.found = since_match > 0
         bits = self._shown << len(text) | (_ones(len(text)) if shown else 0)
         self._shown = bits & _ones(since_match or state.depth)
         self.reserved = self._shown.bit_count()

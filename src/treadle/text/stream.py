@@ -25,16 +25,17 @@ class TextStream:
         context: Sequence[int],
         stop: Sequence[str] = (),
         healing: bool = False,
+        includes_stop: bool = False,
     ) -> None:
         stops = (stop,) if isinstance(stop, str) else tuple(stop)
         if not all(isinstance(string, str) for string in stops):
             raise TreadleError("stop has an entry that is not a string; pass a list of strings")
         self.stopped = False
+        self.stop_string: str | None = None  # the one that stopped it
         self.latest = ""  # what the last token added, held back or not
         self._tokenizer = tokenizer
-        self._held = ""
-        # A stop string counts in the text as shown, and in the text with special tokens spelled.
-        self._scanners = (StopScanner(stops), StopScanner(stops)) if any(stops) else None
+        self._stops, self._includes_stop, self._held = stops, includes_stop, ""
+        self._scanners = self._new_scanners()
         # A prompt of ids may use rows of the embedding that the tokenizer has no token for.
         known = [token for token in context[-_CONTEXT_TAIL:] if token < tokenizer.size]
         tail = b"".join(tokenizer.token_bytes(token, special=False) for token in known)
@@ -71,6 +72,10 @@ class TextStream:
         text, self._held = self._held, ""
         return text
 
+    def _new_scanners(self) -> tuple[StopScanner, StopScanner] | None:
+        """A stop string counts in the text as shown, and with its special tokens spelled."""
+        return (StopScanner(self._stops), StopScanner(self._stops)) if any(self._stops) else None
+
     def _decode(self, spelled: bytes) -> str:
         spelled = self.unfinished + spelled
         text, used = codecs.utf_8_decode(spelled, "replace", False)
@@ -85,9 +90,26 @@ class TextStream:
         spelled.scan(hidden or text, shown=not hidden)
         text = self._held + text
         if shown.found or spelled.found:
-            self.stopped, self._held = True, ""
-            reserved = max(scanner.reserved for scanner in self._scanners if scanner.found)
-            return text[: len(text) - reserved]
+            first = max(self._scanners, key=lambda each: (bool(each.found), each.reserved))
+            self.stopped, self.stop_string, self._held = True, first.found, ""
+            return text[: len(text) - first.reserved] + (first.found if self._includes_stop else "")
         certain = len(text) - max(shown.reserved, spelled.reserved)
         self._held = text[certain:]
         return text[:certain]
+
+
+class ReplyStream(TextStream):
+    """The text of a chat's reply, whose stop strings bind only its answer."""
+
+    _is_after_reasoning = False  # and before the answer's first word
+
+    def _release(self, text: str, hidden: str = "") -> str:
+        if self._scanners is None:
+            return text
+        is_gap = self._is_after_reasoning and text.isspace()
+        self._is_after_reasoning = self.reasoning.has_last_token or is_gap
+        if not self._is_after_reasoning:
+            return super()._release(text, hidden)
+        if self._held:  # it can no longer begin a stop string
+            self._scanners = self._new_scanners()
+        return self.finish() + text

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, cached_property, partial
 from numbers import Integral
 from typing import Any
@@ -65,6 +66,12 @@ class Tokenizer:
             if ids[: len(anchor)] == anchor:
                 return ids[len(anchor) :]
         return encode(text)
+
+    def use_template(self, source: str) -> None:
+        """Render all chats with this Jinja template instead of the model's own."""
+        self.chat = replace(self.chat, default=source, tool_use=None)
+        for derived in "_all_markers", "_foreign_markers":
+            vars(self).pop(derived, None)
 
     def encode_chat(
         self,

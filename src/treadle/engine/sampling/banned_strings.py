@@ -49,8 +49,8 @@ class BannedStrings(LogitsProcessor):
         starts = []
         for character in stream.latest.casefold():
             state, characters = automaton.step(state, character), characters + 1
-            if length := state.matched:
-                starts.append(characters - length)
+            if state.matched:
+                starts.append(characters - len(state.matched))
         places.append(_Place(token, state, characters, characters + bool(stream.unfinished)))
         if not starts:
             del places[: self._last_before(characters - state.depth)]

@@ -22,7 +22,7 @@ class _Run:
 
     def __init__(self) -> None:
         self.waiting: list[int] = []  # places that the other two do not have yet
-        self.followers: dict[int, int] = {}  # how often each token came next
+        self.followers: dict[int, list[int]] = {}  # the places where each token came next
         self.longer: defaultdict[int, _Run] = defaultdict(_Run)  # by the token before the run
 
 
@@ -36,17 +36,19 @@ class Dry(LogitsProcessor):
         allowed_length: int,
         breaks: Callable[[int], bool],
         prompt: list[int],
+        window: int | None = None,
     ) -> None:
+        """A repeat has to lie within the last `window` tokens."""
         excess = np.arange(LONGEST_MATCH + 1.0) - allowed_length
         self._penalties = np.minimum(multiplier * float(base) ** excess, HUGE / 10)
-        self._allowed_length, self._breaks = allowed_length, breaks
+        self._allowed_length, self._breaks, self._window = allowed_length, breaks, window
         self._tokens = prompt.copy()
         self._root = _Run()
         self._root.waiting = [place for place, token in enumerate(prompt) if not breaks(token)]
 
     def apply(self, logits: Floats) -> None:
         lengths: dict[int, int] = {}  # of the longest repeat that each token would extend
-        run = self._root
+        run, start = self._root, len(self._tokens) - self._window if self._window else 0
         self._hand_down(run, 0)
         for length, token in enumerate(reversed(self._tokens[-LONGEST_MATCH:]), start=1):
             if token not in run.longer or self._breaks(token):
@@ -54,7 +56,8 @@ class Dry(LogitsProcessor):
             run = run.longer[token]
             self._hand_down(run, length)
             if length >= self._allowed_length:
-                lengths |= dict.fromkeys(run.followers, length)
+                followers = run.followers.items()
+                lengths |= {each: length for each, at in followers if at[-1] - length >= start}
         if lengths:
             penalties = self._penalties[np.fromiter(lengths.values(), np.intp)]
             logits[np.fromiter(lengths, np.intp)] -= penalties
@@ -73,7 +76,7 @@ class Dry(LogitsProcessor):
             if run.waiting:  # the last place is always the last to be handed down
                 run.waiting.pop()
                 return
-            run.followers[token] -= 1
+            run.followers[token].pop()
             if not run.followers[token]:
                 del run.followers[token]
             if before >= 0:
@@ -82,7 +85,7 @@ class Dry(LogitsProcessor):
     def _hand_down(self, run: _Run, length: int) -> None:
         tokens, followers = self._tokens, run.followers
         for place in run.waiting:
-            followers[tokens[place]] = followers.get(tokens[place], 0) + 1
+            followers.setdefault(tokens[place], []).append(place)
             if place > length:
                 run.longer[tokens[place - length - 1]].waiting.append(place)
         run.waiting.clear()

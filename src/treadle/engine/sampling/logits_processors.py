@@ -1,12 +1,13 @@
 """Logits processors: bias, penalties and masks, which change the logits before sampling.
 
-DRY, banned strings and grammars have files of their own. `params.py` says how to add one.
+The larger ones, such as DRY and grammars, have files of their own. `params.py` says how to add one.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from treadle.backends.sampler import Floats
 
@@ -60,15 +61,11 @@ class MinimumLength(LogitsProcessor):
         logits[self._end_ids] -= HUGE  # not infinity: a constraint may allow nothing else
 
 
-class FirstToken(LogitsProcessor):
-    """Token healing: the reply starts with one of these tokens."""
+class AllowedTokens(LogitsProcessor):
+    """`allowed_token_ids`: forbids all other tokens."""
 
     def __init__(self, allowed: list[int]) -> None:
         self._allowed = np.array(allowed, np.intp)
-
-    @property
-    def is_active(self) -> bool:
-        return self.length == 0
 
     def apply(self, logits: Floats) -> None:
         kept = logits[self._allowed]
@@ -76,40 +73,61 @@ class FirstToken(LogitsProcessor):
         logits[self._allowed] = kept
 
 
-class _Tally(LogitsProcessor):
-    """Distinct tokens in order of first use, and how often the reply has each."""
+class FirstToken(AllowedTokens):
+    """Token healing: the reply starts with one of these tokens."""
 
-    def __init__(self, vocabulary: int, earlier: Iterable[int] = ()) -> None:
-        known = sorted(set(earlier))  # in order, they are quicker to gather
-        self._slots = {token: slot for slot, token in enumerate(known)}
-        self._earlier = len(known)
+    @property
+    def is_active(self) -> bool:
+        return self.length == 0
+
+
+class _Tally(LogitsProcessor):
+    """How often each token occurs: in all of the text, or in its last `window` tokens."""
+
+    def __init__(self, vocabulary: int, earlier: Sequence[int], window: int | None) -> None:
+        self._window = window
+        self._text = list(earlier[-window:] if window else earlier)
+        # In order, they are quicker to gather.
+        known, counts = np.unique(np.array(self._text, np.intp), return_counts=True)
+        self._slots = {token: slot for slot, token in enumerate(known.tolist())}
         self._tokens = np.empty(vocabulary, np.intp)
-        self._tokens[: len(known)] = known
         self._counts = np.zeros(vocabulary, np.float32)
+        self._tokens[: len(known)], self._counts[: len(known)] = known, counts
 
     def push(self, token: int) -> None:
-        slot = self._slots.setdefault(token, len(self._slots))
-        self._tokens[slot] = token
-        self._counts[slot] += 1
+        self._tokens[self._slots.setdefault(token, len(self._slots))] = token
+        self._text.append(token)
+        self._count_last(1)
 
     def pop(self, token: int) -> None:
-        slot = self._slots[token]
-        self._counts[slot] -= 1
-        if slot >= self._earlier and not self._counts[slot]:  # then it is the last slot
-            del self._slots[token]
+        self._count_last(-1)
+        self._text.pop()
+
+    def _count_last(self, change: int) -> None:
+        """Count the last token in or out, and the one that it pushes out of the window."""
+        self._counts[self._slots[self._text[-1]]] += change
+        if self._window and len(self._text) > self._window:
+            self._counts[self._slots[self._text[-1 - self._window]]] -= change
+
+    def _occurring(self) -> tuple[NDArray[np.intp], Floats]:
+        """The tokens that occur, and their counts."""
+        tokens, counts = self._tokens[: len(self._slots)], self._counts[: len(self._slots)]
+        return (tokens, counts) if counts.all() else (tokens[counts > 0], counts[counts > 0])
 
 
 class RepetitionPenalty(_Tally):
     """Divides a positive logit, and multiplies another, for tokens of the prompt or the reply."""
 
-    def __init__(self, penalty: float, prompt: Iterable[int], vocabulary: int) -> None:
-        super().__init__(vocabulary, prompt)
+    def __init__(
+        self, penalty: float, prompt: Sequence[int], vocabulary: int, window: int | None = None
+    ) -> None:
+        super().__init__(vocabulary, prompt, window)
         self._penalty = float(penalty)
         # This picks by sign, several times as fast as `np.where`.
         self._pick = np.minimum if penalty > 1 else np.maximum
 
     def apply(self, logits: Floats) -> None:
-        tokens = self._tokens[: len(self._slots)]
+        tokens, _ = self._occurring()
         seen = logits[tokens]
         logits[tokens] = self._pick(seen / self._penalty, seen * self._penalty)
 
@@ -117,10 +135,12 @@ class RepetitionPenalty(_Tally):
 class FrequencyPenalty(_Tally):
     """Subtracts `frequency` for each use of a token in the reply, and `presence` once."""
 
-    def __init__(self, frequency: float, presence: float, vocabulary: int) -> None:
-        super().__init__(vocabulary)
+    def __init__(
+        self, frequency: float, presence: float, vocabulary: int, window: int | None = None
+    ) -> None:
+        super().__init__(vocabulary, (), window)
         self._frequency, self._presence = float(frequency), float(presence)
 
     def apply(self, logits: Floats) -> None:
-        used = len(self._slots)
-        logits[self._tokens[:used]] -= self._counts[:used] * self._frequency + self._presence
+        tokens, counts = self._occurring()
+        logits[tokens] -= counts * self._frequency + self._presence

@@ -14,10 +14,14 @@ from typing import Any, Literal
 
 from treadle.engine.sampling.dry import LONGEST_MATCH
 from treadle.errors import TreadleError
+from treadle.text.stream import TextStream
+from treadle.text.tokenizer import Tokenizer
 from treadle.util.checks import as_strings, check_flag, check_number, check_text, check_whole, plain
 
 # What a field holds. The command line and the server each have a table of how they read these.
-ValueKind = Literal["number", "whole", "switch", "strings", "bias", "text", "grammar", "schema"]
+ValueKind = Literal[
+    "number", "whole", "switch", "strings", "ids", "bias", "text", "grammar", "schema"
+]
 
 _TUNABLE = ("temperature", "top_k", "top_p", "min_p")
 _CONSTRAINTS = ("json_schema", "regex", "grammar")
@@ -87,10 +91,12 @@ class Sampling:
     repetition_penalty: float | None = _number("scale tokens seen before; 1 is off", 0.01, 100)
     presence_penalty: float = _number("subtract this from each token in the reply", -100, 100, 0)
     frequency_penalty: float = _number("subtract this for each time that it is there", -100, 100, 0)
+    penalty_range: int | None = _whole("those three see only the last N tokens", 1)
     dry_multiplier: float = _number("subtract this from a token that extends a repeat", 0, 100, 0)
     dry_base: float = _number("times this for each further token of the repeat", 1, 100, 1.75)
     dry_allowed_length: int = _whole("the longest repeat that is free", 1, LONGEST_MATCH, 2)
     dry_sequence_breakers: str | Sequence[str] = _strings("ends a repeat", ("\n", ":", '"', "*"))
+    dry_range: int | None = _whole("seek repeats only in the last N tokens", 1)
     logit_bias: Mapping[int, float] | None = _field("bias", "add X to a logit", _checked_bias, None)
     typical_p: float = _number("keep the most typical that add up to X", 0, 1, 1)
     xtc_probability: float = _number("how often to drop the top choices but the last", 0, 1, 0)
@@ -98,6 +104,7 @@ class Sampling:
     temperature_last: bool = _switch("apply the temperature after the filters, as rwkv.cpp does")
     seed: int | None = _whole("the same seed gives the same text", -math.inf)
     stop: str | Sequence[str] = _strings("end here")
+    include_stop: bool = _switch("keep the stop string in the text")
     ignore_eos: bool = _switch("go on past the model's end tokens")
     min_tokens: int = _whole("allow no end token before this many", 0, default=0)
     banned_strings: str | Sequence[str] = _strings("never write this")
@@ -107,10 +114,11 @@ class Sampling:
     )
     regex: str | None = _text("answer with a match of this")
     grammar: str | None = _text("answer in this Lark or GBNF grammar", "grammar")
+    reasoning_budget: int | None = _whole("end the reasoning after N tokens", 0)
     logprobs: int | None = _whole("give log-probabilities and N alternatives", 0, _MAX_ALTERNATIVES)
 
     def __post_init__(self) -> None:
-        for each in fields(self):
+        for each in fields(Sampling):
             value = getattr(self, each.name)
             if value is None:  # the default, as in a request or on a command line
                 self._set(each.name, each.default)
@@ -128,6 +136,10 @@ class Sampling:
         """The name and text of the field that constrains the reply."""
         given = ((name, getattr(self, name)) for name in _CONSTRAINTS)
         return next(((name, text) for name, text in given if text is not None), None)
+
+    def text_stream(self, tokenizer: Tokenizer, prompt: list[int], healing: bool) -> TextStream:
+        """The reply's detokenizer. Chats and infilling have their own."""
+        return TextStream(tokenizer, prompt, self.stop, healing, self.include_stop)
 
     def completed(self, generation_config: Mapping[str, Any], choices: int = 1) -> "Sampling":
         """A copy with the model's defaults. Unless either side asks for chance, it is greedy."""
