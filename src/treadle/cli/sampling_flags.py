@@ -1,6 +1,7 @@
 """A flag for each field of `Sampling`."""
 
 import argparse
+from collections.abc import Collection
 from dataclasses import fields
 from typing import Any
 
@@ -30,6 +31,7 @@ _ARGUMENTS: dict[ValueKind, dict[str, Any]] = {
     "whole": {"type": int, "metavar": "N"},
     "switch": {"action": "store_true"},
     "strings": {"action": "append", "metavar": "TEXT"},
+    "ids": {"action": "append", "type": int, "metavar": "ID"},
     "bias": {"action": "append", "type": _bias, "metavar": "ID=X"},
     "text": {"metavar": "TEXT"},
     "grammar": {"type": _text_or_file, "metavar": "TEXT|@FILE"},
@@ -37,18 +39,25 @@ _ARGUMENTS: dict[ValueKind, dict[str, Any]] = {
 }
 
 
-def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("sampling")
-    for field in fields(Sampling):
+def add_sampling_flags(
+    parser: argparse.ArgumentParser, title: str = "sampling", without: Collection[str] = ()
+) -> None:
+    group = parser.add_argument_group(title)
+    for field in (each for each in fields(Sampling) if each.name not in without):
         argument, meaning = _ARGUMENTS[field.metadata["kind"]], field.metadata["help"]
         if argument.get("action") == "append":
             meaning += "; repeatable"
         if field.default:
             meaning += f" (default: {field.default})"
-        group.add_argument(*spellings(field.name), help=meaning, **argument)
+        group.add_argument(*spellings(field.name), help=meaning, default=None, **argument)
+
+
+def sampling_given(args: argparse.Namespace) -> dict[str, Any]:
+    """The fields whose flags were given."""
+    values = {field.name: getattr(args, field.name, None) for field in fields(Sampling)}
+    values["logit_bias"] = args.logit_bias and dict(args.logit_bias)
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def sampling_from(args: argparse.Namespace) -> Sampling:
-    settings = {field.name: getattr(args, field.name) for field in fields(Sampling)}
-    settings["logit_bias"] = args.logit_bias and dict(args.logit_bias)
-    return Sampling(**settings)
+    return Sampling(**sampling_given(args))
