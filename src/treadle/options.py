@@ -101,6 +101,9 @@ class LoadOptions:
     tokenizer: str | Path | None = _option(
         "20B, world, or a tokenizer's file or folder", check_path, metavar="NAME"
     )
+    chat_template: str | Path | None = _option(
+        "a Jinja file to use instead of the model's chat template", check_path, metavar="FILE"
+    )
     length: int | None = _whole(
         "the most tokens in a sequence (default: the model's)", MAX_TOKENS, short="-l"
     )
@@ -131,6 +134,12 @@ class LoadOptions:
         "in a mixture of experts (default: the model's)", 1024, short="-ept"
     )
 
+    memory: float | None = _option(
+        "the most memory for weights and caches, of all models together (default: what is free)",
+        partial(check_number, low=0.001, high=1_000_000),
+        type=float,
+        metavar="GB",
+    )
     prefix_cache: float | None = _option(
         "memory for what finished requests computed (default: a quarter of what is free; all of "
         "the cache on a GPU or with -cs)",
@@ -190,11 +199,13 @@ def spellings(name: str, *short: str) -> list[str]:
     return [*filter(None, short), *dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])]
 
 
-def add_args(parser: argparse.ArgumentParser) -> None:
+def add_args(parser: argparse.ArgumentParser, model_action: str = "store") -> None:
     """Add treadle's load flags to a parser, for `LLM.from_args`."""
     group = parser.add_argument_group("model")
     model_flags = ["-m", "--model", *spellings("model_dir")]
-    group.add_argument(*model_flags, help="a hub id, hub id@branch, folder or file")
+    group.add_argument(
+        *model_flags, action=model_action, help="a hub id, hub id@branch, folder or file"
+    )
     for option in fields(LoadOptions):
         flags = spellings(option.name, option.metadata["short"])
         flags += spellings("cache_quant") if option.name == "cache_bits" else []

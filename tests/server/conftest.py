@@ -38,15 +38,16 @@ class Server:
     def log(self):
         return self._log.read_text()
 
-    def send(self, path, body=None, headers=()):
+    def send(self, path, body=None, headers=(), method=None):
         """The connection, with the response unread."""
         connection = http.client.HTTPConnection("127.0.0.1", int(self.port), timeout=100)
         content = json.dumps(body) if isinstance(body, dict) else body
-        connection.request("GET" if body is None else "POST", path, content, dict(headers))
+        method = method or ("GET" if body is None else "POST")
+        connection.request(method, path, content, dict(headers))
         return connection
 
-    def ask(self, path, body=None, headers=()):
-        with closing(self.send(path, body, headers)) as connection:
+    def ask(self, path, body=None, headers=(), method=None):
+        with closing(self.send(path, body, headers, method)) as connection:
             response = connection.getresponse()
             response.text = response.read().decode()
         if response.headers["content-type"] == "application/json":

@@ -23,16 +23,6 @@ _COLUMNS = {
 }
 
 
-class _Store(argparse.Action):
-    """argparse's store action, except that a further -m does not replace the one before."""
-
-    def __call__(self, _: Any, args: argparse.Namespace, value: Any, flag: Any = None) -> None:
-        if self.dest == "model" and args.model is not None:
-            args.further = [*args.further, value]
-        else:
-            setattr(args, self.dest, value)
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("others", nargs="*", metavar="MODEL", help="more models, after that of -m")
@@ -45,8 +35,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"use only the first N windows, each of --length tokens or {WINDOW} (default: all)",
     )
     add("--plot", type=Path, nargs="?", const="eval.png", metavar="FILE", help="plot KL by size")
-    parser.set_defaults(further=[])
-    parser.register("action", None, _Store)  # for the load flags, which are added next
 
 
 def run(args: argparse.Namespace) -> None:
@@ -55,8 +43,7 @@ def run(args: argparse.Namespace) -> None:
         raise TreadleError("--plot shows the KL divergence, which needs a --reference; name one")
     if args.plot:
         check_plot(args.plot)
-    others = [*args.further, *args.others]
-    models = others if others and args.model is None else [args.model, *others]
+    models = [*args.models, *args.others] or [args.model]  # None, which is refused by name
     options = LoadOptions.from_keywords(keywords_from(args))
     qualities = evaluate(models, read_text(args.text), options, args.reference, args.windows)
     reports = []

@@ -17,6 +17,7 @@ from typing import NoReturn
 from treadle.errors import TreadleError
 
 _COMMANDS = "generate", "chat", "serve", "bench", "convert", "eval", "info"
+_TAKE_SEVERAL_MODELS = "serve", "eval"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -25,7 +26,10 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
-    """The parsed arguments, whose `run` is the command. Only that command is imported."""
+    """The parsed arguments, whose `run` is the command. Only that command is imported.
+
+    `models` has each -m, and `model` the first.
+    """
     from treadle.options import add_args
 
     is_known = bool(arguments) and arguments[0] in _COMMANDS
@@ -38,13 +42,18 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         module.add_arguments(command)
         if name not in ("chat", "serve"):
             command.add_argument("--json", action="store_true", help="print the results as JSON")
-        add_args(command)
+        add_args(command, model_action="append")
     if not is_known:
         parser.parse_args(arguments)
     # Prompts may stand between flags, which argparse allows only to a parser with no commands.
     # But then it may drop a `--`, and take the prompts after that for flags.
     command, rest = commands.choices[arguments[0]], arguments[1:]
-    return command.parse_args(rest) if "--" in rest else command.parse_intermixed_args(rest)
+    args = command.parse_args(rest) if "--" in rest else command.parse_intermixed_args(rest)
+    args.models = args.model or []
+    args.model = args.models[0] if args.models else None
+    if len(args.models) > 1 and arguments[0] not in _TAKE_SEVERAL_MODELS:
+        command.error(f"-m is given {len(args.models)} times, but {arguments[0]} takes one model")
+    return args
 
 
 def _run(arguments: Sequence[str]) -> None:

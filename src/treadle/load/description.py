@@ -17,6 +17,7 @@ from treadle.models import build_model
 from treadle.models.config import Config, Overrides
 from treadle.models.rope import with_usual_length
 from treadle.options import LoadOptions, adapters_of, cache_bits_of
+from treadle.util.files import as_path, read_text
 from treadle.util.stamps import Sources
 from treadle.weights.rounding import QUANTS
 
@@ -98,8 +99,9 @@ class ModelDescription:
 
         try:
             with self.sources.recording():
-                return choose_tokenizer(
-                    source, named, self.model.vocabulary, is_rwkv
-                ), _NO_TOKENIZER
+                tokenizer = choose_tokenizer(source, named, self.model.vocabulary, is_rwkv)
         except UnavailableError as error:
             return None, str(error)
+        if tokenizer and self.options.chat_template is not None:
+            tokenizer.use_template(read_text(as_path(self.options.chat_template)))
+        return tokenizer, _NO_TOKENIZER

@@ -50,7 +50,11 @@ def devices_for(options: LoadOptions) -> list[Device]:
         free = backend_for(kind).free_memory()
         if options.threads and not backend_for(kind).is_gpu:  # each has a stack
             free = int(min(free, address_space.free_bytes(options.threads)))
+        if options.memory:
+            free = min(free, round(options.memory * 1e9))
         return [Device(kind, None, free, cores)]
+    if options.memory:
+        raise TreadleError("--memory is for one device; give each its size with --gpu-split")
     sizes = split_of(options.gpu_split)
     kind = options.device or ("cuda" if sizes or options.offload else default_device())
     if kind == "reference" or (options.offload and kind != "cuda"):

@@ -113,6 +113,8 @@ class LoadPlan(ModelDescription):
         free = [share.device.free_bytes for share in self.device_map.shares]
         needed[0], free[0] = needed[0] + self._draft_bytes, free[0] + self._draft_bytes
         remedy = "use --quant q4 or a smaller file, or lower --length or --cache-size"
+        if self.options.memory:
+            remedy += "; or raise --memory"
         if self.backend.is_gpu and not self.options.offload:
             remedy += "; or use --offload" + ("" if is_divided(self.options) else " or -gs auto")
         if not self.backend.is_gpu and address_space.free_bytes(self.resources.threads) < needed[0]:

@@ -1,13 +1,8 @@
-"""The HTTP server: its routes, and listening on an address until a signal comes."""
+"""The HTTP server's routes."""
 
-import signal
-import socket
-import sys
-import time
 from importlib.resources import files
 from pathlib import PurePath
 
-import uvicorn
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -22,7 +17,7 @@ from treadle.server.chat import ChatWork
 from treadle.server.chat_body import MAX_MESSAGES, ChatBody, Conversation, Message
 from treadle.server.completions import CompletionBody, CompletionWork
 from treadle.server.errors import ApiError, as_api_error
-from treadle.server.guard import Guard, is_loopback
+from treadle.server.log import CLIENT_LEFT
 from treadle.server.replies import chat_of
 from treadle.server.responding import WorkResponse, unless_gone
 from treadle.server.service import Service
@@ -59,7 +54,7 @@ def create_app(service: Service) -> FastAPI:
 
     for kind in (ApiError, TreadleError, ValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, refuse)
-    app.add_exception_handler(ClientDisconnect, lambda *_: Response(status_code=400))
+    app.add_exception_handler(ClientDisconnect, lambda *_: Response(status_code=CLIENT_LEFT))
     return app
 
 
@@ -101,21 +96,21 @@ def _add_tokens(app: FastAPI, service: Service) -> None:
 
 
 def _add_facts(app: FastAPI, service: Service) -> None:
-    facts = {"object": "model", "created": int(time.time()), "owned_by": "treadle"}
-    facts["max_model_len"] = service.llm.length
+    catalog = service.catalog
 
     @app.get("/v1/models")
     async def models() -> Response:
-        listed = [{"id": name, **facts} for name in service.names]
-        return JSONResponse({"object": "list", "data": listed})
+        names = catalog.names
+        paging = {"has_more": False, "first_id": names[0], "last_id": names[-1]}  # Anthropic's
+        return JSONResponse({"object": "list", "data": [*map(catalog.describe, names)], **paging})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        return JSONResponse({"id": service.choose(name)[0], **facts})
+        return JSONResponse(catalog.describe(name))
 
     @app.get("/health")
     async def health() -> Response:
-        if not service.llm.status().is_healthy:
+        if not all(llm.status().is_healthy for llm in service.pool.loaded.values()):
             raise ApiError(503, "the engine's last step failed; see the server's log")
         return JSONResponse({"status": "ok"})
 
@@ -141,43 +136,3 @@ def _add_page(app: FastAPI) -> None:
     @app.get("/")
     async def page() -> Response:
         return await part("index.html")
-
-
-_DRAIN_SECONDS = 60
-_KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection, so that none is closed under one
-
-
-def listen(host: str, port: int, api_key: str | None) -> socket.socket:
-    try:
-        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        family, kind, protocol, _, address = min(found)  # IPv4 if the name has both
-        if not api_key and not is_loopback(str(address[0])):
-            raise TreadleError(f"other machines could reach {host}; set --api-key")
-        listener = socket.create_server(address, family=family)
-    except (OSError, UnicodeError) as error:
-        raise TreadleError(
-            f"cannot listen on {host!r}, port {port} ({error}); change --host or --port"
-        ) from error
-    # asyncio sends small writes at once only on a socket that names its protocol.
-    return socket.socket(family, kind, protocol, listener.detach())
-
-
-def serve(service: Service, listener: socket.socket, api_key: str | None) -> None:
-    host, port = listener.getsockname()[:2]
-    config = uvicorn.Config(
-        Guard(create_app(service), service.metrics, api_key, is_local=is_loopback(host)),
-        log_level="warning",
-        access_log=False,
-        lifespan="off",
-        ws="none",
-        proxy_headers=False,
-        server_header=False,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=_DRAIN_SECONDS,
-    )
-    server = uvicorn.Server(config)
-    # Once it has drained, uvicorn raises the signal again, which would otherwise kill the process.
-    signal.signal(signal.SIGTERM, server.handle_exit)
-    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    print(f"Serving {service.names[0]} at {url}", file=sys.stderr, flush=True)
-    server.run([listener])

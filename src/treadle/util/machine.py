@@ -1,5 +1,7 @@
 """The cores and memory that this process may really use, and starting child processes."""
 
+import ctypes
+import gc
 import math
 import os
 import subprocess
@@ -37,6 +39,14 @@ def free_memory() -> int:
     used: int = psutil.Process().memory_info().rss
     free = [psutil.virtual_memory().available, *(ceiling - used for [ceiling] in ceilings)]
     return int(min(*free, address_space.free_bytes(usable_cores())))
+
+
+def return_freed_memory() -> None:
+    """Free what only cycles hold, and have glibc give its free pages back to the system."""
+    gc.collect()
+    if sys.platform == "linux":
+        with suppress(AttributeError):  # musl gives them back by itself
+            ctypes.CDLL(None).malloc_trim(0)
 
 
 def limit_blas(threads: int) -> AbstractContextManager[object]:
