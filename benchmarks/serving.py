@@ -1,4 +1,4 @@
-"""Time concurrent streams through `treadle serve`, the Python API and `llama-server`.
+"""Time concurrent streams through each API of `treadle serve`, the Python API and `llama-server`.
 
     python benchmarks/serving.py MODEL.gguf [--llama-server PATH]
 
@@ -9,6 +9,7 @@ import argparse
 import asyncio
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -28,6 +29,15 @@ SETTINGS: dict[str, Any] = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min
 SETTINGS |= {"seed": 1, "ignore_eos": True}
 _PROMPT_TOKENS, _CHUNK, _LONG_CHUNKS = 16, 512, 4
 _RANDOM = np.random.default_rng(0)
+_STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
+# What each API calls a chat, and the limit of its reply.
+_CHAT_FIELDS = {
+    "/v1/chat/completions": ("messages", "max_tokens"),
+    "/v1/responses": ("input", "max_output_tokens"),
+    "/v1/messages": ("messages", "max_tokens"),
+}
+
+_Variant = Callable[[int, int], int]  # from a number of streams and of tokens each, to all tokens
 
 
 @contextmanager
@@ -85,26 +95,65 @@ def _prompts(count: int, length: int = _PROMPT_TOKENS) -> Any:
     return _RANDOM.integers(100, 30000, (count, length)).tolist()
 
 
+def _chats(count: int) -> list[list[dict[str, str]]]:
+    """The same for chats, as random digits."""
+    digits = _RANDOM.integers(0, 10, (count, _PROMPT_TOKENS))
+    return [[{"role": "user", "content": "".join(map(str, row))}] for row in digits]
+
+
 def _body(prompt: list[int], max_tokens: int) -> dict[str, Any]:
-    streamed = {"stream": True, "stream_options": {"include_usage": True}}
-    return {"prompt": prompt, "max_tokens": max_tokens, **streamed, **SETTINGS}
+    return {"prompt": prompt, "max_tokens": max_tokens, **_STREAMED, **SETTINGS}
 
 
-def through_http(port: int, prompts: list[list[int]], max_tokens: int) -> int:
-    async def stream(prompt: list[int]) -> int:
-        _, content = await ask(port, "/v1/completions", _body(prompt, max_tokens))
-        [last] = events_of(content[content.rindex(b"data: {") :])
-        return int(last["usage"]["completion_tokens"])
+def _streams(port: int, path: str, bodies: list[dict[str, Any]]) -> int:
+    """Runs the requests at once, and counts the tokens that they generate."""
+
+    async def stream(body: dict[str, Any]) -> int:
+        _, content = await ask(port, path, body)
+        usage = content[content.rindex(b'"usage":') :]
+        return int(re.findall(rb'"(?:completion|output)_tokens":(\d+)', usage)[0])
 
     async def streams() -> int:
-        return sum(await asyncio.gather(*map(stream, prompts)))
+        return sum(await asyncio.gather(*map(stream, bodies)))
 
     return asyncio.run(streams())
 
 
-def through_python(llm: LLM, prompts: list[list[int]], max_tokens: int) -> int:
-    results = llm.generate(prompts, Sampling(**SETTINGS), max_tokens=max_tokens)
+def complete_by_http(port: int, count: int, max_tokens: int) -> int:
+    return _streams(port, "/v1/completions", [_body(each, max_tokens) for each in _prompts(count)])
+
+
+def complete_in_python(llm: LLM, count: int, max_tokens: int) -> int:
+    results = llm.generate(_prompts(count), Sampling(**SETTINGS), max_tokens=max_tokens)
     return sum(len(result.tokens) for result in results)
+
+
+def chat_by_http(port: int, path: str, count: int, max_tokens: int) -> int:
+    chat_field, limit_field = _CHAT_FIELDS[path]
+    settings = {limit_field: max_tokens, **_STREAMED, **SETTINGS}
+    return _streams(port, path, [{chat_field: chat, **settings} for chat in _chats(count)])
+
+
+def chat_in_python(llm: LLM, count: int, max_tokens: int) -> int:
+    results = llm.chat(_chats(count), Sampling(**SETTINGS), max_tokens=max_tokens)
+    return sum(len(result.tokens) for result in results)
+
+
+def compare(title: str, variants: dict[str, _Variant], args: argparse.Namespace) -> None:
+    """Times the variants in turns, and prints each one's share of the first one's rate."""
+    rates: dict[str, list[float]] = {name: [] for name in variants}
+    for generate in variants.values():
+        generate(args.streams, 4)
+    for _ in range(args.rounds):
+        for name, generate in variants.items():
+            started = time.perf_counter()
+            tokens = generate(args.streams, args.tokens)
+            rates[name].append(tokens / (time.perf_counter() - started))
+    print(f"{args.streams} streams of {title}: median (range) of {args.rounds} rounds")
+    first = next(iter(rates))
+    for name, own in rates.items():
+        shares = [rate / base for rate, base in zip(own, rates[first], strict=True)]
+        print(f"  {name}: {spread(own, '.0f')} tokens/s, {spread(shares, '.2f')} of the {first}")
 
 
 async def pauses(port: int) -> str:
@@ -134,6 +183,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--llama-server", metavar="PATH")
     parser.add_argument("--flash-attention", default="auto", help="llama-server's: on or off")
+    parser.add_argument("--only", choices=["completions", "chats", "pauses"])
     parser.add_argument("--streams", type=int, default=16)
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=5)
@@ -146,30 +196,22 @@ def main() -> None:
         port, _ = stack.enter_context(
             serving(args.model, *(f"--{k}={v}" for k, v in options.items()))
         )
-        variants: dict[str, Callable[[list[list[int]], int], int]] = {
-            "treadle serve": partial(through_http, port),
-            "Python API": partial(through_python, llm),
+        completions: dict[str, _Variant] = {
+            "Python API": partial(complete_in_python, llm),
+            "/v1/completions": partial(complete_by_http, port),
         }
         if args.llama_server:
             flags = ["-t", args.threads, "-np", args.streams, "-fa", args.flash_attention]
             flags += ["-c", args.streams * 2 * (_PROMPT_TOKENS + args.tokens), "--cache-ram", 0]
             peer = running(args.llama_server, "-m", args.model, "--log-disable", *flags)
-            variants["llama-server"] = partial(through_http, stack.enter_context(peer)[0])
-        rates: dict[str, list[float]] = {name: [] for name in variants}
-        for generate in variants.values():
-            generate(_prompts(args.streams), 4)
-        for _ in range(args.rounds):
-            prompts = _prompts(args.streams)
-            for name, generate in variants.items():
-                started = time.perf_counter()
-                rates[name].append(generate(prompts, args.tokens) / (time.perf_counter() - started))
-        print(f"{args.streams} streams: median (range) of {args.rounds} rounds")
-        for name, own in rates.items():
-            ratios = [
-                ours / theirs for ours, theirs in zip(rates["treadle serve"], own, strict=True)
-            ]
-            print(f"  {name}: {spread(own, '.0f')} tokens/s; ours is {spread(ratios, '.2f')} of it")
-        print(asyncio.run(pauses(port)))
+            completions["llama-server"] = partial(complete_by_http, stack.enter_context(peer)[0])
+        chats: dict[str, _Variant] = {"Python API": partial(chat_in_python, llm)}
+        chats |= {path: partial(chat_by_http, port, path) for path in _CHAT_FIELDS}
+        for title, variants in {"completions": completions, "chats": chats}.items():
+            if args.only in (None, title):
+                compare(title, variants, args)
+        if args.only in (None, "pauses"):
+            print(asyncio.run(pauses(port)))
 
 
 if __name__ == "__main__":

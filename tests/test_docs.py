@@ -25,6 +25,7 @@ COMMANDS = {
 }
 # The others' commands take minutes, or need a GPU, a terminal or a large model.
 QUICK_PAGES = "README.md", "getting-started.md", "command-line.md"
+SERVED = "server.md", "agent-apis.md"  # whose examples run among the server's tests
 
 
 def write_adapter(folder):
@@ -36,8 +37,7 @@ def write_adapter(folder):
     save_file(tensors, folder / "adapter_model.safetensors")
 
 
-# The server's example runs among its own tests.
-@pytest.mark.parametrize("page", [p for p in PAGES if examples(p, "python") and p != "server.md"])
+@pytest.mark.parametrize("page", [p for p in PAGES if examples(p, "python") and p not in SERVED])
 def test_the_python_examples_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for name in ("sql", "poems"):

@@ -1,22 +1,19 @@
 import json
-import re
 
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from pydantic import BaseModel, Field
+from support.calls import BROKEN_CALL, CALL, LONG_CALL, LONG_TEXT, PARAMETERS, saying
 from support.manual import examples
 
 from treadle import Sampling
 
 HELLO = [{"role": "user", "content": "Hello"}]
-FIELDS = {"zip": {"type": "string", "maxLength": 5}, "count": {"enum": [4, 5]}}
-PARAMETERS = {"type": "object", "properties": FIELDS, "required": list(FIELDS)}
 TOOLS = [
     {"type": "function", "function": {"name": "find", "parameters": PARAMETERS}},
     {"type": "function", "function": {"name": "wait"}},
 ]
-CALL = '<tool_call>\n{"name": "find", "arguments": {"zip": "02134", "count": 5}}\n</tool_call>'
 
 
 @pytest.fixture(params=["whole", "streamed"])
@@ -38,10 +35,6 @@ def chat(request, server):
         return state.current_completion_snapshot
 
     return chat
-
-
-def saying(text):
-    return {"regex_pattern": re.escape(text).replace("\\\n", "\\n")}
 
 
 def calls_of(choice):
@@ -109,6 +102,25 @@ def test_without_tools_there_are_no_calls(chat, llm, settings):
     reply = chat(extra=saying(CALL), **settings)
     assert (reply.choices[0].message.content, calls_of(reply.choices[0])) == (CALL, [])
     assert reply.usage.prompt_tokens == len(llm.tokenizer.encode_chat(HELLO))
+
+
+def test_arguments_stream_as_they_are_written(server):
+    chunks = server.client.chat.completions.create(
+        model="tiny", messages=HELLO, tools=TOOLS, stream=True, extra_body=saying(LONG_CALL)
+    )
+    first, *rest = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or []]
+    assert first.id and first.function.name == "find"
+    assert rest and not any(call.id or call.function.name for call in rest)
+    arguments = "".join(call.function.arguments for call in [first, *rest])
+    assert json.loads(arguments) == {"zip": LONG_TEXT}
+
+
+def test_a_call_that_breaks_off_never_has_valid_arguments(chat):
+    [choice] = chat(max_tokens=400, tools=TOOLS, extra=saying(BROKEN_CALL)).choices
+    assert (choice.message.content, choice.finish_reason) == (BROKEN_CALL, "stop")
+    for call in choice.message.tool_calls or []:
+        with pytest.raises(ValueError):
+            json.loads(call.function.arguments)
 
 
 def test_tool_choice_is_enforced(chat):

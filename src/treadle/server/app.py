@@ -18,8 +18,10 @@ from treadle.server.chat_body import MAX_MESSAGES, ChatBody, Conversation, Messa
 from treadle.server.completions import CompletionBody, CompletionWork
 from treadle.server.errors import ApiError, as_api_error
 from treadle.server.log import CLIENT_LEFT
+from treadle.server.messages.routes import add_messages
 from treadle.server.replies import chat_of
 from treadle.server.responding import WorkResponse, unless_gone
+from treadle.server.responses.routes import add_responses
 from treadle.server.service import Service
 
 _MEDIA_TYPES = {
@@ -45,6 +47,8 @@ class _DetokenizeBody(Body):
 def create_app(service: Service) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)  # its docs pages load from a CDN
     _add_generation(app, service)
+    add_responses(app, service)
+    add_messages(app, service)
     _add_tokens(app, service)
     _add_facts(app, service)
     _add_page(app)

@@ -1,0 +1,117 @@
+"""The items of a request's input."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from treadle.server.bodies import Body, Items, also
+from treadle.server.responses.tools import INPUT, SEARCH, Tools, flat_name, offered
+from treadle.server.translation import Transcript, by_type, unpack_reasoning
+
+
+class _Text(Body):
+    text: str = also("text", "refusal", default=...)
+
+
+def _as_parts(content: Any) -> Any:
+    return [{"text": content}] if isinstance(content, str) else content
+
+
+_TEXTS = ("input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text")
+_Part = Annotated[_Text, by_type(dict.fromkeys(_TEXTS, _Text), "text")]
+_Content = Annotated[Items[_Part], BeforeValidator(_as_parts)]
+
+
+def _texts(content: list[_Text]) -> list[str]:
+    return [part.text for part in content]
+
+
+class Item(Body):
+    def add_to(self, transcript: Transcript) -> None:
+        """Add what it says, if anything."""
+
+
+class Message(Item):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: _Content
+
+    def add_to(self, transcript: Transcript) -> None:
+        transcript.say(self.role, _texts(self.content))
+
+
+class Reasoning(Item):
+    content: _Content = Field([])
+    encrypted_content: Annotated[str, AfterValidator(unpack_reasoning)] = ""
+    summary: _Content = Field([])
+
+    def add_to(self, transcript: Transcript) -> None:
+        whole = "\n".join(_texts(self.content)) or self.encrypted_content
+        transcript.reason(whole or "\n".join(_texts(self.summary)))
+
+
+class FunctionCall(Item):
+    call_id: str
+    name: str
+    namespace: str | None = None
+    arguments: str | dict[str, Any] = "{}"
+
+    def add_to(self, transcript: Transcript) -> None:
+        transcript.call(self.call_id, flat_name(self.namespace, self.name), self.arguments)
+
+
+class CustomCall(FunctionCall):
+    input: str
+
+    def add_to(self, transcript: Transcript) -> None:
+        transcript.call(self.call_id, flat_name(self.namespace, self.name), {INPUT: self.input})
+
+
+class SearchCall(FunctionCall):
+    name: str = SEARCH
+
+
+class CallOutput(Item):
+    call_id: str = ""
+    output: _Content
+
+    def add_to(self, transcript: Transcript) -> None:
+        transcript.result(self.call_id, _texts(self.output))
+
+
+class AdditionalTools(Item):
+    tools: Tools
+
+
+class SearchOutput(AdditionalTools):
+    call_id: str
+
+    def add_to(self, transcript: Transcript) -> None:
+        names = ", ".join(tool.name for tool in offered(self.tools))
+        transcript.result(self.call_id, [f"Tools found: {names or 'none'}"])
+
+
+class Reference(Item):
+    """Stands for an item of a stored response's output."""
+
+    id: str
+
+
+def _with_type(item: Any) -> Any:
+    """A reference may be a bare id."""
+    is_bare = isinstance(item, dict) and item.keys() == {"id"}
+    return item | {"type": "item_reference"} if is_bare else item
+
+
+_ITEMS: dict[str, type[Body]] = {
+    "message": Message,
+    "reasoning": Reasoning,
+    "function_call": FunctionCall,
+    "function_call_output": CallOutput,
+    "custom_tool_call": CustomCall,
+    "custom_tool_call_output": CallOutput,
+    "tool_search_call": SearchCall,
+    "tool_search_output": SearchOutput,
+    "additional_tools": AdditionalTools,
+    "item_reference": Reference,
+}
+AnyItem = Annotated[Item, by_type(_ITEMS, "message"), BeforeValidator(_with_type)]
