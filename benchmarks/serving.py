@@ -119,8 +119,12 @@ def _streams(port: int, path: str, bodies: list[dict[str, Any]]) -> int:
     return asyncio.run(streams())
 
 
+def through_http(port: int, prompts: list[list[int]], max_tokens: int) -> int:
+    return _streams(port, "/v1/completions", [_body(prompt, max_tokens) for prompt in prompts])
+
+
 def complete_by_http(port: int, count: int, max_tokens: int) -> int:
-    return _streams(port, "/v1/completions", [_body(each, max_tokens) for each in _prompts(count)])
+    return through_http(port, _prompts(count), max_tokens)
 
 
 def complete_in_python(llm: LLM, count: int, max_tokens: int) -> int:

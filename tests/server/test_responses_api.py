@@ -128,8 +128,9 @@ def test_a_stored_response_can_be_retrieved_and_deleted(create, server):
     for gone in (first, create(store=False, max_output_tokens=1)):
         with pytest.raises(openai.NotFoundError):
             responses.retrieve(gone.id)
-        with pytest.raises(openai.BadRequestError, match="previous_response_not_found"):
+        with pytest.raises(openai.BadRequestError, match="not stored") as refusal:
             create(previous_response_id=gone.id)
+        assert refusal.value.code == "previous_response_not_found"
     third = create(previous_response_id=second.id, max_output_tokens=1)
     assert third.usage.input_tokens > second.usage.input_tokens > first.usage.input_tokens
 

@@ -116,7 +116,7 @@ class ResponsesBody(TranslatedBody):
     @property
     def repeated(self) -> Json:
         """The fields that a response gives back as they came."""
-        usual = {
+        usual: Json = {
             "instructions": None,
             "previous_response_id": None,
             "tools": [],
