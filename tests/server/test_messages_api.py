@@ -91,6 +91,19 @@ def test_calls_are_blocks_and_the_next_turn_reuses_the_prompt(create):
     assert second.usage.cache_read_input_tokens >= prompt - 2  # the template's tags of reasoning
 
 
+def test_the_clients_tool_runner_goes_on_without_a_thread(client):
+    @anthropic.beta_tool
+    def find(zip: str, count: int) -> str:
+        """Finds."""
+        found.append({"zip": zip, "count": count})
+        return "7"
+
+    found, settings = [], {"max_tokens": 99, "max_iterations": 4, "extra_body": saying(CALL)}
+    runner = client.beta.messages.tool_runner(model="any", messages=HELLO, tools=[find], **settings)
+    prompts = [each.usage.input_tokens + each.usage.cache_read_input_tokens for each in runner]
+    assert len(prompts) == 4 and prompts == sorted(set(prompts)) and found[:3] == [ARGUMENTS] * 3
+
+
 def test_tool_choice_is_enforced(create):
     [call] = create(tools=TOOLS, tool_choice={"type": "tool", "name": "find"}).content
     assert call.name == "find" and call.input["count"] in (4, 5)

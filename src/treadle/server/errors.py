@@ -15,7 +15,8 @@ _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit
 _ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 413: "request_too_large"}
 _MAX_MESSAGE = 1000
 
-TOO_LONG = "context_length_exceeded"
+# Codes that clients act on.
+TOO_LONG, NO_THREAD = "context_length_exceeded", "thread_not_found"
 
 
 class ApiError(Exception):
@@ -43,7 +44,8 @@ class ApiError(Exception):
     def anthropic_body(self) -> dict[str, Any]:
         usual = "invalid_request_error" if self.status < 500 else "api_error"
         error = {"type": _ANTHROPIC_TYPES.get(self.status, usual), "message": str(self)}
-        return {"type": "error", "error": error}
+        details = {"details": {"error_code": self.code}} if self.code == NO_THREAD else {}
+        return {"type": "error", "error": error | details}
 
     def response(self, scope: Scope) -> JSONResponse:
         """The response, in the shape that the request's client expects."""

@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 
 from treadle.server.bodies import Body, Items, JsonSchema, also
 from treadle.server.chat_body import MAX_MESSAGES, MAX_TOOLS, ChatBody, FunctionName
+from treadle.server.errors import NO_THREAD, ApiError
 from treadle.server.messages.content import Message, TextBlocks
 from treadle.server.translation import (
     Transcript,
@@ -94,6 +95,18 @@ class ContextManagement(Body):
     )
 
 
+class Thread(Body):
+    """A conversation for the server to hold. None is held, so clients send all of it again."""
+
+    type: Literal["create", "continue"]
+
+    @model_validator(mode="after")
+    def _is_new(self) -> Self:
+        if self.type == "continue":
+            raise ApiError(404, "the server keeps no thread; send all messages", code=NO_THREAD)
+        return self
+
+
 class MessagesBody(TranslatedBody):
     """A conversation in Anthropic's form, and how to continue it."""
 
@@ -111,7 +124,7 @@ class MessagesBody(TranslatedBody):
     mcp_servers: Annotated[Any, refused("run the tools in the client")] = None
     container: Annotated[Any, refused("run the tools in the client")] = None
     compaction: Annotated[Any, refused("shorten the messages in the client")] = None
-    thread: Annotated[Any, refused("send all of the messages")] = None
+    thread: Thread | None = None
 
     @property
     def shows_thinking(self) -> bool:
