@@ -53,6 +53,11 @@ class SampleSpec(NamedTuple):
     uniform: float = 0  # the random number, below 1
     next_uniform: float | None = None  # of the sequence's next token, if there may be one
 
+    @property
+    def key(self) -> int:
+        """The uniform as 32 bits, which are hashed with each token's id."""
+        return int(self.uniform * 2**32)
+
 
 class Backend(ABC):
     """A model runner, on one device or several. It holds the weights and the KV cache."""

@@ -8,6 +8,9 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float32]
 Ids = NDArray[np.signedinteger[Any]]
 
+# A token's hash: its id times the stride, plus a key, mixed as MurmurHash3 ends.
+HASH_STRIDE, HASH_FIRST, HASH_SECOND = 0x9E3779B9, 0x85EBCA6B, 0xC2B2AE35
+
 
 def relative_probs(logits: Floats, top: float, inverse_temperature: float) -> Floats:
     """Probabilities, relative to that of the `top` logit."""
@@ -33,3 +36,16 @@ def nearest(probs: Floats, centre: float, share: float) -> tuple[Ids, Floats]:
     ends = probs[order].cumsum(dtype=float)
     kept = (nearness >= nearness[order[ends.searchsorted(share * ends[-1])]]).nonzero()[0]
     return kept, probs[kept]
+
+
+def uniforms(ids: Ids, key: int) -> NDArray[np.float64]:
+    """A random number between 0 and 1 for each token, which follows from its id and the key."""
+    bits = ids.astype(np.uint32) * HASH_STRIDE + key
+    bits = (bits ^ bits >> 16) * HASH_FIRST
+    bits = (bits ^ bits >> 13) * HASH_SECOND
+    return np.multiply((bits ^ bits >> 16) >> 1 | 1, 2.0**-31)
+
+
+def contenders(probs: Floats, key: int, bar: float) -> Ids:
+    """The tokens whose probability is more than `bar` times their uniform."""
+    return (probs > bar * uniforms(np.arange(len(probs)), key)).nonzero()[0]

@@ -1,5 +1,9 @@
 """The host's sampler: temperature, top-k, top-p, min-p, typical and XTC.
 
+It picks by the Gumbel-max trick, as an exponential race: each token has a random time, and the
+winner has the most probability for its time. The times follow from the spec and the token's id
+alone, so a draft model that races with them tends to pick the same token.
+
 A back end that samples on its device follows this. Long rows use the CPU back end's kernels.
 """
 
@@ -61,6 +65,9 @@ class Candidates:
         """The id of the token at this index of `probs`."""
         return index if self._tokens is None else int(self._tokens[index])
 
+    def ids(self) -> Ids:
+        return np.arange(len(self.probs)) if self._tokens is None else self._tokens
+
     def keep_typical(self, share: float) -> None:
         """Keep the fewest tokens that hold this share, those nearest the mean logit first."""
         depth = _passes(self.probs).mean_depth(self._own_logits(), self.probs, self._top)
@@ -74,11 +81,24 @@ class Candidates:
         probs[sorted(choices, key=probs.__getitem__)[1:]] = 0
 
     def pick(self) -> int:
-        """Sample one of the tokens, by the spec's uniform."""
-        probs = self.probs
+        """Sample one of the tokens: the winner of their race."""
+        probs, key = self.probs, self._spec.key
         if self._spec.late_inverse_temperature != 1:
             probs = (probs / probs.max()) ** self._spec.late_inverse_temperature
-        return self.token(_pick(probs, self._spec.uniform))
+        ids, probs = self._contenders(probs) if len(probs) > _FEW else (self.ids(), probs)
+        return int(ids[(probs / race_times(ids, key)).argmax()])
+
+    def _contenders(self, probs: Floats) -> tuple[Ids, Floats]:
+        """The few of a long row that may win, with their probabilities."""
+        row, key = probs, self._spec.key
+        if self._tokens is not None:
+            row = np.zeros(len(self._logits), np.float32)
+            row[self._tokens] = probs
+        # The winner does at least as well as the favourite, and a time is more than its uniform.
+        favourite = row.argmax(keepdims=True)
+        bar = (row[favourite] / race_times(favourite, key)).item() / 2
+        ids = _passes(row).contenders(row, key, bar)
+        return ids, row[ids]
 
     def _own_logits(self) -> Floats:
         return self._logits if self._tokens is None else self._logits.take(self._tokens)
@@ -95,6 +115,7 @@ class _Passes(Protocol):
     def relative_probs(self, logits: Floats, top: float, inverse_temperature: float) -> Floats: ...
     def mean_depth(self, logits: Floats, probs: Floats, top: float) -> float: ...
     def nearest(self, probs: Floats, centre: float, share: float) -> tuple[Ids, Floats]: ...
+    def contenders(self, probs: Floats, key: int, bar: float) -> Ids: ...
 
 
 def _passes(row: Floats) -> _Passes:
@@ -112,6 +133,11 @@ def _passes(row: Floats) -> _Passes:
 def relative_probs(logits: Floats, top: float, inverse_temperature: float = 1) -> Floats:
     """A softmax without its division: probabilities relative to that of the `top` logit."""
     return _passes(logits).relative_probs(logits, top, inverse_temperature)
+
+
+def race_times(ids: Ids, key: int) -> NDArray[np.float64]:
+    """These tokens' times in a race, which are exponentially distributed."""
+    return -np.log1p(-probabilities.uniforms(ids, key))
 
 
 def total(probs: Floats) -> float:
@@ -153,16 +179,3 @@ def _bucket_sums(probs: Floats) -> NDArray[np.float64]:
     sums[:-1] = np.einsum("ij->i", probs[:whole].reshape(-1, _BUCKET))
     sums[-1] = probs[whole:].sum()
     return sums
-
-
-def _pick(probs: Floats, uniform: float) -> int:
-    """The index at this fraction of the total probability: first its bucket, then within that."""
-    is_long = len(probs) > _BUCKET
-    ends = (_bucket_sums(probs) if is_long else probs).cumsum(dtype=float)
-    point = uniform * ends[-1]
-    index = int(ends.searchsorted(point, "right"))
-    if not is_long:
-        return index
-    start = ends[index - 1] if index else 0.0
-    within = min((point - start) / (ends[index] - start), 1 - 2**-48)
-    return index * _BUCKET + _pick(probs[index * _BUCKET : (index + 1) * _BUCKET], within)

@@ -42,6 +42,13 @@ def nearest(probs: Floats, centre: float, share: float) -> tuple[Ids, Floats]:
     return places[: count[0]].view(np.int32), kept[: count[0]]
 
 
+def contenders(probs: Floats, key: int, bar: float) -> Ids:
+    ids, count = np.empty(len(probs) + _OVERRUN, np.int32), np.empty(1, np.int32)
+    settings = {"key": key, "bar": float(bar)}
+    _kernel("contenders")(count, probs=_contiguous(probs), count=len(probs), **settings, ids=ids)
+    return ids[: count[0]]
+
+
 def _contiguous(numbers: Floats) -> Floats:
     return np.ascontiguousarray(numbers, np.float32)
 

@@ -109,6 +109,7 @@ class DeviceBatch:
         """Queue the copy of a batch to the GPU. Its tokens come back through the same buffer."""
         self.chunks, flat = chunks, FlatBatch.of(chunks)
         spec_cells = np.array([spec[: SPEC_CELLS.value] for spec in specs], np.float32)
+        spec_cells.view(np.uint32).reshape(-1, SPEC_CELLS.value)[:, -1] = [s.key for s in specs]
         arrays = flat._asdict() | {"specs": spec_cells.view(np.int32)}
         decodes: list[AttentionTask] = []
         prefills: list[AttentionTask] = []

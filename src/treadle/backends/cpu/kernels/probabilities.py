@@ -21,12 +21,15 @@ from treadle.backends.cpu.kernels.tiles import (
     lane,
     load,
     load_some,
+    row_max,
     row_sum,
     store,
     store_chosen,
     store_some,
+    to_float,
     zeros,
 )
+from treadle.backends.probabilities import HASH_FIRST, HASH_SECOND, HASH_STRIDE
 
 _COLS = 4
 _AT_ONCE = _COLS * LANES
@@ -42,6 +45,14 @@ def _read(numbers: Floats, at: int, count: int) -> Tile:
     if at + _AT_ONCE <= count:
         return load(numbers + at, _COLS)
     return load_some(numbers + at, _COLS, count - at)
+
+
+@inline
+def _first_places(scratch: Words) -> Tile:
+    """The whole numbers from 0 on."""
+    for place in range(_AT_ONCE):
+        scratch[place] = place
+    return load(scratch, _COLS)
 
 
 def relative_probs() -> Function:
@@ -73,6 +84,27 @@ def mean_depth() -> Function:
                 wholes, moments = wholes + prob, fma(depth, prob, moments)
             whole, moment = whole + lane(row_sum(wholes)), moment + lane(row_sum(moments))
         floats_at(result)[0] = moment / whole
+
+    return kernel
+
+
+def contenders() -> Function:
+    """It writes up to four vectors past the `count` of the ids."""
+
+    def kernel(
+        item: int, listed_count: Words, probs: Floats, count: int, key: int, bar: float, ids: Words
+    ) -> None:
+        first_ids, listed = _first_places(ids), 0
+        strides = first_ids * HASH_STRIDE
+        for at in range(0, count, _AT_ONCE):
+            bits = strides + (at * HASH_STRIDE + key)
+            bits = (bits ^ bits >> 16) * HASH_FIRST
+            bits = (bits ^ bits >> 13) * HASH_SECOND
+            needed = to_float((bits ^ bits >> 16) >> 1 | 1) * (bar * 2.0**-31)
+            lead = _read(probs, at, count) - needed
+            if lane(row_max(lead)) > 0:
+                listed += store_chosen(ids + listed, first_ids + at, lead)
+        listed_count[0] = listed
 
     return kernel
 
@@ -113,9 +145,7 @@ def _gather(
     probs: Floats, count: int, low: float, high: float, places: Words, gathered: Floats
 ) -> int:
     """List the probabilities between the edges, with their places, and count them."""
-    for place in range(_AT_ONCE):
-        places[place] = place
-    first_places, listed = load(places, _COLS), 0
+    first_places, listed = _first_places(places), 0
     for at in range(0, count, _AT_ONCE):
         chosen = _between(_read(probs, at, count), low, high)
         store_chosen(places + listed, first_places + at, chosen)

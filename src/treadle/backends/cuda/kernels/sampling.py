@@ -6,9 +6,14 @@ Probabilities here are relative: that of the top logit is 1.
 import triton
 import triton.language as tl
 
-SPEC_CELLS = tl.constexpr(7)  # the first fields of a `SampleSpec`
+from treadle.backends import probabilities
+
+SPEC_CELLS = tl.constexpr(7)  # a `SampleSpec`'s settings as floats, and then the bits of its key
 NOT_FINITE = tl.constexpr(-1)
 _ONE_AS_BITS = tl.constexpr(0x3F800000)
+_HASH_STRIDE = tl.constexpr(probabilities.HASH_STRIDE)
+_HASH_FIRST = tl.constexpr(probabilities.HASH_FIRST)
+_HASH_SECOND = tl.constexpr(probabilities.HASH_SECOND)
 
 
 @triton.jit
@@ -76,18 +81,29 @@ def _sharpen(probs, listed, floor, inverse_temperature, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _pick(probs, listed, floor, uniform, BLOCK: tl.constexpr):
-    """The last entry that starts at or before `uniform` times the mass above the floor."""
-    point = uniform * _amount(probs, listed, floor, False, BLOCK)
-    lanes, passed, chosen = tl.arange(0, BLOCK), 0.0, 0
+def _race_times(ids, key):
+    """As the host's `race_times`."""
+    bits = ids.to(tl.uint32) * _HASH_STRIDE + key
+    bits = (bits ^ bits >> 16) * _HASH_FIRST
+    bits = (bits ^ bits >> 13) * _HASH_SECOND
+    uniform = tl.minimum(((bits ^ bits >> 16) >> 1 | 1).to(tl.float32) * 2.0**-31, 1 - 2.0**-24)
+    # The series keeps the precision of small ones, with which unlikely tokens win.
+    series = uniform * (1 + uniform * (1 / 2 + uniform / 3))
+    return tl.where(uniform < 0.02, series, -tl.log(1 - uniform))
+
+
+@triton.jit
+def _pick(probs, ids, listed, floor, key, BLOCK: tl.constexpr):
+    """The token that wins the race among the listed ones that reach the floor."""
+    lanes = tl.arange(0, BLOCK)
+    tops, winners = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.int32)
     for at in tl.range(0, listed, BLOCK):
         prob = tl.load(probs + at + lanes, at + lanes < listed, 0.0)
-        prob = tl.where(prob >= floor, prob, 0.0)
-        starts = passed + tl.cumsum(prob) - prob
-        is_reached = (prob > 0) & (starts <= point)
-        chosen = tl.maximum(chosen, tl.max(tl.where(is_reached, at + lanes, 0)))
-        passed += tl.sum(prob)
-    return chosen
+        token = tl.load(ids + at + lanes, at + lanes < listed, 0)
+        scores = tl.where(prob >= floor, prob / _race_times(token, key), 0.0)
+        winners = tl.where(scores > tops, token, winners)
+        tops = tl.maximum(scores, tops)
+    return tl.max(tl.where(tops == tl.max(tops), winners, 0))
 
 
 @triton.jit
@@ -98,7 +114,8 @@ def sample(logits, stride, specs, probs, ids, sampled, BLOCK: tl.constexpr):
     cells = specs + row * SPEC_CELLS
     size, inverse_temperature = tl.load(cells).to(tl.int32), tl.load(cells + 1)
     top_k, top_p, min_p = tl.load(cells + 2), tl.load(cells + 3), tl.load(cells + 4)
-    late_inverse_temperature, uniform = tl.load(cells + 5), tl.load(cells + 6)
+    late_inverse_temperature = tl.load(cells + 5)
+    key = tl.load(cells + 6).to(tl.uint32, bitcast=True)
     top, token = _argmax(logits, size, BLOCK)
     if tl.abs(top) == float("inf"):
         token = NOT_FINITE
@@ -123,5 +140,5 @@ def sample(logits, stride, specs, probs, ids, sampled, BLOCK: tl.constexpr):
         if late_inverse_temperature != 1:
             _sharpen(probs, listed, floor, late_inverse_temperature, BLOCK)
             floor = 0.0
-        token = tl.load(ids + _pick(probs, listed, floor, uniform, BLOCK))
+        token = _pick(probs, ids, listed, floor, key, BLOCK)
     tl.store(sampled + row, token)
