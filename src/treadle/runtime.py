@@ -193,7 +193,7 @@ def start_engine(plan: LoadPlan, tokenizer: Tokenizer | None, speculates: bool) 
     scheduler = _scheduler(plan, backend, tokenizer.end_ids if tokenizer else frozenset())
     # Unasked, drafts must cost next to nothing, and in a small model's batch they may not.
     most_jobs = 1 if plan.options.draft == "auto" else MAX_DRAFTING_JOBS
-    speculation = Speculation(drafter, scheduler.cache.is_recurrent, most_jobs) if drafter else None
+    speculation = Speculation(drafter, most_jobs) if drafter else None
     return Engine(EngineCore(backend, scheduler, speculation))
 
 

@@ -17,7 +17,6 @@ from treadle import LLM, Sampling, TreadleError
 from treadle.backends.cpu.backend import CpuBackend
 from treadle.backends.cpu.thread_pool import ThreadPool
 from treadle.engine.reader import MAX_UNREAD
-from treadle.engine.speculative import ngrams
 from treadle.engine.speculative.speculation import Speculation
 from treadle.formats.hub import locate
 
@@ -105,8 +104,7 @@ def test_what_is_remembered_stays_within_its_budget(tiny_folder):
 
 @pytest.mark.parametrize("sampling", [GREEDY, SEEDED], ids=["greedy", "sampled"])
 @pytest.mark.parametrize("draft", by_default(["ngram", "itself", "another"], "ngram", "itself"))
-def test_speculation_changes_nothing(path, tiny_folder, alone, eager, monkeypatch, sampling, draft):
-    monkeypatch.setattr(ngrams, "_MATCHES", (1, 2, 3, 4, 5, 6))  # random models repeat little
+def test_speculation_changes_nothing(path, tiny_folder, alone, eager, sampling, draft):
     prompts = [TEXT[:50], TEXT[:120], [5]]
     draft = {"itself": path, "another": tiny_folder}.get(draft, draft)
     with LLM(path, device="cpu", draft=draft, length=256, cache_size=320) as llm:

@@ -109,22 +109,22 @@ class Oracle(Drafter):
     def __init__(self):
         self._turns = count()
 
-    def propose(self, replies, most, step_seconds):
-        proposed = [Drafts(reply, [1.0]) for reply in replies]
+    def propose(self, jobs, prices):
+        proposed = [Drafts(job) for job in jobs]
         for drafts in proposed:
             reply, wrong = drafts.generation, next(self._turns) % 6
-            while drafts.has_room(min(most, 4)):
+            while drafts.has_room(min(len(prices.steps) - 1, 4)):
                 token = next_token(reply.tokens + drafts.tokens, reply.adapter)
-                drafts.add(token + (len(drafts.tokens) == wrong), 0)
+                drafts.add(token + (len(drafts.tokens) == wrong), 1.0)
         return proposed
 
-    def forget(self, reply):
+    def forget(self, job):
         pass
 
 
 class Eager(Speculation):
     def record(self, jobs, drafts, seconds):
-        super().record(jobs, drafts, 1.0)
+        super().record(jobs, drafts, 1e3)
 
 
 def progress(job):
@@ -141,7 +141,7 @@ class Scheduling(RuleBasedStateMachine):
         self.cache = CacheManager(self.pages, window, self.slots, self.model.copy_page)
         self.prefix_cache = PrefixCache(self.cache, 8, [1, 1, 1])
         self.scheduler = Scheduler(self.cache, self.prefix_cache, ROWS, 3, [TURN_END])
-        self.core = EngineCore(self.model, self.scheduler, Eager(Oracle(), self.slots > 1))
+        self.core = EngineCore(self.model, self.scheduler, Eager(Oracle()))
         self.jobs, self.sessions, self.texts = [], [TokenSequence()], [[1]]
 
     @property

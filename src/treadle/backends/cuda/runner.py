@@ -25,6 +25,7 @@ from treadle.graph.ops import Op
 
 _UNUSED_SPEC = SampleSpec(vocabulary=1)
 _MOST_DRAFT_ROWS, _MOST_GRAPHS = 16, 64
+_CALM_STEPS = 4  # after drafts, before running ahead; more drafts would waste that step
 _LONG_STEP = 512  # rows of prefill
 
 
@@ -74,6 +75,7 @@ class CudaRunner:
         # A step ahead would have nowhere to write a recurrent state, and other ranks no tokens.
         self._runs_ahead = resources.graphs and not self.states.numel() and not communicator
         self._ahead: _StepAhead | None = None
+        self._since_drafts = _CALM_STEPS
 
     @property
     def caches(self) -> list[torch.Tensor]:
@@ -100,7 +102,9 @@ class CudaRunner:
         else:
             staging = self._launch(batch, specs)
         goes_on = _is_decode(batch) and all(spec.next_uniform is not None for spec in specs)
-        if not (self._runs_ahead and goes_on and all(map(self._has_room, batch))):
+        self._since_drafts = 0 if len(specs) > len(batch) else self._since_drafts + 1
+        is_calm = self._since_drafts >= _CALM_STEPS
+        if not (self._runs_ahead and goes_on and is_calm and all(map(self._has_room, batch))):
             return staging.collect(len(specs))
 
         next_specs = [spec._replace(uniform=spec.next_uniform or 0.0) for spec in specs]

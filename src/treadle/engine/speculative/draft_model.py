@@ -3,101 +3,125 @@
 from collections.abc import Sequence
 from time import perf_counter
 
-import numpy as np
-
 from treadle.backends.base import Backend
-from treadle.backends.kv_cache import FULL, pages_for
-from treadle.backends.sampler import NOT_FINITE, Floats, SampleSpec, sample_token
-from treadle.engine.generation import Generation
+from treadle.backends.sampler import Floats
+from treadle.engine.job import Job
 from treadle.engine.scheduler import Scheduler
-from treadle.engine.sequence import TokenSequence
-from treadle.engine.speculative.drafter import Drafter, Drafts
-from treadle.engine.speculative.speculation import USUAL_ROW_COST
+from treadle.engine.sequence import TokenSequence, common_length
+from treadle.engine.speculative.chain import STAKE, ChainDrafter
+from treadle.engine.speculative.costs import MAX_ROWS, Timing
+from treadle.engine.speculative.drafter import Drafts, Prices
 
-_ODDS = (0.3, 0.5, 0.65, 0.8, 0.93)  # a draft is graded by the small model's own confidence
-_SMOOTHING, _RECOVERY = 0.1, 0.002
+MAX_CONTEXT = 2048  # tokens that the draft model sees
+_LEAST_CONTEXT = 8
+_REPLY_SHARE = 0.03  # of the time that a reply is expected to take, which reading may add
+_USUAL_REPLY = 128  # tokens
 
 
-class _Track(Drafts):
-    """One reply's drafts, and its sequence in the draft model."""
+class _Context:
+    """What the draft model sees of one reply: its first token, and its last ones."""
 
-    def __init__(self, generation: Generation) -> None:
-        super().__init__(generation, _ODDS)
+    def __init__(self) -> None:
         self.sequence = TokenSequence()
-        self.hit_rate = 0.7
+        self.skipped = 0
 
-    def restart(self) -> None:
-        self.hit_rate += _RECOVERY * (1 - self.hit_rate)  # so that it is tried again some time
-        for is_right in self.clear():
-            self.hit_rate += (is_right - self.hit_rate) * _SMOOTHING
+    def tokens(self, chain: Drafts) -> list[int]:
+        tokens = chain.job.tokens
+        return tokens[:1] + tokens[1 + self.skipped :] + chain.tokens
 
 
-class ModelDrafter(Drafter):
-    """Drafts with a small model, which has a scheduler and a KV cache of its own."""
+class ModelDrafter(ChainDrafter):
+    """Drafts with a small model, which has a scheduler and a KV cache of its own.
+
+    The last tokens tell most about the next, so of a long prompt it reads only as many as are
+    worth their time.
+    """
 
     def __init__(self, backend: Backend, scheduler: Scheduler, vocabulary: int) -> None:
         """Ids from `vocabulary` up are padding in one of the two models."""
+        super().__init__()
         self._backend, self._scheduler, self._vocabulary = backend, scheduler, vocabulary
-        self._tracks: dict[Generation, _Track] = {}
-        self._step_seconds = 0.0
+        self._reach = min(MAX_CONTEXT, backend.resources.length) - MAX_ROWS
+        self._contexts: dict[Job, _Context] = {}
+        self._row = Timing()
+        for _ in range(Timing.RUNS if self._reach >= _LEAST_CONTEXT else 0):
+            self._read({(sequence := TokenSequence()): [0] * _LEAST_CONTEXT})
+            started = perf_counter()
+            self._run({sequence: [*sequence.tokens, 0]})
+            self._step.record(perf_counter() - started)
+            scheduler.forget(sequence)
 
-    def propose(
-        self, replies: Sequence[Generation], most: int, step_seconds: float
-    ) -> list[Drafts]:
-        self._tracks |= {reply: _Track(reply) for reply in replies if reply not in self._tracks}
-        going = tracks = [self._tracks[reply] for reply in replies]
-        for track in tracks:
-            track.restart()
-        pages = sum(pages_for(len(reply.tokens) + most) for reply in replies)
-        if 0 < self._backend.resources.pages[FULL] < pages:  # they would evict each other
-            return list(tracks)
-        cost = USUAL_ROW_COST + self._step_seconds / step_seconds
-        self._step_seconds *= 1 - _RECOVERY
-        while going := [track for track in going if self._is_worth_more(track, most, cost)]:
-            self._extend(going)
-        return list(tracks)
+    def prepare(self, chains: list[Drafts], prices: Prices) -> list[Drafts]:
+        self._row.fade()
+        ready, behind = [], {}
+        for chain in chains:
+            context = self._contexts.setdefault(chain.job, _Context())
+            reply_seconds = min(chain.generation.room, _USUAL_REPLY) * prices.token
+            seconds = min(STAKE * prices.spare / len(chains), _REPLY_SHARE * reply_seconds)
+            affordable = int(min(seconds / max(self._row.seconds, 1e-9), self._reach // 2))
+            tokens = context.tokens(chain)
+            unread = self._unread(context.sequence, tokens)
+            if unread > max(affordable, MAX_ROWS) or len(tokens) > self._reach:
+                if affordable < _LEAST_CONTEXT:
+                    continue
+                context.skipped = max(0, len(chain.job.tokens) - affordable)
+                unread = len(tokens := context.tokens(chain))
+            if unread > MAX_ROWS:
+                behind[context.sequence] = tokens[:-1]
+            ready.append(chain)
+        if behind:
+            self._read(behind)
+        return ready
 
-    def forget(self, reply: Generation) -> None:
-        if track := self._tracks.pop(reply, None):
-            track.sequence.is_temporary = True
-            self._scheduler.finish(track.sequence)
+    def next_logits(self, chains: Sequence[Drafts]) -> list[Floats]:
+        contexts = [self._contexts[chain.job] for chain in chains]
+        pairs = zip(contexts, chains, strict=True)
+        texts = {context.sequence: context.tokens(chain) for context, chain in pairs}
+        # What the first draft is added to is the last that is sure to stay.
+        logits = self._run(texts, keeps_fallback=len(chains[0].tokens) == 1)
+        return [logits[sequence] for sequence in texts]
+
+    def forget(self, job: Job) -> None:
+        super().forget(job)
+        if context := self._contexts.pop(job, None):
+            self._scheduler.forget(context.sequence)
 
     def close(self) -> None:
         self._backend.close()
 
-    def _is_worth_more(self, track: _Track, most: int, cost: float) -> bool:
-        fits = len(track.generation.tokens) + len(track.tokens) <= self._backend.resources.length
-        return fits and track.has_room(most) and track.chance * track.hit_rate > cost
+    def _unread(self, sequence: TokenSequence, tokens: list[int]) -> int:
+        """How many of the tokens would have to be run."""
+        donors = filter(None, [sequence, sequence.fallback])
+        usable = self._scheduler.cache.usable
+        return len(tokens) - max(usable(own, common_length(own.tokens, tokens)) for own in donors)
 
-    def _extend(self, tracks: Sequence[_Track]) -> None:
-        """Add one draft token to each."""
-        scheduler, by_sequence = self._scheduler, {track.sequence: track for track in tracks}
-        for sequence, track in by_sequence.items():
-            scheduler.assign(sequence, track.generation.tokens + track.tokens)
-            if len(track.tokens) == 1:  # it is about to read a token that may be wrong
+    def _read(self, texts: dict[TokenSequence, list[int]]) -> None:
+        """Catch up with many tokens, and time that."""
+        started, rows = perf_counter(), sum(self._unread(*pair) for pair in texts.items())
+        self._run(texts)
+        self._row.record((perf_counter() - started) / max(rows, 1))
+
+    def _run(
+        self, texts: dict[TokenSequence, list[int]], keeps_fallback: bool = False
+    ) -> dict[TokenSequence, Floats]:
+        """Bring each sequence to its tokens. Gives the logits after them."""
+        scheduler, logits = self._scheduler, {}
+        for sequence, tokens in texts.items():
+            scheduler.assign(sequence, tokens)
+            if keeps_fallback:
                 scheduler.keep_fallback(sequence)
             scheduler.start(sequence)
-        while scheduled := scheduler.schedule().items():
-            batch = [sequence.chunk(count, []) for sequence, count in scheduled]
-            started = perf_counter()
-            rows = iter(
-                self._backend.step([s._replace(tokens=self._known(s.tokens)) for s in batch])
-            )
-            if all(count <= 2 for _, count in scheduled):
-                self._step_seconds += (perf_counter() - started - self._step_seconds) * _SMOOTHING
-            for (sequence, count), chunk in zip(scheduled, batch, strict=True):
+        while scheduler.active:
+            scheduled = scheduler.schedule()
+            batch = [sequence.chunk(count, []) for sequence, count in scheduled.items()]
+            known = [chunk._replace(tokens=self._known(chunk.tokens)) for chunk in batch]
+            rows = iter(self._backend.step(known))
+            for (sequence, count), chunk in zip(scheduled.items(), batch, strict=True):
                 scheduler.advance(sequence, sequence.cached + count)
                 if chunk.outputs:
                     scheduler.pause(sequence)
-                    self._add_draft(by_sequence[sequence], next(rows)[: self._vocabulary])
+                    logits[sequence] = next(rows)[: self._vocabulary].copy()
+        return logits
 
     def _known(self, tokens: Sequence[int]) -> list[int]:
         return [min(token, self._vocabulary - 1) for token in tokens]
-
-    def _add_draft(self, track: _Track, logits: Floats) -> None:
-        # With the reply's own random number, the two models agree more often than by chance.
-        spec = track.generation.sample_spec(len(track.tokens)) or SampleSpec(len(logits))
-        if (token := sample_token(logits, spec)) == NOT_FINITE:
-            return track.add(0, 0)
-        confidence = 1 / np.exp(np.minimum(logits - logits[token], 30)).sum()
-        track.add(token, min(int(confidence * len(_ODDS)), len(_ODDS) - 1))

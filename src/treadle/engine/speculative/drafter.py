@@ -1,59 +1,88 @@
 """The interface of drafters, and the chance that their draft tokens are right."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from operator import mul
+from typing import NamedTuple
 
-from treadle.engine.generation import Generation
+from treadle.engine.job import Job
+from treadle.engine.sequence import common_length
 
-_LEARNING_RATE = 0.12
+_FIRST_RATE, _LAST_RATE, _SLOWING = 0.03, 0.005, 0.95  # of learning
+
+
+class Prices(NamedTuple):
+    """What a drafter weighs its time against, in seconds."""
+
+    steps: Sequence[float]  # the coming step's time with no drafts, with one, and so on to the most
+    token: float  # the time that a token now takes, which a right draft saves
+    spare: float  # the most that may be lost
+
+
+class Odds:
+    """The chance that a draft is right, as a logistic regression that learns from each verdict."""
+
+    def __init__(self, weights: Sequence[float]) -> None:
+        self._weights, self._rate = list(weights), _FIRST_RATE
+
+    def chance(self, features: Sequence[float]) -> float:
+        return (1 + math.tanh(sum(map(mul, self._weights, features)) / 2)) / 2
+
+    def learn(self, features: Sequence[float], is_right: bool) -> None:
+        change = self._rate * (is_right - self.chance(features))
+        self._rate = max(self._rate * _SLOWING, _LAST_RATE)
+        self._weights = [w + change * x for w, x in zip(self._weights, features, strict=True)]
 
 
 class Drafts:
-    """One reply's latest drafts. Each has a grade, and each grade's odds are learnt as it goes."""
+    """One reply's draft tokens for one step."""
 
-    def __init__(self, generation: Generation, odds: Sequence[float]) -> None:
-        self.generation, self._odds = generation, list(odds)
+    def __init__(self, job: Job) -> None:
+        assert job.generation
+        self.job, self.generation = job, job.generation
         self.tokens: list[int] = []
         self.chances: list[float] = []  # that a draft and all before it are right
-        self._grades: list[int] = []
-        self._start = 0
-
-    def clear(self) -> list[bool]:
-        """Drop the drafts, and give whether each was right, as far as the reply now shows."""
-        verdicts, came = [], self.generation.tokens[self._start : self._start + len(self.tokens)]
-        for token, grade, actual in zip(self.tokens, self._grades, came, strict=False):
-            verdicts.append(token == actual)
-            self._odds[grade] += (verdicts[-1] - self._odds[grade]) * _LEARNING_RATE
-            if token != actual:
-                break
-        self.tokens, self.chances, self._grades = [], [], []
-        self._start = len(self.generation.tokens)
-        return verdicts
+        self._features: list[Sequence[float]] = []
+        self._start = len(job.tokens)
 
     @property
     def chance(self) -> float:
         return self.chances[-1] if self.chances else 1.0
 
-    def add(self, token: int, grade: int) -> None:
-        self.chances.append(self.chance * self._odds[grade])
+    def add(self, token: int, chance: float, features: Sequence[float] = ()) -> None:
+        """Add a token, which has this chance if those before it are right."""
+        self.chances.append(self.chance * chance)
         self.tokens.append(token)
-        self._grades.append(grade)
+        self._features.append(features)
 
     def has_room(self, most: int) -> bool:
         return len(self.tokens) < min(most, self.generation.room - 1)
+
+    def right(self) -> int:
+        """How many have turned out right so far."""
+        return common_length(self.tokens, self._outcome())
+
+    def verdicts(self) -> list[tuple[Sequence[float], bool]]:
+        """Each draft's features and whether it was right, as far as the reply now shows."""
+        right = self.right()
+        known = min(right + 1, len(self._outcome()))
+        return [(self._features[index], index < right) for index in range(known)]
+
+    def _outcome(self) -> list[int]:
+        return self.job.tokens[self._start : self._start + len(self.tokens)]
 
 
 class Drafter(ABC):
     """Proposes how replies go on."""
 
     @abstractmethod
-    def propose(
-        self, replies: Sequence[Generation], most: int, step_seconds: float
-    ) -> list[Drafts]:
-        """Up to `most` tokens for each, while that is worth the time that it takes."""
+    def propose(self, jobs: Sequence[Job], prices: Prices) -> list[Drafts]:
+        """Tokens for each job, as far as they seem worth their time."""
 
     @abstractmethod
-    def forget(self, reply: Generation) -> None: ...
+    def forget(self, job: Job) -> None:
+        """Drop all that is kept for a job that has ended."""
 
     def close(self) -> None:  # noqa: B027
         """Stop any threads."""

@@ -1,66 +1,91 @@
 """N-gram drafting (prompt lookup): what followed the last few tokens before may come again."""
 
+import math
 import sys
-from bisect import bisect_right
 from collections.abc import Sequence
 
-from treadle.engine.generation import Generation
-from treadle.engine.speculative.drafter import Drafter, Drafts
+from treadle.engine.job import Job
+from treadle.engine.speculative.drafter import Drafter, Drafts, Odds, Prices
 
 _REACH = 32_768  # tokens that are searched, so that a step's cost has a bound
-# A draft is graded by how many tokens have matched. The odds to start from are those of prose.
-_MATCHES = (2, 3, 4, 6, 10, 16)
-_ODDS = (0.3, 0.4, 0.5, 0.65, 0.8, 0.9)
-_HOPELESS = 0.1
+_SIZES = (1, 2, 3, 4, 6, 10, 16)  # of the matches that are looked for
+_TRUSTED = 6  # tokens; a match of this length is followed for as long as it holds
+_VOTERS = 8  # of the latest places where a match occurs
+# For 1, and the logarithms of the match's length and of its votes for and against. Fitted on chat.
+_WEIGHTS = (-1.9, 1.6, 1.1, -0.8)
+_HOPELESS = 0.03
 
 
-class _Lookup(Drafts):
-    """One reply's drafts. Tokens are kept as characters, which `rfind` searches quickly."""
+class _Lookup:
+    """The search in one reply. Tokens are kept as characters, which `rfind` searches quickly."""
 
-    def __init__(self, generation: Generation) -> None:
-        super().__init__(generation, _ODDS)
+    def __init__(self, job: Job, odds: Odds) -> None:
+        self._drafts, self._odds = Drafts(job), odds
         self._text, self._length = "", 0  # the last tokens, and how many there were in all
         self._distance = self._matched = 0  # back to the match, and its length
 
-    def renew(self, most: int) -> None:
-        self.clear()
-        self._follow(tokens := self.generation.tokens)
-        while self._matched and self.has_room(most) and self.chance > _HOPELESS:
-            place = len(self.tokens) - self._distance  # a match may run on into its own drafts
-            grade = bisect_right(_MATCHES, self._matched + len(self.tokens)) - 1
-            self.add(tokens[place] if place < 0 else self.tokens[place], grade)
+    def learn(self) -> None:
+        for features, is_right in self._drafts.verdicts():
+            self._odds.learn(features, is_right)
 
-    def _follow(self, tokens: list[int]) -> None:
+    def propose(self, most: int) -> Drafts:
+        self.learn()
+        self._drafts = drafts = Drafts(self._drafts.job)
+        tokens, votes = drafts.job.tokens, (1, 0)
+        if not self._follow(tokens):
+            votes = self._search()
+        while self._matched and drafts.has_room(most) and drafts.chance > _HOPELESS:
+            place = len(drafts.tokens) - self._distance  # a match may run on into its own drafts
+            length = min(self._matched + len(drafts.tokens), 4 * _SIZES[-1])
+            features = 1, math.log(length), math.log(votes[0]), math.log1p(votes[1])
+            token = tokens[place] if place < 0 else drafts.tokens[place]
+            drafts.add(token, self._odds.chance(features), features)
+            votes = 1, 0
+        return drafts
+
+    def _follow(self, tokens: list[int]) -> bool:
+        """Take in the new tokens. Says whether a long match holds through them."""
         if len(tokens) <= self._length:  # some were taken back
             self._text, self._length, self._matched = "", 0, 0
         new = tokens[max(self._length, len(tokens) - _REACH) :]
-        self._text = (self._text + "".join(chr(n % sys.maxunicode) for n in new))[-_REACH:]
+        self._text = (self._text + "".join([chr(n % sys.maxunicode) for n in new]))[-_REACH:]
         self._length, text = len(tokens), self._text
-        if self._matched and text[: -self._distance].endswith(text[-len(new) :]):
-            self._matched += len(new)
-            return
-        self._matched, end = 0, len(text) - 1
-        for size in _MATCHES:
+        holds = self._matched and text.endswith(text[-len(new) :], 0, -self._distance)
+        self._matched = self._matched + len(new) if holds else 0
+        return self._matched >= _TRUSTED
+
+    def _search(self) -> tuple[int, int]:
+        """Find the longest match, and its commonest sequel. Gives the votes for and against."""
+        text, self._matched = self._text, 0
+        end = len(text) - 1
+        for size in _SIZES:
             if (start := text.rfind(text[-size:], 0, end)) < 0:
                 break
-            end = start + size
-            self._matched, self._distance = size, len(text) - end
+            end, self._matched = start + size, size
+        if not (size := self._matched):
+            return 0, 0
+        ends = [end]
+        while len(ends) < _VOTERS and (start := text.rfind(text[-size:], 0, ends[-1] - 1)) >= 0:
+            ends.append(start + size)
+        sequels = [text[end] for end in ends]
+        winner = max(sequels, key=sequels.count)
+        self._distance, votes = len(text) - ends[sequels.index(winner)], sequels.count(winner)
+        return votes, len(sequels) - votes
 
 
 class NgramDrafter(Drafter):
     """Drafts from earlier places in each reply's own tokens."""
 
     def __init__(self) -> None:
-        self._lookups: dict[Generation, _Lookup] = {}
+        self._lookups: dict[Job, _Lookup] = {}
+        self._odds = Odds(_WEIGHTS)
 
-    def propose(
-        self, replies: Sequence[Generation], most: int, step_seconds: float
-    ) -> list[Drafts]:
-        for reply in replies:
-            if reply not in self._lookups:
-                self._lookups[reply] = _Lookup(reply)
-            self._lookups[reply].renew(most)
-        return [self._lookups[reply] for reply in replies]
+    def propose(self, jobs: Sequence[Job], prices: Prices) -> list[Drafts]:
+        for job in jobs:
+            if job not in self._lookups:
+                self._lookups[job] = _Lookup(job, self._odds)
+        return [self._lookups[job].propose(len(prices.steps) - 1) for job in jobs]
 
-    def forget(self, reply: Generation) -> None:
-        self._lookups.pop(reply, None)
+    def forget(self, job: Job) -> None:
+        if lookup := self._lookups.pop(job, None):
+            lookup.learn()

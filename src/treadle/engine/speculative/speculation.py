@@ -3,104 +3,123 @@
 A draft counts only if it is the very token that is then sampled, so the output never changes.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from heapq import merge
-from itertools import accumulate, islice, repeat
+from itertools import accumulate, repeat
+from time import perf_counter
 
 from treadle.engine.job import Job
-from treadle.engine.speculative.drafter import Drafter
+from treadle.engine.speculative.costs import MAX_ROWS, StepCosts
+from treadle.engine.speculative.drafter import Drafter, Drafts, Prices
 
-USUAL_ROW_COST = 0.12  # as a share of a plain step, until it has been measured
 MAX_DRAFTING_JOBS = 8  # with more, a step is bound by arithmetic and has no rows to spare
-_MAX_ROWS = 16
-_MARGIN = 1.05  # of gain, for the estimates' errors
-_LEAST_ROW_COST = 0.01
-_SMOOTHING, _FADING = 0.25, 0.002
+_ALLOWANCE, _FIRST_BALANCE, _MOST_BALANCE, _MOST_DEBT = 0.01, 2.0, 8.0, 1.0  # in plain steps
+_STALL = 1.5  # times its usual time; a step's drafts are not to blame for more
+_SMOOTHING = 0.05
+_MOST_SPEEDUP = 2.0  # that is counted on; a quotation's rate says little of what comes after it
+_FIRST_RUN, _LONGEST_RUN = 2, 64  # of steps with drafts, before a plain one is timed again
 
 
-class _Estimate:
-    """A cost that fades to the usual one, so that a bad moment rules no choice out for good."""
+class _Account:
+    """The time that speculation has saved, counted in plain steps. It stops while in debt.
 
-    def __init__(self) -> None:
-        self._excess, self._step = 0.0, 0
-
-    def get(self, usual: float, step: int) -> float:
-        return usual + self._excess * (1 - _FADING) ** (step - self._step)
-
-    def update(self, usual: float, step: int, measured: float) -> None:
-        self._excess, self._step = _smoothed(self.get(usual, step), measured) - usual, step
-
-
-class _Costs:
-    """The cost of steps for a number of jobs. Kernels take rows in tiles, so it is not a line."""
+    Each step adds a small allowance, which is thus the most that it loses in the long run, however
+    wrong its estimates are.
+    """
 
     def __init__(self) -> None:
-        self.plain_seconds, self._step = 0.0, 0
-        self._row_cost = _Estimate()
-        self._ratios: defaultdict[int, _Estimate] = defaultdict(_Estimate)
+        self.balance = _FIRST_BALANCE
+        self._made = self._spent = 1.0  # of late
 
-    def ratio(self, drafts: int) -> float:
-        """The time of a step with this many drafts, as a multiple of a plain step's."""
-        return max(1, self._ratios[drafts].get(self._on_the_line(drafts), self._step))
+    @property
+    def speedup(self) -> float:
+        return min(max(1, self._made / self._spent), _MOST_SPEEDUP)
 
-    def record(self, drafts: int, seconds: float) -> None:
-        self._step += 1
-        if not drafts:
-            self.plain_seconds = _smoothed(self.plain_seconds or seconds, seconds)
-            return
-        ratio = max(1, seconds / self.plain_seconds)
-        self._row_cost.update(
-            USUAL_ROW_COST, self._step, max(_LEAST_ROW_COST, (ratio - 1) / drafts)
-        )
-        self._ratios[drafts].update(self._on_the_line(drafts), self._step, ratio)
-
-    def _on_the_line(self, drafts: int) -> float:
-        return 1 + self._row_cost.get(USUAL_ROW_COST, self._step) * drafts
-
-
-def _smoothed(old: float, new: float) -> float:
-    return old + (min(new, 3 * abs(old)) - old) * _SMOOTHING
+    def settle(self, made: float, spent: float) -> None:
+        """Enter a step that gave each job so many tokens, in the time of so many plain steps."""
+        # No step risks as much, so any more was a stall of the machine.
+        spent = min(spent, made + self.balance + _MOST_DEBT)
+        self.balance = min(self.balance + made - spent + _ALLOWANCE, _MOST_BALANCE)
+        self._made += _SMOOTHING * (made - self._made)
+        self._spent += _SMOOTHING * (spent - self._spent)
 
 
 class Speculation:
     """Asks a drafter for tokens, and keeps as many as are expected to pay."""
 
-    def __init__(self, drafter: Drafter, replays: bool, most_jobs: int = MAX_DRAFTING_JOBS) -> None:
-        """A model that `replays` has to run the right drafts again after a wrong one."""
-        self._drafter, self._replays = drafter, replays
-        self._costs = {jobs: _Costs() for jobs in range(1, most_jobs + 1)}
+    def __init__(self, drafter: Drafter, most_jobs: int = MAX_DRAFTING_JOBS) -> None:
+        self._drafter, self._account = drafter, _Account()
+        self._costs = {jobs: StepCosts(jobs) for jobs in range(1, most_jobs + 1)}
+        self._run, self._longest_run = 0, _FIRST_RUN
+        # Of the last step: each job's drafts and how many were chosen, and what it all cost.
+        self._chosen: list[tuple[Drafts, int]] = []
+        self._drafting_seconds = self._spent = 0.0
 
     def propose(self, jobs: Sequence[Job], spare_rows: int) -> list[list[int]]:
         """Each job's draft tokens for the next step."""
-        most, costs = min(spare_rows, _MAX_ROWS - len(jobs)), self._costs.get(len(jobs))
-        replies = [job.generation for job in jobs if job.generation]
-        if not (costs and costs.plain_seconds and most) or len(replies) < len(jobs):
+        started = perf_counter()
+        self._settle()
+        most, costs = min(spare_rows, MAX_ROWS - len(jobs)), self._costs.get(len(jobs))
+        if not (costs and most and self._may_draft(jobs, costs)):
             return [[] for _ in jobs]
-        proposed = self._drafter.propose(replies, most, costs.plain_seconds)
-        owned = (zip(each.chances, repeat(index)) for index, each in enumerate(proposed))
-        likeliest = list(islice(merge(*owned, reverse=True), most))
-        chosen = self._best_count([chance for chance, _ in likeliest], len(jobs), costs)
-        counts = Counter(index for _, index in likeliest[:chosen])
-        return [each.tokens[: counts[index]] for index, each in enumerate(proposed)]
-
-    def _best_count(self, chances: Sequence[float], jobs: int, costs: _Costs) -> int:
-        best, best_rate = 0, jobs * _MARGIN
-        for count, expected in enumerate(accumulate(chances), 1):
-            cost = costs.ratio(count)
-            if self._replays:
-                cost += (1 - chances[count - 1]) * (costs.ratio(round(expected + 0.5)) - 1)
-            if (rate := (jobs + expected) / cost) > best_rate:
-                best, best_rate = count, rate
-        return best
+        plain = costs.plain_seconds
+        prices = Prices(
+            steps=[plain * ratio for ratio in costs.ratios[: 1 + min(most, costs.most_drafts)]],
+            token=plain / len(jobs) / self._account.speedup,
+            spare=plain * self._account.balance,
+        )
+        proposed = self._drafter.propose(jobs, prices)
+        self._chosen = _choose(proposed, prices)
+        self._drafting_seconds = perf_counter() - started
+        return [drafts.tokens[:count] for drafts, count in self._chosen]
 
     def record(self, jobs: int, drafts: int, seconds: float) -> None:
-        if costs := self._costs.get(jobs):
-            costs.record(drafts, seconds)
+        """Note the time of the step that was last proposed for, which had room for these drafts."""
+        started = perf_counter()
+        if not (costs := self._costs.get(jobs)):
+            return
+        plain = costs.plain_seconds or seconds
+        costs.record(drafts, seconds)
+        self._run = self._run + 1 if drafts else 0
+        self._spent = 1 + self._drafting_seconds / plain
+        if drafts:
+            seconds = min(seconds, _STALL * costs.ratios[drafts] * plain)
+            self._spent += (seconds + perf_counter() - started) / plain - 1
+        else:
+            self._chosen = []
 
     def forget(self, job: Job) -> None:
-        if job.generation:
-            self._drafter.forget(job.generation)
+        self._settle()
+        self._drafter.forget(job)
 
     def close(self) -> None:
         self._drafter.close()
+
+    def _may_draft(self, jobs: Sequence[Job], costs: StepCosts) -> bool:
+        if self._run >= self._longest_run:
+            self._longest_run = min(4 * self._longest_run, _LONGEST_RUN)
+            return False
+        is_solvent = self._account.balance > 0
+        return is_solvent and costs.plain_seconds > 0 and all(job.generation for job in jobs)
+
+    def _settle(self) -> None:
+        """Enter the last step in the account, now that its tokens are known."""
+        if self._spent:
+            right = [min(drafts.right(), count) for drafts, count in self._chosen]
+            self._account.settle(1 + sum(right) / max(1, len(right)), self._spent)
+        self._chosen, self._drafting_seconds, self._spent = [], 0.0, 0.0
+
+
+def _choose(proposed: Sequence[Drafts], prices: Prices) -> list[tuple[Drafts, int]]:
+    """How many of each job's drafts to verify: the likeliest, as many as save the most time."""
+    owned = (zip(drafts.chances, repeat(index)) for index, drafts in enumerate(proposed))
+    likeliest = list(merge(*owned, reverse=True))
+    expected = accumulate((chance for chance, _ in likeliest), initial=0.0)
+    savings = [
+        tokens * prices.token - seconds
+        for tokens, seconds in zip(expected, prices.steps, strict=False)
+        if seconds <= prices.steps[0] + prices.spare
+    ]
+    counts = Counter(index for _, index in likeliest[: savings.index(max(savings))])
+    return [(drafts, counts[index]) for index, drafts in enumerate(proposed)]
