@@ -16,6 +16,7 @@ from treadle.errors import TreadleError
 from treadle.llm import LLM
 from treadle.server.errors import ApiError
 from treadle.server.hosted import HostedModel
+from treadle.util.address_space import cap_arenas
 
 _T = TypeVar("_T")
 Lease = asyncio.Future[LLM]
@@ -55,6 +56,8 @@ class ModelPool:
 
     def __enter__(self) -> Self:
         first, *others = self.models
+        if others or self._idle_seconds < math.inf:
+            cap_arenas(1)  # glibc can trim only its first, and each other keeps tens of megabytes
         if others:
             for model in self.models:
                 model.measure()

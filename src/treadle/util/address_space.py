@@ -43,8 +43,14 @@ def limit_arenas() -> None:
         import resource
 
         if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
-            with suppress(AttributeError):  # musl has neither arenas nor this function
-                ctypes.CDLL(None).mallopt(_M_ARENA_MAX, _ARENAS)
+            cap_arenas(_ARENAS)
+
+
+def cap_arenas(count: int) -> None:
+    """Have the threads that start from now on share so many of glibc's heaps."""
+    if sys.platform == "linux":
+        with suppress(AttributeError):  # musl has neither arenas nor this function
+            ctypes.CDLL(None).mallopt(_M_ARENA_MAX, count)
 
 
 def _other_threads() -> int:
