@@ -241,6 +241,13 @@ def test_a_custom_tools_input_streams_however_its_json_is_cut(seed):
     assert "".join(event["delta"] for event in events) == LONG_TEXT
 
 
+def test_a_response_repeats_its_request_in_valid_json(server):
+    tool = FIND | {"parameters": {"properties": {"n": {"maximum": float("inf")}}}}
+    body = {"input": "Hello", "tools": [tool], "metadata": {"a": "b"}, "max_output_tokens": 1}
+    response = server.ask("/v1/responses", body).json
+    assert (response["tools"][0]["name"], response["metadata"]) == ("find", {"a": "b"})
+
+
 IMAGE = {"type": "input_image", "image_url": "data:,"}
 
 

@@ -4,13 +4,18 @@ import base64
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from pydantic import AfterValidator, ConfigDict, PlainValidator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, PlainValidator
 
 from treadle.server.bodies import Body
 from treadle.server.chat_body import ChatBody
 from treadle.server.work import Json
 
 _PACKED = "treadle:"
+
+# Lets a string stand for a list of parts.
+OR_STRING = BeforeValidator(
+    lambda content: [{"type": "text", "text": content}] if isinstance(content, str) else content
+)
 
 
 class TranslatedBody(Body):

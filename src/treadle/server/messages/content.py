@@ -3,10 +3,10 @@
 from itertools import groupby
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, Field
 
 from treadle.server.bodies import Body, Items
-from treadle.server.translation import Transcript, by_type, unpack_reasoning
+from treadle.server.translation import OR_STRING, Transcript, by_type, unpack_reasoning
 
 
 class Text(Body):
@@ -17,12 +17,7 @@ class Text(Body):
         return [self.text]
 
 
-def _as_blocks(content: Any) -> Any:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-
-_OR_STRING = BeforeValidator(_as_blocks)
-TextBlocks = Annotated[Items[Annotated[Text, by_type({"text": Text})]], _OR_STRING]
+TextBlocks = Annotated[Items[Annotated[Text, by_type({"text": Text})]], OR_STRING]
 
 
 class _Source(Body):
@@ -91,7 +86,7 @@ class ToolUse(Body):
 
 class ToolResult(Body):
     tool_use_id: str
-    content: Annotated[Items[Annotated[_Readable, by_type(_READABLE)]], _OR_STRING] = Field([])
+    content: Annotated[Items[Annotated[_Readable, by_type(_READABLE)]], OR_STRING] = Field([])
     is_error: bool = False
 
     def add_to(self, transcript: Transcript) -> None:
@@ -112,7 +107,7 @@ class Message(Body):
     """One message, which becomes several if it holds the results of tools."""
 
     role: Literal["system", "user", "assistant"]
-    content: Annotated[Items[_Block], _OR_STRING]
+    content: Annotated[Items[_Block], OR_STRING]
 
     def add_to(self, transcript: Transcript) -> None:
         run: Any

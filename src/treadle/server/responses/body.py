@@ -1,5 +1,6 @@
 """The body of a request to /v1/responses, and its translation into a chat."""
 
+import json
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -113,9 +114,8 @@ class ResponsesBody(TranslatedBody):
         body._sent = {name: value for name, value in data.items() if value is not None}
         return body
 
-    @property
-    def repeated(self) -> Json:
-        """The fields that a response gives back as they came."""
+    def _repeated(self) -> Json:
+        """The fields that a response gives back as they came, less the numbers that JSON lacks."""
         usual: Json = {
             "instructions": None,
             "previous_response_id": None,
@@ -130,7 +130,8 @@ class ResponsesBody(TranslatedBody):
             "metadata": {},
             "truncation": "disabled",
         }
-        return {name: self._sent.get(name, value) for name, value in usual.items()}
+        sent = {name: self._sent.get(name, value) for name, value in usual.items()}
+        return dict(json.loads(compact_json(sent), parse_constant=lambda _: None))
 
     def translated(self, store: ResponseStore) -> "Translation":
         inputs = self._conversation(store)
@@ -156,7 +157,9 @@ class ResponsesBody(TranslatedBody):
             logprobs=bool(wants_logprobs),
             top_logprobs=self.top_logprobs,
         )
-        return Translation(self, chat, {tool.name: tool for tool in tools}, inputs)
+        return Translation(
+            self, chat, {tool.name: tool for tool in tools}, inputs, self._repeated()
+        )
 
     def _conversation(self, store: ResponseStore) -> list[str]:
         """All items so far, as JSON."""
@@ -177,3 +180,4 @@ class Translation(NamedTuple):
     chat: ChatBody
     tools: dict[str, Offered]  # by the names that the model knows
     inputs: list[str]  # the whole conversation's items, as JSON
+    repeated: Json

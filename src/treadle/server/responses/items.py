@@ -6,20 +6,16 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from treadle.server.bodies import Body, Items, also
 from treadle.server.responses.tools import INPUT, SEARCH, Tools, flat_name, offered
-from treadle.server.translation import Transcript, by_type, unpack_reasoning
+from treadle.server.translation import OR_STRING, Transcript, by_type, unpack_reasoning
 
 
 class _Text(Body):
     text: str = also("text", "refusal", default=...)
 
 
-def _as_parts(content: Any) -> Any:
-    return [{"text": content}] if isinstance(content, str) else content
-
-
 _TEXTS = ("input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text")
 _Part = Annotated[_Text, by_type(dict.fromkeys(_TEXTS, _Text), "text")]
-_Content = Annotated[Items[_Part], BeforeValidator(_as_parts)]
+_Content = Annotated[Items[_Part], OR_STRING]
 
 
 def _texts(content: list[_Text]) -> list[str]:

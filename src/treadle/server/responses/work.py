@@ -123,7 +123,7 @@ class ResponsesWork(BlockWork):
             "temperature": self.body.temperature,
             "top_p": self.body.top_p,
             "background": False,
-            **self._asked.repeated,
+            **self._translation.repeated,
         }
 
 
