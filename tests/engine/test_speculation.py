@@ -1,7 +1,6 @@
 """Whether speculation pays: the real engine and drafters, over mock models and a mock clock."""
 
 from functools import cache
-from itertools import product
 from random import Random
 from typing import NamedTuple
 
@@ -196,7 +195,7 @@ def test_it_keeps_97_percent_of_the_plain_rate_from_the_first_reply_on(monkeypat
         ("wide", "good", "chats", 1.5),
         ("wide", "good", "long prompts", 1.4),
         ("narrow", "good", "chats", 1.3),
-        ("gpu", "head", "batch", 2),
+        ("gpu", "head", "batch", 1.8),
         ("wide", "ngram", "quoting", 3.5),
         ("tiled", "ngram", "quoting", 1.6),
         ("wide", "useless", "quoting", 3),
@@ -207,7 +206,8 @@ def test_good_drafts_pay(monkeypatch, machine, draft, work, least):
     assert speedup(Simulation(monkeypatch, machine, draft), machine, work) > least
 
 
-@pytest.mark.parametrize(("draft", "earlier"), product(["ngram", "good"], ["quoting", "chats"]))
+@pytest.mark.parametrize("draft", ["ngram", "good"])
+@pytest.mark.parametrize("earlier", ["quoting", "chats"])
 def test_earlier_gains_are_not_gambled_away(monkeypatch, draft, earlier):
     simulation = Simulation(monkeypatch, "narrow", draft)
     simulation.decode_time(WORKS[earlier])

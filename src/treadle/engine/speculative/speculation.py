@@ -14,7 +14,9 @@ from treadle.engine.speculative.costs import MAX_ROWS, StepCosts
 from treadle.engine.speculative.drafter import Drafter, Drafts, Prices
 
 MAX_DRAFTING_JOBS = 8  # with more, a step is bound by arithmetic and has no rows to spare
-_ALLOWANCE, _FIRST_BALANCE, _MOST_BALANCE, _MOST_DEBT = 0.01, 2.0, 8.0, 1.0  # in plain steps
+# The account, in plain steps. A reply inherits little, or it could lose what others had gained.
+_FIRST_BALANCE, _MOST_INHERITED, _MOST_BALANCE, _MOST_DEBT = 2.0, 3.0, 8.0, 1.0
+_ALLOWANCE = 0.01
 _STALL = 1.5  # times its usual time; a step's drafts are not to blame for more
 _SMOOTHING = 0.05
 _MOST_SPEEDUP = 2.0  # that is counted on; a quotation's rate says little of what comes after it
@@ -91,6 +93,7 @@ class Speculation:
 
     def forget(self, job: Job) -> None:
         self._settle()
+        self._account.balance = min(self._account.balance, _MOST_INHERITED)
         self._drafter.forget(job)
 
     def close(self) -> None:
