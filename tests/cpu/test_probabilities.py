@@ -61,6 +61,14 @@ def test_the_same_tokens_are_nearest(isa, centre, share):
             np.testing.assert_array_equal(actual, expected)
 
 
+@pytest.mark.parametrize("key", [0, 12345, 2**32 - 1])
+def test_the_same_tokens_contend(isa, key):
+    for size in SIZES:
+        probs = np.random.default_rng(size).integers(-9, 99, size).clip(0).astype(np.float32)
+        actual, expected = (each.contenders(probs, key, 512) for each in (kernels, twins))
+        np.testing.assert_array_equal(actual, expected)
+
+
 def test_greedy_decoding_and_top_k_load_no_kernel():
     script = """
 import sys, numpy as np

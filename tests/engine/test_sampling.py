@@ -7,7 +7,7 @@ from support.breadth import by_default
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper, TypicalLogitsWarper
 
 from treadle import Sampling, TreadleError
-from treadle.backends.sampler import NOT_FINITE, sample_token
+from treadle.backends.sampler import NOT_FINITE, Candidates, SampleSpec, race_times, sample_token
 from treadle.engine.sampling.sampler import Sampler
 
 
@@ -48,6 +48,34 @@ def test_samples_follow_the_distribution_of_transformers(settings, warpers, size
     assert not counts[expected == 0].any()
     assert counts[expected > 12].all()
     assert (np.abs(counts - expected) <= 4.5 * np.sqrt(expected) + 3).all()
+
+
+@pytest.mark.parametrize("top_p", [1, 0.99])
+def test_a_long_row_has_the_winner_of_the_whole_race(top_p):
+    logits = random_logits(20_000) / 4
+    for uniform in np.linspace(0, 1, 100, endpoint=False):
+        spec = SampleSpec(len(logits), 1, top_p=top_p, uniform=uniform)
+        candidates = Candidates(logits, logits.max(), spec)
+        scores = candidates.probs / race_times(candidates.ids(), spec.key)
+        assert candidates.pick() == candidates.token(scores.argmax())
+
+
+@pytest.mark.parametrize("stride", [1, 2, 256, 4096])
+def test_the_times_of_a_race_are_independent(stride):
+    """Each pair of ids then comes first and second as often as any other."""
+    keys = np.random.default_rng(0).integers(2**32, size=(300_000, 1), dtype=np.uint32)
+    first, second = race_times(np.arange(6) * stride, keys).argsort()[:, :2].T
+    counts = np.bincount(6 * first + second, minlength=36)[~np.eye(6, dtype=bool).ravel()]
+    assert ((counts - 10_000) ** 2 / 10_000).sum() < 60  # chi-squared, with 29 degrees of freedom
+
+
+def test_two_models_agree_nearly_as_often_as_any_coupling_lets_them():
+    logits = random_logits(300) / 4
+    near = logits + random_logits(300, seed=1) / 16
+    probs = torch.tensor(np.stack([logits, near])).softmax(1)
+    distance = (probs[0] - probs[1]).abs().sum().item() / 2
+    pairs = [[choose(row, n, temperature=1, seed=0) for row in (logits, near)] for n in range(1000)]
+    assert np.mean([a == b for a, b in pairs]) > (1 - distance) / (1 + distance)
 
 
 @given(
