@@ -149,6 +149,13 @@ def test_a_log_that_nobody_reads_stops_nothing(monkeypatch):
         assert 0 < len(pipe.readlines()) < 2000
 
 
+def test_a_faulty_template_is_refused_at_the_start(model_folder, tmp_path, capsys):
+    (template := tmp_path / "own.jinja").write_text("{% if %}")
+    flags = ["-m", model_folder, "--port", 0, "--device", "cpu", "--chat-template", template]
+    assert main(["serve", *map(str, flags)]) == 1
+    assert "does not compile" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [

@@ -4,17 +4,21 @@ import json
 import shutil
 import socket
 from contextlib import closing, contextmanager
+from dataclasses import replace
 
 import anthropic
 import openai
 import psutil
 import pytest
 from support import tiny
+from support.families import GGUF_SPECIMENS
 
 from treadle import LLM, Sampling
 from treadle.cli.main import main
+from treadle.load.plan import LoadPlan
 from treadle.options import LoadOptions
 from treadle.server.catalog import Catalog
+from treadle.server.hosted import HostedModel
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client, of completions
 
@@ -192,6 +196,20 @@ def test_a_mistake_is_refused_before_anything_loads(
     assert main(["serve", "--port", "0", "--device", "cpu", "-m", str(model_folder), *flags]) == 1
     log = capsys.readouterr().err
     assert cause in log and "Loading" not in log
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_next"])
+def test_a_model_wants_the_least_that_keeps_its_length(family):
+    """With a plain cache, a sliding window or recurrent states."""
+    path = GGUF_SPECIMENS / family / "m.gguf"
+    options = LoadOptions(device="cpu")
+    (model := HostedModel(family, path, options)).measure()
+    exact, less = (
+        LoadPlan(path, replace(options, memory=size / 1e9))
+        for size in (model.wanted_bytes, model.wanted_bytes - 1)
+    )
+    assert exact.fits and exact.resources.length == model.length
+    assert not less.fits or less.resources.length < model.length
 
 
 def test_folders_of_the_same_name_are_told_apart_by_their_paths(tmp_path):

@@ -56,6 +56,8 @@ class HostedModel:
         llm = LLM(self._source, **keywords)
         try:
             llm.warmup()
+            if self._options.chat_template:  # refuse a faulty one now, and not in each chat
+                llm.tokenizer.encode_chat([{"role": "user", "content": "Hello"}])
         except BaseException:
             llm.close()
             raise

@@ -31,7 +31,6 @@ export async function* chatChunks(request, key, signal) {
     const events = (unread + value).split("\n\n");
     unread = events.pop();
     for (const event of events) {
-      if (!event.startsWith("data: ")) continue; // a comment, which keeps the stream alive
       const data = event.slice("data: ".length);
       if (data === "[DONE]") return;
       const chunk = JSON.parse(data);
