@@ -38,8 +38,11 @@ class NamedFunction(Body):
     name: FunctionName
 
 
-class FunctionCall(NamedFunction):
-    arguments: str | dict[str, Any] = "{}"
+class FunctionCall(Body):
+    """A call in the history. It is taken however a model or a client has mangled it."""
+
+    name: str = ""
+    arguments: Any = None
 
 
 class ToolCallBody(Body):
@@ -69,14 +72,12 @@ class Message(Body):
     @property
     def text(self) -> str:
         parts = self.content or self.refusal or ""
-        return parts if isinstance(parts, str) else "".join(part.text for part in parts)
+        return parts if isinstance(parts, str) else "\n".join(part.text for part in parts)
 
     def for_template(self) -> dict[str, Any]:
         return self.model_dump(exclude={"content"}) | {
-            "role": "system" if self.role == "developer" else self.role,
             "content": self.text,
             "tool_calls": [call.model_dump() for call in self.tool_calls or []] or None,
-            "thinking": None if self.text else self.reasoning_content,  # as gpt-oss has it
         }
 
 

@@ -6,8 +6,9 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from treadle.errors import TreadleError
+from treadle.text.chat.fitting import fit
+from treadle.text.chat.history import History
 from treadle.text.chat.reply import HarmonySplitter, Reply, Splitter
-from treadle.text.chat.tool_prompt import Message, with_tools_written_out
 from treadle.text.chat.tools.formats import HARMONY
 from treadle.text.chat.tools.schemas import Schema, parameters_of
 from treadle.text.stream import TextStream
@@ -28,23 +29,19 @@ class ChatTurn:
     def __init__(
         self,
         tokenizer: Tokenizer,
-        messages: Sequence[Message],
-        tools: Sequence[Message] = (),
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] = (),
         variables: Mapping[str, Any] | None = None,
     ) -> None:
-        """Messages and tools are in OpenAI's form, with text for content."""
+        """Messages and tools are in OpenAI's form, and are made to fit the template."""
         self._tokenizer, self._format = tokenizer, tokenizer.chat.calls
         with refusing("a tool is malformed", "give each a type and a function with a name"):
             functions = [tool["function"] for tool in tools]
             self.tools = {function["name"]: parameters_of(function) for function in functions}
         self._lead = ""  # the start of the reply, which the prompt has already
-        if self._format is HARMONY:  # its template fails without one
-            tools = [
-                {**tool, "function": {"description": "", **tool["function"]}} for tool in tools
-            ]
         with refusing("the chat cannot be read", "give text as the content of its messages"):
-            messages = with_tools_written_out(tokenizer.chat, messages, tools)
-        self.prompt = tokenizer.encode_chat(messages, tools, **(variables or {}))
+            history = History.of(tokenizer.chat, messages, tools, variables or {})
+            self.prompt = fit(history, lambda fitted: tokenizer.encode_rendered(fitted.render))
 
     def force_calls(self, name: str | None, is_parallel: bool, otherwise: Schema | None) -> str:
         """A grammar for calls of this tool or of any, or else for JSON that fits `otherwise`."""

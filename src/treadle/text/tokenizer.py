@@ -1,7 +1,7 @@
 """Text to token ids and back, whichever file the vocabulary came from."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from numbers import Integral
@@ -10,7 +10,7 @@ from typing import Any
 from treadle.errors import TreadleError
 from treadle.text.chat.markers import Markers, new_flag
 from treadle.text.chat.reasoning import REASONING_TAGS
-from treadle.text.chat.templates import ChatTemplates
+from treadle.text.chat.templates import ChatTemplates, Guard
 from treadle.text.vocabulary import Vocabulary, refusing
 
 _LONER = "\N{SNOWMAN}"
@@ -83,11 +83,14 @@ class Tokenizer:
 
         Only the template makes special tokens. Their spellings in its inputs stay text.
         """
+        return self.encode_rendered(partial(self.chat.render, messages, tools, template_variables))
+
+    def encode_rendered(self, render: Callable[[Guard], str]) -> list[int]:
+        """The ids of what a template renders, given the guard that its inputs have to pass."""
         flag = new_flag()
-        guard = partial(self._flagged, flag)
         try:
             with refusing("the chat cannot be read", "nest its data less deeply"):
-                rendered = self.chat.render(messages, tools, template_variables, guard)
+                rendered = render(partial(self._flagged, flag))
         except TreadleError as error:  # a template may quote its input
             raise type(error)(str(error).replace(flag, "")) from error
         first, *others = self._all_markers.runs(rendered, flag)

@@ -3,15 +3,25 @@
 import json
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from treadle.errors import TreadleError
+from treadle.text.chat.markers import new_flag
 from treadle.text.vocabulary import refusing
 
 if TYPE_CHECKING:
     from treadle.text.chat.tools.formats import CallFormat
+
+Guard = Callable[[Any], Any]
+
+# Where a message may have its reasoning. As in transformers, templates find it under the first two.
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+
+
+def unguarded(data: Any) -> Any:
+    return data
 
 
 @dataclass(frozen=True)
@@ -23,6 +33,8 @@ class ChatTemplates:
     # Variables such as `bos_token`, with the text that each stands for.
     named_tokens: Mapping[str, str]
     stops: tuple[str, ...] = ()  # what ends a reply, in a format with no token for that
+    # The repairs that `fitting.py` has found histories to need, without tools and with them.
+    learnt: dict[bool, set[Any]] = field(default_factory=dict, init=False, compare=False)
 
     @cached_property
     def calls(self) -> "CallFormat":
@@ -39,29 +51,47 @@ class ChatTemplates:
         )
 
     def render(
-        self,
-        messages: Any,
-        tools: Any,
-        variables: Mapping[str, Any],
-        guard: Callable[[Any], Any] = lambda data: data,
+        self, messages: Any, tools: Any, variables: Mapping[str, Any], guard: Guard = unguarded
     ) -> str:
         """The prompt's text. `guard` may change the messages, tools and variables first."""
-        messages, (tools, variables) = prepared(messages), _plain([tools, variables])
+        messages, tools = prepared(messages), as_plain(tools)
         if tools is not None and not _is_list_of_dicts(tools):
             raise TreadleError("tools must be a list of dicts; pass one JSON schema for each tool")
-        source = self.source(has_tools=bool(tools))
+        return self.render_as_given(messages, tools or None, variables, guard)
+
+    def render_as_given(
+        self,
+        messages: list[dict[str, Any]],
+        tools: list[dict[str, Any]] | None,
+        variables: Mapping[str, Any],
+        guard: Guard = unguarded,
+    ) -> str:
+        """The same for messages and tools that are JSON data, and are to stay as they are."""
+        from treadle.text.chat.rendering import render  # Only chats pay for importing it.
+
+        source, variables = self.source(has_tools=bool(tools)), as_plain(variables)
+        continues = variables.pop("continue_final_message", False)
         context = {
             **self.named_tokens,
-            "add_generation_prompt": True,
+            "add_generation_prompt": not continues,
             "documents": None,
             **guard(variables),
             "messages": list(map(guard, messages)),
-            "tools": guard(tools) or None,
+            "tools": guard(tools),
         }
-
-        from treadle.text.chat.rendering import render  # Only chats pay for importing it.
-
-        return render(source, context)
+        if not continues:
+            return render(source, context)
+        if context["add_generation_prompt"]:
+            raise TreadleError("continue_final_message and add_generation_prompt are set; keep one")
+        end = new_flag()
+        context["messages"][-1] = _ending_in(context["messages"][-1], f"{end} ")
+        text, found, rest = render(source, context).rpartition(end)
+        if not found:
+            raise TreadleError(
+                "the chat template leaves out the final message, so continue_final_message cannot "
+                "be obeyed; use a plain prompt"
+            )
+        return text if rest.startswith(" ") else text.rstrip()  # as the template trims messages
 
     def close(self) -> None:
         """End the processes that render templates, if any chat has started them."""
@@ -69,14 +99,33 @@ class ChatTemplates:
             rendering.close_idle()
 
 
-def prepared(messages: Any) -> list[dict[str, Any]]:
+def _ending_in(message: dict[str, Any], end: str) -> dict[str, Any]:
+    """A message with a mark at the end of its text, or of its reasoning if it has only that."""
+    content = message.get("content")
+    if message.get("tool_calls") or isinstance(content, dict):
+        raise TreadleError("continue_final_message needs a final message of text alone; send that")
+    if content and isinstance(content, list):
+        *earlier, last = content
+        return {**message, "content": [*earlier, {**last, "text": last["text"] + end}]}
+    keys = [] if content else [key for key in REASONING_KEYS if message.get(key)]
+    return message | {key: (message[key] or "") + end for key in keys or ["content"]}
+
+
+def _strict_arguments(arguments: Any) -> Any:
+    with refusing("a tool call's arguments are not JSON", "send a JSON object"):
+        return json.loads(arguments or "{}") if isinstance(arguments, str | None) else arguments
+
+
+def prepared(
+    messages: Any, read_arguments: Callable[[Any], Any] = _strict_arguments
+) -> list[dict[str, Any]]:
     """A checked copy, in the form that templates read."""
-    if not (messages := _plain(messages)) or not _is_list_of_dicts(messages):
+    if not (messages := as_plain(messages)) or not _is_list_of_dicts(messages):
         raise TreadleError("messages must be a list of dicts; pass at least one")
-    return [_prepare(message) for message in messages]
+    return [_prepare(message, read_arguments) for message in messages]
 
 
-def _plain(data: Any) -> Any:
+def as_plain(data: Any) -> Any:
     """A copy as JSON data, since a template could call the methods of any other object."""
     with refusing("the chat is not JSON data", "use only dicts, lists, strings and numbers"):
         return json.loads(json.dumps(data))
@@ -86,7 +135,7 @@ def _is_list_of_dicts(value: object) -> bool:
     return isinstance(value, list) and all(isinstance(item, dict) for item in value)
 
 
-def _prepare(message: dict[str, Any]) -> dict[str, Any]:
+def _prepare(message: dict[str, Any], read_arguments: Callable[[Any], Any]) -> dict[str, Any]:
     """Check a message, and bring it from the form that clients send to the one templates read."""
     message = {key: value for key, value in message.items() if value is not None}
     if not isinstance(message.get("role"), str):
@@ -94,6 +143,8 @@ def _prepare(message: dict[str, Any]) -> dict[str, Any]:
     calls = message.get("tool_calls", [])
     if not _is_list_of_dicts(calls):
         raise TreadleError("a message's tool_calls are malformed; pass a list of dicts")
+    if reasoning := next(filter(None, map(message.get, REASONING_KEYS)), None):
+        message = {"thinking": reasoning, "content": "", **message, "reasoning_content": reasoning}
     content = message.get("content", "" if calls else None)
     if not isinstance(content, str | list | dict):
         raise TreadleError("a message has no usable content; give it a string or a list of parts")
@@ -101,7 +152,5 @@ def _prepare(message: dict[str, Any]) -> dict[str, Any]:
         function = call.get("function", call)
         if not isinstance(function, dict):
             raise TreadleError("a tool call's function is malformed; give its name and arguments")
-        if isinstance(arguments := function.get("arguments"), str):
-            with refusing("a tool call's arguments are not JSON", "send a JSON object"):
-                function["arguments"] = json.loads(arguments or "{}")
+        function["arguments"] = read_arguments(function.get("arguments"))
     return message
