@@ -54,9 +54,9 @@ def test_choices_equal_those_of_the_python_api(chat, llm):
 
 
 def test_text_parts_are_joined_and_a_known_prompt_is_cached(chat):
-    text = "A long and winding question. " * 30
+    text = "A long and winding\nquestion. " * 30
     first = chat([{"role": "developer", "content": text}], 5)
-    parts = [{"type": "text", "text": part} for part in (text[:9], text[9:])]
+    parts = [{"type": "text", "text": part} for part in text.split("\n")]
     second = chat([{"role": "system", "content": parts}], 5)
     assert first.choices[0].message.content == second.choices[0].message.content
     assert second.usage.prompt_tokens_details.cached_tokens == second.usage.prompt_tokens - 1

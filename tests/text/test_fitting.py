@@ -38,8 +38,8 @@ TOOLS = [tool("Word90", description="Finds.", parameters=PLAIN)]
 def history(spec, ids="call{:05}"):
     """Each letter is a message, and each text is a `Word` with a number of its own.
 
-    s, u, a and r are the roles, with r for a result. c is a call, p is two, t is one with text, k is
-    one with reasoning too, x is one that is cut off, and e is an empty reply.
+    s, u, a and r are the roles, with r for a result. c is a call, p is two, t is one with text,
+    k is one with reasoning too, x is one that is cut off, and e is an empty reply.
     """
     messages, waiting, words = [], [], (f"Word{n}." for n in range(90))
 
@@ -96,7 +96,8 @@ def turns(condition="true", refusal="false", calls="m.tool_calls"):
         "{{ tools | tojson if tools }}{% for m in messages %}"
         f"{{{{ raise_exception('no') if {refusal} }}}}{{% if {condition} %}}"
         "<|im_start|>{{ m.role }} {{ m.content }}"
-        f"{{% for c in {calls} %}}<tool_call>{{{{ c.function | tojson }}}}</tool_call>{{% endfor %}}"
+        f"{{% for c in {calls} %}}"
+        "<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}"
         "<|im_end|>{% endif %}{% endfor %}{{ '<|im_start|>assistant ' if add_generation_prompt }}"
     )
 
@@ -121,20 +122,21 @@ STRICT = {
 @pytest.mark.parametrize(
     ("name", "spec", "expected"),
     [
-        ("one system", "ssu", "system Word0.\n\nWord1.|user Word2."),
-        ("drops systems", "suasu", "system Word0.|user Word1.|assistant Word2.|user Word3.|user Word4."),
-        ("no system", "ssu", "user Word0.\n\nWord1.\n\nWord2."),
-        ("alternates", "auu", "user ...|assistant Word0.|user Word1.\n\nWord2."),
-        ("first call", "uprr", "user Word0.|assistant (Word1.)|tool Word3.|assistant (Word2.)|tool Word4."),
-        ("no orphans", "ur", "user Word0.|assistant ()|tool Word1."),
-        ("nothing empty", "ueu", "user Word0.|user Word1."),
-        ("calls or text", "utr", "user Word0.|assistant Word1.|assistant (Word2.)|tool Word3."),
-        ("loops over tools", "ucr", "user Word0.|assistant (Word1.)|tool Word2."),
+        ("one system", "ssu", "system 0\n\n1|user 2"),
+        ("drops systems", "suasu", "system 0|user 1|assistant 2|user 3|user 4"),
+        ("no system", "ssu", "user 0\n\n1\n\n2"),
+        ("alternates", "auu", "user ...|assistant 0|user 1\n\n2"),
+        ("first call", "uprr", "user 0|assistant (1)|tool 3|assistant (2)|tool 4"),
+        ("no orphans", "ur", "user 0|assistant ()|tool 1"),
+        ("nothing empty", "ueu", "user 0|user 1"),
+        ("calls or text", "utr", "user 0|assistant 1|assistant (2)|tool 3"),
+        ("loops over tools", "ucr", "user 0|assistant (1)|tool 2"),
     ],
-)  # fmt: skip
+)
 def test_a_history_gets_only_the_repair_that_it_needs(with_template, name, spec, expected):
     text = prompt(with_template(STRICT[name]), history(spec), add_generation_prompt=False)
     text = re.sub(r"<tool_call>.*?(Word\d\.)?\"?}}</tool_call>", r"(\1)", text)
+    text = re.sub(r"Word(\d)\.", r"\1", text)
     assert text == "".join(f"<|im_start|>{each}<|im_end|>" for each in expected.split("|"))
 
 

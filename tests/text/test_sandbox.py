@@ -21,8 +21,9 @@ from treadle.sandbox import fork_server
 from treadle.sandbox.limits import Limits, is_cancelled
 from treadle.text import grammar
 from treadle.text.chat import rendering
+from treadle.text.chat.fitting import fit
+from treadle.text.chat.history import History
 from treadle.text.chat.templates import ChatTemplates
-from treadle.text.chat.tool_prompt import with_tools_written_out
 from treadle.text.chat.tools.forcing import call_grammar
 from treadle.text.chat.tools.formats import QWEN_XML
 from treadle.text.grammar import Grammars
@@ -232,10 +233,11 @@ def test_a_process_that_cannot_start_is_not_taken_for_a_template_without_tools(l
         [{"role": "user", "content": "Hi"}],
     )
     tools = [{"type": "function", "function": {"name": "f"}}]
+    history = History.of(chat, hello, tools, {})
     with monkeypatch.context() as patch, pytest.raises(HostError, match="cannot start"):
         patch.setattr(subprocess, "Popen", Mock(side_effect=BlockingIOError))
-        with_tools_written_out(chat, hello, tools)
-    assert with_tools_written_out(chat, hello, tools) == hello
+        fit(history, History.render)
+    assert fit(history, History.render) == history.render()
 
 
 def test_tools_whose_grammar_would_be_vast_are_refused():

@@ -1,14 +1,16 @@
 """A chat request: the one place where messages, tools and sampling are put together."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 from treadle.engine.generation import Piece
 from treadle.engine.job import Result
 from treadle.engine.sampling.params import Sampling, checked
 from treadle.errors import TreadleError
+from treadle.text.chat.loose_schemas import structure_of
 from treadle.text.chat.tools.formats import CallDelta, ToolCall
 from treadle.text.chat_turn import ChatTurn
 from treadle.text.stream import ReplyStream, TextStream
@@ -58,6 +60,9 @@ class ToolChoice(NamedTuple):
 class ChatSampling(Sampling):
     """The sampling of a chat's reply."""
 
+    # Makes the grammar for forced calls again, should the tools' schemas be too much for the first.
+    looser_grammar: Callable[[], str] | None = None
+
     def text_stream(self, tokenizer: Tokenizer, prompt: list[int], healing: bool) -> TextStream:
         return ReplyStream(tokenizer, prompt, self.stop, healing, self.include_stop)
 
@@ -81,6 +86,8 @@ class Chat:
             "stop": (*sampling.stop, *tokenizer.chat.stops),
             "token_healing": False,
         }
+        if (variables or {}).get("enable_thinking") is False and sampling.reasoning_budget is None:
+            changes["reasoning_budget"] = 0  # for a model whose template has no such switch
         if choice.is_required and not tools:
             raise TreadleError("tool_choice requires a call, but there are no tools; list some")
         if choice.name and choice.name not in self.turn.tools:
@@ -89,7 +96,8 @@ class Chat:
             with refusing("the json_schema cannot be used", "correct it"):
                 otherwise = None if choice.is_required else json.loads(str(sampling.json_schema))
             is_parallel = choice.is_parallel and not choice.name
-            grammar = self.turn.force_calls(choice.name, is_parallel, otherwise)
+            force_calls = partial(self.turn.force_calls, choice.name, is_parallel, otherwise)
+            changes["looser_grammar"] = partial(force_calls, loosen=structure_of)
             # A stop string would cut a call in two.
-            changes |= {"json_schema": None, "regex": None, "grammar": grammar, "stop": ()}
+            changes |= {"json_schema": None, "regex": None, "grammar": force_calls(), "stop": ()}
         self.sampling = ChatSampling(**vars(sampling) | changes)

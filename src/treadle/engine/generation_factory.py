@@ -5,10 +5,13 @@ from collections.abc import Collection, Iterator, Mapping
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
+from treadle.engine.chat import ChatSampling
 from treadle.engine.generation import Generation
+from treadle.engine.infill import InfillSampling, SureTokens
 from treadle.engine.sampling.banned_strings import BannedStrings
 from treadle.engine.sampling.dry import Dry
 from treadle.engine.sampling.logits_processors import (
+    AllowedTokens,
     Bias,
     FirstToken,
     FrequencyPenalty,
@@ -79,15 +82,15 @@ class GenerationFactory:
         healing = max_tokens > 0 and self._heals(prompt, sampling)
         text = sampling.text_stream(tokenizer, prompt, healing) if tokenizer else None
         kept = prompt[:-1] if healing else prompt
-        end_ids = () if sampling.ignore_eos else self._end_ids
-        if sampling.logit_bias:
-            last = self.vocabulary - 1
-            check_whole("a token id in logit_bias", max(sampling.logit_bias), 0, last)
+        end_ids = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else self._end_ids)}
+        for name in "logit_bias", "allowed_token_ids", "stop_token_ids":
+            highest = max(getattr(sampling, name) or [0])
+            check_whole(f"a token id in {name}", highest, 0, self.vocabulary - 1)
         if healing:
             self.tokenizer.sort_spellings()  # once, and not on the engine's thread
         constraint = None
         if text and sampling.constraint:
-            constraint = self._constraint(*sampling.constraint, text, end_ids)
+            constraint = self._constraint(sampling, text, end_ids)
         reasoning, budget = text.reasoning if text else None, sampling.reasoning_budget
         if constraint and budget is None:  # an answer is owed, so the reasoning must leave it room
             budget = max_tokens // 2
@@ -144,6 +147,11 @@ class GenerationFactory:
             )
         if sampling.logit_bias:
             yield Bias(sampling.logit_bias)
+        if sampling.allowed_token_ids:
+            yield AllowedTokens(list(sampling.allowed_token_ids))
+        if isinstance(sampling, InfillSampling) and sampling.only_when_sure:
+            spell = partial(self._text_of, special=False)
+            yield SureTokens(sampling, self._in_vocabulary(end_ids), spell)
         if sampling.min_tokens and end_ids:
             yield MinimumLength(sampling.min_tokens, self._in_vocabulary(end_ids))
         if healed is not None:
@@ -151,7 +159,7 @@ class GenerationFactory:
             yield FirstToken(self._in_vocabulary(longer))
 
     def _constraint(
-        self, kind: str, source: str, text: TextStream, end_ids: Collection[int]
+        self, sampling: Sampling, text: TextStream, end_ids: Collection[int]
     ) -> "Constraint":
         # Only constraints pay for importing these.
         from treadle.engine.sampling.constraint import Constraint
@@ -159,7 +167,12 @@ class GenerationFactory:
 
         with self._lock:
             self._grammars = grammars = self._grammars or Grammars(self.tokenizer)
-        matcher = grammars.start(kind, source)
+        try:
+            matcher = grammars.start(*sampling.constraint or ())
+        except TreadleError:
+            if not isinstance(sampling, ChatSampling) or not sampling.looser_grammar:
+                raise
+            matcher = grammars.start("grammar", sampling.looser_grammar())
         return Constraint(matcher, self.tokenizer, text.reasoning, self._in_vocabulary(end_ids))
 
     def _in_vocabulary(self, tokens: Collection[int]) -> list[int]:

@@ -17,6 +17,7 @@ from treadle.server.chat import ChatWork
 from treadle.server.chat_body import MAX_MESSAGES, ChatBody, Conversation, Message
 from treadle.server.completions import CompletionBody, CompletionWork
 from treadle.server.errors import ApiError, as_api_error
+from treadle.server.infill import InfillBody, InfillWork
 from treadle.server.log import CLIENT_LEFT
 from treadle.server.messages.routes import add_messages
 from treadle.server.replies import chat_of
@@ -72,6 +73,11 @@ def _add_generation(app: FastAPI, service: Service) -> None:
     async def complete(request: Request) -> Response:
         body = await read_body(request, CompletionBody)
         return WorkResponse(service, CompletionWork(body, *service.choose(body.model)))
+
+    @app.post("/infill")
+    async def infill(request: Request) -> Response:
+        body = await read_body(request, InfillBody)
+        return WorkResponse(service, InfillWork(body, *service.choose(body.model)))
 
 
 def _add_tokens(app: FastAPI, service: Service) -> None:

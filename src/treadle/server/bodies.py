@@ -61,6 +61,16 @@ def also(*names: str, default: Any = None) -> Any:
     return Field(default, validation_alias=AliasChoices(*names))
 
 
+def refused(remedy: str) -> AfterValidator:
+    """A validator for a field that cannot be obeyed, unless it is empty or false."""
+
+    def validate(value: Any) -> None:
+        if value:
+            raise ValueError(f"this is not supported; {remedy}")
+
+    return AfterValidator(validate)
+
+
 def _shallow(schema: dict[str, Any]) -> dict[str, Any]:
     level: list[Any] = [schema]
     for _ in range(MAX_SCHEMA_DEPTH):

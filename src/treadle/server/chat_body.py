@@ -5,32 +5,31 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from treadle.server.bodies import Body, Items, JsonSchema, also
+from treadle.server.bodies import Body, Items, JsonSchema, also, refused
+from treadle.server.dialects import DialectBody
 from treadle.server.generation_body import MAX_ALTERNATIVES, GenerationBody
 
 MAX_TOOLS, MAX_MESSAGES = 512, 10_000
+
+_VARIABLES = {"enable_thinking", "verbosity", "documents"}
+_VARIABLES |= {"add_generation_prompt", "continue_final_message"}
 
 # Templates and grammars put a name between their own delimiters.
 FunctionName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
 
 
-def _superseded(value: Any) -> None:
-    if value:
-        raise ValueError("this is not supported; use tools and tool_calls")
-
-
-_Superseded = Annotated[Any, AfterValidator(_superseded)]
+_TEXT_TYPES = ("text", "refusal", "input_text", "output_text")
+_ONLY_TEXT = "this server reads only text"
 
 
 class TextPart(Body):
-    type: Literal["text", "refusal"]
     text: str = also("text", "refusal", default=...)
 
     @model_validator(mode="before")
     @classmethod
     def _is_text(cls, part: Any) -> Any:
-        if isinstance(part, dict) and part.get("type") not in ("text", "refusal"):
-            raise ValueError("this server reads only text; send parts of the type 'text'")
+        if isinstance(part, dict) and part.get("type") not in _TEXT_TYPES:
+            raise ValueError(f"{_ONLY_TEXT}; send parts of the type 'text'")
         return part
 
 
@@ -57,15 +56,17 @@ class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Items[TextPart] | None = None
     refusal: str | None = Field(None, exclude=True)
-    function_call: _Superseded = Field(None, exclude=True)
-    name: str | None = None
-    reasoning_content: str | None = also("reasoning_content", "reasoning")
+    function_call: Annotated[Any, refused("use tools and tool_calls")] = Field(None, exclude=True)
+    images: Annotated[Any, refused(_ONLY_TEXT)] = Field(None, exclude=True)
+    audio: Annotated[Any, refused(_ONLY_TEXT)] = Field(None, exclude=True)
+    name: str | None = also("name", "tool_name")
+    reasoning_content: str | None = also("reasoning_content", "reasoning", "thinking")
     tool_calls: Items[ToolCallBody] | None = None
     tool_call_id: str | None = None
 
     @model_validator(mode="after")
     def _has_content(self) -> Self:
-        if self.content is None and self.role != "assistant":
+        if self.content is None and self.role not in ("assistant", "tool"):
             raise ValueError("the message has no content; give it a string or text parts")
         return self
 
@@ -127,17 +128,21 @@ def _not_arguments(variables: dict[str, Any]) -> dict[str, Any]:
     return variables
 
 
-class Conversation(Body):
+class Conversation(DialectBody):
     """The fields that go into the prompt."""
 
     messages: Items[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     tools: Items[Tool] = Field([], max_length=MAX_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | NamedChoice | AllowedChoice = "auto"
+    enable_thinking: bool | None = None
     reasoning_effort: str | None = None
+    verbosity: str | None = None
+    documents: Items[dict[str, str]] | None = None
     template_vars: Annotated[dict[str, Any], AfterValidator(_not_arguments)] = also(
         "chat_template_kwargs", "template_vars", default={}
     )
-    add_generation_prompt: bool = True
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
 
     @model_validator(mode="after")
     def _has_the_chosen_tool(self) -> Self:
@@ -179,20 +184,20 @@ class Conversation(Body):
 
     @property
     def variables(self) -> dict[str, Any]:
-        variables: dict[str, Any] = {"add_generation_prompt": self.add_generation_prompt}
+        """The template's variables: those that have a field of their own, and then the others."""
+        variables = self.model_dump(include=_VARIABLES, exclude_none=True)
         if effort := self.reasoning_effort:
-            variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+            variables.setdefault("enable_thinking", effort != "none")
+            variables["reasoning_effort"] = effort
         return variables | self.template_vars
 
 
 class ChatBody(Conversation, GenerationBody):
     """A conversation, and how to continue it."""
 
-    max_tokens: int | None = also("max_completion_tokens", "max_tokens")
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_ALTERNATIVES)
     parallel_tool_calls: bool = True
-    functions: _Superseded = None
     modalities: Items[Literal["text"]] | None = None
 
     @model_validator(mode="after")

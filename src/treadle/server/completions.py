@@ -7,12 +7,14 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from treadle.engine.generation import Piece
+from treadle.engine.infill import for_infill
 from treadle.engine.job import Result
 from treadle.engine.sampling.logprobs import Logprobs
 from treadle.runtime import Prompt
-from treadle.server.bodies import Items
-from treadle.server.generation_body import MAX_ALTERNATIVES, GenerationBody
+from treadle.server.bodies import Items, also
+from treadle.server.generation_body import LIMIT_NAMES, MAX_ALTERNATIVES, GenerationBody, TokenLimit
 from treadle.server.work import ChoicesWork, Json
+from treadle.text.infill import InfillFormat
 
 _Scored = tuple[int, Logprobs | None]
 
@@ -21,17 +23,17 @@ class CompletionBody(GenerationBody):
     """The body of a request for completions."""
 
     prompt: str | Items[int] | Items[str] | Items[Items[int]]
-    max_tokens: int = 16
+    max_tokens: TokenLimit = also(*LIMIT_NAMES, default=16)
     echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=MAX_ALTERNATIVES)
-    add_bos_token: bool = True
+    add_bos_token: bool = also("add_bos_token", "add_special_tokens", default=True)
     suffix: str = ""
     best_of: int = 1
 
     @model_validator(mode="after")
     def _is_supported(self) -> Self:
-        if self.suffix:
-            raise ValueError("suffix is not supported; put the model's own tags in the prompt")
+        if self.suffix and (self.echo or not all(isinstance(p, str) for p in self.prompts)):
+            raise ValueError("suffix needs a prompt of text and no echo; leave one of them out")
         if self.best_of not in (1, self.n):
             raise ValueError("best_of is not supported; use n, with logprobs")
         return self
@@ -57,18 +59,23 @@ class CompletionWork(ChoicesWork[CompletionBody]):
         body = self.body
         sampling, is_scored = body.sampling(body.logprobs), body.echo and body.logprobs is not None
         self._offsets: dict[int, int] = {}  # of the next token, for each choice that has begun
-        self._prompts = [self._read(prompt) for prompt in body.prompts]
+        format = InfillFormat(self.llm.tokenizer) if body.suffix else None
+        self._prompts = [self._read(prompt, format) for prompt in body.prompts]
+        sampling = for_infill(sampling, format) if format else sampling
         for _, tokens in self._prompts:
             self._submit(tokens, sampling, max_tokens=body.max_tokens, prompt_logprobs=is_scored)
 
-    def _read(self, prompt: Prompt) -> tuple[str, Sequence[int]]:
+    def _read(self, prompt: Prompt, format: InfillFormat | None) -> tuple[str, Sequence[int]]:
         tokenizer = self.llm.tokenizer
         if not isinstance(prompt, str):
             is_shown = self.body.echo or self.body.logprobs is not None
             return tokenizer.decode(prompt) if is_shown else "", prompt
-        self.llm.check_size(len(prompt))
-        add_bos = None if self.body.add_bos_token else False
-        tokens = tokenizer.encode(prompt, add_bos) if prompt else []
+        self.llm.check_size(len(prompt) + len(self.body.suffix))
+        if format:
+            tokens = format.prompt(prompt, self.body.suffix)
+        else:
+            add_bos = None if self.body.add_bos_token else False
+            tokens = tokenizer.encode(prompt, add_bos) if prompt else []
         self.llm.check_size(tokens=len(tokens))  # before the next prompt is tokenized
         return prompt, tokens
 

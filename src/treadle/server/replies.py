@@ -8,6 +8,7 @@ from treadle.engine.generation import Piece
 from treadle.engine.sampling.params import Sampling
 from treadle.llm import LLM
 from treadle.server.chat_body import ChatBody, Conversation
+from treadle.server.dialects import unsupported
 from treadle.server.work import Json, Work
 from treadle.text.chat.reply import Reply
 from treadle.text.chat.tools.formats import CallDelta
@@ -18,6 +19,8 @@ def chat_of(
     body: Conversation, llm: LLM, sampling: Sampling | None = None, choice: ToolChoice | None = None
 ) -> Chat:
     llm.check_size(body.characters)
+    if body.documents and "documents" not in llm.tokenizer.chat.source(bool(body.offered_tools)):
+        raise unsupported("documents with this chat template", "put their text in a message")
     messages = [message.for_template() for message in body.messages]
     tools = [tool.for_template() for tool in body.offered_tools]
     return Chat(llm.tokenizer, messages, sampling, tools, choice, body.variables)

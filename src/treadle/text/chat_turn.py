@@ -1,13 +1,14 @@
 """The assistant's next turn in a chat: its prompt, its grammar, and readers for its replies."""
 
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
 from treadle.errors import TreadleError
 from treadle.text.chat.fitting import fit
 from treadle.text.chat.history import History
+from treadle.text.chat.loose_schemas import checkable
 from treadle.text.chat.reply import HarmonySplitter, Reply, Splitter
 from treadle.text.chat.tools.formats import HARMONY
 from treadle.text.chat.tools.schemas import Schema, parameters_of
@@ -43,7 +44,13 @@ class ChatTurn:
             history = History.of(tokenizer.chat, messages, tools, variables or {})
             self.prompt = fit(history, lambda fitted: tokenizer.encode_rendered(fitted.render))
 
-    def force_calls(self, name: str | None, is_parallel: bool, otherwise: Schema | None) -> str:
+    def force_calls(
+        self,
+        name: str | None,
+        is_parallel: bool,
+        otherwise: Schema | None,
+        loosen: Callable[[Schema], Schema] = checkable,
+    ) -> str:
         """A grammar for calls of this tool or of any, or else for JSON that fits `otherwise`."""
         from treadle.text.chat.tools.forcing import call_grammar  # Few requests need it.
 
@@ -52,9 +59,10 @@ class ChatTurn:
             # Its reasoning runs up to the final answer, and would leave a call unconstrained.
             if otherwise is not None:
                 raise TreadleError("this model cannot choose between tools and a schema; give one")
+            if self._lead != format.opener:
+                self.prompt += self._tokenizer.encode(format.opener, continues=True)
             self._lead, format = format.opener, replace(format, opener="")
-            self.prompt += self._tokenizer.encode(self._lead, continues=True)
-        tools = self.tools if name is None else {name: self.tools[name]}
+        tools = {each: loosen(self.tools[each]) for each in ([name] if name else self.tools)}
         special = self._tokenizer.special_among(format.tags)
         return call_grammar(format, tools, special, is_parallel=is_parallel, otherwise=otherwise)
 

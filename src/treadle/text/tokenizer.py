@@ -28,12 +28,15 @@ class Tokenizer:
         bos_id: int | None,
         expects_bos: bool,
         end_ids: frozenset[int],
+        infill_ids: Mapping[str, int] | None = None,
     ) -> None:
+        """`infill_ids` are the fill-in-the-middle tokens that a GGUF names, by its words."""
         self.size = vocabulary.size
         self.special_ids = vocabulary.special_ids
         self.adds_space = vocabulary.adds_space
         self.bos_id = bos_id
         self.end_ids = end_ids
+        self.infill_ids = infill_ids or {}
         self._expects_bos = expects_bos and bos_id is not None
         self._vocabulary = vocabulary
         self.chat = chat
@@ -93,9 +96,13 @@ class Tokenizer:
                 rendered = render(partial(self._flagged, flag))
         except TreadleError as error:  # a template may quote its input
             raise type(error)(str(error).replace(flag, "")) from error
-        first, *others = self._all_markers.runs(rendered, flag)
-        ids = self.encode(first, add_bos=False)  # A template writes the BOS if the model wants one.
-        for run in others:
+        # A template writes the BOS if the model wants one.
+        return self.encode_runs(self._all_markers.runs(rendered, flag))
+
+    def encode_runs(self, runs: Sequence[str], continues: bool = False) -> list[int]:
+        """The ids of one text, with no BOS, and with no token that spans two of its runs."""
+        ids = self.encode(runs[0], add_bos=False, continues=continues)
+        for run in runs[1:]:
             ids += self.encode(run, continues=True)
         return ids
 
@@ -122,6 +129,10 @@ class Tokenizer:
     @cached_property
     def _special_spellings(self) -> dict[str, int]:
         return {text: token for token in self.special_ids if (text := self.decode([token]))}
+
+    def find(self, piece: str) -> int | None:
+        """The id of the token with this name in the vocabulary."""
+        return self._vocabulary.find(piece)
 
     def special_among(self, tags: Iterable[str]) -> dict[str, int]:
         """The ids of those that are special tokens."""

@@ -6,7 +6,7 @@ To add a sampler, declare its field here. One that changes logits is a `LogitsPr
 
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field, fields
 from functools import partial
@@ -54,6 +54,18 @@ def _text(help: str, kind: ValueKind = "text") -> Any:
     return _field(kind, help, partial(check_text, longest=_MAX_CHARACTERS), None)
 
 
+def _ids(help: str) -> Any:
+    return _field("ids", help, _checked_ids, ())
+
+
+def _checked_ids(name: str, ids: Any) -> tuple[int, ...]:
+    if isinstance(ids, str) or not isinstance(ids, Collection) or None in ids:
+        raise TreadleError(f"{name} is {ids!r:.60}; use a list of token ids")
+    for token in ids:
+        check_whole(f"a token id in {name}", token, 0)
+    return tuple(map(int, ids))
+
+
 def _checked_bias(name: str, bias: object) -> dict[int, float]:
     if not isinstance(bias, Mapping) or None in bias or None in bias.values():
         raise TreadleError(f"{name} is {bias!r:.60}; use a dict from token ids to numbers")
@@ -98,12 +110,14 @@ class Sampling:
     dry_sequence_breakers: str | Sequence[str] = _strings("ends a repeat", ("\n", ":", '"', "*"))
     dry_range: int | None = _whole("seek repeats only in the last N tokens", 1)
     logit_bias: Mapping[int, float] | None = _field("bias", "add X to a logit", _checked_bias, None)
+    allowed_token_ids: Sequence[int] = _ids("choose only among these tokens")
     typical_p: float = _number("keep the most typical that add up to X", 0, 1, 1)
     xtc_probability: float = _number("how often to drop the top choices but the last", 0, 1, 0)
     xtc_threshold: float = _number("how likely a top choice is", 0.001, 1, 0.1)
     temperature_last: bool = _switch("apply the temperature after the filters, as rwkv.cpp does")
     seed: int | None = _whole("the same seed gives the same text", -math.inf)
     stop: str | Sequence[str] = _strings("end here")
+    stop_token_ids: Sequence[int] = _ids("end at this token")
     include_stop: bool = _switch("keep the stop string in the text")
     ignore_eos: bool = _switch("go on past the model's end tokens")
     min_tokens: int = _whole("allow no end token before this many", 0, default=0)

@@ -49,6 +49,8 @@ class History:
     ) -> "History":
         """From any of the forms that clients send."""
         standard = map(_standard, prepared(messages, _lenient_arguments))
+        if "enable_thinking" in variables and "enable_thinking" not in chat.source(bool(tools)):
+            variables = {"thinking": variables["enable_thinking"], **variables}  # as DeepSeek says
         return cls(chat, list(standard), as_plain(tools) or None, variables)
 
     def render(self, guard: Guard = unguarded) -> str:

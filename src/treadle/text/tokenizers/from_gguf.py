@@ -112,6 +112,7 @@ def _build(metadata: Metadata, model: str) -> Tokenizer:
         bos_id=roles.get("bos"),
         expects_bos=metadata.flag("tokenizer.ggml.add_bos_token", usually_expects_bos),
         end_ids=frozenset(end_ids),
+        infill_ids=_read_infill_ids(metadata, len(pieces)),
     )
 
 
@@ -134,6 +135,17 @@ def _read_roles(metadata: Metadata, pieces: list[str], has_usual_names: bool) ->
         if token is not None:
             roles[role] = token
     return roles
+
+
+def _read_infill_ids(metadata: Metadata, size: int) -> dict[str, int]:
+    """The fill-in-the-middle tokens. Older files have other keys for the first three."""
+    keys = {"prefix": "pre", "suffix": "suf", "middle": "mid"}
+    keys |= {f"fim_{role}": role for role in ("pre", "suf", "mid", "pad", "rep", "sep")}
+    ids = (
+        (role, metadata.values.get(f"tokenizer.ggml.{key}_token_id")) for key, role in keys.items()
+    )
+    # A bad one must not keep the model from all its other work.
+    return {role: token for role, token in ids if type(token) is int and 0 <= token < size}
 
 
 def _read_types(metadata: Metadata, pieces: list[str], unknown_id: int | None) -> list[int]:
