@@ -246,7 +246,7 @@ PDF = {"type": "document", "source": {"type": "base64", "data": ""}}
         ({"mcp_servers": [{"name": "x"}]}, "mcp_servers"),
         ({"context_management": {"edits": [{"type": "compact_20260112"}]}}, "compact_20260112"),
         ({"temperature": "hot"}, "temperature"),
-        ({"n": 2}, "n: "),
+        ({"n": 2}, "n above 1"),
     ],
 )
 def test_what_cannot_be_obeyed_is_refused_by_name(server, fields, named):

@@ -2,12 +2,13 @@
 
 import base64
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, PlainValidator
+from pydantic import BeforeValidator, ConfigDict, PlainValidator
 
 from treadle.server.bodies import Body
 from treadle.server.chat_body import ChatBody
+from treadle.server.dialects import unsupported
 from treadle.server.work import Json
 
 _PACKED = "treadle:"
@@ -23,12 +24,13 @@ class TranslatedBody(Body):
 
     model_config = ConfigDict(extra="allow")
 
-    n: Literal[1] = 1
-
     def _chat_body(self, **fields: Any) -> ChatBody:
         """A field that is None stays unset, for the server's defaults to fill."""
         given = {name: value for name, value in fields.items() if value is not None}
-        return ChatBody.model_validate((self.model_extra or {}) | given)
+        chat = ChatBody.model_validate((self.model_extra or {}) | given)
+        if chat.n > 1:
+            raise unsupported("n above 1", "use /v1/chat/completions")
+        return chat
 
 
 def by_type(kinds: Mapping[str, type[Body]], usual: str | None = None) -> PlainValidator:
@@ -43,16 +45,6 @@ def by_type(kinds: Mapping[str, type[Body]], usual: str | None = None) -> PlainV
         return kinds[kind].model_validate(data)
 
     return PlainValidator(validate)
-
-
-def refused(remedy: str) -> AfterValidator:
-    """A validator for a field that cannot be obeyed, unless it is empty or false."""
-
-    def validate(value: Any) -> None:
-        if value:
-            raise ValueError(f"this is not supported; {remedy}")
-
-    return AfterValidator(validate)
 
 
 def function_tool(name: str, description: str | None, parameters: Json | None) -> Json:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from treadle.server.bodies import Body, Items, JsonSchema, also
+from treadle.server.bodies import Body, Items, JsonSchema, also, refused
 from treadle.server.chat_body import MAX_MESSAGES, MAX_TOOLS, ChatBody, FunctionName
 from treadle.server.errors import NO_THREAD, ApiError
 from treadle.server.messages.content import Message, TextBlocks
@@ -16,7 +16,6 @@ from treadle.server.translation import (
     by_type,
     function_choice,
     function_tool,
-    refused,
 )
 from treadle.server.work import Json
 
@@ -153,7 +152,8 @@ class MessagesBody(TranslatedBody):
             message.add_to(transcript)
         match messages := transcript.messages:
             case [*earlier, {"role": "assistant", "tool_calls": []} as last]:
-                return (messages, True) if last["content"] else (earlier, False)
+                is_begun = last["content"] or last["reasoning"]
+                return (messages, True) if is_begun else (earlier, False)
         return messages, False
 
     def _reasoning(self) -> Json:

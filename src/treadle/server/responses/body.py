@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
 
-from treadle.server.bodies import MAX_BODY_BYTES, Body, Items, JsonSchema, also
+from treadle.server.bodies import MAX_BODY_BYTES, Body, Items, JsonSchema, also, refused
 from treadle.server.chat_body import MAX_MESSAGES, MAX_TOOLS, ChatBody
 from treadle.server.errors import TOO_LONG, ApiError
 from treadle.server.responses.items import AdditionalTools, AnyItem, Reference
@@ -17,7 +17,6 @@ from treadle.server.translation import (
     TranslatedBody,
     by_type,
     function_choice,
-    refused,
 )
 from treadle.server.work import Json, compact_json
 
@@ -74,6 +73,7 @@ class TextFormat(Body):
 
 class TextConfig(Body):
     format: TextFormat | None = None
+    verbosity: str | None = None
 
 
 class ReasoningConfig(Body):
@@ -152,6 +152,7 @@ class ResponsesBody(TranslatedBody):
             tools=[tool.for_chat() for tool in tools],
             tool_choice=self.tool_choice.for_chat(),
             response_format=self.text.format and self.text.format.for_chat(),
+            verbosity=self.text.verbosity,
             reasoning_effort=self.reasoning.effort,
             max_tokens=self.max_output_tokens,
             logprobs=bool(wants_logprobs),
