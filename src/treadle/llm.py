@@ -165,7 +165,8 @@ class LLM:
     ) -> ChatResult | list[ChatResult]:
         """The assistant's next reply, under the model's chat template. Several chats give a list.
 
-        The options are `max_tokens`, `lora`, `tools`, `tool_choice` and the template's variables.
+        The options are `max_tokens`, `lora`, `tools`, `tool_choice`, `continue_final_message` and
+        the template's variables.
         """
         jobs, readers = self._chat_jobs(messages, sampling, **options)
         self._engine.run(jobs)

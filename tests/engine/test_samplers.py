@@ -119,14 +119,17 @@ def slow_dry(tokens, allowed, breaker):
     repeats=st.sampled_from([1, 2, 60]),
     moves=st.lists(st.lists(st.integers(0, 4) | st.none(), max_size=3), max_size=25),
     allowed=st.integers(1, 3),
+    window=st.none() | st.integers(1, 12),
 )
-def test_penalties_follow_their_definitions_as_tokens_come_and_go(motif, repeats, moves, allowed):
+def test_penalties_follow_their_definitions_as_tokens_come_and_go(
+    motif, repeats, moves, allowed, window
+):
     prompt, written = motif * repeats, []
     logits = np.array([1, -2, 3, -0.5, 0.25], np.float32)
     stages = [
-        RepetitionPenalty(1.3, prompt, 5),
-        FrequencyPenalty(0.5, 0.2, 5),
-        Dry(0.8, 1.1, allowed, lambda token: token == 3, prompt),
+        RepetitionPenalty(1.3, prompt, 5, window),
+        FrequencyPenalty(0.5, 0.2, 5, window),
+        Dry(0.8, 1.1, allowed, lambda token: token == 3, prompt, window),
     ]
     for move in [[], *moves]:
         for token in move:
@@ -136,12 +139,13 @@ def test_penalties_follow_their_definitions_as_tokens_come_and_go(motif, repeats
             elif written:
                 last = written.pop()
                 [stage.pop(last) for stage in stages]
-        counts = np.bincount(written, minlength=5)
+        seen = (prompt + written)[-(window or 0) :]
+        counts = np.bincount(written[-(window or 0) :], minlength=5)
         judge = transformers.RepetitionPenaltyLogitsProcessor(1.3)
         expected = [
-            judge(torch.tensor([prompt + written]), torch.tensor(logits[None]))[0],
+            judge(torch.tensor([seen]), torch.tensor(logits[None]))[0],
             logits - 0.5 * counts - 0.2 * (counts > 0),
-            logits - slow_dry(prompt + written, allowed, 3),
+            logits - slow_dry(seen, allowed, 3),
         ]
         for stage, wanted in zip(stages, expected, strict=True):
             stage.apply(changed := logits.copy())
@@ -154,6 +158,9 @@ def test_penalties_follow_their_definitions_as_tokens_come_and_go(motif, repeats
         ({"presence_penalty": 1.5}, [0, 1, 0, 0, 0, 0]),
         ({"frequency_penalty": 0.6}, [0, 0, 1, 0, 1, 0]),
         ({"dry_multiplier": 0.6, "dry_base": 2}, [0, 0, 0, 0, 1, 0]),
+        ({"presence_penalty": 1.5, "penalty_range": 1}, [0, 1, 0, 1, 0, 1]),
+        ({"presence_penalty": 9, "allowed_token_ids": [3, 4]}, [3, 4, 3, 3, 3, 3]),
+        ({"presence_penalty": 9, "stop_token_ids": [2], "ignore_eos": True}, [0, 1, 2]),
     ],
 )
 def test_penalties_break_a_loop(setting, expected):
