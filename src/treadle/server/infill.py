@@ -53,7 +53,9 @@ class InfillWork(Work[InfillBody]):
             only_when_sure="infill" in sampler_names(body.samplers),
         )
         self._prompt, self._written = self._fitting_prompt(format), 0
-        self._submit(self._prompt, self._sampling, max_tokens=body.max_tokens)
+        # Editors ask for no tokens to have their context cached, but only a reply runs the prompt.
+        limit = 1 if body.max_tokens == 0 else body.max_tokens
+        self._submit(self._prompt, self._sampling, max_tokens=limit)
 
     def _fitting_prompt(self, format: InfillFormat) -> list[int]:
         """With as many of the last other files as leave room for the reply."""
@@ -71,22 +73,31 @@ class InfillWork(Work[InfillBody]):
         return format.prompt(prefix, suffix, files[::-1])
 
     def whole(self, results: Sequence[Result]) -> Json:
-        [result], pieces = results, list(self.requests[0])
-        tokens = result.tokens if self.body.return_tokens else []
-        return self._final(result.text, tokens, pieces[-1:], result)
+        [result], pieces = results, self._wanted(list(self.requests[0]))
+        final = self._part(pieces) | ({} if self.body.return_tokens else {"tokens": []})
+        return self._final(final, pieces, result)
 
     def events(self, index: int, pieces: Sequence[Piece], result: Result | None) -> list[Json]:
+        events = [self._part(pieces)] if (pieces := self._wanted(pieces)) else []
+        return [*events, self._final(self._part([]), pieces, result)] if result else events
+
+    def _wanted(self, pieces: Sequence[Piece]) -> Sequence[Piece]:
+        return pieces[: self.body.max_tokens]
+
+    def _part(self, pieces: Sequence[Piece]) -> Json:
         self._written += len(pieces)
-        text, tokens = "".join(piece.text for piece in pieces), [piece.token for piece in pieces]
-        events = [self._part(text, tokens, self._written)] if pieces else []
-        return [*events, self._final("", [], pieces[-1:], result)] if result else events
+        return {
+            "index": 0,
+            "content": "".join(piece.text for piece in pieces),
+            "tokens": [piece.token for piece in pieces],
+            "stop": False,
+            "tokens_predicted": self._written,
+            "tokens_evaluated": len(self._prompt),
+        }
 
-    def _part(self, text: str, tokens: list[int], written: int) -> Json:
-        counts = {"tokens_predicted": written, "tokens_evaluated": len(self._prompt)}
-        return {"index": 0, "content": text, "tokens": tokens, "stop": False, **counts}
-
-    def _final(self, text: str, tokens: list[int], last: Sequence[Piece], result: Result) -> Json:
-        final = self._part(text, tokens, len(result.tokens)) | {
+    def _final(self, part: Json, pieces: Sequence[Piece], result: Result) -> Json:
+        last = pieces[-1:]
+        final = part | {
             "stop": True,
             "model": self.model,
             "prompt": self.llm.tokenizer.decode(self._prompt),
