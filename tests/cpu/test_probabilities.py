@@ -4,6 +4,7 @@ import math
 import subprocess
 import sys
 from functools import cache
+from itertools import product
 
 import numpy as np
 import pytest
@@ -61,12 +62,11 @@ def test_the_same_tokens_are_nearest(isa, centre, share):
             np.testing.assert_array_equal(actual, expected)
 
 
-@pytest.mark.parametrize("key", [0, 12345, 2**32 - 1])
-def test_the_same_tokens_contend(isa, key):
+def test_the_same_token_wins_the_race(isa):
+    keys = [0, 2**32 - 1, *np.random.default_rng(0).integers(2**32, size=8).tolist()]
     for size in SIZES:
-        probs = np.random.default_rng(size).integers(-9, 99, size).clip(0).astype(np.float32)
-        actual, expected = (each.contenders(probs, key, 512) for each in (kernels, twins))
-        np.testing.assert_array_equal(actual, expected)
+        for probs, ids, key in product(rows(size), [None, 3 * np.arange(size) + 1], keys):
+            assert kernels.race(probs, ids, key) == twins.race(probs, ids, key)
 
 
 def test_greedy_decoding_and_top_k_load_no_kernel():

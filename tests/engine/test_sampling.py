@@ -7,7 +7,8 @@ from support.breadth import by_default
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper, TypicalLogitsWarper
 
 from treadle import Sampling, TreadleError
-from treadle.backends.sampler import NOT_FINITE, Candidates, SampleSpec, race_times, sample_token
+from treadle.backends.probabilities import race_times
+from treadle.backends.sampler import NOT_FINITE, sample_token
 from treadle.engine.sampling.sampler import Sampler
 
 
@@ -48,16 +49,6 @@ def test_samples_follow_the_distribution_of_transformers(settings, warpers, size
     assert not counts[expected == 0].any()
     assert counts[expected > 12].all()
     assert (np.abs(counts - expected) <= 4.5 * np.sqrt(expected) + 3).all()
-
-
-@pytest.mark.parametrize("top_p", [1, 0.99])
-def test_a_long_row_has_the_winner_of_the_whole_race(top_p):
-    logits = random_logits(20_000) / 4
-    for uniform in np.linspace(0, 1, 100, endpoint=False):
-        spec = SampleSpec(len(logits), 1, top_p=top_p, uniform=uniform)
-        candidates = Candidates(logits, logits.max(), spec)
-        scores = candidates.probs / race_times(candidates.ids(), spec.key)
-        assert candidates.pick() == candidates.token(scores.argmax())
 
 
 @pytest.mark.parametrize("stride", [1, 2, 256, 4096])

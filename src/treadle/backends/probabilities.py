@@ -38,14 +38,15 @@ def nearest(probs: Floats, centre: float, share: float) -> tuple[Ids, Floats]:
     return kept, probs[kept]
 
 
-def uniforms(ids: Ids, key: int) -> NDArray[np.float64]:
-    """A random number between 0 and 1 for each token, which follows from its id and the key."""
+def race_times(ids: Ids, key: int) -> NDArray[np.float64]:
+    """An exponentially distributed time for each token, which follows from its id and the key."""
     bits = ids.astype(np.uint32) * HASH_STRIDE + key
     bits = (bits ^ bits >> 16) * HASH_FIRST
     bits = (bits ^ bits >> 13) * HASH_SECOND
-    return np.multiply((bits ^ bits >> 16) >> 1 | 1, 2.0**-31)
+    return -np.log1p(((bits ^ bits >> 16) >> 1 | 1) * -(2.0**-31))
 
 
-def contenders(probs: Floats, key: int, bar: float) -> Ids:
-    """The tokens whose probability is more than `bar` times their uniform."""
-    return (probs > bar * uniforms(np.arange(len(probs)), key)).nonzero()[0]
+def race(probs: Floats, ids: Ids | None, key: int) -> int:
+    """The token with the most probability for its time. Without `ids`, a token is its place."""
+    ids = np.arange(len(probs)) if ids is None else ids
+    return int(ids[(probs / race_times(ids, key)).argmax()])

@@ -82,23 +82,10 @@ class Candidates:
 
     def pick(self) -> int:
         """Sample one of the tokens: the winner of their race."""
-        probs, key = self.probs, self._spec.key
+        probs = self.probs
         if self._spec.late_inverse_temperature != 1:
             probs = (probs / probs.max()) ** self._spec.late_inverse_temperature
-        ids, probs = self._contenders(probs) if len(probs) > _FEW else (self.ids(), probs)
-        return int(ids[(probs / race_times(ids, key)).argmax()])
-
-    def _contenders(self, probs: Floats) -> tuple[Ids, Floats]:
-        """The few of a long row that may win, with their probabilities."""
-        row, key = probs, self._spec.key
-        if self._tokens is not None:
-            row = np.zeros(len(self._logits), np.float32)
-            row[self._tokens] = probs
-        # The winner does at least as well as the favourite, and a time is more than its uniform.
-        favourite = row.argmax(keepdims=True)
-        bar = (row[favourite] / race_times(favourite, key)).item() / 2
-        ids = _passes(row).contenders(row, key, bar)
-        return ids, row[ids]
+        return _passes(probs).race(probs, self._tokens, self._spec.key)
 
     def _own_logits(self) -> Floats:
         return self._logits if self._tokens is None else self._logits.take(self._tokens)
@@ -115,7 +102,7 @@ class _Passes(Protocol):
     def relative_probs(self, logits: Floats, top: float, inverse_temperature: float) -> Floats: ...
     def mean_depth(self, logits: Floats, probs: Floats, top: float) -> float: ...
     def nearest(self, probs: Floats, centre: float, share: float) -> tuple[Ids, Floats]: ...
-    def contenders(self, probs: Floats, key: int, bar: float) -> Ids: ...
+    def race(self, probs: Floats, ids: Ids | None, key: int) -> int: ...
 
 
 def _passes(row: Floats) -> _Passes:
@@ -133,11 +120,6 @@ def _passes(row: Floats) -> _Passes:
 def relative_probs(logits: Floats, top: float, inverse_temperature: float = 1) -> Floats:
     """A softmax without its division: probabilities relative to that of the `top` logit."""
     return _passes(logits).relative_probs(logits, top, inverse_temperature)
-
-
-def race_times(ids: Ids, key: int) -> NDArray[np.float64]:
-    """These tokens' times in a race, which are exponentially distributed."""
-    return -np.log1p(-probabilities.uniforms(ids, key))
 
 
 def total(probs: Floats) -> float:

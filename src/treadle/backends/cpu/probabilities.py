@@ -5,6 +5,7 @@ from functools import cache
 
 import numpy as np
 
+from treadle.backends import probabilities
 from treadle.backends.cpu.isa import ISAS, chosen_isa
 from treadle.backends.cpu.jit import Spec
 from treadle.backends.cpu.thread_pool import single_call
@@ -42,11 +43,13 @@ def nearest(probs: Floats, centre: float, share: float) -> tuple[Ids, Floats]:
     return places[: count[0]].view(np.int32), kept[: count[0]]
 
 
-def contenders(probs: Floats, key: int, bar: float) -> Ids:
-    ids, count = np.empty(len(probs) + _OVERRUN, np.int32), np.empty(1, np.int32)
-    settings = {"key": key, "bar": float(bar)}
-    _kernel("contenders")(count, probs=_contiguous(probs), count=len(probs), **settings, ids=ids)
-    return ids[: count[0]]
+def race(probs: Floats, ids: Ids | None, key: int) -> int:
+    starts, count = np.empty(len(probs) // 4 + _OVERRUN, np.int32), np.empty(1, np.int32)
+    own = None if ids is None else np.ascontiguousarray(ids, np.int32).view(np.float32)
+    given = {"ids": own, "has_ids": int(ids is not None), "key": key, "starts": starts}
+    _kernel("contenders")(count, probs=_contiguous(probs), count=len(probs), **given)
+    few = np.minimum(starts[: count[0], None] + np.arange(_OVERRUN), len(probs) - 1).ravel()
+    return probabilities.race(probs[few], few if ids is None else ids[few], key)
 
 
 def _contiguous(numbers: Floats) -> Floats:

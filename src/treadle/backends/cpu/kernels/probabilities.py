@@ -16,6 +16,7 @@ from treadle.backends.cpu.kernels.language import (
 )
 from treadle.backends.cpu.kernels.maths import LOG2_E, exp2
 from treadle.backends.cpu.kernels.tiles import (
+    as_bits,
     fma,
     if_less,
     lane,
@@ -36,6 +37,7 @@ _AT_ONCE = _COLS * LANES
 _BUCKET = 1024  # tokens, over which a sum in float32 loses little
 _STRIDE = 127  # between the tokens of a survey
 _CAUTION = 0.8  # of the unwanted mass, which a guess from the survey means to drop
+_NEARLY_ONE = 0.999  # leaves a margin for rounding
 _SOME_MASS = 1e-38  # is always wanted, so that a token is kept
 
 
@@ -89,21 +91,33 @@ def mean_depth() -> Function:
 
 
 def contenders() -> Function:
-    """It writes up to four vectors past the `count` of the ids."""
+    """Where a few runs of four vectors start, one of which has the race's winner.
+
+    A time lies between its uniform u and u / (1 - u), so no logarithm is needed to rule most out.
+    """
 
     def kernel(
-        item: int, listed_count: Words, probs: Floats, count: int, key: int, bar: float, ids: Words
+        item: int,
+        listed_count: Words,
+        probs: Floats,
+        count: int,
+        ids: Floats,
+        has_ids: int,
+        key: int,
+        starts: Words,
     ) -> None:
-        first_ids, listed = _first_places(ids), 0
-        strides = first_ids * HASH_STRIDE
+        first_places, listed, reached = _first_places(starts), 0, 0.0
         for at in range(0, count, _AT_ONCE):
-            bits = strides + (at * HASH_STRIDE + key)
+            own = as_bits(_read(ids, at, count)) if has_ids else first_places + at
+            bits = own * HASH_STRIDE + key
             bits = (bits ^ bits >> 16) * HASH_FIRST
             bits = (bits ^ bits >> 13) * HASH_SECOND
-            needed = to_float((bits ^ bits >> 16) >> 1 | 1) * (bar * 2.0**-31)
-            lead = _read(probs, at, count) - needed
-            if lane(row_max(lead)) > 0:
-                listed += store_chosen(ids + listed, first_ids + at, lead)
+            uniform = to_float((bits ^ bits >> 16) >> 1 | 1) * 2.0**-31
+            prob = _read(probs, at, count)
+            if lane(row_max(prob - uniform * reached)) > 0:
+                starts[listed] = at
+                listed += 1
+                reached = max(reached, lane(row_max(prob * (_NEARLY_ONE - uniform) / uniform)))
         listed_count[0] = listed
 
     return kernel

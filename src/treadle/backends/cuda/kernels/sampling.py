@@ -82,7 +82,7 @@ def _sharpen(probs, listed, floor, inverse_temperature, BLOCK: tl.constexpr):
 
 @triton.jit
 def _race_times(ids, key):
-    """As the host's `race_times`."""
+    """As `probabilities.race_times`."""
     bits = ids.to(tl.uint32) * _HASH_STRIDE + key
     bits = (bits ^ bits >> 16) * _HASH_FIRST
     bits = (bits ^ bits >> 13) * _HASH_SECOND
