@@ -6,8 +6,10 @@ python benchmarks/generator.py MODEL [--text FILE] [--draft DRAFT] [--rounds 3] 
 import argparse
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from itertools import cycle, islice
 from pathlib import Path
 from statistics import median
+from typing import Any
 from unittest.mock import patch
 
 import numpy as np
@@ -35,6 +37,18 @@ CHATS = [
     "What should I cook tonight? I have rice, eggs and some vegetables.",
     "Explain recursion to a new programmer, with an example.",
     "Tell me a short story about a fox who wants to fly.",
+    "How do vaccines work?",
+    "I have a weekend in Lisbon. What should I do?",
+    "Is it better to rent or to buy a home?",
+    "Write a product description for a steel water bottle.",
+    "Who was Ada Lovelace, and why is she remembered?",
+    "My laptop has become slow. How can I fix that?",
+    "How do I keep a tomato plant alive on a balcony?",
+    "What is inflation? Keep it simple.",
+    "Help me to write a toast for my sister's wedding.",
+    "Recommend three science fiction novels, and say why.",
+    "What is the difference between a list and a tuple in Python?",
+    "I keep putting off my work. What can I do about it?",
 ]
 # The useless one comes last, as the engine learns from it to distrust its drafter.
 WORKS = ["chat", *REQUESTS, "turn", "useless"]
@@ -65,14 +79,19 @@ def compare(llms: list[LLM], name: str, requests: list[tuple[str, Sampling]], to
 
 
 def ordinary_chats(rounds: int) -> list[tuple[str, Sampling]]:
-    chats = enumerate(CHATS * rounds)
+    """Six for each round. They differ, as n-grams would gain from a topic that came before."""
+    chats = enumerate(islice(cycle(CHATS), 6 * rounds))
     return [(content, Sampling(temperature=0.7, seed=seed)) for seed, content in chats]
 
 
-def wrong_drafts() -> AbstractContextManager:
+def wrong_drafts() -> AbstractContextManager[Any]:
     """Makes any drafter useless: it is as slow and as sure as ever, but of the wrong token."""
     add = Drafts.add
-    return patch.object(Drafts, "add", lambda own, token, *rest: add(own, abs(token - 1), *rest))
+
+    def add_wrong(drafts: Drafts, token: int, *features: Any, **limits: Any) -> None:
+        add(drafts, abs(token - 1), *features, **limits)
+
+    return patch.object(Drafts, "add", add_wrong)
 
 
 def second_turn(llm: LLM, rounds: int) -> None:

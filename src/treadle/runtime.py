@@ -199,7 +199,7 @@ def start_engine(plan: LoadPlan, tokenizer: Tokenizer | None, speculates: bool) 
 
 def _drafter(plan: LoadPlan) -> Drafter | None:
     if not plan.draft:
-        return NgramDrafter() if plan.drafts_ngrams else None
+        return NgramDrafter(remembers=plan.prefix_bytes > 0) if plan.drafts_ngrams else None
     small = load_backend(plan.draft)
     vocabulary = min(plan.draft.model.vocabulary, plan.model.vocabulary)
     return ModelDrafter(small, _scheduler(plan.draft, small), vocabulary)

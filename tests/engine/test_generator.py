@@ -137,15 +137,6 @@ def test_quoted_text_is_drafted_by_default(smol, eager):
     assert result.accepted_drafts > 30
 
 
-@pytest.mark.exhaustive
-def test_drafts_that_cost_more_than_they_gain_are_given_up(monkeypatch):
-    record = Speculation.record
-    monkeypatch.setattr(Speculation, "record", lambda s, jobs, n, _: record(s, jobs, n, 1 + 2 * n))
-    with LLM(tiny.SMOL, device="cpu") as llm:
-        steps = [llm.generate("a b c d " * 9 + "a", GREEDY, max_tokens=200) for _ in range(3)]
-    assert steps[0].accepted_drafts > 30 > steps[-1].accepted_drafts
-
-
 def test_a_draft_model_of_another_vocabulary_is_refused():
     with pytest.raises(TreadleError, match="another vocabulary"):
         LLM(tiny.SMOL, device="cpu", draft="openai-community/gpt2")

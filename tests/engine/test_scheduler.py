@@ -19,7 +19,7 @@ from treadle.engine.generation import Piece
 from treadle.engine.job import Job
 from treadle.engine.scheduler import Scheduler
 from treadle.engine.sequence import TokenSequence
-from treadle.engine.speculative.drafter import Drafter, Drafts
+from treadle.engine.speculative.drafter import Drafter, Drafts, Odds
 from treadle.engine.speculative.speculation import Speculation
 
 PAGES, ROWS, OUTPUTS, WINDOW, TURN_END = 5, 100, 8, 20, 7
@@ -110,12 +110,12 @@ class Oracle(Drafter):
         self._turns = count()
 
     def propose(self, jobs, prices):
-        proposed = [Drafts(job) for job in jobs]
+        proposed = [Drafts(job, Odds([99])) for job in jobs]
         for drafts in proposed:
             reply, wrong = drafts.generation, next(self._turns) % 6
             while drafts.has_room(min(len(prices.steps) - 1, 4)):
                 token = next_token(reply.tokens + drafts.tokens, reply.adapter)
-                drafts.add(token + (len(drafts.tokens) == wrong), 1.0)
+                drafts.add(token + (len(drafts.tokens) == wrong), [1])
         return proposed
 
     def forget(self, job):

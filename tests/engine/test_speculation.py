@@ -121,7 +121,7 @@ class Head(chain.ChainDrafter):
 
 def drafter_of(draft, clock, machine):
     if draft == "ngram":
-        return NgramDrafter()
+        return NgramDrafter(remembers=True)
     small = Counter(clock, machine, *DRAFTS[draft])
     if "head" in draft:
         return Head(small)
@@ -130,7 +130,7 @@ def drafter_of(draft, clock, machine):
 
 def job_of(work, number):
     """Its reply counts on from the prompt's last token, and the rest may foretell that."""
-    first = 100 + number * 211 % 1500
+    first = 100 + number * work.reply % 1500
     coming = range(first, first + work.reply)
     if work.text == "novel":
         prompt = np.random.default_rng(number).integers(2000, VOCABULARY, work.prompt).tolist()
@@ -149,8 +149,8 @@ class Simulation:
         for module in core, speculation, chain, draft_model:
             patch.setattr(module, "perf_counter", self.clock)
         model = Counter(self.clock, machine)
-        policy = draft and speculation.Speculation(drafter_of(draft, self.clock, machine))
-        self._core = core.EngineCore(model, model.scheduler(), policy)
+        self.policy = draft and speculation.Speculation(drafter_of(draft, self.clock, machine))
+        self._core = core.EngineCore(model, model.scheduler(), self.policy)
 
     def decode_time(self, work):
         """The time of all replies, each from its first token to its last."""
@@ -212,6 +212,19 @@ def test_earlier_gains_are_not_gambled_away(monkeypatch, draft, earlier):
     simulation = Simulation(monkeypatch, "narrow", draft)
     simulation.decode_time(WORKS[earlier])
     assert speedup(simulation, "narrow", "misquoting") >= 0.97
+
+
+@pytest.mark.parametrize("remembers", [False, True])
+def test_earlier_replies_help_only_where_they_may_be_remembered(monkeypatch, remembers):
+    simulation = Simulation(monkeypatch, "wide", "ngram")
+    simulation.policy._drafter = NgramDrafter(remembers)
+    simulation.decode_time(WORKS["chat"])
+    assert (speedup(simulation, "wide", "chat") > 1.05) == remembers
+
+
+def test_a_draft_model_goes_on_past_the_end_of_its_context(monkeypatch):
+    monkeypatch.setattr(draft_model, "MAX_CONTEXT", 64)
+    assert speedup(Simulation(monkeypatch, "wide", "good"), "wide", "chats") > 1.5
 
 
 def test_it_recovers_from_a_bad_text_and_from_a_busy_machine(monkeypatch):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from treadle.backends import PAGE, Resources
 from treadle.backends.base import Footprint
 from treadle.backends.kv_cache import window_of
+from treadle.engine.speculative.draft_model import MAX_CONTEXT
 from treadle.engine.speculative.speculation import MAX_DRAFTING_JOBS
 from treadle.errors import TreadleError
 from treadle.load.description import ModelDescription, ModelSource
@@ -16,7 +17,7 @@ from treadle.options import LoadOptions
 from treadle.util import address_space
 
 _PREFIX_SHARE = 0.25
-_DRAFT_TOKENS, _DRAFT_STATES = 16_384, 32
+_DRAFT_STATES = 32
 
 
 class LoadPlan(ModelDescription):
@@ -93,7 +94,7 @@ class LoadPlan(ModelDescription):
             device=device,
             threads=options.threads,
             quant=options.quant or "q8",
-            cache_size=min(MAX_DRAFTING_JOBS * (self.config.length + PAGE), _DRAFT_TOKENS),
+            cache_size=MAX_DRAFTING_JOBS * min(self.config.length + PAGE, MAX_CONTEXT),
             states=_DRAFT_STATES,
             max_batch=MAX_DRAFTING_JOBS,
             draft=None,

@@ -5,26 +5,27 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from time import perf_counter
 
-from treadle.backends.sampler import Candidates, Floats, SampleSpec, race_times
+from treadle.backends.probabilities import race_times
+from treadle.backends.sampler import Candidates, Floats, SampleSpec
 from treadle.engine.job import Job
 from treadle.engine.speculative.costs import Timing
 from treadle.engine.speculative.drafter import Drafter, Drafts, Odds, Prices
 from treadle.engine.speculative.ngrams import NgramDrafter
 
-# For 1, whether it is sampled, the log-odds of its probability, and the logarithm of its lead over
-# the runner-up. Fitted on chat, with SmolLM2-135M drafting for SmolLM2-1.7B.
-_WEIGHTS = (-0.6, -0.3, 0.2, 0.6)
+STAKE = 0.5  # of the spare time, so that one loss does not end all drafting
+# For 1, the log-odds of a token's probability, and the logarithm of its lead over the runner-up.
+# They were fitted on chat, with SmolLM2-135M drafting for SmolLM2-1.7B.
+_WEIGHTS = (-0.88, 0.31, 0.43)
 _UNLIKELY = 0.005  # times the top probability; such a token makes a poor draft even if it wins
 _GREEDY_SCALE = 1.8  # the inverse temperature by which a greedy draft's probability is judged
 _SHARPENING = 1.25  # a weaker model is less sure than the one that it guesses at
 _QUOTING = 0.8  # an n-gram with this chance is not worth the time of a second opinion
-STAKE = 0.5  # of the spare time, so that one loss does not end all drafting
 _HOPED_HIT_RATE = 0.8
 _KEPT_BY_VERDICT, _KEPT_BY_STEP = 0.96, 0.99
 
 
 class _HitRate:
-    """The share of late drafts that were right. While there are none, it returns to a hope."""
+    """The share of recent drafts that were right. While there are none, it returns to a hope."""
 
     def __init__(self) -> None:
         self._right = self._judged = 0.0
@@ -49,7 +50,7 @@ class ChainDrafter(Drafter):
 
     def __init__(self) -> None:
         self._ngrams, self._odds, self._hit_rate = NgramDrafter(), Odds(_WEIGHTS), _HitRate()
-        self._step = Timing()
+        self._step = Timing()  # of `next_logits`, and of choosing tokens by them
         self._unjudged: list[Drafts] = []
 
     @abstractmethod
@@ -68,9 +69,9 @@ class ChainDrafter(Drafter):
         self._hit_rate.fade(_KEPT_BY_STEP)
         self._step.fade()
         quotes = self._ngrams.propose(jobs, prices)
-        self._unjudged = chains = [Drafts(job) for job in jobs]
+        self._unjudged = chains = [Drafts(job, self._odds) for job in jobs]
         going = [chain for chain, quote in zip(chains, quotes, strict=True) if not _is_sure(quote)]
-        rows = 0
+        rows = 0  # drafts so far, of all chains
         if going := self._worth_more(going, rows, prices):
             going = self.prepare(going, prices)
         while going:
@@ -89,8 +90,7 @@ class ChainDrafter(Drafter):
 
     def _learn(self) -> None:
         for chain in self._unjudged:
-            for features, is_right in chain.verdicts():
-                self._odds.learn(features, is_right)
+            for is_right in chain.judge():
                 self._hit_rate.record(is_right)
         self._unjudged = []
 
@@ -103,10 +103,8 @@ class ChainDrafter(Drafter):
         for count, chain in enumerate(chains[: most - rows], 1):
             expected += chain.chance * self._hit_rate.value
             with_row = prices.steps[rows + count]
-            if (
-                with_row - prices.steps[0] + seconds * (len(chain.tokens) + 1)
-                > STAKE * prices.spare
-            ):
+            at_risk = with_row - prices.steps[0] + seconds * (len(chain.tokens) + 1)
+            if at_risk > STAKE * prices.spare:
                 break
             cost = seconds + with_row - prices.steps[rows]
             if (saving := expected * prices.token - cost) > best_saving:
@@ -119,12 +117,11 @@ class ChainDrafter(Drafter):
         logits = logits[: spec.vocabulary] if spec else logits
         if not math.isfinite(top := logits.max()):
             return False
-        is_raced = bool(spec and spec.inverse_temperature)
-        token, probability, rival = _guess(logits, top, spec if is_raced else None)
+        token, probability, rival = _guess(logits, top, spec)
         log_odds = math.log((probability + _UNLIKELY) / (1 + _UNLIKELY - probability))
-        features = 1, is_raced, log_odds, -math.log(max(rival, _UNLIKELY))
+        features = 1, log_odds, -math.log(max(rival, _UNLIKELY))
         # A useless drafter may be very sure of itself.
-        chain.add(token, min(self._odds.chance(features), 2 * self._hit_rate.value), features)
+        chain.add(token, features, most_chance=2 * self._hit_rate.value)
         return True
 
 
@@ -135,6 +132,7 @@ def _is_sure(quote: Drafts) -> bool:
 def _guess(logits: Floats, top: float, spec: SampleSpec | None) -> tuple[int, float, float]:
     """The likely sample, its probability, and the runner-up's score as a share of its own."""
     own = SampleSpec(len(logits), _GREEDY_SCALE, min_p=_UNLIKELY)
+    spec = spec if spec and spec.inverse_temperature else None
     if spec:  # but without top-p, which takes time and seldom changes the winner
         sharper = spec.inverse_temperature * spec.late_inverse_temperature * _SHARPENING
         own = SampleSpec(len(logits), min(sharper, 1e20), spec.top_k, 1, max(spec.min_p, _UNLIKELY))

@@ -66,13 +66,13 @@ class StepCosts:
 
 
 class Timing:
-    """The time of a drafter's own work: the least of the last few, since a first run is slow."""
+    """The time of a drafter's own work: the least of the last few, as some runs are held up."""
 
     RUNS = 3
 
     def __init__(self) -> None:
         self.seconds = 0.0
-        self._recent = deque([0.0], maxlen=self.RUNS)
+        self._recent = deque([0.0], maxlen=self.RUNS)  # so the first runs count for nothing
 
     def record(self, seconds: float) -> None:
         self._recent.append(seconds)

@@ -43,43 +43,37 @@ class ModelDrafter(ChainDrafter):
         self._backend, self._scheduler, self._vocabulary = backend, scheduler, vocabulary
         self._reach = min(MAX_CONTEXT, backend.resources.length) - MAX_ROWS
         self._contexts: dict[Job, _Context] = {}
-        self._row = Timing()
-        for _ in range(Timing.RUNS if self._reach >= _LEAST_CONTEXT else 0):
-            self._read({(sequence := TokenSequence()): [0] * _LEAST_CONTEXT})
-            started = perf_counter()
-            self._run({sequence: [*sequence.tokens, 0]})
-            self._step.record(perf_counter() - started)
-            scheduler.forget(sequence)
+        self._row = Timing()  # of each token that it reads
+        if self._reach >= _LEAST_CONTEXT:
+            self._warm_up()
 
     def prepare(self, chains: list[Drafts], prices: Prices) -> list[Drafts]:
+        """Catch up with each reply, or start again from its last tokens if that takes too long."""
         self._row.fade()
         ready, behind = [], {}
         for chain in chains:
             context = self._contexts.setdefault(chain.job, _Context())
-            reply_seconds = min(chain.generation.room, _USUAL_REPLY) * prices.token
-            seconds = min(STAKE * prices.spare / len(chains), _REPLY_SHARE * reply_seconds)
-            affordable = int(min(seconds / max(self._row.seconds, 1e-9), self._reach // 2))
-            tokens = context.tokens(chain)
+            tokens, affordable = context.tokens(chain), self._affordable(chain, prices, len(chains))
             unread = self._unread(context.sequence, tokens)
             if unread > max(affordable, MAX_ROWS) or len(tokens) > self._reach:
                 if affordable < _LEAST_CONTEXT:
                     continue
                 context.skipped = max(0, len(chain.job.tokens) - affordable)
                 unread = len(tokens := context.tokens(chain))
-            if unread > MAX_ROWS:
+            if unread > MAX_ROWS:  # fewer go with the step for the first draft
                 behind[context.sequence] = tokens[:-1]
             ready.append(chain)
         if behind:
             self._read(behind)
         return ready
 
-    def next_logits(self, chains: Sequence[Drafts]) -> list[Floats]:
+    def next_logits(self, chains: Sequence[Drafts]) -> list[Floats | None]:
         contexts = [self._contexts[chain.job] for chain in chains]
         pairs = zip(contexts, chains, strict=True)
         texts = {context.sequence: context.tokens(chain) for context, chain in pairs}
-        # What the first draft is added to is the last that is sure to stay.
+        # With one draft, the model is about to read a token that may be wrong.
         logits = self._run(texts, keeps_fallback=len(chains[0].tokens) == 1)
-        return [logits[sequence] for sequence in texts]
+        return [logits.get(sequence) for sequence in texts]
 
     def forget(self, job: Job) -> None:
         super().forget(job)
@@ -88,6 +82,22 @@ class ModelDrafter(ChainDrafter):
 
     def close(self) -> None:
         self._backend.close()
+
+    def _warm_up(self) -> None:
+        """Time the model while it loads, so that no reply pays to find out that it is too slow."""
+        for _ in range(Timing.RUNS):
+            sequence = TokenSequence()
+            self._read({sequence: [0] * _LEAST_CONTEXT})
+            started = perf_counter()
+            self._run({sequence: [*sequence.tokens, 0]})
+            self._step.record(perf_counter() - started)
+            self._scheduler.forget(sequence)
+
+    def _affordable(self, chain: Drafts, prices: Prices, sharers: int) -> int:
+        """How many tokens it may read for one reply."""
+        reply_seconds = min(chain.generation.room, _USUAL_REPLY) * prices.token
+        seconds = min(STAKE * prices.spare / sharers, _REPLY_SHARE * reply_seconds)
+        return int(min(seconds / max(self._row.seconds, 1e-9), self._reach // 2))
 
     def _unread(self, sequence: TokenSequence, tokens: list[int]) -> int:
         """How many of the tokens would have to be run."""
@@ -111,8 +121,7 @@ class ModelDrafter(ChainDrafter):
             if keeps_fallback:
                 scheduler.keep_fallback(sequence)
             scheduler.start(sequence)
-        while scheduler.active:
-            scheduled = scheduler.schedule()
+        while scheduled := scheduler.schedule():
             batch = [sequence.chunk(count, []) for sequence, count in scheduled.items()]
             known = [chunk._replace(tokens=self._known(chunk.tokens)) for chunk in batch]
             rows = iter(self._backend.step(known))

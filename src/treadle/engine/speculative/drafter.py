@@ -27,7 +27,7 @@ class Odds:
         self._weights, self._rate = list(weights), _FIRST_RATE
 
     def chance(self, features: Sequence[float]) -> float:
-        return (1 + math.tanh(sum(map(mul, self._weights, features)) / 2)) / 2
+        return (1 + math.tanh(sum(map(mul, self._weights, features)) / 2)) / 2  # the sigmoid
 
     def learn(self, features: Sequence[float], is_right: bool) -> None:
         change = self._rate * (is_right - self.chance(features))
@@ -38,9 +38,9 @@ class Odds:
 class Drafts:
     """One reply's draft tokens for one step."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, odds: Odds) -> None:
         assert job.generation
-        self.job, self.generation = job, job.generation
+        self.job, self.generation, self._odds = job, job.generation, odds
         self.tokens: list[int] = []
         self.chances: list[float] = []  # that a draft and all before it are right
         self._features: list[Sequence[float]] = []
@@ -50,9 +50,9 @@ class Drafts:
     def chance(self) -> float:
         return self.chances[-1] if self.chances else 1.0
 
-    def add(self, token: int, chance: float, features: Sequence[float] = ()) -> None:
-        """Add a token, which has this chance if those before it are right."""
-        self.chances.append(self.chance * chance)
+    def add(self, token: int, features: Sequence[float], most_chance: float = 1) -> None:
+        """Add a token, with the features by which the odds tell its chance."""
+        self.chances.append(self.chance * min(self._odds.chance(features), most_chance))
         self.tokens.append(token)
         self._features.append(features)
 
@@ -63,11 +63,13 @@ class Drafts:
         """How many have turned out right so far."""
         return common_length(self.tokens, self._outcome())
 
-    def verdicts(self) -> list[tuple[Sequence[float], bool]]:
-        """Each draft's features and whether it was right, as far as the reply now shows."""
+    def judge(self) -> list[bool]:
+        """Teach the odds whether each was right, as far as the reply now shows, and give that."""
         right = self.right()
-        known = min(right + 1, len(self._outcome()))
-        return [(self._features[index], index < right) for index in range(known)]
+        verdicts = [index < right for index in range(min(right + 1, len(self._outcome())))]
+        for features, is_right in zip(self._features, verdicts, strict=False):
+            self._odds.learn(features, is_right)
+        return verdicts
 
     def _outcome(self) -> list[int]:
         return self.job.tokens[self._start : self._start + len(self.tokens)]

@@ -32,7 +32,7 @@ class _Account:
 
     def __init__(self) -> None:
         self.balance = _FIRST_BALANCE
-        self._made = self._spent = 1.0  # of late
+        self._made = self._spent = 1.0  # recent means
 
     @property
     def speedup(self) -> float:
@@ -84,12 +84,11 @@ class Speculation:
         plain = costs.plain_seconds or seconds
         costs.record(drafts, seconds)
         self._run = self._run + 1 if drafts else 0
-        self._spent = 1 + self._drafting_seconds / plain
         if drafts:
-            seconds = min(seconds, _STALL * costs.ratios[drafts] * plain)
-            self._spent += (seconds + perf_counter() - started) / plain - 1
+            seconds = min(seconds, _STALL * costs.ratios[drafts] * plain) + perf_counter() - started
         else:
-            self._chosen = []
+            seconds, self._chosen = plain, []
+        self._spent = (self._drafting_seconds + seconds) / plain
 
     def forget(self, job: Job) -> None:
         self._settle()
