@@ -4,12 +4,11 @@ import re
 from functools import cache
 
 import pytest
+from support.replies import TEMPLATES, rendered, template
 from support.scripted import finish, noise, reciting, start
 
 from treadle.errors import TreadleError
-from treadle.text.chat.reasoning import Reasoning
-from treadle.text.chat.reply import Reply, Splitter
-from treadle.text.chat.tools.parsing import parse_calls
+from treadle.text.chat.reply import Reply
 from treadle.text.chat_turn import ChatTurn
 from treadle.text.tokenizers.from_gguf import tokenizer_from_gguf
 
@@ -70,6 +69,7 @@ REPLIES = {
 TAGS = {
     *re.findall(r"<[^<>=]+>|\[[A-Z_]+\]", " ".join(REPLIES.values()).replace("</parameter>", "")),
     *("<|start|>", "<|end|>", "<|channel>", "<channel|>", "[THINK]", "[/THINK]", "[CALL_ID]"),
+    *("<do>", "</do>", "<val>", "</val>", "<q>", "<|is|>", "<|msg|>", "<|msg_end|>", "/arg>"),
 }
 
 
@@ -197,23 +197,6 @@ def test_what_is_no_call_stays_in_the_answer(family, name, text):
     assert read(family(name), ChatTurn(family(name), HELLO, TOOLS), text) == Reply(text=text)
 
 
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [
-        ("hermes", '<tool_call>{"name": "unknown"}</tool_call>'),
-        ("qwen", "<tool_call><function=find><parameter=a>b</tool_call>"),
-    ],
-)
-def test_a_model_that_repeats_a_broken_call_costs_one_parse_each(family, monkeypatch, name, text):
-    parses = []
-    monkeypatch.setattr(
-        "treadle.text.chat.reply.parse_calls", lambda *args: parses.append(1) or parse_calls(*args)
-    )
-    splitter = Splitter(Reasoning(), family(name).chat.calls, {"find": {}})
-    replies = [splitter.push(text, is_last=number == 99) for number in range(100)]
-    assert ("".join(each.text for each in replies), len(parses)) == (100 * text, 100)
-
-
 def test_a_call_may_quote_its_own_tags(family):
     text = (
         '<tool_call>{"name": "find", "arguments": {"a": "</tool_call>\\"</tool_call>"}}</tool_call>'
@@ -250,6 +233,48 @@ def test_a_schema_leaves_the_choice_of_a_call(family):
     assert read(tokenizer, turn, "7 and", grammar=grammar) == Reply(text="7")
     with pytest.raises(TreadleError, match="tools and a schema"):
         ChatTurn(family("harmony"), HELLO, TOOLS).force_calls(None, True, {})
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        kind if kind in ("header", "typed") else pytest.param(kind, marks=pytest.mark.exhaustive)
+        for kind in TEMPLATES
+    ],
+)
+def test_a_grammar_forces_calls_in_a_derived_format(with_template, kind):
+    tokenizer = with_template(TEMPLATES[kind])
+    turn = ChatTurn(tokenizer, HELLO, TOOLS)
+    own = rendered(tokenizer.chat, CALLS)[1].removesuffix("</s>")
+    grammar = turn.force_calls(None, True, None)
+    assert read(tokenizer, turn, own, grammar=grammar) == Reply(tool_calls=CALLS)
+    settings = {"grammar": turn.force_calls("find", False, None), "seed": 0, "temperature": 5}
+    [(name, arguments)] = read(tokenizer, turn, model=noise(tokenizer.size), **settings).tool_calls
+    assert name == "find" and len(arguments["zip"]) <= 5 and arguments["count"] in range(10)
+
+
+def test_tools_are_refused_if_their_calls_could_not_be_read(with_template):
+    tokenizer = with_template(template("<do>{{ f }}</do>"))
+    assert read(tokenizer, ChatTurn(tokenizer, HELLO), "Hi") == Reply(text="Hi")
+    with pytest.raises(TreadleError, match="send no tools"):
+        ChatTurn(tokenizer, HELLO, TOOLS)
+
+
+def test_a_call_that_the_limit_cuts_off_is_not_returned(family):
+    tokenizer, text = family("glm"), GLM.partition("<arg_key>unit")[0]
+    turn = ChatTurn(tokenizer, HELLO, TOOLS)
+    assert read(tokenizer, turn, text).tool_calls == [("find", {"zip": "02134", "count": 5})]
+    tokens = tokenizer.encode(text, continues=True)
+    model = reciting(tokenizer.size, turn.prompt, tokens)
+    pieces = finish(start(tokenizer, turn.prompt, len(tokens)), model)
+    assert turn.reader().read(pieces, is_last=True) == Reply(text=text)
+
+
+def test_a_grammar_gives_no_leave_to_reason_in_tags_that_are_only_guessed(family):
+    tokenizer, text = family("hermes"), "<think>Hm.</think>7"
+    turn = ChatTurn(tokenizer, HELLO)
+    assert read(tokenizer, turn, text) == Reply("Hm.", "7")
+    assert read(tokenizer, turn, text, json_schema={"const": 7}) == Reply(text="7")
 
 
 def exchange(name, arguments):
@@ -302,6 +327,7 @@ def test_a_template_without_tools_is_taught_them(ours):
 def test_published_templates_get_their_format(llama_cpp, with_template, template, name):
     path = llama_cpp / "models" / "templates" / f"{template}.jinja"
     tokenizer = with_template(path.read_text("utf-8"))
-    assert tokenizer.chat.calls.write(calls_of(name)) == REPLIES[name]
+    turn = ChatTurn(tokenizer, HELLO, TOOLS)
+    assert read(tokenizer, turn, REPLIES[name]) == Reply(tool_calls=calls_of(name))
     prompt = tokenizer.decode(ChatTurn(tokenizer, exchange("find", ARGUMENTS), TOOLS).prompt)
     assert "wait" in prompt and prompt.count("02134") == prompt.count("Allston") == 1

@@ -90,6 +90,7 @@ class GenerationFactory:
             self.tokenizer.sort_spellings()  # once, and not on the engine's thread
         constraint = None
         if text and sampling.constraint:
+            text.reasoning = text.reasoning.under_constraint()
             constraint = self._constraint(sampling, text, end_ids)
         reasoning, budget = text.reasoning if text else None, sampling.reasoning_budget
         if constraint and budget is None:  # an answer is owed, so the reasoning must leave it room

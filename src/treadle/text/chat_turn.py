@@ -1,7 +1,7 @@
 """The assistant's next turn in a chat: its prompt, its grammar, and readers for its replies."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -9,7 +9,7 @@ from treadle.errors import TreadleError
 from treadle.text.chat.fitting import fit
 from treadle.text.chat.history import History
 from treadle.text.chat.loose_schemas import checkable
-from treadle.text.chat.reply import HarmonySplitter, Reply, Splitter
+from treadle.text.chat.reply import Reply, Splitter, splitter_for
 from treadle.text.chat.tools.formats import HARMONY
 from treadle.text.chat.tools.schemas import Schema, parameters_of
 from treadle.text.stream import TextStream
@@ -22,6 +22,8 @@ class _Piece(Protocol):
     def text(self) -> str: ...
     @property
     def token(self) -> int: ...
+    @property
+    def finish_reason(self) -> str | None: ...
 
 
 class ChatTurn:
@@ -35,7 +37,9 @@ class ChatTurn:
         variables: Mapping[str, Any] | None = None,
     ) -> None:
         """Messages and tools are in OpenAI's form, and are made to fit the template."""
-        self._tokenizer, self._format = tokenizer, tokenizer.chat.calls
+        self._tokenizer = tokenizer
+        if tools:
+            tokenizer.chat.check_calls()
         with refusing("a tool is malformed", "give each a type and a function with a name"):
             functions = [tool["function"] for tool in tools]
             self.tools = {function["name"]: parameters_of(function) for function in functions}
@@ -54,39 +58,42 @@ class ChatTurn:
         """A grammar for calls of this tool or of any, or else for JSON that fits `otherwise`."""
         from treadle.text.chat.tools.forcing import call_grammar  # Few requests need it.
 
-        format = self._format
+        tokenizer, format = self._tokenizer, self._tokenizer.chat.calls
         if format is HARMONY:
             # Its reasoning runs up to the final answer, and would leave a call unconstrained.
             if otherwise is not None:
                 raise TreadleError("this model cannot choose between tools and a schema; give one")
             if self._lead != format.opener:
-                self.prompt += self._tokenizer.encode(format.opener, continues=True)
+                self.prompt += tokenizer.encode(format.opener, continues=True)
             self._lead, format = format.opener, replace(format, opener="")
         tools = {each: loosen(self.tools[each]) for each in ([name] if name else self.tools)}
-        special = self._tokenizer.special_among(format.tags)
+        special = tokenizer.special_in(format.markup)
+        format = format.before(tag for tag in special if special[tag] in tokenizer.end_ids)
         return call_grammar(format, tools, special, is_parallel=is_parallel, otherwise=otherwise)
 
     def reader(self) -> "ReplyReader":
-        stream = TextStream(self._tokenizer, self.prompt)
-        kind = HarmonySplitter if self._format is HARMONY else Splitter
-        splitter = kind(stream.reasoning, self._format, self.tools)
+        tokenizer, stream = self._tokenizer, TextStream(self._tokenizer, self.prompt)
+        splitter = splitter_for(stream.reasoning, tokenizer.chat.replies, self.tools)
         splitter.push(self._lead)
-        return ReplyReader(splitter, stream, self._tokenizer.special_among(splitter.tags))
+        special = tokenizer.special_in(splitter.markup).items()
+        tags = {token: tag for tag, token in special if token not in tokenizer.end_ids}
+        return ReplyReader(splitter, stream, tags)
 
 
 class ReplyReader:
     """Puts the tags that are special tokens back into the pieces' text, and splits that."""
 
-    def __init__(self, splitter: Splitter, stream: TextStream, tags: Mapping[str, int]) -> None:
-        self._splitter, self._stream = splitter, stream
-        self._tags = {token: tag for tag, token in tags.items()}
+    def __init__(self, splitter: Splitter, stream: TextStream, tags: Mapping[int, str]) -> None:
+        self._splitter, self._stream, self._tags = splitter, stream, tags
+        self._has_stopped = False  # rather than been cut off
         # Pieces hold text back while it may be a stop string, so a tag waits for its place.
         self._waiting: deque[tuple[int, str]] = deque()
         self._written = self._read = 0
 
-    def read(self, pieces: Iterable[_Piece], is_last: bool) -> Reply:
+    def read(self, pieces: Sequence[_Piece], is_last: bool) -> Reply:
+        self._has_stopped |= bool(pieces) and pieces[-1].finish_reason == "stop"
         texts = (self._with_tags(piece) if self._tags else piece.text for piece in pieces)
-        return self._splitter.push("".join(texts), is_last)
+        return self._splitter.push("".join(texts), is_last, is_last and not self._has_stopped)
 
     def _with_tags(self, piece: _Piece) -> str:
         self._written += len(self._stream.push(piece.token))

@@ -11,6 +11,7 @@ from treadle.text.tokenizer import Tokenizer
 
 # Enough tokens to get past the special ones that close a prompt and any unfinished character.
 _CONTEXT_TAIL = 16
+_OPENER_TAIL = 64  # enough for any tag that opens or closes reasoning
 
 
 class TextStream:
@@ -43,8 +44,9 @@ class TextStream:
         self._repeated = tokenizer.token_bytes(context[-1]) if healing else b""
         self.unfinished = b""  # the first bytes of a character
         self._decode(tail)
-        prompt_end = b"".join(map(tokenizer.token_bytes, known))
-        self.reasoning = Reasoning.following(tokenizer.chat.default or "", prompt_end)
+        last = (token for token in context[-_OPENER_TAIL:] if token < tokenizer.size)
+        prompt_end = b"".join(map(tokenizer.token_bytes, last))
+        self.reasoning = Reasoning.following(tokenizer.chat.reasoning_tags, prompt_end)
 
     def fork(self) -> "TextStream":
         twin = copy(self)

@@ -43,6 +43,7 @@ class Tokenizer:
         # Spelling tokens as they are met keeps a pass over the whole vocabulary out of start-up.
         self._token_bytes = cache(vocabulary.token_bytes)
         self._alphabetical: list[int] = []
+        self._special_in: dict[str, dict[str, int]] = {}
 
     def encode(
         self, text: str, add_bos: bool | None = None, *, continues: bool = False
@@ -122,7 +123,7 @@ class Tokenizer:
     @cached_property
     def _foreign_markers(self) -> Markers:
         """The same less the tags of reasoning and calls, which replies may well hold."""
-        tags = self.chat.calls.tags | REASONING_TAGS
+        tags = self.chat.replies.own_tags | REASONING_TAGS
         known = " ".join([f"{self.chat.default} {self.chat.tool_use}", *tags])
         return Markers(self._special_spellings.keys() - tags, known)
 
@@ -134,9 +135,12 @@ class Tokenizer:
         """The id of the token with this name in the vocabulary."""
         return self._vocabulary.find(piece)
 
-    def special_among(self, tags: Iterable[str]) -> dict[str, int]:
-        """The ids of those that are special tokens."""
-        return {tag: self._special_spellings[tag] for tag in tags if tag in self._special_spellings}
+    def special_in(self, markup: str) -> dict[str, int]:
+        """The ids of the special tokens that are spelled in a format's markup."""
+        if markup not in self._special_in:
+            found = (each for each in self._special_spellings.items() if each[0] in markup)
+            self._special_in[markup] = dict(found)
+        return self._special_in[markup]
 
     def decode(self, ids: Iterable[int], *, special: bool = True) -> str:
         """The text of `ids`, with special tokens spelled out unless `special` is false."""

@@ -49,6 +49,6 @@ class ReasoningBudget(LogitsProcessor):
         self._places.pop()
 
     def _place(self, reasoning: Reasoning, forced: list[int]) -> _Place:
-        if not forced and reasoning.is_open and self.length >= self._budget:
-            forced = self._tokenizer.encode(reasoning.closer.decode(), continues=True)
+        if not forced and reasoning.ending and self.length >= self._budget:
+            forced = self._tokenizer.encode(reasoning.ending, continues=True)
         return _Place(reasoning, forced)

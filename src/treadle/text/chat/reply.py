@@ -1,13 +1,19 @@
 """The reasoning parser and tool call parser: a reply as reasoning, answer and calls."""
 
-import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from treadle.text.chat.reasoning import Reasoning
-from treadle.text.chat.tools.formats import NAME, CallDelta, CallFormat, ToolCall
-from treadle.text.chat.tools.parsing import Tools, parse_calls
+from treadle.text.chat.reasoning import Reasoning, Tags
+from treadle.text.chat.tools.cursor import Cursor, Marks, Reading, Span
+from treadle.text.chat.tools.formats import HARMONY, HERMES, CallDelta, CallFormat, ToolCall
+from treadle.text.chat.tools.markup import Markup, Opening
+from treadle.text.chat.tools.parsing import CallParser
+from treadle.text.chat.tools.patterns import atoms_of, is_tag
+from treadle.text.chat.tools.schemas import Tools
+
+_WORDLIKE = re.compile(rb"[\w-]")
 
 
 @dataclass
@@ -21,175 +27,283 @@ class Reply:
     call_deltas: list[CallDelta] = field(default_factory=list, compare=False, repr=False)
 
 
+class ReplyFormat(NamedTuple):
+    """How a model spells its answers and its calls."""
+
+    calls: CallFormat | None = HERMES  # None if that is not known
+    prefixes: tuple[str, ...] = ()  # of which one comes before an answer
+    ending: str = ""  # after one, up to the end of the turn
+    own_tags: frozenset[str] = frozenset()  # of calls and reasoning, less those that frame turns
+
+
 class _Trimmer:
-    """Holds back space, which is dropped where it borders on a tag."""
+    """Collects text, and holds back space, which is dropped where it borders on a tag."""
 
     def __init__(self, is_after_tag: bool) -> None:
-        self._is_after_tag, self.held = is_after_tag, ""
+        self.is_after_tag, self.held = is_after_tag, list[str]()
+        self._shown: list[str] = []
 
-    def push(self, text: str) -> str:
-        text = text.lstrip() if self._is_after_tag else self.held + text
-        shown = text.rstrip()
-        self.held = text[len(shown) :]
-        self._is_after_tag &= not shown
-        return shown
+    def write(self, text: str) -> None:
+        text = text.lstrip() if self.is_after_tag else text
+        if shown := text.rstrip():
+            self._shown += [*self.held, shown]
+            self.is_after_tag, self.held = False, []
+        self.held.append(text[len(shown) :])
+
+    def take(self) -> str:
+        text, self._shown = "".join(self._shown), []
+        return text
+
+
+def splitter_for(reasoning: Reasoning, format: ReplyFormat, tools: Tools) -> "Splitter":
+    return (HarmonySplitter if format.calls is HARMONY else Splitter)(reasoning, format, tools)
 
 
 class Splitter:
-    """Splits a reply as it streams, the same way however it is cut up.
+    """Splits a reply as it streams, in linear time, and the same way however it is cut up."""
 
-    Each state is a method that reads what it can, and says whether another should go on.
-    """
-
-    def __init__(self, reasoning: Reasoning, format: CallFormat, tools: Tools) -> None:
-        self._format, self._tools = format, tools
-        self._opener, self._closer = reasoning.opener.decode(), reasoning.closer.decode()
-        self._label = reasoning.label
-        self._unread, self._block, self._is_over = "", "", False
-        self._waiting: list[str] = []
-        self._awaited = ""
-        self._new, self._calls = Reply(), 0
+    def __init__(self, reasoning: Reasoning, format: ReplyFormat, tools: Tools) -> None:
+        self._reasoning, self._format, self._tools = reasoning, format, tools
+        self._cursor = Cursor()
+        self._markup = Markup(self._cursor, format.calls or HERMES, tools, format.ending)
         self._thoughts, self._answer = _Trimmer(True), _Trimmer(False)
-        states = {"open": self._at_label, "may open": self._before_reasoning}
-        self._state: Callable[[], bool] = states.get(reasoning.phase, self._before_answer)
+        self._new, self._has_called = Reply(), False
+        self._streaming: CallParser | None = None
+        self._number = self._sent = 0  # of the call that streams, and of its parts
+        self._is_after_broken = self._is_in_code = False
+        self._reading = self._reply()
 
     @property
-    def tags(self) -> Iterable[str]:
-        """The special tokens that it has to be given. Others are no part of any text."""
-        return {self._opener, self._closer, *(self._format.tags if self._tools else ())}
+    def markup(self) -> str:
+        """Text with the special tokens that it has to be given. Others are no part of any text."""
+        tags = [
+            tag for each in (self._reasoning.tags, *self._reasoning.guesses) for tag in each[:2]
+        ]
+        calls = self._markup.format.markup if self._tools else ""
+        return "\n".join([*tags, *self._format.prefixes, self._format.ending, calls])
 
-    def push(self, text: str, is_last: bool = False) -> Reply:
-        self._waiting.append(text)
-        if not is_last and not text.strip():  # it settles nothing, and a long run is read only once
-            return Reply()
-        self._unread += "".join(self._waiting)
-        self._waiting, self._is_over = [], is_last
-        while self._state():
-            pass
+    def push(self, text: str, is_last: bool = False, is_cut: bool = False) -> Reply:
+        """What more text settles. `is_cut` says that a limit ended the reply, not the model."""
+        self._cursor.add(text)
+        self._cursor.is_over, self._cursor.is_cut = is_last, is_cut
+        next(self._reading, None)
+        self._send()
         new, self._new = self._new, Reply()
-        for name, arguments in new.tool_calls:
-            text = json.dumps(arguments, ensure_ascii=False)
-            new.call_deltas.append(CallDelta(self._calls, name, text, "done"))
-            self._calls += 1
-        if is_last and not self._calls:
-            new.text += self._answer.held
+        new.reasoning, new.text = self._thoughts.take(), self._answer.take()
+        if is_last and not self._has_called:
+            new.text += "".join(self._answer.held)
         return new
 
-    def _enter(self, state: Callable[[], bool]) -> bool:
-        self._state = state
-        return True
+    def _reply(self) -> Reading[None]:
+        cursor, tags = self._cursor, self._reasoning.tags
+        if self._reasoning.is_open:
+            yield from self._in_reasoning(tags)
+        elif self._reasoning.phase == "may open":
+            yield from self._any_reasoning()
+        elif tags.closer and (yield from cursor.scan(Marks.of(tags.closer))):
+            self._thoughts.write(cursor.text(0))
+            yield from self._close_reasoning(tags)
+        else:
+            cursor.at = 0
+        yield from self._in_answer()
 
-    def _starts_with(self, tag: str) -> bool | None:
-        """Space aside. None while it is too early to say."""
-        text = self._unread.lstrip()
-        if text.startswith(tag):
-            return True
-        return None if tag.startswith(text) and not self._is_over else False
+    def _any_reasoning(self) -> Reading[bool]:
+        for tags in self._reasoning.candidates:
+            if (yield from self._cursor.skip(tags.opener)):
+                yield from self._in_reasoning(tags)
+                return True
+        return (yield from self._close_reasoning(self._reasoning.tags))  # as if it were empty
 
-    def _until(self, tag: str) -> tuple[str, bool]:
-        """Takes the text that is surely before the tag, and the tag too if that is there."""
-        text, found, rest = self._unread.partition(tag) if tag else (self._unread, "", "")
-        if not found and not self._is_over:
-            size = next((n for n in range(len(tag) - 1, 0, -1) if text.endswith(tag[:n])), 0)
-            text, rest = text[: len(text) - size], text[len(text) - size :]
-        self._unread = rest
-        return text, bool(found)
+    def _close_reasoning(self, tags: Tags) -> Reading[bool]:
+        is_closed = bool(tags.closer) and (yield from self._cursor.skip(tags.closer))
+        self._answer.is_after_tag |= is_closed
+        return is_closed
 
-    def _before_reasoning(self) -> bool:
-        if is_opened := self._starts_with(self._opener):
-            self._until(self._opener)
-            return self._enter(self._at_label)
-        return is_opened is False and self._enter(self._before_answer)
+    def _in_reasoning(self, tags: Tags) -> Reading[None]:
+        """Calls in it are drafts, unless they are its last ones and no answer follows it.
 
-    def _at_label(self) -> bool:
-        if has_label := self._starts_with(self._label):
-            self._unread = self._unread.lstrip().removeprefix(self._label)
-        return has_label is not None and self._enter(self._in_reasoning)
+        So the text from such calls on is held back until that is known.
+        """
+        cursor, markup = self._cursor, self._markup
+        if tags.label:
+            yield from cursor.skip(tags.label)
+        ends = [tags.closer, *filter(is_tag, self._format.prefixes)]
+        marks = Marks.of(*ends, *(markup.tag_marks if self._tools else ()))
+        span, has_calls, tried = Span(cursor, self._thoughts.write), False, 0
+        while (yield from cursor.scan(marks, None if has_calls else span)):
+            start = cursor.at
+            if (yield from cursor.skip(*ends)):
+                if has_calls and not (yield from cursor.peek_past_space()) and not cursor.is_cut:
+                    cursor.end_at(start)
+                    break
+                span.flush(start)
+                self._answer.is_after_tag = True
+                return
+            if start >= tried and (yield from self._skip_calls()):
+                span.flush(start)
+                has_calls = True
+            else:  # a broken draft may have run over the closer
+                tried, cursor.at = max(tried, cursor.at), start
+                cursor.step()
+        if has_calls and not cursor.is_cut:
+            cursor.at = span.start
+        else:
+            span.flush()
 
-    def _in_reasoning(self) -> bool:
-        text, is_closed = self._until(self._closer)
-        self._new.reasoning += self._thoughts.push(text)
-        self._answer = _Trimmer(True)
-        return is_closed and self._enter(self._before_answer)
+    def _skip_calls(self) -> Reading[bool]:
+        """Move past a run of calls; or, if there is none, as far as it took to see that."""
+        cursor, end = self._cursor, None
+        while (opening := (yield from self._markup.opening())) and (opening.has_tag or end):
+            try:
+                yield from CallParser(self._markup, opening).read()
+            except ValueError:
+                break
+            end = cursor.at
+        cursor.at = end or cursor.at
+        return end is not None
 
-    def _before_answer(self) -> bool:
-        """In a format with no opener, a call is an object that fills the answer."""
-        is_call = bool(self._tools) and not self._format.opener and self._starts_with("{")
-        return is_call is not None and self._enter(self._in_block if is_call else self._in_answer)
+    def _in_answer(self) -> Reading[None]:
+        cursor, markup = self._cursor, self._markup
+        if (yield from cursor.skip(*self._format.prefixes)):
+            self._answer.is_after_tag = True
+        firsts = [atoms_of(joint)[0] for joint in markup.joints]
+        marks = Marks.of(*firsts, *(markup.marks if self._tools else ()))
+        span, first = Span(cursor, self._say), cursor.at
+        if self._tools:
+            yield from cursor.space()
+            first = cursor.at
+        while (yield from cursor.scan(marks, span)):
+            start = cursor.at
+            if (yield from self._at_mark(is_first=start == first)):
+                span.drop()
+            elif cursor.at == start:
+                cursor.step()
 
-    def _in_answer(self) -> bool:
-        text, is_opened = self._until(self._format.opener if self._tools else "")
-        self._new.text += self._answer.push(text)
-        return is_opened and self._enter(self._in_block)
+    def _say(self, text: str) -> None:
+        self._is_in_code ^= bool(text.count("`") % 2)
+        self._answer.write(text)
 
-    def _in_block(self) -> bool:
-        text, is_closed = self._until(self._format.closer)
-        self._block += text
-        if not is_closed and not self._is_over:
+    def _at_mark(self, is_first: bool) -> Reading[bool]:
+        """Whether it has read markup or calls. What else it moves past is part of the answer."""
+        cursor, markup, start = self._cursor, self._markup, self._cursor.at
+        if _WORDLIKE.match(cursor.byte_before(start)) and (yield from cursor.peek()).isalnum():
             return False
-        calls, self._awaited = parse_calls(self._block, self._format, self._tools)
-        if calls:
-            self._new.tool_calls += calls
-            self._block = ""
-            return self._enter(self._in_answer)
-        self._block += self._format.closer * is_closed
-        return self._enter(self._in_string if is_closed and self._awaited else self._after_no_call)
+        if has_joint := (yield from markup.any_of(markup.joints)):
+            if not (yield from cursor.peek_past_space()):
+                return True
+            if self._format.prefixes and (yield from self._next_message()):
+                return True
+        if not self._tools or not (opening := (yield from markup.opening())):
+            cursor.at = start
+            return False
+        is_lead = is_first and not has_joint and not markup.has_lead
+        if not (yield from self._call(opening, is_first, is_lead)):
+            return False
+        while True:
+            start = cursor.at
+            if not (opening := (yield from markup.opening())):
+                return True
+            if not (yield from self._call(opening, is_first=True, is_expected=not markup.has_head)):
+                self._say(cursor.text(start))
+                return True
 
-    def _in_string(self) -> bool:
-        """The closer was part of it, as is any other before its end."""
-        text, is_ended = self._until(self._awaited)
-        self._block += text + self._awaited * is_ended
-        if is_ended:
-            return self._enter(self._in_block)
-        return self._is_over and self._enter(self._after_no_call)
+    def _next_message(self) -> Reading[bool]:
+        """Move into a further answer or more reasoning, where each is a message of its own."""
+        if (yield from self._cursor.skip(*self._format.prefixes)):
+            return True
+        if has_reasoned := (yield from self._any_reasoning()):
+            yield from self._cursor.skip(*self._format.prefixes)
+        return has_reasoned
 
-    def _after_no_call(self) -> bool:
-        """A later one may have begun within the block."""
-        opener, block, self._block = self._format.opener, self._block, ""
-        text, found, rest = block.partition(opener) if opener else (block, "", "")
-        self._new.text += self._answer.push(opener + text)
-        self._unread = found + rest + self._unread
-        return self._enter(self._in_answer)
+    def _call(self, opening: Opening, is_first: bool, is_expected: bool) -> Reading[bool]:
+        """A call without its opener counts only if its place or its closer shows it to be one."""
+        markup, parser = self._markup, CallParser(self._markup, opening)
+        may_be_quoted = self._is_in_code or (self._is_after_broken and not opening.has_tag)
+        if may_be_quoted and not opening.is_whole:
+            return False
+        is_marked = opening.is_whole or opening.has_tag or is_expected
+
+        def read() -> Reading[ToolCall]:
+            call = yield from parser.read()
+            closing = parser.closing
+            if not is_marked and not closing.has_tag:
+                has_shape = bool(call.arguments) or closing.has_any or not markup.format.pairs
+                is_in_place = is_first or not markup.closing_tags
+                if not (has_shape and is_in_place and (yield from markup.is_at_boundary())):
+                    raise ValueError("it may be part of the answer")
+            return call
+
+        start = self._cursor.at
+        is_call = yield from self._emit(parser, read, is_streamed=is_marked)
+        if not (is_call or parser.has_begun or markup.format.envelope):
+            self._cursor.at = start  # a tool's name was only mentioned
+        self._is_after_broken = not is_call and (self._is_after_broken or opening.has_tag)
+        return is_call
+
+    def _emit(
+        self, parser: CallParser, read: Callable[[], Reading[ToolCall]], is_streamed: bool
+    ) -> Reading[bool]:
+        """Read a call into the reply, and say whether it was one."""
+        self._streaming, self._sent = parser if is_streamed else None, 0
+        try:
+            call = yield from read()
+        except ValueError:
+            call = None
+        self._streaming, rest = None, "".join(parser.parts[self._sent :])
+        if call:
+            self._new.tool_calls.append(call)
+            self._new.call_deltas.append(CallDelta(self._number, call.name, rest + "}", "done"))
+            self._has_called = True
+        elif is_streamed and parser.has_begun:
+            self._new.call_deltas.append(CallDelta(self._number, parser.name, rest, "broken"))
+        else:
+            return False
+        self._number += 1
+        return call is not None
+
+    def _send(self) -> None:
+        if (parser := self._streaming) and parser.has_begun:
+            text, self._sent = "".join(parser.parts[self._sent :]), len(parser.parts)
+            if text:
+                self._new.call_deltas.append(CallDelta(self._number, parser.name, text))
 
 
 class HarmonySplitter(Splitter):
     """The splitter for gpt-oss, whose messages each have a header that says whom they are for."""
 
-    def __init__(self, reasoning: Reasoning, format: CallFormat, tools: Tools) -> None:
-        super().__init__(reasoning, format, tools)
-        self._header, self._answer, self._state = "", _Trimmer(True), self._before_header
+    _STARTS, _END, _MESSAGE = ("<|channel|>", "<|start|>"), "<|end|>", "<|message|>"
+    _RECIPIENT = re.compile(r"to=(?:functions\.)?([\w.-]+)")
+    _HEADER = re.compile(r"(\s|<\|\w+\|?>?|assistant|analysis|commentary|final|to=\S*|json)*")
 
     @property
-    def tags(self) -> Iterable[str]:
-        return {"<|start|>", "<|end|>", *self._format.tags}
+    def markup(self) -> str:
+        return "\n".join([*self._STARTS, self._END, HARMONY.markup])
 
-    def _before_header(self) -> bool:
-        """A constraint may have forced an answer with none."""
-        starts = [self._starts_with(tag) for tag in ("<|channel|>", "<|start|>", "to=")]
-        if any(starts):
-            return self._enter(self._in_header)
-        return None not in starts and self._enter(self._in_message)
+    def _reply(self) -> Reading[None]:
+        cursor, self._answer.is_after_tag = self._cursor, True
+        ends = Marks.of(*self._STARTS, self._END, "<|call|>", "<|return|>")
+        while (yield from cursor.peek()):
+            header = yield from self._header()
+            recipient = self._RECIPIENT.search(header)
+            is_thought = "analysis" in header and not recipient
+            span = Span(cursor, (self._thoughts if is_thought else self._answer).write)
+            if recipient and recipient[1] in self._tools:
+                parser = CallParser(self._markup, Opening(recipient[1], True, True))
+                if (yield from self._emit(parser, parser.read_arguments, is_streamed=True)):
+                    span.drop()
+            yield from cursor.scan(ends, span)
+            yield from cursor.skip(self._END, "<|call|>", "<|return|>")
 
-    def _in_header(self) -> bool:
-        text, is_complete = self._until("<|message|>")
-        self._header += text
-        return is_complete and self._enter(self._in_message)
-
-    def _in_message(self) -> bool:
-        text, is_closed = self._until("<|end|>")
-        if recipient := re.search(r"to=(?:functions\.)?([\w.-]+)", self._header):
-            self._block += text
-            if is_closed or self._is_over:
-                self._call(recipient[1])
-        elif "analysis" in self._header:
-            self._new.reasoning += self._thoughts.push(text)
-        else:
-            self._new.text += self._answer.push(text)
-        if is_closed:
-            self._header = self._block = ""
-        return is_closed and self._enter(self._before_header)
-
-    def _call(self, name: str) -> None:
-        block = self._format.head.replace(NAME, name) + self._block
-        self._new.tool_calls += (calls := parse_calls(block, self._format, self._tools).calls)
-        self._new.text += self._answer.push("" if calls else self._block)
+    def _header(self) -> Reading[str]:
+        """Move to the text of a message. A constraint may have forced an answer with no header."""
+        cursor, start = self._cursor, self._cursor.at
+        if not (yield from cursor.skip(*self._STARTS, "to=")):
+            return ""
+        if (yield from cursor.scan(Marks.of(self._MESSAGE, self._END, "{"))):
+            header = cursor.text(start)
+            if (yield from cursor.take(self._MESSAGE)):
+                return header
+        known = self._HEADER.match(cursor.text(start))  # the model has left out the header's end
+        header = known[0] if known else ""
+        cursor.at = start + len(header.encode())
+        return header

@@ -3,15 +3,19 @@
 import json
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from treadle.errors import TreadleError
+from treadle.errors import SandboxError, TreadleError
+from treadle.sandbox.limits import check_cancelled
 from treadle.text.chat.markers import new_flag
+from treadle.text.chat.reasoning import Tags, may_have_other_tags, tags_named_in
 from treadle.text.vocabulary import refusing
 
 if TYPE_CHECKING:
+    from treadle.text.chat.reply import ReplyFormat
     from treadle.text.chat.tools.formats import CallFormat
 
 Guard = Callable[[Any], Any]
@@ -37,11 +41,37 @@ class ChatTemplates:
     learnt: dict[bool, set[Any]] = field(default_factory=dict, init=False, compare=False)
 
     @cached_property
-    def calls(self) -> "CallFormat":
-        """How this model spells tool calls."""
-        from treadle.text.chat.tools.formats import format_of  # Only chats pay for importing it.
+    def reasoning_tags(self) -> Tags | None:
+        """What this model writes around its reasoning. Most templates tell without a rendering."""
+        source = self.default or ""
+        if may_have_other_tags(source):
+            from treadle.text.chat.probing import Prober  # Few models pay for importing it.
 
-        return format_of(self.tool_use or self.default or "")
+            with suppress(SandboxError):  # a plain prompt has to work whatever the template does
+                return Prober(source, self.named_tokens).reasoning_tags() or tags_named_in(source)
+            check_cancelled()
+        return tags_named_in(source)
+
+    @cached_property
+    def replies(self) -> "ReplyFormat":
+        """How this model spells its answers and its calls."""
+        from treadle.text.chat.probing import Prober  # Only chats pay for importing it.
+
+        prober = Prober(self.tool_use or self.default or "", self.named_tokens)
+        return prober.reply_format(self.reasoning_tags)
+
+    @property
+    def calls(self) -> "CallFormat":
+        return self.check_calls()
+
+    def check_calls(self) -> "CallFormat":
+        """Refuse tools if the format of this model's calls is not known."""
+        if self.replies.calls is None:
+            raise TreadleError(
+                "this model's chat template has a format of tool calls that treadle cannot read; "
+                "send no tools, or use another template"
+            )
+        return self.replies.calls
 
     def source(self, has_tools: bool) -> str:
         if source := (has_tools and self.tool_use) or self.default:

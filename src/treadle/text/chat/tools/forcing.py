@@ -7,11 +7,13 @@ from time import thread_time
 
 from treadle.errors import TreadleError
 from treadle.sandbox.limits import LIMITS, check_cancelled
-from treadle.text.chat.tools.formats import NAME, CallFormat, Pairs
-from treadle.text.chat.tools.parsing import Tools
+from treadle.text.chat.tools.formats import CallFormat, Pairs
+from treadle.text.chat.tools.patterns import ID, INDEX, NAME
 from treadle.text.chat.tools.schemas import (
     JSON_SPACING,
+    JSON_TYPES,
     Schema,
+    Tools,
     branches_of,
     is_text,
     properties_of,
@@ -20,6 +22,7 @@ from treadle.text.chat.tools.schemas import (
 )
 
 _MAX_CHARACTERS = 1_000_000  # as for a grammar that a request sends
+_MADE_UP = {ID: "/[A-Za-z0-9]{9}/", INDEX: "/[0-9]{1,4}/"}
 
 
 def call_grammar(
@@ -35,10 +38,7 @@ def call_grammar(
     call = rules.add(" | ".join(rules.call(format, *tool) for tool in tools.items()))
     if is_parallel and format.separator is not None:
         call += f" ({rules.literal(format.separator)} {call})*"
-    opener, closer = format.opener + format.inside[0], format.inside[1] + format.closer
-    start = block = rules.add(f"{rules.literal(opener)} {call} {rules.literal(closer)}")
-    if is_parallel and format.separator is None and format.gap is not None:
-        start += f" ({rules.literal(format.gap)} {block})*"
+    start = f"{rules.literal(format.opener)} {call} {rules.literal(format.closer)}"
     if otherwise is not None:
         start += f" | {rules.json(otherwise, is_lenient=False)}"
     return "\n".join([f"start: {start}", *rules.lines])
@@ -49,9 +49,10 @@ class _Rules:
 
     def __init__(self, special_tags: Mapping[str, int]) -> None:
         self.lines: list[str] = []
-        self._special = special_tags
         self._characters, self._deadline = 0, thread_time() + LIMITS.seconds
-        self._splitter = re.compile(f"({'|'.join(map(re.escape, special_tags)) or '(?!)'})")
+        self._words = _MADE_UP | {tag: f"<[{token}]>" for tag, token in special_tags.items()}
+        longest_first = sorted(self._words, key=len, reverse=True)
+        self._splitter = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
 
     def add(self, expression: str, attribute: str = "") -> str:
         # Each parameter repeats its tool's definitions, so a small schema can make a vast grammar.
@@ -61,8 +62,7 @@ class _Rules:
 
     def literal(self, text: str) -> str:
         parts = filter(None, self._splitter.split(text))
-        ids = self._special
-        return " ".join(f"<[{ids[p]}]>" if p in ids else _quoted(p) for p in parts) or '""'
+        return " ".join(self._words.get(part) or _quoted(part) for part in parts) or '""'
 
     def json(self, schema: Schema, is_lenient: bool = True) -> str:
         """JSON under a schema. If lenient, keywords that no grammar can check are passed over."""
@@ -71,8 +71,8 @@ class _Rules:
 
     def call(self, format: CallFormat, name: str, parameters: Schema) -> str:
         arguments = self._pairs(format.pairs, parameters) if format.pairs else self.json(parameters)
-        head = self.literal(format.head.replace(NAME, name))
-        return f"{head} {arguments} {self.literal(format.tail)}"
+        head, tail = (self.literal(each.replace(NAME, name)) for each in (format.head, format.tail))
+        return f"{head} {arguments} {tail}"
 
     def _check_limits(self, characters: int) -> None:
         check_cancelled()
@@ -88,8 +88,8 @@ class _Rules:
         first = later = '""'
         required = required_of(parameters)
         for name in reversed(list(properties_of(parameters))):
-            values = " | ".join(self._value(pairs, each) for each in branches_of(parameters, name))
-            onward = self.add(f"{self.literal(pairs.head.replace(NAME, name))} ({values}) {later}")
+            choices = (self._pair(pairs, name, each) for each in branches_of(parameters, name))
+            onward = self.add(f"({' | '.join(choices)}) {later}")
             is_optional = name not in required
             first = self.add(onward + f" | {first}" * is_optional)
             later = self.add(
@@ -97,23 +97,28 @@ class _Rules:
             )
         return first
 
-    def _value(self, pairs: Pairs, branch: Schema) -> str:
-        """With the tail of its pair."""
+    def _pair(self, pairs: Pairs, name: str, branch: Schema) -> str:
+        values = values_of(branch)
+        json_type = JSON_TYPES[type(values[0])][0] if values else branch.get("type")
+        head, tail = pairs.around(name, json_type)
         if pairs.quote is None or not is_text(branch):
-            return f"{self.json(branch)} {self.literal(pairs.tail)}"
-        end = pairs.quote + pairs.tail
-        if values := values_of(branch):
+            return f"{self.literal(head)} {self.json(branch)} {self.literal(tail)}"
+        end = pairs.quote + tail
+        if values:
             text = f"{self.add(' | '.join(map(_quoted, values)))} {self.literal(end)}"
         else:
             text = self._text_until(end, branch.get("minLength"), branch.get("maxLength"))
-        return f"{self.literal(pairs.quote)} {text}"
+        return f"{self.literal(head + pairs.quote)} {text}"
 
     def _text_until(self, end: str, shortest: object, longest: object) -> str:
         low, high = (n if type(n) is int else "" for n in (shortest, longest))
         text = f"/(?s:.){{{low or 0},{high}}}/"
-        if self._splitter.match(end):  # no text can be taken for a special token
-            return f"{text} {self.literal(end)}"
-        return self.add(f"{text} {_quoted(end)}", "[lazy]")
+        plain, *rest = self._splitter.split(end)
+        if not rest:
+            return self.add(f"{text} {_quoted(end)}", "[lazy]")
+        # No text can be taken for a special token. What comes before that joins the text's lexeme.
+        self.lines.append(f"{(name := f'T{len(self.lines)}')}: {text} {_quoted(plain)}")
+        return f"{name} {self.literal(''.join(rest))}"
 
 
 def _quoted(text: str) -> str:

@@ -1,106 +1,141 @@
-"""Parsing tool calls."""
+"""Parsing one tool call while it is being written."""
 
 import json
-from collections.abc import Mapping
-from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
-from treadle.text.chat.tools.cursor import Cursor, OpenStringError
-from treadle.text.chat.tools.formats import NAME, CallFormat, Pairs, ToolCall
-from treadle.text.chat.tools.schemas import Schema, branches_of, is_text, properties_of, values_of
-
-Tools = Mapping[str, Schema]  # the parameters of each, by its name
-
-_JSON_TYPES = {
-    type(None): ["null"],
-    bool: ["boolean"],
-    int: ["integer", "number"],
-    float: ["number"],
-    list: ["array"],
-    dict: ["object"],
-}
+from treadle.text.chat.tools.cursor import QUOTES, Cursor, Reading, finished
+from treadle.text.chat.tools.formats import Envelope, Pairs, ToolCall
+from treadle.text.chat.tools.literals import Literals
+from treadle.text.chat.tools.markup import Closing, Markup, Opening
+from treadle.text.chat.tools.pairs import PairReader
+from treadle.text.chat.tools.patterns import NAME
+from treadle.text.chat.tools.schemas import required_of
 
 
-class Parsed(NamedTuple):
-    """The outcome of parsing."""
+class CallParser:
+    """Reads the rest of a call whose opening has been read, and writes its arguments as JSON.
 
-    calls: list[ToolCall]  # empty unless all of the block calls the given tools
-    awaited: str = ""  # what would end the string that the block ends in
+    It reads a model's usual slips. If one leaves the arguments in doubt, it raises ValueError.
+    """
 
+    def __init__(self, markup: Markup, opening: Opening) -> None:
+        self._markup, self._cursor, self._opening = markup, markup.cursor, opening
+        self.name = opening.name
+        self.parts: list[str] = []  # of the arguments, which lack their last brace until the end
+        self.has_begun = False  # the tool is known, and so is the name of an argument
+        self.closing = Closing(False, False, False)
+        self._has_slip = False  # one that may have cost an argument
 
-def parse_calls(block: str, format: CallFormat, tools: Tools) -> Parsed:
-    """The calls in the text between an opener and its closer."""
-    cursor, calls = Cursor(block), []
-    try:
-        cursor.expect(format.inside[0])
-        while True:
-            calls.append(_call(cursor, format, tools))
-            has_ended = cursor.skip(format.inside[1])
-            if cursor.is_at_end:
-                return Parsed(calls if has_ended else [])
-            cursor.skip(format.separator or ";")
-    except OpenStringError as error:
-        return Parsed([], error.end)
-    except (ValueError, RecursionError):
-        return Parsed([])
-
-
-def _call(cursor: Cursor, format: CallFormat, tools: Tools) -> ToolCall:
-    if format.head.startswith("{"):  # its keys may come in any order
-        whole = cursor.value()
-        if not isinstance(whole, dict):
-            raise ValueError("a call is an object")
-        name, arguments = whole.get("name"), whole.get("arguments", whole.get("parameters", {}))
-        if isinstance(arguments, str):
-            arguments = Cursor(arguments).value()
-    else:
-        name = _named(cursor, format.head)
-        pairs = format.pairs
-        arguments = _pairs(cursor, format, pairs, tools.get(name, {})) if pairs else cursor.value()
-        cursor.expect(format.tail)
-    if not isinstance(name, str) or name not in tools or not isinstance(arguments, dict):
-        raise ValueError("not a call of a known tool")
-    json.dumps(arguments, ensure_ascii=False).encode()  # refuses half of a surrogate pair
-    return ToolCall(name, arguments)
-
-
-def _named(cursor: Cursor, head: str) -> str:
-    before, _, after = head.partition(NAME)
-    cursor.expect(before)
-    name = cursor.name()
-    if cursor.skip("[CALL_ID]"):  # some of Mistral's models make one up
-        cursor.name()
-    cursor.expect(after)
-    return name
-
-
-def _pairs(cursor: Cursor, format: CallFormat, pairs: Pairs, parameters: Schema) -> dict[str, Any]:
-    arguments: dict[str, Any] = {}
-    # Where a name with a space or a bracket ends, only the schema tells.
-    odd_names = [name for name in properties_of(parameters) if not name.isidentifier()]
-    odd_names.sort(key=len, reverse=True)
-    while not (cursor.is_at_end or (format.tail and cursor.is_at(format.tail))):
-        found = (name for name in odd_names if cursor.skip(pairs.head.replace(NAME, name)))
-        name = next(found, "") or _named(cursor, pairs.head)
-        if pairs.quote == "":
-            text = cursor.until(pairs.tail.strip())
-            if pairs.head.endswith("\n"):
-                text = text.removeprefix("\n").removesuffix("\n")
-            arguments[name] = _typed(text, branches_of(parameters, name))
+    def read(self) -> Reading[ToolCall]:
+        format = self._markup.format
+        if format.envelope:
+            yield from self._envelope(format.envelope)
+            yield from self._close()
+        elif format.pairs:
+            yield from self._pairs(format.pairs)
+        elif (yield from self._cursor.peek_past_space()) in ("{", *QUOTES):
+            yield from self._arguments()
+            yield from self._close()
         else:
-            arguments[name] = cursor.value()
-        cursor.skip(pairs.separator)
-    return arguments
+            self._omit_arguments()
+            yield from self._close()
+            if not (self._opening.has_tag and self.closing.has_tag):
+                raise ValueError("expected arguments")
+        return self._call()
+
+    def read_arguments(self) -> Reading[ToolCall]:
+        """Read a JSON object with no markup after it."""
+        yield from self._arguments()
+        yield from self._cursor.skip("}")  # one too many
+        yield from self._cursor.space()
+        if (yield from self._cursor.peek()) not in ("", "<"):
+            raise ValueError("the arguments may go on")
+        return self._call()
+
+    def _call(self) -> ToolCall:
+        arguments = json.loads("".join(self.parts) + "}", object_pairs_hook=_unambiguous)
+        if self._has_slip and not required_of(self._markup.tools[self.name]) <= arguments.keys():
+            raise ValueError("the slip may have cost an argument")
+        return ToolCall(self.name, arguments)
+
+    def _begin(self) -> None:
+        self.has_begun = bool(self.name)
+
+    def _omit_arguments(self) -> None:
+        self.parts.append("{")
+        self._has_slip = True
+
+    def _arguments(self) -> Reading[None]:
+        cursor, schema = self._cursor, [self._markup.tools.get(self.name, {})]
+        literals = Literals(cursor, self.parts.append)
+        if (yield from cursor.peek_past_space()) in QUOTES:  # JSON within a string, as in the API
+            inner = Cursor.over((yield from literals.text()).strip() or "{}")
+            finished(Literals(inner, self.parts.append).members(schema))
+            if finished(inner.peek()):
+                raise ValueError("expected one object")
+        elif (yield from cursor.skip("null")):
+            self._omit_arguments()
+        else:
+            literals.on_value = self._begin
+            yield from literals.members(schema)
+
+    def _envelope(self, envelope: Envelope) -> Reading[None]:
+        cursor, markup = self._cursor, self._markup
+        yield from cursor.skip("{")
+        while found := (yield from cursor.match(f"{NAME}:")):
+            if found[NAME] in envelope.name_keys:
+                name = yield from cursor.name(markup.odd_tools)
+                if name not in markup.tools or self.name not in ("", name):
+                    raise ValueError("not a call of a listed tool")
+                self.name = name
+            elif found[NAME] in envelope.argument_keys and not self.parts:
+                yield from self._arguments()
+            elif found[NAME] in envelope.other_keys - envelope.argument_keys:
+                self._has_slip = True  # as a parameter of that name may have strayed here
+                yield from Literals(cursor, len).value([])
+            else:
+                raise ValueError("an argument may be outside the arguments")
+            yield from cursor.skip(",")
+        is_closed = yield from cursor.skip("}")
+        self._has_slip |= not is_closed
+        if not self.name or not (self.parts or (is_closed and self._may_omit_arguments)):
+            raise ValueError("expected a name and arguments")
+        if not self.parts:
+            self._omit_arguments()
+
+    @property
+    def _may_omit_arguments(self) -> bool:
+        """Without any markup, an object with just a name is more likely an answer."""
+        return (
+            self._opening.has_tag or bool(self._markup.format.opener) or not self._markup.has_lead
+        )
+
+    def _pairs(self, pairs: Pairs) -> Reading[None]:
+        reader = PairReader(self._markup, pairs, self.name, self.parts.append)
+        yield from reader.read(self._begin)
+        yield from self._close()
+        self._has_slip |= reader.has_slip or not self.closing.has_any
+        if not self.closing.has_any:  # so more pairs may have been meant to follow
+            is_complete = reader.is_closed if reader.names else self._opening.has_tag
+            is_boundary = yield from self._markup.is_at_boundary()
+            if not is_complete or not is_boundary or (yield from self._cursor.is_at_cut()):
+                raise ValueError("the call is left open")
+
+    def _close(self) -> Reading[None]:
+        """Without a closing tag, what follows must not look like more of the arguments."""
+        cursor = self._cursor
+        self.closing = yield from self._markup.closing(self.name)
+        if not self.closing.has_tag and not (yield from self._markup.is_at_boundary()):
+            following = yield from cursor.peek_past_space()
+            is_apart = (yield from cursor.peek()).isspace()
+            if following in "\"',:)]}" or not (
+                is_apart or following.isupper() or following in "<["
+            ):
+                raise ValueError("the arguments may go on")
 
 
-def _typed(text: str, branches: list[Schema]) -> Any:
-    """With no quotes, only the schema tells the string 5 from the number."""
-    with suppress(ValueError):
-        cursor = Cursor(text)
-        value = cursor.value()
-        if cursor.is_at_end and not isinstance(value, str):
-            kinds = _JSON_TYPES[type(value)]
-            fits = any(each.get("type") in kinds or value in values_of(each) for each in branches)
-            if fits or not any(map(is_text, branches)):
-                return value
-    return text
+def _unambiguous(members: list[tuple[str, Any]]) -> dict[str, Any]:
+    merged = dict(members)
+    if len(merged) < len(members) and any(merged[key] != value for key, value in members):
+        raise ValueError("a key has two values")
+    return merged

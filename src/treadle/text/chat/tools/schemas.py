@@ -5,6 +5,17 @@ from itertools import islice
 from typing import Any
 
 Schema = Mapping[str, Any]
+Tools = Mapping[str, Schema]  # the parameters of each, by its name
+
+JSON_TYPES: Mapping[type, list[str]] = {
+    type(None): ["null"],
+    bool: ["boolean"],
+    int: ["integer", "number"],
+    float: ["number"],
+    str: ["string"],
+    list: ["array"],
+    dict: ["object"],
+}
 
 # Given free whitespace, a model that is at a loss writes it without end.
 JSON_SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -25,8 +36,20 @@ def properties_of(parameters: Schema) -> Schema:
 
 def branches_of(parameters: Schema, name: str) -> list[Schema]:
     """The alternatives for one parameter. Each has at most one type, and can stand alone."""
-    definitions = {key: parameters[key] for key in _DEFINITIONS if key in parameters}
-    waiting = [properties_of(parameters).get(name)]
+    return _branches(properties_of(parameters).get(name), parameters)
+
+
+def branches_within(branches: list[Schema], name: str | None) -> list[Schema]:
+    """The alternatives for a value's property of this name, or with None for its items."""
+    for branch in branches:
+        if inner := branch.get("items") if name is None else properties_of(branch).get(name):
+            return _branches(inner, branch)
+    return [{}]
+
+
+def _branches(whole: object, parent: Schema) -> list[Schema]:
+    definitions = {key: parent[key] for key in _DEFINITIONS if key in parent}
+    waiting = [whole]
     branches: list[Schema] = []
     for _ in range(_MAX_BRANCHES):
         if not waiting:
@@ -61,6 +84,8 @@ def _alternatives(schema: Schema, definitions: Schema) -> Iterator[Any]:
         yield defined[name]
     elif listed := _as_list(schema.get("anyOf") or schema.get("oneOf")):
         yield from listed
+    elif len(parts := _as_list(schema.get("allOf"))) == 1:  # as pydantic wraps a reference
+        yield from parts
     elif len(values := values_of(schema)) > 1 and not is_text(schema):
         yield from ({"const": value} for value in values)
     elif not values:
