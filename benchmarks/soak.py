@@ -52,7 +52,8 @@ _FAULTS: list[Json] = [
     {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "thing"}}}},
 ]
 _MEMORY_GB = 0.2  # a model wants about 0.14
-_MOST_GROWTH = 1.05  # of the peak of resident memory, after the first quarter of the requests
+# Of the peak of resident memory, after the first half. The heap takes some twenty loads to settle.
+_MOST_GROWTH = 1.02
 
 
 def _write_model(folder: Path, seed: int) -> None:
@@ -192,7 +193,7 @@ def main() -> None:
     print(f"left running: {left:.0f}; pages leaked: {leaked:.0f} of {metrics['pages']:.0f}")
     print("peak resident MB in each quarter:", soak.peak_megabytes)
     print(f"replies that differ from their reply alone: {differing} of {len(soak.replies)}")
-    has_grown = max(soak.peak_megabytes) > soak.peak_megabytes[0] * _MOST_GROWTH
+    has_grown = max(soak.peak_megabytes) > max(soak.peak_megabytes[:2]) * _MOST_GROWTH
     is_unexpected = soak.outcomes.keys() - {"whole, 200", "malformed, 400", "dropped"}
     is_too_calm = args.models > 1 and loads <= args.models  # the models did not swap
     faults = failed, left, leaked, differing, has_grown, is_unexpected, is_too_calm
