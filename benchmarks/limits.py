@@ -27,7 +27,7 @@ def multiplications(bits: int, threads: int) -> float:
     pool = ThreadPool([step], isa, threads, scratch_words=2048)
     seconds = min(timeit.repeat(lambda: pool.run(0, 1), number=1, repeat=3))
     pool.close()
-    each = isa.scaled_tile.rows * isa.scaled_tile.cols * isa.lanes * 32 // bits
+    each = isa.tile.rows * isa.tile.cols * isa.lanes * 32 // bits
     return _ITEMS * _ROUNDS * each / seconds
 
 

@@ -10,7 +10,7 @@ import gguf
 import numpy as np
 import pytest
 from support import tiny
-from support.cases import CASES, MATRICES, SHORTS, matmul
+from support.cases import CASES, LARGEST_CODES, MATRICES, SHORTS, matmul
 
 from treadle import LLM, TreadleError
 from treadle.backends import Resources
@@ -27,8 +27,8 @@ from treadle.weights.stored import in_memory
 from treadle.weights.trellis import TrellisCoding, codebook
 
 TOKENS = tiny.some_tokens(300, 90)
-# Steps of one, a few and many rows, across pages and spans.
-CUTS = [1, 2, 5, 22, 63, 64, 65, 255, 257, 258, 259]
+# Steps of one row, of each small tile and of several jobs, across pages and spans.
+CUTS = [1, 2, 5, 7, 11, 22, 63, 64, 65, 255, 257, 258, 259]
 
 
 # The default run has a case of each layout and op on this processor's best instruction set, and
@@ -46,6 +46,8 @@ assert USUAL.issubset(CASES)
 
 def selected(isa, cases):
     usual = USUAL if isa == runnable_isas()[0] else {"matmul Q8_0"}
+    if isa.name == "avx2":  # its narrow sums, as most users run them
+        usual = usual | {"matmul 4 bits, rotated by 128"}
     return [case for case in cases if case in usual]
 
 
@@ -103,7 +105,7 @@ def check_case(isa, case):
     graph, tolerance = CASES[case]
     if case.startswith("matmul") and (matrix := MATRICES.get(case.removeprefix("matmul "))):
         inputs = layouts.panels_for(matrix.coding, isa).inputs
-        graph = matmul(matrix, getattr(inputs, "limit", 127))
+        graph = matmul(matrix, getattr(inputs, "limit", 127), getattr(inputs, "narrow_sums", None))
     whole = tiny.run_graph(graph, TOKENS, threads=1)
     assert tiny.error(whole, tiny.run_graph(graph, TOKENS, "reference")) < tolerance
     np.testing.assert_array_equal(tiny.run_graph(graph, TOKENS, cuts=CUTS, threads=3), whole)
@@ -135,6 +137,18 @@ def test_other_instruction_sets_compile(name, is_exhaustive):
                     words & 0xFFC0F400 == 0x4F80E000,
                 )
                 assert np.any(sdot | sdot_by_lane)
+
+
+@pytest.mark.parametrize(
+    ("isa", "case"),
+    variants([f"matmul {name}" for name in LARGEST_CODES]),
+)
+def test_the_largest_inputs_saturate_no_sum(forced_isa, isa, case):
+    """Rows of one size, with signs in every period that a narrow sum could gather."""
+    signs = np.where(np.arange(512) >> np.arange(10)[:, None] & 1, -1, 1).astype("f4")
+    graph = ops.Linear(ops.Embed(tiny.stored(signs)), MATRICES[case.removeprefix("matmul ")])
+    actual, expected = (tiny.run_graph(graph, range(10), each) for each in ("cpu", "reference"))
+    assert tiny.error(actual, expected) < 0.02  # a code of 31 may be off by a half
 
 
 @pytest.mark.parametrize("size", [1e-6, 1.0, 6e4])

@@ -26,7 +26,9 @@ for coding in [*PACKED_CODINGS, TrellisCoding(4, "3inst")]:
         coding, 128 if is_trellis else 90, 512
     )
 # The largest codes, against the largest inputs, are what would saturate a narrow sum.
-for name in ("Q4_1", "Q5_1", "Q6_K", "Q8_0", "4 bits, rotated by 128"):
+LARGEST_CODES = ["Q4_1", "Q5_1", "Q6_K", "Q8_0", "IQ4_XS"]
+LARGEST_CODES += [f"{bits} bits, rotated by 128" for bits in (4, 7, 8)]
+for name in LARGEST_CODES:
     matrix = unpacked(MATRICES[name].read(0, 90))
     matrix.codes[:2], matrix.codes[2] = (1 << matrix.coding.bits) - 1, 0
     MATRICES[name] = tiny.stored(matrix)
@@ -36,11 +38,19 @@ def floats(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
-def matmul(matrix, limit=127):
-    """Its inputs are whole numbers that int8 holds exactly, when scaled to the limit."""
+def matmul(matrix, limit=127, narrow_sums=None):
+    """Its inputs are whole numbers that the kernels' codes hold exactly, when scaled to the limit.
+
+    The first rows have the largest sums that they may.
+    """
     inputs = np.random.default_rng(0).integers(-limit, limit + 1, (90, 512)).astype(np.float32)
     inputs[:, ::16] = limit
     inputs[0], inputs[1] = limit, -limit
+    if narrow_sums:
+        quads, most = narrow_sums
+        peaks = -(-quads // 4)  # in one sum
+        rest = (most - quads - peaks * limit) // (2 * quads - peaks)
+        inputs[:, np.arange(512) % 16 > 0] = inputs[:, np.arange(512) % 16 > 0].clip(-rest, rest)
     return ops.Linear(
         ops.Embed(tiny.stored(inputs)), matrix, floats(90) if matrix.shape[0] == 90 else None
     )

@@ -16,10 +16,7 @@ from treadle.backends.kv_cache import PAGE, first_seen, kind_of, pages_for
 from treadle.graph.ops import Attention, Rope
 from treadle.graph.spaces import RowSpace
 
-FEW_ROWS = 32  # up to here, a matmul unpacks weights in registers each time it needs them
-_FEW_EXPERT_ROWS = 24  # the same, on average for an expert
-_JOB_ROWS = 256  # more would save little unpacking, and leave fewer items to share out
-_TILE_MULTIPLE = 12  # of every tile's rows
+_JOB_ROWS = 96  # the sums of more would not stay in the first-level cache
 _TASK_TOKENS = 48
 _SPLIT_TOKENS = 16  # up to here, a chunk has too few heads to share out, so its spans are tasks
 _SPARE_PARTIALS = 2048  # partial results beyond one a token, for splitting long sequences
@@ -34,23 +31,22 @@ class RowCounts:
 
     def __init__(self, capacity: int, per_token: int = 1, experts: int = 0) -> None:
         self._per_token, self._experts = per_token, experts
-        self._cells = np.zeros((7, 1), np.int64)
+        self._cells = np.zeros((6, 1), np.int64)
         self.rows, self.row_items, self.row_groups, self.any = self._cells[:4]
-        self.one, self.few, self.many = self._cells[4:]  # jobs of the three matmul kernels
+        self.one, self.several = self._cells[4:]  # jobs of the two matmul kernels
         self.jobs = np.zeros((capacity // _JOB_ROWS + 1, JOB_CELLS), np.int64)  # with no experts
 
     def set(self, tokens: int) -> None:
         if (rows := tokens * self._per_token) == self.rows[0]:
             return
         if self._experts:  # how many have any rows is not known yet, so some jobs will be empty
-            jobs, is_few = min(rows, self._experts), rows <= _FEW_EXPERT_ROWS * self._experts
+            jobs = min(rows, self._experts)
         else:
-            jobs, is_few = -(-rows // _JOB_ROWS), rows <= FEW_ROWS
-            tiles = -(-rows // _TILE_MULTIPLE) * np.arange(jobs + 1) // max(jobs, 1)
-            edges = np.minimum(tiles * _TILE_MULTIPLE, rows)
+            jobs = -(-rows // _JOB_ROWS)
+            edges = rows * np.arange(jobs + 1) // max(jobs, 1)
             self.jobs[:jobs, 1], self.jobs[:jobs, 2] = edges[:-1], np.diff(edges)
-        self._cells[:, 0] = rows, -(-rows // ROWS_PER_ITEM), -(-rows // PAGE), min(rows, 1), 0, 0, 0
-        kernel_jobs = self.one if tokens == 1 else self.few if is_few else self.many
+        self._cells[:, 0] = rows, -(-rows // ROWS_PER_ITEM), -(-rows // PAGE), min(rows, 1), 0, 0
+        kernel_jobs = self.one if tokens == 1 else self.several
         kernel_jobs[0] = jobs
 
     def each_row(self, spec: Spec, arguments: Mapping[str, Argument]) -> Step:

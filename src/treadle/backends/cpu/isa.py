@@ -38,13 +38,6 @@ class Isa:
         """The largest tile of sums that leaves registers for the operands."""
         return TileShape(6, 4) if self.registers == 32 else TileShape(6, 2)
 
-    @property
-    def scaled_tile(self) -> TileShape:
-        """The same where integer sums and float totals are both live."""
-        if self.registers == 32:
-            return TileShape(6, 2)
-        return TileShape(3 if self.name == "avx2" else 4, 2)  # AVX2 also has 16-bit partial sums
-
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")

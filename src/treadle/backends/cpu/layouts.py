@@ -3,19 +3,20 @@
 docs/kernels-cpu.md defines the terms.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import gcd
 from typing import NamedTuple
 
 from treadle.backends.cpu.isa import Isa, has_spare_adders
 from treadle.backends.kv_cache import PAGE
-from treadle.backends.packing import planes, round_up
+from treadle.backends.packing import round_up
 from treadle.weights import Coding, FloatCoding, GroupCoding
 from treadle.weights.dense import F8, FLOAT8_GROUP
 from treadle.weights.trellis import RING, RowTrellisCoding, TrellisCoding
 
 RUN = 32  # inputs are padded to whole runs, and codes are packed a run at a time
-STREAMS = 4  # a matrix has a multiple of this many panels, so that a tile can read as many
+COLS = 2  # panels that an item of a matmul reads side by side
+SUM_VECTORS = 3 * COLS  # of scratch memory, for each of that item's rows
 ROWS_PER_ITEM = 4  # in kernels that work row by row
 # A formula may have this many means or rotations, each of which gets this many words.
 MAX_KNOWN, KNOWN_WORDS = 24, 256
@@ -28,28 +29,30 @@ WEIGHT_LENGTH = 65000  # times SHORT_LIMIT, it fits in int32
 VALUE_LIMIT, PROB_SUM_LIMIT = 4096, 500_000
 
 
-def plane_words(width: int, fields: int) -> int:
-    """The words that this many fields of one bit plane take."""
-    return round_up(width * fields, 32) // 32
+class NarrowSums(NamedTuple):
+    """What AVX2's sums in 16 bits ask of the inputs. Each takes half of each of its quads."""
+
+    quads: int
+    limit: int  # that its positive codes may add up to, and likewise its negative ones
 
 
 @dataclass(frozen=True)
-class ByteInputs:
-    """A record for each group: int8 codes, their scale, and what the weights' coding needs.
+class GroupInputs:
+    """A record for each group: integer codes, their scale, and what the weights' coding needs.
 
-    That is `-zero * sum(codes)` to start the integer sum from, and `scale * sum(codes)` to
-    multiply the weights' offsets by. With headroom, a start for `kernels/winograd.py` follows.
+    That is the bits of ROUNDER less `zero * sum(codes)`, to start the integer sum from, and
+    `scale * sum(codes)` to multiply the weights' offsets by. With headroom, a start for
+    `kernels/winograd.py` follows.
     """
 
     group: int
     zero: int
     has_sums: bool
+    limit: int = 127  # the largest code
     code_bytes: int = 1  # 2 for matmuls that multiply 16-bit numbers
+    is_interleaved: bool = False  # whether a quad's codes are in the order 0, 2, 1, 3
     headroom: int = 0  # that codes leave in a byte, for matmuls that add weights to them
-
-    @property
-    def limit(self) -> int:
-        return 128 - max(1, self.headroom)
+    narrow_sums: NarrowSums | None = None
 
     @property
     def scale_at(self) -> int:
@@ -61,7 +64,7 @@ class ByteInputs:
 
     @property
     def sum_at(self) -> int:
-        return self.start_at + (1 if self.zero else 0)
+        return self.start_at + 1
 
     @property
     def winograd_start_at(self) -> int:
@@ -94,14 +97,14 @@ class FloatInputs:
     group = words = RUN
 
 
-Inputs = ByteInputs | ShortInputs | FloatInputs
+Inputs = GroupInputs | ShortInputs | FloatInputs
 
 
 class _ByLane:
     """Panels with an output feature in each lane."""
 
     lanes: int
-    multiple = STREAMS  # of panels in a matrix
+    multiple = COLS  # of panels in a matrix
 
     @property
     def height(self) -> int:
@@ -112,16 +115,17 @@ class _ByLane:
 class GroupedPanels(_ByLane):
     """A panel is `lanes` output features, one in each lane, over the whole input.
 
-    Each block holds its vectors of float16, then the planes of the factors or a vector of bytes,
-    then each run's planes of codes. A lane's word of codes serves four consecutive inputs, one in
-    each byte.
+    Each block holds its vectors of float16, then the factors without gaps or a vector of bytes,
+    then each run's codes in planes of bits. A lane's word of codes serves four consecutive inputs,
+    one in each byte.
     """
 
     coding: GroupCoding
     lanes: int
-    # Only VNNI multiplies whole unsigned bytes by signed ones without saturating.
-    signed: bool
-    uses_winograd: bool  # for many rows
+    signed: bool = False  # whether levels are stored less 128, for dot products of signed bytes
+    uses_winograd: bool = False  # for more than one row
+    narrow_quads: int = 0  # under AVX2, how many quads are summed in 16 bits before widening
+    is_wide: bool = False  # whether bytes are multiplied as int16, as AVX2 would saturate on them
 
     @property
     def step(self) -> int:
@@ -129,20 +133,18 @@ class GroupedPanels(_ByLane):
         return self.coding.group if self.coding.is_rotated else RUN
 
     @property
-    def inputs(self) -> ByteInputs:
-        coding = self.coding
-        return ByteInputs(
-            min(coding.group, self.step),
-            coding.zero - 128 if self.signed else coding.zero,
-            coding.has_offsets,
-            headroom=2 ** (coding.level_bits - 1) if self.uses_winograd else 0,
-        )
-
-    @property
-    def unpacks_freely(self) -> bool:
-        """Whether unpacking is so cheap that even many rows do better with the packed panel."""
-        coding = self.coding
-        return coding.bits in (4, 8) and not (coding.table or coding.factor_bits or coding.has_byte)
+    def inputs(self) -> GroupInputs:
+        coding, group = self.coding, min(self.coding.group, self.step)
+        inputs = GroupInputs(group, coding.zero - 128 * self.signed, coding.has_offsets)
+        if self.uses_winograd:
+            headroom = 2 ** (coding.level_bits - 1)
+            return replace(inputs, limit=128 - headroom, headroom=headroom)
+        if self.is_wide:  # a group's sum has 22 bits beside ROUNDER
+            return replace(inputs, limit=2**14 // group - 1, code_bytes=2, is_interleaved=True)
+        limit = (2**15 - 1) // max(coding.table or [2**coding.bits - 1])
+        if 2 * self.narrow_quads * inputs.limit > limit:
+            return replace(inputs, narrow_sums=NarrowSums(self.narrow_quads, limit))
+        return inputs
 
     @property
     def factors(self) -> int:
@@ -154,7 +156,7 @@ class GroupedPanels(_ByLane):
 
     @property
     def codes_at(self) -> int:
-        vectors = sum(plane_words(width, self.factors) for width in planes(self.coding.factor_bits))
+        vectors = -(-self.factors * self.coding.factor_bits // 32)
         return self.factors_at + vectors * self.lanes + self.coding.has_byte * self.lanes // 4
 
     @property
@@ -240,7 +242,7 @@ class TrellisPanels:
     coding: TrellisCoding
     lanes: int
     multiple = 1
-    inputs = ByteInputs(128, 0, True, code_bytes=2)  # rotated inputs have no outliers
+    inputs = GroupInputs(128, 0, True, code_bytes=2)  # rotated inputs have no outliers
 
     @property
     def height(self) -> int:
@@ -280,10 +282,19 @@ def panels_for(coding: Coding, isa: Isa) -> Layout:
         return TrellisPanels(coding, isa.lanes)
     if isinstance(coding, RowTrellisCoding):
         return RowRecords(coding)
-    signed = coding.level_bits == 8 and not isa.has_vnni
-    # Winograd takes range from the inputs, which only rotated ones beside coarse weights can spare.
-    uses_winograd = coding.is_rotated and coding.bits < 6 and has_spare_adders(isa)
-    return GroupedPanels(coding, isa.lanes, signed, uses_winograd)
+    return _grouped_panels(coding, isa)
+
+
+def _grouped_panels(coding: GroupCoding, isa: Isa) -> GroupedPanels:
+    """Narrow sums and Winograd take a little range from the inputs, so fine weights go without."""
+    panels, bits = GroupedPanels(coding, isa.lanes), coding.level_bits
+    if isa.name == "avx2" and coding.bits == 8:
+        return replace(panels, is_wide=True)
+    if isa.name == "avx2":
+        return replace(panels, narrow_quads={8: 1, 7: 2}.get(bits, min(coding.group, RUN) // 4))
+    if has_spare_adders(isa) and coding.bits < 6 and bits <= (6 if coding.is_rotated else 5):
+        return replace(panels, uses_winograd=True)
+    return replace(panels, signed=bits == 8 and not isa.has_vnni)
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,6 @@ from treadle.backends.cpu.layouts import (
     RowRecords,
     ShortPanels,
     TrellisPanels,
-    plane_words,
 )
 from treadle.backends.cpu.thread_pool import single_call
 from treadle.backends.packing import fill_slabs, planes, round_up
@@ -225,28 +224,34 @@ def _pack_grouped(matrix: Grouped, layout: GroupedPanels, target: Words) -> None
         numbers[:] = _by_panel(matrix.factors.reshape(rows, blocks), lanes)
     elif matrix.factors is not None:
         factors = _by_panel(matrix.factors.reshape(rows, blocks, -1), lanes)
-        _pack_fields(factors, coding.factor_bits, 32, vectors(layout.factors_at, layout.codes_at))
+        _pack_factors(factors, coding.factor_bits, vectors(layout.factors_at, layout.codes_at))
     codes = matrix.codes ^ 128 if layout.signed and not coding.table else matrix.codes
     runs = coding.block // RUN
     quads = _by_panel(codes.view(np.uint32).reshape(rows, blocks, runs, RUN // 4), lanes)
-    _pack_fields(quads, coding.bits, 8, vectors(layout.codes_at, layout.block_words, runs))
+    _pack_planes(quads, coding.bits, vectors(layout.codes_at, layout.block_words, runs))
 
 
-def _pack_fields(fields: NDArray[Any], bits: int, slot_bits: int, target: Words) -> None:
-    """Pack `[..., fields, lanes]` into planes, filling each `slot_bits` wide slot of a word."""
-    if bits == slot_bits:
-        target[:] = fields
+def _pack_factors(factors: Bytes, bits: int, target: Words) -> None:
+    """Pack `[..., factors, lanes]` without gaps, from the lowest bit of a lane's first word up."""
+    target[:] = 0
+    for index, factor in enumerate(np.moveaxis(factors, -2, 0).astype(np.uint32)):
+        word, shift = divmod(index * bits, 32)
+        target[..., word, :] |= factor << shift
+        if shift + bits > 32:
+            target[..., word + 1, :] |= factor >> 32 - shift
+
+
+def _pack_planes(quads: Words, bits: int, target: Words) -> None:
+    """Pack a run's `[..., quads, lanes]` into planes of bits, filling each byte of a word."""
+    if bits == 8:
+        target[:] = quads
         return
-    by_field = np.ascontiguousarray(np.moveaxis(fields, -2, 0), np.uint32)
-    word = low = 0
+    by_quad = np.ascontiguousarray(np.moveaxis(quads, -2, 0))
+    low = 0
     for width in planes(bits):
-        mask = ((1 << width) - 1) * (0x01010101 if slot_bits == 8 else 1)
-        plane = by_field if width == bits else by_field >> low & mask
-        per_word = slot_bits // width
-        for index in range(plane_words(width, len(plane) * 32 // slot_bits)):
-            packed, *others = plane[index * per_word : (index + 1) * per_word]
-            for place, field in enumerate(others, 1):
-                packed |= field << place * width
-            target[..., word, :] = packed
-            word += 1
+        plane = by_quad if width == bits else by_quad >> low & ((1 << width) - 1) * 0x01010101
+        for index, (packed, *others) in enumerate(np.split(plane, width)):
+            for place, quad in enumerate(others, 1):
+                packed |= quad << place * width
+            target[..., low + index, :] = packed
         low += width

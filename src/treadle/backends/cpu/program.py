@@ -10,18 +10,16 @@ from treadle.backends.buffers import assign_buffers
 from treadle.backends.communicator import Communicator
 from treadle.backends.cpu.attention import SCRATCH_WORDS, attention_steps, layer_words
 from treadle.backends.cpu.batch import CpuBatch, RowCounts
-from treadle.backends.cpu.isa import Isa, TileShape, has_spare_adders
+from treadle.backends.cpu.isa import Isa, has_spare_adders
 from treadle.backends.cpu.jit import Spec
 from treadle.backends.cpu.layouts import (
+    COLS,
     JOB_CELLS,
     KNOWN_WORDS,
     MAX_KNOWN,
     RUN,
-    STREAMS,
+    SUM_VECTORS,
     WKV_FEATURES,
-    DensePanels,
-    Float8Panels,
-    GroupedPanels,
     Inputs,
     Panels,
     RowRecords,
@@ -39,7 +37,7 @@ from treadle.graph.ops import Op
 from treadle.graph.spaces import spaces
 
 Buffer = NDArray[Any]  # `[rows, words]`
-_SPARE_ROWS = 8  # tiles run past the last row
+_SPARE_ROWS = 1  # for vectors that run past the last row
 
 
 def packed_matrix(op: ops.Embed | ops.Linear, isa: Isa) -> CpuMatrix:
@@ -65,7 +63,7 @@ def _row_words(width: int, form: Inputs | None) -> int:
     """The words from row to row of a buffer of floats, or of a matmul's inputs in this form."""
     words = round_up(width, RUN) // form.group * form.words if form else width
     # An odd number of cache lines keeps rows out of each other's cache sets, and takes any overrun.
-    return round_up(words, STREAMS * 16) + 80
+    return round_up(words, 64) + 80
 
 
 def _repeated(row: ops.Vector) -> NDArray[np.float32]:
@@ -297,7 +295,7 @@ class CpuProgram:
             self._matmul(op, weights, round_up(depth, RUN), prepared, out)
 
     def _matmul(self, op: ops.Linear, weights: Words, depth: int, x: Buffer, out: Buffer) -> None:
-        """Three steps, for one row, a few and many. A batch gives items to only one of them."""
+        """Two steps, for one row and for several. A batch gives items to only one of them."""
         matrix, counts = packed_matrix(op, self._isa), self._counts(op)
         layout = _matmul_layout(op, self._isa)
         arguments: dict[str, Argument] = {
@@ -310,28 +308,24 @@ class CpuProgram:
         }
         if isinstance(layout, TrellisPanels):  # a rotation follows, so nothing is fused
             arguments["columns"] = matrix.panels
-            most, uses_winograd = 2 + self._isa.registers // 16, has_spare_adders(self._isa)
-            for count, rows in ((counts.one, 1), (counts.few, most), (counts.many, most)):
+            most, uses_winograd = self._isa.registers // 8, has_spare_adders(self._isa)
+            for count, rows in ((counts.one, 1), (counts.several, most)):
                 spec = Spec("trellis.matmul", (layout, rows, uses_winograd and rows > 1))
                 self.steps.append(Step(spec, count, matrix.panels, arguments))
             return
+        columns = matrix.panels // COLS
         arguments |= {
+            "columns": columns,
             "bias": None if op.bias is None else matrix.padded(op.bias),
             "gated": op.gated,
             "residual": self._values[op.residual] if op.residual else None,
         }
         # A router's experts are not known in time.
-        streams = None if op.router else Streams(weights, matrix.panels // 2, matrix.panel_words)
-        rarely_scales = isinstance(layout, DensePanels | Float8Panels)
-        large = self._isa.tile if rarely_scales else self._isa.scaled_tile
-        few, many = (TileShape(4, 2), False), (large, True)
-        if isinstance(layout, GroupedPanels) and layout.unpacks_freely and self._isa.lanes == 16:
-            many = few
-        kernels = (counts.one, (TileShape(1, 2), False)), (counts.few, few), (counts.many, many)
-        for count, (tile, many_rows) in kernels:
-            spec = Spec("matmul.matmul", (layout, tile, many_rows))
-            columns = matrix.panels // tile.cols
-            self.steps.append(Step(spec, count, columns, arguments | {"columns": columns}, streams))
+        streams = None if op.router else Streams(weights, columns, matrix.panel_words)
+        for count, is_one_row in ((counts.one, True), (counts.several, False)):
+            spec = Spec("matmul.matmul", (layout, is_one_row))
+            self.steps.append(Step(spec, count, columns, arguments, streams))
             streams = None
-        # Expanded weights take a byte each, and at most half as much again for their terms.
-        self.scratch_words = max(self.scratch_words, depth * large.cols * layout.lanes * 3 // 8)
+        # One expert may get all the tokens.
+        most_words = self._batch.resources.rows * SUM_VECTORS * layout.lanes
+        self.scratch_words = max(self.scratch_words, most_words)

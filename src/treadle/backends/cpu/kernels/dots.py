@@ -1,7 +1,7 @@
 """Dot products within each 32-bit lane: all that differs between the instruction sets."""
 
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import Any
 
 from llvmlite import ir
 
@@ -41,43 +41,29 @@ def _in_order(b: Any, sums: Any) -> Any:
     return b.asm(ir.FunctionType(INTS, [INTS]), "", "=x,0", [sums], side_effect=True)
 
 
-class ByteDot(NamedTuple):
-    """Adds four weight codes times four int8 inputs above -128 to each lane's sum.
-
-    `finish(sums, add(add(start(sums), codes, x), ...))`, with at most `capacity` adds.
-    """
-
-    start: Function
-    add: Function
-    finish: Function
-    capacity: int
+@lanewise()
+def narrow_dot(b: Any, pairs: Any, codes: Any, x: Any) -> Any:
+    """AVX2's dot product: adds two unsigned bytes times two signed ones to each int16."""
+    codes, x = b.bitcast(codes, _BYTES), b.bitcast(x, _BYTES)
+    products = call_llvm(b, "llvm.x86.avx2.pmadd.ub.sw", _SHORTS, codes, x)
+    return _in_order(b, b.bitcast(b.add(b.bitcast(pairs, _SHORTS), products), INTS))
 
 
-def byte_dot(bits: int, signed: bool) -> ByteDot:
-    """Unsigned codes have at most 7 bits, except under VNNI, where all are unsigned."""
-    if ISA.name != "avx2":
-        return ByteDot(
-            lanewise()(lambda b, sums: sums), dot_bytes, lanewise()(lambda b, _, new: new), 8
-        )
+@lanewise()
+def widen_pairs(b: Any, sums: Any, pairs: Any) -> Any:
+    """Add both int16 of each lane to its int32."""
+    return dot_shorts(b, sums, pairs, _SHORTS(1))
 
-    # AVX2 sums pairs of products in 16 bits. Narrow codes can stay there for several adds.
-    @lanewise()
-    def add(b: Any, pairs: Any, codes: Any, x: Any) -> Any:
-        codes, x = b.bitcast(codes, _BYTES), b.bitcast(x, _BYTES)
-        if signed:  # move the sign to x
-            x, codes = (call_llvm(b, "llvm.x86.avx2.psign.b", _BYTES, v, codes) for v in (x, codes))
-        products = call_llvm(b, "llvm.x86.avx2.pmadd.ub.sw", _SHORTS, codes, x)
-        return _in_order(b, b.bitcast(b.add(b.bitcast(pairs, _SHORTS), products), INTS))
 
-    @lanewise()
-    def finish(b: Any, sums: Any, pairs: Any) -> Any:
-        return dot_shorts(b, sums, pairs, _SHORTS(1))
-
-    return ByteDot(lanewise()(lambda b, sums: INTS(None)), add, finish, max(1, 128 >> bits))
+@lanewise()
+def odd_bytes(b: Any, words: Any) -> Any:
+    """Each word's second and fourth byte, as int16."""
+    return b.bitcast(b.lshr(b.bitcast(words, _SHORTS), _SHORTS(8)), INTS)
 
 
 @lanewise()
 def dot_bytes(b: Any, sums: Any, codes: Any, x: Any) -> Any:
+    """Add four codes times four int8. Only under VNNI are the codes unsigned."""
     codes, x = b.bitcast(codes, _BYTES), b.bitcast(x, _BYTES)
     if ISA.has_vnni:
         return call_llvm(b, _VNNI.format("vpdpbusd"), INTS, sums, codes, x)

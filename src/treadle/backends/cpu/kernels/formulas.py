@@ -12,31 +12,25 @@ from treadle.backends.cpu.kernels.language import (
     inline,
     rows_at,
 )
+from treadle.backends.cpu.kernels.records import record_writer
 from treadle.backends.cpu.kernels.rows import rows_of
 from treadle.backends.cpu.kernels.tiles import (
     butterflies,
     keep,
-    lane,
     load,
     maximum,
     minimum,
     row_sum,
     sqrt,
     store,
-    store_bytes,
-    store_shorts,
-    to_float,
     widen,
     zeros,
 )
-from treadle.backends.cpu.kernels.winograd import input_correction
 from treadle.backends.cpu.layouts import (
     KNOWN_WORDS,
     MAX_KNOWN,
     RUN,
-    FloatInputs,
     Inputs,
-    ShortInputs,
 )
 from treadle.graph.ops import IDENTITY, Formula
 
@@ -145,43 +139,6 @@ def _precomputer(known: list[Formula]) -> Function:
     return {"mean": take_mean, "rotate": rotate}.get(formula[0], derive)
 
 
-def _record_writer(inputs: Inputs) -> Function:
-    """(record, a group of activations): writes them in the form that a matmul reads."""
-    if isinstance(inputs, FloatInputs):
-        return inline(lambda record, x: store(record, x))
-    scale_at = inputs.scale_at
-
-    @inline
-    def write_shorts(record: Words, x: Tile) -> None:
-        codes, scale = maths.round_by_length(x)
-        store_shorts(record, codes)
-        floats_at(record)[scale_at] = lane(scale)
-
-    if isinstance(inputs, ShortInputs):
-        return write_shorts
-    store_codes = store_bytes if inputs.code_bytes == 1 else store_shorts
-    zero, has_sums = inputs.zero, inputs.has_sums
-    start_at, sum_at = inputs.start_at, inputs.sum_at
-    limit, uses_winograd = inputs.limit, inputs.headroom > 0
-    winograd_start_at = inputs.winograd_start_at
-    correction = input_correction(inputs)
-
-    @inline
-    def write_bytes(record: Words, x: Tile) -> None:
-        codes, scale = maths.round_by_peak(x, limit)
-        store_codes(record, codes)
-        floats_at(record)[scale_at] = lane(scale)
-        total = row_sum(codes)
-        if zero:
-            record[start_at] = -zero * lane(total)
-        if uses_winograd:
-            record[winograd_start_at] = -zero * lane(total) - correction(codes)
-        if has_sums:
-            floats_at(record)[sum_at] = lane(to_float(total) * scale)
-
-    return write_bytes
-
-
 def elementwise(formula: Formula, operand_count: int, form: Inputs | None) -> Function:
     """Writes floats, or the form that a matmul reads. Each group overruns into the next."""
     known: list[Formula] = []
@@ -203,7 +160,7 @@ def elementwise(formula: Formula, operand_count: int, form: Inputs | None) -> Fu
 
     write_row = as_floats
     if form:
-        write, size, words, cols = _record_writer(form), form.group, form.words, form.group // LANES
+        write, size, words, cols = record_writer(form), form.group, form.words, form.group // LANES
         stage = inline(lambda rows, w, g, v, t: rows[0]) if formula == IDENTITY else compute
 
         @inline

@@ -124,6 +124,12 @@ define(
 )
 
 
+@primitive(types.CPointer(types.int32))
+def stack_words(b: Any, result: Any, count: Any) -> Any:
+    """Memory for up to 256 words, which becomes registers if it is used at constant places."""
+    return b.bitcast(cgutils.alloca_once(b, ir.ArrayType(INTS, 256 // LANES)), I32.as_pointer())
+
+
 @primitive(types.boolean)
 def given(b: Any, result: Any, pointer: Any) -> Any:
     """Whether an optional argument is there."""

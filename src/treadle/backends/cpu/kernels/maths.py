@@ -19,14 +19,14 @@ LOG2_E = math.log2(math.e)
 LOWEST = -1e30  # stands in for minus infinity
 TINY = 1e-30  # stands in for a divisor of zero
 # Adding this rounds a small float to a whole number, and leaves that in the low bits.
-_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
+ROUNDER, ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 # The Taylor series of 2 ** x, good to 2e-7 for x within a half of zero.
 _C1, _C2, _C3, _C4, _C5, _C6 = (math.log(2) ** n / math.factorial(n) for n in range(1, 7))
 
 
 @inline
 def scale_and_round(x: Tile, factor: Tile) -> Tile:
-    return as_bits(fma(x, factor, _ROUNDER)) - _ROUNDER_BITS
+    return as_bits(fma(x, factor, ROUNDER)) - ROUNDER_BITS
 
 
 @inline
@@ -36,9 +36,15 @@ def magnitudes(x: Tile) -> Tile:
 
 
 @inline
+def peak_scale(x: Tile, limit: int) -> Tile:
+    """The scale under which the largest magnitude is the limit."""
+    return maximum(TINY, as_float(row_max(magnitudes(x))) * (1 / limit))
+
+
+@inline
 def round_by_peak(x: Tile, limit: int) -> tuple[Tile, Tile]:
     """Codes whose largest magnitude is the limit, and their scale."""
-    scale = maximum(TINY, as_float(row_max(magnitudes(x))) * (1 / limit))
+    scale = peak_scale(x, limit)
     return scale_and_round(x, 1.0 / scale), scale
 
 
@@ -58,8 +64,8 @@ def round_by_length(x: Tile) -> tuple[Tile, Tile]:
 def exp2(x: Tile) -> Tile:
     """2 ** x for x up to 100. It stops at 2 ** -80, as subnormal numbers would be slow."""
     bounded = maximum(-80.0, x)
-    shifted = bounded + _ROUNDER
-    rest = bounded - (shifted - _ROUNDER)
+    shifted = bounded + ROUNDER
+    rest = bounded - (shifted - ROUNDER)
     series = fma(fma(fma(fma(fma(rest, _C6, _C5), rest, _C4), rest, _C3), rest, _C2), rest, _C1)
     return as_float(as_bits(fma(series, rest, 1.0)) + (as_bits(shifted) << 23))
 

@@ -11,70 +11,75 @@ from treadle.backends.cpu.kernels.tiles import (
     load_bytes,
     load_float8s,
     load_shorts,
-    store,
     to_float,
 )
-from treadle.backends.cpu.kernels.winograd import weight_preparer
 from treadle.backends.cpu.layouts import (
-    RUN,
     DensePanels,
     Float8Panels,
     GroupedPanels,
     Panels,
     ShortPanels,
-    plane_words,
 )
 from treadle.backends.packing import planes
 from treadle.weights.dense import BF16, F16, F32
-
-QUADS = RUN // 4  # vectors of codes in a run
 
 
 class GroupReader(NamedTuple):
     """The functions that read within a block. Unrolled loops make the indices constants."""
 
-    codes: Function  # (block, stride, run, quad): four codes in each lane
+    codes: Function  # (block, stride, quad): four codes in each lane
     term: Function  # (block, stride, group, which): the scales (0) or the offsets (1)
-    runs: int  # in a block
-    block_words: int
 
 
-def _field_reader(bits: int, fields: int, slot_bits: int, cols: int) -> Function:
-    """Reads one of `fields` fields from each `slot_bits` wide slot of a lane."""
+def _code_reader(bits: int, cols: int) -> Function:
+    """Reads one of a run's quads, from its planes of bits."""
     width = planes(bits)[0]
-    per_word = slot_bits // width
-    mask = ((1 << width) - 1) * (0x01010101 if slot_bits == 8 else 1)
+    per_word, mask = 8 // width, ((1 << width) - 1) * 0x01010101
 
     @inline
-    def low_plane(words: Words, stride: int, index: int) -> Tile:
-        word = load(words + index // per_word * LANES, cols, stride)
-        return word >> index % per_word * width & mask
+    def low_plane(words: Words, stride: int, quad: int) -> Tile:
+        word = load(words + quad // per_word * LANES, cols, stride)
+        return word >> quad % per_word * width & mask
 
     if width == bits:
         return low_plane
-    higher = _field_reader(bits - width, fields, slot_bits, cols)
-    higher_at = plane_words(width, fields * 32 // slot_bits) * LANES
+    higher, higher_at = _code_reader(bits - width, cols), width * LANES
 
     @inline
-    def all_planes(words: Words, stride: int, index: int) -> Tile:
-        return low_plane(words, stride, index) | higher(words + higher_at, stride, index) << width
+    def all_planes(words: Words, stride: int, quad: int) -> Tile:
+        return low_plane(words, stride, quad) | higher(words + higher_at, stride, quad) << width
 
     return all_planes
 
 
-def packed_reader(layout: GroupedPanels, cols: int) -> GroupReader:
-    """The reader that unpacks codes and scales in registers, each time they are needed."""
+def _factor_reader(bits: int, cols: int) -> Function:
+    """Reads one of a block's factors, which follow one another from word to word."""
+
+    @inline
+    def read(words: Words, stride: int, index: int) -> Tile:
+        word, shift = words + (index * bits >> 5) * LANES, index * bits & 31
+        field = load(word, cols, stride) >> shift
+        if shift + bits > 32:
+            field = field | load(word + LANES, cols, stride) << 32 - shift
+        return field & (1 << bits) - 1
+
+    return read
+
+
+def group_reader(layout: GroupedPanels, cols: int) -> GroupReader:
+    """The reader that unpacks codes and scales in registers."""
     coding = layout.coding
     codes_at, run_words = layout.codes_at, coding.bits * LANES
-    read_quad = _field_reader(coding.bits, QUADS, 8, cols)
+    read_quad = _code_reader(coding.bits, cols)
     table = [level ^ 128 * layout.signed for level in coding.table]
     levels: Function = table_lookup(table) if table else inline(lambda codes: codes)
 
     @inline
-    def codes(block: Words, stride: int, run: int, quad: int) -> Tile:
-        return levels(read_quad(block + codes_at + run * run_words, stride, quad))
+    def codes(block: Words, stride: int, quad: int) -> Tile:
+        run = block + codes_at + (quad >> 3) * run_words  # shifts, which LLVM sees through
+        return levels(read_quad(run, stride, quad & 7))
 
-    return GroupReader(codes, _term_reader(layout, cols), coding.block // RUN, layout.block_words)
+    return GroupReader(codes, _term_reader(layout, cols))
 
 
 def _term_reader(layout: GroupedPanels, cols: int) -> Function:
@@ -105,7 +110,7 @@ def _term_reader(layout: GroupedPanels, cols: int) -> Function:
     if not coding.factor_bits:
         rules = {"halves": half, "zero point": zero_point, "square": square, "power": power}
         return rules[coding.rule]
-    read_factor = _field_reader(coding.factor_bits, layout.factors, 32, cols)
+    read_factor = _factor_reader(coding.factor_bits, cols)
 
     @inline
     def two_levels(block: Words, stride: int, group: int, which: int) -> Tile:
@@ -113,55 +118,6 @@ def _term_reader(layout: GroupedPanels, cols: int) -> Function:
         return half(block, stride, group, which) * to_float(factor)
 
     return two_levels
-
-
-def expansion(layout: GroupedPanels, cols: int) -> tuple[Function, GroupReader]:
-    """Unpacks panels to whole bytes and float32 terms, once for many rows; and reads that.
-
-    Under Winograd's inner product, the weights' correction is one more term, of integers.
-    """
-    packed_codes, packed_term, runs, block_words = packed_reader(layout, cols)
-    terms, groups = layout.coding.terms, layout.step // layout.inputs.group
-    uses_winograd, prepare = layout.uses_winograd, weight_preparer(layout.inputs, cols)
-    step_runs, row_words = layout.step // RUN, cols * LANES
-    steps, corrections = runs // step_runs, 1 if uses_winograd else 0
-    step_words = (step_runs * QUADS + groups * terms + corrections) * row_words
-
-    @inline
-    def quad_at(run: int, quad: int) -> int:
-        return (run * QUADS + quad) * row_words
-
-    @inline
-    def term_at(group: int, which: int) -> int:
-        return quad_at(step_runs, group * terms + which)
-
-    @inline
-    def expand(panel: Words, stride: int, depth: int, scratch: Words) -> Words:
-        for index in range(depth // (runs * RUN)):
-            block = panel + index * block_words
-            for step in range(steps):
-                target = scratch + (index * steps + step) * step_words
-                for run in range(step_runs):
-                    for quad in range(QUADS):
-                        unpacked = packed_codes(block, stride, step * step_runs + run, quad)
-                        store(target + quad_at(run, quad), unpacked)
-                for group in range(groups):
-                    for which in range(terms):
-                        values = packed_term(block, stride, step * groups + group, which)
-                        store(target + term_at(group, which), values)
-                if uses_winograd:
-                    store(target + term_at(0, terms), prepare(target))
-        return scratch
-
-    @inline
-    def codes(block: Words, stride: int, run: int, quad: int) -> Tile:
-        return load(block + quad_at(run, quad), cols)
-
-    @inline
-    def term(block: Words, stride: int, group: int, which: int) -> Tile:
-        return load(floats_at(block + term_at(group, which)), cols)
-
-    return expand, GroupReader(codes, term, step_runs, step_words)
 
 
 def float_reader(layout: DensePanels, cols: int) -> Function:
@@ -213,14 +169,15 @@ def weight_reader(layout: Panels) -> Function:
     if isinstance(layout, DensePanels):
         read = float_reader(layout, 1)
         return inline(lambda panel, _, feature: read(panel, 0, feature))
-    codes, term, runs, block_words = packed_reader(layout, 1)
+    codes, term = group_reader(layout, 1)
+    block_depth, block_words = layout.coding.block, layout.block_words
     group, zero, has_offsets = layout.coding.group, layout.coding.zero, layout.coding.has_offsets
     sign_flip = 128 * layout.signed
 
     @inline
     def decode(panel: Words, panel_words: int, feature: int) -> Tile:
-        block, at = panel + feature // (runs * RUN) * block_words, feature % (runs * RUN)
-        quad = codes(block, 0, at // RUN, at % RUN // 4)
+        block, at = panel + feature // block_depth * block_words, feature % block_depth
+        quad = codes(block, 0, at // 4)
         code = ((quad >> at % 4 * 8) + sign_flip) & 255
         weight = to_float(code - zero) * term(block, 0, at // group, 0)
         if has_offsets:

@@ -1,6 +1,6 @@
 """Plain reads and plain multiplications, to measure what the hardware can deliver."""
 
-from treadle.backends.cpu.kernels.dots import byte_dot, dot_shorts
+from treadle.backends.cpu.kernels.dots import dot_bytes, dot_shorts, narrow_dot
 from treadle.backends.cpu.kernels.language import ISA, LANES, Function, Words, floats_at
 from treadle.backends.cpu.kernels.tiles import as_bits, fma, load, prefetch, spread, store, zeros
 
@@ -22,8 +22,8 @@ def read(streams: int, lookahead: int) -> Function:
 
 def multiply(bits: int) -> Function:
     """An item is `count` rounds of a tile's multiplications at this width, and no more."""
-    rows, cols = ISA.scaled_tile
-    add_bytes = byte_dot(4, signed=False).add
+    rows, cols = ISA.tile
+    add_bytes = narrow_dot if ISA.name == "avx2" else dot_bytes
 
     def kernel(item: int, scratch: Words, count: int) -> None:
         totals = zeros(rows, cols)

@@ -135,14 +135,6 @@ def store_past_cache(b: Any, _: Any, pointer: Any, cells: Cells) -> None:
         stored.set_metadata("nontemporal", b.module.add_metadata([I32(1)]))
 
 
-@primitive(types.void)
-def store_rows(b: Any, _: Any, pointer: Any, cells: Cells, stride: Any, count: Any) -> None:
-    """The first `count` rows of a column, which are at least one. Spare rows go to the first."""
-    for r in reversed(range(cells.rows)):
-        offset = b.select(b.icmp_signed("<", I64(r), count), b.mul(stride, I64(r)), I64(0))
-        b.store(cells(r, 0), b.bitcast(b.gep(pointer, [offset]), FLOATS.as_pointer()), align=1)
-
-
 @primitive(lambda pointer, cols, count: TileType(FLOATS, 1, cols))
 def load_some(b: Any, tile: TileType, pointer: Any, cols: Any, count: Any) -> Any:
     """The first `count` floats of a row, and zeros after them."""
@@ -170,15 +162,30 @@ def prefetch(b: Any, _: Any, pointer: Any) -> None:
     call_llvm(b, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
 
 
+def _chosen(b: Any, vectors: list[Any], index: Any) -> Any:
+    """One of the vectors. This costs nothing once unrolling has made the index a constant."""
+    chosen = vectors[0]
+    for place, vector in enumerate(vectors[1:], 1):
+        chosen = b.select(b.icmp_signed("==", index, I64(place)), vector, chosen)
+    return chosen
+
+
 @primitive(lambda tile, col: TileType(tile.vector, tile.rows, 1))
 def column(b: Any, tile: TileType, cells: Cells, col: Any) -> Any:
-    def pick(r: int, c: int) -> Any:
-        chosen = cells(r, 0)
-        for index in range(1, cells.cols):
-            chosen = b.select(b.icmp_signed("==", col, I64(index)), cells(r, index), chosen)
-        return chosen
+    return tile.build(b, lambda r, _: _chosen(b, [cells(r, c) for c in range(cells.cols)], col))
 
-    return tile.build(b, pick)
+
+@primitive(lambda tile, row: TileType(tile.vector, 1, tile.cols))
+def row_of(b: Any, tile: TileType, cells: Cells, row: Any) -> Any:
+    return tile.build(b, lambda _, c: _chosen(b, [cells(r, c) for r in range(cells.rows)], row))
+
+
+@primitive(lambda tile, row, new: tile)
+def with_row(b: Any, tile: TileType, cells: Cells, row: Any, new: Cells) -> Any:
+    """The tile with one row replaced."""
+    return tile.build(
+        b, lambda r, c: b.select(b.icmp_signed("==", row, I64(r)), new(0, c), cells(r, c))
+    )
 
 
 @primitive(lambda tile, index=0: types.float32 if tile.vector == FLOATS else types.int32)
@@ -307,7 +314,7 @@ def _pick(b: Any, x: Any, y: Any, places: list[int]) -> Any:
 def rearranger(source_of: Callable[[int, int], int]) -> Function:
     """A primitive that fills each place of a row from `source_of(place, length of the row)`.
 
-    A row has 1, 2 or 4 vectors.
+    The number of a row's vectors is a power of two.
     """
 
     def emit(b: Any, tile: TileType, cells: Cells) -> Any:
@@ -326,27 +333,43 @@ def rearranger(source_of: Callable[[int, int], int]) -> Function:
     return primitive(lambda tile: tile)(emit)
 
 
+def _stages(bits: list[int], combine: Function) -> Function:
+    """A primitive that has a stage for each bit, in which places that differ in it are combined.
+
+    `combine(builder, own, partner's, whether each lane's place has the bit)` gives a new vector.
+    """
+
+    def emit(b: Any, tile: TileType, cells: Cells) -> Any:
+        def stage(row: list[Any], bit: int, c: int) -> Any:
+            places = range(c * LANES, (c + 1) * LANES)
+            other = row[c ^ bit // LANES]
+            partners = _pick(b, other, other, [(place ^ bit) % LANES for place in places])
+            return combine(b, row[c], partners, [bool(place & bit) for place in places])
+
+        rows = [[cells(r, c) for c in range(tile.cols)] for r in range(tile.rows)]
+        for bit in (bit for bit in bits if bit < tile.cols * LANES):
+            rows = [[stage(row, bit, c) for c in range(tile.cols)] for row in rows]
+        return tile.build(b, lambda r, c: rows[r][c])
+
+    return primitive(lambda tile: tile)(emit)
+
+
+def sums_across(bits: list[int]) -> Function:
+    """A primitive that gives each place the sum over those which differ from it in these bits."""
+    return _stages(bits, lambda b, own, partners, _: _add(b, own, partners))
+
+
 def butterflies_within(block: int) -> Function:
     """A primitive that multiplies each block of a row by Sylvester's matrix of ones and minus ones.
 
     A row that is shorter than a block counts as one.
     """
 
-    def emit(b: Any, tile: TileType, cells: Cells) -> Any:
-        def stage(row: list[Any], bit: int, c: int) -> Any:
-            if bit >= LANES:
-                other = row[c ^ bit // LANES]
-                return b.fsub(other, row[c]) if c & bit // LANES else b.fadd(row[c], other)
-            signs = tile.vector([-1.0 if place & bit else 1.0 for place in range(LANES)])
-            partners = _pick(b, row[c], row[c], [place ^ bit for place in range(LANES)])
-            return b.fadd(b.fmul(row[c], signs), partners)
+    def butterfly(b: Any, own: Any, partners: Any, are_second: list[bool]) -> Any:
+        signs = FLOATS([-1.0 if is_second else 1.0 for is_second in are_second])
+        return b.fadd(b.fmul(own, signs), partners)
 
-        rows = [[cells(r, c) for c in range(tile.cols)] for r in range(tile.rows)]
-        for n in range(min(block, tile.cols * LANES).bit_length() - 1):
-            rows = [[stage(row, 1 << n, c) for c in range(tile.cols)] for row in rows]
-        return tile.build(b, lambda r, c: rows[r][c])
-
-    return primitive(lambda tile: tile)(emit)
+    return _stages([1 << n for n in range(block.bit_length() - 1)], butterfly)
 
 
 butterflies = butterflies_within(4 * LANES)

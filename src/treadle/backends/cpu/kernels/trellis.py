@@ -31,7 +31,6 @@ from treadle.backends.cpu.kernels.tiles import (
     row_sum,
     spread,
     store,
-    store_rows,
     to_float,
     zeros,
 )
@@ -93,9 +92,7 @@ def _adder(layout: TrellisPanels, rows: int) -> Function:
     scale_at, sum_at = layout.inputs.scale_at, layout.inputs.sum_at
 
     @inline
-    def add(
-        sums: Tile, record: Words, x_stride: int, out: Floats, stride: int, group: int, live: int
-    ) -> None:
+    def add(sums: Tile, record: Words, x_stride: int, out: Floats, stride: int, group: int) -> None:
         scales = spread(floats_at(record) + scale_at, rows, x_stride) * slope
         offsets = spread(floats_at(record) + sum_at, rows, x_stride) * start
         values = fma(to_float(_in_output_order(sums)), scales, offsets)
@@ -103,13 +100,13 @@ def _adder(layout: TrellisPanels, rows: int) -> Function:
             total = column(values, col)
             if group:
                 total = total + load_column(out + col * LANES, rows, stride)
-            store_rows(out + col * LANES, total, stride, live)
+            store(out + col * LANES, total, stride)
 
     return add
 
 
 def _group_summers(
-    layout: TrellisPanels, rows: int, uses_winograd: bool
+    layout: TrellisPanels, rows: int, expands: bool, uses_winograd: bool
 ) -> tuple[Function, Function]:
     """Two stages for a group of inputs: one for each panel, and one for each tile of rows."""
     hashed, block_words = _hasher(layout), layout.block_words
@@ -209,14 +206,48 @@ def _group_summers(
         store(scratch + WIDTH, high)
         return load(scratch, 4)
 
-    if rows == 1:
+    if not expands:
         return inline(lambda words, scratch: None), sum_hashes
     return (expand_and_cross, sum_winograd) if uses_winograd else (expand, sum_expanded)
 
 
+def _tile_adder(layout: TrellisPanels, rows: int, expands: bool, uses_winograd: bool) -> Function:
+    """Adds a group to this many rows, or to the fewer that are `left`, in a tile of that size."""
+    if not rows:
+        return inline(lambda words, scratch, record, x_stride, out, out_stride, group, left: None)
+    sum_group, add = _group_summers(layout, rows, expands, uses_winograd)[1], _adder(layout, rows)
+    add_fewer = _tile_adder(layout, rows - 1, expands, uses_winograd)
+
+    @inline
+    def add_tile(
+        words: Words,
+        scratch: Words,
+        record: Words,
+        x_stride: int,
+        out: Floats,
+        out_stride: int,
+        group: int,
+        left: int,
+    ) -> None:
+        if left >= rows:
+            add(
+                sum_group(words, scratch, record, x_stride),
+                record,
+                x_stride,
+                out,
+                out_stride,
+                group,
+            )
+        else:
+            add_fewer(words, scratch, record, x_stride, out, out_stride, group, left)
+
+    return add_tile
+
+
 def matmul(layout: TrellisPanels, rows: int, uses_winograd: bool) -> Function:
-    """An item is one job's rows by one panel."""
-    (stage, sum_group), add = _group_summers(layout, rows, uses_winograd), _adder(layout, rows)
+    """An item is one job's rows by one panel, in tiles of up to this many rows."""
+    stage = _group_summers(layout, rows, rows > 1, uses_winograd)[0]
+    add_tile = _tile_adder(layout, rows, rows > 1, uses_winograd)
     size, record_words = layout.inputs.group, layout.inputs.words
     group_words = size // RUN * layout.block_words
 
@@ -242,9 +273,8 @@ def matmul(layout: TrellisPanels, rows: int, uses_winograd: bool) -> Function:
                 for coming in range(rows, 2 * rows if row + rows < end_row else 0):
                     for line in range(0, record_words + 15, 16):
                         prefetch(record + coming * x_stride + line)
-                sums = sum_group(words, scratch, record, x_stride)
                 target = out + row * out_stride + panel * 2 * WIDTH
-                add(sums, record, x_stride, target, out_stride, group, end_row - row)
+                add_tile(words, scratch, record, x_stride, target, out_stride, group, end_row - row)
 
     return kernel
 

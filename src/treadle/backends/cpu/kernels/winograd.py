@@ -7,58 +7,81 @@ constants U and D,
 
 The second term needs only weights and the rest only inputs, so each of these corrections is worked
 out once and used many times. D is the inputs' headroom and U their limit, which keeps the first
-factor an unsigned byte and the second a signed one. Of each BUNDLE quads (of four inputs), the
-first two go this way; more would leave the multipliers idle. The sums are the same integers.
+factor an unsigned byte and the second a signed one. The sums are the same integers.
 """
 
-from treadle.backends.cpu.kernels.dots import byte_sums, dot_bytes
-from treadle.backends.cpu.kernels.language import LANES, Function, Tile, Words, inline
+from treadle.backends.cpu.kernels.dots import byte_sums, dot_bytes, dot_of_byte_sums
+from treadle.backends.cpu.kernels.language import Function, Tile, Words, inline
 from treadle.backends.cpu.kernels.tiles import (
-    as_bits,
+    keep,
     lane,
-    load,
     rearranger,
+    row_of,
     row_sum,
-    store,
-    zeros,
+    spread,
+    sums_across,
+    with_row,
 )
-from treadle.backends.cpu.layouts import ByteInputs
+from treadle.backends.cpu.layouts import RUN, GroupInputs
 
-BUNDLE = 4
+STRIP = 8  # quads, as its chains of multiplications are shorter
+_CROSSED = 6  # of a run's eight quads go this way, in pairs; more would leave the multipliers idle
 _EACH_BYTE = 0x01010101
 
-# In a row of codes, a bundle's first or second quad, in place of each of its quads.
-_first_quads = rearranger(lambda place, _: place & ~12)
-_second_quads = rearranger(lambda place, _: place & ~12 | 4)
+# In a row of codes, each pair's first or second quad, in place of both.
+_first_quads = rearranger(lambda place, _: place & ~4)
+_second_quads = rearranger(lambda place, _: place | 4)
+_sum_of_runs = sums_across([RUN, 2 * RUN])
 
 
-def input_correction(inputs: ByteInputs) -> Function:
+def input_correction(inputs: GroupInputs) -> Function:
     """(a group's codes): the terms that need only them."""
     up, down = inputs.limit, inputs.headroom
 
     @inline
     def correction(codes: Tile) -> int:
         x, y = _first_quads(codes), _second_quads(codes)
-        fourfold: int = lane(row_sum(x * (y + up) - y * down))
-        return fourfold >> 2
+        twofold: int = lane(row_sum(keep(_sum_of_runs(x * (y + up) - y * down), 4 * _CROSSED, 0)))
+        return twofold >> 1
 
     return correction
 
 
-def weight_preparer(inputs: ByteInputs, cols: int) -> Function:
-    """(a group's unpacked quads): adds U and -D in place, and gives the weights' own term."""
+@inline
+def _is_crossed(quad: int) -> bool:
+    return quad & 7 < _CROSSED
+
+
+def strip_preparer(inputs: GroupInputs, quads: int) -> Function:
+    """(a strip, its group's correction so far, its place): adds U and -D, and to the correction."""
     up, down = inputs.limit * _EACH_BYTE, (256 - inputs.headroom) * _EACH_BYTE
-    quad_words, quads = cols * LANES, inputs.group // 4
 
     @inline
-    def prepare(weights: Words) -> Tile:
-        correction = as_bits(zeros(1, cols))
-        for quad in range(0, quads, BUNDLE):
-            first, second = weights + quad * quad_words, weights + (quad + 1) * quad_words
-            a, b = byte_sums(load(first, cols), up), byte_sums(load(second, cols), down)
-            store(first, a)
-            store(second, b)
-            correction = dot_bytes(correction, a, b)
-        return correction
+    def prepare(strip: Tile, correction: Tile, first: int) -> tuple[Tile, Tile]:
+        if first == 0:
+            correction = correction & 0
+        for at in range(0, quads, 2):
+            if _is_crossed(first + at):
+                a, b = byte_sums(row_of(strip, at), up), byte_sums(row_of(strip, at + 1), down)
+                strip = with_row(with_row(strip, at, a), at + 1, b)
+                correction = dot_bytes(correction, a, b)
+        return strip, correction
 
     return prepare
+
+
+def strip_adder(quads: int) -> Function:
+    """(a row's sums, its memory, a prepared strip, its inputs, its place): adds their products."""
+
+    @inline
+    def add(sums: Tile, own: Words, strip: Tile, inputs: Words, first: int) -> Tile:
+        for at in range(0, quads, 2):
+            a, b = row_of(strip, at), row_of(strip, at + 1)
+            x, y = spread(inputs + at), spread(inputs + at + 1)
+            if _is_crossed(first + at):
+                sums = dot_of_byte_sums(sums, a, y, b, x)
+            else:
+                sums = dot_bytes(dot_bytes(sums, a, x), b, y)
+        return sums
+
+    return add
