@@ -11,6 +11,7 @@ from treadle.engine.job import Result
 from treadle.engine.sampling.params import Sampling, checked
 from treadle.errors import TreadleError
 from treadle.text.chat.loose_schemas import structure_of
+from treadle.text.chat.reasoning import Reasoning
 from treadle.text.chat.tools.formats import CallDelta, ToolCall
 from treadle.text.chat_turn import ChatTurn
 from treadle.text.stream import ReplyStream, TextStream
@@ -60,11 +61,14 @@ class ToolChoice(NamedTuple):
 class ChatSampling(Sampling):
     """The sampling of a chat's reply."""
 
+    reasoning: Reasoning | None = None  # where the reply starts, if it continues a message
     # Makes the grammar for forced calls again, should the tools' schemas be too much for the first.
     looser_grammar: Callable[[], str] | None = None
 
     def text_stream(self, tokenizer: Tokenizer, prompt: list[int], healing: bool) -> TextStream:
-        return ReplyStream(tokenizer, prompt, self.stop, healing, self.include_stop)
+        stream = ReplyStream(tokenizer, prompt, self.stop, healing, self.include_stop)
+        stream.reasoning = self.reasoning or stream.reasoning
+        return stream
 
 
 class Chat:
@@ -85,6 +89,7 @@ class Chat:
         changes: dict[str, Any] = {
             "stop": (*sampling.stop, *tokenizer.chat.stops),
             "token_healing": False,
+            "reasoning": self.turn.reasoning,
         }
         if (variables or {}).get("enable_thinking") is False and sampling.reasoning_budget is None:
             changes["reasoning_budget"] = 0  # for a model whose template has no such switch

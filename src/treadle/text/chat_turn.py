@@ -7,8 +7,9 @@ from typing import Any, Protocol
 
 from treadle.errors import TreadleError
 from treadle.text.chat.fitting import fit
-from treadle.text.chat.history import History
+from treadle.text.chat.history import History, Message
 from treadle.text.chat.loose_schemas import checkable
+from treadle.text.chat.reasoning import Reasoning
 from treadle.text.chat.reply import Reply, Splitter, splitter_for
 from treadle.text.chat.tools.formats import HARMONY
 from treadle.text.chat.tools.schemas import Schema, parameters_of
@@ -47,6 +48,21 @@ class ChatTurn:
         with refusing("the chat cannot be read", "give text as the content of its messages"):
             history = History.of(tokenizer.chat, messages, tools, variables or {})
             self.prompt = fit(history, lambda fitted: tokenizer.encode_rendered(fitted.render))
+        # Where the reply starts. The prompt's end tells that, unless it is within a message.
+        self.reasoning: Reasoning | None = None
+        if prefill := history.prefill:
+            self._resume(prefill)
+
+    def _resume(self, prefill: Message) -> None:
+        """Start within the answer or the reasoning. A lead keeps readers from trimming space."""
+        chat = self._tokenizer.chat
+        if text := str(prefill["content"]).strip():
+            start = Reasoning.following(chat.reasoning_tags, b"").after(text.encode())
+            if start.phase != "just closed" or not text.endswith(start.tags.closer):
+                self.reasoning, self._lead = start if start.is_open else Reasoning(), "."
+        elif "reasoning_content" in prefill and chat.reasoning_tags:
+            header = "<|channel|>analysis<|message|>" if chat.replies.calls is HARMONY else ""
+            self.reasoning, self._lead = Reasoning("open", chat.reasoning_tags), header + "."
 
     def force_calls(
         self,
@@ -63,7 +79,9 @@ class ChatTurn:
             # Its reasoning runs up to the final answer, and would leave a call unconstrained.
             if otherwise is not None:
                 raise TreadleError("this model cannot choose between tools and a schema; give one")
-            if self._lead != format.opener:
+            if self.reasoning:
+                raise TreadleError("this model cannot continue a message with a call; choose one")
+            if not self._lead:
                 self.prompt += tokenizer.encode(format.opener, continues=True)
             self._lead, format = format.opener, replace(format, opener="")
         tools = {each: loosen(self.tools[each]) for each in ([name] if name else self.tools)}
@@ -73,7 +91,9 @@ class ChatTurn:
 
     def reader(self) -> "ReplyReader":
         tokenizer, stream = self._tokenizer, TextStream(self._tokenizer, self.prompt)
-        splitter = splitter_for(stream.reasoning, tokenizer.chat.replies, self.tools)
+        splitter = splitter_for(
+            self.reasoning or stream.reasoning, tokenizer.chat.replies, self.tools
+        )
         splitter.push(self._lead)
         special = tokenizer.special_in(splitter.markup).items()
         tags = {token: tag for tag, token in special if token not in tokenizer.end_ids}

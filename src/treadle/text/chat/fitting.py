@@ -28,6 +28,7 @@ _FURTHER_REPAIRS: tuple[set[Repair], ...] = (
     {repairs.describe_tools},
     {repairs.describe_tools, repairs.flatten_schemas},
     {repairs.write_tools},
+    {repairs.write_reasoning},
     REPAIRS.keys()
     - {repairs.arguments_as_text, repairs.null_beside_calls, repairs.content_as_parts},
 )

@@ -53,6 +53,11 @@ class History:
             variables = {"thinking": variables["enable_thinking"], **variables}  # as DeepSeek says
         return cls(chat, list(standard), as_plain(tools) or None, variables)
 
+    @property
+    def prefill(self) -> Message | None:
+        """The last message, if the reply is to continue it."""
+        return self.messages[-1] if self.variables.get("continue_final_message") else None
+
     def render(self, guard: Guard = unguarded) -> str:
         variables = self.variables
         if self.has_functions:
@@ -218,12 +223,11 @@ def pass_functions(history: History) -> History:
 
 def drop_empty(history: History) -> History:
     """Without the messages that say nothing, but for one that is to be continued."""
-    messages = history.messages
-    continued = messages[-1] if history.variables.get("continue_final_message") else None
+    messages, prefill = history.messages, history.prefill
     kept = [
         each
         for each in messages
-        if each["content"] or "tool_calls" in each or _is_result(each) or each is continued
+        if each["content"] or "tool_calls" in each or _is_result(each) or each is prefill
     ]
     return history.with_messages(kept or messages)
 
@@ -380,6 +384,15 @@ def alternate(history: History) -> History:
     return history.with_messages(messages)
 
 
+def write_reasoning(history: History) -> History:
+    """Reasoning that is to be continued as the text that the model writes for it."""
+    last, tags = history.prefill, history.chat.reasoning_tags
+    if not last or not tags or last["content"] or "reasoning_content" not in last:
+        return history
+    text = tags.opener + tags.label + last["reasoning_content"]
+    return history.with_messages([*history.messages[:-1], {"role": last["role"], "content": text}])
+
+
 def empty_reasoning(history: History) -> History:
     """For a template that wants reasoning in each of the assistant's messages."""
     return history.with_messages(
@@ -433,6 +446,7 @@ REPAIRS: dict[Repair, int] = {
     merge_users: 1,
     start_with_user: 1,
     alternate: 2,
+    write_reasoning: 2,
     empty_reasoning: 1,
     arguments_as_text: 1,
     null_beside_calls: 1,
