@@ -95,6 +95,7 @@ class Model:
             for kind in self.kinds:
                 self.pages[kind, chunk.pages[kind][place // PAGE], place % PAGE] = latest
         self.states[chunk.next_state] = latest
+        self.states[list(chunk.snapshots)] = hashes[: len(chunk.snapshots)]
         self.tokens_run += len(hashes)
         return [each % 50 for each in hashes[len(hashes) - chunk.outputs :]]
 
@@ -239,6 +240,8 @@ class Scheduling(RuleBasedStateMachine):
         for sequence in self.sequences:
             hashes = [crc32(bytes([sequence.adapter]))]
             hashes += (crc32(bytes([token]), hashes[-1]) for token in sequence.tokens)
+            if self.model.is_recurrent and sequence.cached:
+                assert self.model.states[sequence.state] == hashes[sequence.cached]
             for kind in self.cache.pools:
                 first = 0 if kind == FULL else first_seen(sequence.cached, WINDOW)
                 for place in range(first, sequence.cached):

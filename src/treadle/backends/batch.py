@@ -29,6 +29,8 @@ class ScheduledChunk(NamedTuple):
     # From slot + 1, which is causal and the default, up to the chunk's end. They never decrease.
     visible_ends: Sequence[int] | None = None
     input_rows: NDArray[np.float32] | None = None  # for `ops.InputRows`, which is otherwise zero
+    # More states to write: one after each token but the last, for when the next is a wrong draft.
+    snapshots: Sequence[int] = ()
 
 
 class ChunkRows(NamedTuple):
@@ -51,10 +53,11 @@ class FlatBatch(NamedTuple):
     output_rows: list[int]  # those whose logits are wanted
     row_chunks: list[int]  # each row's index in `chunk_rows`
     chunk_rows: list[ChunkRows]
+    snapshots: list[int]  # the state to write after each row, unless it is the blank one
 
     @classmethod
     def of(cls, batch: Sequence[ScheduledChunk]) -> "FlatBatch":
-        flat = cls([], [], [], [], [], [], [], [])
+        flat = cls(*([] for _ in cls._fields))
         for chunk in batch:
             first, count = len(flat.tokens), len(chunk.tokens)
             slots = range(chunk.start, chunk.start + count)
@@ -69,6 +72,8 @@ class FlatBatch(NamedTuple):
             flat.output_rows.extend(range(first + count - chunk.outputs, first + count))
             flat.row_chunks.extend([len(flat.chunk_rows)] * count)
             flat.chunk_rows.append(ChunkRows(first, first + count, chunk.state, chunk.next_state))
+            flat.snapshots.extend(chunk.snapshots)
+            flat.snapshots.extend([BLANK_STATE] * (count - len(chunk.snapshots)))
         return flat
 
 

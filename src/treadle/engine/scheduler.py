@@ -6,7 +6,7 @@ from itertools import chain, count, takewhile
 from operator import attrgetter
 
 from treadle.backends.kv_cache import NO_PAGE, PAGE, WINDOWED
-from treadle.engine.cache.manager import CacheManager
+from treadle.engine.cache.manager import STATES, CacheManager
 from treadle.engine.cache.prefix_cache import WORTH_A_STEP, PrefixCache
 from treadle.engine.sequence import TokenSequence, common_length
 
@@ -117,12 +117,22 @@ class Scheduler:
         return scheduled
 
     def room_for_drafts(self, sequence: TokenSequence, wanted: int) -> int:
-        """How many draft tokens fit after a scheduled sequence, at no other's expense."""
-        length = len(sequence.tokens)
-        if self.cache.lacking(sequence, length + wanted) is not None:
-            return min(wanted, -length % PAGE)
-        self.cache.reserve(sequence, length + wanted)
-        return wanted
+        """Reserve memory for draft tokens after a scheduled sequence. Gives how many fit.
+
+        They preempt nothing, but the prefix cache cannot keep them from half of the states.
+        """
+        length, states = len(sequence.tokens), self.cache.states
+        if self.cache.lacking(sequence, length + wanted) is None:
+            self.cache.reserve(sequence, length + wanted)
+        else:
+            wanted = min(wanted, -length % PAGE)
+        if not self.cache.is_recurrent:
+            return wanted
+        while (fitting := self.cache.reserve_draft_states(sequence, wanted)) < wanted:
+            is_crowded = 2 * len(self.prefix_cache.entries) > states.count
+            if not (is_crowded and self.prefix_cache.evict(STATES)):
+                break
+        return fitting
 
     def advance(self, sequence: TokenSequence, end: int, tokens: list[int] | None = None) -> None:
         """Record a step that ran to `end`, drafts included, and any tokens that came of it.
@@ -137,8 +147,8 @@ class Scheduler:
             self._rewind(sequence, right)
             if self.cache.needs_snapshots:
                 sequence.fallback_mark = right  # it may well be rewound here again
-        elif right == end or not self.cache.is_recurrent:  # otherwise the right ones run again
-            self.cache.advance(sequence, right)
+        elif self.cache.can_advance(sequence, right, end):  # not if a ban cut into a prefill
+            self.cache.advance(sequence, right, has_wrong_draft=right < end)
             if right == sequence.fallback_mark:
                 self.keep_fallback(sequence)
             if right in sequence.marks:

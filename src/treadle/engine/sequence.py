@@ -25,6 +25,7 @@ class TokenSequence:
     # Recurrent states: after the cached tokens, and for the coming step to write.
     state: int = BLANK_STATE
     next_state: int = BLANK_STATE
+    draft_states: list[int] = field(default_factory=list)  # for it to write before each draft
     seeks_prefix: bool = True  # in other sequences, until it next runs
     marks: set[int] = field(default_factory=set)  # lengths at which a snapshot is wanted
     fallback: "TokenSequence | None" = None  # its own snapshot to go back to, which is evicted last
@@ -37,7 +38,8 @@ class TokenSequence:
 
     @property
     def states(self) -> list[int]:
-        return [state for state in (self.state, self.next_state) if state != BLANK_STATE]
+        own = self.state, self.next_state, *self.draft_states
+        return [state for state in own if state != BLANK_STATE]
 
     @property
     def uncached(self) -> int:
@@ -61,7 +63,10 @@ class TokenSequence:
         end = self.cached + count
         outputs = max(0, end - max(self.cached, self.first_wanted)) + len(drafts)
         tokens, states = self.tokens[self.cached : end] + drafts, (self.state, self.next_state)
-        return ScheduledChunk(tokens, self.cached, self.pages, outputs, *states, self.adapter)
+        snapshots = self.draft_states[: len(drafts)]
+        return ScheduledChunk(
+            tokens, self.cached, self.pages, outputs, *states, self.adapter, snapshots=snapshots
+        )
 
 
 def common_length(first: list[int], second: list[int]) -> int:

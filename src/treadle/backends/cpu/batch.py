@@ -138,6 +138,7 @@ class CpuBatch:
         self.tokens, self.positions, self.slots, self.visible_ends = by_row[:4]
         self.adapters, self.row_chunks, self.output_rows = by_row[4:]
         self.chunk_rows = allocate((resources.outputs, len(ChunkRows._fields)), np.int64)
+        self.snapshots = allocate(resources.rows, np.int64)
         self.chunk_count = np.zeros(1, np.int64)
         self.input_rows: NDArray[np.float32] | None = None  # set by a graph that reads them
         self._attention: dict[int, AttentionWork] = {}

@@ -255,6 +255,7 @@ class CpuProgram:
         memory = {"states": self._states[op], "out": self._values[op]}
         arguments: dict[str, Argument] = {
             "chunks": batch.chunk_rows,
+            "snapshots": batch.snapshots,
             "operands": operands,
             **memory,
         }

@@ -16,7 +16,15 @@ from treadle.backends.kv_cache import PAGE, pages_for
 from treadle.backends.packing import round_up
 
 LAST_SAMPLED = -1  # as a token: the one that this row sampled in the step before
-_FOR_EACH_ROW = "tokens", "positions", "slots", "visible_ends", "adapters", "row_chunks"
+_FOR_EACH_ROW = (
+    "tokens",
+    "positions",
+    "slots",
+    "visible_ends",
+    "adapters",
+    "row_chunks",
+    "snapshots",
+)
 
 
 class StepShape(NamedTuple):

@@ -28,19 +28,12 @@ class RecurrentLayer(NamedTuple):
 
     def launch(self, shape: StepShape) -> None:
         op, device, batch, states, inputs, out = self
-        chunks, launch = batch.arrays["chunk_rows"], device.launch
+        memory = batch.arrays["chunk_rows"], batch.arrays["snapshots"], states
+        launch = device.launch
         if isinstance(op, ops.TokenShift):
             block = min(_BLOCK, next_power_of_2(op.width))
             grid = cdiv(shape.rows, _BLOCK // block), cdiv(op.width, block)
-            arguments = (
-                shape.rows,
-                batch.arrays["row_chunks"],
-                chunks,
-                states,
-                *inputs,
-                out,
-                op.width,
-            )
+            arguments = shape.rows, batch.arrays["row_chunks"], *memory, *inputs, out, op.width
             launch(kernels.token_shift, grid, *arguments, ROWS=_BLOCK // block, BLOCK=block)
         elif isinstance(op, ops.LinearAttention):
             keys = next_power_of_2(op.key_size)
@@ -50,8 +43,7 @@ class RecurrentLayer(NamedTuple):
             launch(
                 kernels.linear_attention,
                 (shape.chunks, cdiv(op.heads, heads), cdiv(op.value_size, values)),
-                chunks,
-                states,
+                *memory,
                 out,
                 op.heads,
                 *inputs,
@@ -67,4 +59,4 @@ class RecurrentLayer(NamedTuple):
             )
         else:
             grid = shape.chunks, cdiv(op.width, _WKV_FEATURES)
-            launch(kernels.wkv4, grid, chunks, states, out, op.width, *inputs, BLOCK=_WKV_FEATURES)
+            launch(kernels.wkv4, grid, *memory, out, op.width, *inputs, BLOCK=_WKV_FEATURES)

@@ -100,10 +100,11 @@ class ReferenceBackend(DeviceBackend):
                 cache = self.caches[kind_of(op)][..., self._shares[op]]
                 return _attend(op, values[queries], values[keys], values[mixed], cache, chunk)
             case ops.Stateful():
-                state = self.states[chunk.next_state, self._state_starts[op] :][: op.state_size]
+                states = self.states[:, self._state_starts[op] :][:, : op.state_size]
                 count = len(chunk.tokens)
                 inputs = [np.broadcast_to(values[x], (count, x.width)) for x in op.inputs]
-                return recurrences.scan(op, state, inputs)
+                snapshots = [states[state] for state in chunk.snapshots]
+                return recurrences.scan(op, states[chunk.next_state], inputs, snapshots)
             case ops.Columns(x, start, stop):
                 return values[x][:, start:stop]
             case ops.Gather(x, sources, router):

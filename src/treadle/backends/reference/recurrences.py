@@ -9,10 +9,17 @@ from treadle.backends.reference.formulas import Floats
 from treadle.graph import ops
 
 
-def scan(op: ops.Stateful, state: Floats, inputs: Sequence[Floats]) -> Floats:
-    """A stateful op's result for each token of a chunk."""
+def scan(
+    op: ops.Stateful, state: Floats, inputs: Sequence[Floats], snapshots: Sequence[Floats]
+) -> Floats:
+    """A stateful op's result for each token of a chunk. The first tokens' states are kept too."""
     advance: Any = _STEPS[type(op)]
-    return np.stack([advance(op, state, *rows) for rows in zip(*inputs, strict=True)])
+    results = []
+    for index, rows in enumerate(zip(*inputs, strict=True)):
+        results.append(advance(op, state, *rows))
+        if index < len(snapshots):
+            snapshots[index][:] = state
+    return np.stack(results)
 
 
 def _token_shift(op: ops.TokenShift, state: Floats, x: Floats) -> Floats:

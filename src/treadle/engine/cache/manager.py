@@ -99,8 +99,7 @@ class CacheManager:
     def shorten(self, sequence: TokenSequence, length: int) -> None:
         """Keep what is usable for this many tokens, and nothing that was reserved."""
         sequence.cached = self.usable(sequence, length)
-        self.states.release(sequence.next_state)
-        sequence.next_state = BLANK_STATE
+        self._release_next_states(sequence)
         if not sequence.cached:
             self.states.release(sequence.state)
             sequence.state = BLANK_STATE
@@ -109,14 +108,19 @@ class CacheManager:
                 if (page := sequence.pages[kind].pop()) != NO_PAGE:
                     pool.release(page)
 
-    def advance(self, sequence: TokenSequence, cached: int) -> None:
-        """Record that a step has filled the pages up to here, and written the next state."""
+    def can_advance(self, sequence: TokenSequence, cached: int, end: int) -> bool:
+        """Whether a step that ran to `end` has left all that stands for this many tokens."""
+        has_state = cached == end or 0 < cached - sequence.cached <= len(sequence.draft_states)
+        return has_state or not self.is_recurrent
+
+    def advance(self, sequence: TokenSequence, cached: int, has_wrong_draft: bool = False) -> None:
+        """Record that a step has filled the pages up to here, and written the state after that."""
+        state = sequence.next_state
+        if has_wrong_draft and self.is_recurrent:
+            state = sequence.draft_states[cached - sequence.cached - 1]
         self.states.release(sequence.state)
-        sequence.cached, sequence.state, sequence.next_state = (
-            cached,
-            sequence.next_state,
-            BLANK_STATE,
-        )
+        sequence.cached, sequence.state = cached, self.states.share(state)
+        self._release_next_states(sequence)
         pages = sequence.pages[WINDOWED]
         for index in reversed(range(self.first_page(WINDOWED, cached))):
             if pages[index] == NO_PAGE:
@@ -145,6 +149,12 @@ class CacheManager:
         if self.is_recurrent and sequence.next_state == BLANK_STATE:
             sequence.next_state = self.states.take()
 
+    def reserve_draft_states(self, sequence: TokenSequence, drafts: int) -> int:
+        """Take a free state to go back to for each draft. Gives how many drafts have one."""
+        missing = min(drafts - len(sequence.draft_states), self.states.free)
+        sequence.draft_states += (self.states.take() for _ in range(missing))
+        return min(drafts, len(sequence.draft_states))
+
     def held(self, sequence: TokenSequence, kind: int) -> list[int]:
         """The pages of this kind, or the states, that a sequence has."""
         return sequence.states if kind == STATES else sequence.held(kind)
@@ -153,6 +163,11 @@ class CacheManager:
         """The sequences that are alone in using some memory of this kind."""
         users = (self.states if kind == STATES else self.pools[kind]).users
         return (each for each in sequences if any(users[n] == 1 for n in self.held(each, kind)))
+
+    def _release_next_states(self, sequence: TokenSequence) -> None:
+        for state in sequence.next_state, *sequence.draft_states:
+            self.states.release(state)
+        sequence.next_state, sequence.draft_states = BLANK_STATE, []
 
     def _missing(self, sequence: TokenSequence, kind: int, end: int) -> int:
         tokens = end if kind == WINDOWED else max(end, len(sequence.tokens))

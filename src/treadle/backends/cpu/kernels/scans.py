@@ -1,4 +1,7 @@
-"""The ops with a state. A scheduled chunk reads one recurrent state and writes another."""
+"""The ops with a state. A scheduled chunk reads one recurrent state and writes another.
+
+A row with a snapshot writes the state after it there as well.
+"""
 
 from treadle.backends.batch import ChunkRows
 from treadle.backends.cpu.kernels.language import (
@@ -48,6 +51,7 @@ def token_shift() -> Function:
         rows: Longs,
         row_chunks: Longs,
         chunks: Longs,
+        snapshots: Longs,
         operands: Longs,
         width: int,
         states: Floats,
@@ -61,8 +65,9 @@ def token_shift() -> Function:
             for at in range(0, width, LANES):
                 store(out + row * out_stride + at, load(before + at))
             x = rows_at(operands, 1, row)[0]
-            for at in range(0, width if row == end - 1 else 0, LANES):
-                store(next_state + at, keep(load(x + at), width - at, 0.0))
+            after = next_state if row == end - 1 else states + snapshots[row] * states_stride
+            for at in range(0, width if row == end - 1 or snapshots[row] else 0, LANES):
+                store(after + at, keep(load(x + at), width - at, 0.0))
 
     return kernel
 
@@ -115,10 +120,20 @@ def linear_attention(
             result = fma(spread(rows[0] + at), before if reads_first else after, result)
         return result
 
+    @inline
+    def copy(columns: Floats, snapshot: Floats, n: int) -> None:
+        """Most snapshots are never read, so they go past the cache."""
+        for at in range(0, key_size * value_size, value_size):
+            if is_aligned:
+                store_past_cache(snapshot + at, load(columns + at, cols))
+            else:
+                store_some(snapshot + at, load(columns + at, cols), n)
+
     def kernel(
         item: int,
         scratch: Words,
         chunks: Longs,
+        snapshots: Longs,
         parts: int,
         operands: Longs,
         states: Floats,
@@ -146,6 +161,8 @@ def linear_attention(
                 values = load(rows[2] + feature, cols)
                 result = advance(rows, head * key_size, values, old, new, left, lead, is_alone)
                 put(out + row * out_stride + feature, result, left)
+                if snapshots[row]:
+                    copy(new, own + snapshots[row] * states_stride + at, left)
                 old = new
 
     return kernel
@@ -165,6 +182,7 @@ def wkv4() -> Function:
         item: int,
         scratch: Words,
         chunks: Longs,
+        snapshots: Longs,
         parts: int,
         operands: Longs,
         width: int,
@@ -187,6 +205,9 @@ def wkv4() -> Function:
                 sums = _join(total, weight, peak + load(fading + at), key, value)
                 for index in range(3):
                     store_some(new + index * width + at, sums[index], width - at)
+                    if snapshots[row]:
+                        snapshot = states + snapshots[row] * states_stride
+                        store_some(snapshot + index * width + at, sums[index], width - at)
             old = new
 
     return kernel

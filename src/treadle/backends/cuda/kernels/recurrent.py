@@ -1,6 +1,7 @@
 """The ops with a recurrent state: token shift, linear attention and RWKV-4's WKV.
 
-A scheduled chunk reads one row of `states` and writes another.
+A scheduled chunk reads one row of `states` and writes another. A token with a snapshot writes the
+state after it there as well.
 """
 
 import triton
@@ -21,7 +22,16 @@ def _chunk(chunks, index, states):
 
 @triton.jit(do_not_specialize=["rows"])
 def token_shift(
-    rows, row_chunks, chunks, states, x, out, width, ROWS: tl.constexpr, BLOCK: tl.constexpr
+    rows,
+    row_chunks,
+    chunks,
+    snapshots,
+    states,
+    x,
+    out,
+    width,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):
     """Each token gets the row of the one before. The state is the last token's row."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -31,13 +41,17 @@ def token_shift(
     kept = tl.load(state + columns, inside & (row == first), 0.0)
     before = read(row_of(x, row - 1) + columns, inside & (row > first))
     tl.store(row_of(out, row) + columns, kept + before, inside)
-    is_last = inside & (row == end - 1)
-    tl.store(next_state + columns, read(row_of(x, row) + columns, is_last), is_last)
+    snapshot = tl.load(snapshots + row, row < rows, 0)
+    is_last, has_snapshot = inside & (row == end - 1), inside & (snapshot != 0)
+    own = read(row_of(x, row) + columns, is_last | has_snapshot)
+    tl.store(next_state + columns, own, is_last)
+    tl.store(row_of(states, snapshot) + columns, own, has_snapshot)
 
 
 @triton.jit
 def linear_attention(
     chunks,
+    snapshots,
     states,
     out,
     heads,
@@ -61,7 +75,8 @@ def linear_attention(
     value = tl.program_id(2) * VALUES + tl.arange(0, VALUES)[None, None, :]
     key_at, is_key = head * KEY_SIZE + key, (head < heads) & (key < KEY_SIZE)
     value_at, is_value = head * VALUE_SIZE + value, (head < heads) & (value < VALUE_SIZE)
-    matrices = tl.load(state + key_at * VALUE_SIZE + value, is_key & is_value, 0.0)
+    cells, inside = key_at * VALUE_SIZE + value, is_key & is_value
+    matrices = tl.load(state + cells, inside, 0.0)
     for row in tl.range(first, end, num_stages=3):
         new = read(row_of(decays, row) + key_at, is_key) * matrices
         k = read(row_of(keys, row) + key_at, is_key)
@@ -74,7 +89,10 @@ def linear_attention(
         result = tl.sum(q * (matrices if READS_FIRST else new), 1, keep_dims=True)
         tl.store(row_of(out, row) + value_at, result, is_value)
         matrices = new
-    tl.store(next_state + key_at * VALUE_SIZE + value, matrices, is_key & is_value)
+        snapshot = tl.load(snapshots + row)
+        if snapshot != 0:
+            tl.store(row_of(states, snapshot) + cells, matrices, inside)
+    tl.store(next_state + cells, matrices, inside)
 
 
 @triton.jit
@@ -86,7 +104,14 @@ def _add_token(numerator, denominator, peak, key, value):
 
 
 @triton.jit
-def wkv4(chunks, states, out, width, keys, values, decay, bonus, BLOCK: tl.constexpr):
+def _store_sums(cells, width, inside, numerator, denominator, peak):
+    tl.store(cells, numerator, inside)
+    tl.store(cells + width, denominator, inside)
+    tl.store(cells + 2 * width, peak, inside)
+
+
+@triton.jit
+def wkv4(chunks, snapshots, states, out, width, keys, values, decay, bonus, BLOCK: tl.constexpr):
     first, end, state, next_state = _chunk(chunks, tl.program_id(0), states)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < width
@@ -100,6 +125,8 @@ def wkv4(chunks, states, out, width, keys, values, decay, bonus, BLOCK: tl.const
         tl.store(row_of(out, row) + columns, above / below, inside)
         peak += read(row_of(decay, row) + columns, inside)
         numerator, denominator, peak = _add_token(numerator, denominator, peak, key, value)
-    tl.store(next_state + columns, numerator, inside)
-    tl.store(next_state + width + columns, denominator, inside)
-    tl.store(next_state + 2 * width + columns, peak, inside)
+        snapshot = tl.load(snapshots + row)
+        if snapshot != 0:
+            cells = row_of(states, snapshot) + columns
+            _store_sums(cells, width, inside, numerator, denominator, peak)
+    _store_sums(next_state + columns, width, inside, numerator, denominator, peak)
