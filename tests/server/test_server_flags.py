@@ -78,6 +78,7 @@ def test_a_request_overrides_the_sampling_defaults(flagged, llm):
     usual, other = llm.tokenizer.decode([100]), llm.tokenizer.decode([50])
     assert text() == text(max_tokens=None, logit_bias=None) == 3 * usual
     assert text(max_tokens=5) == 5 * usual
+    assert text(max_tokens=-1, stop=7 * usual, include_stop=True) == 7 * usual
     assert text(logit_bias={"50": 100}) == 3 * other
     assert text(logit_bias={}) == text(logit_bias={}, seed=1) != text(logit_bias={}, seed=2)
 
@@ -87,6 +88,8 @@ def test_a_request_overrides_the_sampling_defaults(flagged, llm):
     [
         ({}, "Hello False low"),
         ({"reasoning_effort": "high"}, "Hello True high"),
+        ({"enable_thinking": True}, "Hello True low"),
+        ({"chat_template_kwargs": {"thinking": True}}, "Hello  low"),
         ({"chat_template_kwargs": {"enable_thinking": True}}, "Hello True low"),
     ],
 )
@@ -94,6 +97,14 @@ def test_the_given_template_gets_the_thinking_defaults(flagged, llm, fields, pro
     tokens = flagged.ask("/tokenize", HELLO | fields, KEY).json["tokens"]
     assert llm.tokenizer.decode(tokens) == prompt
     assert flagged.ask(CHAT, HELLO | fields, KEY).json["usage"]["prompt_tokens"] == len(tokens)
+
+
+def test_the_defaults_hold_in_the_other_apis(flagged, llm):
+    usage = flagged.ask("/v1/responses", {"input": "Hello"}, KEY).json["usage"]
+    counts = len(llm.tokenizer.encode("Hello False low")), 3
+    assert (usage["input_tokens"], usage["output_tokens"]) == counts
+    message = flagged.ask("/v1/messages", HELLO | {"model": "any", "max_tokens": 2}, KEY).json
+    assert message["content"][0]["text"] == (2 * llm.tokenizer.decode([100])).lstrip()
 
 
 def logged(server, pattern):

@@ -19,5 +19,8 @@ class Defaults(NamedTuple):
         unsaid = type(body).model_fields.keys() - body.model_fields_set
         update = {name: value for name, value in self.fields.items() if name in unsaid}
         if self.variables and isinstance(body, Conversation):
-            update["template_vars"] = {**self.variables, **body.variables}
+            usual = dict(self.variables)
+            if "thinking" in body.variables:  # DeepSeek's name for the same switch
+                usual.pop("enable_thinking", None)
+            update["template_vars"] = usual | body.variables
         return body.model_copy(update=update)
