@@ -4,7 +4,7 @@ import argparse
 import json
 from collections.abc import Iterable
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
         check_plot(args.plot)
     options = LoadOptions.from_keywords(keywords_from(args))
     model = synthetic_checkpoint(args.synthetic, options.quant) if args.synthetic else args.model
-    plan = LoadPlan(model, options)
+    plan = LoadPlan(model, replace(options, draft=None))  # it is timed without speculation
     if args.load:
         return _time_loading(plan, args.json)
     check_whole("the length of a benchmarked model", plan.resources.length, 2)
