@@ -12,7 +12,6 @@ from treadle.engine.speculative.costs import Timing
 from treadle.engine.speculative.drafter import Drafter, Drafts, Odds, Prices
 from treadle.engine.speculative.ngrams import NgramDrafter
 
-STAKE = 0.5  # of the spare time, so that one loss does not end all drafting
 # For 1, the log-odds of a token's probability, and the logarithm of its lead over the runner-up.
 # They were fitted on chat, with SmolLM2-135M drafting for SmolLM2-1.7B.
 _WEIGHTS = (-0.88, 0.31, 0.43)
@@ -20,6 +19,7 @@ _UNLIKELY = 0.005  # times the top probability; such a token makes a poor draft 
 _GREEDY_SCALE = 1.8  # the inverse temperature by which a greedy draft's probability is judged
 _SHARPENING = 1.25  # a weaker model is less sure than the one that it guesses at
 _QUOTING = 0.8  # an n-gram with this chance is not worth the time of a second opinion
+_STAKE = 0.5  # of the spare time, so that one loss does not end all drafting
 _HOPED_HIT_RATE = 0.8
 _KEPT_BY_VERDICT, _KEPT_BY_STEP = 0.96, 0.99
 
@@ -104,7 +104,7 @@ class ChainDrafter(Drafter):
             expected += chain.chance * self._hit_rate.value
             with_row = prices.steps[rows + count]
             at_risk = with_row - prices.steps[0] + seconds * (len(chain.tokens) + 1)
-            if at_risk > STAKE * prices.spare:
+            if at_risk > _STAKE * prices.spare:
                 break
             cost = seconds + with_row - prices.steps[rows]
             if (saving := expected * prices.token - cost) > best_saving:

@@ -8,13 +8,15 @@ from treadle.backends.sampler import Floats
 from treadle.engine.job import Job
 from treadle.engine.scheduler import Scheduler
 from treadle.engine.sequence import TokenSequence, common_length
-from treadle.engine.speculative.chain import STAKE, ChainDrafter
+from treadle.engine.speculative.chain import ChainDrafter
 from treadle.engine.speculative.costs import MAX_ROWS, Timing
 from treadle.engine.speculative.drafter import Drafts, Prices
 
 MAX_CONTEXT = 2048  # tokens that the draft model sees
 _LEAST_CONTEXT = 8
-_REPLY_SHARE = 0.03  # of the time that a reply is expected to take, which reading may add
+_FEW_ROWS = 4  # are read in the step for the first draft, whose time they hardly change
+# Reading may take these shares of the spare time, and of the time that the reply is likely to take.
+_SPARE_SHARE, _REPLY_SHARE = 0.4, 0.03
 _USUAL_REPLY = 128  # tokens
 
 
@@ -55,12 +57,12 @@ class ModelDrafter(ChainDrafter):
             context = self._contexts.setdefault(chain.job, _Context())
             tokens, affordable = context.tokens(chain), self._affordable(chain, prices, len(chains))
             unread = self._unread(context.sequence, tokens)
-            if unread > max(affordable, MAX_ROWS) or len(tokens) > self._reach:
+            if unread > max(affordable, _LEAST_CONTEXT) or len(tokens) > self._reach:
                 if affordable < _LEAST_CONTEXT:
                     continue
                 context.skipped = max(0, len(chain.job.tokens) - affordable)
                 unread = len(tokens := context.tokens(chain))
-            if unread > MAX_ROWS:  # fewer go with the step for the first draft
+            if unread > _FEW_ROWS:
                 behind[context.sequence] = tokens[:-1]
             ready.append(chain)
         if behind:
@@ -96,7 +98,7 @@ class ModelDrafter(ChainDrafter):
     def _affordable(self, chain: Drafts, prices: Prices, sharers: int) -> int:
         """How many tokens it may read for one reply."""
         reply_seconds = min(chain.generation.room, _USUAL_REPLY) * prices.token
-        seconds = min(STAKE * prices.spare / sharers, _REPLY_SHARE * reply_seconds)
+        seconds = min(_SPARE_SHARE * prices.spare / sharers, _REPLY_SHARE * reply_seconds)
         return int(min(seconds / max(self._row.seconds, 1e-9), self._reach // 2))
 
     def _unread(self, sequence: TokenSequence, tokens: list[int]) -> int:

@@ -3,10 +3,8 @@
 A draft counts only if it is the very token that is then sampled, so the output never changes.
 """
 
-from collections import Counter
 from collections.abc import Sequence
-from heapq import merge
-from itertools import accumulate, repeat
+from itertools import accumulate
 from time import perf_counter
 
 from treadle.engine.job import Job
@@ -17,6 +15,7 @@ MAX_DRAFTING_JOBS = 8  # with more, a step is bound by arithmetic and has no row
 # The account, in plain steps. A reply inherits little, or it could lose what others had gained.
 _FIRST_BALANCE, _MOST_INHERITED, _MOST_BALANCE, _MOST_DEBT = 2.0, 3.0, 8.0, 1.0
 _ALLOWANCE = 0.01
+_LOW_BALANCE, _THRIFTY_INTERVAL = 0.7, 8
 _STALL = 1.5  # times its usual time; a step's drafts are not to blame for more
 _SMOOTHING = 0.05
 _MOST_SPEEDUP = 2.0  # that is counted on; a quotation's rate says little of what comes after it
@@ -53,7 +52,8 @@ class Speculation:
     def __init__(self, drafter: Drafter, most_jobs: int = MAX_DRAFTING_JOBS) -> None:
         self._drafter, self._account = drafter, _Account()
         self._costs = {jobs: StepCosts(jobs) for jobs in range(1, most_jobs + 1)}
-        self._run, self._longest_run = 0, _FIRST_RUN
+        self._run = self._plain_run = 0  # how many steps in a row have had drafts, or none
+        self._longest_run = _FIRST_RUN
         # Of the last step: each job's drafts and how many were chosen, and what it all cost.
         self._chosen: list[tuple[Drafts, int]] = []
         self._drafting_seconds = self._spent = 0.0
@@ -83,7 +83,7 @@ class Speculation:
             return
         plain = costs.plain_seconds or seconds
         costs.record(drafts, seconds)
-        self._run = self._run + 1 if drafts else 0
+        self._run, self._plain_run = (self._run + 1, 0) if drafts else (0, self._plain_run + 1)
         if drafts:
             seconds = min(seconds, _STALL * costs.ratios[drafts] * plain) + perf_counter() - started
         else:
@@ -102,8 +102,10 @@ class Speculation:
         if self._run >= self._longest_run:
             self._longest_run = min(4 * self._longest_run, _LONGEST_RUN)
             return False
-        is_solvent = self._account.balance > 0
-        return is_solvent and costs.plain_seconds > 0 and all(job.generation for job in jobs)
+        # Merely asking takes time, and asking in every step could keep a low balance low.
+        least = _LOW_BALANCE if self._plain_run % _THRIFTY_INTERVAL else 0
+        is_ready = self._account.balance > least and costs.plain_seconds > 0
+        return is_ready and all(job.generation for job in jobs)
 
     def _settle(self) -> None:
         """Enter the last step in the account, now that its tokens are known."""
@@ -115,13 +117,13 @@ class Speculation:
 
 def _choose(proposed: Sequence[Drafts], prices: Prices) -> list[tuple[Drafts, int]]:
     """How many of each job's drafts to verify: the likeliest, as many as save the most time."""
-    owned = (zip(drafts.chances, repeat(index)) for index, drafts in enumerate(proposed))
-    likeliest = list(merge(*owned, reverse=True))
-    expected = accumulate((chance for chance, _ in likeliest), initial=0.0)
+    owned = [(chance, index) for index, own in enumerate(proposed) for chance in own.chances]
+    likeliest = sorted(owned, reverse=True)
+    expected = accumulate([chance for chance, _ in likeliest], initial=0.0)
     savings = [
         tokens * prices.token - seconds
         for tokens, seconds in zip(expected, prices.steps, strict=False)
         if seconds <= prices.steps[0] + prices.spare
     ]
-    counts = Counter(index for _, index in likeliest[: savings.index(max(savings))])
-    return [(drafts, counts[index]) for index, drafts in enumerate(proposed)]
+    owners = [index for _, index in likeliest[: savings.index(max(savings))]]
+    return [(drafts, owners.count(index)) for index, drafts in enumerate(proposed)]
