@@ -62,6 +62,19 @@ def test_reasoning_ends_with_its_budget(thinker, budget, thoughts, answer):
     assert run(tokenizer, chat, *texts)[0] == Reply(thoughts, answer)
 
 
+def test_gpt_oss_does_not_reason_again_once_its_budget_is_spent(smol_metadata):
+    tags = ["<|start|>", "<|channel|>", "<|message|>", "<|end|>"]
+    more = {"tokenizer.ggml.tokens": tags, "tokenizer.ggml.token_type": [3] * len(tags)}
+    metadata = smol_metadata | {key: smol_metadata[key] + more[key] for key in more}
+    source = "{# <|channel|><|message|> #}{{ messages }}<|start|>assistant"
+    tokenizer = tokenizer_from_gguf(metadata | {"tokenizer.chat_template": source})
+    thought, next_message = "<|channel|>analysis<|message|>1", "<|end|><|start|>assistant"
+    start, answer = thought + next_message, "<|channel|>final<|message|>A<|im_end|>"
+    chat = Chat(tokenizer, HELLO, Sampling(reasoning_budget=4))
+    reply, _ = run(tokenizer, chat, thought + "23", start + thought, start + answer)
+    assert reply == Reply("1", "A")
+
+
 def test_a_back_end_samples_until_the_budget_is_near(thinker):
     tokenizer = thinker("<think>")
 

@@ -251,6 +251,18 @@ def faults_of(tokenizer, spec, tools, ids="call{:05}"):
             yield "has results as the user's words"
 
 
+def faults_of_continuing(tokenizer):
+    text = prompt(tokenizer, history("ua"), continue_final_message=True)
+    theirs = judged(tokenizer, history("ua"), continue_final_message=True)
+    if not text.endswith("Word1.") or (theirs and text != theirs):
+        yield "does not continue an answer"
+    if tags := tokenizer.chat.reasoning_tags:
+        thinking = [*history("u"), {"role": "assistant", "reasoning_content": "Hm"}]
+        text = prompt(tokenizer, thinking, continue_final_message=True).partition("Word0.")[2]
+        if not text.endswith("Hm") or (tags.opener and text.count(tags.opener) > 1):
+            yield f"does not continue reasoning: {text}"
+
+
 @pytest.mark.exhaustive
 def test_published_templates_take_every_history(llama_cpp, with_template):
     cases = [(spec, TOOLS) for spec in SPECS.split()] + [("ssuasu", ()), ("ucr", ())]
@@ -259,7 +271,9 @@ def test_published_templates_take_every_history(llama_cpp, with_template):
     faults = []
     for name, source in published(llama_cpp).items():
         tokenizer = with_template(source)
-        for case in cases:
+        faults += [(name, fault) for fault in faults_of_continuing(tokenizer)]
+        # Tools are refused where the format of calls is not known.
+        for case in cases if tokenizer.chat.replies.calls else [("ssuasu", ())]:
             try:
                 faults += [(name, case[0], fault) for fault in faults_of(tokenizer, *case)]
             except TreadleError as error:

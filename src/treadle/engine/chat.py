@@ -91,7 +91,7 @@ class Chat:
             "token_healing": False,
             "reasoning": self.turn.reasoning,
         }
-        if (variables or {}).get("enable_thinking") is False and sampling.reasoning_budget is None:
+        if (variables or {}).get("enable_thinking") is False:
             changes["reasoning_budget"] = 0  # for a model whose template has no such switch
         if choice.is_required and not tools:
             raise TreadleError("tool_choice requires a call, but there are no tools; list some")

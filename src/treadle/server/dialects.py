@@ -71,7 +71,7 @@ _UNSUPPORTED: list[tuple[str, Callable[[Any], bool], str]] = [
     ("cache_salt", _is_empty, "serve with --prefix-cache 0"),
     ("watermarking logits_processors vllm_xargs", _is_empty, _OMIT),
 ]
-_REFUSALS = {name: rule for names, *rule in _UNSUPPORTED for name in names.split()}
+_REFUSALS = {name: (off, remedy) for names, off, remedy in _UNSUPPORTED for name in names.split()}
 
 # Each field that constrains the answer, with the kind of its value.
 _CONSTRAINTS = {
@@ -272,4 +272,5 @@ def in_sampler_order(settings: Fields, names: list[str]) -> Fields:
     late = sorted(usual, key=lambda name: name == "temperature")
     if on not in (usual, late):
         raise unsupported("samplers in this order", f"use {', '.join(late)}")
-    return settings if on == usual else settings | {"temperature_last": True}
+    is_late = on != usual or names[-1] == "temperature"
+    return settings | {"temperature_last": True} if is_late else settings

@@ -85,7 +85,7 @@ _ALIASES = {
     "thinking_budget",
 }
 # The values with which other servers' clients ask for a field's default.
-_DEFAULTS = {
+_DEFAULTS: dict[str, tuple[Any, ...]] = {
     "seed": (-1, 2**32 - 1),
     "reasoning_budget": (-1,),
     "penalty_range": (-1, 0),

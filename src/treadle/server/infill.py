@@ -97,7 +97,7 @@ class InfillWork(Work[InfillBody]):
 
     def _final(self, part: Json, pieces: Sequence[Piece], result: Result) -> Json:
         last = pieces[-1:]
-        final = part | {
+        final: Json = part | {
             "stop": True,
             "model": self.model,
             "prompt": self.llm.tokenizer.decode(self._prompt),

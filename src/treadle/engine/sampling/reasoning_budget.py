@@ -34,9 +34,13 @@ class ReasoningBudget(LogitsProcessor):
         return is_near or bool(place.forced)
 
     def apply(self, logits: Floats) -> None:
-        if forced := self._places[-1].forced:
+        reasoning, forced = self._places[-1]
+        if forced:
             logits.fill(-np.inf)
             logits[forced[0]] = 0
+        elif self.length >= self._budget and reasoning.tail.endswith(b"<|channel|>"):
+            # gpt-oss chooses a channel for each message, and could choose to reason again.
+            logits[self._tokenizer.encode("analysis", continues=True)[0]] = -np.inf
 
     def push(self, token: int) -> None:
         super().push(token)

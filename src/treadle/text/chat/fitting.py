@@ -14,9 +14,10 @@ from itertools import combinations
 from typing import TypeVar
 
 from treadle.errors import HostError, SandboxError, TreadleError
-from treadle.text.chat import history as repairs
-from treadle.text.chat.history import REPAIRS, History, Message, Repair
+from treadle.text.chat import repairs
+from treadle.text.chat.history import History, Message
 from treadle.text.chat.markers import new_flag
+from treadle.text.chat.repairs import REPAIRS, Repair
 from treadle.text.chat.templates import ChatTemplates
 
 _T = TypeVar("_T")
