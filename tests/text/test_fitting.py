@@ -165,6 +165,7 @@ def test_results_find_their_calls_by_id(with_template):
         (None, {}),
         (json.dumps('{"a": 1}'), {"a": 1}),
         ('{"a": "b', {"invalid_json": '{"a": "b'}),
+        ('{"a": "\\ud83d"}', {"invalid_json": '{"a": "\\ud83d"}'}),
         ("[1]", {"invalid_json": "[1]"}),
     ],
 )

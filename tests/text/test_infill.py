@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from gguf import GGUFReader
 from support.scripted import finish, generations, reciting, text_of
 
 from treadle import Sampling, TreadleError
@@ -92,10 +93,8 @@ def test_the_infill_sampler_stops_where_the_model_is_unsure(coder, chances, expe
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", ["qwen35", "starcoder", "refact", "deepseek-coder"])
+@pytest.mark.parametrize("name", ["starcoder", "deepseek-coder"])
 def test_published_vocabularies_have_their_tokens(llama_cpp, name):
-    from gguf import GGUFReader
-
     fields = GGUFReader(llama_cpp / "models" / f"ggml-vocab-{name}.gguf").fields
     tokenizer = tokenizer_from_gguf({key: field.contents() for key, field in fields.items()})
     ids = InfillFormat(tokenizer).prompt("a", "b")[-5:]

@@ -2,18 +2,13 @@
 
 import json
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from treadle.errors import TreadleError
 from treadle.text.chat.reasoning import Reasoning
-from treadle.text.chat.templates import (
-    ChatTemplates,
-    Guard,
-    as_plain,
-    prepared,
-    unguarded,
-)
+from treadle.text.chat.templates import ChatTemplates, Guard, as_plain, prepared, unguarded
 
 Message = dict[str, Any]
 
@@ -103,13 +98,12 @@ def _standard_call(call: Message) -> Message:
 def _lenient_arguments(arguments: Any) -> Any:
     """A call that was cut off must not end its chat for good, nor pass for a whole one."""
     value = arguments
-    try:
+    with suppress(ValueError, RecursionError):
         while isinstance(value, str):  # some clients encode them twice
             value = json.loads(value.strip() or "null")
-    except (ValueError, RecursionError):
-        pass
-    if value is None or isinstance(value, dict):
-        return value or {}
+        as_text(value).encode()  # an escape may have been half of a character
+        if value is None or isinstance(value, dict):
+            return value or {}
     return {"invalid_json": as_text(arguments)}
 
 
