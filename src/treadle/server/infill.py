@@ -74,8 +74,8 @@ class InfillWork(Work[InfillBody]):
 
     def whole(self, results: Sequence[Result]) -> Json:
         [result], pieces = results, self._wanted(list(self.requests[0]))
-        final = self._part(pieces) | ({} if self.body.return_tokens else {"tokens": []})
-        return self._final(final, pieces, result)
+        part: Json = self._part(pieces) | ({} if self.body.return_tokens else {"tokens": []})
+        return self._final(part, pieces, result)
 
     def events(self, index: int, pieces: Sequence[Piece], result: Result | None) -> list[Json]:
         events = [self._part(pieces)] if (pieces := self._wanted(pieces)) else []
