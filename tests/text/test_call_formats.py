@@ -14,7 +14,6 @@ from treadle.text.chat.tools.cursor import Cursor
 from treadle.text.chat.tools.patterns import tags_in
 
 CHATS = {kind: chat_of(source) for kind, source in TEMPLATES.items()}
-BARE = ["lines", "key and value", "typed", "cdata", "nested"]
 every_kind = pytest.mark.parametrize("kind", CHATS)
 
 
@@ -49,10 +48,8 @@ def test_a_format_reads_what_it_writes(kind):
     assert read(CHATS[kind], CHATS[kind].calls.write(calls)) == Reply(tool_calls=calls)
 
 
-@every_kind
+@pytest.mark.parametrize("kind", sorted(CHATS.keys() - {"list"}))  # whose name comes last
 def test_arguments_stream_as_they_are_written(kind):
-    if kind == "list":  # its name comes last, so nothing can be sent before
-        return
     for call in writing("long " * 60), ("tune", {"edits": [{"new": "a"}] * 30}):
         splitter, text = (
             splitter_for(Reasoning(), CHATS[kind].replies, SCHEMAS),
@@ -122,7 +119,7 @@ def test_a_call_in_reasoning_counts_only_if_no_answer_follows(kind):
 
 @every_kind
 def test_any_text_is_split_alike_however_it_is_cut(kind):
-    """`read` compares the cuttings. Intact arguments show in no other call."""
+    """`read` compares the cuttings, and the streamed calls with the whole ones."""
     rng, text = random.Random(kind), written(kind, writing("x\ny"), WAIT, reasoning="Hm")
     for _ in range(25):
         start, end, other = sorted(rng.randrange(len(text)) for _ in range(3))
@@ -158,6 +155,9 @@ LINES = "<do>\n<fn=write>\n%s</fn>\n</do>"
         ("lines", "<do><fn=write><arg=path>a</arg><arg=text>b</arg>", A_B),
         ("lines", "<do><fn=write><arg=text>b</arg>", None),
         ("lines", "<do><fn=write><arg=path>a", None),
+        ("lines", LINES % "<arg=path>\na\n</path>\n<arg=text>\nb\n</arg>\n", None),
+        ("lines", LINES % "<arg=path>\na\n</argument>\n", None),
+        ("lines", LINES % "<arg=path>\n<b>a</b>\n", {"path": "<b>a</b>"}),
         ("lines", "Write `<fn=write><arg=path>a</arg></fn>` to do so.", None),
         ("key and value", "<do>write<key>path</key><val>a<key>text</key><val>b</do>", A_B),
         ("key and value", "<do>write\n<key>path</key>\n<val>\na\n</val>\n</do>", {"path": "a"}),

@@ -270,6 +270,12 @@ def test_a_call_that_the_limit_cuts_off_is_not_returned(family):
     assert turn.reader().read(pieces, is_last=True) == Reply(text=text)
 
 
+def test_a_token_that_ends_the_turn_is_no_part_of_the_reply(with_template):
+    tokenizer = with_template("{% for m in messages %}{{ m.content }}<|end|><|msg|>{% endfor %}")
+    turn, stop = ChatTurn(tokenizer, HELLO), ["<|msg|>"]
+    assert read(tokenizer, turn, "<think>Hm<|msg|>", stop=stop) == Reply(reasoning="Hm")
+
+
 def test_a_grammar_gives_no_leave_to_reason_in_tags_that_are_only_guessed(family):
     tokenizer, text = family("hermes"), "<think>Hm.</think>7"
     turn = ChatTurn(tokenizer, HELLO)

@@ -117,7 +117,7 @@ class ReplyReader:
 
     def _with_tags(self, piece: _Piece) -> str:
         self._written += len(self._stream.push(piece.token))
-        if piece.token in self._tags:
+        if piece.token in self._tags and piece.finish_reason != "stop":  # an end token is no text
             self._waiting.append((self._written, self._tags[piece.token]))
         text, rest = "", piece.text
         self._read += len(rest)

@@ -70,7 +70,8 @@ class Prober:
             return None
         if opener := before.strip():
             return Tags(opener, closer, is_generic=self._header.rstrip().endswith(closer))
-        return Tags(self._opener_in_prompt(closer), closer)
+        # With no opener of its own, other text would be too easily mistaken for the closer.
+        return Tags(self._opener_in_prompt(closer), closer) if tags_in(closer) else None
 
     def _opener_in_prompt(self, closer: str) -> str:
         if opener := self._prompt.removeprefix(self._header).partition(closer)[0].strip():

@@ -147,7 +147,7 @@ class Reasoning(NamedTuple):
     def _within(self, seen: bytes) -> "Reasoning":
         closer = self.closer
         phase: Phase = "just closed" if closer in seen else "open"
-        after = self._replace(phase=phase, tail=seen[1 - len(closer) :], has_last_token=True)
+        after = self._replace(phase=phase, tail=seen[-len(closer) :], has_last_token=True)
         if self.tags is _HARMONY and seen.endswith((_ANALYSIS, _END)):
             has_begun = seen.endswith(_ANALYSIS)
             return after._replace(may_cut=has_begun, analyses=self.analyses + has_begun)

@@ -70,15 +70,15 @@ class Splitter:
         self._new, self._has_called = Reply(), False
         self._streaming: CallParser | None = None
         self._number = self._sent = 0  # of the call that streams, and of its parts
+        # After a broken call, or between backticks, what looks like a call may only be quoted.
         self._is_after_broken = self._is_in_code = False
         self._reading = self._reply()
 
     @property
     def markup(self) -> str:
         """Text with the special tokens that it has to be given. Others are no part of any text."""
-        tags = [
-            tag for each in (self._reasoning.tags, *self._reasoning.guesses) for tag in each[:2]
-        ]
+        reasoning = self._reasoning
+        tags = [each.opener + each.closer for each in (reasoning.tags, *reasoning.guesses)]
         calls = self._markup.format.markup if self._tools else ""
         return "\n".join([*tags, *self._format.prefixes, self._format.ending, calls])
 
@@ -101,7 +101,7 @@ class Splitter:
         elif self._reasoning.phase == "may open":
             yield from self._any_reasoning()
         elif tags.closer and (yield from cursor.scan(Marks.of(tags.closer))):
-            self._thoughts.write(cursor.text(0))
+            self._thoughts.write(cursor.text(0))  # in a format with no opener
             yield from self._close_reasoning(tags)
         else:
             cursor.at = 0
@@ -129,7 +129,8 @@ class Splitter:
             yield from cursor.skip(tags.label)
         ends = [tags.closer, *filter(is_tag, self._format.prefixes)]
         marks = Marks.of(*ends, *(markup.tag_marks if self._tools else ()))
-        span, has_calls, tried = Span(cursor, self._thoughts.write), False, 0
+        span, has_calls = Span(cursor, self._thoughts.write), False
+        tried = 0  # how far broken calls have been read, which is not done twice
         while (yield from cursor.scan(marks, None if has_calls else span)):
             start = cursor.at
             if (yield from cursor.skip(*ends)):
@@ -216,7 +217,10 @@ class Splitter:
         return has_reasoned
 
     def _call(self, opening: Opening, is_first: bool, is_expected: bool) -> Reading[bool]:
-        """A call without its opener counts only if its place or its closer shows it to be one."""
+        """A call without its opener counts only if its place or its closer shows it to be one.
+
+        `is_first` if no text is directly before it, and `is_expected` if it needs no opener there.
+        """
         markup, parser = self._markup, CallParser(self._markup, opening)
         may_be_quoted = self._is_in_code or (self._is_after_broken and not opening.has_tag)
         if may_be_quoted and not opening.is_whole:

@@ -26,7 +26,9 @@ CHECKS = [
 _OTHER_TYPES = {"array": [1], "boolean": True, "null": None, "number": 0.5, "object": {"zqf": 1}}
 _OBJECT = re.compile(r"""("?)\{\s*\\?["']zqa\\?["']\s*:.*?7304\s*\}\1""", re.DOTALL)
 _PAIRS = re.compile(
-    r"zqa(?P<number>.*?)7301(?P<between>.*?)zqb(?P=number)7302(?P<text>.*?)zqtext.*?7304", re.DOTALL
+    r"zqa(?>(?P<number>.*?)7301)(?>(?P<between>.*?)zqb)(?P=number)7302"
+    r"(?>(?P<text>.*?)zqtext).*?7304",
+    re.DOTALL,
 )
 
 

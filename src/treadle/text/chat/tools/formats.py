@@ -100,7 +100,7 @@ class CallFormat:
         text = f"{brace}{inside}null{self.tail}".replace(INDEX, "0").replace("'", '"')
         try:
             whole, end = json.JSONDecoder().raw_decode(text)
-        except ValueError:
+        except (ValueError, RecursionError):
             return None
         if not brace or NAME not in whole.values() or None not in whole.values():
             return None

@@ -9,6 +9,7 @@ from treadle.text.chat.tools.formats import MISTRAL_ID, CallFormat
 from treadle.text.chat.tools.patterns import NAME, PLACEHOLDERS, atoms_of, is_tag, pieces_of
 from treadle.text.chat.tools.schemas import Tools
 
+_LONGEST_NAME = 128  # of a tool whose call is found even with no markup before it
 _BRACES = re.compile(rb"[}\s]*")
 
 
@@ -41,21 +42,22 @@ class Markup:
             (envelope.before, envelope.after) if envelope else (format.head, format.tail)
         )
         self._opening, self._head_size = atoms_of(format.opener + head), len(atoms_of(head))
-        self._ending = [piece for piece in pieces_of(ending) if is_tag(piece)]
         self.odd_tools = odd_among(tools)
         lead = (format.opener + head).partition(NAME)[0]
         self.opening_tags = [piece for piece in pieces_of(lead) if is_tag(piece)]
         self.closing_tags = [p for p in pieces_of(self._tail + format.closer) if is_tag(p)]
         # What may come between an answer and a call.
         separators = pieces_of(format.separator or "") if tools else ()
-        self.joints = self._ending + [piece for piece in separators if len(piece) > 1]
+        self.joints = [*filter(is_tag, pieces_of(ending)), *(p for p in separators if len(p) > 1)]
+        # Whether a tag or a word comes before the name: in a first call, and in any later one.
         self.has_lead = any(len(atom) > 1 for atom in atoms_of(lead))
         self.has_head = any(len(atom) > 1 for atom in atoms_of(head.partition(NAME)[0]))
+        # Where a call may begin, whatever it leaves out.
         self.tag_marks = [atom for atom in self._opening if is_tag(atom)]
         self.marks = [
             *(atom for atom in atoms_of(lead) if len(atom) > 1 or atom in "[{<"),
             *self.tag_marks,
-            *(["{"] if envelope else tools),
+            *(["{"] if envelope else (name for name in tools if len(name) <= _LONGEST_NAME)),
         ]
 
     def opening(self) -> Reading[Opening | None]:
@@ -98,7 +100,6 @@ class Markup:
         for piece in separators:
             yield from cursor.passes(piece)
         has_tag |= yield from self.any_of(filter(is_tag, pieces))
-        yield from self.any_of(self._ending)
         return Closing(any(found) or has_tag, has_tag, all(found[: len(tail)]))
 
     def any_of(self, pieces: Iterable[str]) -> Reading[bool]:
@@ -111,11 +112,13 @@ class Markup:
     def is_at_boundary(self) -> Reading[bool]:
         """Whether the reply ends here, or another call begins."""
         cursor, start = self.cursor, self.cursor.at
-        if not (yield from cursor.peek_past_space()):
-            return True
         yield from self.any_of(self.joints)
+        if not (yield from cursor.peek_past_space()):
+            cursor.at = start
+            return True
         opening = yield from self.opening()
         if opening and not opening.has_tag and self.opening_tags and self.format.pairs:
+            # Prose may begin with a tool's name too.
             is_call = (yield from cursor.match(self.format.pairs.head)) is not None
             opening = (
                 opening if is_call or (yield from self.closing(opening.name)).has_any else None

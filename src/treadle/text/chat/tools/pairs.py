@@ -8,7 +8,7 @@ from treadle.text.chat.tools.cursor import Marks, Reading, Span, Write, odd_amon
 from treadle.text.chat.tools.formats import CDATA, Pairs, to_json
 from treadle.text.chat.tools.literals import MAX_DEPTH, WORD, Literals, as_scalar, typed
 from treadle.text.chat.tools.markup import Markup
-from treadle.text.chat.tools.patterns import KIND, NAME, atoms_of
+from treadle.text.chat.tools.patterns import KIND, MINIMAX_TOKEN, NAME, atoms_of
 from treadle.text.chat.tools.schemas import (
     Schema,
     branches_of,
@@ -33,7 +33,8 @@ class PairReader:
         self._literals = Literals(self.cursor, write, pairs.quote, is_json=False)
         self.names: set[str] = set()  # those read so far
         self.is_closed = True  # the last pair had its tail
-        self.has_slip = False
+        self.has_left_open = False  # a bare value had none
+        self.has_slip = False  # one that may have cost an argument
         self.is_padded = pairs.head.endswith("\n")  # bare values are on lines of their own
 
     def read(self, on_value: Callable[[], None]) -> Reading[None]:
@@ -203,6 +204,7 @@ class BareText:
         # An end with prose after it. That is the real one unless another follows.
         self._doubt: tuple[int, int, Sequel] | None = None
         self._write: Write = len
+        self._last = ""  # the end of what has been read
         self._breaks, self._has_lines = "", False  # held back, as the last ones may be padding
 
     def read(self, write: Write) -> Reading[None]:
@@ -219,8 +221,14 @@ class BareText:
             end = self._doubt[:2]
         span.flush(end[0])
         cursor.at = end[1]
-        self._reader.is_closed = is_closed = end[1] > end[0]
-        self._reader.has_slip |= self._has_pair_tags or not is_closed
+        reader, is_closed = self._reader, end[1] > end[0]
+        if self._has_pair_tags and reader.has_left_open:
+            raise ValueError("the value that seemed left open may have quoted this one")
+        if not is_closed and self._ends_in_misspelt_tail():
+            raise ValueError("the end of the value may be markup")
+        reader.is_closed = is_closed
+        reader.has_left_open |= not is_closed
+        reader.has_slip |= self._has_pair_tags or not is_closed
         write(self._without_padding(is_closed))
 
     def _at_mark(self) -> Reading[tuple[int, int] | None]:
@@ -279,7 +287,14 @@ class BareText:
         self._has_pair_tags = True
         return None
 
+    def _ends_in_misspelt_tail(self) -> bool:
+        atoms = [atom for atom in atoms_of(self._tail) if len(atom) > 1]
+        last, closing = self._last.rstrip(), "".join(self._last.rstrip().rpartition("</")[1:])
+        is_alike = closing.startswith((self._tail.strip()[:4], f"</{self._name}>"))
+        return (is_alike and "\n" not in closing) or last.endswith((*atoms, MINIMAX_TOKEN))
+
     def _hold_breaks(self, text: str) -> None:
+        self._last = (self._last + text)[-80:]
         text = self._breaks + text
         cut = max(len(text.rstrip("\n")), len(text) - 3)
         self._has_lines |= "\n" in text[:cut]

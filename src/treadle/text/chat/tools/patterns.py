@@ -8,8 +8,9 @@ ID, INDEX = "⟨id⟩", "⟨index⟩"  # of a call; a model makes them up, and t
 KIND = "⟨kind⟩"  # a word for a value's type
 PLACEHOLDERS = (NAME, ID, INDEX, KIND)
 
-# A tag, or the start of one that has attributes. MiniMax-M3 puts a token before each of its own.
-_TAG = r"(?:\]<\]minimax\[>\[)?<[^<>\s=⟨]*>?|\[/?[A-Z_ ]+\]|◁/?\w+▷"
+MINIMAX_TOKEN = "]<]minimax[>["  # MiniMax-M3 writes it before each of its tags
+# A tag, or the start of one that has attributes.
+_TAG = rf"(?:{re.escape(MINIMAX_TOKEN)})?<[^<>\s=⟨]*>?|\[/?[A-Z_ ]+\]|◁/?\w+▷"
 _ATOM = re.compile(rf"⟨\w+⟩|{_TAG}|\w+|([`>#$%@*~=-])\1*|.", re.DOTALL)
 _PUNCTUATION = frozenset(["```", *"[]{}(),;"])
 
