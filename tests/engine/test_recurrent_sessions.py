@@ -139,7 +139,7 @@ def test_token_ids_work_when_the_20b_tokenizer_cannot_be_had(tmp_path, monkeypat
 
 
 def test_a_long_sequence_takes_no_more_memory(path):
-    with LLM(path, device="cpu") as llm:
+    with LLM(path, device="cpu", draft=None) as llm:
         llm.session().feed(tiny.some_tokens(5000)).generate(max_tokens=200)
         backend = tiny.backend_of(llm)
         assert not any(cache.size for cache in backend.caches)
@@ -169,7 +169,7 @@ def test_the_command_streams_choices_in_turn(world_path, capsys, rows_run):
 
 
 def test_the_example_reads_its_prompt_once(world_path, capsys, monkeypatch, rows_run):
-    flags = ["-m", str(world_path), "--prompt", "Hi there", "--max-tokens", "3"]
+    flags = ["-m", str(world_path), "--prompt", "Hi there", "--max-tokens", "3", "--draft", "none"]
     monkeypatch.setattr(sys, "argv", ["completions.py", *flags])
     runpy.run_path(str(Path(__file__).parents[2] / "examples/completions.py"))
     assert capsys.readouterr().out.count("ms a token") == 3
