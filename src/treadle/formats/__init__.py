@@ -19,13 +19,14 @@ from treadle.formats.checkpoint import Checkpoint
 from treadle.formats.file_selection import choose_local_files
 from treadle.formats.gguf import header as gguf_header
 from treadle.formats.gguf import model as gguf_model
+from treadle.formats.hf.folder import open_draft_head as open_head_folder
 from treadle.formats.hf.folder import open_folder, shards_beside, weight_files
 from treadle.formats.quant.safetensors_formats import as_matrices, quantization_settings
 from treadle.formats.rwkv import rwkv_cpp
 from treadle.util.files import as_path, open_file
 from treadle.weights import StoredMatrix
 
-__all__ = ["Checkpoint", "open_checkpoint", "read_matrix"]
+__all__ = ["Checkpoint", "open_checkpoint", "open_draft_head", "read_matrix"]
 
 # The readers of one-file models, by the first four bytes. Each has `open_model` and `read_tensors`.
 _CONTAINERS = {gguf_header.MAGIC: gguf_model, pytorch.MAGIC: pytorch, rwkv_cpp.MAGIC: rwkv_cpp}
@@ -42,6 +43,18 @@ def open_checkpoint(path: Path) -> Checkpoint:
         return open_folder(path.parent, shards_beside(path))
     model: Checkpoint = _container(path).open_model(path)
     return model
+
+
+def open_draft_head(path: Path) -> Checkpoint | None:
+    """The draft head that a folder or file is. None if it is something else, such as a model."""
+    if path.is_dir():
+        chosen = choose_local_files(path)
+        return open_draft_head(path / chosen[0]) if chosen else open_head_folder(path)
+    if path.name == "config.json":
+        return open_head_folder(path.parent)
+    if weight_files([path.name]):
+        return open_head_folder(path.parent, shards_beside(path))
+    return gguf_model.open_draft_head(path) if _container(path) is gguf_model else None
 
 
 def read_matrix(file: str | Path, prefix: str) -> StoredMatrix:

@@ -7,9 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from treadle.util.files import damaged
 from treadle.util.pinned_file import PinnedFile
 from treadle.weights import Coding, Dense, FloatCoding, Matrix, StoredMatrix, Weights
+from treadle.weights.dense import F32
 from treadle.weights.spans import Bytes, Span
 
 MAX_TENSORS = 1 << 18  # in a file
@@ -29,6 +32,8 @@ class Checkpoint:
     stored: Sequence[Span] = ()
     # A folder's quantization settings, which may lie outside of its config.
     quantization: dict[str, Any] = field(default_factory=dict)
+    # Opens the draft head in its files, if any. A fault in that is no fault of the model.
+    open_draft_head: "Callable[[], Checkpoint] | None" = None
 
 
 def spans_of(tensors: Mapping[str, StoredMatrix]) -> list[Span]:
@@ -54,6 +59,13 @@ def float_type(coding: FloatCoding) -> TensorType:
         return Dense.from_bytes(data.reshape(len(data), -1), coding)
 
     return TensorType(coding, block_weights=1, block_bytes=coding.bits // 8, decode=decode)
+
+
+# EAGLE-3's table of token ids, the one tensor of 64-bit integers that is read. Floats hold them.
+TOKEN_IDS = "d2t"
+TOKEN_ID_TYPE = TensorType(
+    F32, 1, 8, lambda data: Dense(data.view("<i8")[..., 0].astype(np.float32))
+)
 
 
 def stored_tensor(

@@ -25,6 +25,8 @@ _SIDECAR_NAME = re.compile(
     """,
     re.IGNORECASE | re.VERBOSE,
 )
+_HEAD_WORDS = {"mtp", "assistant"}
+_MOST_HEADS = 4  # files beside a model that are opened to see whether they are its draft head
 _DRAFT_WORDS = {"draft", "drafter"}
 # Models have these in their names too, as one does that holds its MTP layers or a merged LoRA.
 _DOUBTFUL_WORDS = _DRAFT_WORDS | {
@@ -69,6 +71,39 @@ def choose_local_files(folder: Path) -> list[str]:
     # A draft model may be a whole small model, and then only its name tells.
     models = [name for name in models if not _SIDECAR_NAME.search(name)] or models
     return _only(str(folder), _without_marked(models, _DRAFT_WORDS))
+
+
+def choose_draft_head(model: str, names: list[str]) -> list[str]:
+    """The shards of the draft head that a repository has for one of its GGUF files, if any."""
+    heads = [name for name in _first_shards(names) if _SIDECAR_NAME.search(name)]
+    ranked = _likely_heads(model, [name for name in heads if name.endswith(".gguf")])
+    return shard_names(ranked[0]) if ranked and model.endswith(".gguf") else []
+
+
+def draft_heads_beside(model: Path) -> list[Path]:
+    """What may be the draft head of a model's file or folder, by its name, the likeliest first."""
+    if model.is_dir() and (chosen := choose_local_files(model)):
+        model /= chosen[0]
+    if model.suffix == ".gguf":
+        folder, patterns = model.parent, ["*.gguf", "[Mm][Tt][Pp]/*.gguf"]
+        patterns += [f"../{each}" for each in patterns if _words(folder.name) <= _words(model.name)]
+    else:
+        folder, patterns = model if model.is_dir() else model.parent, ["*.safetensors"]
+    names = {str(path.relative_to(folder)) for each in patterns for path in folder.glob(each)}
+    firsts = {shard_names(name)[0] for name in names} - {shard_names(model.name)[0]}
+    found = [folder / name for name in _likely_heads(model.name, firsts)[:_MOST_HEADS]]
+    assistant = Path(f"{folder.absolute()}-assistant")
+    return [*found, assistant] if assistant.is_dir() else found
+
+
+def _likely_heads(model: str, names: Collection[str]) -> list[str]:
+    """Those named like draft heads: first by what they share with the model's name, then Q8_0."""
+
+    def rank(name: str) -> tuple[bool, int, bool, str]:
+        shared = _words(name) & _words(model)
+        return not _SIDECAR_NAME.search(name), -len(shared), "q8" not in _words(name), name
+
+    return sorted((name for name in names if _words(name) & _HEAD_WORDS), key=rank)
 
 
 def _is_folder(names: list[str]) -> bool:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from treadle.errors import TreadleError
 from treadle.formats.checkpoint import shard_names
-from treadle.formats.file_selection import WHOLE_MODELS, choose_files
+from treadle.formats.file_selection import WHOLE_MODELS, choose_draft_head, choose_files
 from treadle.formats.hf.folder import GENERATION_CONFIG, GGUF_TOKENIZER, INDEX, weight_files
 from treadle.formats.quant.safetensors_formats import SETTINGS_FILES
 from treadle.util.files import as_path, first_line, read_optional_json
@@ -36,6 +36,7 @@ class Wanted(NamedTuple):
 
     entry: str  # the one to open, or "" for the folder
     files: Collection[str]
+    extras: Collection[str] = ()  # come with a download, but a cached copy is whole without them
 
 
 class _Cached(NamedTuple):
@@ -98,11 +99,12 @@ def find(source: str | Path, kind: str, choose: Chooser) -> Path:
 
 def _model_files(repo: str, names: list[str], tag: str) -> Wanted:
     if shards := choose_files(repo, names, tag):
-        return Wanted(shards[0], shards)
+        return Wanted(shards[0], shards, choose_draft_head(shards[0], names))
     if not (weights := weight_files(names)):
         raise TreadleError(f"{repo} has no model's weights; check the name, or add an @branch")
     optional = {GENERATION_CONFIG, INDEX, *SETTINGS_FILES, *TOKENIZER_FILES}
-    return Wanted("", {"config.json", *weights, *optional.intersection(names)})
+    files = {"config.json", *weights, *optional.intersection(names)}
+    return Wanted("", files, {"mtp.safetensors", "model_mtp.safetensors"}.intersection(names))
 
 
 def _cached(repo: str, revision: str | None, tag: str, choose: Chooser) -> _Cached | None:
@@ -170,7 +172,7 @@ def _download(repo: str, revision: str | None, tag: str, choose: Chooser) -> Pat
     # Unlike list_repo_files, this fails at once where there is no network.
     names = [file.rfilename for file in model_info(repo, revision=revision).siblings or []]
     wanted = choose(repo, names, tag)
-    patterns = [glob.escape(name) for name in wanted.files]
+    patterns = [glob.escape(name) for name in {*wanted.files, *wanted.extras}]
     folder = Path(snapshot_download(repo, revision=revision, allow_patterns=patterns))
     # If the connection breaks before it has a listing, the client returns whatever is cached.
     for name in sorted(set(wanted.files).intersection(names)):

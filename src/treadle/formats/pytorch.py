@@ -19,6 +19,8 @@ import numpy as np
 from treadle.errors import TreadleError
 from treadle.formats.checkpoint import (
     MAX_TENSORS,
+    TOKEN_ID_TYPE,
+    TOKEN_IDS,
     Checkpoint,
     float_type,
     spans_of,
@@ -77,6 +79,7 @@ def read_tensors(path: Path) -> dict[str, StoredMatrix]:
                 entries = _unpickle(pickled.read(_MAX_PICKLE_BYTES))
             if not isinstance(entries, dict) or len(entries) > MAX_TENSORS:
                 raise _not_tensors(path)
+            entries.pop("t2d", None)  # EAGLE-3's booleans, which only training needs
             return {name: _tensor(pinned, name, call, place_of) for name, call in entries.items()}
         except (*_MALFORMED, *_MISSHAPEN) as error:
             raise damaged(path, "it is not a whole PyTorch file of tensors") from error
@@ -99,9 +102,11 @@ def _tensor(
         raise _not_tensors(path)
     storage, first, shape, strides, *_ = call.arguments
     _, storage_type, key, *_ = storage.arguments
-    if not isinstance(storage_type, str) or storage_type not in _CODINGS or len(shape) > 4:
+    is_ids = (name, storage_type) == (TOKEN_IDS, "LongStorage")
+    is_floats = isinstance(storage_type, str) and storage_type in _CODINGS
+    if not (is_floats or is_ids) or len(shape) > 4:
         raise _not_tensors(path)
-    kind, place = float_type(_CODINGS[storage_type]), place_of(key)
+    kind, place = TOKEN_ID_TYPE if is_ids else float_type(_CODINGS[storage_type]), place_of(key)
     first, *strides = map(operator.index, (first, *strides))
     shape = [operator.index(length) for length in shape]
     extent = 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))

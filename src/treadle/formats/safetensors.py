@@ -12,7 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.errors import TreadleError
-from treadle.formats.checkpoint import MAX_TENSORS, float_type, stored_tensor
+from treadle.formats.checkpoint import (
+    MAX_TENSORS,
+    TOKEN_ID_TYPE,
+    TOKEN_IDS,
+    float_type,
+    stored_tensor,
+)
 from treadle.util.files import damaged, open_file
 from treadle.util.pinned_file import PinnedFile
 from treadle.weights import StoredMatrix
@@ -74,9 +80,12 @@ class Tensor:
     def as_matrix(self) -> StoredMatrix:
         """A float tensor as a matrix. Any other type is refused."""
         span = self.span
-        if self.type not in FLOATS:
+        if self.type in FLOATS:
+            kind = float_type(FLOATS[self.type])
+        elif (span.name, self.type) == (TOKEN_IDS, "I64"):
+            kind = TOKEN_ID_TYPE
+        else:
             raise _unsupported_type(span.path, span.name, self.type)
-        kind = float_type(FLOATS[self.type])
         return stored_tensor(span.file, span.name, kind, self.shape, span.offset)
 
     def invalid(self, problem: str = "") -> TreadleError:

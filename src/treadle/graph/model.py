@@ -21,6 +21,7 @@ class Model:
     head: Linear
     vocabulary: int  # how many token ids there are
     outputs: Mapping[str, Op]
+    layer_inputs: Sequence[Op] = ()  # the residual stream before each layer, and after the last
 
     @property
     def logits(self) -> Op:
@@ -54,7 +55,8 @@ class Model:
         embedding, head = parts[self.embedding], parts[self.head]
         assert isinstance(embedding, Embed) and isinstance(head, Linear)
         outputs = {name: new[op] for name, op in self.outputs.items()}
-        return Model(embedding, [new[op] for op in self.blocks], head, self.vocabulary, outputs)
+        blocks, inputs = ([new[op] for op in each] for each in (self.blocks, self.layer_inputs))
+        return Model(embedding, blocks, head, self.vocabulary, outputs, inputs)
 
 
 def ops_by_block(ends: Sequence[Op], result: Op) -> list[list[Op]]:

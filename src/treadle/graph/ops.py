@@ -87,12 +87,22 @@ class Embed(Op):
 
 
 class InputRows(Op):
-    """Rows that come with a step from outside the model, such as an image's. A graph has one."""
+    """Rows that come with a step from outside the model, such as an image's. A graph has one.
+
+    A chunk brings a row for each of its tokens, or one for all of them.
+    """
 
     size: int
 
     def _width(self) -> int:
         return self.size
+
+
+class PreviousRow(Op):
+    """The row of the token before. Unlike `TokenShift`, it keeps no state between steps."""
+
+    x: Op
+    first: Op  # gives the row for a chunk's first token
 
 
 class Constant(Op):
@@ -236,6 +246,10 @@ class Attention(Op):
     cap: float = 0  # that scores approach along tanh; 0 is none
     sinks: Vector | None = None  # for each head, the score of a token whose value is zero
     cache_bits: tuple[int, int] = (16, 16)  # of keys and of values
+    # For draft heads. Their layers use the cache of the model's last layer with the same name.
+    name: str = ""
+    writes: bool = True  # otherwise only the widths of its keys and values count
+    attends: bool = True  # otherwise it only fills the cache, and its result is undefined
 
     def _width(self) -> int:
         return self.kv_heads * self.group * self.value_size
@@ -338,6 +352,12 @@ class Columns(Op):
 
     def _width(self) -> int:
         return self.stop - self.start
+
+
+class After(Columns):
+    """A range of x's features, which also brings an op into the graph for its side effect."""
+
+    effect: Op
 
 
 class Concat(Op):

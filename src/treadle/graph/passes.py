@@ -30,6 +30,8 @@ from treadle.weights.trellis import RowTrellisCoding, TrellisCoding
 
 # From an op on its new inputs, and the op as it was, to what replaces it.
 Rule = Callable[[Any, Any], Op]
+# From matrices, and how many experts each is a stack of, to one matrix with all their rows.
+_Join = Callable[[tuple[StoredMatrix, ...], int], StoredMatrix]
 
 _SUM = ("add", operand(0), operand(1))
 _TIMES = ("multiply", operand(0), operand(1))
@@ -60,10 +62,18 @@ def simplify(result: Op) -> Op:
 
 
 def optimize(result: Op) -> Op:
-    """The simplified and fused graph. A rank's graph was simplified before it was sharded."""
-    is_sharded = isinstance(result, ops.AllGather)
-    result = _fuse_elementwise(result)[result] if is_sharded else simplify(result)
-    return _merge_siblings(_fuse_into_matmuls(result))
+    """The simplified and fused graph."""
+    return optimize_all(result)[0]
+
+
+def optimize_all(*results: Op) -> list[Op]:
+    """Each graph simplified and fused. Matrices that several have in common stay so."""
+    join, graphs = cache(_joined), []
+    for result in results:
+        is_sharded = isinstance(result, ops.AllGather)  # and so it was simplified before that
+        simple = _fuse_elementwise(result)[result] if is_sharded else simplify(result)
+        graphs.append(_merge_siblings(_fuse_into_matmuls(simple, join), join))
+    return graphs
 
 
 def changing_matrices(change: Callable[[StoredMatrix], StoredMatrix]) -> Rule:
@@ -138,7 +148,7 @@ def _narrow_to_outputs(result: Op) -> dict[Op, Op]:
 
     It feeds no other token, so prefill can skip it. Ops that read the batch have all its rows.
     """
-    reads_batch = Embed | ops.InputRows | ops.Attention | ops.Stateful
+    reads_batch = Embed | ops.InputRows | ops.PreviousRow | ops.Attention | ops.Stateful
     sources = (op for op in in_order(result) if isinstance(op, reads_batch))
     every_token = {op for op in in_order(*sources) if not isinstance(op, ops.Constant)}
     narrowed = cache(ops.OutputRows)
@@ -156,18 +166,20 @@ def _is_plain(op: Op) -> bool:
     return isinstance(op, Linear) and not (op.gated or op.residual or op.blocks > 1)
 
 
-def _stacked(x: Op, parts: Sequence[Linear], gated: bool = False) -> Linear:
+def _joined(matrices: tuple[StoredMatrix, ...], experts: int) -> StoredMatrix:
+    """The rows of all these matrices, with each expert's together."""
+    sized = [(matrix, matrix.shape[0] // experts) for matrix in matrices]
+    return stack([row_range(m, n * h, (n + 1) * h) for n in range(experts) for m, h in sized])
+
+
+def _stacked(x: Op, parts: Sequence[Linear], join: _Join, gated: bool = False) -> Linear:
     biases = [np.zeros(p.width, np.float32) if p.bias is None else p.bias for p in parts]
     bias = None if all(part.bias is None for part in parts) else np.concatenate(biases)
-    # Under a router, each expert's rows stay together.
-    experts, router = parts[0].experts, parts[0].router
-    pieces = [
-        row_range(p.matrix, n * p.width, (n + 1) * p.width) for n in range(experts) for p in parts
-    ]
-    return Linear(x, stack(pieces), bias, gated=gated, router=router)
+    matrix = join(tuple(part.matrix for part in parts), parts[0].experts)
+    return Linear(x, matrix, bias, gated=gated, router=parts[0].router)
 
 
-def _fuse_into_matmuls(result: Op) -> Op:
+def _fuse_into_matmuls(result: Op, join: _Join) -> Op:
     """Fuse gates and residual sums into the matmuls that only they read."""
     readers = ops.readers(result)
 
@@ -176,7 +188,7 @@ def _fuse_into_matmuls(result: Op) -> Op:
         match op:
             case _ if (pair := gate_of(op)) and all(is_own):
                 if pair[0].matrix.coding == pair[1].matrix.coding:
-                    return _stacked(pair[0].x, pair, gated=True)
+                    return _stacked(pair[0].x, pair, join, gated=True)
             case Elementwise(ops.GATE, (Columns(Linear() as both, 0, half), Columns() as up)):
                 is_rest = up.x is both and (up.start, up.stop) == (half, both.width)
                 if is_rest and up.width == half and _is_plain(both):
@@ -191,7 +203,7 @@ def _fuse_into_matmuls(result: Op) -> Op:
     return rewritten(rule, result)[result]
 
 
-def _merge_siblings(result: Op) -> Op:
+def _merge_siblings(result: Op, join: _Join) -> Op:
     """Make one matmul of those with one input and one coding, as for Q, K and V."""
     by_input = defaultdict(list)
     for op in in_order(result):
@@ -204,7 +216,7 @@ def _merge_siblings(result: Op) -> Op:
         if not (siblings := siblings_of.get(old)):
             return op
         if siblings[0] not in merged:
-            merged[siblings[0]] = _stacked(op.x, siblings)
+            merged[siblings[0]] = _stacked(op.x, siblings, join)
         start = sum(sibling.width for sibling in siblings[: siblings.index(old)])
         return Columns(merged[siblings[0]], start, start + op.width)
 

@@ -12,6 +12,7 @@ from treadle.formats.hub import locate
 from treadle.formats.identity import Identity
 from treadle.formats.lora.adapters import with_adapters
 from treadle.graph import ops
+from treadle.graph.model import Model
 from treadle.load.quantization import quantized_model
 from treadle.models import build_model
 from treadle.models.config import Config, Overrides
@@ -63,11 +64,15 @@ class ModelDescription:
         self.adapter_names, self.adapter_prints = list(adapters), ["", *prints]
         if options.quant:
             built = quantized_model(built, *QUANTS[options.quant])
-        bits = cache_bits_of(options.cache_bits)
-        self.model = built.rewrite(
+        self.model = self.with_cache_bits(built)
+        self.graph = self.model.logits
+
+    def with_cache_bits(self, model: Model) -> Model:
+        """A model whose attention layers store their keys and values as the options say."""
+        bits = cache_bits_of(self.options.cache_bits)
+        return model.rewrite(
             lambda op, _: replace(op, cache_bits=bits) if isinstance(op, ops.Attention) else op
         )
-        self.graph = self.model.logits
 
     @property
     def settings(self) -> list[Any]:

@@ -1,5 +1,7 @@
 """Quantizing while loading (--quant): rounding to the grouped format, without calibration."""
 
+from collections.abc import Collection
+
 import numpy as np
 
 from treadle.graph.model import Model
@@ -11,10 +13,12 @@ from treadle.weights.rounding import group_for, levels_of, signs
 from treadle.weights.wrapped import Floats
 
 
-def quantized_model(model: Model, layer_bits: int, head_bits: int) -> Model:
-    """The model with its float matrices quantized. Embeddings get the head's bits."""
+def quantized_model(
+    model: Model, layer_bits: int, head_bits: int, kept: Collection[StoredMatrix] = ()
+) -> Model:
+    """The model with its float matrices quantized, but those `kept`. Tables get the head's bits."""
     bits: dict[StoredMatrix, int] = {}
-    keeps_floats: set[StoredMatrix] = set()
+    keeps_floats = set(kept)
     for op in in_order(*model.outputs.values()):
         if isinstance(op, Embed) and op.by == "adapters":  # masks must stay exact
             keeps_floats.add(op.table)

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from importlib import import_module
 
 from treadle.errors import TreadleError
+from treadle.graph.draft_head import DraftHead
 from treadle.graph.model import Model
+from treadle.models import draft_heads, gemma
 from treadle.models.builder import ModelBuilder
 from treadle.models.config import Config
 from treadle.weights import Weights
@@ -27,6 +29,16 @@ ARCHITECTURES: dict[str, Callable[[ModelBuilder], Model]] = {
     for module, names in _REGISTRY.items()
     for name in names.split()
 }
+# The definitions of draft heads, by the `model_type` of their checkpoints. MTP has its model's.
+_DRAFT_HEADS: dict[str, Callable[[ModelBuilder, Model], DraftHead]] = {
+    "qwen3_5_text": draft_heads.qwen3_5_mtp,
+    "qwen3_5_moe_text": draft_heads.qwen3_5_mtp,
+    "qwen3_next": draft_heads.qwen3_5_mtp,
+    "glm4_moe": draft_heads.glm4_moe_mtp,
+    "deepseek_v3": draft_heads.deepseek_v3_mtp,
+    "gemma4_assistant": gemma.gemma4_assistant,
+    "eagle3": draft_heads.eagle3,
+}
 
 
 def build_model(config: Config, weights: Weights) -> Model:
@@ -39,9 +51,25 @@ def build_model(config: Config, weights: Weights) -> Model:
     config.require("is_causal", True)
     config.require("attention_temperature_scale", 0)
     model = ARCHITECTURES[name](ModelBuilder(config, weights))
+    _check_all_used(name, weights)
+    return model
+
+
+def build_draft_head(config: Config, weights: Weights, model: Model) -> DraftHead:
+    """The draft head of the config's architecture, for this model."""
+    if (name := str(config.get("model_type"))) not in _DRAFT_HEADS:
+        raise TreadleError(
+            f"a draft head of the architecture {name!r:.60} is not supported; treadle runs those "
+            f"of {', '.join(_DRAFT_HEADS)}"
+        )
+    head = _DRAFT_HEADS[name](ModelBuilder(config, weights), model)
+    _check_all_used(name, weights)
+    return head
+
+
+def _check_all_used(name: str, weights: Weights) -> None:
     if unused := sorted(weights.unused):
         raise TreadleError(
             f"the {name} architecture has no place for {unused[0]} ({len(unused)} such tensors in "
             "all); use the config that belongs to these weights"
         )
-    return model

@@ -61,15 +61,16 @@ def self_attention(
     qk_norm: bool = False,
     attend: Callable[..., Op] = Attention,
     gated: bool = False,
+    width: int = 0,
 ) -> Op:
     """A GQA layer with its projections.
 
     `qk_norm` normalizes each head's query and key. With `gated`, each head's query is followed by a
-    gate for its result.
+    gate for its result. The layer's result has this `width`, or else that of x.
     """
     heads = Heads.from_config(net.config)
-    width, kv_width = heads.queries * heads.size, heads.kv * heads.size
-    widths = {"q_proj": 2 * width if gated else width, "k_proj": kv_width, "v_proj": kv_width}
+    q_width, kv_width = heads.queries * heads.size, heads.kv * heads.size
+    widths = {"q_proj": 2 * q_width if gated else q_width, "k_proj": kv_width, "v_proj": kv_width}
     biased = net.config.flag("attention_bias", False)
     queries, keys, values = net.linears(name, "qkv_proj", x, widths, biased)
     if gated:
@@ -79,7 +80,8 @@ def self_attention(
         queries = net.rms_norm(f"{name}.q_norm", queries, heads.size)
         keys = net.rms_norm(f"{name}.k_norm", keys, heads.size)
     mixed = attend(queries, keys, values, heads.size, rope, window)
-    return net.linear(f"{name}.o_proj", mixed * sigmoid(gates) if gated else mixed, x.width)
+    mixed = mixed * sigmoid(gates) if gated else mixed
+    return net.linear(f"{name}.o_proj", mixed, width or x.width)
 
 
 def state_head_size(config: Config, name: str) -> int:

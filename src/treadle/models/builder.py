@@ -37,6 +37,7 @@ class ModelBuilder:
     def __init__(self, config: Config, weights: Weights) -> None:
         self.config, self.weights = config, weights
         self._blocks: list[Op] = []
+        self._layer_inputs: list[Op] = []
 
     def set_defaults(self, **defaults: object) -> Config:
         """Give these values to the settings that the config lacks. A null stays so."""
@@ -46,12 +47,17 @@ class ModelBuilder:
     def embedding(self, name: str = "model.embed_tokens") -> Op:
         """The tokens' embeddings, which start the residual stream."""
         self._embedding = self.table(name, self.config.count("hidden_size"))
-        return self._embedding
+        return self.stream(self._embedding)
+
+    def stream(self, x: Op) -> Op:
+        """Note that x is now the residual stream, and return it."""
+        self._stream = x
+        return x
 
     def block(self, x: Op) -> Op:
         """Note that x is the residual stream at the end of a block, and return it."""
         self._blocks.append(x)
-        return x
+        return self.stream(x)
 
     def with_head(self, hidden: Op, name: str = "lm_head") -> Model:
         """The finished model, given the final norm's result."""
@@ -62,11 +68,14 @@ class ModelBuilder:
         else:
             head = self.linear(name, hidden, vocabulary)
         outputs = {"logits": head, "hidden": hidden}
-        return Model(self._embedding, self._blocks, head, vocabulary, outputs)
+        return Model(self._embedding, self._blocks, head, vocabulary, outputs, self._layer_inputs)
 
     def layers(self) -> Iterator[tuple[int, str]]:
-        """Each layer's index and name."""
-        return ((n, f"model.layers.{n}") for n in range(self.config.count("num_hidden_layers")))
+        """Each layer's index and name. The residual stream between the layers is noted."""
+        self._layer_inputs.append(self._stream)
+        for index in range(self.config.count("num_hidden_layers")):
+            yield index, f"model.layers.{index}"
+            self._layer_inputs.append(self._stream)
 
     def table(self, name: str, width: int) -> Embed:
         """A lookup in a table with a row for each token id."""

@@ -7,32 +7,37 @@ import numpy as np
 from treadle.graph.model import Model
 from treadle.graph.ops import Attention, Concat, Gather, Linear, Op, Rope
 from treadle.models.builder import MAX_HEAD_SIZE, ModelBuilder, split
-from treadle.models.config import invalid
+from treadle.models.config import Config, invalid
 from treadle.models.moe import feed_forward
 from treadle.models.rope import rope_from, yarn_score_factor
 
 _MAX_ROPE_SIZE = 64
 
 
-def deepseek_v3(net: ModelBuilder) -> Model:
+def configure(net: ModelBuilder) -> Config:
     config = net.set_defaults(routed_scaling_factor=2.5, n_group=8, topk_group=4)
     config.require("scoring_func", "sigmoid")
     config.require("topk_method", "noaux_tc")
     for name, most in ("kv_lora_rank", MAX_HEAD_SIZE), ("qk_rope_head_dim", _MAX_ROPE_SIZE):
         if (size := config.count(name)) > most or size % 2:
             raise invalid(name, size, f"an even number up to {most}")
+    return config
+
+
+def deepseek_v3(net: ModelBuilder) -> Model:
+    config = configure(net)
     rope = rope_from(config, config.count("qk_rope_head_dim"))
 
     x = net.embedding()
     for _, layer in net.layers():
         normed = net.rms_norm(f"{layer}.input_layernorm", x)
-        x = net.block(x + _latent_attention(net, f"{layer}.self_attn", normed, rope))
+        x = net.block(x + latent_attention(net, f"{layer}.self_attn", normed, rope))
         normed = net.rms_norm(f"{layer}.post_attention_layernorm", x)
         x = net.block(x + feed_forward(net, f"{layer}.mlp", normed))
     return net.with_head(net.rms_norm("model.norm", x))
 
 
-def _latent_attention(net: ModelBuilder, name: str, x: Op, rope: Rope) -> Op:
+def latent_attention(net: ModelBuilder, name: str, x: Op, rope: Rope) -> Op:
     """MLA: all heads attend to one latent row a token, so only that is cached.
 
     The matrices that would expand it to each head's keys and values are absorbed: they apply to the

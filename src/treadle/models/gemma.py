@@ -1,8 +1,15 @@
 """Gemma 2, 3 and 4: a norm on each side of every block, and mostly sliding attention."""
 
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
+
+from treadle.errors import TreadleError
+from treadle.graph import ops
+from treadle.graph.draft_head import DraftHead
 from treadle.graph.maths import soft_cap
 from treadle.graph.model import Model
 from treadle.graph.ops import Attention, ExpertLookup, Op
@@ -49,7 +56,7 @@ def _gemma2_or_3(net: ModelBuilder, qk_norm: bool) -> Model:
     scale, cap = config.number("query_pre_attn_scalar") ** -0.5, _cap(config, "attn")
     attend = partial(Attention, scale=scale, cap=cap)
 
-    x = net.embedding() * config.count("hidden_size") ** 0.5
+    x = net.stream(net.embedding() * config.count("hidden_size") ** 0.5)
     for index, layer in net.layers():
         kind, normed = _type(config, index), net.rms_norm(f"{layer}.input_layernorm", x)
         rope, window = rope_of(kind), window_of(config, kind)
@@ -60,16 +67,14 @@ def _gemma2_or_3(net: ModelBuilder, qk_norm: bool) -> Model:
 
 
 def gemma4_text(net: ModelBuilder) -> Model:
-    rope = net.config.get("rope_parameters", _GEMMA4_ROPE)
-    net.config = net.config.with_settings(rope_parameters=rope)
-    config = _configure(net, sliding_window=512, global_head_dim=512)
+    config = _configure_gemma4(net)
     count = config.count("num_hidden_layers")
     kv_shared = config.count("num_kv_shared_layers") if config.get("num_kv_shared_layers") else 0
     rope_of = cache(lambda kind, size: rope_from(settings_for(config, kind), size))
     last_kv: dict[str, tuple[Op, Op]] = {}
 
     def attention(index: int, name: str, x: Op) -> Op:
-        kind = FULL if index == count - 1 else _type(config, index)
+        kind = _gemma4_type(config, index)
         heads = _gemma4_heads(config, index, kind)
         is_own = index < count - kv_shared or kind not in last_kv
         has_values = kind == SLIDING or not config.flag("attention_k_eq_v", False)
@@ -86,11 +91,52 @@ def gemma4_text(net: ModelBuilder) -> Model:
             raise invalid("per_layer_config", config.get("per_layer_config"), "alike where shared")
         queries = net.rms_norm(f"{name}.q_norm", queries, heads.size)
         rope, window = rope_of(kind, heads.size), window_of(config, kind)
-        mixed = Attention(queries, *last_kv[kind], heads.size, rope, window, scale=1.0)
+        mixed = Attention(queries, *last_kv[kind], heads.size, rope, window, scale=1.0, name=kind)
         return net.linear(f"{name}.o_proj", mixed, x.width)
 
-    x = net.embedding() * config.count("hidden_size") ** 0.5
-    per_layer = _layer_inputs(net, x, count)
+    x = net.stream(net.embedding() * config.count("hidden_size") ** 0.5)
+    return _with_head(net, _gemma4_layers(net, x, attention, _layer_inputs(net, x, count)))
+
+
+def gemma4_assistant(net: ModelBuilder, model: Model) -> DraftHead:
+    """Gemma 4's assistant: a narrow Gemma that attends to its model's last keys and values."""
+    config, tap = _configure_gemma4(net), model.outputs["hidden"]
+    theirs = {layer.name: layer for layer in ops.attention_layers(model.logits)}
+
+    @cache
+    def reader(kind: str) -> Attention:
+        if kind not in theirs or theirs[kind].window == 1:
+            raise TreadleError("the head is a Gemma 4 assistant; use it with its own Gemma 4")
+        layer = theirs[kind]
+        keys, values = (ops.Constant(np.zeros(x.width, "f4")) for x in (layer.keys, layer.values))
+        # Its token is not cached yet, so it runs in the slot before, and sees one fewer.
+        return replace(layer, keys=keys, values=values, window=max(0, layer.window - 1))
+
+    def attention(index: int, name: str, x: Op) -> Op:
+        layer = reader(_gemma4_type(config, index))
+        heads = _gemma4_heads(config, index, layer.name)
+        if heads.size != layer.head_size or heads.queries % layer.kv_heads:
+            raise TreadleError("the assistant's attention does not fit the model; use its own")
+        queries: Op = net.linear(f"{name}.q_proj", x, heads.queries * heads.size)
+        queries = net.rms_norm(f"{name}.q_norm", queries, heads.size)
+        return net.linear(f"{name}.o_proj", replace(layer, queries=queries, writes=False), x.width)
+
+    embedding, features = ops.Embed(model.embedding.table), ops.InputRows(tap.width)
+    both = ops.Concat(embedding * embedding.width**0.5, features)
+    x = net.stream(net.linear("pre_projection", both, config.count("hidden_size")))
+    normed = net.rms_norm("model.norm", _gemma4_layers(net, x, attention))
+    is_tied = "lm_head.weight" not in net.weights
+    head = net.linear("model.embed_tokens" if is_tied else "lm_head", normed, model.vocabulary)
+    net.ignore(["model.embed_tokens"])
+    hidden = net.linear("post_projection", normed, tap.width)
+    outputs = {"logits": head, "hidden": hidden, "features": features}
+    return DraftHead(Model(embedding, [], head, head.width, outputs), [tap])
+
+
+def _gemma4_layers(
+    net: ModelBuilder, x: Op, attention: Callable[[int, str, Op], Op], per_layer: Sequence[Op] = ()
+) -> Op:
+    """The residual stream after all layers. `attention` takes a layer's index, name and input."""
     for index, layer in net.layers():
         normed = net.rms_norm(f"{layer}.input_layernorm", x)
         mixed = attention(index, f"{layer}.self_attn", normed)
@@ -101,8 +147,18 @@ def gemma4_text(net: ModelBuilder) -> Model:
             gated = net.activation(gate) * per_layer[index]
             y = net.linear(f"{layer}.per_layer_projection", gated, x.width)
             x = net.block(x + net.rms_norm(f"{layer}.post_per_layer_input_norm", y))
-        x = x * net.flat(f"{layer}.layer_scalar", 1).repeat(x.width)
-    return _with_head(net, x)
+        x = net.stream(x * net.flat(f"{layer}.layer_scalar", 1).repeat(x.width))
+    return x
+
+
+def _configure_gemma4(net: ModelBuilder) -> Config:
+    rope = net.config.get("rope_parameters", _GEMMA4_ROPE)
+    net.config = net.config.with_settings(rope_parameters=rope)
+    return _configure(net, sliding_window=512, global_head_dim=512)
+
+
+def _gemma4_type(config: Config, index: int) -> str:
+    return FULL if index == config.count("num_hidden_layers") - 1 else _type(config, index)
 
 
 def _gemma4_heads(config: Config, index: int, kind: str) -> Heads:

@@ -45,9 +45,12 @@ def mixtral(net: ModelBuilder) -> Model:
 
 
 def glm4_moe(net: ModelBuilder) -> Model:
-    config = net.set_defaults(rms_norm_eps=1e-5, partial_rotary_factor=0.5)
-    qk_norm = config.flag("use_qk_norm", False)
+    qk_norm = configure_glm(net).flag("use_qk_norm", False)
     return _model(net, lambda index: FULL, qk_norm=qk_norm, partial_rotary=True)
+
+
+def configure_glm(net: ModelBuilder) -> Config:
+    return net.set_defaults(rms_norm_eps=1e-5, partial_rotary_factor=0.5)
 
 
 def smollm3(net: ModelBuilder) -> Model:

@@ -7,7 +7,7 @@ import numpy as np
 from treadle.graph import maths
 from treadle.graph.maths import pick_groups, repeat
 from treadle.graph.model import Model
-from treadle.graph.ops import LinearAttention, Op
+from treadle.graph.ops import LinearAttention, Op, Rope
 from treadle.models.attention import (
     FULL,
     Heads,
@@ -19,6 +19,7 @@ from treadle.models.attention import (
     time_steps,
 )
 from treadle.models.builder import ModelBuilder, split
+from treadle.models.config import Config
 from treadle.models.moe import feed_forward
 from treadle.models.rope import rope_from
 
@@ -26,7 +27,7 @@ LINEAR = "linear_attention"
 
 
 def qwen3_5_text(net: ModelBuilder) -> Model:
-    config = net.set_defaults(norms_add_one=True, head_dim=256, partial_rotary_factor=0.25)
+    config = configure(net)
     rope = rope_from(config, Heads.from_config(config).size, partial_rotary=True)
 
     x = net.embedding()
@@ -34,7 +35,7 @@ def qwen3_5_text(net: ModelBuilder) -> Model:
         normed = net.rms_norm(f"{layer}.input_layernorm", x)
         usual = LINEAR if (index + 1) % config.count("full_attention_interval", 4) else FULL
         if layer_type(config, index, usual, FULL, LINEAR) == FULL:
-            y = self_attention(net, f"{layer}.self_attn", normed, rope, qk_norm=True, gated=True)
+            y = gated_attention(net, f"{layer}.self_attn", normed, rope)
         else:
             y = _gated_delta(net, f"{layer}.linear_attn", normed)
         x = net.block(x + y)
@@ -44,6 +45,14 @@ def qwen3_5_text(net: ModelBuilder) -> Model:
 
 
 qwen3_5_moe_text = qwen3_next = qwen3_5_text
+
+
+def configure(net: ModelBuilder) -> Config:
+    return net.set_defaults(norms_add_one=True, head_dim=256, partial_rotary_factor=0.25)
+
+
+def gated_attention(net: ModelBuilder, name: str, x: Op, rope: Rope) -> Op:
+    return self_attention(net, name, x, rope, qk_norm=True, gated=True)
 
 
 def _gated_delta(net: ModelBuilder, name: str, x: Op) -> Op:

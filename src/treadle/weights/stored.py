@@ -88,6 +88,22 @@ def row_range(matrix: StoredMatrix, first: int, end: int) -> StoredMatrix:
     return StoredMatrix((end - first, matrix.shape[1]), matrix.coding, read, matrix.spans)
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FirstRows(StoredMatrix):
+    """The first rows of a matrix that a back end holds anyway, and so need no memory."""
+
+    whole: StoredMatrix
+
+
+def first_rows(matrix: StoredMatrix, count: int) -> FirstRows:
+    return FirstRows((count, matrix.shape[1]), matrix.coding, matrix.read, whole=matrix)
+
+
+def whole_of(matrix: StoredMatrix) -> StoredMatrix:
+    """The matrix in whose memory this one lies, which is usually itself."""
+    return matrix.whole if isinstance(matrix, FirstRows) else matrix
+
+
 def stack(parts: Sequence[StoredMatrix]) -> StoredMatrix:
     """The matrix with the rows of all of these, which have one coding and input width."""
     edges = [0, *accumulate(part.shape[0] for part in parts)]

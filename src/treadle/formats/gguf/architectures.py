@@ -9,11 +9,12 @@ Throughout, `own` is the metadata under the architecture's name, and `names` are
 import re
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from treadle.errors import TreadleError
 
 Settings = dict[str, Any]
+_T = TypeVar("_T")
 
 # Each table gives GGUF's names with Hugging Face's.
 _SETTINGS = {
@@ -95,6 +96,8 @@ _GEMMA_MODULES = {
     "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
     **{f"post_ffw_norm_{n}": f"post_feedforward_layernorm_{n}" for n in (1, 2)},
 }
+_MTP_MODULES = {f"shared_head_{part}": f"shared_head.{part}" for part in ("norm", "head")}
+_EAGLE_MODULES = {"attn_norm_2": "hidden_norm"}
 _DELTA_MODULES = {
     "attn_qkv": "linear_attn.in_proj_qkv",
     "attn_gate": "linear_attn.in_proj_z",
@@ -109,6 +112,8 @@ _DELTA_MODULES = {
 _ENDINGS = {
     r"(\.dt|_correction|\.experts\.\w+)\.bias$": r"\1_bias",
     r"(layer_scalar|sinks|\.experts\.\w+)\.weight$": r"\1",
+    r"(^|(?<=\.))nextn\.": "",
+    r"^enc\.model\.norm\.": "input_norm.",
     r"experts\.down_proj\.scale$": "gate.per_expert_scale",
     r"mlp\.(\w+)\.(\d+)\.weight$": r"mlp.experts.\2.\1.weight",  # as Mixtral was first converted
 }
@@ -141,9 +146,17 @@ def is_needed(own: Settings, config: Settings, name: str) -> bool:
     return not _UNNEEDED.fullmatch(name)
 
 
+def mtp_tensors(config: Settings, tensors: Mapping[str, _T]) -> dict[str, _T]:
+    """The tensors of the first MTP layer, which follows the model's last, named as block 0."""
+    block = f"blk.{config['num_hidden_layers']}."
+    own = {name: tensor for name, tensor in tensors.items() if name.startswith(block)}
+    own = {"blk.0." + name.removeprefix(block): tensor for name, tensor in own.items()}
+    return own if "blk.0.nextn.eh_proj.weight" in own else {}
+
+
 def tensor_name(architecture: str, names: Container[str], name: str) -> str:
     """The name that a checkpoint has for one of a file's `names`."""
-    modules = _MODULES | describe(architecture).modules
+    modules = _MODULES | _MTP_MODULES | describe(architecture).modules
     if (layer := _LAYER.match(name)) and f"{layer[0]}attn_output.weight" in names:
         modules["attn_qkv"] = _MODULES["attn_qkv"]  # also among layers of the gated delta rule
     name = ".".join(modules.get(part, part) for part in name.split("."))
@@ -234,6 +247,17 @@ def _gemma4(own: Settings, config: Settings, names: list[str]) -> Settings:
     }
 
 
+def _gemma4_assistant(own: Settings, config: Settings, names: list[str]) -> Settings:
+    """The file counts all of its layers as MTP layers."""
+    return _gemma4(own, config, names) | {"num_hidden_layers": own["block_count"]}
+
+
+def _eagle3(own: Settings, config: Settings, names: list[str]) -> Settings:
+    flags = {name: own.get(name, False) for name in ("norm_before_residual", "norm_before_fc")}
+    layers = own["target_layers"]
+    return flags | {"eagle_aux_hidden_state_layer_ids": layers, "d2t_is_relative": False}
+
+
 def _mistral3(own: Settings, config: Settings, names: list[str]) -> Settings:
     return {"mscale": 1, "mscale_all_dim": own.get("rope.scaling.yarn_log_multiplier")}
 
@@ -319,9 +343,11 @@ def _layer_types(config: Settings, names: list[str], signs: dict[str, str]) -> l
 # By `general.architecture`. RWKV's files are translated by `formats/rwkv` instead.
 ARCHITECTURES = {
     "deepseek2": Architecture("deepseek_v3", _deepseek),
+    "eagle3": Architecture(settings=_eagle3, modules=_EAGLE_MODULES, permutes_qk=True),
     "gemma2": Architecture(settings=_gemma, modules=_GEMMA_MODULES),
     "gemma3": Architecture("gemma3_text", _gemma, _GEMMA_MODULES),
     "gemma4": Architecture("gemma4_text", _gemma4, _GEMMA_MODULES),
+    "gemma4-assistant": Architecture("gemma4_assistant", _gemma4_assistant, _GEMMA_MODULES),
     "glm4moe": Architecture("glm4_moe", _glm4_moe),
     "gpt-oss": Architecture("gpt_oss", _gpt_oss),
     "lfm2": Architecture(settings=_lfm2),

@@ -8,7 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from treadle.errors import TreadleError
-from treadle.formats.checkpoint import MAX_TENSORS, TensorType, stored_tensor
+from treadle.formats.checkpoint import (
+    MAX_TENSORS,
+    TOKEN_ID_TYPE,
+    TOKEN_IDS,
+    TensorType,
+    stored_tensor,
+)
 from treadle.formats.quant.gguf_types import TYPES, recoded_type
 from treadle.util.files import damaged, open_file
 from treadle.util.pinned_file import PinnedFile
@@ -122,6 +128,8 @@ def _parse(file: PinnedFile) -> tuple[dict[str, Any], dict[str, StoredMatrix]]:
 
 
 def _tensor_type(path: Path, name: str, type_id: int) -> TensorType:
+    if (name, type_id) == (TOKEN_IDS, 27):  # I64
+        return TOKEN_ID_TYPE
     if kind := TYPES.get(type_id) or recoded_type(type_id):
         return kind
     from gguf import GGMLQuantizationType

@@ -33,6 +33,7 @@ _ROPE_TENSORS = {
 }
 _QUERIES_OR_KEYS = re.compile(r"blk\.\d+\.attn_(q|k|qkv)\.(weight|bias)")
 _DRAFT_HEAD = re.compile("assistant|mtp|eagle|dflash|dspark|draft")  # in an architecture's name
+_HEAD_KIND = "a draft head"
 _SIDECAR_TYPES = {
     "mmproj": "a multimodal projector",
     "imatrix": "an importance matrix",
@@ -74,12 +75,14 @@ def sidecar_kind(metadata: dict[str, Any], tensors: Collection[str]) -> str | No
     if "clip" in architecture:
         return _SIDECAR_TYPES["mmproj"]
     if _DRAFT_HEAD.search(architecture):
-        return "a draft head"
+        return _HEAD_KIND
     if not tensors:
         return "a bare vocabulary"
     # A file of MTP layers has the embedding, but only the blocks that follow the model's last.
     if "token_embd.weight" in tensors and any(name.startswith("blk.0.") for name in tensors):
         return None
+    if any(name.endswith(".nextn.eh_proj.weight") for name in tensors):
+        return _HEAD_KIND
     return f"a {architecture!r:.40} file that lacks the token embedding or the first block"
 
 
@@ -89,6 +92,15 @@ def open_model(path: Path) -> Checkpoint:
     if kind := sidecar_kind(metadata, tensors):
         raise TreadleError(f"{path} is {kind}, not a language model; give the model's own file")
     return replace(_translated(path, metadata, dict(tensors)), stored=spans_of(tensors))
+
+
+def open_draft_head(path: Path) -> Checkpoint | None:
+    """The draft head that a GGUF file is. None if it is something else, such as a whole model."""
+    metadata, tensors = read_shards(path)
+    if sidecar_kind(metadata, tensors) != _HEAD_KIND:
+        return None
+    checkpoint = _translated(path, metadata, dict(tensors))
+    return checkpoint.open_draft_head() if checkpoint.open_draft_head else checkpoint
 
 
 def _translated(
@@ -113,16 +125,18 @@ def _translated(
     if embedding := stored.get("token_embd.weight"):
         config["vocab_size"] = embedding.shape[0]
 
-    kept = {
-        name: tensor
-        for name, tensor in stored.items()
-        if architectures.is_needed(own, config, name)
-    }
-    if architectures.describe(architecture).permutes_qk:
-        kept = {name: _unpermuted(path, config, name, tensor) for name, tensor in kept.items()}
-    tensors = renamed_by(partial(architectures.tensor_name, architecture, kept), kept)
+    def weights(tensors: dict[str, StoredMatrix]) -> Weights:
+        kept = {n: each for n, each in tensors.items() if architectures.is_needed(own, config, n)}
+        if architectures.describe(architecture).permutes_qk:
+            kept = {name: _unpermuted(path, config, name, each) for name, each in kept.items()}
+        kept = renamed_by(partial(architectures.tensor_name, architecture, kept), kept)
+        return Weights(split_kv_b_proj(config, kept))
+
     sampling = architectures.picked(under("general.sampling."), _SAMPLING_SETTINGS)
-    return Checkpoint(config, Weights(split_kv_b_proj(config, tensors)), sampling, metadata)
+    model = Checkpoint(config, weights(stored), sampling, metadata)
+    if mtp := architectures.mtp_tensors(config, stored):
+        return replace(model, open_draft_head=lambda: Checkpoint(config, weights(mtp)))
+    return model
 
 
 def _unpermuted(

@@ -30,12 +30,15 @@ _ALIASES: dict[str, dict[str, Any]] = {
 }
 # Where such a type's usual settings are not the other's.
 _DEFAULTS = {"gemma4_unified_text": {"sliding_window": 1024, "max_position_embeddings": 262144}}
+_ASSISTANTS = "gemma4_assistant", "gemma4_unified_assistant"
+_EAGLE_LAYERS = "eagle_aux_hidden_state_layer_ids"
 # Releases of transformers have nested a text model's names under any number of these.
 _WRAPPERS = r"(model\.|language_model\.)"
 # Vision, audio, multi-token prediction (MTP) and value heads; then buffers that the config implies.
 _NOT_TEXT = re.compile(
     rf"{_WRAPPERS}*(visual|(vision|audio)_(tower|embedder)|embed_(vision|audio)"
     r"|multi_modal_projector|mtp|v_head)\."
+    r"|masked_embedding\.|t2d$"  # of draft heads: an index of the vocabulary, and a training mask
     r"|.*\.(attn\.(masked_)?bias|inv_freq|rotary_emb\w*\.\w+|position_ids)$"
 )
 _TEXT_NAMES = {
@@ -45,6 +48,13 @@ _TEXT_NAMES = {
     r"^(?=(layers|embed\w+|norm(_f)?|per_layer_\w+)\.)": "model.",
 }
 _LAYER = re.compile(r"model\.layers\.(?P<number>\d{1,9})\.(?P<mtp>eh_proj\.)?")
+_MTP_NAMES = {
+    r"^fc\.": "eh_proj.",
+    r"^pre_fc_norm_embedding\.": "enorm.",
+    r"^pre_fc_norm_hidden\.": "hnorm.",
+    r"^norm\.": "shared_head.norm.",
+    r"^": "model.layers.0.",
+}
 _SHARED_EXPERT = {r"\.shared_experts\.": ".shared_expert."}
 # By model type: regexes and their replacements, which apply in order.
 _NAMES = {
@@ -69,6 +79,7 @@ _NAMES = {
     },
     "glm4_moe": _SHARED_EXPERT,
     "deepseek_v3": _SHARED_EXPERT,
+    "eagle3": {r"^(model\.)?midlayer\.": "model.layers.0.", r"^model\.(?=fc\.)": ""},
     "gpt_oss": {r"\.router\.": ".gate."},
     "gemma4_text": {r"\.router\.(proj\.)?": ".mlp.gate.", r"(\d)\.experts\.": r"\1.mlp.experts."},
     "lfm2": {
@@ -129,12 +140,43 @@ def text_config(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def draft_head_config(config: dict[str, Any]) -> dict[str, Any] | None:
+    """The settings of a draft head that has a folder of its own. None for any other folder."""
+    if config.get("model_type") in _ASSISTANTS:
+        return _section(config, "text_config") | {"model_type": "gemma4_assistant"}
+    names = config.get("architectures"), config.get("speculators_model_type")
+    if "draft_vocab_size" not in config and "eagle3" not in str(names).lower():
+        return None
+    # This section numbers the layers by their results, and the setting outside by their inputs.
+    layers, inputs = _section(config, "eagle_config").get(_EAGLE_LAYERS), {}
+    if isinstance(layers, list) and all(isinstance(index, int) for index in layers):
+        inputs = {_EAGLE_LAYERS: [index + 1 for index in layers] or None}
+    return inputs | config | _section(config, "transformer_layer_config") | {"model_type": "eagle3"}
+
+
+def _section(config: dict[str, Any], name: str) -> dict[str, Any]:
+    return section if isinstance(section := config.get(name), dict) else {}
+
+
 def text_tensors(config: Mapping[str, Any], tensors: Mapping[str, _T]) -> dict[str, _T]:
     """The tensors that the text model's logits depend on, under Llama's names."""
     kept = {name: tensor for name, tensor in tensors.items() if not _NOT_TEXT.match(name)}
     kept = renamed(kept, _TEXT_NAMES | _NAMES.get(str(config.get("model_type")), {}))
     mtp = tuple(f"model.layers.{number}." for number in _mtp_layers(config, kept))
     return {name: tensor for name, tensor in kept.items() if not name.startswith(mtp)}
+
+
+def mtp_tensors(config: Mapping[str, Any], tensors: Mapping[str, _T]) -> dict[str, _T]:
+    """The tensors of a model's first MTP layer, named as DeepSeek's and as layer 0."""
+    start = re.compile(rf"{_WRAPPERS}*(mtp\.(layers\.0\.|(?!layers))|layers\.(?P<number>\d+)\.)")
+    numbers = None, str(config.get("num_hidden_layers"))
+    found = ((start.match(name), name) for name in tensors)
+    own = {
+        name[match.end() :]: tensors[name]
+        for match, name in found
+        if match and match["number"] in numbers
+    }
+    return renamed(own, _MTP_NAMES | _NAMES.get(str(config.get("model_type")), {}))
 
 
 def _mtp_layers(config: Mapping[str, Any], names: Iterable[str]) -> set[int]:

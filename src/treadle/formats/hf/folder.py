@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,11 +18,12 @@ from treadle.formats.quant.safetensors_formats import (
     as_matrices,
     quantization_settings,
 )
-from treadle.formats.quant.treadle_format import restacked
+from treadle.formats.quant.treadle_format import DRAFT_HEAD, restacked
 from treadle.formats.rwkv import translate as rwkv
 from treadle.formats.transforms import renamed
 from treadle.util.files import read_json, read_optional_json
 from treadle.weights import Dense, StoredMatrix, Weights
+from treadle.weights.spans import Span
 
 GENERATION_CONFIG = "generation_config.json"
 INDEX = "model.safetensors.index.json"
@@ -32,22 +34,23 @@ _OTHER_WEIGHTS = ("consolidated", "adapter_model", "cal_data", "hidden_states", 
 _UNSHARDED = "model.safetensors"
 _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 _SLAB_WEIGHTS = 1 << 18  # few enough to be compared within the processor's cache
+_MTP_PROJECTION = re.compile(r"(\bmtp\.fc|\.eh_proj)\.")
 _T = TypeVar("_T")
+_Decode = Callable[[dict[str, Any]], dict[str, StoredMatrix]]
 
 
 def open_folder(folder: Path, names: Sequence[str] = ()) -> Checkpoint:
     """The model in a folder, from the weight files with these names or else from all its own."""
     config, settings = read_json(folder / "config.json"), quantization_settings(folder)
-    shards = [folder / name for name in names] or _shards(folder)
-    if shards[0].suffix == ".bin":
-        floats = _joined(shards, pytorch.read_tensors)
-        stored, config = spans_of(floats), architectures.text_config(config)
-        model = _translated(folder, config, architectures.text_tensors(config, floats))
+    if architectures.draft_head_config(config):
+        raise TreadleError(f"{folder} is a draft head, not a language model; give it as --draft")
+    raw, stored, decode = _read(folder, names, settings)
+    if VERSION_KEY in settings:
+        model = _converted(config, raw, decode)
     else:
-        # A layer's tensors may lie in two shards.
-        raw = _joined(shards, lambda shard: safetensors.read_header(shard)[1])
-        stored = [tensor.span for tensor in raw.values()]
-        model = _from_safetensors(folder, config, settings, raw)
+        config = architectures.text_config(config)
+        model = _translated(folder, config, decode(architectures.text_tensors(config, raw)))
+        model = replace(model, open_draft_head=_mtp_opener(config, raw, decode))
     return replace(
         model,
         generation_config=read_optional_json(folder / GENERATION_CONFIG),
@@ -57,23 +60,63 @@ def open_folder(folder: Path, names: Sequence[str] = ()) -> Checkpoint:
     )
 
 
+def open_draft_head(folder: Path, names: Sequence[str] = ()) -> Checkpoint | None:
+    """The draft head that a folder is, or that these files in it are. None if it is a model."""
+    config = read_json(folder / "config.json")
+    own = architectures.draft_head_config(config)
+    if not own and not names:
+        return None
+    raw, _, decode = _read(folder, names, quantization_settings(folder))
+    if own:
+        return Checkpoint(own, Weights(decode(architectures.text_tensors(own, raw))))
+    config = architectures.text_config(config)
+    is_model = any(".layers.0." in name for name in architectures.text_tensors(config, raw))
+    opener = None if is_model else _mtp_opener(config, raw, decode)
+    return opener() if opener else None
+
+
+def _read(
+    folder: Path, names: Sequence[str], settings: dict[str, Any]
+) -> tuple[dict[str, Any], list[Span], _Decode]:
+    """The files' tensors, their bytes, and the function that makes matrices of some of them."""
+    shards = [folder / name for name in names] or _shards(folder)
+    if shards[0].suffix == ".bin":
+        floats = _joined(shards, pytorch.read_tensors)
+        return floats, spans_of(floats), dict
+    # A layer's tensors may lie in two shards.
+    raw = _joined(shards, lambda shard: safetensors.read_header(shard)[1])
+    return raw, [tensor.span for tensor in raw.values()], partial(as_matrices, settings=settings)
+
+
 def _gguf_vocabulary(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
     """The metadata kept from a converted GGUF. Phi-3's tokenizer is told by its architecture."""
     metadata = read_optional_json(folder / GGUF_TOKENIZER)
     return metadata and {"general.architecture": config.get("model_type")} | metadata
 
 
-def _from_safetensors(
-    folder: Path,
-    config: dict[str, Any],
-    settings: dict[str, Any],
-    raw: dict[str, safetensors.Tensor],
-) -> Checkpoint:
-    if VERSION_KEY in settings:  # treadle wrote it, so it needs no translation
-        return Checkpoint(config, Weights(restacked(as_matrices(raw, settings))))
-    config = architectures.text_config(config)
-    raw = architectures.text_tensors(config, raw)
-    return _translated(folder, config, as_matrices(raw, settings))
+def _converted(config: dict[str, Any], raw: dict[str, Any], decode: _Decode) -> Checkpoint:
+    """A model that treadle wrote, and so needs no translation."""
+    prefix, head_config = f"{DRAFT_HEAD}.", config.pop(DRAFT_HEAD, None)
+    head = {name.removeprefix(prefix): raw[name] for name in raw if name.startswith(prefix)}
+    own = {name: tensor for name, tensor in raw.items() if not name.startswith(prefix)}
+    model = Checkpoint(config, Weights(restacked(decode(own))))
+    if isinstance(head_config, dict):
+        return replace(
+            model, open_draft_head=lambda: Checkpoint(head_config, Weights(decode(head)))
+        )
+    return model
+
+
+def _mtp_opener(
+    config: dict[str, Any], raw: dict[str, Any], decode: _Decode
+) -> Callable[[], Checkpoint] | None:
+    """What opens the MTP layer among these tensors, if there is one."""
+
+    def open_mtp() -> Checkpoint:
+        tensors = decode(architectures.mtp_tensors(config, raw))
+        return Checkpoint(config, Weights(architectures.standard_layout(config, tensors)))
+
+    return open_mtp if any(map(_MTP_PROJECTION.search, raw)) else None
 
 
 def _translated(

@@ -20,6 +20,7 @@ from treadle.weights.wrapped import stack_experts
 
 # What follows the name that the float tensor would have.
 GROUPS, INPUT_SCALES = "_groups", "_input_scales"
+DRAFT_HEAD = "draft_head"  # the setting with a draft head's config, and its tensors' first name
 _MEMBER = re.compile(r"(?P<stack>.+)\.expert\.(?P<number>\d{1,4})\.weight")
 
 

@@ -1,0 +1,76 @@
+"""Draft heads: small networks that predict the next tokens from a model's hidden states."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.graph import ops
+from treadle.graph.model import Model
+from treadle.graph.ops import After, Concat, InputRows, Op, PreviousRow
+from treadle.graph.passes import rewritten
+from treadle.weights import StoredMatrix, Wrapped
+from treadle.weights.stored import first_rows
+
+# A shortlist is this share of the vocabulary, from id 0. Tokenizers number common tokens first.
+_SHORTLIST_SHARE, _LEAST_SHORTLIST, _SHORTLIST_GRAIN = 0.25, 32_768, 1024
+
+
+@dataclass(frozen=True)
+class DraftHead:
+    """What a draft head's definition returns.
+
+    `network` takes a token and, as its `InputRows`, the features of the token before. Its outputs
+    are "logits" for the next token, and "hidden", which stands in for the features in a chain of
+    drafts. The true features are its output "features", for which `InputRows` are the `taps`.
+    """
+
+    network: Model
+    taps: Sequence[Op]  # of the model, side by side
+    token_ids: NDArray[np.intp] | None = None  # of its logits, if it has a vocabulary of its own
+
+    @property
+    def own_layer(self) -> ops.Attention | None:
+        """The layer with keys and values of its own. A head without one reads the model's."""
+        return next((op for op in ops.attention_layers(self.network.logits) if op.writes), None)
+
+    def step_graph(self, model: Model) -> Op:
+        """The model's step: its logits, with the features beside them.
+
+        It also writes the head's keys and values. Those depend only on the tokens so far, so they
+        lie in the model's own pages, and are shared, evicted and saved with them.
+        """
+        features = _fed(self.network.outputs["features"], reduce(Concat, self.taps))
+        result = Concat(model.logits, features)
+        if not (layer := self.own_layer):
+            return result
+        previous = PreviousRow(features, InputRows(features.width))
+        cache_write = replace(layer, queries=layer.keys, attends=False)
+        return After(result, 0, result.width, _fed(cache_write, previous))
+
+    def draft_graphs(self) -> list[Op]:
+        """The head's step, with "hidden" beside its logits; and then any that scores a shortlist.
+
+        A large output matrix takes most of a head's time.
+        """
+        whole, head = self.network.select("logits", "hidden")[0], self.network.head
+        size = max(_LEAST_SHORTLIST, int(head.width * _SHORTLIST_SHARE))
+        size -= size % _SHORTLIST_GRAIN
+        if 4 * size > 3 * head.width or self.token_ids is not None:
+            return [whole]
+        shortlist = ops.Linear(head.x, _first_rows(head.matrix, size))
+        return [whole, Concat(shortlist, self.network.outputs["hidden"])]
+
+
+def _fed(result: Op, rows: Op) -> Op:
+    """The result, with these rows in place of its `InputRows`."""
+    return rewritten(lambda op, _: rows if isinstance(op, InputRows) else op, result)[result]
+
+
+def _first_rows(matrix: StoredMatrix, count: int) -> StoredMatrix:
+    if not isinstance(matrix, Wrapped):
+        return first_rows(matrix, count)
+    parts = [first_rows(part, count) for part in matrix.parts]
+    return replace(matrix, shape=(count, matrix.shape[1]), parts=parts)
