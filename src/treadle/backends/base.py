@@ -128,14 +128,31 @@ class DeviceBackend(Backend):
     is_gpu: ClassVar[bool] = False
 
     def __init__(
-        self, logits: Op, resources: Resources, communicator: Communicator | None = None
+        self,
+        logits: Op,
+        resources: Resources,
+        communicator: Communicator | None = None,
+        heads: Sequence[Op] = (),
     ) -> None:
-        """Load the graph's weights. A graph with all-gathers needs a communicator."""
+        """Load the graph's weights. A graph with all-gathers needs a communicator.
+
+        `heads` are a draft head's graphs, which share the model's matrices and pages.
+        """
         super().__init__(logits, resources)
+
+    @abstractmethod
+    def step_head(self, graph: int, batch: Sequence[ScheduledChunk]) -> NDArray[np.float32]:
+        """A step of the one of `heads` that has this index, with one token in each chunk."""
+
+    @abstractmethod
+    def last_columns(self, outputs: int, count: int) -> NDArray[np.float32]:
+        """The last columns of the last step's result, even if that step gave only tokens."""
 
     @staticmethod
     @abstractmethod
-    def footprint(logits: Op, rows: int, outputs: int, length: int) -> Footprint:
+    def footprint(
+        logits: Op, rows: int, outputs: int, length: int, heads: Sequence[Op] = ()
+    ) -> Footprint:
         """What the graph would take, worked out without loading it."""
 
     @staticmethod

@@ -1,6 +1,6 @@
 """What back ends share in running a draft head's graphs on the model's weights and pages."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 from treadle.backends.base import Resources
@@ -13,11 +13,6 @@ def head_resources(resources: Resources) -> Resources:
     """The sizes of a head's step."""
     rows = min(DRAFT_ROWS, resources.outputs)
     return replace(resources, rows=rows, outputs=rows)
-
-
-def step_sizes(graphs: Sequence[Op], rows: int, outputs: int) -> list[tuple[Op, int, int]]:
-    """A model's graph and then its head's, each with the most rows and outputs of its step."""
-    return [(graphs[0], rows, outputs), *((head, DRAFT_ROWS, DRAFT_ROWS) for head in graphs[1:])]
 
 
 def head_shares(head: Op, shares: Mapping[Op, slice]) -> dict[Op, slice]:

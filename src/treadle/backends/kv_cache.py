@@ -69,7 +69,8 @@ def writes_cache(layer: Attention, shares: Mapping[Op, slice]) -> bool:
 
     Of the layers with one share, only the first does, as rounding depends on its queries.
     """
-    return layer is next(other for other, share in shares.items() if share is shares[layer])
+    first = next(other for other, share in shares.items() if share is shares[layer])
+    return layer.writes and layer is first
 
 
 def state_layout(graph: Op) -> tuple[dict[Op, int], int]:

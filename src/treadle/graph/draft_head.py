@@ -36,6 +36,14 @@ class DraftHead:
         """The layer with keys and values of its own. A head without one reads the model's."""
         return next((op for op in ops.attention_layers(self.network.logits) if op.writes), None)
 
+    @property
+    def shortlist(self) -> int:
+        """How many tokens, from id 0, its quicker step scores. It is 0 if that would save little."""
+        width = self.network.head.width
+        size = max(_LEAST_SHORTLIST, int(width * _SHORTLIST_SHARE))
+        size -= size % _SHORTLIST_GRAIN
+        return size if 4 * size <= 3 * width and self.token_ids is None else 0
+
     def step_graph(self, model: Model) -> Op:
         """The model's step: its logits, with the features beside them.
 
@@ -56,11 +64,9 @@ class DraftHead:
         A large output matrix takes most of a head's time.
         """
         whole, head = self.network.select("logits", "hidden")[0], self.network.head
-        size = max(_LEAST_SHORTLIST, int(head.width * _SHORTLIST_SHARE))
-        size -= size % _SHORTLIST_GRAIN
-        if 4 * size > 3 * head.width or self.token_ids is not None:
+        if not self.shortlist:
             return [whole]
-        shortlist = ops.Linear(head.x, _first_rows(head.matrix, size))
+        shortlist = ops.Linear(head.x, _first_rows(head.matrix, self.shortlist))
         return [whole, Concat(shortlist, self.network.outputs["hidden"])]
 
 

@@ -422,18 +422,18 @@ def in_order(*results: Op) -> list[Op]:
     return list(ordered)
 
 
-def matrix_users(result: Op) -> list[Embed | Linear]:
+def matrix_users(*results: Op) -> list[Embed | Linear]:
     """The ops that have a matrix, in order."""
-    return [op for op in in_order(result) if isinstance(op, Embed | Linear)]
+    return [op for op in in_order(*results) if isinstance(op, Embed | Linear)]
 
 
 def matrix_of(op: Embed | Linear) -> StoredMatrix:
     return op.table if isinstance(op, Embed) else op.matrix
 
 
-def matrices(result: Op) -> list[StoredMatrix]:
-    """Each matrix of a graph once, in order of first use."""
-    return list(dict.fromkeys(map(matrix_of, matrix_users(result))))
+def matrices(*results: Op) -> list[StoredMatrix]:
+    """Each matrix of the graphs once, in order of first use."""
+    return list(dict.fromkeys(map(matrix_of, matrix_users(*results))))
 
 
 def attention_layers(result: Op) -> list[Attention]:

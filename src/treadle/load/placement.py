@@ -98,12 +98,15 @@ class Share(NamedTuple):
     graph: Op
     footprint: Footprint
     needed_bytes: int
+    heads: Sequence[Op] = ()  # a draft head's graphs
 
     @classmethod
-    def of(cls, device: Device, graph: Op, sizing: Sizing) -> Self:
+    def of(cls, device: Device, graph: Op, sizing: Sizing, heads: Sequence[Op] = ()) -> Self:
         length = min(sizing.length, sizing.tokens)
-        footprint = device.backend.footprint(graph, sizing.rows, sizing.outputs, length)
-        return cls(device, graph, footprint, fixed_bytes(footprint) + sizing.cache_bytes(footprint))
+        footprint = device.backend.footprint(graph, sizing.rows, sizing.outputs, length, heads)
+        return cls(
+            device, graph, footprint, fixed_bytes(footprint) + sizing.cache_bytes(footprint), heads
+        )
 
     @property
     def excess(self) -> int:

@@ -107,6 +107,7 @@ def _eagle_table(net: ModelBuilder, model: Model, width: int) -> StoredMatrix:
         ours, theirs = (table.read(0, rows).dequantize() for table in (own, shared))
         if np.linalg.norm(ours - theirs) > _ROUNDING * np.linalg.norm(ours):
             return own
+        del net.weights.taken[name]  # so that a conversion leaves it out
     return shared
 
 

@@ -7,6 +7,7 @@ import hashlib
 import json
 import os
 import shutil
+import sys
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import Any
 
 from treadle.errors import TreadleError
 from treadle.load.description import ModelDescription
+from treadle.load.draft_head import FoundHead, find_draft_head
 from treadle.options import LoadOptions
 from treadle.quantize import calibration
 from treadle.quantize.bit_allocation import Allocation, Contents
@@ -78,8 +80,9 @@ def _convert(source: ModelDescription, output: Path, recipe: Recipe, threads: in
     blocks = blocks_of(source.model)
     linear_sets = linear_sets_of(source.model, blocks)
     target = TARGETS[recipe.format](checkpoint.weights, options)
+    draft_head = _draft_head(source)
     with source.sources.recording():  # it reads the tokenizer's files
-        contents = Contents(source, target, linear_sets, recipe.head_bits)
+        contents = Contents(source, target, linear_sets, recipe.head_bits, draft_head)
     measurement = Measurement(measured, blocks, linear_sets)
 
     # All that can be refused is refused before the long work.
@@ -122,6 +125,17 @@ def _convert(source: ModelDescription, output: Path, recipe: Recipe, threads: in
     shutil.rmtree(work)
     size = sum(path.stat().st_size for path in output.rglob("*") if path.is_file())
     return {"output": str(output), "format": target.name, **contents.rates(chosen), "size": size}
+
+
+def _draft_head(source: ModelDescription) -> FoundHead | None:
+    """The draft head to keep. One that was not asked for by name may be left out."""
+    try:
+        return find_draft_head(source)
+    except TreadleError as error:
+        if source.options.draft != "auto":
+            raise
+        print(f"The draft head is left out ({error})", file=sys.stderr)
+        return None
 
 
 def _round(

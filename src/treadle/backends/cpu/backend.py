@@ -1,8 +1,9 @@
 """The CPU back end."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,15 +20,25 @@ from treadle.backends.cpu.isa import Isa, chosen_isa, host_machine, host_process
 from treadle.backends.cpu.layouts import SHORT_LIMIT, HeadLayout
 from treadle.backends.cpu.memory import allocate
 from treadle.backends.cpu.program import CpuProgram, packed_matrix
-from treadle.backends.cpu.thread_pool import ThreadPool
+from treadle.backends.cpu.thread_pool import Step, ThreadPool
+from treadle.backends.draft_head import DRAFT_ROWS, head_resources, head_shares
 from treadle.backends.kv_cache import PAGE, kind_of, page_layout, state_layout
 from treadle.graph import ops
 from treadle.graph.ops import Op
-from treadle.graph.passes import optimize
+from treadle.graph.passes import optimize_all
 from treadle.graph.spaces import spaces
+from treadle.weights.stored import whole_of
 
 # A batch can be given up only between calls of the thread pool, so a large one takes several.
 _ROW_STEPS_PER_CALL = 4096
+
+
+class _Loaded(NamedTuple):
+    """A graph's program, its batch, and where its steps start in the thread pool's table."""
+
+    program: CpuProgram
+    batch: CpuBatch
+    first_step: int
 
 
 class CpuBackend(DeviceBackend):
@@ -36,11 +47,16 @@ class CpuBackend(DeviceBackend):
     page_format = "cpu-1"
 
     def __init__(
-        self, logits: Op, resources: Resources, communicator: Communicator | None = None
+        self,
+        logits: Op,
+        resources: Resources,
+        communicator: Communicator | None = None,
+        heads: Sequence[Op] = (),
     ) -> None:
         super().__init__(logits, resources)
-        graph, isa = optimize(logits), chosen_isa()
-        matrices = _matrices(graph, isa)
+        graph, *heads = optimize_all(logits, *heads)
+        isa = chosen_isa()
+        matrices = _matrices([graph, *heads], isa)
         edges = list(accumulate((matrix.words for matrix in matrices), initial=0))
         memory = np.split(allocate(edges[-1], np.uint32, huge=True), edges[1:])[:-1]
         weights = dict(zip(matrices, memory, strict=True))
@@ -49,12 +65,24 @@ class CpuBackend(DeviceBackend):
         shapes = zip(resources.pages, sizes, strict=True)
         self.caches = [allocate(shape, np.int32, huge=True) for shape in shapes]
         self.states = allocate((resources.states, state_layout(graph)[1]), np.float32, huge=True)
-        self._batch = CpuBatch(resources)
-        self._program = program = CpuProgram(
-            graph, isa, self._batch, weights, self.caches, self.states, communicator
-        )
-        self._logits, self._steps = program.result, len(program.steps)
-        self._pool = ThreadPool(program.steps, isa, resources.threads, program.scratch_words)
+        steps: list[Step] = []
+
+        def load(graph: Op, resources: Resources, shares: dict[Op, slice]) -> _Loaded:
+            batch, used = (
+                CpuBatch(resources),
+                (packed_matrix(op, isa) for op in ops.matrix_users(graph)),
+            )
+            own = {matrix: weights[_whole(matrix)][: matrix.words] for matrix in used}
+            program = CpuProgram(
+                graph, isa, batch, own, self.caches, self.states, communicator, shares
+            )
+            steps.extend(program.steps)
+            return _Loaded(program, batch, len(steps) - len(program.steps))
+
+        self._model, few = load(graph, resources, self._shares), head_resources(resources)
+        self._drafting = [load(head, few, head_shares(head, self._shares)) for head in heads]
+        scratch_words = max(each.program.scratch_words for each in (self._model, *self._drafting))
+        self._pool = ThreadPool(steps, isa, resources.threads, scratch_words)
         try:
             packing.load(list(weights.items()), isa, resources.threads)
         except BaseException:
@@ -62,13 +90,13 @@ class CpuBackend(DeviceBackend):
             raise
 
     @staticmethod
-    def footprint(logits: Op, rows: int, outputs: int, length: int) -> Footprint:
-        graph = optimize(logits)
-        weights = sum(matrix.words for matrix in _matrices(graph, chosen_isa()))
-        space = spaces(graph)
-        sorts = buffer_sorts(graph, lambda op: (op.width, space[op].rows(rows, outputs)))
-        # Half as much again for what lives only within an op.
-        working = 6 * sum(width * height for width, height in sorts)
+    def footprint(
+        logits: Op, rows: int, outputs: int, length: int, heads: Sequence[Op] = ()
+    ) -> Footprint:
+        graph, *_ = graphs = optimize_all(logits, *heads)
+        weights = sum(matrix.words for matrix in _matrices(graphs, chosen_isa()))
+        working = _working_bytes(graph, rows, outputs)
+        working += sum(_working_bytes(head, DRAFT_ROWS, DRAFT_ROWS) for head in graphs[1:])
         pages = [4 * words for words in page_layout(graph, layer_words)[1]]
         return Footprint(4 * weights, pages, 4 * state_layout(graph)[1], working)
 
@@ -81,16 +109,28 @@ class CpuBackend(DeviceBackend):
         return read_bandwidth(threads, min(1 << 30, cls.free_memory() // 2))
 
     def step(self, batch: Sequence[ScheduledChunk]) -> NDArray[np.float32]:
-        self._batch.describe(batch)
-        stride = max(1, _ROW_STEPS_PER_CALL // self._batch.every_token.rows.item())
+        return self._run(self._model, batch, self.check_in)
+
+    def step_head(self, graph: int, batch: Sequence[ScheduledChunk]) -> NDArray[np.float32]:
+        return self._run(self._drafting[graph], batch, lambda: None)
+
+    def last_columns(self, outputs: int, count: int) -> NDArray[np.float32]:
+        return self._model.program.result[:outputs, -count:]
+
+    def _run(
+        self, loaded: _Loaded, chunks: Sequence[ScheduledChunk], check_in: Callable[[], None]
+    ) -> NDArray[np.float32]:
+        program, batch, offset = loaded
+        batch.describe(chunks)
+        stride = max(1, _ROW_STEPS_PER_CALL // batch.every_token.rows.item())
         start = 0
-        for end, pause in [*self._program.pauses, (self._steps, lambda: None)]:
+        for end, pause in [*program.pauses, (len(program.steps), lambda: None)]:
             for first in range(start, end, stride):
-                self.check_in()
-                self._pool.run(first, min(first + stride, end))
+                check_in()
+                self._pool.run(offset + first, offset + min(first + stride, end))
             pause()
             start = end
-        return self._logits[: self._batch.outputs.rows.item()]
+        return program.result[: batch.outputs.rows.item()]
 
     def random_page(self, kind: int, rng: "np.random.Generator") -> NDArray[np.int32]:
         page = np.zeros(self.caches[kind].shape[1], np.int32)
@@ -120,5 +160,17 @@ class CpuBackend(DeviceBackend):
         self._pool.close()
 
 
-def _matrices(graph: Op, isa: Isa) -> list[packing.CpuMatrix]:
-    return list(dict.fromkeys(packed_matrix(op, isa) for op in ops.matrix_users(graph)))
+def _matrices(graphs: Sequence[Op], isa: Isa) -> list[packing.CpuMatrix]:
+    """The matrices that take memory."""
+    return list(dict.fromkeys(_whole(packed_matrix(op, isa)) for op in ops.matrix_users(*graphs)))
+
+
+def _whole(matrix: packing.CpuMatrix) -> packing.CpuMatrix:
+    return replace(matrix, stored=whole_of(matrix.stored))
+
+
+def _working_bytes(graph: Op, rows: int, outputs: int) -> int:
+    space = spaces(graph)
+    sorts = buffer_sorts(graph, lambda op: (op.width, space[op].rows(rows, outputs)))
+    # Half as much again for what lives only within an op.
+    return 6 * sum(width * height for width, height in sorts)

@@ -19,10 +19,11 @@ from treadle.backends.cuda.failures import gpu_failures
 from treadle.backends.cuda.kv_cache import cache_layouts, layer_halves, rows_and_scales
 from treadle.backends.cuda.program import working_bytes
 from treadle.backends.cuda.runner import CudaRunner, packed_matrices
+from treadle.backends.draft_head import DRAFT_ROWS
 from treadle.backends.kv_cache import kind_of, page_layout, state_layout
 from treadle.graph import ops
 from treadle.graph.ops import Op
-from treadle.graph.passes import optimize
+from treadle.graph.passes import optimize_all
 
 _RESERVE = 600_000_000  # bytes for autotuning, cuBLAS, CUDA graphs and the kernels' own code
 _INTERPRETERS = 4  # stand in for this many GPUs
@@ -36,29 +37,39 @@ class CudaBackend(DeviceBackend):
 
     @gpu_failures("load the model")
     def __init__(
-        self, logits: Op, resources: Resources, communicator: Communicator | None = None
+        self,
+        logits: Op,
+        resources: Resources,
+        communicator: Communicator | None = None,
+        heads: Sequence[Op] = (),
     ) -> None:
         super().__init__(logits, resources)
-        graph, self._device = optimize(logits), current_device(resources.gpu)
+        graph, *heads = optimize_all(logits, *heads)
+        self._device = current_device(resources.gpu)
         self._layers = ops.attention_layers(graph)
         self._shares, _ = page_layout(graph, layer_halves)
         try:
             # Tensors made in the caller's inference mode could be written only in that mode.
             with self._device.selected(), torch.inference_mode(False):
                 if self._device.is_gpu:
-                    check_kernels(graph, self._device, resources)
+                    for each in graph, *heads:
+                        check_kernels(each, self._device, resources)
                     self._device.release()
-                self._runner = CudaRunner(graph, self._device, resources, communicator)
+                self._runner = CudaRunner(graph, self._device, resources, communicator, heads)
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # they hold the tensors made so far
             self._device.release()
             raise
 
     @staticmethod
-    def footprint(logits: Op, rows: int, outputs: int, length: int) -> Footprint:
-        graph = optimize(logits)
+    def footprint(
+        logits: Op, rows: int, outputs: int, length: int, heads: Sequence[Op] = ()
+    ) -> Footprint:
+        graph, *_ = graphs = optimize_all(logits, *heads)
+        # Only the model's graph counts RoPE's tables, which a head's graphs share.
         working = working_bytes(graph, rows, outputs, length) + _RESERVE
-        weights = sum(matrix.nbytes for matrix in packed_matrices(graph))
+        working += sum(working_bytes(head, DRAFT_ROWS, DRAFT_ROWS, 0) for head in graphs[1:])
+        weights = sum(matrix.nbytes for matrix in packed_matrices(*graphs))
         pages = [2 * halves for halves in page_layout(graph, layer_halves)[1]]
         return Footprint(weights, pages, 4 * state_layout(graph)[1], working)
 
@@ -99,6 +110,14 @@ class CudaBackend(DeviceBackend):
     @gpu_failures("run the model")
     def sample(self, batch: Sequence[ScheduledChunk], specs: Sequence[SampleSpec]) -> list[int]:
         return self._runner.sample(batch, specs)
+
+    @gpu_failures("run the draft head")
+    def step_head(self, graph: int, batch: Sequence[ScheduledChunk]) -> NDArray[np.float32]:
+        return self._runner.step_head(graph, batch)
+
+    @gpu_failures("copy memory")
+    def last_columns(self, outputs: int, count: int) -> NDArray[np.float32]:
+        return self._runner.last_columns(outputs, count)
 
     def random_page(self, kind: int, rng: np.random.Generator) -> NDArray[np.float16]:
         halves = self._runner.caches[kind].shape[1]

@@ -37,6 +37,7 @@ def check_kernels(graph: Op, device: CudaDevice, resources: Resources) -> None:
         _describe(op): op
         for op in ops.in_order(graph)
         if not isinstance(op, _COPIES | _ROUTING) and not (isinstance(op, ops.Gather) and op.router)
+        if not isinstance(op, ops.Attention) or op.attends
     }
     prefix = f"check {resources.flash} {resources.graphs} "
     unchecked = [name for name in sorts if not device.cached_result(prefix + name)]
@@ -116,7 +117,7 @@ def _isolate(op: Op) -> tuple[Op, Op]:
         return first_rows, first_rows
     rng = np.random.default_rng(0)
     if isinstance(op, ops.Attention):  # a family's own scale suits only its normalized inputs
-        op = replace(op, scale=0)
+        op = replace(op, scale=0, writes=True)
     size = 0.05 if isinstance(op, ops.LinearAttention) else 1  # or its state would grow without end
 
     def random_rows(x: Op) -> Op:

@@ -22,6 +22,7 @@ from treadle.backends.cuda.kv_cache import layer_halves
 from treadle.backends.cuda.moe import Routing
 from treadle.backends.cuda.packing import K_TILE, CudaMatrix, PackedArrays
 from treadle.backends.cuda.recurrent import RecurrentLayer
+from treadle.backends.draft_head import head_shares
 from treadle.backends.kv_cache import (
     kind_of,
     page_layout,
@@ -119,10 +120,14 @@ class CudaProgram:
         caches: Sequence[torch.Tensor],
         states: torch.Tensor,
         communicator: Communicator | None = None,
+        model: "CudaProgram | None" = None,
     ) -> None:
-        self._device, self._resources, self._communicator = device, resources, communicator
+        """A draft head's program shares the pages and RoPE's tables of its `model`."""
+        self._device, self.resources, self._communicator = device, resources, communicator
         self._weights, self._caches, self._spaces = weights, caches, spaces(result)
-        self._shares, _ = page_layout(result, layer_halves)
+        self._shares: dict[Op, slice] = (
+            head_shares(result, model._shares) if model else page_layout(result, layer_halves)[0]
+        )
         self._states = {op: states[:, start:] for op, start in state_layout(result)[0].items()}
         layers, rows, outputs = ops.attention_layers(result), resources.rows, resources.outputs
         tilings = [attention.tiling(op, device, is_decode=False) for op in layers]
@@ -131,7 +136,11 @@ class CudaProgram:
         self.batch = DeviceBatch(resources, device, task_tokens, windows, _input_width(result))
         self._for_matmuls = matmul.MatmulWorkspace(device, _matmul_sizes(result, rows, outputs))
         self._for_attention = attention.AttentionWorkspace(device, layers, rows)
-        self._cos_sin = {rope: self._cos_sin_cache(rope) for rope in {op.rope for op in layers}}
+        self._cos_sin: dict[ops.Rope, torch.Tensor] = (
+            model._cos_sin
+            if model
+            else {rope: self._cos_sin_cache(rope) for rope in {op.rope for op in layers}}
+        )
         self._routings: dict[Op, Routing] = {}
         self._input_copies: dict[_BufferSpec, torch.Tensor] = {}
         self._specs = specs = _buffer_specs(result, rows, outputs)
@@ -151,14 +160,14 @@ class CudaProgram:
         """A new buffer, padded to whole K tiles. Matmuls rely on the padding to stay zero."""
         if rows * round_up(width, K_TILE) > _MOST_CELLS:
             raise TreadleError(
-                f"{self._resources.rows} tokens of this model are too many for one step on a GPU; "
+                f"{self.resources.rows} tokens of this model are too many for one step on a GPU; "
                 "lower --chunk-size"
             )
         return self._device.zeros(rows, round_up(width, K_TILE), dtype=dtype)
 
     def _cos_sin_cache(self, rope: ops.Rope) -> torch.Tensor:
         """RoPE's cosines and sines at each position, made in pieces to spare the host's memory."""
-        length = self._resources.length
+        length = self.resources.length
         table = self._device.zeros(length, 2, len(rope.frequencies))
         for start in range(0, length, _COS_SIN_AT_ONCE):
             stop = min(start + _COS_SIN_AT_ONCE, length)
@@ -173,12 +182,17 @@ class CudaProgram:
                 self._embed(op)
             case ops.InputRows():
                 self._elementwise(op, ops.IDENTITY, [self.batch.input_rows], out)
+            case ops.PreviousRow(x, first):
+                sources = strided(values[x]), strided(values[first])
+                self._each_row(
+                    op, row_kernels.previous_rows, self.batch.arrays["row_chunks"], *sources
+                )
             case ops.Elementwise(formula, operands, group):
                 self._elementwise(op, formula, [values[x] for x in operands], out, group)
             case ops.OutputRows(x):
                 self._select(op, self.batch.arrays["output_rows"], values[x])
             case ops.Router(scores):
-                tokens = self._spaces[op].rows(self._resources.rows, self._resources.outputs)
+                tokens = self._spaces[op].rows(self.resources.rows, self.resources.outputs)
                 routing = Routing(op, device, tokens, strided(values[scores]), strided(out))
                 self._routings[op] = routing
                 self._add(op, routing.launch)
@@ -317,14 +331,16 @@ class CudaProgram:
             sinks=None if op.sinks is None else device.upload(op.sinks / np.log(np.float32(2))),
             writes=writes_cache(op, self._shares),
         )
-        attend = layer.attend if self._resources.flash else layer.attend_plainly
-        self.launches += layer.rope_and_cache, attend
+        self.launches.append(layer.rope_and_cache)
+        if not op.attends:
+            return
+        self.launches.append(layer.attend if self.resources.flash else layer.attend_plainly)
         if (group := rotation_blocks(op)[1]) > 1:  # a second Hadamard rotation undoes the values'
             self._elementwise(op, ("rotate", ops.IDENTITY), [out], out, group)
 
     def _sample(self) -> None:
         logits, batch, launch = self.result, self.batch, self._device.launch
-        probs = self._device.zeros(self._resources.outputs, logits.stride(0))
+        probs = self._device.zeros(self.resources.outputs, logits.stride(0))
         ids = self._device.zeros(*probs.shape, dtype=torch.int32)
         arguments = logits, logits.stride(0), batch.arrays["specs"], probs, ids, batch.sampled
         tiling = {"BLOCK": min(4096, next_power_of_2(logits.shape[1])), "num_warps": 16}

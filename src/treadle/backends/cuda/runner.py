@@ -1,6 +1,7 @@
 """Running steps: by direct launches for prefill, and as replayed CUDA graphs for decode."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -19,9 +20,11 @@ from treadle.backends.cuda.device import CudaDevice, Launches
 from treadle.backends.cuda.kernels.common import HALF_UNIT
 from treadle.backends.cuda.kv_cache import layer_halves
 from treadle.backends.cuda.program import CudaProgram, Launch
+from treadle.backends.draft_head import head_resources
 from treadle.backends.kv_cache import BLANK_STATE, PAGE, page_layout, state_layout
 from treadle.graph import ops
 from treadle.graph.ops import Op
+from treadle.weights.stored import whole_of
 
 _UNUSED_SPEC = SampleSpec(vocabulary=1)
 _MOST_DRAFT_ROWS, _MOST_GRAPHS = 16, 64
@@ -36,8 +39,15 @@ class _StepAhead(NamedTuple):
     staging: StagingBuffer
 
 
-def packed_matrices(graph: Op) -> list[packing.CudaMatrix]:
-    return list(dict.fromkeys(map(packing.CudaMatrix.of, ops.matrix_users(graph))))
+def packed_matrices(*graphs: Op) -> list[packing.CudaMatrix]:
+    """The matrices that take memory."""
+    return list(
+        dict.fromkeys(_whole(packing.CudaMatrix.of(op)) for op in ops.matrix_users(*graphs))
+    )
+
+
+def _whole(matrix: packing.CudaMatrix) -> packing.CudaMatrix:
+    return replace(matrix, stored=whole_of(matrix.stored))
 
 
 class CudaRunner:
@@ -52,9 +62,10 @@ class CudaRunner:
         device: CudaDevice,
         resources: Resources,
         communicator: Communicator | None = None,
+        heads: Sequence[Op] = (),
     ) -> None:
-        """`graph` has been through the passes."""
-        weights = {matrix: matrix.allocate(device) for matrix in packed_matrices(graph)}
+        """`graph`, and a draft head's `heads`, have been through the passes."""
+        weights = {matrix: matrix.allocate(device) for matrix in packed_matrices(graph, *heads)}
         packing.load(list(weights.items()), device, resources.threads)
         # A spare page and a spare state take the writes of the chunks that pad a batch.
         shapes = zip(resources.pages, page_layout(graph, layer_halves)[1], strict=True)
@@ -68,12 +79,19 @@ class CudaRunner:
         self._program = CudaProgram(
             graph, device, resources, weights, self._caches, self.states, communicator
         )
+        used = map(packing.CudaMatrix.of, ops.matrix_users(*heads))
+        memory = {matrix: weights[_whole(matrix)] for matrix in used}, self._caches, self.states
+        few = head_resources(resources)
+        self._heads = [
+            CudaProgram(head, device, few, *memory, model=self._program) for head in heads
+        ]
         self._captures = resources.graphs and resources.flash and device.is_gpu
-        self._graphs: dict[tuple[StepShape, tuple[int, ...]], list[Launches]] = {}
+        self._graphs: dict[tuple[CudaProgram, StepShape, tuple[int, ...]], list[Launches]] = {}
         self._pool = device.graph_pool()  # all-gathers take memory, and graphs run one at a time
         self._device, self._resources, self._has_peers = device, resources, bool(communicator)
         # A step ahead would have nowhere to write a recurrent state, and other ranks no tokens.
-        self._runs_ahead = resources.graphs and not self.states.numel() and not communicator
+        # It would also overwrite the features that a draft head reads.
+        self._runs_ahead = resources.graphs and not (self.states.numel() or communicator or heads)
         self._ahead: _StepAhead | None = None
         self._since_drafts = _CALM_STEPS
 
@@ -85,9 +103,19 @@ class CudaRunner:
 
     def step(self, batch: Sequence[ScheduledChunk]) -> NDArray[np.float32]:
         """Run a step, and give its logits."""
+        return self._step(self._program, batch)
+
+    def step_head(self, graph: int, batch: Sequence[ScheduledChunk]) -> NDArray[np.float32]:
+        return self._step(self._heads[graph], batch)
+
+    def last_columns(self, outputs: int, count: int) -> NDArray[np.float32]:
+        columns: NDArray[np.float32] = self._program.result[:outputs, -count:].cpu().numpy()
+        return columns
+
+    def _step(self, program: CudaProgram, batch: Sequence[ScheduledChunk]) -> NDArray[np.float32]:
         outputs = sum(chunk.outputs for chunk in batch)
-        self._launch(batch, [_UNUSED_SPEC] * outputs).collect(0)
-        result: NDArray[Any] = self._program.result[:outputs].cpu().numpy()
+        self._launch(batch, [_UNUSED_SPEC] * outputs, program).collect(0)
+        result: NDArray[Any] = program.result[:outputs].cpu().numpy()
         return result.astype("f4") * HALF_UNIT.value if result.dtype == np.float16 else result
 
     def sample(self, batch: Sequence[ScheduledChunk], specs: Sequence[SampleSpec]) -> list[int]:
@@ -100,7 +128,7 @@ class CudaRunner:
         if ahead and ahead.request == _request(batch, specs):
             staging = ahead.staging
         else:
-            staging = self._launch(batch, specs)
+            staging = self._launch(batch, specs, self._program)
         goes_on = _is_decode(batch) and all(spec.next_uniform is not None for spec in specs)
         self._since_drafts = 0 if len(specs) > len(batch) else self._since_drafts + 1
         is_calm = self._since_drafts >= _CALM_STEPS
@@ -108,7 +136,9 @@ class CudaRunner:
             return staging.collect(len(specs))
 
         next_specs = [spec._replace(uniform=spec.next_uniform or 0.0) for spec in specs]
-        next_staging = self._launch([_after(chunk, LAST_SAMPLED) for chunk in batch], next_specs)
+        next_staging = self._launch(
+            [_after(chunk, LAST_SAMPLED) for chunk in batch], next_specs, self._program
+        )
         tokens = staging.collect(len(specs))
         self._ahead = _StepAhead(_request(map(_after, batch, tokens), next_specs), next_staging)
         return tokens
@@ -118,17 +148,17 @@ class CudaRunner:
         return (chunk.start + 1) % PAGE > 0 and _positions(chunk)[0] + 1 < self._resources.length
 
     def _launch(
-        self, batch: Sequence[ScheduledChunk], specs: Sequence[SampleSpec]
+        self, batch: Sequence[ScheduledChunk], specs: Sequence[SampleSpec], program: CudaProgram
     ) -> StagingBuffer:
-        self._ahead, program, is_decode = None, self._program, _is_decode(batch)
-        padded = min(next_power_of_2(len(batch)), self._resources.outputs)
+        self._ahead, is_decode = None, _is_decode(batch)
+        padded = min(next_power_of_2(len(batch)), program.resources.outputs)
         program.batch.padding = padding = padded - len(batch) if is_decode else 0
         batch = [*batch] + [self._padding_chunk] * padding
         with self._device.selected():
             shape, staging = program.batch.upload(batch, [*specs] + [_UNUSED_SPEC] * padding)
             # NCCL wants all ranks to capture and replay alike, and their shapes may differ.
             lengths = sorted(len(chunk.tokens) for chunk in batch) if self._has_peers else ()
-            if (key := (shape, tuple(lengths))) in self._graphs:
+            if (key := (program, shape, tuple(lengths))) in self._graphs:
                 for run in self._graphs[key]:
                     run()
             else:
@@ -136,14 +166,13 @@ class CudaRunner:
                 verifies_drafts = shape.rows == shape.outputs <= _MOST_DRAFT_ROWS
                 recurs = is_decode or (verifies_drafts and len(self._graphs) < _MOST_GRAPHS)
                 if recurs and self._captures:  # after a run, so that nothing is left to autotune
-                    self._graphs[key] = self._capture(shape)
+                    self._graphs[key] = self._capture(program, shape)
             staging.send_back(program.batch.sampled)
         return staging
 
-    def _capture(self, shape: StepShape) -> list[Launches]:
+    def _capture(self, program: CudaProgram, shape: StepShape) -> list[Launches]:
         """A CUDA graph for each stretch of launches between all-gathers through the host."""
         runs: list[Launches] = []
-        program = self._program
         for waits, launches in groupby(program.launches, program.uncapturable.__contains__):
             run = partial(self._run, list(launches), shape)
             runs.append(run if waits else self._device.capture(run, self._pool).replay)

@@ -10,12 +10,14 @@ from numpy.typing import NDArray
 from treadle.backends.base import DeviceBackend, Footprint, Resources
 from treadle.backends.batch import FlatBatch, ScheduledChunk
 from treadle.backends.communicator import Communicator
+from treadle.backends.draft_head import head_shares
 from treadle.backends.kv_cache import PAGE, first_seen, kind_of, page_layout, state_layout
 from treadle.backends.reference import experts, recurrences
 from treadle.backends.reference.formulas import Floats, evaluate
 from treadle.graph import ops
 from treadle.graph.ops import Op
 from treadle.graph.spaces import RowSpace
+from treadle.weights.stored import whole_of
 
 
 class ReferenceBackend(DeviceBackend):
@@ -24,20 +26,31 @@ class ReferenceBackend(DeviceBackend):
     page_format = "reference-1"
 
     def __init__(
-        self, logits: Op, resources: Resources, communicator: Communicator | None = None
+        self,
+        logits: Op,
+        resources: Resources,
+        communicator: Communicator | None = None,
+        heads: Sequence[Op] = (),
     ) -> None:
         super().__init__(logits, resources)
         self._ops, self._communicator = ops.in_order(logits), communicator
-        self.matrices = {matrix: matrix.dequantize() for matrix in ops.matrices(logits)}
+        self._head_ops = [ops.in_order(head) for head in heads]
+        matrices = ops.matrices(logits, *heads)
+        held = {matrix: matrix.dequantize() for matrix in matrices if whole_of(matrix) is matrix}
+        self.matrices = {matrix: held[whole_of(matrix)][: matrix.shape[0]] for matrix in matrices}
         self._shares, sizes = page_layout(logits, _token_floats)
+        for head in heads:
+            self._shares |= head_shares(head, self._shares)
         shapes = zip(resources.pages, sizes, strict=True)
         self.caches = [np.zeros((pages, PAGE, size), np.float32) for pages, size in shapes]
         self._state_starts, size = state_layout(logits)
         self.states = np.zeros((resources.states, size), np.float32)
 
     @staticmethod
-    def footprint(logits: Op, rows: int, outputs: int, length: int) -> Footprint:
-        weights = sum(matrix.size for matrix in ops.matrices(logits))
+    def footprint(
+        logits: Op, rows: int, outputs: int, length: int, heads: Sequence[Op] = ()
+    ) -> Footprint:
+        weights = sum(matrix.size for matrix in set(map(whole_of, ops.matrices(logits, *heads))))
         row = sum(op.width for op in ops.in_order(logits))
         pages = [4 * PAGE * size for size in page_layout(logits, _token_floats)[1]]
         return Footprint(4 * weights, pages, 4 * state_layout(logits)[1], 4 * rows * row)
@@ -53,13 +66,23 @@ class ReferenceBackend(DeviceBackend):
         page[kept:] = 0
 
     def step(self, batch: Sequence[ScheduledChunk]) -> Floats:
+        self._result = self._run(self._ops, batch)
+        return self._result
+
+    def step_head(self, graph: int, batch: Sequence[ScheduledChunk]) -> Floats:
+        return self._run(self._head_ops[graph], batch)
+
+    def last_columns(self, outputs: int, count: int) -> Floats:
+        return self._result[:outputs, -count:]
+
+    def _run(self, order: Sequence[Op], batch: Sequence[ScheduledChunk]) -> Floats:
         wanted = []
         for chunk in batch:
             self.states[chunk.next_state] = self.states[chunk.state]
             values: dict[Op, Floats] = {}
-            for op in self._ops:
+            for op in order:
                 values[op] = self.run_op(op, values, chunk)
-            logits = values[self._ops[-1]]
+            logits = values[order[-1]]
             wanted.append(logits[len(logits) - chunk.outputs :])
         return np.concatenate(wanted)
 
@@ -71,8 +94,10 @@ class ReferenceBackend(DeviceBackend):
                 is_there = (places >= 0) & (places < table.shape[0])
                 return np.where(is_there[:, None], self.matrices[table][places * is_there], 0)
             case ops.InputRows(size):
-                given = chunk.input_rows
-                return np.zeros((len(chunk.tokens), size), "f4") if given is None else given
+                given = np.float32(0) if chunk.input_rows is None else chunk.input_rows
+                return np.broadcast_to(given, (len(chunk.tokens), size))
+            case ops.PreviousRow(x, first):
+                return np.vstack([values[first][:1], values[x][:-1]])
             case ops.Linear(x, matrix, blocks=blocks) if blocks > 1:
                 pairs = zip(
                     np.hsplit(values[x], blocks),
@@ -152,7 +177,8 @@ def _attend(
         return np.concatenate([low * cos - high * sin, high * cos + low * sin, rest], -1)
 
     pages, offsets = np.array(chunk.pages[kind_of(op)])[seen // PAGE], seen % PAGE
-    cache[pages[-count:], offsets[-count:]] = np.hstack([rope(k).reshape(count, -1), v])
+    if op.writes:
+        cache[pages[-count:], offsets[-count:]] = np.hstack([rope(k).reshape(count, -1), v])
     keys, values = (  # each [kv head, 1, slot, feature]
         part.reshape(len(seen), op.kv_heads, 1, -1).transpose(1, 2, 0, 3)
         for part in np.hsplit(cache[pages, offsets], [op.keys.width])

@@ -145,7 +145,8 @@ def draft_head_config(config: dict[str, Any]) -> dict[str, Any] | None:
     if config.get("model_type") in _ASSISTANTS:
         return _section(config, "text_config") | {"model_type": "gemma4_assistant"}
     names = config.get("architectures"), config.get("speculators_model_type")
-    if "draft_vocab_size" not in config and "eagle3" not in str(names).lower():
+    looks_like_one = "draft_vocab_size" in config and config.get("num_hidden_layers", 1) == 1
+    if not looks_like_one and "eagle3" not in str(names).lower():
         return None
     # This section numbers the layers by their results, and the setting outside by their inputs.
     layers, inputs = _section(config, "eagle_config").get(_EAGLE_LAYERS), {}

@@ -31,6 +31,17 @@ def select_rows(sources, x, out, width, BLOCK: tl.constexpr):
 
 
 @triton.jit
+def previous_rows(row_chunks, x, first, out, width, BLOCK: tl.constexpr):
+    """`out[row] = x[row - 1]`, or `first[row]` in the first row of a chunk."""
+    row, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    above, inside = tl.maximum(row - 1, 0), columns < width
+    follows = (row > 0) & (tl.load(row_chunks + above) == tl.load(row_chunks + row))
+    previous = read(row_of(x, above) + columns, inside)
+    given = read(row_of(first, row) + columns, inside)
+    write(row_of(out, row) + columns, tl.where(follows, previous, given), inside)
+
+
+@triton.jit
 def gather_columns(sources, row_experts, x, x_width, out, width, BLOCK: tl.constexpr):
     """`out[row] = x[row, sources]`. With `row_experts`, each expert has its own row of sources."""
     row, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
