@@ -148,7 +148,8 @@ class LoadOptions:
         metavar="GB",
     )
     draft: str | Path | None = _option(
-        "speculative decoding: ngram, a model, or none; auto is ngram for one request on a CPU",
+        "speculative decoding: mtp, ngram, a model or draft head, or none; auto is the model's "
+        "draft head, or else ngram on a CPU",
         check_path,
         default="auto",
         metavar="NAME",

@@ -359,9 +359,9 @@ def test_the_step_ahead_follows_positions_and_is_dropped_for_another_step(monkey
     ours, reference = both_backends(graph)
     ours._runner._captures, launched, launch = False, [], CudaRunner._launch
 
-    def watched(self, batch, specs):
+    def watched(self, batch, *rest):
         launched.append((batch[0].rope_positions[0], batch[0].tokens[0] < 0))
-        return launch(self, batch, specs)
+        return launch(self, batch, *rest)
 
     monkeypatch.setattr(CudaRunner, "_launch", watched)
     token, specs, rows = 0, [SampleSpec(32, next_uniform=0)], 9 * floats(1, 32)

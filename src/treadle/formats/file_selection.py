@@ -4,6 +4,7 @@ A sidecar is a GGUF file beside a model that is no model itself: a multimodal pr
 head, an importance matrix, an adapter or a bare vocabulary. On the hub only its name can tell.
 """
 
+import os
 import re
 from collections.abc import Collection, Sequence
 from pathlib import Path, PurePosixPath
@@ -25,6 +26,7 @@ _SIDECAR_NAME = re.compile(
     """,
     re.IGNORECASE | re.VERBOSE,
 )
+_MTP_FILE = re.compile(r"(^|/)mtp[-./].*gguf$", re.IGNORECASE)
 _HEAD_WORDS = {"mtp", "assistant"}
 _MOST_HEADS = 4  # files beside a model that are opened to see whether they are its draft head
 _DRAFT_WORDS = {"draft", "drafter"}
@@ -75,25 +77,27 @@ def choose_local_files(folder: Path) -> list[str]:
 
 def choose_draft_head(model: str, names: list[str]) -> list[str]:
     """The shards of the draft head that a repository has for one of its GGUF files, if any."""
-    heads = [name for name in _first_shards(names) if _SIDECAR_NAME.search(name)]
-    ranked = _likely_heads(model, [name for name in heads if name.endswith(".gguf")])
-    return shard_names(ranked[0]) if ranked and model.endswith(".gguf") else []
+    heads = [name for name in _first_shards(names) if _MTP_FILE.search(name)]
+    is_wanted = heads and model.endswith(".gguf") and model not in heads
+    return shard_names(_likely_heads(model, heads)[0]) if is_wanted else []
 
 
 def draft_heads_beside(model: Path) -> list[Path]:
     """What may be the draft head of a model's file or folder, by its name, the likeliest first."""
+    model = model.absolute()
     if model.is_dir() and (chosen := choose_local_files(model)):
         model /= chosen[0]
     if model.suffix == ".gguf":
         folder, patterns = model.parent, ["*.gguf", "[Mm][Tt][Pp]/*.gguf"]
-        patterns += [f"../{each}" for each in patterns if _words(folder.name) <= _words(model.name)]
+        if _words(folder.name) <= _words(model.name):  # a folder for one type, such as Q4_K_M
+            patterns += [f"../{each}" for each in patterns]
     else:
         folder, patterns = model if model.is_dir() else model.parent, ["*.safetensors"]
     names = {str(path.relative_to(folder)) for each in patterns for path in folder.glob(each)}
     firsts = {shard_names(name)[0] for name in names} - {shard_names(model.name)[0]}
     found = [folder / name for name in _likely_heads(model.name, firsts)[:_MOST_HEADS]]
-    assistant = Path(f"{folder.absolute()}-assistant")
-    return [*found, assistant] if assistant.is_dir() else found
+    assistant = Path(f"{folder}-assistant")
+    return [*found, assistant] if os.path.isdir(assistant) else found
 
 
 def _likely_heads(model: str, names: Collection[str]) -> list[str]:
@@ -101,7 +105,7 @@ def _likely_heads(model: str, names: Collection[str]) -> list[str]:
 
     def rank(name: str) -> tuple[bool, int, bool, str]:
         shared = _words(name) & _words(model)
-        return not _SIDECAR_NAME.search(name), -len(shared), "q8" not in _words(name), name
+        return not _MTP_FILE.search(name), -len(shared), "q8" not in _words(name), name
 
     return sorted((name for name in names if _words(name) & _HEAD_WORDS), key=rank)
 

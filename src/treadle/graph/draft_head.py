@@ -38,7 +38,7 @@ class DraftHead:
 
     @property
     def shortlist(self) -> int:
-        """How many tokens, from id 0, its quicker step scores. It is 0 if that would save little."""
+        """How many tokens, from id 0, its quicker step scores. 0 if that would save little."""
         width = self.network.head.width
         size = max(_LEAST_SHORTLIST, int(width * _SHORTLIST_SHARE))
         size -= size % _SHORTLIST_GRAIN

@@ -57,11 +57,10 @@ def find_draft_head(source: ModelDescription) -> FoundHead | None:
 
 
 def prepared(head: DraftHead, source: ModelDescription) -> DraftHead:
-    """The head under the load options. Its precision cannot change the output, so it is quantized."""
+    """The head as it is run. Its precision cannot change the output, so it is always quantized."""
     bits, shared = QUANTS[source.options.quant or "q8"], ops.matrices(source.graph)
-    return replace(
-        head, network=source.with_cache_bits(quantized_model(head.network, *bits, shared))
-    )
+    network = quantized_model(head.network, *bits, kept=shared)
+    return replace(head, network=source.with_cache_bits(network))
 
 
 def _candidates(source: ModelDescription) -> Iterator[Callable[[], Checkpoint | None]]:

@@ -2,7 +2,9 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 
 from treadle.backends import PAGE, Resources
 from treadle.backends.base import Footprint
@@ -10,14 +12,17 @@ from treadle.backends.kv_cache import window_of
 from treadle.engine.speculative.draft_model import MAX_CONTEXT
 from treadle.engine.speculative.speculation import MAX_DRAFTING_JOBS
 from treadle.errors import TreadleError
+from treadle.graph.draft_head import DraftHead
 from treadle.load.description import ModelDescription, ModelSource
 from treadle.load.devices import Device, devices_for, is_divided
+from treadle.load.draft_head import FoundHead, find_draft_head, prepared
 from treadle.load.placement import DeviceMap, Share, Sizing, fixed_bytes
 from treadle.options import LoadOptions
 from treadle.util import address_space
 
 _PREFIX_SHARE = 0.25
 _DRAFT_STATES = 32
+_LENGTH_WITH_HEAD = 0.75  # the share of the length that a head must leave, unless it was asked for
 
 
 class LoadPlan(ModelDescription):
@@ -25,6 +30,7 @@ class LoadPlan(ModelDescription):
 
     `device_map` says what each device holds, and `resources` how many pages and states a back end
     is to allocate. `draft` is the plan of a draft model for speculative decoding, if there is one.
+    `head` is the draft head in use, and `head_status` names it, or says why the model's is not used.
     """
 
     def __init__(self, model: ModelSource | None, options: LoadOptions) -> None:
@@ -37,11 +43,19 @@ class LoadPlan(ModelDescription):
             )
 
         devices = devices_for(options)
-        self.draft = self._draft(devices[0].kind)
+        self.head: DraftHead | None = None
+        self.head_status = ""
+        found = None
+        with self._optional_head():
+            found = find_draft_head(self)
+        self.draft = None if found else self._draft(devices[0].kind)
         self._draft_bytes = self.draft.needed_bytes if self.draft else 0
         devices[0] = devices[0]._replace(free_bytes=devices[0].free_bytes - self._draft_bytes)
 
         self.device_map = self._place(devices)
+        if found:
+            with self._optional_head():
+                self._add_head(found)
         shares = self.device_map.shares
         self.backend, self.fits = shares[0].device.backend, self.device_map.fits
         is_on_by_default = options.draft == "auto" and not self.backend.is_gpu
@@ -50,7 +64,7 @@ class LoadPlan(ModelDescription):
         self.free_bytes = sum(share.device.free_bytes for share in shares) + self._draft_bytes
         self.needed_bytes: int = sum(share.needed_bytes for share in shares) + self._draft_bytes
 
-        self.resources = self._resources()
+        self.resources = self._resources(self.device_map)
         # The host's memory is taken only as it is used, and other programs want it too.
         spare = sum(share.device.free_bytes - fixed_bytes(share.footprint) for share in shares)
         usual = math.inf if options.cache_size or self.backend.is_gpu else spare * _PREFIX_SHARE
@@ -67,9 +81,34 @@ class LoadPlan(ModelDescription):
 
         return place_divided(self.model, devices, sizing)
 
-    def _resources(self) -> Resources:
+    @contextmanager
+    def _optional_head(self) -> Iterator[None]:
+        """Go on without a head that cannot be used, unless it was asked for."""
+        try:
+            yield
+        except TreadleError as error:
+            if self.options.draft != "auto":
+                raise
+            self.head_status = f"not used: {error}"
+
+    def _add_head(self, found: FoundHead) -> None:
+        """Put a draft head beside the model."""
+        plain = self.device_map
+        if plain.shares[1:]:
+            raise TreadleError("a draft head needs the model on one device; use --draft ngram")
+        head = prepared(found.head, self)
+        graph, heads = head.step_graph(self.model), head.draft_graphs()
+        share = Share.of(plain.shares[0].device, graph, plain.sizing, heads)
+        with_head = replace(plain, shares=[share])
+        lengths = self._resources(with_head).length, self._resources(plain).length
+        is_roomy = with_head.fits and lengths[0] >= _LENGTH_WITH_HEAD * lengths[1]
+        if not is_roomy and self.options.draft == "auto":
+            raise TreadleError("too little memory is free")
+        self.head, self.head_status, self.device_map = head, found.kind, with_head
+
+    def _resources(self, device_map: DeviceMap) -> Resources:
         """The memory plan: the pages and states that fit beside the weights."""
-        options, shares, sizing = self.options, self.device_map.shares, self.device_map.sizing
+        options, shares, sizing = self.options, device_map.shares, device_map.sizing
         states, windowed, full = sizing.counts([(s.footprint, s.device.free_bytes) for s in shares])
         held = options.cache_size or full * PAGE or self.config.length
         return Resources(
@@ -88,7 +127,7 @@ class LoadPlan(ModelDescription):
     def _draft(self, device: str) -> "LoadPlan | None":
         """The draft model's plan. Its precision cannot change the output, so it is quantized."""
         options = self.options
-        if options.draft in (None, "none", "auto", "ngram"):
+        if options.draft in (None, "none", "auto", "mtp", "ngram"):
             return None
         own = LoadOptions(
             device=device,
@@ -116,6 +155,8 @@ class LoadPlan(ModelDescription):
         remedy = "use --quant q4 or a smaller file, or lower --length or --cache-size"
         if self.options.memory:
             remedy += "; or raise --memory"
+        if self.head:
+            remedy += "; or leave the draft head out with --draft auto"
         if self.backend.is_gpu and not self.options.offload:
             remedy += "; or use --offload" + ("" if is_divided(self.options) else " or -gs auto")
         if not self.backend.is_gpu and address_space.free_bytes(self.resources.threads) < needed[0]:

@@ -58,6 +58,7 @@ def model_facts(plan: LoadPlan) -> dict[str, Any]:
         **(paged if plan.footprint.pages[FULL] else {}),
         **(windowed if plan.footprint.pages[WINDOWED] else {}),
         **(recurrent if plan.footprint.state else {}),
+        **({"draft_head": plan.head_status} if plan.head_status else {}),
         "needed_bytes": plan.needed_bytes,
         "fits": plan.fits,
     }

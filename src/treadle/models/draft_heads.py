@@ -64,6 +64,7 @@ deepseek_v3_mtp = partial(_mtp, deepseek.configure, deepseek.latent_attention)
 def eagle3(net: ModelBuilder, model: Model) -> DraftHead:
     """EAGLE-3: a Llama layer on the residual stream at three of the model's layers."""
     config, taps = net.config, _eagle_taps(net.config, model)
+    config.require("norm_output", False)
     width, rope = config.count("hidden_size"), rope_from(config, Heads.from_config(config).size)
     tapped: Op = InputRows(sum(tap.width for tap in taps))
     if config.flag("norm_before_fc", False):
@@ -117,7 +118,7 @@ def _eagle_token_ids(net: ModelBuilder, vocabulary: int) -> NDArray[np.intp] | N
         return None
     ids = net.weights.vector("d2t", net.weights.shape("d2t")[1])
     if net.config.flag("d2t_is_relative", True):
-        ids = ids + np.arange(len(ids), dtype=np.float32)
+        ids = (ids + np.arange(len(ids))).astype(np.float32)
     if not 0 <= ids.min() <= ids.max() < vocabulary:
         raise TreadleError("the head has tokens that the model lacks; use one made for this model")
     return ids.astype(np.intp)
