@@ -95,13 +95,15 @@ class CpuProgram:
         caches: Sequence[NDArray[np.int32]],
         states: NDArray[np.float32],
         communicator: Communicator | None = None,
+        shares: Mapping[Op, slice] | None = None,
     ) -> None:
+        """`shares` has each layer's part of a page, if the pages are laid out for another graph."""
         self.steps: list[Step] = []
         self.pauses: list[tuple[int, Callable[[], None]]] = []  # Python's work before a step
         self._communicator = communicator
         self.scratch_words = SCRATCH_WORDS
         self._isa, self._batch, self._weights, self._caches = isa, batch, weights, caches
-        self._shares = page_layout(result, layer_words)[0]
+        self._shares = shares or page_layout(result, layer_words)[0]
         self._workspaces: dict[tuple[Any, ...], NDArray[np.int32]] = {}
         self._spaces = spaces(result)
         self._routings: dict[Op, _Routing] = {}
@@ -150,6 +152,9 @@ class CpuProgram:
             case ops.InputRows():  # not in its own buffer, which earlier steps may use
                 self._batch.input_rows = allocate(out.shape, np.float32)[:, : op.width]
                 self._copy(op, self._batch.input_rows, op.width, out)
+            case ops.PreviousRow(x, first):
+                given = {"row_chunks": self._batch.row_chunks, "first": values[first]}
+                self._each_row(op, "rows.previous", **given, x=values[x], out=out, width=op.width)
             case ops.Elementwise():
                 operands, form = [values[x] for x in op.operands], self._forms.get(op)
                 sizes = {"width": op.width, "group": op.group or op.width}
@@ -164,9 +169,10 @@ class CpuProgram:
             case ops.Attention():
                 cache = self._caches[kind_of(op)][:, self._shares[op]]
                 writes = writes_cache(op, self._shares)
-                self.steps += attention_steps(
+                write, *attend = attention_steps(
                     op, self._isa, self._batch, values, cache, writes, self._workspace
                 )
+                self.steps += [write, *attend] if op.attends else [write]
             case ops.Stateful():
                 self._stateful(op)
             case ops.OutputRows(x):

@@ -70,6 +70,31 @@ def select() -> Function:
     return kernel
 
 
+def previous() -> Function:
+    """For each row, the row of x before it; for a chunk's first row, its own row of `first`."""
+
+    def kernel(
+        item: int,
+        scratch: Words,
+        rows: Longs,
+        row_chunks: Longs,
+        x: Floats,
+        x_stride: int,
+        first: Floats,
+        first_stride: int,
+        out: Floats,
+        out_stride: int,
+        width: int,
+    ) -> None:
+        for row in rows_of(item, rows):
+            follows = row > 0 and row_chunks[row - 1] == row_chunks[row]
+            source = x + (row - 1) * x_stride if follows else first + row * first_stride
+            for at in range(0, width, LANES):
+                store(out + row * out_stride + at, load(source + at))
+
+    return kernel
+
+
 def gather() -> Function:
     """In each row, the features of x that `sources` names. The one past its last is zero."""
 
