@@ -80,16 +80,21 @@ def freeze(name):
     folder, changes = GGUF_SPECIMENS / name, _SMALL | _CHANGES.get(family, {}) | changes
     model = multimodal_of(wrapper, family, **changes) if wrapper else model_of(family, **changes)
     model.to(torch.bfloat16).save_pretrained(folder)
+    (folder / "generation_config.json").unlink()
+    convert(folder, folder / "m.gguf", *flags, *_FLAGS.get(family, []))
+
+
+def convert(folder, file, *flags):
+    """Run llama.cpp's converter."""
     words = {"model": {"vocab": dict.fromkeys(range(tiny.SETTINGS["vocab_size"]))}}
     (folder / "tokenizer.json").write_text(json.dumps(words | {"added_tokens": []}))
-    flags = [*flags, *_FLAGS.get(family, []), "--outtype", "bf16", "--outfile", folder / "m.gguf"]
+    flags = [*flags, "--outtype", "bf16", "--outfile", file]
     with (
         patch.object(sys, "argv", ["", *map(str, [folder, *flags])]),
         patch.object(conversion, "get_model_class", _without_tokenizer),
     ):
         runpy.run_module("convert_hf_to_gguf", run_name="__main__")
-    for unneeded in ("tokenizer.json", "generation_config.json"):
-        (folder / unneeded).unlink()
+    (folder / "tokenizer.json").unlink()
 
 
 if __name__ == "__main__":
