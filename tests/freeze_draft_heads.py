@@ -17,17 +17,13 @@ import torch
 from freeze_ggufs import convert
 from safetensors.torch import load_file, save_file
 from support import heads, tiny
-from support.families import GGUF_SPECIMENS, config_of
+from support.families import GGUF_SPECIMENS, config_of, model_of
 from support.heads import HEAD_SPECIMENS
 from transformers import Gemma4AssistantConfig, Gemma4AssistantForCausalLM
 
 
-def _copy(name, scratch):
-    return shutil.copytree(GGUF_SPECIMENS / name, scratch / "model")
-
-
 def freeze_mtp(name, scratch):
-    folder, model = HEAD_SPECIMENS / name, _copy(name, scratch)
+    folder, model = HEAD_SPECIMENS / name, shutil.copytree(GGUF_SPECIMENS / name, scratch / "model")
     tensors = load_file(model / "model.safetensors")
     config = json.loads((model / "config.json").read_text())
     layer = heads.random_mtp(config, tensors)
@@ -53,23 +49,25 @@ def freeze_assistant(name, scratch):
 
 
 def freeze_eagle(name, scratch):
-    folder, model = HEAD_SPECIMENS / name, _copy(heads.EAGLE_MODEL, scratch)
-    settings = {"hidden_size": 16, "intermediate_size": 24, "head_dim": 8, "num_hidden_layers": 1}
-    layer = config_of("llama", **settings).to_diff_dict()
-    own = {"draft_vocab_size": 64, "eagle_aux_hidden_state_layer_ids": [1, 2, 3]}
+    folder, settings = HEAD_SPECIMENS / name, {"hidden_size": 16, "intermediate_size": 24, "head_dim": 8}
+    model_of("llama", **settings, num_hidden_layers=8).to(torch.bfloat16).save_pretrained(scratch)
+    convert(scratch, heads.EAGLE_MODEL)
+    layer = config_of("llama", **settings, num_hidden_layers=1).to_diff_dict()
+    own, taps = {"draft_vocab_size": 64}, [2, 4, 5] if name == "eagle3" else [0, 3, 7]
     tensors = heads.random_eagle(layer | own, seed=len(name))
     if name == "eagle3":  # as its authors publish it
         config = layer | own | {"architectures": ["LlamaForCausalLMEagle3"]}
         torch.save(tensors, folder / "pytorch_model.bin")
     else:  # as the speculators library does, with both of the optional norms
         config = own | {"architectures": ["Eagle3Speculator"], "transformer_layer_config": layer}
+        config["eagle_aux_hidden_state_layer_ids"] = taps
         config |= {"norm_before_residual": True, "norm_before_fc": True}
         tensors = {name.replace("midlayer", "layers.0"): each for name, each in tensors.items()}
         tensors["input_norm.weight"] = heads.random_like(torch.empty(48))
         save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-    convert(folder, folder / "m.gguf", "--target-model-dir", model)
-    np.save(folder / "logits.npy", eagle_logits(model / "m.gguf", folder / "m.gguf", [1, 2, 3]))
+    convert(folder, folder / "m.gguf", "--target-model-dir", scratch)
+    np.save(folder / "logits.npy", eagle_logits(heads.EAGLE_MODEL, folder / "m.gguf", taps))
 
 
 class _Params(ctypes.Structure):

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.backends import Backend
+from treadle.backends import Backend, DeviceBackend
 from treadle.engine.cache.manager import CacheManager
 from treadle.engine.cache.prefix_cache import PrefixCache
 from treadle.engine.core import EngineCore
@@ -19,6 +19,7 @@ from treadle.engine.sampling.logprobs import Logprobs, logprobs_of
 from treadle.engine.sampling.params import Sampling, checked
 from treadle.engine.scheduler import Scheduler
 from treadle.engine.sequence import TokenSequence
+from treadle.engine.speculative.draft_head import HeadDrafter
 from treadle.engine.speculative.draft_model import ModelDrafter
 from treadle.engine.speculative.drafter import Drafter
 from treadle.engine.speculative.ngrams import NgramDrafter
@@ -162,11 +163,14 @@ def follow_if_asked(model: ModelSource | None, options: LoadOptions) -> None:
         follow_torchrun(model, options)
 
 
-def load_backend(plan: LoadPlan) -> Backend:
+def load_backend(plan: LoadPlan, with_head: bool = False) -> Backend:
     """Read the weights into the device's back end, or into those of several processes."""
     plan.check_fit()
     backend: Backend
-    if len(plan.device_map.shares) == 1:
+    first, *others = plan.device_map.shares
+    if with_head:
+        backend = plan.backend(first.graph, plan.resources, heads=first.heads)
+    elif not others:
         backend = plan.backend(plan.graph, plan.resources)
     else:
         from treadle.parallel.backend import ParallelBackend
@@ -184,17 +188,30 @@ def start_engine(plan: LoadPlan, tokenizer: Tokenizer | None, speculates: bool) 
     """Load the model and any draft model, and start the engine's thread."""
     if plan.draft:
         _check_vocabularies(tokenizer, plan.draft.load_tokenizer()[0])
-    backend = load_backend(plan)
+    with_head = _load_with_head(plan) if speculates and plan.head else None
+    backend, head = with_head or load_backend(plan), None
+    scheduler = _scheduler(plan, backend, tokenizer.end_ids if tokenizer else frozenset())
+    if plan.head and isinstance(with_head, DeviceBackend):
+        head = HeadDrafter(with_head, scheduler, plan.head, plan.model.vocabulary)
     try:
-        drafter = _drafter(plan) if speculates else None
+        drafter = head or (_drafter(plan) if speculates else None)
     except BaseException:
         backend.close()
         raise
-    scheduler = _scheduler(plan, backend, tokenizer.end_ids if tokenizer else frozenset())
     # Unasked, drafts must cost next to nothing, and in a small model's batch they may not.
-    most_jobs = 1 if plan.options.draft == "auto" else MAX_DRAFTING_JOBS
+    most_jobs = 1 if plan.options.draft == "auto" and not head else MAX_DRAFTING_JOBS
     speculation = Speculation(drafter, most_jobs) if drafter else None
-    return Engine(EngineCore(backend, scheduler, speculation))
+    return Engine(EngineCore(backend, scheduler, speculation, head))
+
+
+def _load_with_head(plan: LoadPlan) -> Backend | None:
+    """The model with its draft head. None if that fails, and the head was not asked for."""
+    try:
+        return load_backend(plan, with_head=True)
+    except TreadleError:
+        if plan.options.draft != "auto":
+            raise
+        return None
 
 
 def _drafter(plan: LoadPlan) -> Drafter | None:

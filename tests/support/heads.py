@@ -17,7 +17,7 @@ from treadle import Sampling
 HEAD_SPECIMENS = Path(__file__).parents[1] / "head_specimens"  # written by freeze_draft_heads.py
 MTP = ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "glm4_moe", "deepseek_v3"]
 ASSISTANTS = ["gemma4_text-small", "gemma4_text-large"]
-EAGLES, EAGLE_MODEL = ["eagle3", "eagle3-normed"], "smollm3"
+EAGLES, EAGLE_MODEL = ["eagle3", "eagle3-normed"], HEAD_SPECIMENS / "llama.gguf"
 PROMPT, DEPTH, WRONG = tiny.some_tokens(61), 3, 7  # drafts cross the end of the first page
 GREEDY = Sampling(temperature=0, ignore_eos=True)
 

@@ -11,6 +11,7 @@ from treadle.backends.sampler import Floats, sample_step
 from treadle.engine.job import Job
 from treadle.engine.scheduler import Scheduler
 from treadle.engine.sequence import TokenSequence
+from treadle.engine.speculative.draft_head import HeadDrafter
 from treadle.engine.speculative.speculation import Speculation
 from treadle.errors import TreadleError, closed
 
@@ -38,9 +39,10 @@ class EngineCore:
     """Holds the running jobs, and takes them a step further. It is for the engine's thread."""
 
     def __init__(
-        self, backend: Backend, scheduler: Scheduler, speculation: Speculation | None = None
+        self, backend: Backend, scheduler: Scheduler, speculation: Speculation | None = None, head: HeadDrafter | None = None
     ) -> None:
         self.backend, self.scheduler, self._speculation = backend, scheduler, speculation
+        self._head = head  # it needs the features that each of the model's steps gives
         self._jobs: dict[TokenSequence, Job] = {}
         self._parked: dict[Job, None] = {}  # an ordered set of those that wait for a mask
         self.has_failed = False
@@ -183,9 +185,10 @@ class EngineCore:
 
         self.backend.check_in, pairs = check_in, zip(jobs, batch, strict=True)
         specs = [spec for job, chunk in pairs for spec in job.sample_specs(chunk.outputs)]
-        if len(specs) == sum(chunk.outputs for chunk in batch):
-            return sample_step(self.backend, batch, specs)  # no logits have to leave a GPU
-        return self.backend.step(batch)
+        samples = len(specs) == sum(chunk.outputs for chunk in batch)  # then no logits leave a GPU
+        if self._head:
+            return self._head.run_model(jobs, batch, specs if samples else None)
+        return sample_step(self.backend, batch, specs) if samples else self.backend.step(batch)
 
     def _report(self, job: Job) -> None:
         """End the job, or park or pause it if it has to wait, and tell its readers."""

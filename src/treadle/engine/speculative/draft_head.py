@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from treadle.backends.base import DeviceBackend
 from treadle.backends.batch import ScheduledChunk
 from treadle.backends.sampler import Floats, SampleSpec, sample_step
+from treadle.engine.job import Job
 from treadle.engine.scheduler import Scheduler
 from treadle.engine.sequence import TokenSequence
 from treadle.engine.speculative.chain import ChainDrafter
@@ -47,11 +48,12 @@ class HeadDrafter(ChainDrafter):
 
     def run_model(
         self,
-        sequences: Sequence[TokenSequence],
+        jobs: Sequence[Job],
         batch: Sequence[ScheduledChunk],
         specs: Sequence[SampleSpec] | None,
     ) -> list[int] | Floats:
         """Run the model's step, and keep its features. It gives tokens by specs, or else logits."""
+        sequences = [job.sequence for job in jobs]
         chunks, is_wanted = self._with_features(sequences, batch)
         outcomes: list[int] | Floats
         if specs is None:
