@@ -39,7 +39,10 @@ def freeze_mtp(name, scratch):
 
 
 def freeze_assistant(name, scratch):
-    folder, text = HEAD_SPECIMENS / name, json.loads((GGUF_SPECIMENS / name / "config.json").read_text())
+    folder, text = (
+        HEAD_SPECIMENS / name,
+        json.loads((GGUF_SPECIMENS / name / "config.json").read_text()),
+    )
     text |= {"hidden_size": 12, "hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
     text |= {"num_kv_shared_layers": 0, "use_double_wide_mlp": False, "architectures": None}
     config = Gemma4AssistantConfig(text_config=text, backbone_hidden_size=16)
@@ -49,7 +52,10 @@ def freeze_assistant(name, scratch):
 
 
 def freeze_eagle(name, scratch):
-    folder, settings = HEAD_SPECIMENS / name, {"hidden_size": 16, "intermediate_size": 24, "head_dim": 8}
+    folder, settings = (
+        HEAD_SPECIMENS / name,
+        {"hidden_size": 16, "intermediate_size": 24, "head_dim": 8},
+    )
     model_of("llama", **settings, num_hidden_layers=8).to(torch.bfloat16).save_pretrained(scratch)
     convert(scratch, heads.EAGLE_MODEL)
     layer = config_of("llama", **settings, num_hidden_layers=1).to_diff_dict()
@@ -86,7 +92,9 @@ def _call(name, result, *arguments):
 
 
 def _context(path):
-    model = _call("model_load_from_file", c_void_p, bytes(path), _call("model_default_params", _Params))
+    model = _call(
+        "model_load_from_file", c_void_p, bytes(path), _call("model_default_params", _Params)
+    )
     return _call("init_from_model", c_void_p, model, _call("context_default_params", _Params))
 
 

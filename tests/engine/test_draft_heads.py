@@ -1,12 +1,14 @@
 """Draft heads. A wrongly wired one changes no output, so their logits are judged as they draft."""
 
-import json
+import re
 import shutil
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from support import heads, tiny
 from support.breadth import by_default
@@ -101,7 +103,11 @@ def test_mtp_gives_the_logits_of_transformers(tmp_path, unquantized, name, sourc
     ("name", "file", "device"),
     by_default(
         [
-            *((name, file, "reference") for name in heads.ASSISTANTS for file in ("", "mtp-m.gguf")),
+            *(
+                (name, file, "reference")
+                for name in heads.ASSISTANTS
+                for file in ("", "mtp-m.gguf")
+            ),
             *((heads.ASSISTANTS[1], "", device) for device in ("cpu", "cuda")),
         ],
         (heads.ASSISTANTS[0], "mtp-m.gguf", "reference"),
@@ -111,7 +117,9 @@ def test_mtp_gives_the_logits_of_transformers(tmp_path, unquantized, name, sourc
 def test_gemmas_assistant_gives_the_logits_of_transformers(unquantized, name, file, device):
     model, judge = GGUF_SPECIMENS / name, heads.assistant_judge(name)
     # In 30 tokens, the window leaves the first page.
-    check_chains(model, judge, device, 8 if device == "cuda" else 30, draft=HEAD_SPECIMENS / name / file)
+    check_chains(
+        model, judge, device, 8 if device == "cuda" else 30, draft=HEAD_SPECIMENS / name / file
+    )
 
 
 @pytest.mark.parametrize(
@@ -134,3 +142,220 @@ def test_eagle_gives_the_logits_of_llama_cpp(unquantized, name, file, device):
     actual, is_listed = np.array(chains[0].logits), np.isfinite(expected[0])
     assert np.array_equal(np.isfinite(actual), np.isfinite(expected))
     assert tiny.error(actual[:, is_listed], expected[:, is_listed]) < 0.03  # it rounds to bfloat16
+
+
+@pytest.mark.parametrize("name", by_default([HYBRID, "glm4_moe"], "glm4_moe"))
+def test_the_heads_cache_follows_batches_preemption_and_saved_sessions(tmp_path, unquantized, name):
+    folder = heads.with_mtp(name, tmp_path / "m")
+    prompts = [tiny.some_tokens(50 + 5 * seed, seed=seed) for seed in range(3)]
+    with small(folder, device="reference", cache_size=256, prefix_cache=0) as llm:
+        chains = forced_chains(llm, lambda chain: WRONG)
+        llm.generate(prompts[:2], GREEDY, max_tokens=14)
+        llm.session().feed(PROMPT).save(tmp_path / "session")
+        llm.generate(prompts, GREEDY, max_tokens=24)  # they outgrow the four pages
+        session = llm.session(tmp_path / "session")
+        assert session.generate(GREEDY, max_tokens=8).cached_tokens == len(PROMPT)
+    judge = heads.mtp_judge(folder)
+    errors = [
+        tiny.error(np.array(c.logits[:1]), judge(c.context, [])) for c in chains[::4] + chains[-1:]
+    ]
+    # Only the first token after a session's or a prefix's end lacks the features before it.
+    assert max(errors[:-1]) < TOLERANCES["reference"] and errors[-1] < 0.1
+
+
+def all_uses(llm, path):
+    """The results of each way to use a model."""
+    sampled = Sampling(temperature=0.8, seed=1, ignore_eos=True, logprobs=1)
+    prompts = [PROMPT, PROMPT[:40], [*PROMPT, 5, 6], PROMPT[3:]]
+    results = [
+        *llm.generate(prompts, sampled, max_tokens=12),
+        llm.generate(PROMPT, GREEDY, max_tokens=9),
+    ]
+    results += [llm.generate(PROMPT, GREEDY, max_tokens=9, lora=name) for name in llm.adapters]
+    session = llm.session(path) if path.exists() else llm.session().feed(PROMPT)
+    session.save(path)
+    logits, fork = session.logits, session.fork()
+    results += [each.generate(GREEDY, max_tokens=9) for each in (session, fork)]
+    return [logits.tolist(), *((result.tokens, result.logprobs) for result in results)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    by_default(
+        [
+            ("mtp", {}),
+            ("eagle", {"quant": "q4", "cache_bits": 8}),
+            ("assistant", {"cache_bits": 4}),
+        ],
+        ("mtp", {}),
+    ),
+)
+def test_a_head_changes_no_bit_of_any_output(tmp_path, hybrid, kind, options):
+    model, draft = hybrid, "auto"
+    if kind == "eagle":
+        (llama := tiny.llama()).save_pretrained(model := tmp_path / "llama")
+        draft = heads.save_eagle(llama, tmp_path / "head")
+        adapter = LoraConfig(r=4, target_modules=["v_proj", "lm_head"], init_lora_weights=False)
+        get_peft_model(llama, adapter).save_pretrained(
+            tmp_path / "lora", save_embedding_layers=False
+        )
+        options = options | {"lora": {"tuned": tmp_path / "lora"}}
+    elif kind == "assistant":
+        model, draft = (folder / heads.ASSISTANTS[1] for folder in (GGUF_SPECIMENS, HEAD_SPECIMENS))
+    load = partial(small, model, device="cpu", chunk_size=24, **options)
+    with load(draft=None) as llm:
+        expected = all_uses(llm, tmp_path / "session")
+    with load(draft=draft) as llm:  # which opens the session of a model without a head
+        assert all_uses(llm, tmp_path / "session") == expected
+        chains = forced_chains(llm, lambda chain: int(chain.logits[-1].argmax()))
+        assert all_uses(llm, tmp_path / "session") == expected and chains
+
+
+@pytest.mark.parametrize(
+    ("device", "quant"),
+    by_default([("reference", None), ("cpu", "q4"), ("cuda", "q4")], ("reference", None)),
+)
+def test_a_shortlist_is_the_start_of_the_logits_and_takes_no_memory(
+    tmp_path, monkeypatch, device, quant
+):
+    folder = heads.saved_with_mtp(model_of("glm4_moe", vocab_size=1024), tmp_path)
+
+    def first_logits(prompt):
+        with small(folder, device=device, quant=quant) as llm:
+            chains = forced_chains(llm, lambda chain: WRONG)
+            llm.generate(prompt, GREEDY, max_tokens=DEPTH + 2)
+        return np.array(chains[0].logits)
+
+    def weight_bytes():
+        return LoadPlan(folder, LoadOptions(device=device, quant=quant)).footprint.weights
+
+    whole, size = first_logits(PROMPT[:20]), weight_bytes()
+    monkeypatch.setattr(draft_head, "_LEAST_SHORTLIST", 128)
+    monkeypatch.setattr(draft_head, "_SHORTLIST_GRAIN", 128)
+    assert tiny.error(first_logits(PROMPT[:20]), whole[:, :256]) < 1e-3 and weight_bytes() == size
+    if device == "reference":
+        assert first_logits([token + 500 for token in PROMPT]).shape == whole.shape
+
+
+@pytest.mark.parametrize("quant", [None, "q4"])
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_the_plan_counts_the_head_but_no_second_embedding(tmp_path, device, quant):
+    folder = heads.saved_with_mtp(model_of("glm4_moe", vocab_size=20_000), tmp_path)
+    options = partial(LoadOptions, device=device, quant=quant)
+    plain, headed = (LoadPlan(folder, options(draft=draft)) for draft in (None, "auto"))
+    added = headed.footprint.weights - plain.footprint.weights
+    assert (
+        0 < added < plain.model.embedding.table.nbytes and headed.needed_bytes > plain.needed_bytes
+    )
+    assert headed.footprint.pages[0] * 2 == plain.footprint.pages[0] * 3
+
+
+def test_a_head_that_cannot_be_used_is_left_out_unless_it_was_asked_for(hybrid):
+    def check(reason, **options):
+        assert re.match(f"not used: .*{reason}", status(hybrid, **options))
+        with pytest.raises(TreadleError, match=reason):
+            LLM(hybrid, device="cpu", draft="mtp", **options)
+
+    assert status(hybrid) == status(hybrid, draft="mtp") == "MTP" and not status(
+        hybrid, draft="ngram"
+    )
+    check("one device", tensor_parallel=2)
+    check(
+        "memory",
+        memory=(LoadPlan(hybrid, LoadOptions(device="cpu", draft=None)).needed_bytes + 9) / 1e9,
+    )
+    tensors = load_file(file := hybrid / "model.safetensors")
+    save_file(tensors | {"mtp.novel.weight": torch.ones(3)}, file)
+    check("no place for .*novel")
+    save_file(tensors | {"mtp.norm.weight": torch.ones(16, dtype=torch.int8)}, file)
+    check("stores mtp.norm.weight as I8")
+
+
+def test_a_head_that_fails_to_load_does_not_take_its_model_along(hybrid, monkeypatch):
+    def fail(*_):
+        raise TreadleError("no kernel for it")
+
+    monkeypatch.setattr("treadle.backends.reference.backend.head_shares", fail)
+    with small(hybrid, device="reference") as llm:
+        assert len(llm.generate(PROMPT, GREEDY, max_tokens=3).tokens) == 3
+    with pytest.raises(TreadleError, match="no kernel"):
+        small(hybrid, device="reference", draft="mtp")
+
+
+def test_the_head_that_fits_is_found_among_the_files_beside_a_model(tmp_path):
+    model = Path(shutil.copy(GGUF_SPECIMENS / HYBRID / "m.gguf", tmp_path / "m-Q8_0.gguf"))
+    shutil.copy(HEAD_SPECIMENS / "gemma4_text-small" / "mtp-m.gguf", tmp_path / "mtp-m-Q8_0.gguf")
+    (tmp_path / "mtp-m-F16.gguf").write_bytes(b"GGUF, cut short")
+    assert status(model).startswith("not used: the draft head does not fit the model")
+    (tmp_path / "MTP").mkdir()
+    shutil.copy(HEAD_SPECIMENS / HYBRID / "mtp-m.gguf", tmp_path / "MTP" / "m-MTP.gguf")
+    assert status(model) == status(tmp_path) == "MTP"
+
+    shutil.copytree(GGUF_SPECIMENS / "gemma4_text-small", tmp_path / "gemma")
+    shutil.copytree(HEAD_SPECIMENS / "gemma4_text-small", tmp_path / "gemma-assistant")
+    assert status(tmp_path / "gemma") == "Gemma 4 assistant"
+
+
+@pytest.mark.parametrize(
+    ("model", "draft", "message"),
+    [
+        (GGUF_SPECIMENS / HYBRID, "mtp", "has no MTP layers or other draft head"),
+        (GGUF_SPECIMENS / "llama", HEAD_SPECIMENS / "eagle3", "some of the model's 2 layers"),
+        (GGUF_SPECIMENS / "phi3", HEAD_SPECIMENS / HYBRID / "mtp-m.gguf", "does not fit the model"),
+        (GGUF_SPECIMENS / "llama", HEAD_SPECIMENS / HYBRID / "mtp-m.gguf", "not like the model's"),
+        (GGUF_SPECIMENS / "llama", HEAD_SPECIMENS / "gemma4_text-small", "its own Gemma 4"),
+        (HEAD_SPECIMENS / "eagle3", None, "is a draft head, not a language model"),
+        (HEAD_SPECIMENS / HYBRID / "mtp-m.gguf", None, "is a draft head, not a language model"),
+    ],
+)
+def test_a_wrong_head_is_refused_with_the_reason(model, draft, message):
+    with pytest.raises(TreadleError, match=message):
+        status(model, draft=draft)
+
+
+def test_a_head_with_tokens_past_the_vocabulary_is_refused(tmp_path):
+    head = shutil.copytree(HEAD_SPECIMENS / "eagle3-normed", tmp_path / "head")
+    tensors = load_file(file := head / "model.safetensors")
+    save_file(tensors | {"d2t": tensors["d2t"] + 100}, file)
+    with pytest.raises(TreadleError, match="tokens that the model lacks"):
+        status(heads.EAGLE_MODEL, draft=head)
+
+
+def train_mtp(folder, steps):
+    """Teach a folder's MTP layer its model's next-token distribution, on random tokens."""
+    (model, mtp), tokens = heads.load_mtp(folder), torch.randint(203, (256, 24))
+    previous, wanted = heads.previous_hidden(model, tokens), (4 * model(tokens).logits).softmax(-1)
+    layer = mtp.layers[0].requires_grad_(True)
+    optimizer = torch.optim.Adam(layer.parameters(), 1e-2)
+    for step in range(steps):
+        optimizer.param_groups[0]["lr"], rows = 1e-2 * (1 - step / steps), torch.randint(256, (12,))
+        logits = 4 * model.lm_head(heads.mtp_hidden(mtp, tokens[rows], previous[rows]))
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(logits.mT, wanted[rows].mT).backward()
+        optimizer.step()
+    names = {"eh_proj": "fc", "enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden"}
+    names |= {"post_norm": "norm", "mtp_block": "layers.0"}
+    tensors = load_file(file := folder / "model.safetensors")
+    for name, tensor in layer.state_dict().items():
+        module, rest = name.split(".", 1)
+        tensors[f"mtp.{names[module]}.{rest}"] = tensor
+    save_file(tensors, file)
+
+
+@pytest.mark.parametrize("device", by_default(["reference", "cpu"], "reference"))
+def test_a_trained_head_saves_a_hybrid_its_steps(tmp_path, device):
+    model = model_of(HYBRID, rms_norm_eps=0.01)
+    model.model.embed_tokens.weight *= 12  # like a real model's, its tokens outweigh their context
+    folder, prompts = heads.saved_with_mtp(model, tmp_path), [PROMPT[n : n + 6] for n in range(3)]
+
+    def generate():
+        with small(folder, device=device) as llm:
+            forced_chains(llm, lambda chain: int(chain.logits[-1].argmax()))
+            results = llm.generate(prompts, GREEDY, max_tokens=20)
+        return [each.tokens for each in results], sum(each.accepted_drafts for each in results)
+
+    tokens, by_chance = generate()
+    train_mtp(folder, 150)
+    same_tokens, accepted = generate()
+    print(by_chance, accepted)
+    assert same_tokens == tokens and by_chance < 5 and accepted > 20

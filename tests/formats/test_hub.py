@@ -96,6 +96,14 @@ def test_only_the_tag_is_fetched_from_its_branch(hub):
     assert hub.locate_unasked("a/b@4.0bpw:q4_k_m") == path
 
 
+def test_a_draft_head_comes_with_its_model_but_is_never_waited_for(hub):
+    hub.names = ["m-Q4_K_M.gguf", "m-Q8_0.gguf", "mtp-m-BF16.gguf", "mtp-m-Q8_0.gguf"]
+    path = locate("a/b:Q4_K_M")
+    assert sorted(hub.fetched) == ["m-Q4_K_M.gguf", "mtp-m-Q8_0.gguf"]
+    hub.lose("mtp-m-Q8_0.gguf")
+    assert hub.locate_unasked("a/b:Q4_K_M") == path
+
+
 def test_a_repositorys_only_model_is_found_without_the_network(hub):
     hub.names = ["README.md", "m.gguf", "m.mmproj-f16.gguf"]
     path = locate("a/b")

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
-from support import families, rwkvs, tiny
+from support import families, heads, rwkvs, tiny
 from support.changes import late_change
 from support.ties import without_ties
 from threadpoolctl import threadpool_info, threadpool_limits
@@ -416,3 +416,32 @@ def test_the_scale_search_finds_the_best_of_its_trials(bits):
         levels, scales = search(wanted, factor)
     least = np.min([loss(under(scales)) for scales in trials_for(wanted, coding)], 0)
     np.testing.assert_allclose(loss(levels * scales), least, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("family", "recipe"),
+    [
+        ("qwen3_5_text", {"size": 190_000}),
+        pytest.param("deepseek_v3", {"bits": 8}, marks=pytest.mark.exhaustive),
+        pytest.param("qwen3", {"bits": 8}, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_a_draft_head_is_kept(tmp_path, converted, family, recipe):
+    model, folder, options = families.model_of(family, **STEADY), tmp_path / "m", OPTIONS
+    if family == "qwen3":
+        model.save_pretrained(folder)
+        options = replace(OPTIONS, draft=heads.save_eagle(model, tmp_path / "head"))
+    else:
+        heads.saved_with_mtp(model, folder)
+    result = converted(with_tokenizer(folder), options=options, **recipe)
+    assert sum(path.stat().st_size for path in result.iterdir()) <= recipe.get("size", 1e9)
+
+    before, after = LoadPlan(folder, options), LoadPlan(result, OPTIONS)
+    assert after.head_status == before.head_status
+    assert np.array_equal(after.head.token_ids, before.head.token_ids)
+    stored = load_file(result / "model.safetensors")
+    assert "draft_head.model.layers.0.self_attn.o_proj.weight_groups" in stored
+    ours, theirs = (
+        tiny.run_graph(p.head.network.logits, TOKENS, "reference") for p in (after, before)
+    )
+    assert np.median(tiny.errors(ours, theirs)) < 0.25

@@ -1,5 +1,6 @@
 """Random draft heads, the judges of their logits, and a way to make a head draft."""
 
+import json
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,11 +32,16 @@ def random_mtp(config, tensors):
     """An MTP layer like the model's layer 1, under the names that its family publishes."""
     width, ours = config["hidden_size"], "model.layers.1."
     if config["model_type"].startswith("qwen"):
-        layer, names = "mtp.layers.0.", ["fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"]
+        layer, names = (
+            "mtp.layers.0.",
+            ["fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"],
+        )
         names = [f"mtp.{name}.weight" for name in names]
     else:
         layer = f"model.layers.{config['num_hidden_layers']}."
-        names = [f"{layer}{name}.weight" for name in ("eh_proj", "enorm", "hnorm", "shared_head.norm")]
+        names = [
+            f"{layer}{name}.weight" for name in ("eh_proj", "enorm", "hnorm", "shared_head.norm")
+        ]
     like = {name.replace(ours, layer): each for name, each in tensors.items() if ours in name}
     like |= zip(names, map(torch.empty, [(width, 2 * width), width, width, width]), strict=True)
     return {name: random_like(each) for name, each in like.items()}
@@ -58,12 +64,37 @@ def random_eagle(config, seed=0):
     return {f"{name}.weight": random_like(torch.empty(s)) for name, s in shapes.items()} | tables
 
 
+def save_eagle(model, folder):
+    """Save a random EAGLE-3 head, with a copy of the embedding, for one of transformers' models."""
+    config = tiny.SETTINGS | {"head_dim": 16, "num_hidden_layers": 1, "draft_vocab_size": 96}
+    config["eagle_config"] = {"eagle_aux_hidden_state_layer_ids": [-1, 0, 1]}
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    tensors = random_eagle(config) | {"embed_tokens.weight": model.get_input_embeddings().weight}
+    save_file(
+        {name: each.float() if "weight" in name else each for name, each in tensors.items()},
+        folder / "model.safetensors",
+    )
+    return folder
+
+
 def with_mtp(name, folder):
     """Write a specimen's checkpoint with its MTP layer inside."""
     folder.mkdir()
     tensors = load_file(GGUF_SPECIMENS / name / "model.safetensors")
-    save_file(tensors | load_file(HEAD_SPECIMENS / name / "mtp.safetensors"), folder / "model.safetensors")
+    save_file(
+        tensors | load_file(HEAD_SPECIMENS / name / "mtp.safetensors"), folder / "model.safetensors"
+    )
     (folder / "config.json").write_text((GGUF_SPECIMENS / name / "config.json").read_text())
+    return folder
+
+
+def saved_with_mtp(model, folder):
+    """Save one of transformers' models, with a random MTP layer inside."""
+    model.save_pretrained(folder)
+    tensors = load_file(file := folder / "model.safetensors")
+    layer = random_mtp(model.config.to_dict(), tensors)
+    save_file(tensors | {name: each.float() for name, each in layer.items()}, file)
     return folder
 
 
@@ -93,7 +124,10 @@ def mtp_judge(folder):
     model, mtp = load_mtp(folder)
 
     def judge(tokens, drafts):
-        previous, every = previous_hidden(model, torch.tensor([tokens])), torch.tensor([tokens + drafts])
+        previous, every = (
+            previous_hidden(model, torch.tensor([tokens])),
+            torch.tensor([tokens + drafts]),
+        )
         for _ in range(len(drafts) + 1):
             hidden = mtp_hidden(mtp, every[:, : previous.shape[1]], previous)
             previous = torch.cat([previous, hidden[:, -1:]], 1)
@@ -104,14 +138,20 @@ def mtp_judge(folder):
 
 def assistant_judge(name):
     model = specimen(name)[1]
-    assistant = Gemma4AssistantForCausalLM.from_pretrained(HEAD_SPECIMENS / name, dtype=torch.float32)
+    assistant = Gemma4AssistantForCausalLM.from_pretrained(
+        HEAD_SPECIMENS / name, dtype=torch.float32
+    )
 
     @torch.no_grad()
     def judge(tokens, drafts):
         result = model.model(torch.tensor([tokens[:-1]]), return_shared_kv_states=True)
         shared, seen = dict(result.shared_kv_states), model.config.sliding_window - 1
         shared["sliding_attention"] = [each[:, :, -seen:] for each in shared["sliding_attention"]]
-        hidden, position, logits = result.last_hidden_state[:, -1:], torch.tensor([[len(tokens) - 1]]), []
+        hidden, position, logits = (
+            result.last_hidden_state[:, -1:],
+            torch.tensor([[len(tokens) - 1]]),
+            [],
+        )
         for token in tokens[-1], *drafts:
             both = torch.cat([model.get_input_embeddings()(torch.tensor([[token]])), hidden], -1)
             result = assistant(inputs_embeds=both, position_ids=position, shared_kv_states=shared)

@@ -39,7 +39,11 @@ class EngineCore:
     """Holds the running jobs, and takes them a step further. It is for the engine's thread."""
 
     def __init__(
-        self, backend: Backend, scheduler: Scheduler, speculation: Speculation | None = None, head: HeadDrafter | None = None
+        self,
+        backend: Backend,
+        scheduler: Scheduler,
+        speculation: Speculation | None = None,
+        head: HeadDrafter | None = None,
     ) -> None:
         self.backend, self.scheduler, self._speculation = backend, scheduler, speculation
         self._head = head  # it needs the features that each of the model's steps gives

@@ -13,6 +13,7 @@ from treadle.formats.file_selection import WHOLE_MODELS, choose_draft_head, choo
 from treadle.formats.hf.folder import GENERATION_CONFIG, GGUF_TOKENIZER, INDEX, weight_files
 from treadle.formats.quant.safetensors_formats import SETTINGS_FILES
 from treadle.util.files import as_path, first_line, read_optional_json
+from treadle.util.progress import download_bar
 
 _HUB_ID = re.compile(
     r"(?P<repo>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>\w[\w./-]*))?(:(?P<tag>\w[\w./-]*))?"
@@ -173,7 +174,11 @@ def _download(repo: str, revision: str | None, tag: str, choose: Chooser) -> Pat
     names = [file.rfilename for file in model_info(repo, revision=revision).siblings or []]
     wanted = choose(repo, names, tag)
     patterns = [glob.escape(name) for name in {*wanted.files, *wanted.extras}]
-    folder = Path(snapshot_download(repo, revision=revision, allow_patterns=patterns))
+    folder = Path(
+        snapshot_download(
+            repo, revision=revision, allow_patterns=patterns, tqdm_class=download_bar()
+        )
+    )
     # If the connection breaks before it has a listing, the client returns whatever is cached.
     for name in sorted(set(wanted.files).intersection(names)):
         if not (folder / name).exists():

@@ -13,7 +13,7 @@ from treadle.graph import ops
 from treadle.graph.draft_head import DraftHead
 from treadle.load.description import ModelDescription
 from treadle.load.quantization import quantized_model
-from treadle.models import build_draft_head
+from treadle.models import WITH_DRAFT_HEADS, build_draft_head
 from treadle.models.config import Config
 from treadle.weights.rounding import QUANTS
 
@@ -66,8 +66,8 @@ def prepared(head: DraftHead, source: ModelDescription) -> DraftHead:
 def _candidates(source: ModelDescription) -> Iterator[Callable[[], Checkpoint | None]]:
     if source.checkpoint.open_draft_head:
         yield source.checkpoint.open_draft_head
-    for path in draft_heads_beside(source.path) if source.path else ():
-        yield partial(open_draft_head, path)
+    if source.path and source.config.get("model_type") in WITH_DRAFT_HEADS:
+        yield from (partial(open_draft_head, path) for path in draft_heads_beside(source.path))
 
 
 def _built(checkpoint: Checkpoint, source: ModelDescription) -> FoundHead:

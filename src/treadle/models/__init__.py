@@ -39,6 +39,8 @@ _DRAFT_HEADS: dict[str, Callable[[ModelBuilder, Model], DraftHead]] = {
     "gemma4_assistant": gemma.gemma4_assistant,
     "eagle3": draft_heads.eagle3,
 }
+# The architectures that are published with draft heads, which are worth looking for.
+WITH_DRAFT_HEADS = {"gemma4_text", *ARCHITECTURES.keys() & _DRAFT_HEADS.keys()}
 
 
 def build_model(config: Config, weights: Weights) -> Model:

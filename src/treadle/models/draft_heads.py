@@ -23,6 +23,7 @@ from treadle.models.rope import rope_from
 from treadle.weights import StoredMatrix
 
 _LAYER = "model.layers.0"
+_OTHER_ATTENTION = "the MTP layer's attention is not like the model's; use the model's own"
 _COMPARED_ROWS, _ROUNDING = 256, 0.2  # of two embeddings; how far a quantized copy may be off
 
 
@@ -35,7 +36,7 @@ def _mtp(
     """An MTP layer: one more of the family's layers, with the model's embedding and output."""
     configure(net)
     if not (layers := attention_layers(model.logits)):
-        raise TreadleError("an MTP layer is for a model with attention; use the model's own head")
+        raise TreadleError(_OTHER_ATTENTION)
     net.ignore([f"{_LAYER}.embed_tokens", f"{_LAYER}.shared_head.head"])  # copies of those two
     embedding, features = Embed(model.embedding.table), InputRows(model.outputs["hidden"].width)
 
@@ -43,6 +44,8 @@ def _mtp(
     x: Op = net.linear(f"{_LAYER}.eh_proj", Concat(*both), features.width)
     normed = net.rms_norm(f"{_LAYER}.input_layernorm", x)
     x = x + attention(net, f"{_LAYER}.self_attn", normed, layers[-1].rope)
+    if attention_layers(x)[0].head_size != layers[-1].head_size:  # whose RoPE it has taken
+        raise TreadleError(_OTHER_ATTENTION)
     normed = net.rms_norm(f"{_LAYER}.post_attention_layernorm", x)
     x = x + feed_forward(net, f"{_LAYER}.mlp", normed)
     hidden = net.rms_norm(f"{_LAYER}.shared_head.norm", x)
