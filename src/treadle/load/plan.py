@@ -30,7 +30,7 @@ class LoadPlan(ModelDescription):
 
     `device_map` says what each device holds, and `resources` how many pages and states a back end
     is to allocate. `draft` is the plan of a draft model for speculative decoding, if there is one.
-    `head` is the draft head in use, and `head_status` names it, or says why the model's is not used.
+    `head` is the draft head in use, and `head_status` names it, or says why one is not used.
     """
 
     def __init__(self, model: ModelSource | None, options: LoadOptions) -> None:
