@@ -33,9 +33,9 @@ def freeze_mtp(name, scratch):
     if name == "deepseek_v3":  # the converter keeps this layout's MTP layer only under GLM's name
         changes["architectures"] = ["Glm4MoeLiteForCausalLM"]
     tiny.edit_json(model / "config.json", **changes)
-    convert(model, folder / "mtp-m.gguf", "--mtp")
-    if name == "qwen3_5_text":
+    if name == "qwen3_5_text":  # first, as the converter remembers --mtp
         convert(model, folder / "whole.gguf")
+    convert(model, folder / "mtp-m.gguf", "--mtp")
 
 
 def freeze_assistant(name, scratch):

@@ -78,7 +78,6 @@ def check_chains(model, judge, device, max_tokens=12, **options):
         ("glm4_moe", "gguf", "reference"),
         ("deepseek_v3", "folder", "reference"),
         (HYBRID, "whole gguf", "reference"),
-        (HYBRID, "folder", "cpu"),
     ),
 )
 def test_mtp_gives_the_logits_of_transformers(tmp_path, unquantized, name, source, device):

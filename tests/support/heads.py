@@ -104,7 +104,10 @@ def load_mtp(folder):
     model.config.num_mtp_layers, model.config.mtp_layer_types = 1, ["full_attention"]
     layer = re.escape(f"model.layers.{model.config.num_hidden_layers}.")
     model._keys_to_ignore_on_load_unexpected = ["^mtp.*", layer]
-    return model.requires_grad_(False), MtpModel.from_pretrained(model).requires_grad_(False)
+    model.model.layers.append(model.model.layers[1])  # it takes the last layer as its pattern
+    mtp = MtpModel.from_pretrained(model)
+    del model.model.layers[-1]
+    return model.requires_grad_(False), mtp.requires_grad_(False)
 
 
 def mtp_hidden(mtp, tokens, previous):
@@ -182,7 +185,7 @@ def forced_chains(llm, choose):
 
     def propose(jobs, spare_rows):
         own = [Chain(job, job.generation, job.tokens.copy()) for job in jobs]
-        going = [chain for chain in own if chain.generation.room > DEPTH]
+        going = [chain for chain in own if chain.generation and chain.generation.room > DEPTH]
         for _ in range(min(DEPTH, spare_rows // len(jobs))):
             for chain, row in zip(going.copy(), core._head.next_logits(going), strict=True):
                 if row is None:
