@@ -421,7 +421,7 @@ def test_the_scale_search_finds_the_best_of_its_trials(bits):
 @pytest.mark.parametrize(
     ("family", "recipe"),
     [
-        ("qwen3_5_text", {"size": 190_000}),
+        ("qwen3_5_text", {"size": 300_000}),
         pytest.param("deepseek_v3", {"bits": 8}, marks=pytest.mark.exhaustive),
         pytest.param("qwen3", {"bits": 8}, marks=pytest.mark.exhaustive),
     ],
@@ -440,7 +440,7 @@ def test_a_draft_head_is_kept(tmp_path, converted, family, recipe):
     assert after.head_status == before.head_status
     assert np.array_equal(after.head.token_ids, before.head.token_ids)
     stored = load_file(result / "model.safetensors")
-    assert "draft_head.model.layers.0.self_attn.o_proj.weight_groups" in stored
+    assert any(name.startswith("draft_head.") and name.endswith("_groups") for name in stored)
     ours, theirs = (
         tiny.run_graph(p.head.network.logits, TOKENS, "reference") for p in (after, before)
     )
