@@ -185,7 +185,7 @@ def load_backend(plan: LoadPlan, with_head: bool = False) -> Backend:
 
 
 def start_engine(plan: LoadPlan, tokenizer: Tokenizer | None, speculates: bool) -> Engine:
-    """Load the model and any draft model, and start the engine's thread."""
+    """Load the model and any draft model or head, and start the engine's thread."""
     if plan.draft:
         _check_vocabularies(tokenizer, plan.draft.load_tokenizer()[0])
     with_head = _load_with_head(plan) if speculates and plan.head else None
