@@ -97,7 +97,8 @@ def draft_heads_beside(model: Path) -> list[Path]:
     firsts = {shard_names(name)[0] for name in names} - {shard_names(model.name)[0]}
     found = [folder / name for name in _likely_heads(model.name, firsts)[:_MOST_HEADS]]
     assistant = Path(f"{folder}-assistant")
-    return [*found, assistant] if os.path.isdir(assistant) else found
+    is_there = os.path.isdir(assistant)  # noqa: PTH112  (false, too, where it may not be looked at)
+    return [*found, assistant] if is_there else found
 
 
 def _likely_heads(model: str, names: Collection[str]) -> list[str]:
