@@ -20,6 +20,7 @@ from treadle.engine.scheduler import Scheduler
 from treadle.engine.sequence import TokenSequence
 from treadle.engine.speculative import chain, draft_model, speculation
 from treadle.engine.speculative.costs import StepCosts
+from treadle.engine.speculative.drafter import Prices
 from treadle.engine.speculative.ngrams import NgramDrafter
 
 VOCABULARY, LENGTH = 4096, 8192
@@ -240,6 +241,20 @@ def test_a_model_so_quick_that_lookups_cost_it_dear_still_quotes_fast(monkeypatc
     )
     assert speedup(simulation, "wide", "chats") >= 0.97
     assert speedup(simulation, "wide", "quoting") > 3
+
+
+@pytest.mark.parametrize("alternatives", [None, 1], ids=["sampled", "needing logits"])
+def test_a_drafter_with_the_models_own_logits_foresees_most_samples(alternatives):
+    logits = np.random.default_rng(0).standard_normal((1, 50), np.float32)
+    sampler = Sampler(Sampling(temperature=1, seed=0), 50)
+    generation = Generation([0], sampler, 300, (), None, alternatives=alternatives)
+    job, drafter, hits = Job(TokenSequence(), [0], generation), Head(None), 0
+    drafter.next_logits = lambda chains: logits
+    for _ in range(200):
+        [drafts] = drafter.propose([job], Prices([1e3, 1e3], 1e3, 1e3))
+        generation.accept_logits(logits[0])
+        hits += drafts.right()
+    assert hits > 150  # a greedy draft would have about 15
 
 
 def test_it_recovers_from_a_bad_text_and_from_a_busy_machine(monkeypatch):

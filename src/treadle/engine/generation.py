@@ -100,6 +100,10 @@ class Generation:
             return None
         return self._sampler.spec(len(self.tokens) + ahead, self.room == ahead + 1)
 
+    def draft_spec(self, ahead: int) -> SampleSpec:
+        """The same for a drafter, which does without whatever needs the logits."""
+        return self._sampler.spec(len(self.tokens) + ahead)
+
     def accept_logits(self, logits: Floats) -> None:
         """Choose the next token. `settle` has to follow."""
         logits, length = logits[: self._sampler.vocabulary], len(self.tokens)

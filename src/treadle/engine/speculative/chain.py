@@ -113,8 +113,8 @@ class ChainDrafter(Drafter):
 
     def _extend(self, chain: Drafts, logits: Floats) -> bool:
         """Add the token that wins the reply's own race by these logits, unless they are faulty."""
-        spec = chain.generation.sample_spec(len(chain.tokens))
-        logits = logits[: spec.vocabulary] if spec else logits
+        spec = chain.generation.draft_spec(len(chain.tokens))
+        logits = logits[: spec.vocabulary]
         if not math.isfinite(top := logits.max()):
             return False
         token, probability, rival = _guess(logits, top, spec)
@@ -129,16 +129,15 @@ def _is_sure(quote: Drafts) -> bool:
     return bool(quote.tokens) and quote.chances[0] > _QUOTING
 
 
-def _guess(logits: Floats, top: float, spec: SampleSpec | None) -> tuple[int, float, float]:
+def _guess(logits: Floats, top: float, spec: SampleSpec) -> tuple[int, float, float]:
     """The likely sample, its probability, and the runner-up's score as a share of its own."""
+    inverse = min(spec.inverse_temperature * spec.late_inverse_temperature * _SHARPENING, 1e20)
     own = SampleSpec(len(logits), _GREEDY_SCALE, min_p=_UNLIKELY)
-    spec = spec if spec and spec.inverse_temperature else None
-    if spec:  # but without top-p, which takes time and seldom changes the winner
-        sharper = spec.inverse_temperature * spec.late_inverse_temperature * _SHARPENING
-        own = SampleSpec(len(logits), min(sharper, 1e20), spec.top_k, 1, max(spec.min_p, _UNLIKELY))
+    if inverse:  # but without top-p, which takes time and seldom changes the winner
+        own = SampleSpec(len(logits), inverse, spec.top_k, min_p=max(spec.min_p, _UNLIKELY))
     candidates = Candidates(logits, top, own)
     ids, probs = candidates.ids(), candidates.probs
-    scores = probs / race_times(ids, spec.key) if spec else probs.copy()
+    scores = probs / (race_times(ids, spec.key) if inverse else 1)
     best = scores[winner := scores.argmax()]
     scores[winner] = 0
     return int(ids[winner]), float(probs[winner] / probs.sum()), float(scores.max() / best)

@@ -104,7 +104,7 @@ class NgramDrafter(Drafter):
     """Drafts from earlier places in each reply's own tokens, or from pairs in earlier replies."""
 
     def __init__(self, remembers: bool = False) -> None:
-        """Unless it `remembers`, no token of one request has any bearing on another's time."""
+        """Unless it `remembers`, it keeps no token of a reply that has ended."""
         self._lookups: dict[Job, _Lookup] = {}
         self._odds, self._bigrams, self._remembers = Odds(_WEIGHTS), _Bigrams(), remembers
         self._unjudged: list[Drafts] = []
