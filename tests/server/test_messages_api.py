@@ -150,10 +150,9 @@ def test_thinking_keeps_to_its_budget(create):
 
 
 def test_a_prefill_is_continued(create, llm):
-    prompt = llm.tokenizer.encode_chat(HELLO) + llm.tokenizer.encode("The answer is")
-    message = create(
-        [*HELLO, {"role": "assistant", "content": "The answer is"}], extra=saying(" 4")
-    )
+    messages = [*HELLO, {"role": "assistant", "content": "The answer is"}]
+    prompt = llm.tokenizer.encode_chat(messages, continue_final_message=True)
+    message = create(messages, extra=saying(" 4"))
     assert message.content[0].text == " 4"
     assert message.usage.input_tokens + message.usage.cache_read_input_tokens == len(prompt)
 

@@ -85,9 +85,8 @@ class Work(ABC, Generic[_B]):
             request.cancel()
 
     def _submit(self, prompt: Prompt, sampling: Sampling, **options: Any) -> None:
-        self.may_contradict = any(
-            (sampling.constraint, sampling.banned_strings, sampling.logit_bias)
-        )
+        bans = sampling.banned_strings, sampling.logit_bias, sampling.allowed_token_ids
+        self.may_contradict = any((sampling.constraint, *bans))
         for choice in range(count := self.body.n):
             request = self.llm.submit(
                 prompt, sampling, lora=self._lora, choice=choice, choices=count, **options
