@@ -84,6 +84,7 @@ def quick_graphs():
     """Few graphs that between them launch every kernel, each with the shapes of its steps."""
     yield model("llama-3.1-8b", 1), [DECODE, PREFILL]
     yield ops.Gather(X, np.arange(4096)), [DECODE]
+    yield ops.PreviousRow(X, ops.InputRows(4096)), [DECODE]
     yield ops.Embed(replace(X.table, coding=RowTrellisCoding(3))), [DECODE]
     yield ops.Wkv4(ops.TokenShift(X), X, X, X), [DECODE]
     yield ops.LinearAttention(X, X, X, X, 32, reads_first=True), [DECODE]
