@@ -18,6 +18,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from functools import partial
 from itertools import pairwise
+from tempfile import TemporaryFile
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,7 @@ SETTINGS: dict[str, Any] = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min
 SETTINGS |= {"seed": 1, "ignore_eos": True}
 _PROMPT_TOKENS, _CHUNK, _LONG_CHUNKS = 16, 512, 4
 _RANDOM = np.random.default_rng(0)
+_ROUTINE = re.compile(r" (GET|POST) /\S* [24]| Load|^Serving")  # lines that would bury the results
 _STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 # What each API calls a chat, and the limit of its reply.
 _CHAT_FIELDS = {
@@ -46,7 +48,7 @@ def running(*command: object) -> Iterator[tuple[int, int]]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     words = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
-    with subprocess.Popen(words) as process:
+    with TemporaryFile("a+") as log, subprocess.Popen(words, stderr=log) as process:
         try:
             while not asyncio.run(_is_healthy(port)):
                 if process.poll() is not None:
@@ -55,6 +57,9 @@ def running(*command: object) -> Iterator[tuple[int, int]]:
             yield port, process.pid
         finally:
             process.terminate()
+            process.wait()
+            log.seek(0)
+            sys.stderr.writelines(line for line in log if not _ROUTINE.search(line))
 
 
 def serving(model: object, *flags: object) -> Any:
