@@ -59,6 +59,9 @@ class SampleSpec(NamedTuple):
         return int(self.uniform * 2**32)
 
 
+UNUSED_SPEC = SampleSpec(vocabulary=1)  # for an output whose token nobody reads
+
+
 class Backend(ABC):
     """A model runner, on one device or several. It holds the weights and the KV cache."""
 

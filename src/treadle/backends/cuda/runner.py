@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from triton import next_power_of_2
 
-from treadle.backends.base import Resources, SampleSpec
+from treadle.backends.base import UNUSED_SPEC, Resources, SampleSpec
 from treadle.backends.batch import ScheduledChunk
 from treadle.backends.communicator import Communicator
 from treadle.backends.cuda import packing
@@ -26,7 +26,6 @@ from treadle.graph import ops
 from treadle.graph.ops import Op
 from treadle.weights.stored import whole_of
 
-_UNUSED_SPEC = SampleSpec(vocabulary=1)
 _MOST_DRAFT_ROWS, _MOST_GRAPHS = 16, 64
 _CALM_STEPS = 4  # after drafts, before running ahead; more drafts would waste that step
 _LONG_STEP = 512  # rows of prefill
@@ -114,7 +113,7 @@ class CudaRunner:
 
     def _step(self, program: CudaProgram, batch: Sequence[ScheduledChunk]) -> NDArray[np.float32]:
         outputs = sum(chunk.outputs for chunk in batch)
-        self._launch(batch, [_UNUSED_SPEC] * outputs, program).collect(0)
+        self._launch(batch, [UNUSED_SPEC] * outputs, program).collect(0)
         result: NDArray[Any] = program.result[:outputs].cpu().numpy()
         return result.astype("f4") * HALF_UNIT.value if result.dtype == np.float16 else result
 
@@ -155,7 +154,7 @@ class CudaRunner:
         program.batch.padding = padding = padded - len(batch) if is_decode else 0
         batch = [*batch] + [self._padding_chunk] * padding
         with self._device.selected():
-            shape, staging = program.batch.upload(batch, [*specs] + [_UNUSED_SPEC] * padding)
+            shape, staging = program.batch.upload(batch, [*specs] + [UNUSED_SPEC] * padding)
             # NCCL wants all ranks to capture and replay alike, and their shapes may differ.
             lengths = sorted(len(chunk.tokens) for chunk in batch) if self._has_peers else ()
             if (key := (program, shape, tuple(lengths))) in self._graphs:

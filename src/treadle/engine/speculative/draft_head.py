@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.backends.base import DeviceBackend
+from treadle.backends.base import UNUSED_SPEC, DeviceBackend
 from treadle.backends.batch import ScheduledChunk
 from treadle.backends.sampler import Floats, SampleSpec, sample_step
 from treadle.engine.job import Job
@@ -19,7 +19,6 @@ from treadle.graph.draft_head import DraftHead
 
 # The shortlist is scored while at most this share of the latest tokens are not on it.
 _LATEST_TOKENS, _MOST_UNLISTED = 64, 0.125
-_UNUSED_SPEC = SampleSpec(vocabulary=1)
 
 
 class _Features(NamedTuple):
@@ -60,7 +59,7 @@ class HeadDrafter(ChainDrafter):
             outcomes = self._backend.step(chunks)[is_wanted, : self._vocabulary]
         else:
             given = iter(specs)
-            padded = [next(given) if wanted else _UNUSED_SPEC for wanted in is_wanted]
+            padded = [next(given) if wanted else UNUSED_SPEC for wanted in is_wanted]
             tokens = sample_step(self._backend, chunks, padded)
             outcomes = [token for token, wanted in zip(tokens, is_wanted, strict=True) if wanted]
         rows = self._backend.last_columns(len(is_wanted), self._width)
