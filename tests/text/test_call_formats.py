@@ -196,6 +196,13 @@ def test_slips_are_read_unless_they_leave_the_arguments_in_doubt(kind, text, arg
     assert read(CHATS[kind], text) == wanted
 
 
+def test_a_call_may_begin_with_its_name_and_repeat_it():
+    chat = chat_of(template('{{ f }}<|json|>{"name": "{{ f }}", "args": {{ args | tojson }}}'))
+    call = 'wait<|json|>{"name": "%s", "args": {}}'
+    assert read(chat, call % "wait") == Reply(tool_calls=[WAIT])
+    assert read(chat, call % "tune") == Reply(text=call % "tune")
+
+
 def test_text_and_further_calls_may_follow_a_call():
     for kind in "object", "lines", "python":
         text = f"{written(kind, WRITE)}\nAnd:\n{written(kind, TUNE)} Done."

@@ -57,7 +57,8 @@ class Markup:
         self.marks = [
             *(atom for atom in atoms_of(lead) if len(atom) > 1 or atom in "[{<"),
             *self.tag_marks,
-            *(["{"] if envelope else (name for name in tools if len(name) <= _LONGEST_NAME)),
+            *(["{"] if envelope else []),
+            *(name for name in tools if NAME in head and len(name) <= _LONGEST_NAME),
         ]
 
     def opening(self) -> Reading[Opening | None]:
