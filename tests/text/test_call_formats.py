@@ -288,6 +288,18 @@ def test_slips_of_gpt_oss_are_read(text, reply):
     assert read(chat_of("{# <|channel|><|message|> #}"), text, "<|start|>assistant") == reply
 
 
+@pytest.mark.parametrize(
+    ("prompt", "text", "reasoning"),
+    [
+        ("", "<think>Hm.</think>\n</think>\nYes.", "Hm."),
+        ("<think>", "Hm.</think>\n<think>So.</think></think>Yes.", "Hm.\nSo."),
+        ("<think></think>", "</think>\nYes.", ""),
+    ],
+)
+def test_repeated_tags_of_reasoning_stay_out_of_the_answer(prompt, text, reasoning):
+    assert read(chat_of("{{ messages[0].content }}"), text, prompt) == Reply(reasoning, "Yes.")
+
+
 def test_gpt_oss_is_cut_short_only_within_its_analysis():
     reasoning, endings = Reasoning.following(None, b"<|start|>assistant"), []
     for (

@@ -78,7 +78,7 @@ class Reasoning(NamedTuple):
             return cls("answer", tags)
         for each in (tags, *_KNOWN) if tags else _KNOWN:
             if end.endswith(each.closer) and not each.is_generic:
-                return cls()
+                return cls("answer", each)
             if end.endswith((each.opener, each.opener + each.label.rstrip())):
                 return cls("open", each)
         if tags and (match := _OPENER.search(end)):  # a variant, as for less effort

@@ -95,29 +95,31 @@ class Splitter:
         return new
 
     def _reply(self) -> Reading[None]:
-        cursor, tags = self._cursor, self._reasoning.tags
-        if self._reasoning.is_open:
+        cursor, reasoning, tags = self._cursor, self._reasoning, self._reasoning.tags
+        if reasoning.is_open:
             yield from self._in_reasoning(tags)
-        elif self._reasoning.phase == "may open":
-            yield from self._any_reasoning()
-        elif tags.closer and (yield from cursor.scan(Marks.of(tags.closer))):
-            self._thoughts.write(cursor.text(0))  # in a format with no opener
-            yield from self._close_reasoning(tags)
-        else:
-            cursor.at = 0
+        elif tags.closer and not tags.opener:  # only the closer shows that there was any
+            if (yield from cursor.scan(Marks.of(tags.closer))):
+                self._thoughts.write(cursor.text(0))
+            else:
+                cursor.at = 0
+        yield from self._any_reasoning([] if reasoning.phase == "answer" else reasoning.candidates)
         yield from self._in_answer()
 
-    def _any_reasoning(self) -> Reading[bool]:
-        for tags in self._reasoning.candidates:
-            if (yield from self._cursor.skip(tags.opener)):
-                yield from self._in_reasoning(tags)
-                return True
-        return (yield from self._close_reasoning(self._reasoning.tags))  # as if it were empty
-
-    def _close_reasoning(self, tags: Tags) -> Reading[bool]:
-        is_closed = bool(tags.closer) and (yield from self._cursor.skip(tags.closer))
-        self._answer.is_after_tag |= is_closed
-        return is_closed
+    def _any_reasoning(self, candidates: list[Tags]) -> Reading[bool]:
+        """Move past any blocks of reasoning and stray closers, as models repeat both."""
+        cursor, start, closer = self._cursor, self._cursor.at, self._reasoning.tags.closer
+        while True:
+            for tags in candidates:
+                if (yield from cursor.skip(tags.opener)):
+                    self._thoughts.write("\n")
+                    yield from self._in_reasoning(tags)
+                    closer = tags.closer
+                    break
+            else:
+                if not (closer and (yield from cursor.skip(closer))):
+                    return cursor.at > start
+                self._answer.is_after_tag = True
 
     def _in_reasoning(self, tags: Tags) -> Reading[None]:
         """Calls in it are drafts, unless they are its last ones and no answer follows it.
@@ -212,7 +214,7 @@ class Splitter:
         """Move into a further answer or more reasoning, where each is a message of its own."""
         if (yield from self._cursor.skip(*self._format.prefixes)):
             return True
-        if has_reasoned := (yield from self._any_reasoning()):
+        if has_reasoned := (yield from self._any_reasoning(self._reasoning.candidates)):
             yield from self._cursor.skip(*self._format.prefixes)
         return has_reasoned
 

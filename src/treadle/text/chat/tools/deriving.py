@@ -66,15 +66,14 @@ def derive_calls(
         head, tail = around[0], _without(ending, around[1])
         format = CallFormat(head.lstrip(), tail.rstrip(), pairs, separator=None)
     elif len(around) == 3:
-        format = _parallel(*_numbered(around), ending=ending, pairs=pairs)
+        format = _parallel(_numbered(around), ending, pairs)
     else:
         return None
     return format if NAME in format.head + format.tail else None
 
 
-def _parallel(
-    before: str, between: str, after: str, ending: str, pairs: Pairs | None
-) -> CallFormat:
+def _parallel(around: list[str], ending: str, pairs: Pairs | None) -> CallFormat:
+    before, between, after = around
     tail = common_start(between, after)
     head = common_end(before, between.removeprefix(tail))
     opener = before.removesuffix(head).lstrip()
