@@ -89,15 +89,16 @@ def measure(
     rounds: int,
     cache_bits: Sequence[str] = (),
     peer_model: str | None = None,
+    quant: str | None = None,
 ) -> Rates:
-    plan = LoadPlan(model, LoadOptions(device="cpu"))
+    plan = LoadPlan(model, LoadOptions(device="cpu", quant=quant, draft=None))
     contest = Contest(peers, peer_model or model, work, threads)
     rates = Rates({bits: [] for bits in ("16", *cache_bits)}, contest, [])
     with ExitStack() as loaded:
         runs = {}
         for bits in rates.by_cache:
             # The peers have no drafts, and use the same memory for each run.
-            plain = {"draft": None, "prefix_cache": 0}
+            plain = {"draft": None, "prefix_cache": 0, "quant": quant}
             llm = LLM(model, device="cpu", threads=threads, cache_bits=bits, **plain)
             loaded.enter_context(llm).warmup()
             runs[bits] = treadle_run(llm, work)
@@ -127,6 +128,7 @@ def main() -> None:
     parser.add_argument("models", nargs="+")
     parser.add_argument("--peer", type=peer_from, action="append", default=[], metavar="NAME=PATH")
     parser.add_argument("--peer-model", metavar="FILE", help="for the peers, if not the same")
+    parser.add_argument("--quant", help="round treadle's weights while loading")
     parser.add_argument("--prefill", type=int, default=512, help="prompt tokens; 0 skips it")
     parser.add_argument("--decode", type=int, default=64, help="generated tokens; 0 skips it")
     parser.add_argument("--batch", type=int, default=0, help="also decode this many sequences")
@@ -143,10 +145,8 @@ def main() -> None:
     for model, work in itertools.product(args.models, (prefill, decode, batch)):
         if work.sequences and (work.prompt or work.generated):
             print(f"\n{model}, {work.name}: median (range) of {args.rounds} rounds")
-            rates = measure(
-                model, work, args.peer, args.threads, args.rounds, args.cache_bits, args.peer_model
-            )
-            report(rates)
+            variants = args.cache_bits, args.peer_model, args.quant
+            report(measure(model, work, args.peer, args.threads, args.rounds, *variants))
 
 
 if __name__ == "__main__":
