@@ -187,6 +187,17 @@ def test_fp8_matmuls_cannot_overflow_and_keep_a_nan():
     np.testing.assert_allclose(tiny.run_graph(graph, [0]), [[128 * 448 * 0.75, np.nan]], 2e-4)
 
 
+def test_a_router_of_nans_may_give_one_expert_every_row():
+    scores = np.full((2, 24), np.nan, "f4")
+    scores[1] = np.linspace(0, 1, 24)
+    router = ops.Router(ops.Embed(tiny.stored(scores)), 16, normalizes=False)
+    x, experts = (tiny.stored(np.ones((rows, 40), "f4")) for rows in (2, 24 * 20))
+    graph = ops.Combine(ops.Linear(ops.Embed(x), experts, router=router), router)
+    result = tiny.run_graph(graph, [0] * 500 + [1])
+    assert np.isnan(result[:-1]).all()
+    np.testing.assert_array_equal(result[-1:], tiny.run_graph(graph, [1]))
+
+
 @pytest.mark.parametrize("weight", [np.nan, np.inf])
 def test_matmuls_in_int16_keep_a_weight_that_is_not_finite(weight):
     weights = np.ones((2, 40), np.float16)

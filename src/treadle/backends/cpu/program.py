@@ -333,6 +333,5 @@ class CpuProgram:
             spec = Spec("matmul.matmul", (layout, is_one_row))
             self.steps.append(Step(spec, count, columns, arguments, streams))
             streams = None
-        # One expert may get all the tokens.
-        most_words = self._batch.resources.rows * SUM_VECTORS * layout.lanes
-        self.scratch_words = max(self.scratch_words, most_words)
+        # An expert may get every row: a router that is given NaN makes one choice over and over.
+        self.scratch_words = max(self.scratch_words, len(out) * SUM_VECTORS * layout.lanes)

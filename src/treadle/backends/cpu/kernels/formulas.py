@@ -20,6 +20,7 @@ from treadle.backends.cpu.kernels.tiles import (
     load,
     maximum,
     minimum,
+    prefetch,
     row_sum,
     sqrt,
     store,
@@ -36,6 +37,7 @@ from treadle.graph.ops import IDENTITY, Formula
 
 COLS = 2
 AT_ONCE = COLS * LANES
+_LOOKAHEAD = 512  # words
 
 _FUNCTIONS: dict[str, Function] = {
     "add": inline(lambda x, y: x + y),
@@ -167,6 +169,10 @@ def elementwise(formula: Formula, operand_count: int, form: Inputs | None) -> Fu
         def write_row(rows: Tile, width: int, group: int, values: Floats, out: Words) -> None:
             floats = stage(rows, width, group, values, values + MAX_KNOWN * KNOWN_WORDS)
             for at in range(0, width + -width % RUN, size):
+                # Rounding is a long chain, which keeps the processor from reading ahead itself.
+                for line in range(0, size, 16):
+                    prefetch(floats + at + line + _LOOKAHEAD)
+                prefetch(out + at // size * words + _LOOKAHEAD)
                 write(out + at // size * words, keep(load(floats + at, cols), width - at, 0.0))
 
     def kernel(
