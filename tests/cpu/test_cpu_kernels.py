@@ -47,7 +47,7 @@ assert USUAL.issubset(CASES)
 def selected(isa, cases):
     usual = USUAL if isa == runnable_isas()[0] else {"matmul Q8_0"}
     if isa.name == "avx2":  # its narrow sums, as most users run them
-        usual = usual | {"matmul 4 bits, rotated by 128"}
+        usual = usual | {"matmul 4 bits, rotated by 128", "matmul Q4_K"}
     return [case for case in cases if case in usual]
 
 

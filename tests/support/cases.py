@@ -26,11 +26,13 @@ for coding in [*PACKED_CODINGS, TrellisCoding(4, "3inst")]:
         coding, 128 if is_trellis else 90, 512
     )
 # The largest codes, against the largest inputs, are what would saturate a narrow sum.
-LARGEST_CODES = ["Q4_1", "Q5_1", "Q6_K", "Q8_0", "IQ4_XS"]
+LARGEST_CODES = ["Q4_1", "Q4_K", "Q5_1", "Q5_K", "Q6_K", "Q8_0", "IQ4_XS"]
 LARGEST_CODES += [f"{bits} bits, rotated by 128" for bits in (4, 7, 8)]
 for name in LARGEST_CODES:
     matrix = unpacked(MATRICES[name].read(0, 90))
     matrix.codes[:2], matrix.codes[2] = (1 << matrix.coding.bits) - 1, 0
+    if matrix.coding.has_offsets:
+        matrix.scales[3, :, 0] = 0  # as for constant weights, which are all in the offsets
     MATRICES[name] = tiny.stored(matrix)
 
 

@@ -128,6 +128,10 @@ class GroupedPanels(_ByLane):
     is_wide: bool = False  # whether bytes are multiplied as int16, as AVX2 would saturate on them
 
     @property
+    def block(self) -> int:
+        return self.coding.block
+
+    @property
     def step(self) -> int:
         """Inputs in a round of a matmul's inner loop. No more than these share a scale."""
         return self.coding.group if self.coding.is_rotated else RUN
@@ -163,10 +167,6 @@ class GroupedPanels(_ByLane):
     def block_words(self) -> int:
         return self.codes_at + self.coding.block // RUN * self.coding.bits * self.lanes
 
-    @property
-    def step_words(self) -> int:
-        return self.block_words * self.step // self.coding.block
-
     def panel_words(self, depth: int) -> int:
         return depth // self.coding.block * self.block_words
 
@@ -183,14 +183,14 @@ class DensePanels(_ByLane):
 
     coding: FloatCoding
     lanes: int
-    step, inputs = 8, FloatInputs()
+    block, inputs = 8, FloatInputs()
 
     @property
-    def step_words(self) -> int:
-        return self.step * self.coding.bits // 32 * self.lanes
+    def block_words(self) -> int:
+        return self.block * self.coding.bits // 32 * self.lanes
 
     def panel_words(self, depth: int) -> int:
-        return round_up(depth, RUN) // self.step * self.step_words
+        return round_up(depth, RUN) // self.block * self.block_words
 
 
 @dataclass(frozen=True)
@@ -202,32 +202,32 @@ class ShortPanels(_ByLane):
     """
 
     lanes: int
-    step, inputs = RUN, ShortInputs(RUN)
+    block, inputs = RUN, ShortInputs(RUN)
 
     @property
-    def step_words(self) -> int:
+    def block_words(self) -> int:
         return RUN // 2 * self.lanes
 
     def panel_words(self, depth: int) -> int:
-        return round_up(depth, RUN) // RUN * self.step_words + self.lanes
+        return round_up(depth, RUN) // RUN * self.block_words + self.lanes
 
 
 @dataclass(frozen=True)
 class Float8Panels(_ByLane):
     """8-bit floats that turn into int16 cheaply: five signed bits, over three of a left shift.
 
-    A step has a vector of scales, and then for each pair of inputs two bytes in each lane.
+    A block has a vector of scales, and then for each pair of inputs two bytes in each lane.
     """
 
     lanes: int
-    step, inputs = FLOAT8_GROUP, ShortInputs(FLOAT8_GROUP)
+    block, inputs = FLOAT8_GROUP, ShortInputs(FLOAT8_GROUP)
 
     @property
-    def step_words(self) -> int:
-        return (1 + self.step // 4) * self.lanes
+    def block_words(self) -> int:
+        return (1 + self.block // 4) * self.lanes
 
     def panel_words(self, depth: int) -> int:
-        return depth // self.step * self.step_words
+        return depth // self.block * self.block_words
 
 
 @dataclass(frozen=True)

@@ -50,12 +50,6 @@ def narrow_dot(b: Any, pairs: Any, codes: Any, x: Any) -> Any:
 
 
 @lanewise()
-def widen_pairs(b: Any, sums: Any, pairs: Any) -> Any:
-    """Add both int16 of each lane to its int32."""
-    return dot_shorts(b, sums, pairs, _SHORTS(1))
-
-
-@lanewise()
 def odd_bytes(b: Any, words: Any) -> Any:
     """Each word's second and fourth byte, as int16."""
     return b.bitcast(b.lshr(b.bitcast(words, _SHORTS), _SHORTS(8)), INTS)

@@ -1,6 +1,5 @@
 """The matmul, with its bias, gate and residual. `strips.py` has its inner loops."""
 
-from treadle.backends.cpu.kernels import strips
 from treadle.backends.cpu.kernels.language import (
     LANES,
     Floats,
@@ -13,18 +12,14 @@ from treadle.backends.cpu.kernels.language import (
     stack_words,
 )
 from treadle.backends.cpu.kernels.maths import silu
-from treadle.backends.cpu.kernels.strips import ROW_WORDS
+from treadle.backends.cpu.kernels.strips import ROW_WORDS, block_adder
 from treadle.backends.cpu.kernels.tiles import column, fma, load, prefetch, store, zeros
 from treadle.backends.cpu.layouts import (
     COLS,
     JOB_CELLS,
-    DensePanels,
-    GroupedPanels,
     Panels,
     ShortPanels,
 )
-
-LOOKAHEAD = 768  # words by which prefetches lead the weights that are read
 
 
 @inline
@@ -41,16 +36,8 @@ def matmul(layout: Panels, is_one_row: bool) -> Function:
     A thread's successive items thus read two long streams, which is what memory does best; and in
     a gated matrix, each panel of the gate meets its partner. One row keeps its sums in registers.
     """
-    steps, has_row_scales = 1, isinstance(layout, ShortPanels)
-    if isinstance(layout, GroupedPanels):
-        add_step = strips.grouped_step(layout, layout.uses_winograd and not is_one_row)
-        steps = layout.coding.block // layout.step
-    elif isinstance(layout, DensePanels):
-        add_step = strips.dense_step(layout)
-    else:
-        add_step = strips.short_step(layout)
-    step_words, block_depth = layout.step_words, steps * layout.step
-    block_words = layout.block_words if isinstance(layout, GroupedPanels) else step_words
+    add_block, has_row_scales = block_adder(layout, is_one_row), isinstance(layout, ShortPanels)
+    block_depth, block_words = layout.block, layout.block_words
     x_block_words = block_depth * layout.inputs.words // layout.inputs.group
 
     def kernel(
@@ -92,13 +79,8 @@ def matmul(layout: Panels, is_one_row: bool) -> Function:
                     prefetch(out + row * out_stride + at)
                     if given(residual):
                         prefetch(residual + row * residual_stride + at)
-            w, x_block = (
-                panel + block * block_words,
-                x + first_row * x_stride + block * x_block_words,
-            )
-            for step in range(steps):
-                ahead = w + step * step_words + LOOKAHEAD
-                add_step(sums, rows, w, w_stride, x_block, x_stride, step, ahead)
+            x_block = x + first_row * x_stride + block * x_block_words
+            add_block(sums, rows, panel + block * block_words, w_stride, x_block, x_stride)
 
         for index in range(rows):
             row, total = first_row + index, load(floats_at(sums + index * ROW_WORDS), COLS)

@@ -52,12 +52,23 @@ def _code_reader(bits: int, cols: int) -> Function:
     return all_planes
 
 
-def _factor_reader(bits: int, cols: int) -> Function:
-    """Reads one of a block's factors, which follow one another from word to word."""
+def half_reader(layout: GroupedPanels, cols: int) -> Function:
+    """(block, stride, which): a block's float16 scales (0) or offsets (1), as float32."""
+    unit = layout.coding.unit
+    return inline(
+        lambda block, stride, which: (
+            from_half(load_shorts(block + which * (LANES // 2), cols, stride)) * unit
+        )
+    )
+
+
+def factor_reader(layout: GroupedPanels, cols: int) -> Function:
+    """(block, stride, index): one of its factors, which follow one another from word to word."""
+    bits, factors_at = layout.coding.factor_bits, layout.factors_at
 
     @inline
-    def read(words: Words, stride: int, index: int) -> Tile:
-        word, shift = words + (index * bits >> 5) * LANES, index * bits & 31
+    def read(block: Words, stride: int, index: int) -> Tile:
+        word, shift = block + factors_at + (index * bits >> 5) * LANES, index * bits & 31
         field = load(word, cols, stride) >> shift
         if shift + bits > 32:
             field = field | load(word + LANES, cols, stride) << 32 - shift
@@ -86,14 +97,15 @@ def _term_reader(layout: GroupedPanels, cols: int) -> Function:
     """Reads a group's scales or offsets as float32, by the rule of the coding."""
     coding, factors_at = layout.coding, layout.factors_at
     unit, factor_zero, groups = coding.unit, coding.factor_zero, coding.block // coding.group
+    half, factor = half_reader(layout, cols), factor_reader(layout, cols)
 
     @inline
-    def half(block: Words, stride: int, group: int, which: int) -> Tile:
-        return from_half(load_shorts(block + which * (LANES // 2), cols, stride)) * unit
+    def halves(block: Words, stride: int, group: int, which: int) -> Tile:
+        return half(block, stride, which)
 
     @inline
     def zero_point(block: Words, stride: int, group: int, which: int) -> Tile:
-        scale = half(block, stride, 0, 0)
+        scale = half(block, stride, 0)
         if which == 0:
             return scale
         return scale * -1.0 * to_float(load_bytes(block + factors_at, cols, stride))
@@ -108,14 +120,13 @@ def _term_reader(layout: GroupedPanels, cols: int) -> Function:
         return as_float(load_bytes(block, cols, stride) << 23) * unit
 
     if not coding.factor_bits:
-        rules = {"halves": half, "zero point": zero_point, "square": square, "power": power}
+        rules = {"halves": halves, "zero point": zero_point, "square": square, "power": power}
         return rules[coding.rule]
-    read_factor = _factor_reader(coding.factor_bits, cols)
 
     @inline
     def two_levels(block: Words, stride: int, group: int, which: int) -> Tile:
-        factor = read_factor(block + factors_at, stride, which * groups + group) - factor_zero
-        return half(block, stride, group, which) * to_float(factor)
+        own = factor(block, stride, which * groups + group) - factor_zero
+        return half(block, stride, which) * to_float(own)
 
     return two_levels
 
@@ -149,14 +160,14 @@ def pair_reader(layout: ShortPanels | Float8Panels, cols: int) -> Function:
 
 
 def _short_weight(layout: ShortPanels | Float8Panels) -> Function:
-    read, step, step_words = pair_reader(layout, 1), layout.step, layout.step_words
+    read, depth, block_words = pair_reader(layout, 1), layout.block, layout.block_words
     has_row_scales = isinstance(layout, ShortPanels)
 
     @inline
     def decode(panel: Words, panel_words: int, feature: int) -> Tile:
-        block = panel + feature // step * step_words
+        block = panel + feature // depth * block_words
         scales = panel + (panel_words - LANES) if has_row_scales else block
-        on_top = read(block, 0, feature % step // 2) >> feature % 2 * 16 << 16
+        on_top = read(block, 0, feature % depth // 2) >> feature % 2 * 16 << 16
         return to_float(on_top) * 2.0**-16 * load(floats_at(scales))
 
     return decode
@@ -170,7 +181,7 @@ def weight_reader(layout: Panels) -> Function:
         read = float_reader(layout, 1)
         return inline(lambda panel, _, feature: read(panel, 0, feature))
     codes, term = group_reader(layout, 1)
-    block_depth, block_words = layout.coding.block, layout.block_words
+    block_depth, block_words = layout.block, layout.block_words
     group, zero, has_offsets = layout.coding.group, layout.coding.zero, layout.coding.has_offsets
     sign_flip = 128 * layout.signed
 

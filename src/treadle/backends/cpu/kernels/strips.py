@@ -4,8 +4,8 @@ A strip is a few vectors of two panels' weights, which fit in registers. It is u
 then stays there while each row of inputs passes (a weight-stationary loop). The rows' sums wait in
 memory, so any number of rows costs the same each, and each row's sums are added in the same order.
 
-Each maker gives `add_step(sums, rows, w, w_stride, x, x_stride, step, ahead)`, which adds one step
-of the block at `w` to the sums of all rows, and prefetches as many weights at `ahead`.
+`block_adder` gives `add_block(sums, rows, w, w_stride, x, x_stride)`, which adds the block of
+weights at `w` to the sums of all rows.
 """
 
 from treadle.backends.cpu.kernels import winograd
@@ -14,7 +14,6 @@ from treadle.backends.cpu.kernels.dots import (
     dot_shorts,
     narrow_dot,
     odd_bytes,
-    widen_pairs,
 )
 from treadle.backends.cpu.kernels.language import (
     ISA,
@@ -26,7 +25,13 @@ from treadle.backends.cpu.kernels.language import (
     inline,
 )
 from treadle.backends.cpu.kernels.maths import ROUNDER
-from treadle.backends.cpu.kernels.panels import float_reader, group_reader, pair_reader
+from treadle.backends.cpu.kernels.panels import (
+    factor_reader,
+    float_reader,
+    group_reader,
+    half_reader,
+    pair_reader,
+)
 from treadle.backends.cpu.kernels.tiles import (
     as_bits,
     as_float,
@@ -43,6 +48,7 @@ from treadle.backends.cpu.kernels.tiles import (
 )
 from treadle.backends.cpu.layouts import (
     COLS,
+    RUN,
     SUM_VECTORS,
     DensePanels,
     Float8Panels,
@@ -53,29 +59,41 @@ from treadle.backends.cpu.layouts import (
 
 # Longer strips save loads and stores, which NEON lacks most; shorter ones overlap better.
 STRIP = 8 if ISA.name == "neon-dot" else 4
-# A row's sums: float32 totals, int32 sums of the group so far, and AVX2's pairs of int16 sums.
+# A row's sums: float32 totals, the sums of the group or block so far, and AVX2's pairs of int16 sums.
 ROW_WORDS = SUM_VECTORS * LANES
 _GROUP_AT, _PAIRS_AT = COLS * LANES, 2 * COLS * LANES
+_BOTH_HALVES = 0x00010001
+LOOKAHEAD = 768  # words by which prefetches lead the weights that are read
 _ROWS_AHEAD = 4  # the inputs of many rows outgrow a small second-level cache
 
 
-def _strip_reader(layout: Panels, read: Function, vectors: int, length: int) -> Function:
-    """Reads `length` of a step's `vectors`, with `read(block, stride, step, index)`.
+def block_adder(layout: Panels, is_one_row: bool) -> Function:
+    if isinstance(layout, DensePanels):
+        return _dense_adder(layout)
+    if not isinstance(layout, GroupedPanels):
+        return _short_adder(layout)
+    if layout.narrow_quads and layout.coding.factor_bits and layout.coding.has_offsets:
+        return _factored_adder(layout)
+    return _grouped_adder(layout, layout.uses_winograd and not is_one_row)
 
-    A burst of prefetches would stall, so a strip's cache lines are spread over its vectors.
+
+def _strip_reader(layout: Panels, read: Function, vectors: int, length: int) -> Function:
+    """Reads `length` of a block's `vectors`, with `read(block, stride, index)`.
+
+    It prefetches as many more. A burst of that would stall, so it is spread over the vectors.
     """
-    step_words = layout.step_words
-    lines = -(-step_words * length // vectors // 16)
+    block_words = layout.block_words
+    lines = -(-block_words * length // vectors // 16)
 
     @inline
-    def read_strip(w: Words, w_stride: int, step: int, first: int, ahead: Words) -> Tile:
+    def read_strip(w: Words, w_stride: int, first: int) -> Tile:
         strip = as_bits(zeros(length, COLS))
-        upcoming = ahead + first * step_words // vectors
+        ahead = w + LOOKAHEAD + first * block_words // vectors
         for at in range(length):
             for line in range(-(-at * lines // length), -(-(at + 1) * lines // length)):
                 for col in range(COLS):
-                    prefetch(upcoming + col * w_stride + 16 * line)
-            strip = with_row(strip, at, as_bits(read(w, w_stride, step, first + at)))
+                    prefetch(ahead + col * w_stride + 16 * line)
+            strip = with_row(strip, at, as_bits(read(w, w_stride, first + at)))
         return strip
 
     return read_strip
@@ -99,7 +117,7 @@ def _strip_adder(layout: GroupedPanels, length: int) -> Function:
                 pairs = pairs & 0
             pairs = narrow_dot(pairs, row_of(strip, at), spread(inputs + at))
             if (first + at + 1) % narrow == 0:
-                sums = widen_pairs(sums, pairs)
+                sums = dot_shorts(sums, pairs, _BOTH_HALVES)
         if (first + length) % narrow:
             store(own + _PAIRS_AT, pairs)
         return sums
@@ -107,51 +125,49 @@ def _strip_adder(layout: GroupedPanels, length: int) -> Function:
     return add_narrowly if narrow else add
 
 
-def grouped_step(layout: GroupedPanels, uses_winograd: bool) -> Function:
-    """Weights quantized in groups, times integer inputs.
+def _scaler(starts_at_zero: bool) -> Function:
+    """(a group's int32 sums, the weights' scales): their product.
 
-    A group's int32 sum starts from the bits of the float ROUNDER, so it is that float plus the
-    sum. One fused multiply-add then both takes ROUNDER off and scales, exactly.
+    Sums that start from the bits of the float ROUNDER are that float plus the sum, so one fused
+    multiply-add both takes ROUNDER off and scales, exactly.
     """
+    if starts_at_zero:
+        return inline(lambda sums, scale: to_float(sums) * scale)
+    if ISA.machine:
+        return inline(lambda sums, scale: fma(as_float(sums), scale, scale * -ROUNDER))
+    return inline(lambda sums, scale: (as_float(sums) - ROUNDER) * scale)
+
+
+def _grouped_adder(layout: GroupedPanels, uses_winograd: bool) -> Function:
+    """Weights quantized in groups, times integer inputs."""
     inputs, (codes, term) = layout.inputs, group_reader(layout, COLS)
-    groups, vectors = layout.step // inputs.group, inputs.scale_at  # of a step, and of a group
+    steps, groups = layout.block // layout.step, layout.step // inputs.group
+    vectors = inputs.scale_at  # of a group
     length = min(winograd.STRIP if uses_winograd else STRIP, vectors)
     strips, widened = vectors // length, max(length, layout.narrow_quads)
 
     @inline
-    def read(w: Words, w_stride: int, step: int, index: int) -> Tile:
-        return codes(w, w_stride, step * groups * vectors + index)
-
-    @inline
-    def read_wide(w: Words, w_stride: int, step: int, index: int) -> Tile:
-        quad = codes(w, w_stride, (step * groups * vectors + index) >> 1)
+    def wide_codes(w: Words, w_stride: int, index: int) -> Tile:
+        quad = codes(w, w_stride, index >> 1)
         return odd_bytes(quad) if index & 1 else quad & 0x00FF00FF
 
-    read_strip = _strip_reader(
-        layout, read_wide if layout.is_wide else read, groups * vectors, length
-    )
+    read = wide_codes if layout.is_wide else codes
+    read_strip = _strip_reader(layout, read, steps * groups * vectors, length)
     prepare = winograd.strip_preparer(inputs, length)
     add = winograd.strip_adder(length) if uses_winograd else _strip_adder(layout, length)
     start_at = inputs.winograd_start_at if uses_winograd else inputs.start_at
     scale_at, sum_at, has_sums = inputs.scale_at, inputs.sum_at, inputs.has_sums
-    record_words, has_fma = inputs.words, ISA.machine is not None
-    starts_at_zero = layout.narrow_quads and not inputs.zero  # there, a start costs an addition
+    starts_at_zero = layout.narrow_quads > 0 and not inputs.zero  # there, a start costs an addition
+    record_words, scaled = inputs.words, _scaler(starts_at_zero)
 
     @inline
     def add_step(
-        sums: Words,
-        rows: int,
-        w: Words,
-        w_stride: int,
-        x: Words,
-        x_stride: int,
-        step: int,
-        ahead: Words,
+        sums: Words, rows: int, w: Words, w_stride: int, x: Words, x_stride: int, step: int
     ) -> None:
         correction = as_bits(zeros(1, COLS))
         for index in range(groups * strips):
             group, first = step * groups + index // strips, index % strips * length
-            strip = read_strip(w, w_stride, step, index * length, ahead)
+            strip = read_strip(w, w_stride, group * vectors + first)
             if uses_winograd:
                 strip, correction = prepare(strip, correction, first)
             scale, offset = term(w, w_stride, group, 0), term(w, w_stride, group, 1)
@@ -164,48 +180,84 @@ def grouped_step(layout: GroupedPanels, uses_winograd: bool) -> Function:
                     whole = whole & 0 if starts_at_zero else widen(spread(record + start_at), whole)
                 whole = add(whole, own, strip, record + first, first)
                 if first + length == vectors:
-                    if starts_at_zero:
-                        scaled = to_float(whole) * scale
-                    elif has_fma:
-                        scaled = fma(as_float(whole - correction), scale, scale * -ROUNDER)
-                    else:
-                        scaled = (as_float(whole) - ROUNDER) * scale
-                    x_scale = spread(floats_at(record) + scale_at)
-                    total = fma(scaled, x_scale, load(floats_at(own), COLS))
+                    x_scale, total = (
+                        spread(floats_at(record) + scale_at),
+                        load(floats_at(own), COLS),
+                    )
+                    total = fma(scaled(whole - correction, scale), x_scale, total)
                     if has_sums:
                         total = fma(offset, spread(floats_at(record) + sum_at), total)
                     store(own, total)
                 elif (first + length) % widened == 0:
                     store(own + _GROUP_AT, whole)
 
-    return add_step
+    @inline
+    def add_block(sums: Words, rows: int, w: Words, w_stride: int, x: Words, x_stride: int) -> None:
+        for step in range(steps):
+            add_step(sums, rows, w, w_stride, x, x_stride, step)
+
+    return add_block
 
 
-def short_step(layout: ShortPanels | Float8Panels) -> Function:
-    """Weights as int16, times int16."""
-    pairs, scale_at = layout.step // 2, layout.inputs.scale_at
-    read_pair, has_scales = pair_reader(layout, COLS), isinstance(layout, Float8Panels)
-    read = inline(lambda w, stride, step, pair: read_pair(w, stride, pair))
-    read_strip = _strip_reader(layout, read, pairs, STRIP)
+def _factored_adder(layout: GroupedPanels) -> Function:
+    """Q2_K, Q4_K and Q5_K under AVX2, where widening a group's sums applies its factor for free.
+
+    A block's sums are thus in units of its scale, until its end.
+    """
+    inputs, codes = layout.inputs, group_reader(layout, COLS).codes
+    half, factor = half_reader(layout, COLS), factor_reader(layout, COLS)
+    quads, groups, runs = inputs.group // 4, layout.block // inputs.group, layout.block // RUN
+    read_strip = _strip_reader(layout, codes, groups * quads, STRIP)
+    record_words, scale_at, sum_at = inputs.words, inputs.scale_at, inputs.sum_at
 
     @inline
-    def add_step(
-        sums: Words,
-        rows: int,
-        w: Words,
-        w_stride: int,
-        x: Words,
-        x_stride: int,
-        step: int,
-        ahead: Words,
-    ) -> None:
+    def add_block(sums: Words, rows: int, w: Words, w_stride: int, x: Words, x_stride: int) -> None:
+        unit = half(w, w_stride, 0) + 2.0**-60  # which changes no float16 but zero
+        offset_unit = half(w, w_stride, 1) / unit
+        for run in range(runs):
+            for at_run in range(0, RUN // 4, STRIP):
+                group, first = divmod(run * (RUN // 4) + at_run, quads)
+                strip = read_strip(w, w_stride, group * quads + first)
+                factors = factor(w, w_stride, group)
+                factors = factors | factors << 16
+                offset = to_float(factor(w, w_stride, groups + group)) * offset_unit
+                for row in range(rows):
+                    own, record = sums + row * ROW_WORDS, x + row * x_stride + group * record_words
+                    if first == 0:
+                        prefetch(record + _ROWS_AHEAD * x_stride + (record_words - 1))
+                    pairs = load(own + _PAIRS_AT, COLS) if first else factors & 0
+                    for at in range(STRIP):
+                        pairs = narrow_dot(pairs, row_of(strip, at), spread(record + first + at))
+                    if first + STRIP < quads:
+                        store(own + _PAIRS_AT, pairs)
+                        continue
+                    whole = to_float(dot_shorts(pairs & 0, pairs, factors))
+                    total = load(floats_at(own + _GROUP_AT), COLS) if group else zeros(1, COLS)
+                    total = fma(offset, spread(floats_at(record) + sum_at), total)
+                    total = fma(whole, spread(floats_at(record) + scale_at), total)
+                    if group < groups - 1:
+                        store(own + _GROUP_AT, total)
+                    else:
+                        store(own, fma(total, unit, load(floats_at(own), COLS)))
+
+    return add_block
+
+
+def _short_adder(layout: ShortPanels | Float8Panels) -> Function:
+    """Weights as int16, times int16."""
+    pairs, scale_at = layout.block // 2, layout.inputs.scale_at
+    read_strip = _strip_reader(layout, pair_reader(layout, COLS), pairs, STRIP)
+    has_scales = isinstance(layout, Float8Panels)
+
+    @inline
+    def add_block(sums: Words, rows: int, w: Words, w_stride: int, x: Words, x_stride: int) -> None:
         for first in range(0, pairs, STRIP):
-            weights = read_strip(w, w_stride, step, first, ahead)
+            strip = read_strip(w, w_stride, first)
             for row in range(rows):
                 own, record = sums + row * ROW_WORDS, x + row * x_stride
                 whole = load(own + _GROUP_AT, COLS) if first else as_bits(zeros(1, COLS))
                 for at in range(STRIP):
-                    whole = dot_shorts(whole, row_of(weights, at), spread(record + first + at))
+                    whole = dot_shorts(whole, row_of(strip, at), spread(record + first + at))
                 if first + STRIP < pairs:
                     store(own + _GROUP_AT, whole)
                     continue
@@ -215,33 +267,23 @@ def short_step(layout: ShortPanels | Float8Panels) -> Function:
                 x_scale = spread(floats_at(record) + scale_at)
                 store(own, fma(scaled, x_scale, load(floats_at(own), COLS)))
 
-    return add_step
+    return add_block
 
 
-def dense_step(layout: DensePanels) -> Function:
+def _dense_adder(layout: DensePanels) -> Function:
     """Weights as float32, times float32."""
-    features, read_feature = layout.step, float_reader(layout, COLS)
-    read = inline(lambda w, stride, step, feature: read_feature(w, stride, feature))
-    read_strip = _strip_reader(layout, read, features, STRIP)
+    features = layout.block
+    read_strip = _strip_reader(layout, float_reader(layout, COLS), features, STRIP)
 
     @inline
-    def add_step(
-        sums: Words,
-        rows: int,
-        w: Words,
-        w_stride: int,
-        x: Words,
-        x_stride: int,
-        step: int,
-        ahead: Words,
-    ) -> None:
+    def add_block(sums: Words, rows: int, w: Words, w_stride: int, x: Words, x_stride: int) -> None:
         for first in range(0, features, STRIP):
-            weights = as_float(read_strip(w, w_stride, step, first, ahead))
+            strip = as_float(read_strip(w, w_stride, first))
             for row in range(rows):
                 own, inputs = floats_at(sums + row * ROW_WORDS), floats_at(x + row * x_stride)
                 total = load(own, COLS)
                 for at in range(STRIP):
-                    total = fma(row_of(weights, at), spread(inputs + first + at), total)
+                    total = fma(row_of(strip, at), spread(inputs + first + at), total)
                 store(own, total)
 
-    return add_step
+    return add_block

@@ -16,8 +16,9 @@ from treadle.backends.cpu.kernels.language import (
     inline,
     shorts_at,
 )
-from treadle.backends.cpu.kernels.matmul import LOOKAHEAD, job_of
+from treadle.backends.cpu.kernels.matmul import job_of
 from treadle.backends.cpu.kernels.rows import rows_of
+from treadle.backends.cpu.kernels.strips import LOOKAHEAD
 from treadle.backends.cpu.kernels.tiles import (
     as_bits,
     column,
