@@ -185,13 +185,13 @@ def _pack_dense(matrix: Dense, lanes: int, target: Words) -> None:
 
 def _pack_float8s(matrix: Dense, isa: Isa, target: Words) -> None:
     assert matrix.scales is not None
-    steps = target.reshape(len(target), matrix.scales.shape[1], -1)
-    steps[..., : isa.lanes].view(np.float32)[:] = _by_panel(matrix.scales, isa.lanes)
+    blocks = target.reshape(len(target), matrix.scales.shape[1], -1)
+    blocks[..., : isa.lanes].view(np.float32)[:] = _by_panel(matrix.scales, isa.lanes)
     pairs = _by_panel(_whole_runs(matrix).view(np.uint16), isa.lanes)
-    shape = *steps.shape[:2], -1, isa.lanes
-    steps[..., isa.lanes :].view(np.uint16).reshape(shape)[:] = pairs.reshape(shape)
+    shape = *blocks.shape[:2], -1, isa.lanes
+    blocks[..., isa.lanes :].view(np.uint16).reshape(shape)[:] = pairs.reshape(shape)
     convert = single_call(Spec("repack.to_shifted_integers"), isa)
-    convert(target, target=target, steps=matrix.scales.shape[1] * len(target))
+    convert(target, target=target, blocks=matrix.scales.shape[1] * len(target))
 
 
 def _pack_trellis(matrix: Trellis, target: Words) -> None:

@@ -135,20 +135,20 @@ def to_shifted_integers() -> Function:
 
     A group keeps its eight highest exponents. Smaller weights are rounded to the last one's step.
     """
-    step_words = Float8Panels(LANES).step_words
+    block_words = Float8Panels(LANES).block_words
 
-    def kernel(item: int, scratch: Words, target: Words, steps: int) -> None:
-        for index in range(steps):
-            step, largest = target + index * step_words, as_bits(zeros(1, 1))
-            for at in range(LANES, step_words, LANES // 2):
-                pair = load_shorts(step + at, 1, 0)
+    def kernel(item: int, scratch: Words, target: Words, blocks: int) -> None:
+        for index in range(blocks):
+            block, largest = target + index * block_words, as_bits(zeros(1, 1))
+            for at in range(LANES, block_words, LANES // 2):
+                pair = load_shorts(block + at, 1, 0)
                 largest = maximum(largest, maximum(pair & 0x7F, pair >> 8 & 0x7F))
             lowest = maximum((largest >> 3) - 7, 1)
-            scale = load(floats_at(step)) * to_float(1 << lowest) * 2.0**-10
-            store(step, if_less(to_float(largest), 127.0, scale, math.nan))  # 127 codes a NaN
-            for at in range(LANES, step_words, LANES // 2):
-                pair = load_shorts(step + at, 1, 0)
+            scale = load(floats_at(block)) * to_float(1 << lowest) * 2.0**-10
+            store(block, if_less(to_float(largest), 127.0, scale, math.nan))  # 127 codes a NaN
+            for at in range(LANES, block_words, LANES // 2):
+                pair = load_shorts(block + at, 1, 0)
                 codes = _shifted_integer(pair, lowest) | _shifted_integer(pair >> 8, lowest) << 8
-                store_shorts(step + at, codes)
+                store_shorts(block + at, codes)
 
     return kernel

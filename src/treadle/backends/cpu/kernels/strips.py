@@ -59,7 +59,7 @@ from treadle.backends.cpu.layouts import (
 
 # Longer strips save loads and stores, which NEON lacks most; shorter ones overlap better.
 STRIP = 8 if ISA.name == "neon-dot" else 4
-# A row's sums: float32 totals, the sums of the group or block so far, and AVX2's pairs of int16 sums.
+# A row's sums: float32 totals, those of the group or block so far, and AVX2's pairs of int16.
 ROW_WORDS = SUM_VECTORS * LANES
 _GROUP_AT, _PAIRS_AT = COLS * LANES, 2 * COLS * LANES
 _BOTH_HALVES = 0x00010001
