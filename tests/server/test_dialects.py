@@ -6,8 +6,8 @@ import math
 import pytest
 
 from treadle import Sampling
-from treadle.server.chat_body import ChatBody
-from treadle.server.completions import CompletionBody
+from treadle.server.apis.completions import CompletionBody
+from treadle.server.bodies.chat import ChatBody
 from treadle.server.errors import as_api_error
 
 HELLO = [{"role": "user", "content": "Hello"}]

@@ -8,8 +8,8 @@ from support.calls import ARGUMENTS, BROKEN_CALL, CALL, LONG_CALL, LONG_TEXT, PA
 from support.manual import examples
 
 from treadle import Sampling
-from treadle.server.chat_body import ChatBody
-from treadle.server.messages.body import MessagesBody
+from treadle.server.apis.messages.body import MessagesBody
+from treadle.server.bodies.chat import ChatBody
 
 HELLO = [{"role": "user", "content": "Hello"}]
 TOOLS = [{"name": "find", "input_schema": PARAMETERS}, {"name": "wait", "input_schema": {}}]

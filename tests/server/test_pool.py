@@ -9,7 +9,7 @@ import pytest
 
 from treadle.errors import TreadleError
 from treadle.server.errors import ApiError
-from treadle.server.pool import ModelPool
+from treadle.server.models.pool import ModelPool
 
 
 class StandIn:

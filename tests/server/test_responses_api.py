@@ -19,12 +19,12 @@ from support.calls import (
 )
 
 from treadle import Sampling
-from treadle.server.blocks import Block
+from treadle.server.apis.blocks import Block
+from treadle.server.apis.responses.body import ResponsesBody
+from treadle.server.apis.responses.output import call_item
+from treadle.server.apis.responses.store import ResponseStore
+from treadle.server.apis.responses.tools import Custom, Offered
 from treadle.server.errors import ApiError
-from treadle.server.responses.body import ResponsesBody
-from treadle.server.responses.output import call_item
-from treadle.server.responses.store import ResponseStore
-from treadle.server.responses.tools import Custom, Offered
 
 HELLO = [{"role": "user", "content": "Hello"}]
 FIND = {"type": "function", "name": "find", "parameters": PARAMETERS}

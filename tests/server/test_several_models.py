@@ -17,8 +17,8 @@ from treadle import LLM, Sampling
 from treadle.cli.main import main
 from treadle.load.plan import LoadPlan
 from treadle.options import LoadOptions
-from treadle.server.catalog import Catalog
-from treadle.server.hosted import HostedModel
+from treadle.server.models.catalog import Catalog
+from treadle.server.models.hosted import HostedModel
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client, of completions
 
@@ -29,7 +29,7 @@ ENDLESS = {"prompt": "Go", "max_tokens": 99_000, "ignore_eos": True, "stream": T
 PRELUDE = """
 import pathlib, socket, time
 import treadle.server.listening as listening, treadle.server.responding as responding
-from treadle.server.hosted import HostedModel
+from treadle.server.models.hosted import HostedModel
 responding.MAX_SILENCE, listening.MAX_STALL_SECONDS, load = 0.2, 1, HostedModel.load
 def held_up(self, share):
     while pathlib.Path({gate!r}).exists():

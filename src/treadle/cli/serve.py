@@ -55,12 +55,12 @@ def run(args: argparse.Namespace) -> None:
     options = LoadOptions.from_keywords(keywords_from(args))
     idle_seconds = _idle_seconds(args, options)
 
-    from treadle.server.catalog import Catalog  # Only this command pays for FastAPI.
-    from treadle.server.defaults import Defaults
+    from treadle.server.bodies.defaults import Defaults
     from treadle.server.guard import Access
     from treadle.server.listening import listen, serve
     from treadle.server.log import logging_to_stderr
-    from treadle.server.pool import ModelPool
+    from treadle.server.models.catalog import Catalog  # Only this command pays for FastAPI.
+    from treadle.server.models.pool import ModelPool
     from treadle.server.service import Service
 
     defaults = Defaults(_default_fields(args), _default_variables(args))

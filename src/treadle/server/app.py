@@ -6,23 +6,22 @@ from pathlib import PurePath
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from pydantic import Field, ValidationError
+from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from treadle.errors import TreadleError
-from treadle.llm import LLM
-from treadle.server.bodies import Body, Items, also, read_body
-from treadle.server.chat import ChatWork
-from treadle.server.chat_body import MAX_MESSAGES, ChatBody, Conversation, Message
-from treadle.server.completions import CompletionBody, CompletionWork
+from treadle.server.apis.chat import ChatWork
+from treadle.server.apis.completions import CompletionBody, CompletionWork
+from treadle.server.apis.infill import InfillBody, InfillWork
+from treadle.server.apis.messages.routes import add_messages
+from treadle.server.apis.responses.routes import add_responses
+from treadle.server.apis.tokens import add_tokens
+from treadle.server.bodies.base import read_body
+from treadle.server.bodies.chat import ChatBody
 from treadle.server.errors import ApiError, as_api_error
-from treadle.server.infill import InfillBody, InfillWork
 from treadle.server.log import CLIENT_LEFT
-from treadle.server.messages.routes import add_messages
-from treadle.server.replies import chat_of
-from treadle.server.responding import WorkResponse, unless_gone
-from treadle.server.responses.routes import add_responses
+from treadle.server.responding import WorkResponse
 from treadle.server.service import Service
 
 _MEDIA_TYPES = {
@@ -33,25 +32,13 @@ _MEDIA_TYPES = {
 }
 
 
-class _TokenizeBody(Conversation):
-    model: str | None = None
-    messages: Items[Message] = Field([], max_length=MAX_MESSAGES)
-    prompt: str | None = also("prompt", "text", "content")
-    add_bos_token: bool = also("add_bos_token", "add_special_tokens", default=True)
-
-
-class _DetokenizeBody(Body):
-    model: str | None = None
-    tokens: Items[int]
-
-
 def create_app(service: Service) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)  # its docs pages load from a CDN
     _add_generation(app, service)
     add_responses(app, service)
     add_messages(app, service)
-    _add_tokens(app, service)
-    _add_facts(app, service)
+    add_tokens(app, service)
+    _add_status(app, service)
     _add_page(app)
 
     async def refuse(request: Request, error: Exception) -> Response:
@@ -80,32 +67,7 @@ def _add_generation(app: FastAPI, service: Service) -> None:
         return WorkResponse(service, InfillWork(body, *service.choose(body.model)))
 
 
-def _add_tokens(app: FastAPI, service: Service) -> None:
-    def encode(llm: LLM, body: _TokenizeBody) -> Response:
-        if body.prompt is not None:
-            llm.check_size(len(body.prompt))
-            tokens = llm.tokenizer.encode(body.prompt, None if body.add_bos_token else False)
-        elif body.messages:
-            tokens = chat_of(body, llm).turn.prompt
-        else:
-            raise ApiError(400, "there is nothing to tokenize; send a prompt or messages")
-        return JSONResponse({"tokens": tokens, "count": len(tokens)})
-
-    def decode(llm: LLM, body: _DetokenizeBody) -> Response:
-        return JSONResponse({"text": llm.tokenizer.decode(body.tokens)})
-
-    @app.post("/tokenize")
-    async def tokenize(request: Request) -> Response:
-        body = await read_body(request, _TokenizeBody)
-        return await unless_gone(request, service.tokenizing(body, encode))
-
-    @app.post("/detokenize")
-    async def detokenize(request: Request) -> Response:
-        body = await read_body(request, _DetokenizeBody)
-        return await unless_gone(request, service.tokenizing(body, decode))
-
-
-def _add_facts(app: FastAPI, service: Service) -> None:
+def _add_status(app: FastAPI, service: Service) -> None:
     catalog = service.catalog
 
     @app.get("/v1/models")

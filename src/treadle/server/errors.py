@@ -55,6 +55,11 @@ class ApiError(Exception):
         return JSONResponse(body, self.status, self._headers)
 
 
+def unsupported(what: str, remedy: str) -> ApiError:
+    """The refusal of a field, whose name `what` starts with."""
+    return ApiError(400, f"{what} is not supported; {remedy}", param=what.split()[0])
+
+
 def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error

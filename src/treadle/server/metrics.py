@@ -7,7 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from treadle.request import Request
-from treadle.server.pool import ModelPool
+from treadle.server.models.pool import ModelPool
 
 _GAUGES = {
     "running": "Sequences that are being computed",

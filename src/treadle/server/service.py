@@ -13,13 +13,13 @@ from typing import TypeVar
 from treadle.llm import LLM
 from treadle.sandbox.limits import is_cancelled
 from treadle.server import log
-from treadle.server.bodies import Body
-from treadle.server.catalog import Catalog
-from treadle.server.defaults import Defaults
+from treadle.server.bodies.base import Body
+from treadle.server.bodies.defaults import Defaults
 from treadle.server.errors import ApiError
-from treadle.server.hosted import HostedModel
 from treadle.server.metrics import Metrics
-from treadle.server.pool import Lease, ModelPool
+from treadle.server.models.catalog import Catalog
+from treadle.server.models.hosted import HostedModel
+from treadle.server.models.pool import Lease, ModelPool
 from treadle.server.work import AnyWork
 
 _T = TypeVar("_T")

@@ -13,8 +13,8 @@ from treadle.engine.sampling.params import Sampling
 from treadle.llm import LLM
 from treadle.request import Request
 from treadle.runtime import Prompt
+from treadle.server.bodies.generation import GenerationBody
 from treadle.server.errors import ApiError
-from treadle.server.generation_body import GenerationBody
 
 Json = dict[str, Any]
 _B = TypeVar("_B", bound=GenerationBody)

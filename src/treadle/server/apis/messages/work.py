@@ -4,11 +4,11 @@ import json
 from collections.abc import Sequence
 
 from treadle.engine.job import Result
-from treadle.server.blocks import Block, BlockWork
-from treadle.server.chat_body import ChatBody
+from treadle.server.apis.blocks import Block, BlockWork
+from treadle.server.apis.messages.body import thinking_only_if_asked
+from treadle.server.apis.translation import pack_reasoning
+from treadle.server.bodies.chat import ChatBody
 from treadle.server.errors import ApiError
-from treadle.server.messages.body import thinking_only_if_asked
-from treadle.server.translation import pack_reasoning
 from treadle.server.work import Json
 
 # The type of a block's deltas, and their field.

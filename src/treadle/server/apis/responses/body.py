@@ -6,18 +6,18 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
 
-from treadle.server.bodies import MAX_BODY_BYTES, Body, Items, JsonSchema, also, refused
-from treadle.server.chat_body import MAX_MESSAGES, MAX_TOOLS, ChatBody
-from treadle.server.errors import TOO_LONG, ApiError
-from treadle.server.responses.items import AdditionalTools, AnyItem, Reference
-from treadle.server.responses.store import ResponseStore
-from treadle.server.responses.tools import Offered, Tools, flat_name, offered
-from treadle.server.translation import (
+from treadle.server.apis.responses.items import AdditionalTools, AnyItem, Reference
+from treadle.server.apis.responses.store import ResponseStore
+from treadle.server.apis.responses.tools import Offered, Tools, flat_name, offered
+from treadle.server.apis.translation import (
     Transcript,
     TranslatedBody,
     by_type,
     function_choice,
 )
+from treadle.server.bodies.base import MAX_BODY_BYTES, Body, Items, JsonSchema, also, refused
+from treadle.server.bodies.chat import MAX_MESSAGES, MAX_TOOLS, ChatBody
+from treadle.server.errors import TOO_LONG, ApiError
 from treadle.server.work import Json, compact_json
 
 _MAX_CONVERSATION = 4 * MAX_BODY_BYTES  # with the stored items that a request names

@@ -15,7 +15,7 @@ from typing import Any, Self, TypeVar
 from treadle.errors import TreadleError
 from treadle.llm import LLM
 from treadle.server.errors import ApiError
-from treadle.server.hosted import HostedModel
+from treadle.server.models.hosted import HostedModel
 from treadle.util.address_space import cap_arenas
 
 _T = TypeVar("_T")

@@ -15,15 +15,10 @@ from pydantic import (
 )
 
 from treadle.engine.sampling.params import Sampling, ValueKind
-from treadle.server.bodies import Body, Items, JsonSchema, also
-from treadle.server.dialects import (
-    NO_PENALTIES,
-    DialectBody,
-    in_sampler_order,
-    sampler_names,
-    unsupported,
-)
-from treadle.server.errors import ApiError
+from treadle.server.bodies.base import Body, Items, JsonSchema, also
+from treadle.server.bodies.dialects import DialectBody
+from treadle.server.bodies.sampler_order import NO_PENALTIES, in_sampler_order, sampler_names
+from treadle.server.errors import ApiError, unsupported
 
 MAX_CHOICES = 128
 MAX_ALTERNATIVES = 20

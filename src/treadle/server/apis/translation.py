@@ -6,9 +6,9 @@ from typing import Any
 
 from pydantic import BeforeValidator, ConfigDict, PlainValidator
 
-from treadle.server.bodies import Body
-from treadle.server.chat_body import ChatBody
-from treadle.server.dialects import unsupported
+from treadle.server.bodies.base import Body
+from treadle.server.bodies.chat import ChatBody
+from treadle.server.errors import unsupported
 from treadle.server.work import Json
 
 _PACKED = "treadle:"

@@ -11,8 +11,13 @@ from treadle.engine.infill import for_infill
 from treadle.engine.job import Result
 from treadle.engine.sampling.logprobs import Logprobs
 from treadle.runtime import Prompt
-from treadle.server.bodies import Items, also
-from treadle.server.generation_body import LIMIT_NAMES, MAX_ALTERNATIVES, GenerationBody, TokenLimit
+from treadle.server.bodies.base import Items, also
+from treadle.server.bodies.generation import (
+    LIMIT_NAMES,
+    MAX_ALTERNATIVES,
+    GenerationBody,
+    TokenLimit,
+)
 from treadle.server.work import ChoicesWork, Json
 from treadle.text.infill import InfillFormat
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from treadle.errors import TreadleError
 from treadle.options import USUAL_ADAPTER, LoadOptions, adapters_of
 from treadle.server.errors import ApiError
-from treadle.server.hosted import HostedModel
+from treadle.server.models.hosted import HostedModel
 
 
 class Target(NamedTuple):

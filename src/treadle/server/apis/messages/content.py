@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
-from treadle.server.bodies import Body, Items
-from treadle.server.translation import OR_STRING, Transcript, by_type, unpack_reasoning
+from treadle.server.apis.translation import OR_STRING, Transcript, by_type, unpack_reasoning
+from treadle.server.bodies.base import Body, Items
 
 
 class Text(Body):

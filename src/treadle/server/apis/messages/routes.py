@@ -6,11 +6,11 @@ from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, Response
 
 from treadle.llm import LLM
-from treadle.server.bodies import read_body
-from treadle.server.chat_body import ChatBody
-from treadle.server.messages.body import MessagesBody, thinking_only_if_asked
-from treadle.server.messages.work import MessagesWork
-from treadle.server.replies import chat_of
+from treadle.server.apis.messages.body import MessagesBody, thinking_only_if_asked
+from treadle.server.apis.messages.work import MessagesWork
+from treadle.server.apis.replies import chat_of
+from treadle.server.bodies.base import read_body
+from treadle.server.bodies.chat import ChatBody
 from treadle.server.responding import WorkResponse, unless_gone
 from treadle.server.service import Service
 

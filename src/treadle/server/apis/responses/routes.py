@@ -6,14 +6,14 @@ from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, Response
 
 from treadle.llm import LLM
-from treadle.server.bodies import read_body
-from treadle.server.chat_body import ChatBody
+from treadle.server.apis.replies import chat_of
+from treadle.server.apis.responses.body import ResponsesBody, Translation
+from treadle.server.apis.responses.store import ResponseStore
+from treadle.server.apis.responses.work import ResponsesWork
+from treadle.server.bodies.base import read_body
+from treadle.server.bodies.chat import ChatBody
 from treadle.server.errors import ApiError
-from treadle.server.replies import chat_of
 from treadle.server.responding import WorkResponse, unless_gone
-from treadle.server.responses.body import ResponsesBody, Translation
-from treadle.server.responses.store import ResponseStore
-from treadle.server.responses.work import ResponsesWork
 from treadle.server.service import Service
 
 

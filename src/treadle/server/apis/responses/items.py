@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from treadle.server.bodies import Body, Items, also
-from treadle.server.responses.tools import INPUT, SEARCH, Tools, flat_name, offered
-from treadle.server.translation import OR_STRING, Transcript, by_type, unpack_reasoning
+from treadle.server.apis.responses.tools import INPUT, SEARCH, Tools, flat_name, offered
+from treadle.server.apis.translation import OR_STRING, Transcript, by_type, unpack_reasoning
+from treadle.server.bodies.base import Body, Items, also
 
 
 class _Text(Body):

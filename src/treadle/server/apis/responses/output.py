@@ -4,9 +4,9 @@ import json
 import re
 from abc import ABC, abstractmethod
 
-from treadle.server.blocks import Block
-from treadle.server.responses.tools import INPUT, Offered
-from treadle.server.translation import pack_reasoning
+from treadle.server.apis.blocks import Block
+from treadle.server.apis.responses.tools import INPUT, Offered
+from treadle.server.apis.translation import pack_reasoning
 from treadle.server.work import Json
 
 _STATUSES = {"open": "in_progress", "done": "completed", "broken": "incomplete"}

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from treadle.server.bodies import Body, Items, JsonSchema, also, refused
-from treadle.server.dialects import DialectBody
-from treadle.server.generation_body import MAX_ALTERNATIVES, GenerationBody
+from treadle.server.bodies.base import Body, Items, JsonSchema, also, refused
+from treadle.server.bodies.dialects import DialectBody
+from treadle.server.bodies.generation import MAX_ALTERNATIVES, GenerationBody
 
 MAX_TOOLS, MAX_MESSAGES = 512, 10_000
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from treadle.server.bodies import Body
-from treadle.server.chat_body import Conversation
+from treadle.server.bodies.base import Body
+from treadle.server.bodies.chat import Conversation
 
 _B = TypeVar("_B", bound=Body)
 

@@ -8,9 +8,9 @@ from pydantic import Field
 from treadle.engine.generation import Piece
 from treadle.engine.infill import for_infill
 from treadle.engine.job import Result
-from treadle.server.bodies import Body, Items, also
-from treadle.server.dialects import sampler_names
-from treadle.server.generation_body import GenerationBody
+from treadle.server.bodies.base import Body, Items, also
+from treadle.server.bodies.generation import GenerationBody
+from treadle.server.bodies.sampler_order import sampler_names
 from treadle.server.work import Json, Work
 from treadle.text.infill import InfillFormat, SourceFile
 

@@ -7,11 +7,11 @@ from itertools import count
 from treadle.engine.generation import Piece
 from treadle.engine.job import Result
 from treadle.errors import TooLongError
-from treadle.server.blocks import Block, BlockWork
+from treadle.server.apis.blocks import Block, BlockWork
+from treadle.server.apis.responses.body import Translation
+from treadle.server.apis.responses.output import MessageItem, OutputItem, ReasoningItem, call_item
+from treadle.server.apis.responses.store import ResponseStore
 from treadle.server.errors import ApiError
-from treadle.server.responses.body import Translation
-from treadle.server.responses.output import MessageItem, OutputItem, ReasoningItem, call_item
-from treadle.server.responses.store import ResponseStore
 from treadle.server.work import Json
 
 

@@ -6,8 +6,8 @@ from itertools import groupby
 
 from treadle.engine.generation import Piece
 from treadle.engine.job import Result
-from treadle.server.chat_body import ChatBody
-from treadle.server.replies import ReplyWork
+from treadle.server.apis.replies import ReplyWork
+from treadle.server.bodies.chat import ChatBody
 from treadle.server.work import ChoicesWork, Json
 from treadle.text.chat.tools.formats import CallDelta
 

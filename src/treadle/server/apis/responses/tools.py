@@ -5,9 +5,9 @@ from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from treadle.server.bodies import Body, Items, JsonSchema
-from treadle.server.chat_body import MAX_TOOLS, FunctionName
-from treadle.server.translation import by_type, function_tool
+from treadle.server.apis.translation import by_type, function_tool
+from treadle.server.bodies.base import Body, Items, JsonSchema
+from treadle.server.bodies.chat import MAX_TOOLS, FunctionName
 from treadle.server.work import Json
 
 CallType = Literal["function_call", "custom_tool_call", "tool_search_call"]

@@ -7,8 +7,8 @@ from treadle.engine.chat import Chat, ToolChoice
 from treadle.engine.generation import Piece
 from treadle.engine.sampling.params import Sampling
 from treadle.llm import LLM
-from treadle.server.chat_body import ChatBody, Conversation
-from treadle.server.dialects import unsupported
+from treadle.server.bodies.chat import ChatBody, Conversation
+from treadle.server.errors import unsupported
 from treadle.server.work import Json, Work
 from treadle.text.chat.reply import Reply
 from treadle.text.chat.tools.formats import CallDelta

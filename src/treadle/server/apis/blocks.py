@@ -7,8 +7,8 @@ from typing import Literal
 
 from treadle.engine.generation import Piece
 from treadle.engine.job import Result
-from treadle.server.chat_body import ChatBody
-from treadle.server.replies import ReplyWork
+from treadle.server.apis.replies import ReplyWork
+from treadle.server.bodies.chat import ChatBody
 from treadle.server.work import Json, compact_json, new_id
 from treadle.text.chat.tools.formats import CallDelta
 

@@ -6,17 +6,17 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from treadle.server.bodies import Body, Items, JsonSchema, also, refused
-from treadle.server.chat_body import MAX_MESSAGES, MAX_TOOLS, ChatBody, FunctionName
-from treadle.server.errors import NO_THREAD, ApiError
-from treadle.server.messages.content import Message, TextBlocks
-from treadle.server.translation import (
+from treadle.server.apis.messages.content import Message, TextBlocks
+from treadle.server.apis.translation import (
     Transcript,
     TranslatedBody,
     by_type,
     function_choice,
     function_tool,
 )
+from treadle.server.bodies.base import Body, Items, JsonSchema, also, refused
+from treadle.server.bodies.chat import MAX_MESSAGES, MAX_TOOLS, ChatBody, FunctionName
+from treadle.server.errors import NO_THREAD, ApiError
 from treadle.server.work import Json
 
 # Claude Code starts its system prompt with this. It can differ in each request, which would leave

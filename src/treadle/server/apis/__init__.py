@@ -1,0 +1,1 @@
+"""Each API: what it takes, and how it words a reply."""

@@ -1,0 +1,1 @@
+"""The fields of requests that several APIs share, and how they are checked."""

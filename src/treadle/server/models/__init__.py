@@ -1,0 +1,1 @@
+"""The models that the server was given: their names, their memory, and which are loaded."""
