@@ -123,7 +123,8 @@ class Soak:
             content = chance.choice([json.dumps(body).encode()[:-9], *faulty])
             status, reply = await ask(self._port, path, content)
             # A stream that has waited for its model gets its refusal as an event.
-            return f"malformed, {400 if b'error' in reply and status == 200 else status}"
+            is_refused = status == 200 and b'"invalid_request_error"' in reply
+            return f"malformed, {400 if is_refused else status}"
         body |= chance.choice(_VARIANTS[path])
         if number % 10 in (3, 7):
             return await self._leave(path, body | {"max_tokens": 400, "ignore_eos": True}, chance)

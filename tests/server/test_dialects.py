@@ -7,6 +7,7 @@ import pytest
 
 from treadle import Sampling
 from treadle.server.apis.completions import CompletionBody
+from treadle.server.apis.responses.body import ResponsesBody
 from treadle.server.bodies.chat import ChatBody
 from treadle.server.errors import as_api_error
 
@@ -34,11 +35,13 @@ def body(fields, kind=ChatBody):
         ({"response_format": {"type": "json_object", "schema": SEVEN}}, {"json_schema": SEVEN}),
         ({"repeat_penalty": 2, "repeat_last_n": 9}, {"repetition_penalty": 2, "penalty_range": 9}),
         ({"repeat_penalty": 2, "repeat_last_n": 0}, {"repetition_penalty": 1}),
+        ({"rep_pen": 2, "rep_pen_range": 0, "repeat_last_n": 0}, {"repetition_penalty": 2}),
         ({"rep_pen_range": 9, "dry_penalty_last_n": 8}, {"penalty_range": 9, "dry_range": 8}),
         ({"options": {"top_k": 3, "seed": -1, "num_ctx": 9}}, {"top_k": 3}),
         ({"logit_bias": [[1, False], [2, 0], [3, 1]]}, {"logit_bias": {1: -math.inf, 2: 0, 3: 1}}),
         ({"stop": ["a", 1], "stop_token_ids": [2]}, {"stop": "a", "stop_token_ids": [2, 1]}),
         ({"allowed_tokens": "1,2"}, {"allowed_token_ids": [1, 2]}),
+        ({"stop_sequences": ["a"]}, {"stop": "a"}),
         ({"bad_words": ["a"]}, {"banned_strings": "a"}),
         ({"include_stop_str_in_output": True}, {"include_stop": True}),
         ({"thinking_token_budget": 9}, {"reasoning_budget": 9}),
@@ -86,6 +89,17 @@ def test_thinking_has_many_switches(switch):
     assert [body(switch(on)).variables["enable_thinking"] for on in (True, False)] == [True, False]
 
 
+def test_a_tools_type_may_be_left_out():
+    tool = {"function": {"name": "f"}}
+    assert body({"tools": [tool], "tool_choice": tool}).chosen_tool == "f"
+
+
+def test_a_response_takes_the_reasoning_of_a_chat():
+    asked = {"input": "a", "reasoning": {"effort": "low", "max_tokens": 9}, "logprobs": True}
+    chat = ResponsesBody.model_validate(asked).translated(None).chat
+    assert (chat.reasoning_effort, chat.reasoning_budget, chat.logprobs) == ("low", 9, True)
+
+
 def test_a_prefill_has_many_forms():
     start = {"role": "assistant", "content": "It is"}
     for fields in (
@@ -120,7 +134,10 @@ def test_a_prefill_has_many_forms():
         {"n_indent": 4},
         {"images": ["a"]},
         {"structured_outputs": {"structural_tag": "a"}},
+        {"structured_outputs": {"json": SEVEN, "disable_any_whitespace": True}},
         {"structured_outputs": "a"},
+        {"moderation": {"model": "a"}},
+        {"response_prefix": "a", "token_healing": True},
         {"guided_json": "{"},
         {"guided_choice": [1]},
         {"guided_regex": "a", "guided_json": SEVEN},

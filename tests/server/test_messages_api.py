@@ -8,7 +8,7 @@ from support.calls import ARGUMENTS, BROKEN_CALL, CALL, LONG_CALL, LONG_TEXT, PA
 from support.manual import examples
 
 from treadle import Sampling
-from treadle.server.apis.messages.body import MessagesBody
+from treadle.server.apis.messages.body import MessagesBody, thinking_only_if_asked
 from treadle.server.bodies.chat import ChatBody
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -124,13 +124,16 @@ def test_events_come_in_order_and_arguments_in_parts(client):
     assert names.count(("content_block_delta", 1)) > 1
 
 
-def test_a_call_that_breaks_off_is_never_offered_for_use(client, create):
+def test_a_call_that_breaks_off_is_never_offered_for_use(server, client, create):
     assert create(tools=TOOLS, max_tokens=100, extra=saying(LONG_CALL)).stop_reason == "max_tokens"
     settings = {"tools": TOOLS, "extra_body": saying(BROKEN_CALL), "max_tokens": 400}
     [text] = client.messages.create(model="any", messages=HELLO, **settings).content
     assert text.text == BROKEN_CALL
-    with pytest.raises(anthropic.APIStatusError, match="malformed call of find"):
+    with pytest.raises(anthropic.APIStatusError, match="malformed call of find") as failure:
         streamed(client, messages=HELLO, **settings)
+    assert failure.value.body["error"]["type"] == "api_error"
+    assert server.metric("errors_total", status="422")
+    assert not server.metric("errors_total", status="500")
 
 
 @pytest.mark.parametrize(("display", "shown"), [("summarized", "Well"), ("omitted", "")])
@@ -210,6 +213,17 @@ def test_what_is_not_sent_is_left_to_the_servers_defaults():
     assert unset >= {"temperature", "max_tokens", "stop", "enable_thinking", "reasoning_budget"}
 
 
+def test_effort_and_the_fields_of_a_chat_are_not_lost():
+    def variables(**fields):
+        return thinking_only_if_asked(translated(**fields)).variables
+
+    effort = {"output_config": {"effort": "low"}}
+    assert variables(**effort) == {"enable_thinking": False, "reasoning_effort": "low"}
+    assert variables(**effort, thinking=THINKING)["enable_thinking"]
+    assert variables(chat_template_kwargs={"thinking": True}) == {"thinking": True}
+    assert not translated(parallel_tool_calls=False).parallel_tool_calls
+
+
 def test_what_claude_code_sends_is_answered(client):
     stream = client.beta.messages.create(
         model="claude-opus",
@@ -245,6 +259,7 @@ PDF = {"type": "document", "source": {"type": "base64", "data": ""}}
         ({"mcp_servers": [{"name": "x"}]}, "mcp_servers"),
         ({"context_management": {"edits": [{"type": "compact_20260112"}]}}, "compact_20260112"),
         ({"temperature": "hot"}, "temperature"),
+        ({"logprobs": True}, "logprobs"),
         ({"n": 2}, "n above 1"),
     ],
 )

@@ -155,3 +155,22 @@ def test_a_refused_message_comes_back_to_be_sent_again(visit, keyed_server):
     expect(page.get_by_label("Message")).to_have_value("1" * 1000)
     say(page, "1")
     expect(page.locator(".speed")).to_contain_text("2 tokens")
+
+
+def test_a_second_model_is_chosen_and_answers_after_keep_alives(
+    visit, serving, model_folder, tmp_path
+):
+    (other := tmp_path / "other").symlink_to(model_folder)
+    prelude = "from treadle.server import responding; responding.MAX_SILENCE = 0.01"
+    with serving("-m", other, "--length", 1000, prelude=prelude) as server:
+        page = visit(server)
+        expect(page.locator("#model-name")).to_have_text("tiny")
+        page.get_by_role("button", name="Settings").press("Enter")
+        page.locator("[name=model]").select_option("other")
+        page.get_by_role("button", name="Done").press("Enter")
+        expect(page.locator("#model-name")).to_have_text("other")
+        adding(page, {"regex": "Yes"})
+        say(page, "Well?")
+        expect(page.locator(".speed")).to_contain_text("tokens/s")
+        expect(page.locator(".answer")).to_have_text("Yes")
+        assert server.metric("model_is_loaded", model="other")

@@ -11,6 +11,7 @@ from treadle.cli.main import main
 
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
 HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 2}
+HEALED = {"prompt": "Go to the", "token_healing": True}
 DEEP = reduce(lambda inner, _: {"items": inner}, range(32), {})
 
 
@@ -71,6 +72,10 @@ def schema(definition):
         (COMPLETE, {"prompt": [1], "suffix": "b"}, "a prompt of text"),
         ("/infill", {"input_prefix": "a", "input_suffix": "b"}, "no fill-in-the-middle tokens"),
         ("/infill", {"input_prefix": "a"}, "input_suffix"),
+        ("/infill", {"input_prefix": "a", "input_suffix": "b", "logprobs": 2}, "logprobs"),
+        ("/tokenize", {"prompt": "a", "with_pieces": True}, "with_pieces"),
+        ("/tokenize", {"prompt": "a", "parse_special": False}, "parse_special"),
+        (COMPLETE, HEALED | {"allowed_token_ids": [5]}, "forbid every token"),
         (CHAT, {"mirostat": 2}, "mirostat is not supported"),
         (CHAT, {"documents": [{"text": "a"}]}, "documents"),
         (CHAT, {"continue_final_message": True, "add_generation_prompt": True}, "keep one"),
@@ -115,6 +120,8 @@ def test_no_request_reads_a_file_or_fetches_a_url(server, tmp_path):
 def test_prompts_are_not_logged(server):
     for extra in ({}, {"n": 0}):
         server.ask(f"{COMPLETE}?note=private", {"prompt": "private", **extra})
+    server.ask("/v1/responses/resp_private")
+    server.wait_until(lambda: "GET /v1/responses/ID 404" in server.log)
     assert "private" not in server.log
 
 

@@ -7,8 +7,10 @@ import sys
 from contextlib import closing
 
 import pytest
+from starlette.datastructures import Headers
 
 from treadle.cli.main import main
+from treadle.server.guard import Access
 from treadle.server.log import logging_to_stderr
 from treadle.util import progress
 
@@ -69,6 +71,28 @@ def test_other_pages_are_still_refused(flagged, origin):
 )
 def test_allowed_hosts_and_either_header_for_the_key(flagged, headers, status):
     assert flagged.ask("/v1/models", None, KEY | headers).status == status
+
+
+@pytest.mark.parametrize(
+    ("pattern", "allowed", "refused"),
+    [
+        ("10.0.0.*", "10.0.0.7", "10.0.0.pages.test 10.0.0.test 10.0.0.7.test"),
+        ("*.box.test", "a.box.test a.b.box.test", "box.test abox.test a.box.test.pages.test"),
+        ("box-*", "box-1", "box-1.pages.test"),
+        ("*", "pages.test", ""),
+    ],
+)
+def test_a_star_matches_no_more_than_it_says(pattern, allowed, refused):
+    access = Access(None, [f"http://{pattern}"], [pattern])
+    for name in (allowed + " " + refused).split():
+        for headers in {"host": name}, {"host": "localhost", "origin": f"http://{name}"}:
+            assert (access.foreign(Headers(headers)) is None) == (name in allowed.split())
+
+
+def test_a_star_stands_for_any_port():
+    origins = Access(None, ["http://localhost:*"]).origins
+    ends = "", ":3000", ".pages.test", ":1.pages.test"
+    assert [end for end in ends if origins.fullmatch(f"http://localhost{end}")] == ["", ":3000"]
 
 
 def test_a_request_overrides_the_sampling_defaults(flagged, llm):

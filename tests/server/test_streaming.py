@@ -1,12 +1,17 @@
 import asyncio
 from types import SimpleNamespace
 
+from support.calls import BROKEN_CALL, CALL, PARAMETERS
+
 from treadle import Sampling
 from treadle.engine.generation import Piece
 from treadle.engine.job import Job
 from treadle.engine.sequence import TokenSequence
 from treadle.request import Request
+from treadle.server.apis.replies import ReplyProgress
 from treadle.server.responding import EventStream
+from treadle.text.chat.reasoning import Reasoning
+from treadle.text.chat.reply import ReplyFormat, splitter_for
 
 
 def stream(request, events, send, seconds_to_next_write):
@@ -42,6 +47,15 @@ def test_each_write_has_all_that_came_since_the_last():
     assert written == [(each, None) for each in ([1], [2, 3, 4], [5, 6], [7, 8, 9])] + [
         ([10], "stop")
     ]
+
+
+def test_a_call_that_breaks_between_two_writes_is_only_text():
+    splitter = splitter_for(Reasoning(), ReplyFormat(), {"find": PARAMETERS})
+    body = SimpleNamespace(stream=True, parallel_tool_calls=True)
+    reader = SimpleNamespace(read=lambda *_: splitter.push(f"{BROKEN_CALL}\n{CALL}", True))
+    new = ReplyProgress(reader, body).read([], is_last=True)
+    assert new.text == BROKEN_CALL
+    assert [(delta.number, delta.status) for delta in new.call_deltas] == [(0, "done")]
 
 
 def test_generation_pauses_while_the_client_does_not_read(llm):

@@ -11,8 +11,11 @@ from starlette.types import Scope
 
 from treadle.errors import HostError, TooLongError, TreadleError
 
+BAD_REPLY = 422  # the model's mistake, which is neither the request's nor the server's
+
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 413: "request_too_large"}
+_ANTHROPIC_TYPES[BAD_REPLY] = "api_error"  # on which its clients try again
 _MAX_MESSAGE = 1000
 
 # Codes that clients act on.
@@ -79,8 +82,7 @@ def _invalid(error: ValidationError) -> ApiError:
     # Of the alternatives of a union, the one that got furthest is the one that was meant.
     fault = max(error.errors(include_input=False), key=lambda each: len(each["loc"]))
     steps = (str(step) for step in fault["loc"] if step not in ("str", "int"))
-    param = (
-        ".".join(step for step in steps if "[" not in step and step == step.lower()) or None
-    )  # less the types' names
+    fields = (step for step in steps if "[" not in step and step == step.lower())  # not types
+    param = ".".join(fields) or None
     message = fault["msg"].removeprefix("Value error, ")
     return ApiError(400, f"{param}: {message}" if param else message, param=param)

@@ -15,6 +15,7 @@ from treadle.server.errors import ApiError
 _OPEN_PATHS = re.compile(r"/|/health|/page/.*")  # the page has to load before it can ask for a key
 _HOST = re.compile(r"(?:\[(?P<v6>[\da-f:]+)\]|(?P<name>[\w.*-]+))(?::\d+)?")
 _ORIGIN = re.compile(r"\*|null|[a-z][a-z\d+.-]*://[\w.*:\[\]-]+")
+_IPV4 = re.compile(r"\d+\.[\d.*]+(:.*)?")
 _USUAL_PORTS = re.compile(r"(http://.*):80|(https://.*):443")
 _BROWSER_RULES = {
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'; "
@@ -47,7 +48,7 @@ class Access:
         self._hosts = _any_of([_checked_host(each) for each in hosts])
 
     def foreign(self, headers: Headers) -> ApiError | None:
-        """The refusal of a web page, which can make its name resolve to loopback but not hide."""
+        """The refusal of a foreign web page, even one whose name resolves to loopback."""
         host = headers.get("host", "").lower()
         name = _name_in(host)
         is_listed = bool(name and self._hosts and self._hosts.fullmatch(name))
@@ -137,6 +138,15 @@ def _checked_origin(given: str) -> str:
 
 
 def _any_of(patterns: Sequence[str]) -> re.Pattern[str] | None:
-    """One expression for patterns in which a star stands for any text."""
-    either = "|".join(re.escape(each).replace(r"\*", ".*") for each in patterns)
-    return re.compile(f"(?i){either}") if patterns else None
+    return re.compile("(?i)" + "|".join(map(_expression, patterns))) if patterns else None
+
+
+def _expression(pattern: str) -> str:
+    """A pattern as a regular expression. `10.0.0.*` must not match a name that anyone can buy."""
+    scheme, separator, host = pattern.rpartition("://")
+    if host == "*":
+        return re.escape(scheme + separator) + ".+"
+    label = r"\d+" if _IPV4.fullmatch(host) else r"[\w-]*"
+    subdomains = r"([\w-]+\.)*" if host.startswith("*.") else ""
+    rest = re.escape(host).replace(r":\*", r"(:\d+)?").replace(r"\*", label)
+    return re.escape(scheme + separator) + subdomains + rest

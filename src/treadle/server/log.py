@@ -19,6 +19,7 @@ from treadle.server.work import AnyWork
 CLIENT_LEFT = 499  # nginx's status for a request that was given up before its answer
 
 _ROUTINE_PATHS = re.compile(r"/health|/metrics|/page/.*")  # they would drown the other lines
+_STORED_ID = re.compile(r"resp_\w+")  # whoever knows one can read its conversation
 _MAX_PATH = 100
 _log = logging.getLogger("treadle")
 
@@ -76,7 +77,8 @@ class RequestLog:
         try:
             await self._app(scope, receive, send_noting)
         finally:
-            words = [scope["method"], quote(scope["path"])[:_MAX_PATH], str(own.status)]
+            path = _STORED_ID.sub("ID", quote(scope["path"])[:_MAX_PATH])
+            words = [scope["method"], path, str(own.status)]
             words += [f"error={own.error}"] if own.error not in (None, own.status) else []
             words += [f"seconds={monotonic() - start:.2f}"]
             words += await _figures(own.work) if own.work else []

@@ -27,7 +27,7 @@ _B = TypeVar("_B", bound=Body)
 
 _MAX_TOKENIZING = 32  # requests to /tokenize at a time; they take no place in the queue
 _FEW_SEQUENCES = 4
-_CALM_BEAT, _BUSY_BEAT = 0.025, 0.1  # seconds
+_CALM_INTERVAL, _BUSY_INTERVAL = 0.025, 0.1  # seconds between a stream's writes
 
 
 class Service:
@@ -48,8 +48,9 @@ class Service:
         return name, target.lora
 
     def seconds_to_next_write(self) -> float:
-        """The time to the streams' common beat. A write for each token would slow the model."""
-        return -monotonic() % (_CALM_BEAT if self._admitted <= _FEW_SEQUENCES else _BUSY_BEAT)
+        """The time until all streams write, together. A write for each token slows the model."""
+        interval = _CALM_INTERVAL if self._admitted <= _FEW_SEQUENCES else _BUSY_INTERVAL
+        return -monotonic() % interval
 
     def failed(self, error: ApiError) -> ApiError:
         """Count and log an error that a client is about to get, even in the middle of a stream."""

@@ -1,4 +1,4 @@
-"""What one HTTP request has the engine do, and how its API words the outcome."""
+"""What one HTTP request has the engine do, and the response that its API makes of that."""
 
 import json
 import secrets

@@ -1,1 +1,1 @@
-"""Each API: what it takes, and how it words a reply."""
+"""Each API: its routes, its own request fields, and its responses and events."""

@@ -1,4 +1,4 @@
-"""A reply as blocks that open, grow and close, as the Messages and Responses APIs tell it."""
+"""A reply as blocks that open, grow and close, as the Messages and Responses APIs send it."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
@@ -32,13 +32,13 @@ class Block:
 
 
 class BlockWork(ReplyWork):
-    """One reply, told as blocks of which only the last is open. Its events have names."""
+    """One reply, sent as blocks of which only the last is open. Its events have names."""
 
     def __init__(self, body: ChatBody, model: str, lora: str | None) -> None:
         super().__init__(body, model, lora)
         self._blocks: list[Block] = []
         self._is_cut_off = False  # by a limit
-        self._stop_string: str | None = None
+        self._stop_string: str | None = None  # the client's own, and not one that ends a turn
 
     @abstractmethod
     def _opened(self, block: Block) -> list[Json]: ...
@@ -61,7 +61,8 @@ class BlockWork(ReplyWork):
         reply = self._progress[index].read(pieces, is_last=result is not None)
         if result:
             self._is_cut_off = result.finish_reason != "stop"
-            self._stop_string = pieces[-1].stop_string if pieces else None
+            if pieces and pieces[-1].stop_string not in self.llm.tokenizer.chat.stops:
+                self._stop_string = pieces[-1].stop_string
         events: list[Json] = []
         deltas = iter(reply.call_deltas)
         while self._is_open("call") and (delta := next(deltas, None)):

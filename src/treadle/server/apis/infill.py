@@ -1,14 +1,14 @@
 """The endpoint /infill, with llama.cpp's request and response."""
 
 from collections.abc import Sequence
-from typing import ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from treadle.engine.generation import Piece
 from treadle.engine.infill import for_infill
 from treadle.engine.job import Result
-from treadle.server.bodies.base import Body, Items, also
+from treadle.server.bodies.base import Body, Items, also, refused
 from treadle.server.bodies.generation import GenerationBody
 from treadle.server.bodies.sampler_order import sampler_names
 from treadle.server.work import Json, Work
@@ -34,6 +34,7 @@ class InfillBody(GenerationBody):
     n: Literal[1] = also("n", "n_cmpl", default=1)
     n_indent: int = Field(0, ge=0)
     t_max_predict_ms: int = 0
+    logprobs: Annotated[Any, refused("use /v1/completions with suffix")] = None
     return_tokens: bool = False
     response_fields: Items[str] = Field([])
 

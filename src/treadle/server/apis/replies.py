@@ -33,9 +33,10 @@ class ReplyProgress:
         self._reader, self._body = reader, body
         self.calls = 0  # that are complete
         self.reasoning_tokens = 0
+        self._numbers: dict[int, int] = {}  # the client's number for each call that it has seen
 
     def read(self, pieces: Sequence[Piece], is_last: bool) -> Reply:
-        """What is new, with calls as deltas. Only a stream gets those of a call that breaks off."""
+        """What is new, with calls as deltas. A broken call has them only if a stream began it."""
         reply = self._reader.read(pieces, is_last)
         self.reasoning_tokens += sum(piece.is_reasoning for piece in pieces)
         deltas = reply.call_deltas
@@ -44,12 +45,14 @@ class ReplyProgress:
                 CallDelta(number, call.name, json.dumps(call.arguments, ensure_ascii=False), "done")
                 for number, call in enumerate(reply.tool_calls)
             ]
-        allowed = []
+        shown = []
         for delta in deltas:
-            if self._body.parallel_tool_calls or not self.calls:
-                allowed.append(delta)
+            is_never_seen = delta.status == "broken" and delta.number not in self._numbers
+            if not is_never_seen and (self._body.parallel_tool_calls or not self.calls):
+                number = self._numbers.setdefault(delta.number, len(self._numbers))
+                shown.append(delta._replace(number=number))
                 self.calls += delta.status == "done"
-        return Reply(reply.reasoning, reply.text, call_deltas=allowed)
+        return Reply(reply.reasoning, reply.text, call_deltas=shown)
 
 
 class ReplyWork(Work[ChatBody]):

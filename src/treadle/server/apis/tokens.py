@@ -17,7 +17,7 @@ class _TokenizeBody(Conversation):
     model: str | None = None
     messages: Items[Message] = Field([], max_length=MAX_MESSAGES)
     prompt: str | None = also("prompt", "text", "content")
-    add_bos_token: bool = also("add_bos_token", "add_special_tokens", default=True)
+    add_bos_token: bool = also("add_bos_token", "add_special_tokens", "add_special", default=True)
 
 
 class _DetokenizeBody(Body):

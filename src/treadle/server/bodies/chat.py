@@ -99,7 +99,7 @@ class Function(NamedFunction):
 
 
 class Tool(Body):
-    type: Literal["function"]
+    type: Literal["function"] = "function"
     function: Function
 
     def for_template(self) -> dict[str, Any]:
@@ -108,7 +108,7 @@ class Tool(Body):
 
 
 class NamedChoice(Body):
-    type: Literal["function"]
+    type: Literal["function"] = "function"
     function: NamedFunction
 
 
@@ -191,6 +191,11 @@ class Conversation(DialectBody):
             variables["reasoning_effort"] = effort
         return variables | self.template_vars
 
+    @property
+    def decides_thinking(self) -> bool:
+        """Whether it turns thinking on or off, under Qwen's name for the switch or DeepSeek's."""
+        return bool(self.variables.keys() & {"enable_thinking", "thinking"})
+
 
 class ChatBody(Conversation, GenerationBody):
     """A conversation, and how to continue it."""
@@ -204,4 +209,6 @@ class ChatBody(Conversation, GenerationBody):
     def _is_supported(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs needs logprobs; set that to true")
+        if self.token_healing and self.continue_final_message:
+            raise ValueError("token_healing does not work in a continued message; leave it out")
         return self

@@ -20,7 +20,7 @@ class Defaults(NamedTuple):
         update = {name: value for name, value in self.fields.items() if name in unsaid}
         if self.variables and isinstance(body, Conversation):
             usual = dict(self.variables)
-            if "thinking" in body.variables:  # DeepSeek's name for the same switch
+            if body.decides_thinking:
                 usual.pop("enable_thinking", None)
             update["template_vars"] = usual | body.variables
         return body.model_copy(update=update)

@@ -53,11 +53,8 @@ _UNSUPPORTED: list[tuple[str, Callable[[Any], bool], str]] = [
     ("reasoning_budget_end_tag reasoning_budget_end_tags", _is_empty, _OMIT),
     ("reasoning_override reasoning_overrides", _is_empty, _OMIT),
     ("grammar_lazy grammar_triggers preserved_tokens structural_tag", _is_empty, "use tools"),
-    (
-        "guided_whitespace_pattern whitespace_pattern disable_additional_properties",
-        _is_empty,
-        _OMIT,
-    ),
+    ("guided_whitespace_pattern whitespace_pattern", _is_empty, _OMIT),
+    ("disable_any_whitespace disable_additional_properties", _is_empty, _OMIT),
     ("truncate_prompt_tokens", _among(-1), "shorten the prompt"),
     ("chat_template prompt_template template", _is_empty, "serve with --chat-template"),
     ("system context", _is_empty, "use the messages of a chat"),
@@ -68,8 +65,10 @@ _UNSUPPORTED: list[tuple[str, Callable[[Any], bool], str]] = [
     ("echo suffix add_special_tokens", _is_empty, "use /v1/completions"),
     ("n_indent t_max_predict_ms", _at_most(0), "use /infill"),
     ("response_fields", _is_empty, "use /infill"),
+    ("with_pieces return_token_strs", _is_empty, "use /detokenize"),
+    ("parse_special encode_special_tokens", _among(True), _OMIT),
     ("cache_salt", _is_empty, "serve with --prefix-cache 0"),
-    ("watermarking logits_processors vllm_xargs", _is_empty, _OMIT),
+    ("moderation watermarking logits_processors vllm_xargs", _is_empty, _OMIT),
 ]
 _REFUSALS = {name: (off, remedy) for names, off, remedy in _UNSUPPORTED for name in names.split()}
 

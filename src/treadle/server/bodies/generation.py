@@ -71,7 +71,7 @@ _ALIASES = {
     "penalty_range": "repetition_range repetition_penalty_range rep_pen_range",
     "dry_range": "dry_penalty_last_n",
     "allowed_token_ids": "allowed_tokens",
-    "stop": "stop_sequence",
+    "stop": "stop_sequence stop_sequences",
     "include_stop": "include_stop_str_in_output",
     "ignore_eos": "ban_eos_token",
     "min_tokens": "min_length",
@@ -125,6 +125,13 @@ class GenerationBody(_SamplingBody):  # type: ignore[misc, valid-type]
         # Any schema is also a `json_object`.
         if self.json_schema and schema not in (None, self.json_schema, _ANY_OBJECT):
             raise unsupported("response_format together with another schema", "keep one of them")
+        return self
+
+    @model_validator(mode="after")
+    def _has_one_range(self) -> Self:
+        """Some clients send every server's name for it, and a 0 in the others means all tokens."""
+        if self.penalty_range is not None:
+            self.repeat_last_n = None
         return self
 
     def sampling(self, logprobs: int | None) -> Sampling:

@@ -123,6 +123,7 @@ class MessagesBody(TranslatedBody):
     mcp_servers: Annotated[Any, refused("run the tools in the client")] = None
     container: Annotated[Any, refused("run the tools in the client")] = None
     compaction: Annotated[Any, refused("shorten the messages in the client")] = None
+    logprobs: Annotated[Any, refused("use /v1/chat/completions")] = None
     thread: Thread | None = None
 
     @property
@@ -132,16 +133,20 @@ class MessagesBody(TranslatedBody):
     def for_chat(self) -> ChatBody:
         messages, is_prefilled = self._messages()
         format = self.output_config.format or self.output_format
-        return self._chat_body(
+        chat = self._chat_body(
             messages=messages,
             continue_final_message=is_prefilled or None,
             tools=[tool.for_chat() for tool in self.tools],
             tool_choice=self.tool_choice.for_chat(),
-            parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
+            parallel_tool_calls=False if self.tool_choice.disable_parallel_tool_use else None,
             stop=self.stop_sequences,
             response_format=format and format.for_chat(),
-            **self._reasoning(),
+            enable_thinking=self.thinking and self.thinking.is_on,
+            reasoning_budget=self.thinking and self.thinking.budget_tokens,
         )
+        if effort := self.output_config.effort:  # as the field, it would also turn thinking on
+            chat.template_vars = {"reasoning_effort": effort} | chat.template_vars
+        return chat
 
     def _messages(self) -> tuple[list[Json], bool]:
         """The chat's messages, and whether the last is the start of the reply."""
@@ -156,20 +161,9 @@ class MessagesBody(TranslatedBody):
                 return (messages, True) if is_begun else (earlier, False)
         return messages, False
 
-    def _reasoning(self) -> Json:
-        if not self.thinking:
-            return {}
-        if not self.thinking.is_on:
-            return {"enable_thinking": False}
-        return {
-            "enable_thinking": True,
-            "reasoning_budget": self.thinking.budget_tokens,
-            "reasoning_effort": self.output_config.effort,
-        }
-
 
 def thinking_only_if_asked(body: ChatBody) -> ChatBody:
     """Anthropic's default, for a body that has the server's own. Its clients expect text first."""
-    if "enable_thinking" in body.variables:
+    if body.decides_thinking:
         return body
     return body.model_copy(update={"enable_thinking": False})

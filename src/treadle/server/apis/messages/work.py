@@ -8,7 +8,7 @@ from treadle.server.apis.blocks import Block, BlockWork
 from treadle.server.apis.messages.body import thinking_only_if_asked
 from treadle.server.apis.translation import pack_reasoning
 from treadle.server.bodies.chat import ChatBody
-from treadle.server.errors import ApiError
+from treadle.server.errors import BAD_REPLY, ApiError
 from treadle.server.work import Json
 
 # The type of a block's deltas, and their field.
@@ -64,7 +64,8 @@ class MessagesWork(BlockWork):
             return [_delta(block, {"type": "signature_delta", "signature": signature}), stop]
         if block.status == "broken" and not (self._is_cut_off or self._stop_string):
             # No event takes a block back, and clients would run the part that they have.
-            raise ApiError(500, f"the model wrote a malformed call of {block.name}; try again")
+            message = f"the model wrote a malformed call of {block.name}; try again"
+            raise ApiError(BAD_REPLY, message)
         return [stop]
 
     def _response(self, result: Result) -> Json:
@@ -94,7 +95,7 @@ class MessagesWork(BlockWork):
             reason = "max_tokens" if is_at_limit else "model_context_window_exceeded"
         elif calls == {"done"}:
             reason = "tool_use"
-        elif self._stop_string and self._stop_string not in self.llm.tokenizer.chat.stops:
+        elif self._stop_string:
             return {"stop_reason": "stop_sequence", "stop_sequence": self._stop_string}
         else:
             reason = "end_turn"

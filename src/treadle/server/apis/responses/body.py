@@ -153,9 +153,9 @@ class ResponsesBody(TranslatedBody):
             tool_choice=self.tool_choice.for_chat(),
             response_format=self.text.format and self.text.format.for_chat(),
             verbosity=self.text.verbosity,
-            reasoning_effort=self.reasoning.effort,
+            reasoning=self._sent.get("reasoning"),
             max_tokens=self.max_output_tokens,
-            logprobs=bool(wants_logprobs),
+            logprobs=True if wants_logprobs else None,
             top_logprobs=self.top_logprobs,
         )
         return Translation(
@@ -175,7 +175,7 @@ class ResponsesBody(TranslatedBody):
 
 
 class Translation(NamedTuple):
-    """A request as a chat, with what it takes to word the reply and to store it."""
+    """A request as a chat, with what it takes to build the response and to store it."""
 
     body: ResponsesBody
     chat: ChatBody
