@@ -13,10 +13,11 @@ from support import tiny
 from support.cases import CASES, LARGEST_CODES, MATRICES, SHORTS, matmul
 
 from treadle import LLM, TreadleError
-from treadle.backends import Resources
+from treadle.backends import Resources, ScheduledChunk
 from treadle.backends.cpu import jit, layouts
+from treadle.backends.cpu.backend import CpuBackend
 from treadle.backends.cpu.batch import CpuBatch
-from treadle.backends.cpu.isa import ISA_VARIABLE, ISAS, has_spare_adders, runnable_isas
+from treadle.backends.cpu.isa import ISA_VARIABLE, ISAS, chosen_isa, has_spare_adders, runnable_isas
 from treadle.backends.cpu.layouts import GroupedPanels
 from treadle.backends.cpu.program import CpuProgram
 from treadle.graph import ops
@@ -204,6 +205,19 @@ def test_matmuls_in_int16_keep_a_weight_that_is_not_finite(weight):
     weights[1, 33] = weight
     graph = ops.Linear(ops.Embed(tiny.stored(np.ones((1, 40), "f4"))), tiny.stored(weights))
     assert np.isfinite(tiny.run_graph(graph, [0])).tolist() == [[True, False]]
+
+
+def test_a_router_with_nan_scores_overruns_no_scratch_memory():
+    x, scores = (ops.Embed(tiny.stored(np.full((1, 32), n, "f4"))) for n in (1, np.nan))
+    router = ops.Router(scores, 4, True)
+    experts = ops.Linear(x, tiny.stored(np.ones((32 * 32, 32), "f4")), router=router)
+    backend = CpuBackend(ops.Combine(experts, router), Resources([0, 0], 512, 512, 512, 1))
+    program = backend._model.program
+    assert np.isnan(backend.step([ScheduledChunk([0] * 512, 0, [], 512)])).all()
+    [routing] = program._routings.values()
+    most_rows = routing.jobs[:, 2].max()
+    assert most_rows * layouts.SUM_VECTORS * chosen_isa().lanes <= program.scratch_words
+    backend.close()
 
 
 def test_an_instruction_set_that_the_processor_lacks_is_refused(tiny_folder, monkeypatch):
