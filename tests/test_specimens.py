@@ -1,7 +1,7 @@
 """What users have stored must open in every later release.
 
 `specimens/1` has tiny random models and their sessions, as version 1 of each format wrote them.
-`specimens/2` has sessions of version 2 for the same models.
+`specimens/2` has sessions of version 2 for the same models, and a model with a draft head.
 Never write those again: a new version gets a folder of its own beside them.
 """
 
@@ -19,6 +19,7 @@ from treadle import LLM, TreadleError
 from treadle.backends import backend_for
 from treadle.graph.passes import changing_matrices
 from treadle.load.description import ModelDescription
+from treadle.load.draft_head import find_draft_head
 from treadle.models import build_model
 from treadle.models.config import Config
 from treadle.options import LoadOptions
@@ -62,6 +63,13 @@ def resumed(llm, path):
 def test_a_converted_model_gives_its_logits(model):
     graph = ModelDescription(SPECIMENS / model, LoadOptions()).graph
     assert tiny.error(tiny.run_graph(graph, TOKENS, "reference")[SAVED:], LOGITS[model]) < 1e-4
+
+
+def test_a_converted_draft_head_gives_its_logits():
+    folder = SPECIMENS.with_name("2")
+    head = find_draft_head(ModelDescription(folder / "with_head", LoadOptions())).head
+    logits = tiny.run_graph(head.network.logits, TOKENS, "reference")
+    assert tiny.error(logits[SAVED:], load_file(folder / "logits.safetensors")["with_head"]) < 1e-4
 
 
 def test_a_converted_gguf_file_has_its_tokenizer():
@@ -155,7 +163,7 @@ def test_a_later_session_is_refused(load, tmp_path):
 @pytest.mark.parametrize("method", ["grouped", "exl3", "yet to come"])
 def test_a_later_model_is_refused(method, tmp_path):
     folder = shutil.copytree(SPECIMENS / "grouped", tmp_path / "model")
-    settings = {"quant_method": method, "treadle_format": 2}
+    settings = {"quant_method": method, "treadle_format": 3}
     tiny.edit_json(folder / "config.json", quantization_config=settings)
-    with pytest.raises(TreadleError, match=r"version 2.*upgrade treadle"):
+    with pytest.raises(TreadleError, match=r"version 3.*upgrade treadle"):
         LLM(folder)

@@ -438,6 +438,7 @@ def test_a_draft_head_is_kept(tmp_path, converted, family, recipe):
 
     before, after = LoadPlan(folder, options), LoadPlan(result, OPTIONS)
     assert after.head_status == before.head_status
+    assert after.checkpoint.quantization["treadle_format"] == 2  # a reader of 1 asks for an upgrade
     assert np.array_equal(after.head.token_ids, before.head.token_ids)
     stored = load_file(result / "model.safetensors")
     assert any(name.startswith("draft_head.") and name.endswith("_groups") for name in stored)

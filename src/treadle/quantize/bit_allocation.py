@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from treadle.errors import TreadleError
-from treadle.formats.quant.safetensors_formats import VERSION, VERSION_KEY
+from treadle.formats.quant.safetensors_formats import HEAD_VERSION, PLAIN_VERSION, VERSION_KEY
 from treadle.formats.quant.treadle_format import DRAFT_HEAD
 from treadle.graph import ops
 from treadle.load.description import ModelDescription
@@ -146,7 +146,8 @@ class Contents:
             yield {name: plain_tensor(matrix)}
 
     def config(self, chosen: Allocation) -> bytes:
-        settings = {"quant_method": self._target.name, VERSION_KEY: VERSION, **self.rates(chosen)}
+        version = HEAD_VERSION if DRAFT_HEAD in self._config else PLAIN_VERSION
+        settings = {"quant_method": self._target.name, VERSION_KEY: version, **self.rates(chosen)}
         settings |= self._target.settings
         untied = {"tie_word_embeddings": False} if self._splits_tie else {}
         return as_json(self._config | untied | {"quantization_config": settings})
@@ -161,10 +162,8 @@ def _draft_head_tensors(
     found: FoundHead,
 ) -> tuple[dict[str, StoredMatrix], dict[str, StoredMatrix]]:
     """A draft head's own tensors: those to quantize, and those to keep as floats."""
-    weights, users = (
-        found.checkpoint.weights,
-        ops.matrix_users(*found.head.network.outputs.values()),
-    )
+    weights = found.checkpoint.weights
+    users = ops.matrix_users(*found.head.network.outputs.values())
     large = (ops.matrix_of(op) for op in users if isinstance(op, ops.Embed) or not op.keeps_floats)
     names = {name for m in large if group_for(m.shape[1]) for name in names_of(m, weights)}
     rounded: dict[str, StoredMatrix] = {}
