@@ -1,5 +1,6 @@
 """A loaded model: turns requests, once they are checked, into jobs for its engine."""
 
+import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from numbers import Integral
@@ -9,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.backends import Backend, DeviceBackend
+from treadle.backends.draft_head import warm_up_head
 from treadle.engine.cache.manager import CacheManager
 from treadle.engine.cache.prefix_cache import PrefixCache
 from treadle.engine.core import EngineCore
@@ -35,6 +37,8 @@ from treadle.util.checks import check_whole
 
 Prompt = str | Sequence[int]
 Lora = str | Literal[False] | None  # an adapter's name, none, or the usual one
+
+_log = logging.getLogger("treadle")
 
 _WARMUP_TOKENS = 64
 _CHARACTERS_PER_TOKEN = 64  # a text with more than this for each place is not even tokenized
@@ -178,6 +182,8 @@ def load_backend(plan: LoadPlan, with_head: bool = False) -> Backend:
         backend = ParallelBackend(plan, plan.device_map, plan.resources)
     try:
         plan.sources.check()
+        if with_head and isinstance(backend, DeviceBackend):
+            warm_up_head(backend, len(first.heads))
     except BaseException:
         backend.close()
         raise
@@ -188,7 +194,7 @@ def start_engine(plan: LoadPlan, tokenizer: Tokenizer | None, speculates: bool) 
     """Load the model and any draft model or head, and start the engine's thread."""
     if plan.draft:
         _check_vocabularies(tokenizer, plan.draft.load_tokenizer()[0])
-    with_head = _load_with_head(plan) if speculates and plan.head else None
+    with_head = _load_with_head(plan) if speculates else None
     backend, head = with_head or load_backend(plan), None
     scheduler = _scheduler(plan, backend, tokenizer.end_ids if tokenizer else frozenset())
     if plan.head and isinstance(with_head, DeviceBackend):
@@ -205,12 +211,15 @@ def start_engine(plan: LoadPlan, tokenizer: Tokenizer | None, speculates: bool) 
 
 
 def _load_with_head(plan: LoadPlan) -> Backend | None:
-    """The model with its draft head. None if that fails, and the head was not asked for."""
+    """The model with its draft head. None if it has none, or one fails that was not asked for."""
+    if plan.head_status:
+        _log.info("Draft head: %s", plan.head_status)
     try:
-        return load_backend(plan, with_head=True)
-    except TreadleError:
+        return load_backend(plan, with_head=True) if plan.head else None
+    except TreadleError as error:
         if plan.options.draft != "auto":
             raise
+        _log.warning("The draft head failed to load, so it is left out: %s", error)
         return None
 
 

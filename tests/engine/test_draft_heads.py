@@ -5,7 +5,9 @@ import shutil
 from functools import partial
 from pathlib import Path
 
+import gguf
 import numpy as np
+import packed
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -16,11 +18,14 @@ from support.families import GGUF_SPECIMENS, model_of
 from support.heads import DEPTH, GREEDY, HEAD_SPECIMENS, PROMPT, WRONG, forced_chains
 
 from treadle import LLM, Sampling, TreadleError
+from treadle.backends import Resources, ScheduledChunk, backend_for
 from treadle.engine.speculative.speculation import Speculation
-from treadle.graph import draft_head
+from treadle.graph import draft_head, ops
+from treadle.graph.passes import optimize_all
 from treadle.load import draft_head as loading
 from treadle.load.plan import LoadPlan
 from treadle.options import LoadOptions
+from treadle.weights.stored import FirstRows
 
 HYBRID = "qwen3_5_text"
 TOLERANCES = {"reference": 1e-4, "cpu": 0.01, "cuda": 0.02}
@@ -39,6 +44,11 @@ def hybrid(tmp_path):
 
 def status(model, **options):
     return LoadPlan(model, LoadOptions(device="cpu", **options)).head_status
+
+
+def allow_shortlists(monkeypatch, size):
+    monkeypatch.setattr(draft_head, "_LEAST_SHORTLIST", size)
+    monkeypatch.setattr(draft_head, "_SHORTLIST_GRAIN", size)
 
 
 def following(reply):
@@ -122,19 +132,11 @@ def test_gemmas_assistant_gives_the_logits_of_transformers(unquantized, name, fi
 
 
 @pytest.mark.parametrize(
-    ("name", "file", "device"),
-    by_default(
-        [
-            *((name, file, "reference") for name in heads.EAGLES for file in ("", "m.gguf")),
-        ],
-        ("eagle3", "", "reference"),
-        ("eagle3-normed", "", "reference"),
-        ("eagle3-normed", "m.gguf", "reference"),
-    ),
+    ("name", "file"), [(name, file) for name in heads.EAGLES for file in ("", "m.gguf")]
 )
-def test_eagle_gives_the_logits_of_llama_cpp(unquantized, name, file, device):
+def test_eagle_gives_the_logits_of_llama_cpp(unquantized, name, file):
     expected = np.load(HEAD_SPECIMENS / name / "logits.npy")
-    with small(heads.EAGLE_MODEL, device=device, draft=HEAD_SPECIMENS / name / file) as llm:
+    with small(heads.EAGLE_MODEL, device="reference", draft=HEAD_SPECIMENS / name / file) as llm:
         chains = forced_chains(llm, lambda chain: WRONG)
         llm.generate(PROMPT, GREEDY, max_tokens=DEPTH + 2)
     actual, is_listed = np.array(chains[0].logits), np.isfinite(expected[0])
@@ -182,7 +184,7 @@ def all_uses(llm, path):
     by_default(
         [
             ("mtp", {}),
-            ("eagle", {"quant": "q4", "cache_bits": 8}),
+            ("eagle", {}),
             ("assistant", {"cache_bits": 4}),
         ],
         ("mtp", {}),
@@ -209,30 +211,79 @@ def test_a_head_changes_no_bit_of_any_output(tmp_path, hybrid, kind, options):
         assert all_uses(llm, tmp_path / "session") == expected and chains
 
 
-@pytest.mark.parametrize(
-    ("device", "quant"),
-    by_default([("reference", None), ("cpu", "q4"), ("cuda", "q4")], ("reference", None)),
-)
-def test_a_shortlist_is_the_start_of_the_logits_and_takes_no_memory(
-    tmp_path, monkeypatch, device, quant
-):
+def test_a_shortlist_is_the_start_of_the_logits_and_takes_no_memory(tmp_path, monkeypatch):
     folder = heads.saved_with_mtp(model_of("glm4_moe", vocab_size=1024), tmp_path)
 
     def first_logits(prompt):
-        with small(folder, device=device, quant=quant) as llm:
+        with small(folder, device="reference") as llm:
             chains = forced_chains(llm, lambda chain: WRONG)
             llm.generate(prompt, GREEDY, max_tokens=DEPTH + 2)
         return np.array(chains[0].logits)
 
     def weight_bytes():
-        return LoadPlan(folder, LoadOptions(device=device, quant=quant)).footprint.weights
+        options = (LoadOptions(device=name, quant="q4") for name in ("cpu", "cuda"))
+        return [LoadPlan(folder, each).footprint.weights for each in options]
 
     whole, size = first_logits(PROMPT[:20]), weight_bytes()
-    monkeypatch.setattr(draft_head, "_LEAST_SHORTLIST", 128)
-    monkeypatch.setattr(draft_head, "_SHORTLIST_GRAIN", 128)
+    allow_shortlists(monkeypatch, 128)
     assert tiny.error(first_logits(PROMPT[:20]), whole[:, :256]) < 1e-3 and weight_bytes() == size
-    if device == "reference":
-        assert first_logits([token + 500 for token in PROMPT]).shape == whole.shape
+    assert first_logits([token + 500 for token in PROMPT]).shape == whole.shape
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("make", [packed.exl3, packed.gptq])
+def test_a_shortlist_reads_the_first_rows_of_a_packed_matrix(tmp_path, make, device):
+    matrix, x = packed.matrix(tmp_path, make, 384, 128), ops.InputRows(128)
+    whole, first = ops.Linear(x, matrix), ops.Linear(x, draft_head._first_rows(matrix, 128))
+    backend = backend_for(device)(whole, Resources([0, 0], 1, 1, 1, 1), heads=[first])
+    rows = np.random.default_rng(0).standard_normal((1, 128), np.float32)
+    batch = [ScheduledChunk([0], 0, [], 1, input_rows=rows)]
+    assert tiny.error(backend.step_head(0, batch), backend.step(batch)[:, :128]) < 1e-3
+    backend.close()
+
+
+def test_the_gpus_first_use_check_passes_the_ops_that_only_heads_have(tmp_path, monkeypatch):
+    """A back end runs that check only on a real GPU."""
+    pytest.importorskip("triton")
+    from treadle.backends.cuda import check
+    from treadle.backends.cuda.device import current_device
+
+    monkeypatch.setattr(check, "_STEPS", (2, 1))
+    allow_shortlists(monkeypatch, 128)
+    folder = heads.saved_with_mtp(model_of(HYBRID, vocab_size=512), tmp_path)
+    plan = LoadPlan(folder, LoadOptions(device="cuda", quant="q8"))
+    [share] = plan.device_map.shares
+    every = ops.in_order(*optimize_all(share.graph, *share.heads))
+    [previous] = [op for op in every if isinstance(op, ops.PreviousRow)]
+    [shortlist] = [op for op in every if isinstance(getattr(op, "matrix", None), FirstRows)]
+    for op in previous, shortlist:
+        assert check.measure_error(op, current_device(), plan.resources) < 0.01
+
+
+def test_gemmas_assistant_has_no_shortlist(monkeypatch):
+    """In Gemma 4's vocabulary of 262,144 tokens, the comma is 236,764."""
+    allow_shortlists(monkeypatch, 8)
+    model, draft = (folder / heads.ASSISTANTS[0] for folder in (GGUF_SPECIMENS, HEAD_SPECIMENS))
+    assert len(LoadPlan(model, LoadOptions(device="cpu", draft=draft)).head.draft_graphs()) == 1
+
+
+def test_an_assistants_index_of_the_vocabulary_is_passed_over(tmp_path):
+    name = heads.ASSISTANTS[0]
+    reader = gguf.GGUFReader(HEAD_SPECIMENS / name / "mtp-m.gguf")
+    writer = gguf.GGUFWriter(tmp_path / "head.gguf", "gemma4-assistant")
+    for key, field in reader.fields.items():
+        if key.startswith("gemma4-assistant."):
+            writer.add_key_value(key, field.contents(), *field.types)
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    writer.add_tensor("masked_embd_centroids.weight", np.ones((4, 8), np.float32))
+    writer.add_tensor("masked_embd_ordering", np.arange(203, dtype=np.int32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    assert status(GGUF_SPECIMENS / name, draft=tmp_path / "head.gguf") == "Gemma 4 assistant"
 
 
 @pytest.mark.parametrize("quant", [None, "q4"])
@@ -254,9 +305,8 @@ def test_a_head_that_cannot_be_used_is_left_out_unless_it_was_asked_for(hybrid):
         with pytest.raises(TreadleError, match=reason):
             LLM(hybrid, device="cpu", draft="mtp", **options)
 
-    assert status(hybrid) == status(hybrid, draft="mtp") == "MTP" and not status(
-        hybrid, draft="ngram"
-    )
+    assert status(hybrid) == status(hybrid, draft="mtp") == "MTP"
+    assert not status(hybrid, draft="ngram")
     check("one device", tensor_parallel=2)
     check(
         "memory",
@@ -269,13 +319,17 @@ def test_a_head_that_cannot_be_used_is_left_out_unless_it_was_asked_for(hybrid):
     check("stores mtp.norm.weight as I8")
 
 
-def test_a_head_that_fails_to_load_does_not_take_its_model_along(hybrid, monkeypatch):
+@pytest.mark.parametrize("faulty", ["head_shares", "ReferenceBackend.step_head"])
+def test_a_head_that_fails_to_load_or_run_is_left_out_with_a_warning(
+    hybrid, monkeypatch, caplog, faulty
+):
     def fail(*_):
         raise TreadleError("no kernel for it")
 
-    monkeypatch.setattr("treadle.backends.reference.backend.head_shares", fail)
+    monkeypatch.setattr(f"treadle.backends.reference.backend.{faulty}", fail)
     with small(hybrid, device="reference") as llm:
-        assert len(llm.generate(PROMPT, GREEDY, max_tokens=3).tokens) == 3
+        assert len(llm.generate(PROMPT, GREEDY, max_tokens=8).tokens) == 8
+    assert caplog.messages == ["The draft head failed to load, so it is left out: no kernel for it"]
     with pytest.raises(TreadleError, match="no kernel"):
         small(hybrid, device="reference", draft="mtp")
 

@@ -257,6 +257,17 @@ def test_a_drafter_with_the_models_own_logits_foresees_most_samples(alternatives
     assert hits > 150  # a greedy draft would have about 15
 
 
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_drafter_that_is_at_a_loss_needs_no_kernel(monkeypatch, temperature):
+    monkeypatch.setattr("treadle.backends.cpu.probabilities._kernel", None)
+    logits = 0.1 * np.random.default_rng(0).standard_normal((1, 50_000), np.float32)
+    generation = Generation([0], Sampler(Sampling(temperature=temperature), 50_000), 9, (), None)
+    drafter = Head(None)
+    drafter.next_logits = lambda chains: logits
+    [drafts] = drafter.propose([Job(TokenSequence(), [0], generation)], Prices([1, 1], 1e3, 1e3))
+    assert len(drafts.tokens) == 1
+
+
 def test_it_recovers_from_a_bad_text_and_from_a_busy_machine(monkeypatch):
     simulation, spend, stalls = Simulation(monkeypatch, "wide", "good"), Clock.spend, Random(1)
     with monkeypatch.context() as busy:

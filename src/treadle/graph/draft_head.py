@@ -14,7 +14,7 @@ from treadle.graph.passes import rewritten
 from treadle.weights import StoredMatrix, Wrapped
 from treadle.weights.stored import first_rows
 
-# A shortlist is this share of the vocabulary, from id 0. Tokenizers number common tokens first.
+# A shortlist is this share of the vocabulary, from id 0.
 _SHORTLIST_SHARE, _LEAST_SHORTLIST, _SHORTLIST_GRAIN = 0.25, 32_768, 1024
 
 
@@ -30,6 +30,7 @@ class DraftHead:
     network: Model
     taps: Sequence[Op]  # of the model, side by side
     token_ids: NDArray[np.intp] | None = None  # of its logits, if it has a vocabulary of its own
+    common_tokens_first: bool = True  # in the vocabulary, as byte-level BPE numbers them
 
     @property
     def own_layer(self) -> ops.Attention | None:
@@ -38,11 +39,13 @@ class DraftHead:
 
     @property
     def shortlist(self) -> int:
-        """How many tokens, from id 0, its quicker step scores. 0 if that would save little."""
+        """How many tokens, from id 0, its quicker step scores. 0 if it has no such step."""
+        if self.token_ids is not None or not self.common_tokens_first:
+            return 0
         width = self.network.head.width
         size = max(_LEAST_SHORTLIST, int(width * _SHORTLIST_SHARE))
         size -= size % _SHORTLIST_GRAIN
-        return size if 4 * size <= 3 * width and self.token_ids is None else 0
+        return size if 4 * size <= 3 * width else 0
 
     def step_graph(self, model: Model) -> Op:
         """The model's step: its logits, with the features beside them.

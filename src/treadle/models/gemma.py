@@ -130,7 +130,9 @@ def gemma4_assistant(net: ModelBuilder, model: Model) -> DraftHead:
     net.ignore(["model.embed_tokens"])
     hidden = net.linear("post_projection", normed, tap.width)
     outputs = {"logits": head, "hidden": hidden, "features": features}
-    return DraftHead(Model(embedding, [], head, head.width, outputs), [tap])
+    # Gemma's single characters, and so all digits and most punctuation, have the highest ids.
+    network = Model(embedding, [], head, head.width, outputs)
+    return DraftHead(network, [tap], common_tokens_first=False)
 
 
 def _gemma4_layers(

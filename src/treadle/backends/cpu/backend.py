@@ -68,10 +68,8 @@ class CpuBackend(DeviceBackend):
         steps: list[Step] = []
 
         def load(graph: Op, resources: Resources, shares: dict[Op, slice]) -> _Loaded:
-            batch, used = (
-                CpuBatch(resources),
-                (packed_matrix(op, isa) for op in ops.matrix_users(graph)),
-            )
+            batch = CpuBatch(resources)
+            used = (packed_matrix(op, isa) for op in ops.matrix_users(graph))
             own = {matrix: weights[_whole(matrix)][: matrix.words] for matrix in used}
             program = CpuProgram(
                 graph, isa, batch, own, self.caches, self.states, communicator, shares

@@ -66,6 +66,8 @@ class CudaRunner:
         """`graph`, and a draft head's `heads`, have been through the passes."""
         weights = {matrix: matrix.allocate(device) for matrix in packed_matrices(graph, *heads)}
         packing.load(list(weights.items()), device, resources.threads)
+        used = map(packing.CudaMatrix.of, ops.matrix_users(graph, *heads))
+        weights = {matrix: weights[_whole(matrix)] for matrix in used}
         # A spare page and a spare state take the writes of the chunks that pad a batch.
         shapes = zip(resources.pages, page_layout(graph, layer_halves)[1], strict=True)
         self._caches = [
@@ -75,12 +77,8 @@ class CudaRunner:
         self.states = device.zeros(resources.states + 1, state_layout(graph)[1])
         spare_pages = [[pages] for pages in resources.pages]
         self._padding_chunk = ScheduledChunk([0], 0, spare_pages, 1, BLANK_STATE, resources.states)
-        self._program = CudaProgram(
-            graph, device, resources, weights, self._caches, self.states, communicator
-        )
-        used = map(packing.CudaMatrix.of, ops.matrix_users(*heads))
-        memory = {matrix: weights[_whole(matrix)] for matrix in used}, self._caches, self.states
-        few = head_resources(resources)
+        memory, few = (weights, self._caches, self.states), head_resources(resources)
+        self._program = CudaProgram(graph, device, resources, *memory, communicator)
         self._heads = [
             CudaProgram(head, device, few, *memory, model=self._program) for head in heads
         ]

@@ -16,6 +16,7 @@ from treadle.engine.speculative.ngrams import NgramDrafter
 # They were fitted on chat, with SmolLM2-135M drafting for SmolLM2-1.7B.
 _WEIGHTS = (-0.88, 0.31, 0.43)
 _UNLIKELY = 0.005  # times the top probability; such a token makes a poor draft even if it wins
+_MOST_CANDIDATES = 128  # a row of very many would load the sampler's kernels in mid-reply
 _GREEDY_SCALE = 1.8  # the inverse temperature by which a greedy draft's probability is judged
 _SHARPENING = 1.25  # a weaker model is less sure than the one that it guesses at
 _QUOTING = 0.8  # an n-gram with this chance is not worth the time of a second opinion
@@ -132,9 +133,10 @@ def _is_sure(quote: Drafts) -> bool:
 def _guess(logits: Floats, top: float, spec: SampleSpec) -> tuple[int, float, float]:
     """The likely sample, its probability, and the runner-up's score as a share of its own."""
     inverse = min(spec.inverse_temperature * spec.late_inverse_temperature * _SHARPENING, 1e20)
-    own = SampleSpec(len(logits), _GREEDY_SCALE, min_p=_UNLIKELY)
+    own = SampleSpec(len(logits), _GREEDY_SCALE, _MOST_CANDIDATES, min_p=_UNLIKELY)
     if inverse:  # but without top-p, which takes time and seldom changes the winner
-        own = SampleSpec(len(logits), inverse, spec.top_k, min_p=max(spec.min_p, _UNLIKELY))
+        top_k = min(spec.top_k or _MOST_CANDIDATES, _MOST_CANDIDATES)
+        own = SampleSpec(len(logits), inverse, top_k, min_p=max(spec.min_p, _UNLIKELY))
     candidates = Candidates(logits, top, own)
     ids, probs = candidates.ids(), candidates.probs
     scores = probs / (race_times(ids, spec.key) if inverse else 1)

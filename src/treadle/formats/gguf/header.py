@@ -111,7 +111,9 @@ def _parse(file: PinnedFile) -> tuple[dict[str, Any], dict[str, StoredMatrix]]:
             raise damaged(path, f"the tensor {name} has {dimensions} dimensions")
         shape = cursor.numbers(f"{dimensions}Q")[::-1]  # ggml lists the innermost first
         type_id, offset = cursor.numbers("IQ")
-        entries.append((name, shape, type_id, offset))
+        # Some files of Gemma's assistant have an index of its vocabulary, partly in integers.
+        if not name.startswith("masked_embd_"):
+            entries.append((name, shape, type_id, offset))
     alignment = metadata.get("general.alignment", 32)
     if not isinstance(alignment, int) or alignment < 1:
         raise damaged(path, f"its alignment is {alignment!r}")
