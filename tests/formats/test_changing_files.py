@@ -73,7 +73,7 @@ def test_other_files_beside_a_model_may_change(folder):
     (folder / "notes.txt").write_text("before")
     plan = LoadPlan(folder, LoadOptions(device="reference"))
     (folder / "notes.txt").write_text("and after")
-    assert load_backend(plan).vocabulary == tiny.SETTINGS["vocab_size"]
+    assert load_backend(plan).is_intact
 
 
 def test_a_gguf_that_is_cut_short_while_its_header_is_read_is_refused(tmp_path, monkeypatch):

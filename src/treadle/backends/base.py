@@ -72,7 +72,7 @@ class Backend(ABC):
     def __init__(self, logits: Op, resources: Resources) -> None:
         self.resources = resources
         self.check_in: Callable[[], None] = lambda: None  # called in a long step; may raise
-        self.vocabulary, self.window = logits.width, window_of(logits)
+        self.window = window_of(logits)
 
     @abstractmethod
     def step(self, batch: Sequence[ScheduledChunk]) -> NDArray[np.float32]:
