@@ -189,6 +189,14 @@ LINES = "<do>\n<fn=write>\n%s</fn>\n</do>"
         ("python", "<py>write(path=a, text='b')", A_B),
         ("python", '<py>[write(path="a, text="b")]</py>', None),
         ("python", '<py>[write("a")]</py>', None),
+        ("python", "<py>[write(path=a')]</py>", None),
+        ("python", '<py>[write(path="a"], text="b")]</py>', None),
+        ("list", '[DO][{"tool": "write", "input": {"path": "a", "n": 1}][/DO]', None),
+        ("list", '{"tool": "wait"}', None),
+        ("untagged", 'You might send {"name": "write", "parameters": {"path": "a"}}', None),
+        ("object", f"""Say `{OBJECT % '{"path": "a"}}'}` to do so.""", None),
+        ("key and value", "<do>tune<key>edits</key><val><val>[]</val></do>", None),
+        ("key and value", "<do>tune<key>gain</key><val>2</val></val></do>", None),
     ],
 )
 def test_slips_are_read_unless_they_leave_the_arguments_in_doubt(kind, text, arguments):
@@ -282,6 +290,8 @@ def test_reasoning_is_found(source, prompt, text):
         ("<|channel|>commentary to=functions.odd<|message|>{}", Reply(text="{}")),
         ('<|channel|>commentary to=wait<|message|>{}, "a": 1}', Reply(text='{}, "a": 1}')),
         ("<|channel|>final Yes.", Reply(text="Yes.")),
+        ("<|channel|>analysis Hm.<|channel|>final<|message|>Yes.", Reply("Hm.", "Yes.")),
+        ("to=wait<|channel|>commentary<|channel|>json<|message|>{}", Reply(tool_calls=[WAIT])),
     ],
 )
 def test_slips_of_gpt_oss_are_read(text, reply):

@@ -1,9 +1,11 @@
 """How a chat's settings bind its reply: stop strings, the reasoning budget and prefills."""
 
+import json
 from functools import cache
 
 import pytest
-from support.scripted import finish, generations, noise, reciting
+from support.replies import TEMPLATES, TOOLS, WAIT, chat_of
+from support.scripted import finish, generations, noise, reciting, start, text_of
 
 from treadle import Sampling
 from treadle.engine.chat import Chat, ToolChoice
@@ -45,6 +47,72 @@ def test_a_stop_string_binds_only_the_answer(thinker, opener, start, stop):
     chat = Chat(thinker(opener), HELLO, Sampling(stop=stop))
     reply, pieces = run(thinker(opener), chat, f"{start}A{stop}B</think>\n\nFour{stop}more")
     assert (reply, pieces[-1].stop_string) == (Reply(f"A{stop}B", "Four"), stop)
+
+
+def test_reasoning_that_is_begun_again_is_still_reasoning(thinker):
+    tokenizer, text = thinker("<think>"), "1</think>\n<think>2Q3456</think>AQ"
+    reply, _ = run(tokenizer, Chat(tokenizer, HELLO, Sampling(stop="Q")), text)
+    assert reply == Reply("1\n2Q3456", "A")
+    budget = len(tokenizer.encode(text.partition("4")[0], continues=True))
+    chat = Chat(tokenizer, HELLO, Sampling(reasoning_budget=budget))
+    closed = text.partition("4")[0] + "</think>"
+    assert run(tokenizer, chat, text, closed + "<think>", closed + "B")[0] == Reply("1\n2Q3", "B")
+
+
+def test_a_plain_prompt_opens_no_reasoning_with_another_models_tag(thinker):
+    tokenizer = thinker()
+    prompt = tokenizer.encode("<thought>")
+    replies = [tokenizer.encode(text, continues=True) for text in ("xy", "ab")]
+    model = reciting(tokenizer.size, prompt, *replies)
+    assert text_of(finish(start(tokenizer, prompt, regex="ab"), model)) == "ab"
+
+
+WRITE = ("write", {"path": "a Q", "text": "b\n\nc"})
+
+
+@pytest.fixture(scope="module")
+def caller(smol_metadata):
+    """Gives a chat with tools, and the text of a call, for a kind of format."""
+    tokenizer = tokenizer_from_gguf(smol_metadata)
+
+    def caller(kind, stop=(), prefill=None):
+        tokenizer.use_template(TEMPLATES[kind].replace("</s>", "<|im_end|>"))
+        messages = HELLO + [{"role": "assistant", "content": prefill}] * bool(prefill)
+        variables = {"continue_final_message": bool(prefill)}
+        chat = Chat(tokenizer, messages, Sampling(stop=stop), TOOLS, None, variables)
+        return lambda text: run(tokenizer, chat, text + "<|im_end|>", max_tokens=300)[0]
+
+    return caller
+
+
+def written(kind, *calls):
+    return chat_of(TEMPLATES[kind]).calls.write(calls)
+
+
+@pytest.mark.parametrize("kind", ["object", "lines", "header", "python", "messages"])
+def test_a_stop_string_cuts_no_call_in_two(caller, kind):
+    reply_to, calls = caller(kind, ["Q", "\n"]), [WRITE, WAIT]
+    assert reply_to(written(kind, *calls)) == Reply(tool_calls=calls)
+    assert reply_to("<|msg|><|say|>" * (kind == "messages") + "AQB").text == "A"
+
+
+def test_a_stop_string_with_a_tag_is_meant_for_calls(caller):
+    text = written("key and value", WRITE, WAIT)
+    assert caller("key and value", "</do>")(text) == Reply(tool_calls=[WRITE])
+    assert caller("key and value", ["<do>!", "<key>text"])(text).tool_calls == []
+    assert caller("key and value", "Q")(text + "AQB") == Reply("", "A", [WRITE, WAIT])
+
+
+@pytest.mark.parametrize("kind", ["object", "lines", "python"])
+@pytest.mark.parametrize("rest", ["write", "path", "Q", "c"])
+def test_a_prefill_may_end_inside_a_call(caller, kind, rest):
+    text = written(kind, WRITE)
+    cut = text.rindex(rest)
+    reply_to = caller(kind, "Q", "So. " + text[:cut])
+    reply = reply_to(text[cut:])
+    assert reply == Reply(tool_calls=[WRITE])
+    assert json.loads("".join(each.arguments for each in reply.call_deltas)) == WRITE[1]
+    assert reply_to("No") == Reply(text="No")
 
 
 def test_a_stop_string_may_be_kept(thinker):

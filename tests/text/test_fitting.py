@@ -183,6 +183,39 @@ def test_text_parts_stay_apart_for_a_template_that_wants_parts(with_template):
         prompt(tokenizer, [{"role": "user", "content": [{"type": "image"}]}])
 
 
+def test_text_parts_stay_apart_whatever_else_they_carry(with_template):
+    parts = [{"type": "text", "text": text, "citations": ["x"]} for text in ("main", "py")]
+    assert "main\npy" in prompt(with_template(turns()), [{"role": "user", "content": parts}])
+    tokenizer = with_template(
+        "{% for p in messages[0].content %}{{ p.citations }}{{ p.text }}{% endfor %}"
+    )
+    assert "['x']main" in prompt(tokenizer, [{"role": "user", "content": parts}])
+
+
+def test_a_reply_or_result_may_be_null(with_template):
+    tokenizer, messages = with_template(turns()), history("ueucr")
+    messages[-1]["content"] = ""
+    nulls = [each | {"content": each["content"] or None} for each in messages]
+    assert prompt(tokenizer, nulls) == prompt(tokenizer, messages)
+
+
+def test_a_template_may_queue_ids_in_a_list_of_its_own(with_template):
+    queue = (
+        "{% set ns = namespace(ids=[]) %}{% for m in messages %}{% for c in m.tool_calls %}"
+        "{% set _ = ns.ids.append(c.id) %}{% endfor %}"
+        "{{ ns.ids.pop(0) if m.role == 'tool' }}{% endfor %}"
+    )
+    assert prompt(with_template(queue + turns()), history("uprr")).startswith("call00002call00003")
+
+
+def test_a_calls_name_is_shown_though_the_template_expects_it_in_the_id(with_template):
+    call = "<|tool_call_begin|>{{ c.id }}<|tool_call_argument_begin|>{{ c.function.arguments }}"
+    tokenizer = with_template(turns().replace("<tool_call>{{ c.function | tojson }}", call))
+    assert "functions.find:0" in prompt(tokenizer, history("ucr"))
+    own = history("ucr", "functions.find:{}")
+    assert prompt(tokenizer, own) == judged(tokenizer, own)
+
+
 def test_a_schema_that_a_template_chokes_on_is_told_in_words(with_template):
     listing = (
         "{% for name, p in tools[0].function.parameters.properties | items %}"

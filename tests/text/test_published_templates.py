@@ -50,6 +50,9 @@ def check_calls(chat):
         ([WAIT, WRITE, TUNE], ""),
     ]:
         prompt, reply = render_somehow(chat, calls, content)
+        if content and content in reply:
+            tracker = chat.replies.call_tracker(chat.reasoning_tags)
+            assert not tracker.after(reply.partition(content)[0]).is_open, reply
         shown = [call for call in calls if call[0] in reply]  # some show only one, or refuse more
         got = read(chat, reply, prompt)
         assert json.dumps(got.tool_calls, sort_keys=True) == json.dumps(shown, sort_keys=True), (

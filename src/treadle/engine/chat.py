@@ -13,6 +13,7 @@ from treadle.errors import TreadleError
 from treadle.text.chat.loose_schemas import structure_of
 from treadle.text.chat.reasoning import Reasoning
 from treadle.text.chat.tools.formats import CallDelta, ToolCall
+from treadle.text.chat.tools.tracking import CallTracker
 from treadle.text.chat_turn import ChatTurn
 from treadle.text.stream import ReplyStream, TextStream
 from treadle.text.tokenizer import Tokenizer
@@ -62,12 +63,14 @@ class ChatSampling(Sampling):
     """The sampling of a chat's reply."""
 
     reasoning: Reasoning | None = None  # where the reply starts, if it continues a message
+    calls: CallTracker | None = None  # for those that no stop string may cut in two
     # Makes the grammar for forced calls again, should the tools' schemas be too much for the first.
     looser_grammar: Callable[[], str] | None = None
 
     def text_stream(self, tokenizer: Tokenizer, prompt: list[int], healing: bool) -> TextStream:
         stream = ReplyStream(tokenizer, prompt, self.stop, healing, self.include_stop)
         stream.reasoning = self.reasoning or stream.reasoning
+        stream.calls = self.calls or stream.calls
         return stream
 
 
@@ -91,6 +94,8 @@ class Chat:
             "token_healing": False,
             "reasoning": self.turn.reasoning,
         }
+        if not any(map(self.turn.calls.has_tag, sampling.stop)):  # else it is meant for calls
+            changes["calls"] = self.turn.calls
         if (variables or {}).get("enable_thinking") is False:
             changes["reasoning_budget"] = 0  # for a model whose template has no such switch
         if choice.is_required and not tools:

@@ -10,6 +10,7 @@ from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 # A template may write this many characters, and so many more for each byte of its input.
 _OWN_CHARACTERS, _GROWTH = 1_000_000, 8
@@ -25,6 +26,21 @@ class _GenerationTag(Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
+class _OwnList(list[Any]):
+    """A list that a template keeps in a namespace, and may change, as Kimi K2's do."""
+
+
+class _Environment(ImmutableSandboxedEnvironment):
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        is_own = isinstance(obj, _OwnList) and attr in ("append", "pop")
+        return is_own or super().is_safe_attribute(obj, attr, value)
+
+
+def _namespace(*mappings: Any, **values: Any) -> Namespace:
+    own = {key: _OwnList(value) for key, value in values.items() if type(value) is list}
+    return Namespace(*mappings, **values | own)
+
+
 def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **more: Any) -> str:
     # Jinja's own filter sorts keys and escapes HTML, which no model saw in training.
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **more)
@@ -36,11 +52,12 @@ def _raise_exception(message: str) -> NoReturn:
 
 @lru_cache(maxsize=8)
 def _compiled(source: str) -> Template:
-    environment = ImmutableSandboxedEnvironment(
+    environment = _Environment(
         extensions=[loopcontrols, _GenerationTag], lstrip_blocks=True, trim_blocks=True
     )
     environment.filters["tojson"] = _to_json
     environment.globals.update(
+        namespace=_namespace,
         raise_exception=_raise_exception,
         strftime_now=lambda format: datetime.now().strftime(format),
     )

@@ -13,9 +13,13 @@ from treadle.text.chat.reasoning import Reasoning
 from treadle.text.chat.reply import Reply, Splitter, splitter_for
 from treadle.text.chat.tools.formats import HARMONY
 from treadle.text.chat.tools.schemas import Schema, parameters_of
+from treadle.text.chat.tools.tracking import CallTracker
 from treadle.text.stream import TextStream
 from treadle.text.tokenizer import Tokenizer
 from treadle.text.vocabulary import refusing
+
+_SOME_TEXT = "."  # stands for a prefill, so that a reader knows that it is within a message
+_SPACE_TAIL = 64  # tokens, enough for the whitespace that a prefill ends in
 
 
 class _Piece(Protocol):
@@ -25,6 +29,8 @@ class _Piece(Protocol):
     def token(self) -> int: ...
     @property
     def finish_reason(self) -> str | None: ...
+    @property
+    def stop_string(self) -> str | None: ...
 
 
 class ChatTurn:
@@ -38,13 +44,15 @@ class ChatTurn:
         variables: Mapping[str, Any] | None = None,
     ) -> None:
         """Messages and tools are in OpenAI's form, and are made to fit the template."""
-        self._tokenizer = tokenizer
+        self._tokenizer, self.calls = tokenizer, CallTracker()
         if tools:
             tokenizer.chat.check_calls()
+            self.calls = tokenizer.chat.replies.call_tracker(tokenizer.chat.reasoning_tags)
         with refusing("a tool is malformed", "give each a type and a function with a name"):
             functions = [tool["function"] for tool in tools]
             self.tools = {function["name"]: parameters_of(function) for function in functions}
         self._lead = ""  # the start of the reply, which the prompt has already
+        self._open_call = ""  # within which that ends
         with refusing("the chat cannot be read", "give text as the content of its messages"):
             history = History.of(tokenizer.chat, messages, tools, variables or {})
             self.prompt = fit(history, lambda fitted: tokenizer.encode_rendered(fitted.render))
@@ -54,15 +62,19 @@ class ChatTurn:
             self._resume(prefill)
 
     def _resume(self, prefill: Message) -> None:
-        """Start within the answer or the reasoning. A lead keeps readers from trimming space."""
+        """Start within the answer, the reasoning or a call."""
         chat = self._tokenizer.chat
         if text := str(prefill["content"]).strip():
             start = Reasoning.following(chat.reasoning_tags, b"").after(text.encode())
             if start.phase != "just closed" or not text.endswith(start.tags.closer):
-                self.reasoning, self._lead = start if start.is_open else Reasoning(), "."
+                self.reasoning, self._lead = start if start.is_open else Reasoning(), _SOME_TEXT
+            if not start.is_open and (call := self.calls.open_call(text)):
+                end = self._tokenizer.decode(self.prompt[-_SPACE_TAIL:])  # a template may trim it
+                self._open_call = call + end[len(end.rstrip()) :]
+                self.calls = self.calls.after(call)
         elif "reasoning_content" in prefill and chat.reasoning_tags:
             header = "<|channel|>analysis<|message|>" if chat.replies.calls is HARMONY else ""
-            self.reasoning, self._lead = Reasoning("open", chat.reasoning_tags), header + "."
+            self.reasoning, self._lead = Reasoning("open", chat.reasoning_tags), header + _SOME_TEXT
 
     def force_calls(
         self,
@@ -75,6 +87,7 @@ class ChatTurn:
         from treadle.text.chat.tools.forcing import call_grammar  # Few requests need it.
 
         tokenizer, format = self._tokenizer, self._tokenizer.chat.calls
+        self._open_call = ""  # the grammar begins a call of its own
         if format is HARMONY:
             # Its reasoning runs up to the final answer, and would leave a call unconstrained.
             if otherwise is not None:
@@ -94,24 +107,38 @@ class ChatTurn:
         splitter = splitter_for(
             self.reasoning or stream.reasoning, tokenizer.chat.replies, self.tools
         )
-        splitter.push(self._lead)
+        splitter.resume(self._lead + self._open_call)
         special = tokenizer.special_in(splitter.markup).items()
         tags = {token: tag for tag, token in special if token not in tokenizer.end_ids}
-        return ReplyReader(splitter, stream, tags)
+        return ReplyReader(splitter, stream, tags, self._is_natural_end)
+
+    def _is_natural_end(self, stop_string: str | None) -> bool:
+        """Whether a reply that stopped is complete. Most stop strings cut it off, like a limit."""
+        if stop_string is None or stop_string in self._tokenizer.chat.stops:
+            return True
+        return self.calls.has_closer(stop_string)
 
 
 class ReplyReader:
     """Puts the tags that are special tokens back into the pieces' text, and splits that."""
 
-    def __init__(self, splitter: Splitter, stream: TextStream, tags: Mapping[int, str]) -> None:
+    def __init__(
+        self,
+        splitter: Splitter,
+        stream: TextStream,
+        tags: Mapping[int, str],
+        is_natural_end: Callable[[str | None], bool],
+    ) -> None:
         self._splitter, self._stream, self._tags = splitter, stream, tags
+        self._is_natural_end = is_natural_end
         self._has_stopped = False  # rather than been cut off
         # Pieces hold text back while it may be a stop string, so a tag waits for its place.
         self._waiting: deque[tuple[int, str]] = deque()
         self._written = self._read = 0
 
     def read(self, pieces: Sequence[_Piece], is_last: bool) -> Reply:
-        self._has_stopped |= bool(pieces) and pieces[-1].finish_reason == "stop"
+        if pieces and pieces[-1].finish_reason == "stop":
+            self._has_stopped = self._is_natural_end(pieces[-1].stop_string)
         texts = (self._with_tags(piece) if self._tags else piece.text for piece in pieces)
         return self._splitter.push("".join(texts), is_last, is_last and not self._has_stopped)
 

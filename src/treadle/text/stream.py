@@ -6,6 +6,7 @@ from copy import copy
 
 from treadle.errors import TreadleError
 from treadle.text.chat.reasoning import Reasoning
+from treadle.text.chat.tools.tracking import CallTracker
 from treadle.text.stops import StopScanner
 from treadle.text.tokenizer import Tokenizer
 
@@ -101,16 +102,20 @@ class TextStream:
 
 
 class ReplyStream(TextStream):
-    """The text of a chat's reply, whose stop strings bind only its answer."""
+    """The text of a chat's reply, whose stop strings bind neither its reasoning nor its calls."""
 
-    _is_after_reasoning = False  # and before the answer's first word
+    calls = CallTracker()
+    _is_exempt = False  # the last token was of those, or space after them
 
     def _release(self, text: str, hidden: str = "") -> str:
         if self._scanners is None:
             return text
-        is_gap = self._is_after_reasoning and text.isspace()
-        self._is_after_reasoning = self.reasoning.has_last_token or is_gap
-        if not self._is_after_reasoning:
+        is_reasoning, was_in_call = self.reasoning.has_last_token, self.calls.is_open
+        if self.calls.openers and not is_reasoning:
+            self.calls = self.calls.after(hidden or text)
+        is_gap = self._is_exempt and text.isspace()
+        self._is_exempt = is_reasoning or was_in_call or self.calls.is_open or is_gap
+        if not self._is_exempt:
             return super()._release(text, hidden)
         if self._held:  # it can no longer begin a stop string
             self._scanners = self._new_scanners()

@@ -38,9 +38,10 @@ class ReasoningBudget(LogitsProcessor):
         if forced:
             logits.fill(-np.inf)
             logits[forced[0]] = 0
-        elif self.length >= self._budget and reasoning.tail.endswith(b"<|channel|>"):
-            # gpt-oss chooses a channel for each message, and could choose to reason again.
-            logits[self._tokenizer.encode("analysis", continues=True)[0]] = -np.inf
+        elif self.length >= self._budget and reasoning.reopener:
+            tokens = self._tokenizer.encode(reasoning.reopener, continues=True)
+            if len(tokens) == 1:  # the first of several may also begin an answer
+                logits[tokens] = -np.inf
 
     def push(self, token: int) -> None:
         super().push(token)

@@ -109,8 +109,12 @@ def _check_shown(history: History) -> None:
         return {**message, "content": content}
 
     def traced_call(call: Message) -> Message:
-        mark, is_text = marker("a tool call"), isinstance(call["arguments"], str)
-        return {**call, "arguments": f'{{"key": "{mark}"}}' if is_text else {"key": mark}}
+        function, mark = call["function"], marker("a tool call")
+        is_text = isinstance(function["arguments"], str)
+        arguments = f'{{"key": "{mark}"}}' if is_text else {"key": mark}
+        is_in_id = f".{function['name']}:" in str(call.get("id"))  # where Kimi K2 has it
+        name = function["name"] if is_in_id else marker("the name of a tool call")
+        return {**call, "function": {"name": name, "arguments": arguments}}
 
     tracer = history.with_messages(map(traced, history.messages)).with_calls(traced_call)
     tracer = tracer.with_functions(lambda tool: {**tool, "name": marker("a tool")})

@@ -1,6 +1,7 @@
 """A chat's history in one standard form, whichever of many a client has sent."""
 
 import json
+import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ from treadle.text.chat.templates import ChatTemplates, Guard, as_plain, prepared
 
 Message = dict[str, Any]
 
-_PLAIN_PART = {"type", "text", "cache_control"}
+_LOOKUP = re.compile(r"""(?<=[.'"])\w+""")  # a key, as a template may ask for it
 
 
 @dataclass(frozen=True)
@@ -30,10 +31,11 @@ class History:
         cls, chat: ChatTemplates, messages: Any, tools: Any, variables: Mapping[str, Any]
     ) -> "History":
         """From any of the forms that clients send."""
-        standard = map(_standard, prepared(messages, _lenient_arguments))
-        if "enable_thinking" in variables and "enable_thinking" not in chat.source(bool(tools)):
+        checked, source = prepared(messages, _lenient_arguments), chat.source(bool(tools))
+        standard = [_standard(message, source) for message in checked]
+        if "enable_thinking" in variables and "enable_thinking" not in source:
             variables = {"thinking": variables["enable_thinking"], **variables}  # as DeepSeek says
-        return cls(chat, list(standard), as_plain(tools) or None, variables)
+        return cls(chat, standard, as_plain(tools) or None, variables)
 
     @property
     def prefill(self) -> Message | None:
@@ -56,17 +58,18 @@ class History:
         return replace(self, tools=tools)
 
     def with_calls(self, change: Callable[[Message], Message]) -> "History":
-        """With the name and arguments of each call changed."""
+        """With each call changed."""
         return self.with_messages(
-            {**each, "tool_calls": [{**c, "function": change(c["function"])} for c in calls]}
+            {**each, "tool_calls": list(map(change, calls))}
             if (calls := each.get("tool_calls"))
             else each
             for each in self.messages
         )
 
 
-def _standard(message: Message) -> Message:
-    message = {**message, "content": _joined_parts(message.get("content", ""), message["role"])}
+def _standard(message: Message, source: str) -> Message:
+    content = _joined_parts(message.get("content", ""), message["role"], source)
+    message = {**message, "content": content}
     if message["role"] == "developer":
         message["role"] = "system"
     if calls := message.pop("tool_calls", None):
@@ -74,13 +77,14 @@ def _standard(message: Message) -> Message:
     return message
 
 
-def _joined_parts(content: Any, role: str) -> Any:
-    """Templates would glue text parts together. Only parts with settings of their own stay."""
+def _joined_parts(content: Any, role: str, source: str) -> Any:
+    """Templates would glue text parts together. Parts stay only for settings that one reads."""
     if not isinstance(content, list):
         return content
     if all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-        is_plain = all(part.keys() <= _PLAIN_PART for part in content)
-        return "\n".join(part["text"] for part in content) if is_plain else content
+        settings = {key for part in content for key in part if part[key]} - {"type", "text"}
+        is_read = bool(settings) and not settings.isdisjoint(_LOOKUP.findall(source))
+        return content if is_read else "\n".join(part["text"] for part in content)
     if role == "tool":
         return as_text(content)
     raise TreadleError("a message has a part that is not text; send parts of the type 'text'")

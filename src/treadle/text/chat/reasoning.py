@@ -29,7 +29,6 @@ _KNOWN = (
     Tags("<thought>", "</thought>"),
 )
 REASONING_TAGS = frozenset(tag for each in _KNOWN for tag in (each.opener, each.closer))
-_OPENER = re.compile(r"<((?:\w[\w:|]*)?(?:think|thought|reason)\w*)>$")
 _LIKELY_CLOSER = re.compile(r"</[\w:|]{0,20}(?:think|thought|reason)[\w:|]{0,20}>", re.IGNORECASE)
 _FIELD = re.compile(r"reasoning_content|[.'\"](?:thinking|reasoning)\b")
 # For gpt-oss, all is reasoning until the header of its final message.
@@ -76,13 +75,14 @@ class Reasoning(NamedTuple):
         tags = None if tags is _HARMONY else tags
         if tags and not tags.opener:
             return cls("answer", tags)
-        for each in (tags, *_KNOWN) if tags else _KNOWN:
+        for each in (tags, *_USUAL) if tags else _USUAL:
             if end.endswith(each.closer) and not each.is_generic:
                 return cls("answer", each)
             if end.endswith((each.opener, each.opener + each.label.rstrip())):
                 return cls("open", each)
-        if tags and (match := _OPENER.search(end)):  # a variant, as for less effort
-            return cls("open", Tags(match[0], f"</{match[1]}>"))
+        # A variant of its own tag, such as <think_fast> for less effort.
+        if tags and (match := re.search(rf"{re.escape(tags.opener[:-1])}_\w+>$", end)):
+            return cls("open", Tags(match[0], "</" + match[0][1:]))
         return cls("may open", tags or Tags("", ""), _USUAL)
 
     def under_constraint(self) -> "Reasoning":
@@ -119,10 +119,19 @@ class Reasoning(NamedTuple):
         must_answer = self.is_constrained or self.analyses > 1
         return _END.decode() + _NEXT + (self.tags.closer if must_answer else "")
 
+    @property
+    def reopener(self) -> str:
+        """What would begin a further piece of reasoning here; "" if nothing would."""
+        if self.tags is _HARMONY:  # gpt-oss chooses a channel for each message
+            return "analysis" if self.tail.endswith(self.opener) else ""
+        return self.tags.opener if self.phase == "just closed" else ""
+
     def after(self, spelled: bytes) -> "Reasoning":
         """Where it stands after a token with these bytes."""
         if self.is_open:
             return self._within(self.tail + spelled)
+        if self.phase == "just closed" and not self.is_constrained:
+            return self._between((self.tail + spelled).lstrip(), spelled)
         if self.phase == "may open":
             return self._before((self.tail + spelled).lstrip())
         return _AFTER_GAP if spelled in self.extensions() else _ANSWERING
@@ -144,10 +153,17 @@ class Reasoning(NamedTuple):
                 return self._replace(tail=seen)
         return _ANSWERING
 
+    def _between(self, seen: bytes, spelled: bytes) -> "Reasoning":
+        """Before the answer's first word, a model may close its reasoning again, or reopen it."""
+        if seen == self.closer or not seen:
+            return self._replace(tail=b"", has_last_token=bool(seen) or spelled in _GAPS)
+        return self._replace(has_last_token=False)._before(seen)
+
     def _within(self, seen: bytes) -> "Reasoning":
-        closer = self.closer
-        phase: Phase = "just closed" if closer in seen else "open"
-        after = self._replace(phase=phase, tail=seen[-len(closer) :], has_last_token=True)
+        _, closer, rest = seen.partition(self.closer)
+        if closer:
+            return self._replace(phase="just closed", tail=rest, has_last_token=True)
+        after = self._replace(phase="open", tail=seen[-len(self.closer) :], has_last_token=True)
         if self.tags is _HARMONY and seen.endswith((_ANALYSIS, _END)):
             has_begun = seen.endswith(_ANALYSIS)
             return after._replace(may_cut=has_begun, analyses=self.analyses + has_begun)

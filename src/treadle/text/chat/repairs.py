@@ -15,9 +15,7 @@ from typing import Any
 
 from treadle.text.chat.history import History, Message, as_text
 from treadle.text.chat.loose_schemas import described, flattened
-from treadle.text.chat.templates import (
-    REASONING_KEYS,
-)
+from treadle.text.chat.templates import REASONING_KEYS
 from treadle.text.chat.tools.formats import ToolCall
 
 _FILLER = "..."  # some templates refuse an empty message
@@ -292,7 +290,11 @@ def empty_reasoning(history: History) -> History:
 
 
 def arguments_as_text(history: History) -> History:
-    return history.with_calls(lambda call: {**call, "arguments": as_text(call["arguments"])})
+    def encoded(call: Message) -> Message:
+        function = call["function"]
+        return {**call, "function": {**function, "arguments": as_text(function["arguments"])}}
+
+    return history.with_calls(encoded)
 
 
 def null_beside_calls(history: History) -> History:

@@ -10,8 +10,9 @@ from treadle.text.chat.tools.cursor import Cursor, Marks, Reading, Span
 from treadle.text.chat.tools.formats import HARMONY, HERMES, CallDelta, CallFormat, ToolCall
 from treadle.text.chat.tools.markup import Markup, Opening
 from treadle.text.chat.tools.parsing import CallParser
-from treadle.text.chat.tools.patterns import atoms_of, is_tag
+from treadle.text.chat.tools.patterns import atoms_of, before_placeholder, is_tag
 from treadle.text.chat.tools.schemas import Tools
+from treadle.text.chat.tools.tracking import CallTracker
 
 _WORDLIKE = re.compile(rb"[\w-]")
 
@@ -34,6 +35,18 @@ class ReplyFormat(NamedTuple):
     prefixes: tuple[str, ...] = ()  # of which one comes before an answer
     ending: str = ""  # after one, up to the end of the turn
     own_tags: frozenset[str] = frozenset()  # of calls and reasoning, less those that frame turns
+
+    def call_tracker(self, reasoning: Tags | None) -> CallTracker:
+        """A tracker for the tags that only calls have, and no answer or reasoning."""
+        if self.calls is None or self.calls is HARMONY:  # whose calls count as reasoning
+            return CallTracker()
+        markup = Markup(Cursor(), self.calls, {})
+        shared = "\n".join([*self.prefixes, self.ending, *(reasoning or ())[:2]])
+        openers, closers = (
+            [tag for tag in map(before_placeholder, tags) if tag not in shared]
+            for tags in (markup.head_tags, markup.closing_tags)
+        )
+        return CallTracker(tuple(openers), "".join(closers[-1:]))
 
 
 class _Trimmer:
@@ -72,6 +85,7 @@ class Splitter:
         self._number = self._sent = 0  # of the call that streams, and of its parts
         # After a broken call, or between backticks, what looks like a call may only be quoted.
         self._is_after_broken = self._is_in_code = False
+        self._lead_end = 0
         self._reading = self._reply()
 
     @property
@@ -81,6 +95,11 @@ class Splitter:
         tags = [each.opener + each.closer for each in (reasoning.tags, *reasoning.guesses)]
         calls = self._markup.format.markup if self._tools else ""
         return "\n".join([*tags, *self._format.prefixes, self._format.ending, calls])
+
+    def resume(self, lead: str) -> None:
+        """Begin with text that the prompt has. Of that, only an unfinished call is given back."""
+        self._cursor.add(lead)
+        self._lead_end, self._thoughts.is_after_tag = len(lead.encode()), not lead
 
     def push(self, text: str, is_last: bool = False, is_cut: bool = False) -> Reply:
         """What more text settles. `is_cut` says that a limit ended the reply, not the model."""
@@ -131,7 +150,7 @@ class Splitter:
             yield from cursor.skip(tags.label)
         ends = [tags.closer, *filter(is_tag, self._format.prefixes)]
         marks = Marks.of(*ends, *(markup.tag_marks if self._tools else ()))
-        span, has_calls = Span(cursor, self._thoughts.write), False
+        span, has_calls = Span(cursor, self._thoughts.write, self._lead_end), False
         tried = 0  # how far broken calls have been read, which is not done twice
         while (yield from cursor.scan(marks, None if has_calls else span)):
             start = cursor.at
@@ -171,7 +190,7 @@ class Splitter:
             self._answer.is_after_tag = True
         firsts = [atoms_of(joint)[0] for joint in markup.joints]
         marks = Marks.of(*firsts, *(markup.marks if self._tools else ()))
-        span, first = Span(cursor, self._say), cursor.at
+        span, first = Span(cursor, self._say, self._lead_end), cursor.at
         if self._tools:
             yield from cursor.space()
             first = cursor.at
@@ -207,7 +226,7 @@ class Splitter:
             if not (opening := (yield from markup.opening())):
                 return True
             if not (yield from self._call(opening, is_first=True, is_expected=not markup.has_head)):
-                self._say(cursor.text(start))
+                self._say(cursor.text(max(start, self._lead_end)))
                 return True
 
     def _next_message(self) -> Reading[bool]:
@@ -224,8 +243,9 @@ class Splitter:
         `is_first` if no text is directly before it, and `is_expected` if it needs no opener there.
         """
         markup, parser = self._markup, CallParser(self._markup, opening)
+        preceding = self._cursor.byte_before(opening.start)
         may_be_quoted = self._is_in_code or (self._is_after_broken and not opening.has_tag)
-        if may_be_quoted and not opening.is_whole:
+        if may_be_quoted and (preceding == b"`" or not opening.is_whole):
             return False
         is_marked = opening.is_whole or opening.has_tag or is_expected
 
@@ -233,8 +253,9 @@ class Splitter:
             call = yield from parser.read()
             closing = parser.closing
             if not is_marked and not closing.has_tag:
-                has_shape = bool(call.arguments) or closing.has_any or not markup.format.pairs
-                is_in_place = is_first or not markup.closing_tags
+                is_empty = not call.arguments and not closing.has_any
+                has_shape = not (is_empty if markup.format.pairs else parser.lacks_arguments)
+                is_in_place = is_first or not (markup.closing_tags or preceding == b" ")
                 if not (has_shape and is_in_place and (yield from markup.is_at_boundary())):
                     raise ValueError("it may be part of the answer")
             return call
@@ -286,15 +307,16 @@ class HarmonySplitter(Splitter):
         return "\n".join([*self._STARTS, self._END, HARMONY.markup])
 
     def _reply(self) -> Reading[None]:
-        cursor, self._answer.is_after_tag = self._cursor, True
+        cursor, self._answer.is_after_tag = self._cursor, self._reasoning.phase != "answer"
         ends = Marks.of(*self._STARTS, self._END, "<|call|>", "<|return|>")
         while (yield from cursor.peek()):
             header = yield from self._header()
             recipient = self._RECIPIENT.search(header)
             is_thought = "analysis" in header and not recipient
-            span = Span(cursor, (self._thoughts if is_thought else self._answer).write)
+            write = (self._thoughts if is_thought else self._answer).write
+            span = Span(cursor, write, self._lead_end)
             if recipient and recipient[1] in self._tools:
-                parser = CallParser(self._markup, Opening(recipient[1], True, True))
+                parser = CallParser(self._markup, Opening(cursor.at, recipient[1], True, True))
                 if (yield from self._emit(parser, parser.read_arguments, is_streamed=True)):
                     span.drop()
             yield from cursor.scan(ends, span)
@@ -305,11 +327,19 @@ class HarmonySplitter(Splitter):
         cursor, start = self._cursor, self._cursor.at
         if not (yield from cursor.skip(*self._STARTS, "to=")):
             return ""
-        if (yield from cursor.scan(Marks.of(self._MESSAGE, self._END, "{"))):
-            header = cursor.text(start)
+        marks, part = Marks.of(self._MESSAGE, self._END, "{", *self._STARTS), start
+        while (yield from cursor.scan(marks)):
+            end = cursor.at
             if (yield from cursor.take(self._MESSAGE)):
-                return header
-        known = self._HEADER.match(cursor.text(start))  # the model has left out the header's end
-        header = known[0] if known else ""
+                return cursor.text(start, end)
+            is_header = self._match_header(cursor.text(part)) == cursor.text(part)
+            if not (is_header and (yield from cursor.skip(*self._STARTS))):
+                break
+            part = end
+        header = self._match_header(cursor.text(start))  # the model has left out the header's end
         cursor.at = start + len(header.encode())
         return header
+
+    def _match_header(self, text: str) -> str:
+        """As much of the start of a text as may be a header."""
+        return match[0] if (match := self._HEADER.match(text)) else ""

@@ -175,8 +175,9 @@ def _prepare(message: dict[str, Any], read_arguments: Callable[[Any], Any]) -> d
         raise TreadleError("a message's tool_calls are malformed; pass a list of dicts")
     if reasoning := next(filter(None, map(message.get, REASONING_KEYS)), None):
         message = {"thinking": reasoning, "content": "", **message, "reasoning_content": reasoning}
-    content = message.get("content", "" if calls else None)
-    if not isinstance(content, str | list | dict):
+    if not calls and message["role"] in ("assistant", "tool"):  # which may have had nothing to say
+        message.setdefault("content", "")
+    if not isinstance(message.get("content", "" if calls else None), str | list | dict):
         raise TreadleError("a message has no usable content; give it a string or a list of parts")
     for call in calls:
         function = call.get("function", call)

@@ -197,14 +197,16 @@ class Cursor:
 class Span:
     """The text behind a cursor that has yet to be written somewhere."""
 
-    def __init__(self, cursor: Cursor, write: Write) -> None:
-        self._cursor, self._write, self.start = cursor, write, cursor.at
+    def __init__(self, cursor: Cursor, write: Write, earliest: int = 0) -> None:
+        """Text before the `earliest` place is never written."""
+        self._cursor, self._write, self._earliest = cursor, write, earliest
+        self.start = cursor.at
 
     def flush(self, end: int | None = None) -> None:
         end = self._cursor.at if end is None else end
-        if end > self.start:
-            self._write(self._cursor.text(self.start, end))
-            self.start = end
+        if end > (start := max(self.start, self._earliest)):
+            self._write(self._cursor.text(start, end))
+        self.start = max(self.start, end)
 
     def drop(self) -> None:
         self.start = self._cursor.at

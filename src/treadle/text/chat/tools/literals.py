@@ -114,9 +114,10 @@ class Literals:
             is_more = bool((yield from cursor.run(_BARE)).strip())
             is_number = word[-1:].isdigit() and all(map(is_text, branches)) and not self._is_json
             if is_more or is_number or (word and not scalar):
-                if (yield from cursor.peek()) not in tuple(",)]}\n"):
+                text = cursor.text(start).strip()
+                if (yield from cursor.peek()) not in tuple(",)]}\n") or text.endswith("'"):
                     raise ValueError("a bare string has no clear end")
-                self.was_bare, scalar = True, to_json(cursor.text(start).strip())
+                self.was_bare, scalar = True, to_json(text)
         if not scalar:
             raise ValueError("expected a value")
         self._write(scalar)

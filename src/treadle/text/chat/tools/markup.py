@@ -16,11 +16,10 @@ _BRACES = re.compile(rb"[}\s]*")
 class Opening(NamedTuple):
     """What came before a call's arguments."""
 
+    start: int
     name: str  # of a listed tool; "" if that is inside an envelope
     has_tag: bool
-    is_whole: (
-        bool  # it began with the format's first tag, or in a format with none left out nothing
-    )
+    is_whole: bool  # it has the format's first tag; in a format with none, it lacks nothing
 
 
 class Closing(NamedTuple):
@@ -45,6 +44,7 @@ class Markup:
         self.odd_tools = odd_among(tools)
         lead = (format.opener + head).partition(NAME)[0]
         self.opening_tags = [piece for piece in pieces_of(lead) if is_tag(piece)]
+        self.head_tags = [piece for piece in pieces_of(format.opener + head) if is_tag(piece)]
         self.closing_tags = [p for p in pieces_of(self._tail + format.closer) if is_tag(p)]
         # What may come between an answer and a call.
         separators = pieces_of(format.separator or "") if tools else ()
@@ -84,7 +84,7 @@ class Markup:
             cursor.at = start
             return None
         tags = [was for atom, was in zip(self._opening, found, strict=True) if is_tag(atom)]
-        return Opening(name, any(tags), tags[0] if tags else self.has_lead and all(found))
+        return Opening(start, name, any(tags), tags[0] if tags else self.has_lead and all(found))
 
     def closing(self, name: str) -> Reading[Closing]:
         """Move past what ends a call of this tool, and past any separator."""

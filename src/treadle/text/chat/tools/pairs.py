@@ -8,9 +8,10 @@ from treadle.text.chat.tools.cursor import Marks, Reading, Span, Write, odd_amon
 from treadle.text.chat.tools.formats import CDATA, Pairs, to_json
 from treadle.text.chat.tools.literals import MAX_DEPTH, WORD, Literals, as_scalar, typed
 from treadle.text.chat.tools.markup import Markup
-from treadle.text.chat.tools.patterns import KIND, MINIMAX_TOKEN, NAME, atoms_of
+from treadle.text.chat.tools.patterns import KIND, MINIMAX_TOKEN, NAME, atoms_of, tags_in
 from treadle.text.chat.tools.schemas import (
     Schema,
+    allows_text,
     branches_of,
     branches_within,
     is_text,
@@ -83,6 +84,9 @@ class PairReader:
         cursor.at = start
         return "text"
 
+    def is_before_expected_pair(self) -> Reading[bool]:
+        return (yield from self._peek_sequel()) == "expected pair"
+
     def is_before_misspelt_head(self) -> Reading[bool]:
         """Whether the next line or so names a parameter that the call lacks, as a head would."""
         start, _, end = self.pairs.head.partition(NAME)
@@ -92,11 +96,14 @@ class PairReader:
         is_named = any(name in self._listed and name not in self.names for name in names)
         return is_named or any(len(atom) > 1 and line.startswith(atom[:4]) for atom in lead)
 
-    def _is_before_markup(self) -> Reading[bool]:
+    def _peek_sequel(self) -> Reading[Sequel]:
         start = self.cursor.at
         sequel = yield from self.sequel()
         self.cursor.at = start
-        return sequel != "text"
+        return sequel
+
+    def _is_before_markup(self) -> Reading[bool]:
+        return (yield from self._peek_sequel()) != "text"
 
     def _is_last_quote(self) -> Reading[bool]:
         """Templates that write calls as Python's do not escape the quotes in a string."""
@@ -113,8 +120,7 @@ class PairReader:
             return branches
         if kind != self.pairs.kinds["string"]:
             return [each for each in branches if not is_text(each)] or branches
-        may_be_text = any(is_text(each) or "type" not in each for each in branches)
-        return [{"type": "string"}] if may_be_text else branches
+        return [{"type": "string"}] if any(map(allows_text, branches)) else branches
 
     def _bare(self, name: str, branches: list[Schema]) -> Reading[None]:
         """A value without quotes. It is held back only while its type is in doubt."""
@@ -136,11 +142,15 @@ class PairReader:
         is_scalar = bool(as_scalar((yield from cursor.run(WORD))))
         cursor.at = start
         text = BareText(self, name)
-        if all(map(is_text, branches)) or not (is_structure or is_scalar):
+        may_be_text = any(map(allows_text, branches))
+        if all(map(is_text, branches)) or (may_be_text and not (is_structure or is_scalar)):
             return (yield from self._text(text))
         parts: list[str] = []
         yield from text.read(parts.append)
-        self._write(to_json(typed("".join(parts), branches)))
+        value = typed("".join(parts), branches)
+        if isinstance(value, str) and not may_be_text and tags_in(value) & self.markup.format.tags:
+            raise ValueError("a value that cannot be a string has stray markup")
+        self._write(to_json(value))
         return None
 
     def _text(self, text: "BareText") -> Reading[None]:

@@ -9,7 +9,7 @@ from treadle.text.chat.tools.literals import Literals
 from treadle.text.chat.tools.markup import Closing, Markup, Opening
 from treadle.text.chat.tools.pairs import PairReader
 from treadle.text.chat.tools.patterns import NAME
-from treadle.text.chat.tools.schemas import required_of
+from treadle.text.chat.tools.schemas import properties_of, required_of
 
 
 class CallParser:
@@ -23,6 +23,7 @@ class CallParser:
         self.name = opening.name
         self.parts: list[str] = []  # of the arguments, which lack their last brace until the end
         self.has_begun = False  # the tool is known, and so is the name of an argument
+        self.lacks_arguments = False  # it has not even empty ones
         self.closing = Closing(False, False, False)
         self._has_slip = False  # one that may have cost an argument
 
@@ -63,7 +64,7 @@ class CallParser:
 
     def _omit_arguments(self) -> None:
         self.parts.append("{")
-        self._has_slip = True
+        self._has_slip = self.lacks_arguments = True
 
     def _arguments(self) -> Reading[None]:
         cursor, schema = self._cursor, [self._markup.tools.get(self.name, {})]
@@ -98,22 +99,21 @@ class CallParser:
             yield from cursor.skip(",")
         is_closed = yield from cursor.skip("}")
         self._has_slip |= not is_closed
-        if not self.name or not (self.parts or (is_closed and self._may_omit_arguments)):
+        if not self.name or not (self.parts or is_closed):
             raise ValueError("expected a name and arguments")
         if not self.parts:
             self._omit_arguments()
-
-    @property
-    def _may_omit_arguments(self) -> bool:
-        """Without any markup, an object with just a name is more likely an answer."""
-        return (
-            self._opening.has_tag or bool(self._markup.format.opener) or not self._markup.has_lead
-        )
+        elif not is_closed:  # the missing brace may be that of the arguments
+            unlisted = self._call().arguments.keys() - properties_of(markup.tools[self.name])
+            if unlisted & (envelope.other_keys - envelope.argument_keys):
+                raise ValueError("the arguments may have swallowed a key of the call")
 
     def _pairs(self, pairs: Pairs) -> Reading[None]:
         reader = PairReader(self._markup, pairs, self.name, self.parts.append)
         yield from reader.read(self._begin)
         yield from self._close()
+        if not self.closing.is_whole and (yield from reader.is_before_expected_pair()):
+            raise ValueError("the arguments go on after a stray closer")
         self._has_slip |= reader.has_slip or not self.closing.has_any
         if not self.closing.has_any:  # so more pairs may have been meant to follow
             is_complete = reader.is_closed if reader.names else self._opening.has_tag

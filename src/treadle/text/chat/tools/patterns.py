@@ -37,6 +37,11 @@ def pieces_of(pattern: str) -> tuple[str, ...]:
     return tuple(filter(None, map(str.strip, pieces)))
 
 
+def before_placeholder(pattern: str) -> str:
+    """The start of a pattern that is always spelled alike."""
+    return pattern.partition("⟨")[0]
+
+
 def is_tag(text: str) -> bool:
     """Whether an atom is a tag, or a piece starts with one."""
     return text != "<" and bool(re.match(_TAG, text))

@@ -69,6 +69,10 @@ def is_text(branch: Schema) -> bool:
     return all(isinstance(v, str) for v in values) if values else branch.get("type") == "string"
 
 
+def allows_text(branch: Schema) -> bool:
+    return is_text(branch) or "type" not in branch
+
+
 def values_of(branch: Schema) -> list[Any]:
     """All that it allows, if it lists them."""
     return [branch["const"]] if "const" in branch else _as_list(branch.get("enum"))
