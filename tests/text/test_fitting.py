@@ -259,6 +259,13 @@ def test_a_final_message_is_continued_as_in_transformers(with_template, content,
     assert prompt(tokenizer, messages, continue_final_message=True) == expected != ""
 
 
+def test_reasoning_is_continued_after_an_opener_that_only_the_prompt_has(with_template):
+    source = turns().replace("{{ m.content }}", "{{ m.reasoning_content }}{{ m.content }}")
+    tokenizer = with_template(source + "{{ '<think>' if add_generation_prompt }}{# </think> #}")
+    messages = [*history("u"), {"role": "assistant", "reasoning_content": "Hm"}]
+    assert prompt(tokenizer, messages, continue_final_message=True).endswith("assistant <think>Hm")
+
+
 # These models speak, transcribe or translate one text, and hold no conversation.
 NO_CHATS = re.compile("tts|ASR|translategemma")
 SPECS = "u su ssu suasu uu uaau sau s ueu us sucr ucru uprr sutrau ukr uxru ur uacr ucur sutrtrau"
@@ -293,7 +300,7 @@ def faults_of_continuing(tokenizer):
     if tags := tokenizer.chat.reasoning_tags:
         thinking = [*history("u"), {"role": "assistant", "reasoning_content": "Hm"}]
         text = prompt(tokenizer, thinking, continue_final_message=True).partition("Word0.")[2]
-        if not text.endswith("Hm") or (tags.opener and text.count(tags.opener) > 1):
+        if not text.endswith("Hm") or (tags.opener and text.count(tags.opener) != 1):
             yield f"does not continue reasoning: {text}"
 
 

@@ -150,7 +150,7 @@ class Generation:
         if (token := self._sampler.choose(logits, len(self.tokens))) == NOT_FINITE:
             raise TreadleError(
                 "the settings together forbid every token; loosen logit_bias, banned_strings, "
-                "token_healing or the constraint"
+                "allowed_token_ids, token_healing or the constraint"
             )
         return token
 

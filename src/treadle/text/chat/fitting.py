@@ -23,6 +23,7 @@ from treadle.text.chat.templates import ChatTemplates
 _T = TypeVar("_T")
 
 _MAX_NEW_REPAIRS = 3  # for one probe
+_OPENER_REACH = 128  # characters before the reasoning, within which its opener begins
 # Probes cannot foresee these, as they depend on the tools' schemas and on what the messages say.
 _FURTHER_REPAIRS: tuple[set[Repair], ...] = (
     set(),
@@ -128,6 +129,13 @@ def _check_shown(history: History) -> None:
             f"the chat template leaves out {lost}; change the messages to suit this model, "
             "or use another template with --chat-template"
         )
+    if history.open_thoughts and (tags := history.chat.reasoning_tags):
+        before = text.rstrip().removesuffix(history.open_thoughts.strip())
+        if tags.opener not in before[-_OPENER_REACH:]:
+            raise TreadleError(
+                "the chat template does not open the reasoning, so that cannot be continued; "
+                "use a plain prompt"
+            )
 
 
 def _helpful_repairs(chat: ChatTemplates, has_tools: bool) -> set[Repair]:

@@ -42,6 +42,14 @@ class History:
         """The last message, if the reply is to continue it."""
         return self.messages[-1] if self.variables.get("continue_final_message") else None
 
+    @property
+    def open_thoughts(self) -> str:
+        """The reasoning that the reply is to continue, if the prefill has nothing else."""
+        last = self.prefill
+        if not last or last["content"] or "tool_calls" in last:
+            return ""
+        return str(last.get("reasoning_content", ""))
+
     def render(self, guard: Guard = unguarded) -> str:
         text = self.chat.render_as_given(self.messages, self.tools, self.variables, guard)
         if not (self.thoughts and (tags := self.chat.reasoning_tags)):

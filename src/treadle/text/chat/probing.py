@@ -56,9 +56,7 @@ class Prober:
             before, _, between = text.partition(_ANSWER)[0].partition(_THOUGHT)
             plain = self._answer.partition(_ANSWER)[0]
             closer = between.removesuffix(common_end(between, plain)).strip()
-            if (
-                not closer
-            ):  # an answer without reasoning has the closer too, and perhaps its own tag
+            if not closer:  # an answer without reasoning has it too, and perhaps its own tag
                 calling = self._calling(PROBES[:1], **thought).partition(_THOUGHT)[2]
                 closer = common_start(between.strip(), calling.strip()) or between.strip()
         elif _THOUGHT in (text := self._calling(PROBES[:1], **thought)):  # only before calls

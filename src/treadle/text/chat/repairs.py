@@ -271,14 +271,12 @@ def alternate(history: History) -> History:
 
 def write_reasoning(history: History) -> History:
     """Reasoning that is to be continued as the start of a new turn."""
-    last, earlier = history.prefill, history.messages[:-1]
-    if not last or last["content"] or "reasoning_content" not in last or "tool_calls" in last:
-        return history
-    if not earlier or not history.chat.reasoning_tags:
+    earlier = history.messages[:-1]
+    if not (history.open_thoughts and earlier and history.chat.reasoning_tags):
         return history
     turn = {"continue_final_message": False, "add_generation_prompt": True}
     variables = {**history.variables, **turn, "enable_thinking": True, "thinking": True}
-    return History(history.chat, earlier, history.tools, variables, last["reasoning_content"])
+    return History(history.chat, earlier, history.tools, variables, history.open_thoughts)
 
 
 def empty_reasoning(history: History) -> History:
