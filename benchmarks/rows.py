@@ -3,7 +3,8 @@
     python benchmarks/rows.py MODEL ... [--rows 2 3 4] [--rounds 3]
 
 At best, a step takes the larger of one row's time, which memory bounds, and the time of as many
-rows of a prompt, which arithmetic bounds. Each figure is a step's time over that.
+rows of a prompt, which arithmetic bounds. Each figure is a step's time over that. More rows read
+more experts, so for a mixture one row's time is scaled by the bytes that are read.
 """
 
 import argparse
@@ -18,7 +19,7 @@ PROMPT, STEPS = 192, 4
 ROWS = [2, 3, 4, 5, 8, 11, 16, 33, 64]
 
 
-def one_round(benchmark: Benchmark, counts: list[int]) -> list[float]:
+def one_round(plan: LoadPlan, benchmark: Benchmark, counts: list[int]) -> list[float]:
     """Milliseconds for one row and for a prompt's row, and then each count's ratio."""
 
     def step(rows: int) -> float:
@@ -26,7 +27,11 @@ def one_round(benchmark: Benchmark, counts: list[int]) -> list[float]:
 
     [prompt] = benchmark.prefill([PROMPT])
     prompt_row, one = 1000 / prompt.tokens_per_second, step(1)
-    return [one, prompt_row, *(step(rows) / max(one, rows * prompt_row) for rows in counts)]
+
+    def best(rows: int) -> float:
+        return max(one * plan.bytes_read(rows) / plan.bytes_read(1), rows * prompt_row)
+
+    return [one, prompt_row, *(step(rows) / best(rows) for rows in counts)]
 
 
 def main() -> None:
@@ -44,7 +49,7 @@ def main() -> None:
         plan = LoadPlan(model, LoadOptions(device="cpu", quant=args.quant, **limits))
         with closing(Benchmark(plan, STEPS)) as benchmark:
             benchmark.decode(0, max(args.rows))  # so that no round touches new memory
-            rounds = [one_round(benchmark, args.rows) for _ in range(args.rounds)]
+            rounds = [one_round(plan, benchmark, args.rows) for _ in range(args.rounds)]
         cells = (f"{median(column):.2f} |" for column in zip(*rounds, strict=True))
         print(f"| {model} |", *cells, flush=True)
 

@@ -36,6 +36,7 @@ from treadle.backends.cpu.kernels.tiles import (
     as_bits,
     as_float,
     fma,
+    keep_order,
     load,
     prefetch,
     row_of,
@@ -82,17 +83,19 @@ def _strip_reader(layout: Panels, read: Function, vectors: int, length: int) -> 
 
     It prefetches as many more. A burst of that would stall, so it is spread over the vectors.
     """
-    block_words = layout.block_words
-    lines = -(-block_words * length // vectors // 16)
+    lines = -(-layout.block_words // 16)
+    most, shift = -(-lines // vectors), vectors.bit_length() - 1  # vectors is a power of two
 
     @inline
     def read_strip(w: Words, w_stride: int, first: int) -> Tile:
         strip = as_bits(zeros(length, COLS))
-        ahead = w + LOOKAHEAD + first * block_words // vectors
+        keep_order()  # or LLVM would gather a whole block's prefetches
         for at in range(length):
-            for line in range(-(-at * lines // length), -(-(at + 1) * lines // length)):
-                for col in range(COLS):
-                    prefetch(ahead + col * w_stride + 16 * line)
+            start, end = (first + at) * lines >> shift, (first + at + 1) * lines >> shift
+            for line in range(most):
+                if start + line < end:
+                    for col in range(COLS):
+                        prefetch(w + LOOKAHEAD + col * w_stride + 16 * (start + line))
             strip = with_row(strip, at, as_bits(read(w, w_stride, first + at)))
         return strip
 

@@ -162,6 +162,12 @@ def prefetch(b: Any, _: Any, pointer: Any) -> None:
     call_llvm(b, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
 
 
+@primitive(types.void)
+def keep_order(b: Any, _: Any) -> None:
+    """An empty instruction that LLVM moves no load or prefetch across."""
+    b.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+
+
 def _chosen(b: Any, vectors: list[Any], index: Any) -> Any:
     """One of the vectors. This costs nothing once unrolling has made the index a constant."""
     chosen = vectors[0]
