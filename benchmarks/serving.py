@@ -30,7 +30,8 @@ SETTINGS: dict[str, Any] = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min
 SETTINGS |= {"seed": 1, "ignore_eos": True}
 _PROMPT_TOKENS, _CHUNK, _LONG_CHUNKS = 16, 512, 4
 _RANDOM = np.random.default_rng(0)
-_ROUTINE = re.compile(r" (GET|POST) /\S* [24]| Load|^Serving")  # lines that would bury the results
+# Lines of the server's log that would bury the results.
+_ROUTINE = re.compile(r" (GET|POST) /\S* [24]| (Load|Unloaded|Reading|waits for)|^Serving")
 _STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 # What each API calls a chat, and the limit of its reply.
 _CHAT_FIELDS = {
