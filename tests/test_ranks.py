@@ -129,7 +129,7 @@ def test_a_batch_reaches_a_workers_back_end_intact():
     rows = np.random.default_rng(0).standard_normal((3, 200_000), np.float32)  # several reads
     rows[0, :3] = np.nan, -0.0, 1e-45
     batch = [
-        ScheduledChunk([5, 6, 7], 2, [[1], []], 1, 2, 3, 1, range(4, 7), [5, 5, 5], rows),
+        ScheduledChunk([5, 6, 7], 2, [[1], []], 1, 2, 3, 1, range(4, 7), [5, 5, 5], rows, [4, 5]),
         ScheduledChunk([np.int32(8)], 0, [[0], []], 0),
         ScheduledChunk([9, 9], 0, [[2], []], 2, input_rows=rows[1:, ::1000]),
     ]
@@ -146,7 +146,7 @@ def test_a_batch_reaches_a_workers_back_end_intact():
     assert received[0]._replace(input_rows=None) == batch[0]._replace(
         rope_positions=[4, 5, 6], input_rows=None
     )
-    assert received[1] == batch[1]
+    assert received[1] == batch[1]._replace(snapshots=[])
     for ours, sent in (received[0].input_rows, rows), (received[2].input_rows, rows[1:, ::1000]):
         assert (ours.dtype, ours.shape, ours.tobytes()) == (sent.dtype, sent.shape, sent.tobytes())
 

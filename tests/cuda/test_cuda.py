@@ -189,9 +189,9 @@ def test_a_ragged_batch_generates_as_the_reference_does(tiny_folder, options):
 def test_decode_launches_each_step_once_and_before_the_last_is_read(tiny_folder, monkeypatch):
     launched, launch = [], CudaRunner._launch
 
-    def watched(self, batch, samples):
+    def watched(self, batch, *rest):
         launched.append((batch[0].start, batch[0].tokens[0] < 0))
-        return launch(self, batch, samples)
+        return launch(self, batch, *rest)
 
     monkeypatch.setattr(CudaRunner, "_launch", watched)
     with load(tiny_folder) as llm:

@@ -111,6 +111,8 @@ def test_quantized_parts_match_their_twins(tmp_path, part, method, device):
     sizes = {"q_lora_rank": 64, "v_head_dim": 16, "kv_lora_rank": 96, "qk_rope_head_dim": 32}
     family, sizes = ("deepseek_v3", sizes) if is_latent else ("mixtral", {})
     model = model_of(family, num_hidden_layers=1, intermediate_size=96, **sizes)
+    if is_latent:  # random codes make sharp attention, in which int8's errors are a matter of luck
+        model.model.layers[0].self_attn.q_a_layernorm.weight.data /= 2
     model.save_pretrained(tmp_path / "twin")
     floats = load_file(tmp_path / "twin/model.safetensors")
     tensors = {name: tensor for name, tensor in floats.items() if part not in name}

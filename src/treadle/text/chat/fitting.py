@@ -23,6 +23,8 @@ from treadle.text.chat.templates import ChatTemplates
 _T = TypeVar("_T")
 
 _MAX_NEW_REPAIRS = 3  # for one probe
+# With a NUL for its random flag, since a pattern for each chat would be compiled and then kept.
+_MARKER = re.compile(r"\0(\d+)x", re.IGNORECASE)
 _OPENER_REACH = 128  # characters before the reasoning, within which its opener begins
 # Probes cannot foresee these, as they depend on the tools' schemas and on what the messages say.
 _FURTHER_REPAIRS: tuple[set[Repair], ...] = (
@@ -122,8 +124,8 @@ def _check_shown(history: History) -> None:
     try:
         text = tracer.render()
     except TreadleError as error:  # a template may quote its input
-        raise type(error)(re.sub(rf"{flag}\d+x", "...", str(error))) from error
-    shown = set(map(int, re.findall(rf"{flag}(\d+)x", text, re.IGNORECASE)))
+        raise type(error)(_MARKER.sub("...", str(error).replace(flag, "\0"))) from error
+    shown = set(map(int, _MARKER.findall(text.replace("\0", "").replace(flag, "\0"))))
     if lost := next((name for number, name in enumerate(names) if number not in shown), None):
         raise TreadleError(
             f"the chat template leaves out {lost}; change the messages to suit this model, "
