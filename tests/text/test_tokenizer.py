@@ -1,3 +1,5 @@
+import ctypes
+import platform
 import subprocess
 import sys
 
@@ -9,6 +11,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from treadle.errors import TreadleError
+from treadle.text.tokenizers.hf_tokenizers import PipelineVocabulary
 
 SPM = ["spm/model", "spm/json", "spm/gguf"]
 BYTE_LEVEL = ["smol/json", "smol/gguf", "gpt2/json", "gpt2/gguf"]
@@ -109,6 +112,23 @@ def test_size_bounds_the_ids(ours, judges, name):
 def test_what_is_not_text_is_refused(ours, name, text):
     with pytest.raises(TreadleError, match="cannot tokenize"):
         ours[name].encode(text)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it asks glibc what is allocated")
+def test_a_dropped_vocabulary_keeps_no_words():
+    class Heap(ctypes.Structure):
+        _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+    heap = ctypes.CDLL(None).mallinfo2
+    heap.restype, used = Heap, []
+    for _ in range(3):
+        pipeline = tokenizers.Tokenizer(tokenizers.models.BPE({str(n): n for n in range(10)}, []))
+        vocabulary = PipelineVocabulary(pipeline, 10)
+        for word in range(5000):
+            vocabulary.encode(str(word))
+        del pipeline, vocabulary
+        used.append(heap().counts[7])
+    assert used[2] - used[0] < 200_000
 
 
 def test_plain_use_imports_nothing_heavy(smol_folder):

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import tokenizers
-from tokenizers import pre_tokenizers
+from tokenizers import models, pre_tokenizers
 
 from treadle.text.vocabulary import BYTE_PIECES, SPACE_MARK
 
@@ -25,6 +25,9 @@ class PipelineVocabulary:
 
     def __init__(self, pipeline: tokenizers.Tokenizer, size: int) -> None:
         self._pipeline = pipeline
+        if isinstance(pipeline.model, models.BPE):
+            # Its cache of words is kept for each thread, and outlives it. That saves only a fifth.
+            pipeline.model._resize_cache(0)
         self._added = pipeline.get_added_tokens_decoder()
         self.size = size
         self.added_ids = frozenset(self._added)
