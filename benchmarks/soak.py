@@ -1,6 +1,6 @@
 """Many clients at once, some of which leave or send nonsense. Exits non-zero if the server errs.
 
-    python benchmarks/soak.py [--clients 64] [--requests 2000] [--models 2]
+    python benchmarks/soak.py [--clients 64] [--requests 4000] [--models 2]
 
 The requests go to all three chat APIs. The models are tiny and random, so that the server is what
 works hardest. Only one fits in its memory at a time, with a cache too small for all of the clients.
@@ -168,7 +168,7 @@ class Soak:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--clients", type=int, default=64)
-    parser.add_argument("--requests", type=int, default=2000)
+    parser.add_argument("--requests", type=int, default=4000)
     parser.add_argument("--models", type=int, default=2, help="with one, a leaked page stays")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
