@@ -208,8 +208,12 @@ def positions_error(**switches: Any) -> float:
 
 
 def input_rows_error() -> float:
-    """Rows that come with some steps and not with others, which replay the same CUDA graph."""
-    graph = _inputs(_WIDTH) + ops.InputRows(_WIDTH)
+    """Rows that come with some steps and not with others, which replay the same CUDA graph.
+
+    As for a draft head, they also stand in for what precedes a chunk's first row.
+    """
+    x, given = _inputs(_WIDTH), ops.InputRows(_WIDTH)
+    graph = x + given + ops.PreviousRow(x, given)
     chunks = [chunk for [chunk] in _batches((5, 1, 1, 1, 1))]
     for step in 0, 1, 2, 4:
         rows = (1 + step) * _floats(len(chunks[step].tokens), _WIDTH)

@@ -292,9 +292,18 @@ def _grouped_panels(coding: GroupCoding, isa: Isa) -> GroupedPanels:
         return replace(panels, is_wide=True)
     if isa.name == "avx2":
         return replace(panels, narrow_quads={8: 1, 7: 2}.get(bits, min(coding.group, RUN) // 4))
-    if has_spare_adders(isa) and coding.bits < 6 and bits <= (6 if coding.is_rotated else 5):
+    if has_spare_adders(isa) and _can_spare_headroom(coding):
         return replace(panels, uses_winograd=True)
     return replace(panels, signed=bits == 8 and not isa.has_vnni)
+
+
+def _can_spare_headroom(coding: GroupCoding) -> bool:
+    """Whether the inputs may be a little coarser, to leave room in a byte for a weight."""
+    if coding.is_rotated:
+        return coding.bits < 6
+    if coding.factor_bits:  # they stay finer than llama.cpp's, which share a scale over a block
+        return coding.level_bits <= 5
+    return coding.level_bits <= 4 and not coding.has_offsets  # or rwkv.cpp would be more exact
 
 
 @dataclass(frozen=True)
