@@ -58,7 +58,9 @@ class LoadPlan(ModelDescription):
                 self._add_head(found)
         shares = self.device_map.shares
         self.backend, self.fits = shares[0].device.backend, self.device_map.fits
-        is_on_by_default = options.draft == "auto" and not self.backend.is_gpu
+        # Drafts follow the clock, and the reference's last bits follow the batch.
+        is_cpu = not self.backend.is_gpu and options.device != "reference"
+        is_on_by_default = options.draft == "auto" and is_cpu
         self.drafts_ngrams = options.draft == "ngram" or is_on_by_default
         self.footprint = _total([share.footprint for share in shares])
         self.free_bytes = sum(share.device.free_bytes for share in shares) + self._draft_bytes
