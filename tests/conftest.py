@@ -11,6 +11,7 @@ from support import interpreter, skips
 
 from treadle import LLM
 from treadle.backends.cpu.backend import CpuBackend
+from treadle.engine.speculative.speculation import Speculation
 
 if find_spec("triton") and not ctypes.util.find_library("cuda"):
     interpreter.turn_on()
@@ -94,3 +95,10 @@ def pytest_collection_modifyitems(items):
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         if parameters.get("device") == "cuda" and item.path.parent.name != "cuda":
             item.add_marker(pytest.mark.exhaustive)
+
+
+@pytest.fixture
+def eager(monkeypatch):
+    """Drafts cost nothing, so the tests do not depend on the clock."""
+    record = Speculation.record
+    monkeypatch.setattr(Speculation, "record", lambda *given: record(*given[:-1], 1e3))

@@ -17,7 +17,6 @@ from treadle import LLM, Sampling, TreadleError
 from treadle.backends.cpu.backend import CpuBackend
 from treadle.backends.cpu.thread_pool import ThreadPool
 from treadle.engine.reader import MAX_UNREAD
-from treadle.engine.speculative.speculation import Speculation
 from treadle.formats.hub import locate
 
 GREEDY, SEEDED = Sampling(temperature=0), Sampling(temperature=0.5, top_k=5, seed=4)
@@ -43,13 +42,6 @@ def path(request, tmp_path_factory):
 def alone(path):
     with LLM(path, **PLAIN) as llm:
         yield lambda *request, count=12: llm.generate(*request, max_tokens=count).tokens
-
-
-@pytest.fixture
-def eager(monkeypatch):
-    """Drafts cost nothing, so the tests do not depend on the clock."""
-    record = Speculation.record
-    monkeypatch.setattr(Speculation, "record", lambda *given: record(*given[:-1], 1e3))
 
 
 @pytest.mark.parametrize("sampling", [GREEDY, SEEDED], ids=["greedy", "sampled"])

@@ -81,7 +81,7 @@ def test_a_ban_rewinds_the_cache_as_if_the_words_had_never_been_written(smol):
     assert banned.tokens[4:] == smol.generate(prompt + banned.tokens[:4], max_tokens=8).tokens
 
 
-def test_speculation_changes_no_stage():
+def test_speculation_changes_no_stage(eager):
     prompt = "one two three four five six seven, " * 8 + "one two"
     sampling = Sampling(
         seed=1,
