@@ -74,12 +74,18 @@ def _label(peer: Peer, settings: list[str]) -> str:
     return " ".join([peer.name, *settings])
 
 
+def _usage_of(binary: str) -> str:
+    with TemporaryDirectory() as folder:  # some write a log even for this
+        command = [os.path.realpath(binary), "--help"]
+        return subprocess.run(command, capture_output=True, text=True, cwd=folder).stdout
+
+
 class LlamaBench(Peer):
     """`llama-bench`, of llama.cpp or a fork."""
 
     def __init__(self, name: str, binary: str) -> None:
         self.name, self._binary = name, binary
-        usage = subprocess.run([binary, "--help"], capture_output=True, text=True).stdout
+        usage = _usage_of(binary)
         spellings = {"--load-mode": "none", "--mmap": "0"}
         no_mmap = next(([flag, value] for flag, value in spellings.items() if flag in usage), [])
         self._has_depth = "--n-depth" in usage
@@ -105,7 +111,7 @@ class LlamaBatchedBench(Peer):
 
     def __init__(self, name: str, binary: str) -> None:
         self.name, self._binary = name, binary
-        usage = subprocess.run([binary, "--help"], capture_output=True, text=True).stdout
+        usage = _usage_of(binary)
         # ik_llama.cpp gives all sequences the same token, so that they choose the same experts.
         self.repeats_tokens = "--run-time-repack" in usage
         if self.repeats_tokens:
