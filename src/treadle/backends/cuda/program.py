@@ -343,7 +343,8 @@ class CudaProgram:
         probs = self._device.zeros(self.resources.outputs, logits.stride(0))
         ids = self._device.zeros(*probs.shape, dtype=torch.int32)
         arguments = logits, logits.stride(0), batch.arrays["specs"], probs, ids, batch.sampled
-        tiling = {"BLOCK": min(4096, next_power_of_2(logits.shape[1])), "num_warps": 16}
+        block = min(4096, next_power_of_2(logits.shape[1]))
+        tiling = {"BLOCK": block, "num_warps": min(16, max(1, block // 64))}
         self.launches.append(
             lambda shape: launch(sampling.sample, (shape.outputs,), *arguments, **tiling)
         )
