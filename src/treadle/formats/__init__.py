@@ -34,27 +34,29 @@ _CONTAINERS = {gguf_header.MAGIC: gguf_model, pytorch.MAGIC: pytorch, rwkv_cpp.M
 
 def open_checkpoint(path: Path) -> Checkpoint:
     """The model in a folder or file. Its weights are read later, as they are needed."""
+    path, shards = _resolved(path)
     if path.is_dir():
-        chosen = choose_local_files(path)
-        return open_checkpoint(path / chosen[0]) if chosen else open_folder(path)
-    if path.name == "config.json":
-        return open_folder(path.parent)
-    if weight_files([path.name]):
-        return open_folder(path.parent, shards_beside(path))
+        return open_folder(path, shards)
     model: Checkpoint = _container(path).open_model(path)
     return model
 
 
 def open_draft_head(path: Path) -> Checkpoint | None:
     """The draft head that a folder or file is. None if it is something else, such as a model."""
+    path, shards = _resolved(path)
+    if path.is_dir():
+        return open_head_folder(path, shards)
+    return gguf_model.open_draft_head(path) if _container(path) is gguf_model else None
+
+
+def _resolved(path: Path) -> tuple[Path, list[str]]:
+    """The one file or the folder that a path means, and the folder's shards if it names some."""
     if path.is_dir():
         chosen = choose_local_files(path)
-        return open_draft_head(path / chosen[0]) if chosen else open_head_folder(path)
+        return _resolved(path / chosen[0]) if chosen else (path, [])
     if path.name == "config.json":
-        return open_head_folder(path.parent)
-    if weight_files([path.name]):
-        return open_head_folder(path.parent, shards_beside(path))
-    return gguf_model.open_draft_head(path) if _container(path) is gguf_model else None
+        return path.parent, []
+    return (path.parent, shards_beside(path)) if weight_files([path.name]) else (path, [])
 
 
 def read_matrix(file: str | Path, prefix: str) -> StoredMatrix:
