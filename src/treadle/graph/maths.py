@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from treadle.graph.ops import Columns, Elementwise, Gather, Op, Vector, apply, operand
 
+exact_gelu = partial(apply, "exact_gelu")
 exp = partial(apply, "exp")
 rsqrt = partial(apply, "rsqrt")
 sigmoid = partial(apply, "sigmoid")

@@ -273,6 +273,41 @@ class Attention(Op):
         return self.queries.width // self.keys.width
 
 
+class EncoderAttention(Op):
+    """Bidirectional attention within each chunk, which is a whole text or image.
+
+    It has no KV cache. As in `Attention`, several query heads may share a key and value head.
+    """
+
+    queries: Op
+    keys: Op
+    values: Op
+    head_size: int
+    rope: Rope | Op | None = None  # an op has each row's own cosines, and then its sines
+    window: int = 0  # how many rows on either side a query sees; 0 is all
+    scale: float = 0  # of the scores; 0 is one over the root of the head size
+    reach: Op | None = None  # for each row, how many before it and how many after it it sees
+
+    @property
+    def score_scale(self) -> float:
+        return float(self.scale or self.head_size**-0.5)
+
+    @property
+    def heads(self) -> int:
+        return self.width // self.head_size
+
+    @property
+    def kv_heads(self) -> int:
+        return self.keys.width // self.head_size
+
+    @property
+    def rotary_pairs(self) -> int:
+        """How many pairs of a head's features RoPE rotates."""
+        if isinstance(self.rope, Rope):
+            return len(self.rope.frequencies)
+        return self.rope.width // 2 if self.rope else 0
+
+
 class Stateful(Op):
     """An op with a recurrent state: so many floats for each sequence, which start at zero."""
 

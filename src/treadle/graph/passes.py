@@ -144,11 +144,12 @@ def _fuse_elementwise(result: Op) -> dict[Op, Op]:
 
 
 def _narrow_to_outputs(result: Op) -> dict[Op, Op]:
-    """Run what follows the last op with a KV cache or a state only for the wanted rows.
+    """Run what follows the last op that mixes rows only for the wanted rows.
 
     It feeds no other token, so prefill can skip it. Ops that read the batch have all its rows.
     """
-    reads_batch = Embed | ops.InputRows | ops.PreviousRow | ops.Attention | ops.Stateful
+    mixes_rows = ops.PreviousRow | ops.Attention | ops.EncoderAttention | ops.Stateful
+    reads_batch = Embed | ops.InputRows | mixes_rows
     sources = (op for op in in_order(result) if isinstance(op, reads_batch))
     every_token = {op for op in in_order(*sources) if not isinstance(op, ops.Constant)}
     narrowed = cache(ops.OutputRows)

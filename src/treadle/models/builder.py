@@ -20,6 +20,7 @@ _MAX_TAPS = 8
 _ACTIVATIONS: dict[str, Callable[[Op], Op]] = {
     "silu": maths.silu,
     "swish": maths.silu,
+    "gelu": maths.exact_gelu,
     "gelu_new": maths.gelu,
     "gelu_pytorch_tanh": maths.gelu,
     "relu2": lambda x: maths.square(maths.maximum(x, 0)),

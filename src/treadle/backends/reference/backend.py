@@ -2,6 +2,7 @@
 
 import platform
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -124,6 +125,8 @@ class ReferenceBackend(DeviceBackend):
             case ops.Attention(queries, keys, mixed):
                 cache = self.caches[kind_of(op)][..., self._shares[op]]
                 return _attend(op, values[queries], values[keys], values[mixed], cache, chunk)
+            case ops.EncoderAttention():
+                return _attend_both_ways(op, values, chunk)
             case ops.Stateful():
                 states = self.states[:, self._state_starts[op] :][:, : op.state_size]
                 count = len(chunk.tokens)
@@ -163,19 +166,47 @@ def _token_floats(layer: ops.Attention) -> int:
     return layer.keys.width + layer.values.width
 
 
+def _rope(x: Floats, size: int, cos_sin: Floats) -> Floats:
+    """Rows as `[row, head, feature]`, each head rotated by its row's `[2, half]` angles."""
+    (cos, sin), half = cos_sin.transpose(1, 0, 2)[:, :, None], cos_sin.shape[2]
+    low, high, rest = np.split(x.reshape(len(x), -1, size), [half, 2 * half], -1)
+    return np.concatenate([low * cos - high * sin, high * cos + low * sin, rest], -1)
+
+
+def _attend_both_ways(
+    op: ops.EncoderAttention, values: dict[Op, Floats], chunk: ScheduledChunk
+) -> Floats:
+    count, size = len(chunk.tokens), op.head_size
+    cos_sin = np.empty((count, 2, 0), np.float32)
+    if isinstance(op.rope, ops.Rope):
+        cos_sin = op.rope.cos_sin(np.array(FlatBatch.of([chunk]).positions))
+    elif op.rope:
+        cos_sin = values[op.rope].reshape(count, 2, -1)
+    q, k = (_rope(values[x], size, cos_sin) for x in (op.queries, op.keys))
+    q, k, v = (  # each [kv head, query head of its group, row, feature]
+        x.reshape(count, op.kv_heads, -1, size).transpose(1, 2, 0, 3)
+        for x in (q, k, values[op.values])
+    )
+
+    scores = q @ k.swapaxes(-1, -2) * op.score_scale
+    ahead = np.arange(count) - np.arange(count)[:, None]  # of each key, from each query
+    if op.window:
+        scores[..., abs(ahead) > op.window] = -np.inf
+    if op.reach:
+        before, after = np.hsplit(values[op.reach], 2)
+        scores[..., (-ahead > before) | (ahead > after)] = -np.inf
+    probs = np.exp(scores - scores.max(-1, keepdims=True))
+    mixed: Floats = probs @ v / probs.sum(-1, keepdims=True)
+    return mixed.transpose(2, 0, 1, 3).reshape(count, -1)
+
+
 def _attend(
     op: ops.Attention, q: Floats, k: Floats, v: Floats, cache: Floats, chunk: ScheduledChunk
 ) -> Floats:
     """Apply RoPE, add the chunk's keys and values to the KV cache, and attend to it."""
     count, size, flat = len(q), op.head_size, FlatBatch.of([chunk])
     seen = np.arange(first_seen(chunk.start, op.window), chunk.start + count)
-    half = len(op.rope.frequencies)
-    cos, sin = op.rope.cos_sin(np.array(flat.positions)).transpose(1, 0, 2)[:, :, None]
-
-    def rope(x: Floats) -> Floats:
-        low, high, rest = np.split(x.reshape(count, -1, size), [half, 2 * half], -1)
-        return np.concatenate([low * cos - high * sin, high * cos + low * sin, rest], -1)
-
+    rope = partial(_rope, size=size, cos_sin=op.rope.cos_sin(np.array(flat.positions)))
     pages, offsets = np.array(chunk.pages[kind_of(op)])[seen // PAGE], seen % PAGE
     if op.writes:
         cache[pages[-count:], offsets[-count:]] = np.hstack([rope(k).reshape(count, -1), v])

@@ -1,6 +1,8 @@
 """The functions that an elementwise op's formula is made of."""
 
+import math
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,17 @@ def _sigmoid(x: Floats) -> Any:
     return 1 / (1 + np.exp(np.minimum(-x, 80)))
 
 
+def _exact_gelu(x: Floats) -> Any:
+    """x times the normal distribution function. NumPy has no erf, so a fine table stands in."""
+    return x * np.interp(x, *_normal_distribution()).astype(np.float32)
+
+
+@cache
+def _normal_distribution() -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    grid = np.linspace(-16, 16, 1 << 16)
+    return grid, np.array([math.erfc(-x / math.sqrt(2)) / 2 for x in grid])
+
+
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "subtract": np.subtract,
@@ -29,6 +42,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "sigmoid": _sigmoid,
     "softplus": lambda x: np.logaddexp(0, x),
     "silu": lambda x: x * _sigmoid(x),
+    "exact_gelu": _exact_gelu,
 }
 
 
