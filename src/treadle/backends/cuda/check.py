@@ -15,7 +15,7 @@ from treadle.backends.cuda.runner import CudaRunner
 from treadle.backends.kv_cache import pages_for
 from treadle.backends.reference.backend import ReferenceBackend
 from treadle.backends.sampler import sample_token
-from treadle.graph import ops
+from treadle.graph import maths, ops
 from treadle.graph.ops import Op
 from treadle.graph.passes import optimize
 from treadle.util.progress import progress_bar
@@ -131,6 +131,8 @@ def _isolate(op: Op) -> tuple[Op, Op]:
         mixed = ops.Combine(routed, router)
         return mixed, mixed
     alone = op.with_inputs(random_rows)
+    if isinstance(alone, ops.LinearAttention):
+        alone = replace(alone, decays=maths.sigmoid(alone.decays * 20 + 2))
     if not isinstance(alone, ops.Linear) or op.width <= _COMPARED or alone.blocks > 1:
         return alone, alone
     ends = range(op.width, alone.matrix.shape[0] + 1, op.width)  # of the gate and of the rest
