@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.backends.cpu.batch import CpuBatch
+from treadle.backends.cpu.batch import CpuBatch, TaskList
 from treadle.backends.cpu.isa import Isa
 from treadle.backends.cpu.jit import Spec
-from treadle.backends.cpu.layouts import RUN, CacheCoding, HeadLayout
+from treadle.backends.cpu.layouts import RUN, CacheCoding, EncoderTask, HeadLayout, encoder_scratch
 from treadle.backends.cpu.thread_pool import Argument, Step
 from treadle.backends.kv_cache import rotation_blocks
 from treadle.backends.packing import round_up
-from treadle.graph.ops import Attention, Op
+from treadle.graph.ops import Attention, EncoderAttention, Op, Rope
 
 SCRATCH_WORDS = 8192
 _NO_WINDOW = (1 << 31) - 1
@@ -94,3 +94,37 @@ def attention_steps(
     sizes = {"value_size": op.value_size, "group": op.group, "kv_heads": heads}
     finishing: dict[str, Argument] = {"sinks": sinks, "out": values[op], **sizes, **partials}
     yield counts.each_row(Spec("attention.finish", (layout,)), finishing)
+
+
+def encoder_scratch_words(op: EncoderAttention) -> int:
+    return encoder_scratch(round_up(op.head_size, RUN))[-1]
+
+
+def encoder_attention_step(
+    op: EncoderAttention, batch: CpuBatch, values: Mapping[Op, NDArray[Any]]
+) -> Step:
+    """The one step of an encoder's attention."""
+    tasks = batch.encoder_tasks or TaskList(batch.resources.rows, EncoderTask._fields)
+    batch.encoder_tasks = tasks
+    angles: dict[str, Argument] = {"cos_sin": None, "positions": None}
+    if isinstance(op.rope, Rope):
+        angles = {"cos_sin": batch.cos_sin(op.rope), "positions": batch.positions}
+    elif op.rope:
+        angles["cos_sin"] = values[op.rope]
+    arguments: dict[str, Argument] = {
+        "tasks": tasks.table,
+        "heads": op.heads,
+        "group": op.heads // op.kv_heads,
+        "head_size": op.head_size,
+        "score_scale": _LOG2_E * op.score_scale,
+        "q": values[op.queries],
+        "k": values[op.keys],
+        "v": values[op.values],
+        "half": op.rotary_pairs,
+        "window": op.window or _NO_WINDOW,
+        "reach": values[op.reach] if op.reach else None,
+        "out": values[op],
+    }
+    constants = round_up(op.head_size, RUN), op.rotary_pairs > 0, bool(op.window or op.reach)
+    spec = Spec("encoder_attention.attend", constants)
+    return Step(spec, tasks.count, op.heads, arguments | angles)

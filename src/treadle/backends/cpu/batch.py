@@ -9,7 +9,14 @@ from numpy.typing import NDArray
 from treadle.backends.base import Resources
 from treadle.backends.batch import ChunkRows, FlatBatch, PageTables, ScheduledChunk
 from treadle.backends.cpu.jit import Spec
-from treadle.backends.cpu.layouts import JOB_CELLS, ROWS_PER_ITEM, SPAN, Task
+from treadle.backends.cpu.layouts import (
+    ENCODER_QUERIES,
+    JOB_CELLS,
+    ROWS_PER_ITEM,
+    SPAN,
+    EncoderTask,
+    Task,
+)
 from treadle.backends.cpu.memory import allocate
 from treadle.backends.cpu.thread_pool import Argument, Step
 from treadle.backends.kv_cache import PAGE, first_seen, kind_of, pages_for
@@ -57,11 +64,11 @@ class RowCounts:
 class TaskList:
     """A table of attention's tasks, and the cell that counts them."""
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, fields: Sequence[str] = Task._fields) -> None:
         self.count = np.zeros(1, np.int64)
-        self.table = allocate((capacity, len(Task._fields)), np.int64)
+        self.table = allocate((capacity, len(fields)), np.int64)
 
-    def set(self, tasks: list[Task]) -> None:
+    def set(self, tasks: Sequence[tuple[int, ...]]) -> None:
         self.count[0] = len(tasks)
         if tasks:
             self.table[: len(tasks)] = tasks
@@ -126,6 +133,14 @@ class AttentionWork:
         return range(first // SPAN, -(-end // SPAN))
 
 
+def _encoder_tasks(flat: FlatBatch) -> list[EncoderTask]:
+    return [
+        EncoderTask(row, min(ENCODER_QUERIES, end - row), first, end)
+        for first, end, *_ in flat.chunk_rows
+        for row in range(first, end, ENCODER_QUERIES)
+    ]
+
+
 class CpuBatch:
     """The batch as kernels read it: the fields of `FlatBatch`, and the work that they make."""
 
@@ -141,6 +156,7 @@ class CpuBatch:
         self.snapshots = allocate(resources.rows, np.int64)
         self.chunk_count = np.zeros(1, np.int64)
         self.input_rows: NDArray[np.float32] | None = None  # set by a graph that reads them
+        self.encoder_tasks: TaskList | None = None  # likewise
         self._attention: dict[int, AttentionWork] = {}
         self._cos_sin_caches: dict[Rope, CosSinCache] = {}
 
@@ -168,6 +184,8 @@ class CpuBatch:
             counts.set(len(flat.output_rows if outputs_only else flat.tokens))
         for work in self._attention.values():
             work.describe(batch, flat)
+        if self.encoder_tasks:
+            self.encoder_tasks.set(_encoder_tasks(flat))
         for table in self._cos_sin_caches.values():
             table.reach(max(flat.positions) + 1)
         if self.input_rows is not None:

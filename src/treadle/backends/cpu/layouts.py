@@ -4,6 +4,7 @@ docs/kernels-cpu.md defines the terms.
 """
 
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from math import gcd
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ MAX_KNOWN, KNOWN_WORDS = 24, 256
 JOB_CELLS = 3  # a matmul's job is an expert, its first row, and how many rows it has
 WKV_FEATURES = 256  # features in an item of RWKV-4's WKV
 SPAN = 4 * PAGE  # slots under one softmax; spans are then merged in order
+ENCODER_QUERIES, ENCODER_SPAN = 256, 128  # the most in a task of an encoder, and keys in its spans
 SHORT_LIMIT = 32000  # what int16 numbers are scaled to, with room for rounding
 WEIGHT_LENGTH = 65000  # times SHORT_LIMIT, it fits in int32
 # The largest value, times the sum of a span's probabilities, fits in int32.
@@ -405,6 +407,23 @@ class Task(NamedTuple):
     first_span: int
     end_span: int
     is_split: bool  # whether each span has a partial result of its own
+
+
+class EncoderTask(NamedTuple):
+    """A piece of an encoder's attention: some consecutive rows of a chunk, and all of its rows."""
+
+    row: int
+    tokens: int
+    chunk_start: int
+    chunk_end: int
+
+
+def encoder_scratch(size: int) -> tuple[int, ...]:
+    """Where each part of an encoder's scratch memory ends, for heads of this padded size."""
+    queries, keys = ENCODER_QUERIES, ENCODER_SPAN + 16  # tiles run past the last key
+    of_queries = 5 * queries, queries * size // 2, queries * size  # states, codes and sums
+    of_keys = keys * size // 2, keys * size // 2, keys * size  # codes, values' codes and floats
+    return tuple(accumulate([*of_queries, *of_keys, keys * RUN]))  # the last has scores
 
 
 STEP, CONTROL = _StepCells(), _ControlCells()

@@ -8,7 +8,13 @@ from numpy.typing import NDArray
 
 from treadle.backends.buffers import assign_buffers
 from treadle.backends.communicator import Communicator
-from treadle.backends.cpu.attention import SCRATCH_WORDS, attention_steps, layer_words
+from treadle.backends.cpu.attention import (
+    SCRATCH_WORDS,
+    attention_steps,
+    encoder_attention_step,
+    encoder_scratch_words,
+    layer_words,
+)
 from treadle.backends.cpu.batch import CpuBatch, RowCounts
 from treadle.backends.cpu.isa import Isa, has_spare_adders
 from treadle.backends.cpu.jit import Spec
@@ -173,6 +179,9 @@ class CpuProgram:
                     op, self._isa, self._batch, values, cache, writes, self._workspace
                 )
                 self.steps += [write, *attend] if op.attends else [write]
+            case ops.EncoderAttention():
+                self.steps.append(encoder_attention_step(op, self._batch, values))
+                self.scratch_words = max(self.scratch_words, encoder_scratch_words(op))
             case ops.Stateful():
                 self._stateful(op)
             case ops.OutputRows(x):

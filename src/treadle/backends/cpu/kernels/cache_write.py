@@ -114,6 +114,20 @@ def _value_placer(codes: CacheCoding) -> Function:
 
 
 @inline
+def apply_rope(head: Floats, cos_sin: Floats, head_size: int, half: int, work: Floats) -> None:
+    """Write a head after RoPE to `work`."""
+    # The last vector of a half may run over, so the lower half is written first.
+    for at in range(0, half, LANES):
+        sine = load(cos_sin + half + at) * load(head + half + at)
+        store(work + at, load(cos_sin + at) * load(head + at) - sine)
+    for at in range(0, half, LANES):
+        sine = load(cos_sin + half + at) * load(head + at)
+        store(work + half + at, fma(load(cos_sin + at), load(head + half + at), sine))
+    for at in range(2 * half, head_size, LANES):
+        store(work + at, load(head + at))
+
+
+@inline
 def _page_edge(row_pages: Longs, row: int, rows: int) -> int:
     """The first row from this one on whose page is not that of the row before."""
     while 0 < row < rows and row_pages[row] == row_pages[row - 1]:
@@ -139,15 +153,7 @@ def write_heads(layout: HeadLayout) -> Function:
     @inline
     def rope(head: Floats, cos_sin: Floats, head_size: int, half: int, work: Floats) -> Tile:
         """A head after RoPE, and after the Hadamard transform if the cache is quantized."""
-        # The last vector of a half may run over, so the lower half is written first.
-        for at in range(0, half, LANES):
-            sine = load(cos_sin + half + at) * load(head + half + at)
-            store(work + at, load(cos_sin + at) * load(head + at) - sine)
-        for at in range(0, half, LANES):
-            sine = load(cos_sin + half + at) * load(head + at)
-            store(work + half + at, fma(load(cos_sin + at), load(head + half + at), sine))
-        for at in range(2 * half, head_size, LANES):
-            store(work + at, load(head + at))
+        apply_rope(head, cos_sin, head_size, half, work)
         return rotate_key(keep(load(work, key_vectors), head_size, 0.0))
 
     def kernel(

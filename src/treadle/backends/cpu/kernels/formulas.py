@@ -52,6 +52,7 @@ _FUNCTIONS: dict[str, Function] = {
     "sigmoid": maths.sigmoid,
     "softplus": maths.softplus,
     "silu": maths.silu,
+    "exact_gelu": maths.exact_gelu,
 }
 
 

@@ -22,11 +22,21 @@ TINY = 1e-30  # stands in for a divisor of zero
 ROUNDER, ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 # The Taylor series of 2 ** x, good to 2e-7 for x within a half of zero.
 _C1, _C2, _C3, _C4, _C5, _C6 = (math.log(2) ** n / math.factorial(n) for n in range(1, 7))
+# By Abramowitz and Stegun's 7.1.28, erfc(x) is this polynomial to the power of -16, within 3e-7.
+_ERFC = 1, 0.0705230784, 0.0422820123, 0.0092705272, 0.0001520143, 0.0002765672, 0.0000430638
+# The same for the tail of the normal distribution, which is erfc(x / sqrt(2)) / 2.
+_T0, _T1, _T2, _T3, _T4, _T5, _T6 = (c * 2 ** (1 / 16 - n / 2) for n, c in enumerate(_ERFC))
 
 
 @inline
 def scale_and_round(x: Tile, factor: Tile) -> Tile:
     return as_bits(fma(x, factor, ROUNDER)) - ROUNDER_BITS
+
+
+@inline
+def short_pairs(low: Tile, high: Tile, factor: Tile) -> Tile:
+    """Two tiles scaled and rounded to int16, as the halves of words."""
+    return as_bits(fma(low, factor, ROUNDER)) & 0xFFFF | as_bits(fma(high, factor, ROUNDER)) << 16
 
 
 @inline
@@ -84,6 +94,16 @@ def sigmoid(x: Tile) -> Tile:
 @inline
 def silu(x: Tile) -> Tile:
     return x / (exp2(maximum(x, -60.0) * -LOG2_E) + 1.0)
+
+
+@inline
+def exact_gelu(x: Tile) -> Tile:
+    """max(x, 0), less |x| times the normal distribution's tail beyond |x|."""
+    a = minimum(8.0, as_float(magnitudes(x)))
+    root = fma(fma(fma(fma(fma(fma(a, _T6, _T5), a, _T4), a, _T3), a, _T2), a, _T1), a, _T0)
+    for _ in range(4):
+        root = root * root
+    return maximum(0.0, x) - a / root
 
 
 @inline

@@ -12,7 +12,7 @@ from treadle.backends.cpu.kernels.language import (
     unaligned_word,
     words_at,
 )
-from treadle.backends.cpu.kernels.maths import TINY, magnitudes, scale_and_round
+from treadle.backends.cpu.kernels.maths import TINY, magnitudes, short_pairs
 from treadle.backends.cpu.kernels.tiles import (
     as_bits,
     as_float,
@@ -111,9 +111,7 @@ def to_shorts(is_bfloat: bool) -> Function:
             store(panel + end, scale)
             for at in range(0, end, LANES):
                 low, high = low_half(load(panel + at)), low_half(load(panel + at) >> 16)
-                first = scale_and_round(low, 1.0 / scale)
-                second = scale_and_round(high, 1.0 / scale)
-                store(panel + at, first & 0xFFFF | second << 16)
+                store(panel + at, short_pairs(low, high, 1.0 / scale))
 
     return kernel
 
