@@ -14,6 +14,7 @@ from treadle.util.pinned_file import PinnedFile
 from treadle.weights import Coding, Dense, FloatCoding, Matrix, StoredMatrix, Weights
 from treadle.weights.dense import F32
 from treadle.weights.spans import Bytes, Span
+from treadle.weights.stored import divided, sliceable
 
 MAX_TENSORS = 1 << 18  # in a file
 _SHARD_NAME = re.compile(r"(?P<stem>.+)-(?P<number>\d+)-of-(?P<count>\d{1,5})(?P<suffix>\.\w+)")
@@ -87,11 +88,18 @@ def stored_tensor(
         raise damaged(file.path, f"the tensor {name} has an impossible shape")
     span = Span(file, name, offset, rows * row_bytes, form)
 
-    def read(start: int, stop: int) -> Matrix:
-        data = span.read(start * row_bytes, stop * row_bytes)
-        return kind.decode(data.reshape(-1, blocks, kind.block_bytes))
+    def part(outputs: range, inputs: range) -> StoredMatrix:
+        own = divided(inputs, kind.block_weights)
+        first = outputs.start * row_bytes + own.start * kind.block_bytes
 
-    return StoredMatrix((rows, columns), kind.coding, read, (span,))
+        def read(start: int, stop: int) -> Matrix:
+            starts = range(first + start * row_bytes, first + stop * row_bytes, row_bytes)
+            data = span.read_runs(starts, len(own) * kind.block_bytes)
+            return kind.decode(data.reshape(-1, len(own), kind.block_bytes))
+
+        return StoredMatrix((len(outputs), len(inputs)), kind.coding, read, (span,))
+
+    return sliceable(part, (rows, columns), (1, kind.block_weights))
 
 
 def shard_names(name: str) -> list[str]:

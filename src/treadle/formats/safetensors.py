@@ -61,18 +61,36 @@ class Tensor:
     def load(self) -> NDArray[Any]:
         return self.span.read(0, self.span.size).view(self.dtype).reshape(self.shape)
 
-    def rows(self, start: int, stop: int) -> NDArray[Any]:
-        row_bytes = self.span.size // self.shape[0]
-        data = self.span.read(start * row_bytes, stop * row_bytes)
-        return data.view(self.dtype).reshape(-1, *self.shape[1:])
+    def rows(self, start: int, stop: int, columns: range | None = None) -> NDArray[Any]:
+        """These rows, whole or with only these indices of the second dimension."""
+        columns = columns or range(self.shape[1])
+        data = self.span.read_runs(*self._runs(range(start, stop), columns))
+        return data.view(self.dtype).reshape(-1, len(columns), *self.shape[2:])
 
-    def scattered(self, start: int = 0, stop: int | None = None) -> Self:
-        """These rows as a tensor to read by `columns`, which holds all its bytes until released."""
-        span, count = self.span, (stop or self.shape[0]) - start
-        row_bytes = span.size // self.shape[0]
-        offset = span.offset + start * row_bytes
-        part = Span(span.file, span.name, offset, count * row_bytes, is_scattered=True)
-        return replace(self, shape=(count, *self.shape[1:]), span=part)
+    def scattered(self, rows: range | None = None, columns: range | None = None) -> Self:
+        """These rows and columns, as far as it has them, as a tensor to read by `columns`.
+
+        That reads all of its bytes at once, and holds them until its span is released.
+        """
+        rows, columns = (
+            range(length)[wanted.start : wanted.stop] if wanted else range(length)
+            for wanted, length in zip((rows, columns), self.shape, strict=False)
+        )
+        shape, span = (len(rows), len(columns), *self.shape[2:]), self.span
+        if span.is_scattered and shape == self.shape:
+            return self
+        starts, size = self._runs(rows, columns)
+        offset, extent = span.offset + starts[0], starts[-1] - starts[0] + size
+        part = Span(span.file, span.name, offset, extent, is_direct=span.is_direct)
+        part.is_scattered, part.runs = True, (size, starts.step)
+        return replace(self, shape=shape, span=part)
+
+    def _runs(self, rows: range, columns: range) -> tuple[range, int]:
+        """Where the bytes of these columns start in each of these rows, and how many they are."""
+        row_bytes = self.span.size // self.shape[0]
+        column_bytes = row_bytes // self.shape[1]
+        first = rows.start * row_bytes + columns.start * column_bytes
+        return range(first, first + len(rows) * row_bytes, row_bytes), len(columns) * column_bytes
 
     def columns(self, start: int, stop: int) -> NDArray[Any]:
         return self.span.whole().view(self.dtype).reshape(self.shape)[:, start:stop]

@@ -10,6 +10,7 @@ from treadle.graph.passes import changing_matrices
 from treadle.weights import GroupCoding, Grouped, StoredMatrix, rounding
 from treadle.weights.dense import F8
 from treadle.weights.rounding import group_for, levels_of, signs
+from treadle.weights.stored import sliceable, submatrix
 from treadle.weights.wrapped import Floats
 
 
@@ -42,15 +43,23 @@ def quantized(matrix: StoredMatrix, bits: int) -> StoredMatrix:
         return matrix
     coding = rounding.rotated_coding(bits, group)
 
-    def read(start: int, stop: int) -> Grouped:
-        return rounded(matrix.read(start, stop).dequantize(), coding)
+    def part(rows: range, columns: range) -> StoredMatrix:
+        floats = submatrix(matrix, rows, columns)
 
-    part = StoredMatrix(matrix.shape, coding, read, matrix.spans)
-    return rounding.behind_rotation(part, signs(matrix.shape[1]))
+        def read(start: int, stop: int) -> Grouped:
+            return rounded(floats.read(start, stop).dequantize(), coding, columns.start)
+
+        return StoredMatrix(floats.shape, coding, read, floats.spans)
+
+    codes = sliceable(part, matrix.shape, (1, group))
+    return rounding.behind_rotation(codes, signs(matrix.shape[1]))
 
 
-def rounded(weights: Floats, coding: GroupCoding) -> Grouped:
-    """Rows rounded to nearest, for inputs scaled by `signs`. Each is independent of the others."""
+def rounded(weights: Floats, coding: GroupCoding, first: int = 0) -> Grouped:
+    """Rows rounded to nearest, for inputs scaled by `signs`. Each is independent of the others.
+
+    They may be only the columns from the `first` on.
+    """
     from treadle.backends.cpu.isa import chosen_isa  # a GPU's run may need no LLVM otherwise
     from treadle.backends.cpu.jit import Spec
     from treadle.backends.cpu.thread_pool import single_call
@@ -63,7 +72,7 @@ def rounded(weights: Floats, coding: GroupCoding) -> Grouped:
         codes,
         weights=np.ascontiguousarray(weights, np.float32),
         groups=scales.size,
-        flips=signs(width),
+        flips=signs(first + width)[first:],
         width=width,
         factors=rounding.reach_factors(coding, reaches),
         trial_count=len(reaches),

@@ -4,6 +4,7 @@ import math
 import os
 import sys
 import weakref
+from collections.abc import Sequence
 from contextlib import suppress
 from io import BufferedReader, FileIO
 from pathlib import Path
@@ -18,6 +19,7 @@ from treadle.util.stamps import FileChangedError, stamp_of
 Bytes = NDArray[np.uint8]
 
 _SECTOR = 4096  # direct reads start, end and land on multiples of this
+_LEAST_GAP = 512  # bytes between runs that are worth skipping, at a call of the system each
 
 
 class PinnedFile:
@@ -45,13 +47,20 @@ class PinnedFile:
             with suppress(OSError):
                 data = self._read_directly(offset, size)
         if data is None:
-            data = self._read_plainly(offset, size)
-        self._check()  # afterwards, as a write stamps the file before it changes any byte
-        if len(data) < size:
-            raise damaged(self.path, "it is shorter than its size says")
+            return self._read_plainly([offset], size).ravel()
+        self._check()
         return data
 
+    def read_runs(self, offsets: range, size: int, is_direct: bool = False) -> Bytes:
+        """Read so many bytes at each of these evenly spaced offsets, as `[offsets, size]`."""
+        if offsets.step - size >= _LEAST_GAP and not is_direct:
+            return self._read_plainly(offsets, size)
+        data = self.read(offsets[0], offsets[-1] - offsets[0] + size, is_direct)
+        runs = np.ndarray((len(offsets), size), np.uint8, data, strides=(offsets.step, 1))
+        return np.ascontiguousarray(runs)
+
     def _check(self) -> None:
+        """Call it after reading, as a write stamps the file before it changes any byte."""
         now = stamp_of(self._file.fileno())
         if now == self.stamp:
             return
@@ -60,14 +69,23 @@ class PinnedFile:
         if not has_new_ctime_only or stamp_of(self._absolute_path) == now:
             raise FileChangedError(self.path)
 
-    def _read_plainly(self, offset: int, size: int) -> Bytes:
-        data, done = np.empty(size, np.uint8), 0
+    def _read_plainly(self, offsets: Sequence[int], size: int) -> Bytes:
+        runs = np.empty((len(offsets), size), np.uint8)
         try:
-            while done < size and (count := self._read_into(data[done:], offset + done)):
-                done += count
+            is_whole = all(map(self._fill, runs, offsets))
         except OSError as error:
             raise unreadable(self.path, error) from error
-        return data[:done]
+        self._check()
+        if not is_whole:
+            raise damaged(self.path, "it is shorter than its size says")
+        return runs
+
+    def _fill(self, data: Bytes, offset: int) -> bool:
+        """Read until `data` is full. False if the file ends first."""
+        done = 0
+        while done < len(data) and (count := self._read_into(data[done:], offset + done)):
+            done += count
+        return done == len(data)
 
     def _read_into(self, data: Bytes, offset: int) -> int:
         part = data[: 1 << 30].data  # macOS refuses 2 GB at once

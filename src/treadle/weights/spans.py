@@ -25,6 +25,8 @@ class Span:
     is_direct: bool = False  # read past the page cache, where the file system can
     # Each output's weights lie all over it, so it is read once and held until `release`.
     is_scattered: bool = False
+    # Of a span for only some of a tensor's columns: their bytes in a row, and a whole row's.
+    runs: tuple[int, int] | None = None
     _held: Bytes | None = field(default=None, init=False, repr=False)
     _lock: Lock = field(default_factory=Lock, init=False, repr=False)
 
@@ -39,10 +41,16 @@ class Span:
     def read(self, start: int, stop: int) -> Bytes:
         return self.file.read(self.offset + start, stop - start, self.is_direct)
 
+    def read_runs(self, starts: range, size: int) -> Bytes:
+        """So many bytes from each of these starts, as `[starts, size]`."""
+        offsets = range(self.offset + starts.start, self.offset + starts.stop, starts.step)
+        return self.file.read_runs(offsets, size, self.is_direct)
+
     def whole(self) -> Bytes:
         with self._lock:
             if self._held is None:
-                self._held = self.read(0, self.size)
+                size, step = self.runs or (self.size, self.size)
+                self._held = self.read_runs(range(0, self.size, step), size)
             return self._held
 
     def release(self) -> None:

@@ -21,6 +21,7 @@ from treadle.weights.spans import Bytes
 
 Indices = NDArray[np.intp]
 NO_INPUT = 2**31 - 1
+WORD_CODES = 32  # so many codes fill whole 32-bit words, whatever their bits
 
 
 def unpack_bits(words: NDArray[Any], bits: int) -> Bytes:
@@ -55,6 +56,11 @@ def pack_bits(codes: Bytes, bits: int) -> Bytes:
     return joined[..., None].view(np.uint8)[..., :bits].reshape(len(codes), -1)
 
 
+def words_of(codes: range, bits: int) -> range:
+    """The 32-bit words of a bit stream that hold these codes."""
+    return range(codes.start // WORD_CODES * bits, -(-codes.stop // WORD_CODES) * bits)
+
+
 def transpose_words(words: NDArray[Any]) -> NDArray[Any]:
     """The transpose, as a copy. It goes by bands, as whole columns would miss the cache."""
     height = math.gcd(len(words), 16)
@@ -64,9 +70,9 @@ def transpose_words(words: NDArray[Any]) -> NDArray[Any]:
 
 def unpack_columns(words: Tensor, bits: int, start: int, stop: int) -> Bytes:
     """Codes `start` to `stop` of each row of a tensor of 32-bit words, as `[codes, rows]`."""
-    first, end = start // 32, -(-stop // 32)
-    codes = unpack_bits(words.columns(first * bits, end * bits), bits).T
-    return codes[start - 32 * first : stop - 32 * first]
+    own = words_of(range(start, stop), bits)
+    codes = unpack_bits(words.columns(own.start, own.stop), bits).T
+    return codes[start % WORD_CODES :][: stop - start]
 
 
 def join_blocks(
@@ -115,6 +121,16 @@ class EvenGroups:
         sources = np.full(counts.sum() * size, NO_INPUT)
         sources[np.arange(len(inputs)) + (padding.cumsum() - padding).repeat(lengths)] = inputs
         return cls(size, np.arange(len(lengths)).repeat(counts), sources)
+
+    def within(self, places: range) -> tuple["EvenGroups", range, range]:
+        """The groups in these places; and the file's inputs and groups that they count from."""
+        owners = self.owners[places.start // self.size : places.stop // self.size]
+        sources = self.sources[places.start : places.stop]
+        is_input = sources != NO_INPUT
+        first, end = int(sources.min()), int(sources[is_input].max()) + 1
+        inputs = range(first - first % WORD_CODES, end + -end % WORD_CODES)
+        own = EvenGroups(self.size, owners - owners[0], sources - inputs.start * is_input)
+        return own, inputs, range(owners[0], owners[-1] + 1)
 
     @cached_property
     def is_in_order(self) -> bool:

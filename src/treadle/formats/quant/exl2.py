@@ -6,14 +6,17 @@ import numpy as np
 
 from treadle.formats.quant.bit_packing import (
     NO_INPUT,
+    WORD_CODES,
     EvenGroups,
     Indices,
     transpose_words,
     unpack_columns,
+    words_of,
 )
 from treadle.formats.quant.layer_reader import LayerReader
 from treadle.formats.safetensors import Tensor
 from treadle.weights import GroupCoding, Matrix, StoredMatrix, Wrapped
+from treadle.weights.stored import sliceable
 
 _WIDTHS = (2, 3, 4, 5, 6, 8)
 _PADDING = 32  # of the outputs
@@ -39,8 +42,8 @@ def read_layer(layer: LayerReader) -> StoredMatrix:
         # All outputs share a group's step, so it scales the inputs. The unit keeps that near 1.
         unit, size = 2.0 ** -(bits + 12), groups.size
         coding = GroupCoding(bits, 1 << bits - 1, group=size, block=size, rule="square", unit=unit)
-        own_words = words.scattered(int(edges[first]), int(edges[end]))
-        parts.append(_part(coding, groups, own_words, scale_codes.scattered(first, end)))
+        own_words = words.scattered(range(edges[first], edges[end]))
+        parts.append(_run(coding, groups, own_words, scale_codes.scattered(range(first, end))))
         sources.append(np.append(inputs, NO_INPUT).take(groups.sources, mode="clip"))
         input_scales.append((steps[first:end][groups.owners] / unit).repeat(groups.size))
         first = end
@@ -77,10 +80,19 @@ def _order(layer: LayerReader, inputs: int) -> Indices:
     return order
 
 
-def _part(coding: GroupCoding, groups: EvenGroups, words: Tensor, scales: Tensor) -> StoredMatrix:
-    def read(start: int, stop: int) -> Matrix:
-        streams = transpose_words(words.columns(start, stop))
-        return groups.matrix(coding, streams, None, unpack_columns(scales, 4, start, stop))
+def _run(coding: GroupCoding, groups: EvenGroups, words: Tensor, scales: Tensor) -> StoredMatrix:
+    """The matrix of one run of groups."""
 
-    shape = words.shape[1], len(groups.sources)
-    return StoredMatrix(shape, coding, read, (words.span, scales.span))
+    def part(outputs: range, places: range) -> StoredMatrix:
+        own, inputs, owners = groups.within(places)
+        own_words = words.scattered(words_of(inputs, coding.bits), outputs)
+        own_scales = scales.scattered(owners, words_of(outputs, 4))
+
+        def read(start: int, stop: int) -> Matrix:
+            streams = transpose_words(own_words.columns(start, stop))
+            return own.matrix(coding, streams, None, unpack_columns(own_scales, 4, start, stop))
+
+        spans = own_words.span, own_scales.span
+        return StoredMatrix((len(outputs), len(places)), coding, read, spans)
+
+    return sliceable(part, (words.shape[1], len(groups.sources)), (WORD_CODES, groups.size))

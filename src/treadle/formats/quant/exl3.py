@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from treadle.formats.quant.layer_reader import LayerReader
 from treadle.formats.safetensors import FLOATS, Tensor
 from treadle.weights import StoredMatrix, Wrapped
+from treadle.weights.stored import divided, sliceable
 from treadle.weights.trellis import (
     HASHES,
     RING,
@@ -40,9 +41,14 @@ def read_layer(layer: LayerReader) -> StoredMatrix:
         raise rings.invalid()
     rings = rings.scattered()
 
-    def read(start: int, stop: int) -> Trellis:
-        tiles = rings.columns(start // TILE, stop // TILE).view(np.uint32)
-        return Trellis(coding, tiles.swapaxes(0, 1))
+    def part(rows: range, columns: range) -> StoredMatrix:
+        own = rings.scattered(divided(columns, TILE), divided(rows, TILE))
+
+        def read(start: int, stop: int) -> Trellis:
+            tiles = own.columns(start // TILE, stop // TILE).view(np.uint32)
+            return Trellis(coding, tiles.swapaxes(0, 1))
+
+        return StoredMatrix((len(rows), len(columns)), coding, read, (own.span,))
 
     layer.ignore(".scale")
     # The inputs' scales are about as small as weights, and would take them below float16's range.
@@ -52,7 +58,7 @@ def read_layer(layer: LayerReader) -> StoredMatrix:
         (outputs, inputs),
         input_scales=input_scales / moved,
         input_rotation=ROTATION,
-        parts=[StoredMatrix((outputs, inputs), coding, read, (rings.span,))],
+        parts=[sliceable(part, (outputs, inputs), (TILE, TILE))],
         output_rotation=ROTATION,
         output_scales=_scales(layer, ".sv", outputs) * moved,
         granules=(ROTATION, ROTATION),

@@ -11,6 +11,7 @@ from treadle.formats.quant.layer_reader import LayerReader
 from treadle.formats.safetensors import FLOATS
 from treadle.weights import Dense, Matrix, StoredMatrix, Wrapped
 from treadle.weights.dense import F8, FLOAT8_GROUP
+from treadle.weights.stored import divided, sliceable
 
 _EXPONENTS = ["U8", "F8_E8M0"]
 
@@ -31,13 +32,21 @@ def read_fp8(layer: LayerReader) -> StoredMatrix:
     scales = stored.load().astype(np.float32).reshape(shape)
     scales = scales if stored.type in FLOATS else np.exp2(scales - 127)
 
-    def read(start: int, stop: int) -> Dense:
-        padding = (0, 0), (0, -columns % FLOAT8_GROUP)
-        data = np.pad(values.rows(start, stop).view(np.uint8), padding)
-        own = scales[np.arange(start, stop) // heights[shape]]
-        return Dense(data.view(F8.dtype), np.broadcast_to(own, (stop - start, groups)))
+    def part(outputs: range, inputs: range) -> StoredMatrix:
+        unpadded = range(inputs.start, min(inputs.stop, columns))
+        own_scales = np.broadcast_to(scales, (len(scales), groups))[
+            :, divided(inputs, FLOAT8_GROUP)
+        ]
 
-    matrix = StoredMatrix((rows, groups * FLOAT8_GROUP), F8, read, (values.span,))
+        def read(start: int, stop: int) -> Dense:
+            start, stop = outputs.start + start, outputs.start + stop
+            data = values.rows(start, stop, unpadded).view(np.uint8)
+            data = np.pad(data, ((0, 0), (0, len(inputs) - len(unpadded))))
+            return Dense(data.view(F8.dtype), own_scales[np.arange(start, stop) // heights[shape]])
+
+        return StoredMatrix((len(outputs), len(inputs)), F8, read, (values.span,))
+
+    matrix = sliceable(part, (rows, groups * FLOAT8_GROUP), (1, FLOAT8_GROUP))
     return matrix if matrix.shape == values.shape else Wrapped((rows, columns), parts=[matrix])
 
 
@@ -50,7 +59,14 @@ def read_mxfp4(layer: LayerReader, codes_suffix: str, scales_suffix: str) -> Sto
     exponents = replace(exponents, shape=(rows, blocks))
     pairs = replace(pairs, shape=(rows, pairs.size // rows))
 
-    def read(start: int, stop: int) -> Matrix:
-        return join_blocks(MXFP4, pairs.rows(start, stop), exponents.rows(start, stop))
+    def part(outputs: range, inputs: range) -> StoredMatrix:
+        own_pairs, own_blocks = (divided(inputs, size) for size in (2, MXFP4.block))
 
-    return StoredMatrix((rows, blocks * MXFP4.block), MXFP4, read, (pairs.span, exponents.span))
+        def read(start: int, stop: int) -> Matrix:
+            start, stop = outputs.start + start, outputs.start + stop
+            codes = pairs.rows(start, stop, own_pairs)
+            return join_blocks(MXFP4, codes, exponents.rows(start, stop, own_blocks))
+
+        return StoredMatrix((len(outputs), len(inputs)), MXFP4, read, (pairs.span, exponents.span))
+
+    return sliceable(part, (rows, blocks * MXFP4.block), (1, MXFP4.block))

@@ -9,16 +9,19 @@ from numpy.typing import NDArray
 
 from treadle.errors import TreadleError
 from treadle.formats.quant.bit_packing import (
+    WORD_CODES,
     EvenGroups,
     Indices,
     transpose_words,
     unpack_bits,
     unpack_columns,
+    words_of,
 )
 from treadle.formats.quant.layer_reader import LayerReader
 from treadle.formats.safetensors import FLOATS, Tensor
 from treadle.weights import GroupCoding, Matrix, StoredMatrix, Wrapped
 from treadle.weights.spans import Bytes
+from treadle.weights.stored import sliceable
 
 _AWQ_PLACES = np.array([0, 4, 1, 5, 2, 6, 3, 7])  # of eight outputs, among a word's nibbles
 # For each output from `start` to `stop`: its codes as a bit stream, or a byte for each group.
@@ -35,7 +38,7 @@ def read_layer(layer: LayerReader) -> StoredMatrix:
     if rest or bits not in (2, 3, 4, 8):
         raise zeros.invalid()
     unpack = _gptq if words.shape[1] == outputs else _awq
-    inputs, read_codes, read_zeros = unpack(layer, words, zeros, bits)
+    inputs, _, read_zeros = unpack(layer, words, zeros, bits)
 
     g_idx = _group_of_inputs(layer, count, inputs)
     groups = EvenGroups.of(np.bincount(g_idx), g_idx.argsort(kind="stable"))
@@ -49,13 +52,25 @@ def read_layer(layer: LayerReader) -> StoredMatrix:
         coding = replace(coding, has_offsets=True, rule="zero point")
     zeros.span.release()
 
-    def read(start: int, stop: int) -> Matrix:
-        halves = scales.columns(start, stop).T.astype(np.float16)
-        points = read_zeros(start, stop) if coding.has_byte else None
-        return groups.matrix(coding, read_codes(start, stop), halves, points)
+    def part(rows: range, places: range) -> StoredMatrix:
+        own, sources, owners = groups.within(places)
+        own_scales = scales.scattered(owners, rows)
+        own_zeros = zeros.scattered(owners, words_of(rows, bits))
+        if unpack is _gptq:
+            own_words = words.scattered(words_of(sources, bits), rows)
+        else:
+            own_words = words.scattered(sources, words_of(rows, bits))
+        _, read_codes, read_points = unpack(layer, own_words, own_zeros, bits)
 
-    spans = words.span, scales.span, zeros.span
-    matrix = StoredMatrix((outputs, len(groups.sources)), coding, read, spans)
+        def read(start: int, stop: int) -> Matrix:
+            halves = own_scales.columns(start, stop).T.astype(np.float16)
+            points = read_points(start, stop) if coding.has_byte else None
+            return own.matrix(coding, read_codes(start, stop), halves, points)
+
+        spans = own_words.span, own_scales.span, own_zeros.span
+        return StoredMatrix((len(rows), len(places)), coding, read, spans)
+
+    matrix = sliceable(part, (outputs, len(groups.sources)), (WORD_CODES, groups.size))
     if groups.is_in_order:
         return matrix
     return Wrapped((outputs, inputs), order=groups.sources, parts=[matrix])

@@ -16,6 +16,7 @@ from treadle.weights import Grouped, StoredMatrix
 from treadle.weights.grouped import GroupedBlocks
 from treadle.weights.rounding import WIDTHS, behind_rotation, group_for, rotated_coding
 from treadle.weights.spans import Bytes
+from treadle.weights.stored import divided, sliceable
 from treadle.weights.wrapped import stack_experts
 
 # What follows the name that the float tensor would have.
@@ -34,10 +35,15 @@ def read_layer(layer: LayerReader) -> StoredMatrix:
         raise records.invalid()
     coding = rotated_coding(int(bits), group)
 
-    def read(start: int, stop: int) -> GroupedBlocks:
-        return stream_blocks(coding, records.rows(start, stop))
+    def part(outputs: range, inputs: range) -> StoredMatrix:
+        first, own = outputs.start, divided(inputs, group)
 
-    return behind_rotation(StoredMatrix((rows, len(scales)), coding, read, (records.span,)), scales)
+        def read(start: int, stop: int) -> GroupedBlocks:
+            return stream_blocks(coding, records.rows(first + start, first + stop, own))
+
+        return StoredMatrix((len(outputs), len(inputs)), coding, read, (records.span,))
+
+    return behind_rotation(sliceable(part, (rows, len(scales)), (1, group)), scales)
 
 
 def records_of(matrix: Grouped) -> Bytes:
