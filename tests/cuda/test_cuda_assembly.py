@@ -13,8 +13,8 @@ pytest.importorskip("triton")
 import triton
 from cuda_assembly import GPUS, HOT_KERNELS
 
-KERNELS = {"matmul", "dequantize", "apply_epilogue", "paged_attention", "rope_and_cache", "sample"}
-KERNELS |= {"embed", "embed_rings", "select_rows", "gather_columns", "elementwise", "search"}
+KERNELS = {"matmul", "dequantize", "finish", "paged_attention", "rope_and_cache", "sample"}
+KERNELS |= {"embed", "embed_rings", "elementwise", "search"}
 KERNELS |= {"token_shift", "linear_attention", "wkv4", "route_top_k", "sort_by_expert", "combine"}
 KERNELS |= {"previous_rows"}
 # Bytes. Older compilers put up to four registers of a few kernels on the stack.

@@ -1,8 +1,8 @@
 """Buffer allocation: a graph's many results share a few buffers, by their lifetimes."""
 
 from collections import defaultdict
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,39 +10,53 @@ from treadle.graph import ops
 from treadle.graph.ops import Op
 
 
+class Access(NamedTuple):
+    """The ops whose buffers one kernel reads, and those whose buffers it writes."""
+
+    reads: Sequence[Op]
+    writes: Sequence[Op]
+
+
+def op_by_op(result: Op) -> list[Access]:
+    """The accesses of a graph in which each op is a kernel, in `ops.in_order`."""
+    return [Access(op.inputs, [op]) for op in ops.in_order(result)]
+
+
 def assign_buffers(
-    result: Op,
+    accesses: Sequence[Access],
     sort_of: Callable[[Op], tuple[Any, ...]],
     allocate: Callable[..., Any],
     repeat: Callable[[ops.Vector], Any],
 ) -> dict[Op, Any]:
-    """Each op's `[rows, columns]` buffer, held until its last reader has run, in `ops.in_order`.
+    """Each written op's `[rows, columns]` buffer, which is held until its last reader has run.
 
     An op's sort is what `allocate(*sort)` needs to make its buffer, and ops of one sort reuse
     each other's. `Columns` is a view of its input, and `repeat` makes the buffer of a constant.
     """
-    order = ops.in_order(result)
     owners: dict[Op, Op] = {}
-    for op in order:
+    for op in (op for access in accesses for op in access.writes):
         owners[op] = owners[op.x] if isinstance(op, ops.Columns) else op
-    last_reader = {owners[x]: op for op in order for x in op.inputs}
+    last_reader = {owners[x]: access for access in accesses for x in access.reads}
     buffers: dict[Op, Any] = {}
     unused: dict[tuple[Any, ...], list[Any]] = defaultdict(list)
-    for op in order:
-        if isinstance(op, ops.Columns):
-            buffers[op] = buffers[op.x][:, op.start :]
-        elif isinstance(op, ops.Constant):
-            buffers[op] = repeat(op.values)
-        else:
-            spare = unused[sort_of(op)]
-            buffers[op] = spare.pop() if spare else allocate(*sort_of(op))
-        for owner in dict.fromkeys(owners[x] for x in op.inputs):
-            if last_reader[owner] is op and not isinstance(owner, ops.Constant):
+    for access in accesses:
+        for op in access.writes:
+            if isinstance(op, ops.Columns):
+                buffers[op] = buffers[op.x][:, op.start :]
+            elif isinstance(op, ops.Constant):
+                buffers[op] = repeat(op.values)
+            else:
+                spare = unused[sort_of(op)]
+                buffers[op] = spare.pop() if spare else allocate(*sort_of(op))
+        for owner in dict.fromkeys(owners[x] for x in access.reads):
+            if last_reader[owner] is access and not isinstance(owner, ops.Constant):
                 unused[sort_of(owner)].append(buffers[owner])
     return buffers
 
 
-def buffer_sorts(result: Op, sort_of: Callable[[Op], tuple[Any, ...]]) -> list[tuple[Any, ...]]:
+def buffer_sorts(
+    accesses: Sequence[Access], sort_of: Callable[[Op], tuple[Any, ...]]
+) -> list[tuple[Any, ...]]:
     """The sort of each buffer that `assign_buffers` would allocate."""
     sorts = []
 
@@ -50,5 +64,5 @@ def buffer_sorts(result: Op, sort_of: Callable[[Op], tuple[Any, ...]]) -> list[t
         sorts.append(sort)
         return np.empty((0, 0), np.float32)
 
-    assign_buffers(result, sort_of, note, np.atleast_2d)
+    assign_buffers(accesses, sort_of, note, np.atleast_2d)
     return sorts

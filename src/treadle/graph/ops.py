@@ -1,9 +1,9 @@
 """The ops. Each stands for its own result: one row of `width` float32 numbers a token."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal, Self, Union, dataclass_transform
+from typing import Any, Literal, Self, TypeVar, Union, dataclass_transform
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,7 @@ Vector = NDArray[np.float32]
 Term = Union["Op", Vector, float]
 # ("operand", index), ("number", value), or the name of a function and then its arguments.
 Formula = tuple[Any, ...]
+_Node = TypeVar("_Node")
 
 
 @dataclass_transform(frozen_default=True, eq_default=False)
@@ -445,11 +446,16 @@ class AllGather(Op):
 
 
 def in_order(*results: Op) -> list[Op]:
-    """All that the results depend on, each op after its inputs. A deep model cannot recurse."""
-    ordered: dict[Op, None] = {}
-    pending = list(reversed(results))
+    """All that the results depend on, each op after its inputs."""
+    return depth_first(results, lambda op: op.inputs)
+
+
+def depth_first(ends: Sequence[_Node], inputs: Callable[[_Node], Sequence[_Node]]) -> list[_Node]:
+    """All nodes that the ends depend on, each after its inputs. A deep model cannot recurse."""
+    ordered: dict[_Node, None] = {}
+    pending = list(reversed(ends))
     while pending:
-        waiting = [op for op in pending[-1].inputs if op not in ordered]
+        waiting = [node for node in inputs(pending[-1]) if node not in ordered]
         if waiting:
             pending += reversed(waiting)
         else:

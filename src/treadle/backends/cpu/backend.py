@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from treadle.backends.base import DeviceBackend, Footprint, Resources
 from treadle.backends.batch import ScheduledChunk
-from treadle.backends.buffers import buffer_sorts
+from treadle.backends.buffers import buffer_sorts, op_by_op
 from treadle.backends.communicator import Communicator
 from treadle.backends.cpu import packing
 from treadle.backends.cpu.attention import head_layout, layer_words
@@ -169,6 +169,6 @@ def _whole(matrix: packing.CpuMatrix) -> packing.CpuMatrix:
 
 def _working_bytes(graph: Op, rows: int, outputs: int) -> int:
     space = spaces(graph)
-    sorts = buffer_sorts(graph, lambda op: (op.width, space[op].rows(rows, outputs)))
+    sorts = buffer_sorts(op_by_op(graph), lambda op: (op.width, space[op].rows(rows, outputs)))
     # Half as much again for what lives only within an op.
     return 6 * sum(width * height for width, height in sorts)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.backends.buffers import assign_buffers
+from treadle.backends.buffers import assign_buffers, op_by_op
 from treadle.backends.communicator import Communicator
 from treadle.backends.cpu.attention import (
     SCRATCH_WORDS,
@@ -119,7 +119,7 @@ class CpuProgram:
         }
         most = batch.resources.rows, batch.resources.outputs
         self._values = assign_buffers(
-            result,
+            op_by_op(result),
             lambda op: (_row_words(op.width, self._forms.get(op)), self._spaces[op].rows(*most)),
             self._buffer,
             _repeated,

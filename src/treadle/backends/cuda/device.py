@@ -109,6 +109,9 @@ class CudaDevice:
         """Start a Triton kernel, compiling it if need be. An empty grid does nothing."""
         if not all(grid):
             return
+        if "PDL" in kernel.arg_names:  # programmatic dependent launch
+            overlaps = self.capability >= HOPPER and not triton.knobs.runtime.interpret
+            constants |= {"PDL": overlaps, "launch_pdl": overlaps}
         try:
             self._start(kernel, grid, arguments, constants | {"enable_fp_fusion": True})
         except Exception as error:

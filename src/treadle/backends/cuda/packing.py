@@ -5,8 +5,10 @@ feature, words]`, so a tile of features reads one contiguous piece for each K ti
 
 - `codes`, by K tile: the bit planes of the codes, one after the other. The two halves of a word
   hold the codes of neighbouring inputs, field by field, so one mask yields two float16 at once.
-  The words of 32 inputs take their pairs in rotation, as the threads of a tensor core do.
-  For a float matrix, the weights themselves. For a trellis, each 16 features' eight rings.
+  Every four words take their pairs in rotation, as the threads of a tensor core do. Codes that
+  index a table lie in a word's eight nibbles instead, as a byte permute takes them.
+  For a float matrix, the weights themselves. For a trellis, each 16 features' eight rings, word
+  by word.
 - `scales`, by K tile or larger quantization block, and then by term (scale or offset): the float16.
   For 8-bit floats, a float32.
 - `factors`, by K tile and term: the groups' factors, paired like codes; or a rule's bytes, in order
@@ -166,8 +168,10 @@ def load(
             case Grouped() as rows:
                 _pack_grouped(rows, arrays, features, device)
             case Trellis(_, words):
-                rings = device.upload(words.view(np.int32)).reshape(len(words), matrix.k_tiles, -1)
-                by_k_tile = rings.swapaxes(0, 1).reshape(matrix.k_tiles, stop - start, -1)
+                rings = torch.unflatten(
+                    device.upload(words.view(np.int32)), 1, (-1, K_TILE // TILE)
+                )
+                by_k_tile = rings.permute(1, 0, 3, 2).reshape(matrix.k_tiles, stop - start, -1)
                 arrays.codes[:, features] = by_k_tile
             case RowTrellis(_, records):
                 arrays.codes[features] = device.upload(records.view(np.int16))
@@ -184,15 +188,15 @@ def _by_k_tile(rows: torch.Tensor, length: int) -> torch.Tensor:
     return torch.unflatten(padded, -1, (-1, length)).movedim(0, -2).movedim(-3, 0).flatten(0, -3)
 
 
-def _words(fields: torch.Tensor, width: int, run: int = 1) -> torch.Tensor:
-    """Pack the last dimension into 32-bit words.
+def _words(fields: torch.Tensor, width: int, run: int = 1, lane: int = 16) -> torch.Tensor:
+    """Pack the last dimension into 32-bit words, which are divided into lanes of so many bits.
 
-    Neighbours go to a word's two halves, and pairs to each of `run` words in rotation.
+    Neighbours go to a word's lanes, and such sets to each of `run` words in rotation.
     """
-    pairs = torch.unflatten(fields.int(), -1, (-1, 16 // width, run, 2))
-    places = torch.arange(0, 16, width, device=fields.device, dtype=torch.int32)[:, None, None]
-    halves = (pairs << places).sum(-3, dtype=torch.int32).flatten(-3, -2)
-    return halves[..., 0] | halves[..., 1] << 16
+    sets = torch.unflatten(fields.int(), -1, (-1, lane // width, run, 32 // lane))
+    places = torch.arange(0, 32, width, device=fields.device, dtype=torch.int32)
+    shifted = sets << places.view(32 // lane, 1, -1).permute(2, 1, 0)
+    return shifted.sum((-3, -1), dtype=torch.int32).flatten(-2)
 
 
 def _pack_grouped(rows: Grouped, arrays: PackedArrays, features: slice, device: CudaDevice) -> None:
@@ -207,9 +211,11 @@ def _pack_grouped(rows: Grouped, arrays: PackedArrays, features: slice, device: 
         return _by_k_tile(terms, length)
 
     codes, low = _by_k_tile(device.upload(rows.codes), K_TILE), 0
+    if coding.table:  # each thread's eight of every 32 inputs come together
+        codes = torch.unflatten(codes, -1, (-1, 4, 4, 2)).transpose(-2, -3).flatten(-4)
     for width in planes(coding.bits):
         plane = arrays.codes.view(len(codes), coding.bits, -1)[:, low : low + width]
-        put(plane, _words(codes >> low & (1 << width) - 1, width, run=width))
+        put(plane, _words(codes >> low & (1 << width) - 1, width, 4, 4 if coding.table else 16))
         low += width
     if rows.scales is not None:
         put(arrays.scales, by_term(rows.scales, max(1, K_TILE // coding.block)))

@@ -1,7 +1,7 @@
 """Lowering a graph to launches: which kernel runs on which memory."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,11 +14,12 @@ from treadle.backends.cuda import attention, matmul
 from treadle.backends.cuda.all_gather import NcclCommunicator, all_gather
 from treadle.backends.cuda.batch import DeviceBatch, StepShape
 from treadle.backends.cuda.device import CudaDevice
-from treadle.backends.cuda.kernels import elementwise, moe, sampling, trellis
+from treadle.backends.cuda.fusion import Cast, Fused, FusionPlan
+from treadle.backends.cuda.kernels import moe, sampling, trellis
 from treadle.backends.cuda.kernels import rows as row_kernels
 from treadle.backends.cuda.kernels.common import strided
-from treadle.backends.cuda.kernels.matmul import Epilogue
 from treadle.backends.cuda.kv_cache import layer_halves
+from treadle.backends.cuda.lowering import Lowering
 from treadle.backends.cuda.moe import Routing
 from treadle.backends.cuda.packing import K_TILE, CudaMatrix, PackedArrays
 from treadle.backends.cuda.recurrent import RecurrentLayer
@@ -34,16 +35,11 @@ from treadle.backends.packing import round_up
 from treadle.errors import TreadleError
 from treadle.graph import ops
 from treadle.graph.ops import Op
-from treadle.graph.spaces import spaces
 from treadle.weights.trellis import RowTrellisCoding
 
-_SPARE_ROWS = 128  # a matmul's tiles read past the last row
 _EMBED_ROWS = 16
-_BLOCK = 1024
 _MOST_CELLS = 2**31 - 1  # of a buffer, as kernels reckon places in it with 32 bits
 _COS_SIN_AT_ONCE = 8192  # positions
-
-Launch = Callable[[StepShape], None]
 
 
 class _BufferSpec(NamedTuple):
@@ -52,38 +48,16 @@ class _BufferSpec(NamedTuple):
     dtype: torch.dtype
 
 
-def _half_ops(result: Op) -> set[Op]:
-    """The ops that write float16 for a matmul, which then needs no launch to convert them."""
-    inputs = ops.matmul_inputs(result).items()
-    halves = {op for op, user in inputs if CudaMatrix.of(user).input_type == torch.half}
-    for op in ops.in_order(result):
-        is_gated = isinstance(op, ops.Linear) and op.gated
-        selects_halves = isinstance(op, ops.OutputRows) and op.x in halves
-        if isinstance(op, ops.Attention) or is_gated or selects_halves:
-            halves.add(op)
-    return halves
+def _buffer_specs(plan: FusionPlan, rows: int, outputs: int) -> dict[Op, _BufferSpec]:
+    """The buffer that each stored op writes, in the largest step."""
 
+    def dtype(op: Op) -> torch.dtype:
+        if isinstance(op, Cast):
+            return op.dtype
+        return torch.half if isinstance(op, ops.Attention) else torch.float
 
-def _buffer_specs(result: Op, rows: int, outputs: int) -> dict[Op, _BufferSpec]:
-    """The buffer that each op writes, in the largest step."""
-    halves, specs = _half_ops(result), {}
-    for op, space in spaces(result).items():
-        height = space.rows(rows, outputs) + (0 if op is result else _SPARE_ROWS)
-        specs[op] = _BufferSpec(op.width, height, torch.half if op in halves else torch.float)
-    return specs
-
-
-def _input_copy(op: ops.Linear, specs: Mapping[Op, _BufferSpec]) -> _BufferSpec | None:
-    """The buffer for a matmul's own copy of its input, if it cannot read that where it is."""
-    wanted = CudaMatrix.of(op).input_type
-    is_usable = specs[op.x].dtype == wanted and not isinstance(op.x, ops.Columns | ops.Constant)
-    return None if is_usable else specs[op.x]._replace(dtype=wanted)
-
-
-def _matmul_sizes(result: Op, rows: int, outputs: int) -> list[tuple[CudaMatrix, int]]:
-    """Each matmul's matrix, and the most rows that it runs on."""
-    linears = {op: space for op, space in spaces(result).items() if isinstance(op, ops.Linear)}
-    return [(CudaMatrix.of(op), space.rows(rows, outputs)) for op, space in linears.items()]
+    heights = {op: plan.spaces[op].rows(rows, outputs) for op in plan.stored}
+    return {op: _BufferSpec(op.width, height, dtype(op)) for op, height in heights.items()}
 
 
 def _input_width(result: Op) -> int:
@@ -92,12 +66,12 @@ def _input_width(result: Op) -> int:
 
 def working_bytes(result: Op, rows: int, outputs: int, length: int) -> int:
     """The memory that grows with the size of a step, and RoPE's cos/sin caches."""
-    specs, layers = _buffer_specs(result, rows, outputs), ops.attention_layers(result)
-    copies = {_input_copy(op, specs) for op in specs if isinstance(op, ops.Linear)}
-    buffers = [*buffer_sorts(result, specs.__getitem__), *filter(None, copies)]
+    plan, layers = FusionPlan(result), ops.attention_layers(result)
+    buffers = buffer_sorts(plan.accesses, _buffer_specs(plan, rows, outputs).__getitem__)
+    sums, weights = matmul.workspace_sizes(plan, rows, outputs)
     return (
         sum(round_up(width, K_TILE) * height * dtype.itemsize for width, height, dtype in buffers)
-        + matmul.most_cublas_bytes(_matmul_sizes(result, rows, outputs))
+        + (4 * sums + 2 * weights)
         + max((2 * rows * op.queries.width for op in layers), default=0)
         + sum(8 * length * len(rope.frequencies) for rope in {op.rope for op in layers})
         + 4 * rows * _input_width(result)
@@ -124,7 +98,9 @@ class CudaProgram:
     ) -> None:
         """A draft head's program shares the pages and RoPE's tables of its `model`."""
         self._device, self.resources, self._communicator = device, resources, communicator
-        self._weights, self._caches, self._spaces = weights, caches, spaces(result)
+        self._weights, self._caches = weights, caches
+        plan = FusionPlan(result)
+        result = plan.result
         self._shares: dict[Op, slice] = (
             head_shares(result, model._shares) if model else page_layout(result, layer_halves)[0]
         )
@@ -134,24 +110,27 @@ class CudaProgram:
         task_tokens = min((tiling.queries // tiling.members for tiling in tilings), default=rows)
         windows = {kind_of(op): op.window for op in layers}
         self.batch = DeviceBatch(resources, device, task_tokens, windows, _input_width(result))
-        self._for_matmuls = matmul.MatmulWorkspace(device, _matmul_sizes(result, rows, outputs))
+        self._for_matmuls = matmul.MatmulWorkspace(
+            device, *matmul.workspace_sizes(plan, rows, outputs)
+        )
         self._for_attention = attention.AttentionWorkspace(device, layers, rows)
         self._cos_sin: dict[ops.Rope, torch.Tensor] = (
             model._cos_sin
             if model
             else {rope: self._cos_sin_cache(rope) for rope in {op.rope for op in layers}}
         )
-        self._routings: dict[Op, Routing] = {}
-        self._input_copies: dict[_BufferSpec, torch.Tensor] = {}
-        self._specs = specs = _buffer_specs(result, rows, outputs)
-        self._values = assign_buffers(
-            result, specs.__getitem__, self._buffer, lambda row: device.upload(row).expand(2, -1)
+        values = assign_buffers(
+            plan.accesses,
+            _buffer_specs(plan, rows, outputs).__getitem__,
+            self._buffer,
+            lambda row: device.upload(row).expand(2, -1),
         )
-        self.launches: list[Launch] = []
-        self.uncapturable: set[Launch] = set()  # those that wait for the GPU
-        for op in ops.in_order(result):
-            self._lower(op)
-        self.result = self._values[result][:, : result.width]
+        self._lowering = lowering = Lowering(plan, device, resources, self.batch, values)
+        self.launches, self.uncapturable = lowering.launches, lowering.uncapturable
+        self.matmuls: list[matmul.Matmul] = []
+        for kernel in plan.kernels:
+            self._lower(kernel)
+        self.result = values[result][:, : result.width]
         has_logits = result.receives if isinstance(result, ops.AllGather) else True
         if has_logits and self.result.dtype == torch.float:
             self._sample()
@@ -174,51 +153,40 @@ class CudaProgram:
             table[start:stop] = self._device.upload(rope.cos_sin(np.arange(start, stop)))
         return table
 
-    def _lower(self, op: Op) -> None:
-        """Add the launches of one op."""
-        values, out, device = self._values, self._values[op], self._device
-        match op:
+    def _lower(self, kernel: list[Fused]) -> None:
+        """Add the launches of one of the plan's kernels."""
+        lowering, device, fused = self._lowering, self._device, kernel[0]
+        buffer = lowering.buffer
+        match op := fused.members[0]:
             case ops.Embed():
                 self._embed(op)
-            case ops.InputRows():
-                self._elementwise(op, ops.IDENTITY, [self.batch.input_rows], out)
             case ops.PreviousRow(x, first):
-                sources = strided(values[x]), strided(values[first])
-                self._each_row(
-                    op, row_kernels.previous_rows, self.batch.arrays["row_chunks"], *sources
-                )
-            case ops.Elementwise(formula, operands, group):
-                self._elementwise(op, formula, [values[x] for x in operands], out, group)
-            case ops.OutputRows(x):
-                self._select(op, self.batch.arrays["output_rows"], values[x])
+                arguments = self.batch.arrays["row_chunks"], buffer(x), buffer(first), buffer(op)
+                lowering.add_by_row(op, row_kernels.previous_rows, *arguments)
+            case ops.Elementwise():
+                lowering.add_elementwise(op, lowering.epilogue(fused), fused.group)
             case ops.Router(scores):
-                tokens = self._spaces[op].rows(self.resources.rows, self.resources.outputs)
-                routing = Routing(op, device, tokens, strided(values[scores]), strided(out))
-                self._routings[op] = routing
-                self._add(op, routing.launch)
-            case ops.Dispatch(x, router):
-                self._select(op, self._routings[router].row_tokens, values[x])
-            case ops.ExpertLookup(router, table):
-                self._select(op, self._routings[router].row_experts, device.upload(table))
+                tokens = lowering.plan.spaces[op].rows(self.resources.rows, self.resources.outputs)
+                lowering.routings[op] = Routing(op, device, tokens, buffer(scores), buffer(op))
+                lowering.add(op, lowering.routings[op].launch)
             case ops.Combine(x, router):
-                choices, places = self._routings[router].choices, self._routings[router].places
-                self._each_row(
-                    op, moe.combine, choices, places, strided(values[x]), TOP_K=router.top_k
-                )
+                routing = lowering.routings[router]
+                arguments = routing.choices, routing.places, buffer(x), buffer(op)
+                lowering.add_by_row(op, moe.combine, *arguments, TOP_K=router.top_k)
             case ops.Concat(first, second):
-                for x, part in (first, out), (second, out[:, first.width :]):
-                    self._elementwise(op, ops.IDENTITY, [values[x]], part, width=x.width)
-            case ops.Gather(x, sources, router):
-                places, rows = device.upload(sources.astype(np.int32)), strided(values[x])
-                experts = self._routings[router].row_experts if router else None
-                self._each_row(op, row_kernels.gather_columns, places, experts, rows, x.width)
+                out = lowering.values[op]
+                lowering.add_formula(op, ops.IDENTITY, first, out)
+                lowering.add_formula(op, ops.IDENTITY, second, out[:, first.width :])
             case ops.Linear():
-                self._linear(op)
+                self.matmuls.append(
+                    matmul.Matmul(lowering, kernel, self._weights, self._for_matmuls)
+                )
+                lowering.add(op, self.matmuls[-1])
             case ops.Attention():
                 self._attention(op)
             case ops.Stateful():
-                states, inputs = strided(self._states[op]), [strided(values[x]) for x in op.inputs]
-                layer = RecurrentLayer(op, device, self.batch, states, inputs, strided(out))
+                states, inputs = strided(self._states[op]), list(map(buffer, op.inputs))
+                layer = RecurrentLayer(op, device, self.batch, states, inputs, buffer(op))
                 self.launches.append(layer.launch)
             case ops.AllGather():
                 self._all_gather(op)
@@ -227,51 +195,11 @@ class CudaProgram:
             case _:
                 raise NotImplementedError(type(op))
 
-    def _add(self, op: Op, launch: Callable[[int], None]) -> None:
-        """Add a launch that is given the number of the op's rows in each step."""
-        space = self._spaces[op]
-        self.launches.append(lambda shape: launch(space.rows(shape.rows, shape.outputs)))
-
-    def _each_row(self, op: Op, kernel: Any, *inputs: Any, **constants: Any) -> None:
-        """Add a kernel that takes these and then the op's output, for tiles of each row."""
-        launch, tiles = self._device.launch, cdiv(op.width, _BLOCK)
-        inputs += strided(self._values[op]), op.width
-        self._add(
-            op, lambda rows: launch(kernel, (rows, tiles), *inputs, **constants, BLOCK=_BLOCK)
-        )
-
-    def _select(self, op: Op, sources: torch.Tensor, x: torch.Tensor) -> None:
-        self._each_row(op, row_kernels.select_rows, sources, strided(x))
-
-    def _elementwise(
-        self, op: Op, formula: ops.Formula, xs: list[Any], out: Any, group: int = 0, width: int = 0
-    ) -> None:
-        """Add a formula of the operands `xs`, over the op's rows, and by default its width."""
-        launch, width = self._device.launch, width or op.width
-        group = group or min(width, _BLOCK)
-        padded = next_power_of_2(group)
-        groups = max(1, _BLOCK // padded)
-        self._add(
-            op,
-            lambda rows: launch(
-                elementwise.elementwise,
-                (cdiv(rows * cdiv(width, group), groups),),
-                rows,
-                tuple(map(strided, xs)),
-                strided(out),
-                width,
-                FORMULA=repr(formula),
-                GROUP=group,
-                GROUPS=groups,
-                PADDED=padded,
-                num_warps=min(16, groups * padded // 256),
-            ),
-        )
-
     def _all_gather(self, op: ops.AllGather) -> None:
-        communicator, space, batch = self._communicator, self._spaces[op], self.batch
-        piece, out = self._values[op.piece] if op.piece else None, self._values[op]
-        places = self._routings[op.router].places if op.router else None
+        lowering = self._lowering
+        communicator, space, batch = self._communicator, lowering.plan.spaces[op], self.batch
+        piece, out = lowering.values[op.piece] if op.piece else None, lowering.values[op]
+        places = lowering.routings[op.router].places if op.router else None
         assert communicator
         is_on_host = not isinstance(communicator, NcclCommunicator)
 
@@ -285,7 +213,7 @@ class CudaProgram:
             self.uncapturable.add(launch)
 
     def _embed(self, op: ops.Embed) -> None:
-        matrix, out, launch = CudaMatrix.of(op), strided(self._values[op]), self._device.launch
+        matrix, out, launch = CudaMatrix.of(op), self._lowering.buffer(op), self._device.launch
         ids, sampled, table = self.batch.arrays[op.by], self.batch.sampled, self._weights[matrix]
         coding = matrix.kernel_coding
 
@@ -298,33 +226,16 @@ class CudaProgram:
                 arguments = rows, ids, sampled, table, op.first, op.table.shape[0], out, op.width
                 launch(row_kernels.embed, grid, *arguments, CODING=coding, ROWS=_EMBED_ROWS)
 
-        self._add(op, launch_rows)
-
-    def _linear(self, op: ops.Linear) -> None:
-        matrix, x, device = CudaMatrix.of(op), self._values[op.x], self._device
-        if spec := _input_copy(op, self._specs):
-            if spec not in self._input_copies:
-                self._input_copies[spec] = self._buffer(spec.width, spec.rows, spec.dtype)
-            self._elementwise(op.x, ops.IDENTITY, [x], self._input_copies[spec])
-            x = self._input_copies[spec]
-        bias = None if op.bias is None else device.upload(matrix.placed(op.bias))
-        residual = strided(self._values[op.residual]) if op.residual else None
-        epilogue = Epilogue(bias, residual, strided(self._values[op]), matrix.part_rows)
-        routing = self._routings[op.router] if op.router else None
-        arrays, dispatches = self._weights[matrix], not self._spaces[op.x].router
-        launch = matmul.Matmul(
-            device, self._for_matmuls, matrix, arrays, x, epilogue, routing, dispatches
-        )
-        self._add(op, launch)
+        self._lowering.add(op, launch_rows)
 
     def _attention(self, op: ops.Attention) -> None:
-        out, device = self._values[op], self._device
+        out, device = self._lowering.values[op], self._device
         layer = attention.AttentionLayer(
             op,
             device,
             self.batch,
             self._for_attention,
-            inputs=[strided(self._values[x]) for x in (op.queries, op.keys, op.values)],
+            inputs=[self._lowering.buffer(x) for x in (op.queries, op.keys, op.values)],
             cos_sin_cache=self._cos_sin[op.rope],
             cache=self._caches[kind_of(op)][:, self._shares[op]],
             out=out,
@@ -336,7 +247,7 @@ class CudaProgram:
             return
         self.launches.append(layer.attend if self.resources.flash else layer.attend_plainly)
         if (group := rotation_blocks(op)[1]) > 1:  # a second Hadamard rotation undoes the values'
-            self._elementwise(op, ("rotate", ops.IDENTITY), [out], out, group)
+            self._lowering.add_formula(op, ("rotate", ops.IDENTITY), op, out, group)
 
     def _sample(self) -> None:
         logits, batch, launch = self.result, self.batch, self._device.launch

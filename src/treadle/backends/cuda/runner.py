@@ -19,7 +19,8 @@ from treadle.backends.cuda.batch import LAST_SAMPLED, StagingBuffer, StepShape
 from treadle.backends.cuda.device import CudaDevice, Launches
 from treadle.backends.cuda.kernels.common import HALF_UNIT
 from treadle.backends.cuda.kv_cache import layer_halves
-from treadle.backends.cuda.program import CudaProgram, Launch
+from treadle.backends.cuda.lowering import Launch
+from treadle.backends.cuda.program import CudaProgram
 from treadle.backends.draft_head import head_resources
 from treadle.backends.kv_cache import BLANK_STATE, PAGE, page_layout, state_layout
 from treadle.graph import ops

@@ -13,7 +13,7 @@ import triton.language as tl
 
 from treadle.backends import kv_cache
 from treadle.backends.cuda.kernels.common import read, row_of
-from treadle.backends.cuda.kernels.elementwise import hadamard_rows
+from treadle.backends.cuda.kernels.formula import hadamard_rows
 from treadle.backends.cuda.kernels.weights import split_halves, unpack_pairs
 
 PAGE = tl.constexpr(kv_cache.PAGE)

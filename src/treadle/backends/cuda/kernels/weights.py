@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from treadle.backends.cuda.kernels.common import HAS_ASSEMBLY
 from treadle.backends.cuda.kernels.trellis import trellis_tile
 
 K_TILE = tl.constexpr(128)  # input features that a matmul takes at a time
@@ -32,31 +33,44 @@ def split_halves(words):
 
 
 @triton.jit
-def _counts(pairs, ZERO: tl.constexpr, positive):
-    """Each code less `ZERO`, as float16. In the mantissa of 1024, it needs no conversion."""
+def _counts(pairs, places, ZERO: tl.constexpr, positive):
+    """Each code less `ZERO`, as float16. The codes lie `places` bits up in their halves of words.
+
+    There, in the mantissa of the right power of two, a code counts ones with no conversion.
+    """
     # An instruction takes one constant; hiding this one joins the masking and this into one.
-    two_1024s = 0x64006400 | positive >> 31
-    return split_halves(pairs | two_1024s) - (1024 + ZERO)
+    powers = (25 - places << 10) * 0x10001
+    zeros = tl.broadcast_to(powers + (ZERO << places) * 0x10001, pairs.shape)
+    return split_halves(pairs | (powers | positive >> 31)) - split_halves(zeros)
 
 
 @triton.jit
-def _code_pairs(codes, k_tile, features, rows, BITS: tl.constexpr):
-    """Two neighbouring codes in each word, put together from the planes."""
-    pairs = tl.zeros((rows.shape[0], K_TILE // 2), tl.int32)
+def _codes(codes, k_tile, features, rows, places, BITS: tl.constexpr, LANE: tl.constexpr):
+    """Words with a code in each LANE bits, `places` bits up, put together from the bit planes."""
+    words = tl.zeros((rows.shape[0], LANE, 4), tl.int32)
     codes += tl.cast(k_tile, tl.int64) * features * (BITS * K_TILE // 32)
     for level in tl.static_range(4):
-        pairs |= _plane(codes, features, rows, BITS, 8 >> level)
-    return pairs
+        words |= _plane(codes, features, rows, places, BITS, 8 >> level, LANE)
+    return words
 
 
 @triton.jit
-def _plane(codes, features, rows, BITS: tl.constexpr, WIDTH: tl.constexpr):
+def _plane(
+    codes, features, rows, places, BITS: tl.constexpr, WIDTH: tl.constexpr, LANE: tl.constexpr
+):
     """The bit plane of this WIDTH, shifted to its place in the codes, or 0 if they have none."""
     if BITS & WIDTH:
+        ROWS: tl.constexpr = rows.shape[0]
         BELOW: tl.constexpr = BITS // (2 * WIDTH) * (2 * WIDTH)  # wider planes hold the low bits
-        plane = codes + features * (BELOW * K_TILE // 32)
-        words = _load(plane, 0, features, rows, WIDTH * K_TILE // 32)
-        return unpack_pairs(words, WIDTH, WIDTH) << BELOW
+        words = _load(codes + features * (BELOW * K_TILE // 32), 0, features, rows, 4 * WIDTH)
+        words = tl.broadcast_to(
+            tl.reshape(words, (ROWS, WIDTH, 1, 4)), (ROWS, WIDTH, LANE // WIDTH, 4)
+        )
+        down = tl.arange(0, LANE)[None, :, None] * WIDTH % LANE - BELOW - places
+        words = tl.reshape(words, (ROWS, LANE, 4)) >> tl.maximum(down, 0) << tl.maximum(-down, 0)
+        if WIDTH < LANE:
+            words &= ((1 << WIDTH) - 1 << BELOW) * (0xFFFFFFFF // ((1 << LANE) - 1)) << places
+        return words
     else:
         return 0
 
@@ -105,26 +119,81 @@ def _term(scales, factors, k_tile, features, rows, CODING: tl.constexpr, WHICH: 
             BITS: tl.constexpr = 4 if CODING.factor_bits == 4 else 8
             index = k_tile * CODING.terms + WHICH
             words = _load(factors, index, features, rows, GROUPS * BITS // 32)
-            counts = _counts(unpack_pairs(words, BITS, 1), CODING.factor_zero, features)
+            counts = _counts(
+                unpack_pairs(words, BITS, 1),
+                tl.zeros((1, 1), tl.int32),
+                CODING.factor_zero,
+                features,
+            )
             term *= counts if CODING.unit == 1 else counts * CODING.unit
     return term
 
 
 @triton.jit
-def _level(codes, TABLE: tl.constexpr):
-    """The value of each 4-bit code in a lookup table of 16 bytes, given as one integer."""
-    low, high = tl.full((), TABLE % (1 << 64), tl.uint64), tl.full((), TABLE >> 64, tl.uint64)
-    return (tl.where(codes < 8, low, high) >> (codes % 8 * 8).to(tl.uint64)).to(tl.int32) & 255
+def _permute(low, high, selectors):
+    """PTX's `prmt`: each of the lowest four nibbles picks one of the eight bytes of two words.
+
+    A nibble's top bit asks for that byte's sign in all eight bits.
+    """
+    low, high = tl.cast(low, tl.uint32), tl.cast(high, tl.uint32)
+    if HAS_ASSEMBLY:
+        operands = low, high, tl.cast(selectors, tl.uint32)
+        return tl.inline_asm_elementwise(
+            "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", operands, tl.int32, True, 1
+        )
+    else:
+        both, word = high.to(tl.int64) << 32 | low.to(tl.int64), 0
+        for n in tl.static_range(4):
+            nibble = selectors >> 4 * n & 15
+            byte = (both >> nibble % 8 * 8 & 255).to(tl.int32)
+            word |= (byte + nibble // 8 * (byte // 128 * 255 - byte)) << 8 * n
+        return word
+
+
+@triton.jit
+def _look_up(nibbles, SHIFT: tl.constexpr, CODING: tl.constexpr):
+    """The levels of four codes, as the bytes of a word. A byte permute holds half of the table."""
+    TABLE: tl.constexpr = CODING.packed_table
+    FIRST: tl.constexpr = TABLE % 2**32
+    SECOND: tl.constexpr = (TABLE >> 32) % 2**32
+    THIRD: tl.constexpr = (TABLE >> 64) % 2**32
+    FOURTH: tl.constexpr = TABLE >> 96
+    if CODING.bits < 4:
+        levels = _permute(FIRST, SECOND, nibbles >> SHIFT)
+    elif CODING.level_bits < 8:  # the half that a code is not in gives a sign, which is zero
+        levels = _permute(FIRST, SECOND, nibbles >> SHIFT)
+        levels += _permute(THIRD, FOURTH, (nibbles ^ ~0x77777777) >> SHIFT)
+    else:
+        within, halves = (nibbles & 0x77777777) >> SHIFT, nibbles >> 1 & 0x44444444 | 0x32103210
+        low, high = _permute(FIRST, SECOND, within), _permute(THIRD, FOURTH, within)
+        levels = _permute(low, high, halves >> SHIFT)
+    return levels
+
+
+@triton.jit
+def _levels(codes, k_tile, features, rows, CODING: tl.constexpr):
+    """`[rows, K_TILE]` levels less their zero, as float16."""
+    ROWS: tl.constexpr = rows.shape[0]
+    if CODING.packed_table:
+        nibbles = _codes(codes, k_tile, features, rows, 0, CODING.bits, 4)
+        fours = tl.join(_look_up(nibbles, 0, CODING), _look_up(nibbles, 16, CODING))
+        # With 0x64 above it, a byte is the float16 of 1024 more.
+        pairs = tl.join(_permute(fours, 0x64, 0x4140), _permute(fours, 0x64, 0x4342))
+        pairs = tl.reshape(tl.permute(pairs, (0, 1, 3, 4, 2)), (ROWS, K_TILE // 2))
+        return split_halves(pairs) - (1024 + CODING.zero)
+    else:
+        # The lowest plane's codes stay where they are in their byte, if the mantissa has room.
+        LOWEST_WIDTH: tl.constexpr = 8 if CODING.bits > 6 else 4 if CODING.bits > 3 else 2
+        places = tl.arange(0, 16)[None, :, None] * LOWEST_WIDTH % 8
+        pairs = _codes(codes, k_tile, features, rows, places, CODING.bits, 16)
+        places = tl.reshape(tl.broadcast_to(places, (1, 16, 4)), (1, K_TILE // 2))
+        return _counts(tl.reshape(pairs, (ROWS, K_TILE // 2)), places, CODING.zero, features)
 
 
 @triton.jit
 def _grouped_tile(codes, scales, factors, k_tile, features, rows, CODING: tl.constexpr):
     GROUPS: tl.constexpr = K_TILE // CODING.group
-    pairs = _code_pairs(codes, k_tile, features, rows, CODING.bits)
-    if CODING.packed_table:
-        low = _level(pairs & 15, CODING.packed_table)
-        pairs = low | _level(pairs >> 16, CODING.packed_table) << 16
-    weights = _counts(pairs, CODING.zero, features)
+    weights = _levels(codes, k_tile, features, rows, CODING)
     weights = tl.reshape(weights, (rows.shape[0], GROUPS, CODING.group))
     scale = _term(scales, factors, k_tile, features, rows, CODING, 0)[:, :, None]
     if CODING.rule == "zero point":
@@ -139,7 +208,7 @@ def _grouped_tile(codes, scales, factors, k_tile, features, rows, CODING: tl.con
 
 
 @triton.jit
-def weight_tile(matrix, k_tile, rows, CODING: tl.constexpr):
+def weight_rows(matrix, k_tile, rows, CODING: tl.constexpr):
     """`[rows, K_TILE]` weights of some `PackedArrays`: float16 if quantized, or else exact."""
     codes, features = matrix.codes, matrix.features
     if CODING is None:
@@ -150,10 +219,22 @@ def weight_tile(matrix, k_tile, rows, CODING: tl.constexpr):
             halves = (weights.to(tl.int16) << 7 & ~0x4000).to(tl.float16, bitcast=True)
             scale = _load(matrix.scales, k_tile, features, rows, 1) * 256
             weights = halves.to(tl.float32) * scale
-    elif matrix.scales is None and matrix.factors is None:
-        weights = trellis_tile(codes, k_tile, features, rows, CODING)
     else:
         weights = _grouped_tile(
             codes, matrix.scales, matrix.factors, k_tile, features, rows, CODING
         )
     return weights
+
+
+@triton.jit
+def weight_tile(
+    matrix, k_tile, first, FEATURES: tl.constexpr, SLICES: tl.constexpr, CODING: tl.constexpr
+):
+    """`[SLICES * FEATURES, K_TILE]` weights: rows from `first` on, in K tiles from `k_tile` on."""
+    if CODING is not None and matrix.scales is None and matrix.factors is None:
+        return trellis_tile(matrix, k_tile, first, FEATURES, SLICES, CODING)
+    else:
+        cells = tl.arange(0, SLICES * FEATURES)
+        if SLICES > 1:
+            k_tile += (cells // FEATURES)[:, None]
+        return weight_rows(matrix, k_tile, first + cells % FEATURES, CODING)
