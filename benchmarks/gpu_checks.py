@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from treadle.backends import PAGE, Backend, Resources, ScheduledChunk, backend_for
+from treadle.backends.batch import sampled_by
 from treadle.backends.cuda.backend import CudaBackend
 from treadle.backends.cuda.check import measure_error
 from treadle.backends.cuda.device import AutotuneConfig, CudaDevice, ErrorOf, current_device
@@ -254,14 +255,16 @@ def decode_error(steps: int = 6) -> float:
     """Three sequences sample on, and one of them enters a new page. A fault in that counts as 1."""
     graph, resources = _small_llama(), replace(_RESOURCES, outputs=4)
     lengths, pages = (PAGE - 3, 2, 9), ([[1, 0]], [[3]], [[2]])
-    uniforms = np.random.default_rng(0).random(steps + 1).tolist()
+    uniforms = np.random.default_rng(0).random(steps).tolist()
 
     def decode(backend: Backend) -> list[list[int]]:
         starts = zip(lengths, pages, strict=True)
         backend.step([ScheduledChunk(range(length), 0, own, 1) for length, own in starts])
         tokens = [[1, 2, 3]]
-        for step, (now, later) in enumerate(pairwise(uniforms)):
-            sample = SampleSpec(graph.width, 1.0, top_k=20, uniform=now, next_uniform=later)
+        for step, uniform in enumerate(uniforms):
+            sample = SampleSpec(graph.width, 1.0, top_k=20, uniform=uniform)
+            if backend.runs_ahead:
+                backend.following = batch_of([sampled_by(n) for n in range(3)], step + 1)
             tokens.append(sample_step(backend, batch_of(tokens[-1], step), [sample] * len(lengths)))
         return tokens
 
@@ -271,8 +274,7 @@ def decode_error(steps: int = 6) -> float:
 
     ours, plain = (CudaBackend(graph, replace(resources, graphs=on)) for on in (True, False))
     tokens, expected = decode(ours), decode(plain)
-    assert ours._runner._ahead, "no step was launched ahead"
-    assert ours._runner._graphs or not current_device().is_gpu, "no CUDA graph was captured"
+    assert ours.is_ahead, "no step was launched ahead"
     assert tokens == expected, f"sampled {tokens}, and with --no-graphs {expected}"
     # The step ahead has guessed other tokens than these, and must have done no harm.
     return _largest_error(ours.step, plain.step, iter([batch_of([4, 5, 6], steps)]))

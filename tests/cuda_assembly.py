@@ -20,7 +20,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from treadle.backends import Resources
-from treadle.backends.cuda.batch import StepShape
+from treadle.backends.cuda.buckets import StepShape
 from treadle.backends.cuda.device import CudaDevice
 from treadle.backends.cuda.kv_cache import layer_halves
 from treadle.backends.cuda.program import CudaProgram
@@ -41,9 +41,9 @@ from treadle.weights.trellis import RING, RowTrellisCoding
 
 # Multiprocessors, and the shared memory that a program may have.
 GPUS = {75: (40, 64 << 10), 86: (82, 99 << 10), 90: (132, 227 << 10), 120: (170, 99 << 10)}
-DECODE = StepShape(rows=1, outputs=1, decode_tasks=1, prefill_tasks=0, chunks=1)
-BATCH = StepShape(rows=16, outputs=16, decode_tasks=16, prefill_tasks=0, chunks=16)
-PREFILL = StepShape(rows=2048, outputs=1, decode_tasks=0, prefill_tasks=64, chunks=1)
+DECODE = StepShape(rows=1, outputs=1, is_decode=True)
+BATCH = StepShape(rows=16, outputs=16, is_decode=True)
+PREFILL = StepShape(rows=2048, outputs=16, is_decode=False)
 ALL_STEPS = DECODE, BATCH, PREFILL
 X = ops.Embed(StoredMatrix((4096, 4096), TYPES[0].coding, None))
 ROUTER = ops.Router(ops.Columns(X, 0, 256), 8, True, False, np.zeros(256, "f4"), 8, 4)
@@ -179,6 +179,8 @@ def compile_graph(device, graph, shapes):
     for shape in shapes:
         for launch in program.launches:
             launch(shape)
+        if program.sampler:
+            program.sampler.launch(shape)
 
 
 def main():

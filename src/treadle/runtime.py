@@ -139,6 +139,7 @@ class Runtime:
         job.prompt_logits, job.prompt_logprobs = PromptLogits(0, score), scores
 
     def warmup(self) -> None:
+        self.engine.call(EngineCore.warmup)
         if prompt := [0] * min(_WARMUP_TOKENS, self.length - 1):
             sequence, sampling = TokenSequence(), Sampling(temperature=1, ignore_eos=True)
             self.engine.run([self.job(sequence, prompt, sampling, 2)])

@@ -30,7 +30,7 @@ import torch
 from treadle.backends.cuda import check, matmul, packing
 from treadle.backends.cuda.device import CudaDevice, current_device
 from treadle.backends.cuda.program import CudaProgram
-from treadle.backends.cuda.runner import CudaRunner, packed_matrices
+from treadle.backends.cuda.runner import packed_matrices
 
 EXHAUSTIVE = pytest.mark.exhaustive
 FLOAT16 = 2e-3
@@ -186,20 +186,6 @@ def test_a_ragged_batch_generates_as_the_reference_does(tiny_folder, options):
     assert [result.tokens for result in results[0]] == [result.tokens for result in results[1]]
 
 
-def test_decode_launches_each_step_once_and_before_the_last_is_read(tiny_folder, monkeypatch):
-    launched, launch = [], CudaRunner._launch
-
-    def watched(self, batch, *rest):
-        launched.append((batch[0].start, batch[0].tokens[0] < 0))
-        return launch(self, batch, *rest)
-
-    monkeypatch.setattr(CudaRunner, "_launch", watched)
-    with load(tiny_folder) as llm:
-        llm.generate([5] * 61, max_tokens=6)
-    # A step cannot go ahead into a page that its sequence does not have yet.
-    assert launched == [(0, False), (61, False), (62, True), (63, True), (64, False), (65, True)]
-
-
 @EXHAUSTIVE
 def test_sessions_are_unharmed_by_a_step_launched_in_vain(tiny_folder, tmp_path):
     logits = []
@@ -299,7 +285,7 @@ def test_replayed_steps_give_what_launched_ones_do(tmp_path, replays):
     prompts, results = [tiny.some_tokens(length, seed=length) for length in (1, 2, 3)], []
     for captures in False, True:
         with load(tmp_path) as llm:
-            tiny.backend_of(llm)._runner._captures = captures
+            tiny.backend_of(llm)._runner._model.pool = captures or None
             results.append([r.tokens for r in llm.generate(prompts, SEEDED, max_tokens=3)])
     assert replays and results[0] == results[1]
 
@@ -308,7 +294,7 @@ def both_backends(graph, **switches):
     """The CUDA back end, which captures its steps even in the interpreter, and the reference."""
     resources = Resources([4, 4], 300, 128, 128, 1, **switches)
     ours, reference = (backend_for(device)(graph, resources) for device in ("cuda", "reference"))
-    ours._runner._captures = resources.flash
+    ours._runner._model.pool = resources.flash or None
     return ours, reference
 
 
@@ -351,27 +337,6 @@ def test_positions_and_visible_ends_are_apart_from_slots(manner, tolerance, flas
         for row, expected in zip(ours.step(batch), reference.step(batch), strict=True):
             assert tiny.error(row, expected) < tolerance
     assert len(replays) == (2 if flash else 0)
-
-
-def test_the_step_ahead_follows_positions_and_is_dropped_for_another_step(monkeypatch):
-    positions = ops.Embed(tiny.stored(floats(300, 32)), "positions")
-    graph = positions + ops.InputRows(32)
-    ours, reference = both_backends(graph)
-    ours._runner._captures, launched, launch = False, [], CudaRunner._launch
-
-    def watched(self, batch, *rest):
-        launched.append((batch[0].rope_positions[0], batch[0].tokens[0] < 0))
-        return launch(self, batch, *rest)
-
-    monkeypatch.setattr(CudaRunner, "_launch", watched)
-    token, specs, rows = 0, [SampleSpec(32, next_uniform=0)], 9 * floats(1, 32)
-    steps = [(40, None), (41, None), (7, None), (8, rows), (299, None)]
-    for slot, (position, given) in enumerate(steps):
-        chunk = ScheduledChunk([token], slot, [], 1, rope_positions=[position], input_rows=given)
-        [token] = ours.sample([chunk], specs)
-        assert token == reference.step([chunk]).argmax()
-    assert [position for position, is_ahead in launched if not is_ahead] == [40, 7, 8, 299]
-    assert [position for position, is_ahead in launched if is_ahead] == [41, 42, 8, 9]
 
 
 def test_input_rows_are_new_in_each_replay_and_zero_for_a_chunk_with_none(replays):

@@ -4,7 +4,7 @@ import ctypes
 import gc
 import sys
 import threading
-from unittest.mock import MagicMock
+from unittest.mock import MagicMock, patch
 
 import numpy as np
 import pytest
@@ -23,9 +23,10 @@ pytest.importorskip("triton")
 import torch
 import triton
 
-from treadle.backends.cuda import batch, device
+from treadle.backends.cuda import capture
 from treadle.backends.cuda.backend import CudaBackend
 from treadle.backends.cuda.device import CudaDevice, current_device
+from treadle.backends.cuda.sampler import CudaSampler
 from treadle.quantize.trellis_cuda import cuda_search
 
 REMEDY = "use --device cpu"
@@ -43,8 +44,7 @@ def cuda(monkeypatch):
     monkeypatch.setattr(torch, "cuda", cuda := MagicMock())
     cuda.current_device.return_value = 0
     cuda.get_device_properties.return_value = MagicMock(major=9, minor=0)
-    for context in cuda.graph, cuda.stream:
-        context.return_value.__exit__.return_value = False
+    cuda.stream.return_value.__exit__.return_value = False
     return cuda
 
 
@@ -107,7 +107,7 @@ def test_a_compilers_error_names_the_kernel_and_the_cause_without_the_source(mon
         (CudaDevice, "zeros", torch.OutOfMemoryError("CUDA out of memory"), "lower --cache-size"),
         (CudaDevice, "_start", OSError("ptxas is missing"), "ptxas is missing"),
         (CudaDevice, "_time", CUDA_ERROR, "illegal memory access"),
-        (batch.StagingBuffer, "collect", CUDA_ERROR, "run the model"),
+        (CudaSampler, "collect", CUDA_ERROR, "run the model"),
     ],
 )
 def test_a_failure_at_load_or_in_a_request_is_one_line(
@@ -163,13 +163,14 @@ def test_autotuning_takes_the_fastest_way_that_works(monkeypatch):
         current_device().autotune("other work", configs, 1, lambda *_: float("nan"))
 
 
-def test_autotuning_times_replays_of_a_way_that_has_run_before(cuda, monkeypatch):
+def test_autotuning_times_replays_of_a_way_that_has_run_before(cuda):
     events = []
-    cuda.graph.return_value.__enter__ = lambda *_: events.append("capture")
-    monkeypatch.setattr(triton.testing, "do_bench", bench := MagicMock(return_value=0.5))
-    assert h100()._time(lambda: events.append("run")) == 0.5
+    cuda.get_device_properties.return_value.L2_cache_size = 64
+    cuda.CUDAGraph().capture_begin = lambda *_, **__: events.append("capture")
+    cuda.Event.elapsed_time = MagicMock(side_effect=[0.9, 0.5, 0.7])
+    with patch.object(torch, "empty", return_value=torch.zeros(9)):
+        assert h100()._time(lambda: events.append("run")) == 0.5
     assert events == ["run", "capture", "run"]
-    assert bench.call_args.args == (cuda.CUDAGraph().replay,)
 
 
 def test_no_thread_waits_for_the_gpu_while_another_captures(cuda):
@@ -195,7 +196,7 @@ def test_the_collector_stays_off_for_a_capture_that_waited_for_another(cuda, mon
         second.start()
         has_come.wait()
 
-    monkeypatch.setattr(device, "_CAPTURE_LOCK", lock)
+    monkeypatch.setattr(capture, "_CAPTURE_LOCK", lock)
     second = threading.Thread(
         target=h100().capture, args=[lambda: collecting.append(gc.isenabled())]
     )

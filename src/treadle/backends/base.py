@@ -51,7 +51,6 @@ class SampleSpec(NamedTuple):
     min_p: float = 0
     late_inverse_temperature: float = 1  # for the tokens that are left
     uniform: float = 0  # the random number, below 1
-    next_uniform: float | None = None  # of the sequence's next token, if there may be one
 
     @property
     def key(self) -> int:
@@ -68,10 +67,13 @@ class Backend(ABC):
     # One row for each page of each kind and for each state, if they are in the host's memory.
     caches: list[NDArray[Any]]
     states: NDArray[np.float32]
+    runs_ahead = False  # whether it makes use of `following`
 
     def __init__(self, logits: Op, resources: Resources) -> None:
         self.resources = resources
         self.check_in: Callable[[], None] = lambda: None  # called in a long step; may raise
+        # The step that is likely to follow the next `sample`, which may then launch it early.
+        self.following: Sequence[ScheduledChunk] = ()
         self.window = window_of(logits)
 
     @abstractmethod
@@ -89,6 +91,14 @@ class Backend(ABC):
         `sampler.sample_step` gives tokens in either case.
         """
         return self.step(batch)
+
+    @property
+    def is_ahead(self) -> bool:
+        """Whether it has launched the step that was last said to be `following`."""
+        return False
+
+    def warmup(self) -> None:  # noqa: B027
+        """Do now whatever the first step of any size would. It changes no page and no state."""
 
     @abstractmethod
     def random_page(self, kind: int, rng: "np.random.Generator") -> NDArray[Any]:

@@ -33,6 +33,14 @@ class ScheduledChunk(NamedTuple):
     snapshots: Sequence[int] = ()
 
 
+def sampled_by(output: int) -> int:
+    """In a step ahead, the token that this output of the step before will have sampled.
+
+    It is negative, and the function is its own inverse.
+    """
+    return -1 - output
+
+
 class ChunkRows(NamedTuple):
     """A scheduled chunk's rows in a flat batch, and its recurrent states."""
 

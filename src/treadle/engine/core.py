@@ -13,6 +13,7 @@ from treadle.engine.scheduler import Scheduler
 from treadle.engine.sequence import TokenSequence
 from treadle.engine.speculative.draft_head import HeadDrafter
 from treadle.engine.speculative.speculation import Speculation
+from treadle.engine.step_ahead import StepAhead
 from treadle.errors import TreadleError, closed
 
 # The next step waits for masks this long, or this share of the last one, and goes without the rest.
@@ -47,6 +48,7 @@ class EngineCore:
     ) -> None:
         self.backend, self.scheduler, self._speculation = backend, scheduler, speculation
         self._head = head  # it needs the features that each of the model's steps gives
+        self._ahead = StepAhead(backend, scheduler)
         self._jobs: dict[TokenSequence, Job] = {}
         self._parked: dict[Job, None] = {}  # an ordered set of those that wait for a mask
         self.has_failed = False
@@ -117,6 +119,9 @@ class EngineCore:
             is_healthy=not self.has_failed and self.backend.is_intact,
         )
 
+    def warmup(self) -> None:
+        self.backend.warmup()
+
     def close(self) -> None:
         self.fail_all(closed())
         self.backend.close()
@@ -130,14 +135,21 @@ class EngineCore:
             self._report(job)
         if not (scheduled := self.scheduler.schedule()):
             return False
+        # A step that is under way is finished first. Newcomers and drafts wait for the next.
+        underway = self._ahead.underway(scheduled)
+        others_wait, scheduled = 0 < len(underway) < len(scheduled), underway or scheduled
         jobs = [self._jobs[sequence] for sequence in scheduled]
         is_decode = all(job.sequence.uncached == 1 and not job.prompt_logits for job in jobs)
         speculation = self._speculation if is_decode else None
         drafts = self._drafts(speculation, jobs) if speculation else [[] for _ in jobs]
+        if underway and any(drafts):
+            others_wait, drafts = True, [[] for _ in jobs]
         batch = [
             sequence.chunk(size, own)
             for (sequence, size), own in zip(scheduled.items(), drafts, strict=True)
         ]
+        if not others_wait:
+            self._ahead.expect(jobs, batch)
         started = perf_counter()
         try:
             outcomes = self._run(jobs, batch)

@@ -98,7 +98,7 @@ class Generation:
             or self._active_processors()
         ):
             return None
-        return self._sampler.spec(len(self.tokens) + ahead, self.room == ahead + 1)
+        return self._sampler.spec(len(self.tokens) + ahead)
 
     def draft_spec(self, ahead: int) -> SampleSpec:
         """The same for a drafter, which does without whatever needs the logits."""

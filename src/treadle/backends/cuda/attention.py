@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from triton import cdiv, next_power_of_2
 
-from treadle.backends.cuda.batch import DeviceBatch, StepShape
+from treadle.backends.cuda.batch import DeviceBatch
+from treadle.backends.cuda.buckets import StepShape
 from treadle.backends.cuda.device import HOPPER, TURING, CudaDevice
 from treadle.backends.cuda.kernels import attention as kernels
 from treadle.backends.cuda.kernels.common import HALF_UNIT, SplitScratch, Strided, strided
@@ -115,7 +116,9 @@ class AttentionLayer(NamedTuple):
     def attend(self, shape: StepShape) -> None:
         """Flash attention, with one launch for decode tasks and one for prefill tasks."""
         op, device, arrays, kind = self.op, self.device, self.batch.arrays, kind_of(self.op)
-        for phase, tasks in ("decode", shape.decode_tasks), ("prefill", shape.prefill_tasks):
+        for phase, tasks in zip(
+            ("decode", "prefill"), self.batch.attention.task_counts(shape), strict=True
+        ):
             if not tasks:
                 continue
             is_decode = phase == "decode"
@@ -152,6 +155,8 @@ class AttentionLayer(NamedTuple):
 
     def attend_plainly(self, shape: StepShape) -> None:
         """Attention by matmuls and a softmax in torch, a sequence and a head at a time."""
+        if self.device.is_dry:
+            return
         op, row = self.op, 0
         queries = self.workspace.queries[: shape.rows * op.queries.width]
         queries = queries.view(-1, op.kv_heads, op.group, op.head_size)

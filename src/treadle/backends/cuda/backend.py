@@ -60,6 +60,8 @@ class CudaBackend(DeviceBackend):
             traceback.clear_frames(error.__traceback__)  # they hold the tensors made so far
             self._device.release()
             raise
+        # Other ranks would have no tokens, and a draft head's features would be overwritten.
+        self.runs_ahead = resources.graphs and not (communicator or heads)
 
     @staticmethod
     def footprint(
@@ -105,11 +107,22 @@ class CudaBackend(DeviceBackend):
 
     @gpu_failures("run the model")
     def step(self, batch: Sequence[ScheduledChunk]) -> NDArray[np.float32]:
+        self.following = ()
         return self._runner.step(batch)
 
     @gpu_failures("run the model")
     def sample(self, batch: Sequence[ScheduledChunk], specs: Sequence[SampleSpec]) -> list[int]:
-        return self._runner.sample(batch, specs)
+        following, self.following = self.following, ()
+        return self._runner.sample(batch, specs, following)
+
+    @property
+    def is_ahead(self) -> bool:
+        return self._runner.is_ahead
+
+    @gpu_failures("warm up")
+    def warmup(self) -> None:
+        if not triton.knobs.runtime.interpret:
+            self._runner.warmup()
 
     @gpu_failures("run the draft head")
     def step_head(self, graph: int, batch: Sequence[ScheduledChunk]) -> NDArray[np.float32]:
@@ -141,12 +154,14 @@ class CudaBackend(DeviceBackend):
 
     @gpu_failures("copy memory")
     def write_pages(self, kind: int, pages: Sequence[int], content: NDArray[Any]) -> None:
+        self._runner.drop_step_ahead()
         sources = torch.from_numpy(content).expand(len(pages), -1)
         for page, source in zip(pages, sources, strict=True):
             self._runner.caches[kind][page].copy_(source)
 
     @gpu_failures("copy memory")
     def copy_page(self, kind: int, source: int, target: int) -> None:
+        self._runner.drop_step_ahead(on_page=(kind, target))
         cache = self._runner.caches[kind]
         cache[target] = cache[source]
 
@@ -156,6 +171,7 @@ class CudaBackend(DeviceBackend):
 
     @gpu_failures("copy memory")
     def write_state(self, slot: int, content: NDArray[np.float32]) -> None:
+        self._runner.drop_step_ahead()
         self._runner.states[slot].copy_(torch.from_numpy(content))
 
     def close(self) -> None:

@@ -3,7 +3,6 @@
 import gc
 import hashlib
 import json
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
@@ -14,6 +13,8 @@ from typing import Any
 import torch
 import triton
 
+from treadle.backends.cuda.capture import Launches, capture, milliseconds, undisturbed
+from treadle.backends.cuda.compilation import DryRun
 from treadle.backends.cuda.failures import gpu_failure, gpu_failures
 from treadle.errors import DeviceError, TreadleError
 from treadle.util import machine
@@ -22,11 +23,16 @@ from treadle.util.files import cache_folder, replacing
 TURING, HOPPER = 75, 90
 TOLERANCE = 0.01  # of a result's size; float16 rounding comes to about a tenth of this
 
-Launches = Callable[[], None]
 AutotuneConfig = Callable[[int], None]  # one means of doing some work, given the number of rows
 ErrorOf = Callable[[AutotuneConfig, int], float]
 
-_CAPTURE_LOCK = threading.RLock()
+
+class _PastEvent:
+    """An event of the interpreter, whose launches end before they return."""
+
+    def record(self) -> None: ...
+
+    def synchronize(self) -> None: ...
 
 
 @dataclass
@@ -43,6 +49,7 @@ class CudaDevice:
     shared_bytes: int  # the most that a program can have
     place: torch.device
     _autotune_cache: dict[str, str] | None = field(default=None, repr=False)
+    _dry_run: DryRun | None = field(default=None, repr=False)
 
     @property
     def is_gpu(self) -> bool:
@@ -53,12 +60,12 @@ class CudaDevice:
         return torch.cuda.device(self.place) if self.is_gpu else nullcontext()
 
     def graph_pool(self) -> Any:
-        """Memory for captured graphs to share."""
+        """Memory for captured graphs to share, or None if nothing can be captured."""
         return torch.cuda.graph_pool_handle() if self.is_gpu else None
 
     def capture(self, run: Launches, pool: Any = None) -> torch.cuda.CUDAGraph:
         """Record these launches as a CUDA graph, without running them."""
-        return _capture(run, pool, self._capturing)
+        return capture(run, pool, self._capturing)
 
     @cached_property
     def _capturing(self) -> torch.cuda.Stream:
@@ -73,16 +80,20 @@ class CudaDevice:
         """
         return torch.cuda.Stream(self.place)  # type: ignore[no-untyped-call]
 
+    def event(self) -> Any:
+        """A mark to `record` among launches, and to `synchronize` with."""
+        return torch.cuda.Event() if self.is_gpu else _PastEvent()  # type: ignore[no-untyped-call]
+
     def wait(self) -> None:
         if self.is_gpu:
-            with _undisturbed():
+            with undisturbed():
                 torch.cuda.synchronize(self.place)
 
     def release(self) -> None:
         """Give the driver back all memory that is no longer used, if the GPU still works."""
         gc.collect()
         if self.is_gpu:
-            with _undisturbed(), suppress(RuntimeError):
+            with undisturbed(), suppress(RuntimeError):
                 torch._C._cuda_clearCublasWorkspaces()
                 torch.cuda.empty_cache()
 
@@ -105,6 +116,23 @@ class CudaDevice:
             staged.numpy()[...] = array
             return staged.to(self.place, non_blocking=True)
 
+    @contextmanager
+    def dry_run(self) -> Iterator[DryRun]:
+        """A context in which launches are only noted, those of all untried autotune configs too."""
+        self._dry_run = DryRun()
+        try:
+            yield self._dry_run
+        finally:
+            self._dry_run = None
+
+    @property
+    def is_dry(self) -> bool:
+        return self._dry_run is not None
+
+    def compile(self, dry_run: DryRun, advance: Callable[[int], None] = lambda _: None) -> None:
+        """Compile a dry run's kernels on all cores. `advance` counts them."""
+        dry_run.compile(self.selected, advance)
+
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         """Start a Triton kernel, compiling it if need be. An empty grid does nothing."""
         if not all(grid):
@@ -113,7 +141,8 @@ class CudaDevice:
             overlaps = self.capability >= HOPPER and not triton.knobs.runtime.interpret
             constants |= {"PDL": overlaps, "launch_pdl": overlaps}
         try:
-            self._start(kernel, grid, arguments, constants | {"enable_fp_fusion": True})
+            start = self._dry_run.add if self._dry_run else self._start
+            start(kernel, grid, arguments, constants | {"enable_fp_fusion": True})
         except Exception as error:
             action = f"compile or launch `{kernel.__name__}` with Triton {triton.__version__}"
             raise gpu_failure(action, error) from error
@@ -124,6 +153,8 @@ class CudaDevice:
     @gpu_failures("multiply with cuBLAS")
     def matmul(self, left: torch.Tensor, right: torch.Tensor, out: torch.Tensor) -> None:
         """Multiply two float16 matrices with cuBLAS, into float32."""
+        if self.is_dry:
+            return
         if self.place.type == "cpu":  # where torch has no mixed types
             torch.mm(left.float(), right.float(), out=out)
         else:
@@ -134,8 +165,22 @@ class CudaDevice:
     ) -> AutotuneConfig:
         """The fastest config that does the work right. They are timed only the first time."""
         if self.cached_result(work) not in configs:
+            if self.is_dry:
+                return partial(self._run_untuned, work, configs, error_of)
             self.cache_result(work, self._fastest(work, configs, rows, error_of))
         return configs[self.cached_result(work)]
+
+    def _run_untuned(
+        self, work: str, configs: Mapping[str, AutotuneConfig], error_of: ErrorOf, rows: int
+    ) -> None:
+        """Stands in for the config that a dry run cannot choose, and chooses it in a real run."""
+        if not self._dry_run or self.cached_result(work) in configs:
+            self.autotune(work, configs, rows, error_of)(rows)
+        elif (work, rows) not in self._dry_run.untuned:
+            self._dry_run.untuned.add((work, rows))
+            for config in configs.values():
+                with suppress(DeviceError):
+                    config(rows)
 
     def _fastest(
         self, work: str, configs: Mapping[str, AutotuneConfig], rows: int, error_of: ErrorOf
@@ -164,17 +209,13 @@ class CudaDevice:
             )
 
     def _time(self, run: Launches) -> float:
-        """The GPU's milliseconds for a run, as a CUDA graph: Python takes longer than a kernel.
-
-        `do_bench` clears the L2 cache before each replay, as a step's other weights would. That
-        also keeps the GPU busy until the replay is queued.
-        """
+        """A measure of the GPU's time for a run, to compare with those of others."""
         if not self.is_gpu:
             return 0.0
         run()  # compiling, loading and starting cuBLAS must not be captured
-        with _undisturbed():
-            bench = partial(triton.testing.do_bench, warmup=2, rep=10, return_mode="median")
-            return float(bench(_capture(run, None, self._tuning).replay))
+        cache_bytes = torch.cuda.get_device_properties(self.place).L2_cache_size
+        ballast = torch.empty(2 * cache_bytes // 4, dtype=torch.int32, device=self.place)
+        return milliseconds(run, ballast, self._tuning)
 
     def cached_result(self, key: str) -> str:
         """The autotune cache's entry, or an empty string."""
@@ -201,51 +242,6 @@ class CudaDevice:
         setting = f"{self.name} {self.capability} {triton.__version__} {torch.__version__}"
         digest = hashlib.sha256(b"".join([setting.encode(), *sources])).hexdigest()
         return cache_folder() / "cuda" / f"{digest[:24]}.json"
-
-
-def _capture(run: Launches, pool: Any, stream: torch.cuda.Stream) -> torch.cuda.CUDAGraph:
-    graph = torch.cuda.CUDAGraph()
-    with (
-        _undisturbed(),
-        torch.cuda.stream(stream),  # `graph` would leave it the current one if the capture failed
-        torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"),
-    ):
-        run()
-    return graph
-
-
-class _CollectorPause:
-    """Keeps the garbage collector off from when the first thread enters until the last leaves."""
-
-    def __init__(self) -> None:
-        self._lock, self._entries, self._was_collecting = threading.RLock(), 0, False
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._entries:
-                self._was_collecting = gc.isenabled()
-                gc.disable()
-            self._entries += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._entries -= 1
-            if not self._entries and self._was_collecting:
-                gc.enable()
-
-
-_COLLECTOR_PAUSE = _CollectorPause()
-
-
-@contextmanager
-def _undisturbed() -> Iterator[None]:
-    """A lock that keeps other threads from spoiling the capture of a CUDA graph.
-
-    They would by waiting for the GPU or freeing its memory. The garbage collector stays off
-    meanwhile: it might free a kernel, or wait for a dropped model to close, which takes the lock.
-    """
-    with _COLLECTOR_PAUSE, _CAPTURE_LOCK:
-        yield
 
 
 @cache

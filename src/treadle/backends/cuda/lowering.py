@@ -9,7 +9,8 @@ import torch
 from triton import cdiv, next_power_of_2
 
 from treadle.backends.base import Resources
-from treadle.backends.cuda.batch import DeviceBatch, StepShape
+from treadle.backends.cuda.batch import DeviceBatch
+from treadle.backends.cuda.buckets import StepShape
 from treadle.backends.cuda.device import CudaDevice
 from treadle.backends.cuda.fusion import Fused, FusionPlan
 from treadle.backends.cuda.kernels.common import Strided, strided

@@ -5,17 +5,19 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from triton import cdiv, next_power_of_2
+from triton import cdiv
 
 from treadle.backends.base import Resources
 from treadle.backends.buffers import assign_buffers, buffer_sorts
 from treadle.backends.communicator import Communicator
 from treadle.backends.cuda import attention, matmul
 from treadle.backends.cuda.all_gather import NcclCommunicator, all_gather
-from treadle.backends.cuda.batch import DeviceBatch, StepShape
+from treadle.backends.cuda.attention_tasks import AttentionPlanner
+from treadle.backends.cuda.batch import DeviceBatch
+from treadle.backends.cuda.buckets import StepShape
 from treadle.backends.cuda.device import CudaDevice
 from treadle.backends.cuda.fusion import Cast, Fused, FusionPlan
-from treadle.backends.cuda.kernels import moe, sampling, trellis
+from treadle.backends.cuda.kernels import moe, trellis
 from treadle.backends.cuda.kernels import rows as row_kernels
 from treadle.backends.cuda.kernels.common import strided
 from treadle.backends.cuda.kv_cache import layer_halves
@@ -23,6 +25,7 @@ from treadle.backends.cuda.lowering import Lowering
 from treadle.backends.cuda.moe import Routing
 from treadle.backends.cuda.packing import K_TILE, CudaMatrix, PackedArrays
 from treadle.backends.cuda.recurrent import RecurrentLayer
+from treadle.backends.cuda.sampler import CudaSampler
 from treadle.backends.draft_head import head_shares
 from treadle.backends.kv_cache import (
     kind_of,
@@ -80,7 +83,7 @@ def working_bytes(result: Op, rows: int, outputs: int, length: int) -> int:
 
 
 class CudaProgram:
-    """A graph as a list of `launches` over fixed buffers, which end with sampling.
+    """A graph as a list of `launches` over fixed buffers, and a `sampler` of its result.
 
     No launch refers back to the program, so its memory is freed as soon as it is dropped.
     """
@@ -109,7 +112,8 @@ class CudaProgram:
         tilings = [attention.tiling(op, device, is_decode=False) for op in layers]
         task_tokens = min((tiling.queries // tiling.members for tiling in tilings), default=rows)
         windows = {kind_of(op): op.window for op in layers}
-        self.batch = DeviceBatch(resources, device, task_tokens, windows, _input_width(result))
+        planner = AttentionPlanner(resources, task_tokens, windows)
+        self.batch = DeviceBatch(resources, device, planner, _input_width(result))
         self._for_matmuls = matmul.MatmulWorkspace(
             device, *matmul.workspace_sizes(plan, rows, outputs)
         )
@@ -132,8 +136,8 @@ class CudaProgram:
             self._lower(kernel)
         self.result = values[result][:, : result.width]
         has_logits = result.receives if isinstance(result, ops.AllGather) else True
-        if has_logits and self.result.dtype == torch.float:
-            self._sample()
+        samples = has_logits and self.result.dtype == torch.float
+        self.sampler = CudaSampler(device, self.result, self.batch.sampled) if samples else None
 
     def _buffer(self, width: int, rows: int, dtype: torch.dtype) -> torch.Tensor:
         """A new buffer, padded to whole K tiles. Matmuls rely on the padding to stay zero."""
@@ -200,13 +204,15 @@ class CudaProgram:
         communicator, space, batch = self._communicator, lowering.plan.spaces[op], self.batch
         piece, out = lowering.values[op.piece] if op.piece else None, lowering.values[op]
         places = lowering.routings[op.router].places if op.router else None
+        device = self._device
         assert communicator
         is_on_host = not isinstance(communicator, NcclCommunicator)
 
         def launch(shape: StepShape) -> None:
-            padding = batch.padding if is_on_host else 0  # ranks on the CPU do not pad a batch
-            rows = space.rows(shape.rows - padding, shape.outputs - padding)
-            all_gather(op, communicator, rows, piece, out, places)
+            sizes = batch.counts if is_on_host else shape  # ranks on the CPU do not pad a batch
+            if not device.is_dry:
+                rows = space.rows(sizes.rows, sizes.outputs)
+                all_gather(op, communicator, rows, piece, out, places)
 
         self.launches.append(launch)
         if is_on_host:
@@ -248,14 +254,3 @@ class CudaProgram:
         self.launches.append(layer.attend if self.resources.flash else layer.attend_plainly)
         if (group := rotation_blocks(op)[1]) > 1:  # a second Hadamard rotation undoes the values'
             self._lowering.add_formula(op, ("rotate", ops.IDENTITY), op, out, group)
-
-    def _sample(self) -> None:
-        logits, batch, launch = self.result, self.batch, self._device.launch
-        probs = self._device.zeros(self.resources.outputs, logits.stride(0))
-        ids = self._device.zeros(*probs.shape, dtype=torch.int32)
-        arguments = logits, logits.stride(0), batch.arrays["specs"], probs, ids, batch.sampled
-        block = min(4096, next_power_of_2(logits.shape[1]))
-        tiling = {"BLOCK": block, "num_warps": min(16, max(1, block // 64))}
-        self.launches.append(
-            lambda shape: launch(sampling.sample, (shape.outputs,), *arguments, **tiling)
-        )

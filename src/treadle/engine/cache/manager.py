@@ -120,7 +120,11 @@ class CacheManager:
             state = sequence.draft_states[cached - sequence.cached - 1]
         self.states.release(sequence.state)
         sequence.cached, sequence.state = cached, self.states.share(state)
+        # A step ahead may be writing the first of the draft states, as its next one.
+        ahead = BLANK_STATE if has_wrong_draft else next(iter(sequence.draft_states), BLANK_STATE)
+        self.states.share(ahead)
         self._release_next_states(sequence)
+        sequence.next_state = ahead
         pages = sequence.pages[WINDOWED]
         for index in reversed(range(self.first_page(WINDOWED, cached))):
             if pages[index] == NO_PAGE:

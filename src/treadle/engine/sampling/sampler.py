@@ -40,9 +40,8 @@ class Sampler:
         has_more_filters = sampling.typical_p < 1 or sampling.xtc_probability > 0
         self.needs_logits = has_more_filters and inverse > 0
 
-    def spec(self, position: int, is_last: bool = True) -> SampleSpec:
-        following = None if is_last else self._uniform(position + 1)
-        return self._spec(uniform=self._uniform(position), next_uniform=following)
+    def spec(self, position: int) -> SampleSpec:
+        return self._spec(uniform=self._uniform(position))
 
     def choose(self, logits: Floats, position: int) -> int:
         """As `sample_token`, with the filters that no device has."""

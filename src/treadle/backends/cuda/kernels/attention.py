@@ -45,6 +45,8 @@ def paged_attention(
     task, head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     cells = tasks + task * TASK_CELLS
     row, count, start = tl.load(cells), tl.load(cells + 1), tl.load(cells + 2)
+    if count == 0:
+        return
     pages = page_tables + tl.load(cells + 3)
     end = start + 1 if visible_ends is None else tl.load(visible_ends + row + count - 1)
     first_tile = tl.maximum(start + 1 - WINDOW, 0) // KEYS if WINDOW else 0

@@ -111,9 +111,9 @@ def write(pointers, values, mask):
 
 @triton.jit
 def token_ids(tokens, sampled, row, mask):
-    """The rows' tokens. A negative one stands for what its row sampled in the step before."""
+    """The rows' tokens. A negative one names an output of the step before, as in `sampled_by`."""
     given = tl.load(tokens + row, mask, 0)
-    return tl.maximum(tl.maximum(given, tl.load(sampled + row, given < 0, 0)), 0)
+    return tl.maximum(tl.maximum(given, tl.load(sampled + (-1 - given), given < 0, 0)), 0)
 
 
 @triton.jit
