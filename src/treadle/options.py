@@ -154,6 +154,16 @@ class LoadOptions:
         default="auto",
         metavar="NAME",
     )
+    mmproj: str | Path | None = _option(
+        "the file with a GGUF model's vision tower (default: the one beside it)",
+        check_path,
+        metavar="FILE",
+    )
+    image_tokens: int | None = _whole(
+        "the most tokens for an image, or 0 to take none (default: the model's, up to 4096)",
+        16384,
+        low=0,
+    )
     lora: Adapters | None = _option(
         "a LoRA adapter; one with a name is only for requests that name it; may be repeated",
         lambda _, value: adapters_of(value),

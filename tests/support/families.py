@@ -89,6 +89,12 @@ ALIASES = {
     "ministral": _SLIDING | {"head_dim": 24, "layer_types": _GEMMA4["layer_types"][:2]},
     "gemma4_unified_text": _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
 }
+# Text models that exist only within a vision model.
+_WITHIN_VISION = {
+    "qwen2_5_vl_text": {},
+    "qwen3_vl_text": {"head_dim": 24},
+    "qwen3_vl_moe_text": _EXPERTS | {"moe_intermediate_size": 48},
+}
 # Each multimodal type, and a family for its text model.
 WRAPPERS = {
     "mistral3": "mistral",
@@ -112,7 +118,7 @@ def breadth(usual, every):
 
 
 def config_of(family, **changes):
-    own = ({"llama": {}} | FAMILIES | ALIASES)[family]
+    own = ({"llama": {}} | FAMILIES | ALIASES | _WITHIN_VISION)[family]
     settings = tiny.SETTINGS | {"max_position_embeddings": LENGTH} | own | changes
     settings = {name: value for name, value in settings.items() if value is not None}
     ids = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"])

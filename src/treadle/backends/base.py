@@ -2,7 +2,7 @@
 
 import timeit
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -152,6 +152,13 @@ class DeviceBackend(Backend):
         `heads` are a draft head's graphs, which share the model's matrices and pages.
         """
         super().__init__(logits, resources)
+
+    def step_in_pieces(
+        self, batch: Sequence[ScheduledChunk]
+    ) -> Generator[None, None, NDArray[np.float32]]:
+        """A step that yields before each small piece of its work, and returns the logits."""
+        yield
+        return self.step(batch)
 
     @abstractmethod
     def step_head(self, graph: int, batch: Sequence[ScheduledChunk]) -> NDArray[np.float32]:

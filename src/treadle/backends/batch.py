@@ -31,6 +31,7 @@ class ScheduledChunk(NamedTuple):
     input_rows: NDArray[np.float32] | None = None  # for `ops.InputRows`, which is otherwise zero
     # More states to write: one after each token but the last, for when the next is a wrong draft.
     snapshots: Sequence[int] = ()
+    rope_offsets: NDArray[np.intp] | None = None  # of M-RoPE; only a chunk with input rows has any
 
 
 def sampled_by(output: int) -> int:

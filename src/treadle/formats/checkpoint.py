@@ -35,6 +35,7 @@ class Checkpoint:
     quantization: dict[str, Any] = field(default_factory=dict)
     # Opens the draft head in its files, if any. A fault in that is no fault of the model.
     open_draft_head: "Callable[[], Checkpoint] | None" = None
+    open_tower: "Callable[[], Checkpoint] | None" = None  # likewise, its vision tower
 
 
 def spans_of(tensors: Mapping[str, StoredMatrix]) -> list[Span]:

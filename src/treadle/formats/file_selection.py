@@ -28,7 +28,9 @@ _SIDECAR_NAME = re.compile(
 )
 _MTP_FILE = re.compile(r"(^|/)mtp[-./].*gguf$", re.IGNORECASE)
 _HEAD_WORDS = {"mtp", "assistant"}
-_MOST_HEADS = 4  # files beside a model that are opened to see whether they are its draft head
+_MMPROJ_FILE = re.compile(r"mmproj.*\.gguf$", re.IGNORECASE)
+_PROJECTOR_WORDS = {"mmproj", "model", "gguf", "f16", "bf16", "f32", "q8", "0"}  # tell no model
+_MOST_OPENED = 4  # files beside a model, to see whether they are its draft head or its projector
 _DRAFT_WORDS = {"draft", "drafter"}
 # Models have these in their names too, as one does that holds its MTP layers or a merged LoRA.
 _DOUBTFUL_WORDS = _DRAFT_WORDS | {
@@ -82,11 +84,37 @@ def choose_draft_head(model: str, names: list[str]) -> list[str]:
     return shard_names(_likely_heads(model, heads)[0]) if is_wanted else []
 
 
+def choose_projector(model: str, names: list[str]) -> list[str]:
+    """The shards of the mmproj file that a repository has for one of its GGUF files, if any."""
+    projectors = _likely_projectors(model, _first_shards(names))
+    return shard_names(projectors[0]) if projectors and model.endswith(".gguf") else []
+
+
 def draft_heads_beside(model: Path) -> list[Path]:
     """What may be the draft head of a model's file or folder, by its name, the likeliest first."""
-    model = model.absolute()
-    if model.is_dir() and (chosen := choose_local_files(model)):
-        model /= chosen[0]
+    model = _file_meant(model)
+    folder, names = _neighbours(model)
+    found = [folder / name for name in _likely_heads(model.name, names)[:_MOST_OPENED]]
+    assistant = Path(f"{folder}-assistant")
+    is_there = os.path.isdir(assistant)  # noqa: PTH112  (false, too, where it may not be looked at)
+    return [*found, assistant] if is_there else found
+
+
+def projectors_beside(model: Path) -> list[Path]:
+    """What may be the mmproj file of a GGUF model, by its name, the likeliest first."""
+    model = _file_meant(model)
+    folder, names = _neighbours(model)
+    return [folder / name for name in _likely_projectors(model.name, names)[:_MOST_OPENED]]
+
+
+def _file_meant(model: Path) -> Path:
+    """The first file of a folder's one-file model, or else this very file or folder."""
+    chosen = choose_local_files(model) if model.is_dir() else []
+    return model.absolute() / chosen[0] if chosen else model.absolute()
+
+
+def _neighbours(model: Path) -> tuple[Path, set[str]]:
+    """A model's folder, and the first shards of the other files of its kind in or near that."""
     if model.suffix == ".gguf":
         folder, patterns = model.parent, ["*.gguf", "[Mm][Tt][Pp]/*.gguf"]
         if _words(folder.name) <= _words(model.name):  # a folder for one type, such as Q4_K_M
@@ -94,11 +122,21 @@ def draft_heads_beside(model: Path) -> list[Path]:
     else:
         folder, patterns = model if model.is_dir() else model.parent, ["*.safetensors"]
     names = {str(path.relative_to(folder)) for each in patterns for path in folder.glob(each)}
-    firsts = {shard_names(name)[0] for name in names} - {shard_names(model.name)[0]}
-    found = [folder / name for name in _likely_heads(model.name, firsts)[:_MOST_HEADS]]
-    assistant = Path(f"{folder}-assistant")
-    is_there = os.path.isdir(assistant)  # noqa: PTH112  (false, too, where it may not be looked at)
-    return [*found, assistant] if is_there else found
+    return folder, {shard_names(name)[0] for name in names} - {shard_names(model.name)[0]}
+
+
+def _likely_projectors(model: str, names: Collection[str]) -> list[str]:
+    """Those named like projectors: first the ones whose names say least that the model's does not.
+
+    So one that is named for the model or for none comes before another model's. Then 16 bits do.
+    """
+
+    def rank(name: str) -> tuple[int, int, bool, str]:
+        own = _words(name) - _PROJECTOR_WORDS
+        is_half = not _words(name).isdisjoint({"f16", "bf16"})
+        return len(own - _words(model)), -len(own), not is_half, name
+
+    return sorted((name for name in names if _MMPROJ_FILE.search(name)), key=rank)
 
 
 def _likely_heads(model: str, names: Collection[str]) -> list[str]:

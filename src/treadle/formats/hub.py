@@ -9,8 +9,14 @@ from typing import NamedTuple
 
 from treadle.errors import TreadleError
 from treadle.formats.checkpoint import shard_names
-from treadle.formats.file_selection import WHOLE_MODELS, choose_draft_head, choose_files
+from treadle.formats.file_selection import (
+    WHOLE_MODELS,
+    choose_draft_head,
+    choose_files,
+    choose_projector,
+)
 from treadle.formats.hf.folder import GENERATION_CONFIG, GGUF_TOKENIZER, INDEX, weight_files
+from treadle.formats.hf.towers import PROCESSOR_FILES
 from treadle.formats.quant.safetensors_formats import SETTINGS_FILES
 from treadle.util.files import as_path, first_line, read_optional_json
 from treadle.util.progress import download_bar
@@ -100,12 +106,14 @@ def find(source: str | Path, kind: str, choose: Chooser) -> Path:
 
 def _model_files(repo: str, names: list[str], tag: str) -> Wanted:
     if shards := choose_files(repo, names, tag):
-        return Wanted(shards[0], shards, choose_draft_head(shards[0], names))
+        extras = [*choose_draft_head(shards[0], names), *choose_projector(shards[0], names)]
+        return Wanted(shards[0], shards, extras)
     if not (weights := weight_files(names)):
         raise TreadleError(f"{repo} has no model's weights; check the name, or add an @branch")
     optional = {GENERATION_CONFIG, INDEX, *SETTINGS_FILES, *TOKENIZER_FILES}
     files = {"config.json", *weights, *optional.intersection(names)}
-    return Wanted("", files, {"mtp.safetensors", "model_mtp.safetensors"}.intersection(names))
+    others = {"mtp.safetensors", "model_mtp.safetensors", *PROCESSOR_FILES}
+    return Wanted("", files, others.intersection(names))
 
 
 def _cached(repo: str, revision: str | None, tag: str, choose: Chooser) -> _Cached | None:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.graph import ops
+from treadle.graph.maths import columns
 from treadle.graph.model import Model
 from treadle.graph.ops import After, Concat, InputRows, Op, PreviousRow
 from treadle.graph.passes import rewritten
@@ -38,6 +39,11 @@ class DraftHead:
         return next((op for op in ops.attention_layers(self.network.logits) if op.writes), None)
 
     @property
+    def image_width(self) -> int:
+        """The width of the model's own `InputRows`, which the features follow in its step's."""
+        return sum(op.width for op in ops.in_order(*self.taps) if isinstance(op, InputRows))
+
+    @property
     def shortlist(self) -> int:
         """How many tokens, from id 0, its quicker step scores. 0 if it has no such step."""
         if self.token_ids is not None or not self.common_tokens_first:
@@ -54,10 +60,14 @@ class DraftHead:
         lie in the model's own pages, and are shared, evicted and saved with them.
         """
         features = _fed(self.network.outputs["features"], reduce(Concat, self.taps))
-        result = Concat(model.logits, features)
+        result: Op = Concat(model.logits, features)
         if not (layer := self.own_layer):
             return result
-        previous = PreviousRow(features, InputRows(features.width))
+        rows = InputRows(self.image_width + features.width)
+        if self.image_width:
+            result = _fed(result, columns(rows, 0, self.image_width))
+        _, features = result.inputs
+        previous = PreviousRow(features, columns(rows, self.image_width, rows.width))
         cache_write = replace(layer, queries=layer.keys, attends=False)
         return After(result, 0, result.width, _fed(cache_write, previous))
 

@@ -65,14 +65,23 @@ class Rope:
 
     Features i and i + half of a head are rotated together, by position * frequencies[i], where
     `half` is how many frequencies there are. Any further features stay as they are: partial rotary.
+
+    Under M-RoPE, an image's token has offsets too: its row and its column. By `axes`, each
+    frequency adds neither of them to the position (0), the row (1) or the column (2).
     """
 
     frequencies: NDArray[np.float64]
     magnitude: float = 1.0
+    axes: NDArray[np.intp] | None = None
 
-    def cos_sin(self, positions: NDArray[np.int64]) -> NDArray[np.float32]:
+    def cos_sin(
+        self, positions: NDArray[np.int64], offsets: NDArray[np.intp] | None = None
+    ) -> NDArray[np.float32]:
         """Cosines and sines, as `[positions, 2, half]`."""
-        angles = positions[:, None] * self.frequencies
+        places = positions[:, None]
+        if offsets is not None and self.axes is not None:
+            places = places + np.pad(offsets, ((0, 0), (1, 0)))[:, self.axes]
+        angles = places * self.frequencies
         return np.asarray(np.stack([np.cos(angles), np.sin(angles)], 1) * self.magnitude, "f4")
 
 
@@ -247,6 +256,7 @@ class Attention(Op):
     cap: float = 0  # that scores approach along tanh; 0 is none
     sinks: Vector | None = None  # for each head, the score of a token whose value is zero
     cache_bits: tuple[int, int] = (16, 16)  # of keys and of values
+    is_causal: bool = False  # even in a chunk whose tokens have later visible ends
     # For draft heads. Their layers use the cache of the model's last layer with the same name.
     name: str = ""
     writes: bool = True  # otherwise only the widths of its keys and values count

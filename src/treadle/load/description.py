@@ -14,6 +14,7 @@ from treadle.formats.lora.adapters import with_adapters
 from treadle.graph import ops
 from treadle.graph.model import Model
 from treadle.load.quantization import quantized_model
+from treadle.load.vision import FoundTower, find_tower
 from treadle.models import build_model
 from treadle.models.config import Config, Overrides
 from treadle.models.rope import with_usual_length
@@ -31,13 +32,18 @@ _NO_TOKENIZER = (
     "the model has no tokenizer; put its tokenizer.json or tokenizer.model in its folder, name one "
     "with --tokenizer, or pass token ids"
 )
+_NO_TOWER = (
+    "the model takes no images; use a vision model, and if it is a GGUF, put its mmproj file "
+    "beside it or name that with --mmproj"
+)
 
 
 class ModelDescription:
     """A model under the load options, made from its files' headers with no device in mind.
 
     `model` has its named parts and outputs, and `graph` is the op that back ends run. `sources`
-    records the files that were read, so that a load can check that none has changed.
+    records the files that were read, so that a load can check that none has changed. `tower` is its
+    vision tower, and if it has none, `vision_status` says why images are refused.
     """
 
     def __init__(self, model: ModelSource | None, options: LoadOptions) -> None:
@@ -64,8 +70,24 @@ class ModelDescription:
         self.adapter_names, self.adapter_prints = list(adapters), ["", *prints]
         if options.quant:
             built = quantized_model(built, *QUANTS[options.quant])
+        self.tower, self.vision_status = self._find_tower(built)
+        if self.tower:
+            built = self.tower.vision.inputs.added_to(built)
         self.model = self.with_cache_bits(built)
         self.graph = self.model.logits
+
+    def _find_tower(self, model: Model) -> tuple[FoundTower | None, str]:
+        """The vision tower, or why there is none. Only one that was named has to work."""
+        if self.options.image_tokens == 0:
+            return None, "images are switched off; load the model without --image-tokens 0"
+        try:
+            with self.sources.recording():
+                found = find_tower(self.checkpoint, self.path, model, self.options)
+        except TreadleError as error:
+            if self.options.mmproj is not None:
+                raise
+            return None, f"the model takes no images, as its vision tower is of no use: {error}"
+        return found, "" if found else _NO_TOWER
 
     def with_cache_bits(self, model: Model) -> Model:
         """A model whose attention layers store their keys and values as the options say."""

@@ -17,6 +17,7 @@ from treadle.load.description import ModelDescription, ModelSource
 from treadle.load.devices import Device, devices_for, is_divided
 from treadle.load.draft_head import FoundHead, find_draft_head, prepared
 from treadle.load.placement import DeviceMap, Share, Sizing, fixed_bytes
+from treadle.load.vision import image_encoder
 from treadle.options import LoadOptions
 from treadle.util import address_space
 
@@ -31,6 +32,7 @@ class LoadPlan(ModelDescription):
     `device_map` says what each device holds, and `resources` how many pages and states a back end
     is to allocate. `draft` is the plan of a draft model for speculative decoding, if there is one.
     `head` is the draft head in use, and `head_status` names it, or says why one is not used.
+    `vision` encodes images, if the model takes any.
     """
 
     def __init__(self, model: ModelSource | None, options: LoadOptions) -> None:
@@ -67,6 +69,7 @@ class LoadPlan(ModelDescription):
         self.needed_bytes: int = sum(share.needed_bytes for share in shares) + self._draft_bytes
 
         self.resources = self._resources(self.device_map)
+        self.vision = image_encoder(self.tower, shares[0].device, options) if self.tower else None
         # The host's memory is taken only as it is used, and other programs want it too.
         spare = sum(share.device.free_bytes - fixed_bytes(share.footprint) for share in shares)
         usual = math.inf if options.cache_size or self.backend.is_gpu else spare * _PREFIX_SHARE
@@ -75,6 +78,8 @@ class LoadPlan(ModelDescription):
     def _place(self, devices: Sequence[Device]) -> DeviceMap:
         options, usual_rows = self.options, devices[0].backend.default_rows
         rows = options.chunk_size or (usual_rows // 2 if options.low_mem else usual_rows)
+        if self.tower and self.tower.vision.inputs.is_bidirectional:  # so an image cannot be cut
+            rows = max(rows, self.tower.vision.processor.tile_tokens)
         tokens = options.cache_size or options.length or 1
         sizing = Sizing(options, self.config.length, window_of(self.graph), rows, tokens)
         if not is_divided(options):

@@ -7,7 +7,7 @@ from treadle.errors import TreadleError
 from treadle.graph.draft_head import DraftHead
 from treadle.graph.model import Model
 from treadle.models import draft_heads, gemma
-from treadle.models.builder import ModelBuilder
+from treadle.models.builder import ModelBuilder, check_all_used
 from treadle.models.config import Config
 from treadle.weights import Weights
 
@@ -53,7 +53,7 @@ def build_model(config: Config, weights: Weights) -> Model:
     config.require("is_causal", True)
     config.require("attention_temperature_scale", 0)
     model = ARCHITECTURES[name](ModelBuilder(config, weights))
-    _check_all_used(name, weights)
+    check_all_used(name, weights)
     return model
 
 
@@ -65,13 +65,5 @@ def build_draft_head(config: Config, weights: Weights, model: Model) -> DraftHea
             f"of {', '.join(_DRAFT_HEADS)}"
         )
     head = _DRAFT_HEADS[name](ModelBuilder(config, weights), model)
-    _check_all_used(name, weights)
+    check_all_used(name, weights)
     return head
-
-
-def _check_all_used(name: str, weights: Weights) -> None:
-    if unused := sorted(weights.unused):
-        raise TreadleError(
-            f"the {name} architecture has no place for {unused[0]} ({len(unused)} such tensors in "
-            "all); use the config that belongs to these weights"
-        )

@@ -9,6 +9,7 @@ from operator import add
 
 import numpy as np
 
+from treadle.errors import TreadleError
 from treadle.graph import maths
 from treadle.graph.model import Model
 from treadle.graph.ops import Columns, Embed, Linear, Op, TokenShift, Vector
@@ -173,3 +174,12 @@ class ModelBuilder:
 def split(x: Op, *widths: int) -> list[Op]:
     """Consecutive ranges of x's features, of these widths."""
     return [Columns(x, end - n, end) for n, end in zip(widths, accumulate(widths), strict=True)]
+
+
+def check_all_used(name: str, weights: Weights) -> None:
+    """Refuse weights of which a finished architecture has left any tensor unused."""
+    if unused := sorted(weights.unused):
+        raise TreadleError(
+            f"the {name} architecture has no place for {unused[0]} ({len(unused)} such tensors in "
+            "all); use the config that belongs to these weights"
+        )

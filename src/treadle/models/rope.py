@@ -183,6 +183,7 @@ def _yarn_growth(factor: float, strength: float = 1) -> float:
 # dimension. To add a variant, add a row.
 _VARIANTS: dict[str, Callable[[Config, int], _Scaled]] = {
     "default": lambda rope, size: _Scaled(_frequencies(rope, size)),
+    "mrope": lambda rope, size: _Scaled(_frequencies(rope, size)),  # the same, but for images
     "linear": lambda rope, size: _Scaled(_frequencies(rope, size), rope.number("factor")),
     "dynamic": _dynamic,
     "llama3": _llama3,

@@ -8,7 +8,7 @@ import json
 import os
 import shutil
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -67,7 +67,8 @@ def convert(model: str | Path, output: Path, recipe: Recipe, options: LoadOption
         raise TreadleError("convert takes the model as it is stored; leave out --quant and --lora")
     threads = options.threads or machine.usable_cores()
     with machine.limit_blas(threads):
-        return _convert(ModelDescription(model, options), output.resolve(), recipe, threads)
+        source = ModelDescription(model, replace(options, image_tokens=0))  # text calibrates it
+        return _convert(source, output.resolve(), recipe, threads)
 
 
 def _convert(source: ModelDescription, output: Path, recipe: Recipe, threads: int) -> Facts:

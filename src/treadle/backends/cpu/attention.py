@@ -83,7 +83,7 @@ def attention_steps(
             "tasks": tasks.table,
             "task_count": tasks.count,
             "page_tables": work.page_tables,
-            "visible_ends": batch.visible_ends,
+            "visible_ends": work.visible_ends,
             "kv_heads": heads,
             "window": op.window or _NO_WINDOW,
             "cap": op.cap * _LOG2_E,

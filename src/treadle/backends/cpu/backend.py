@@ -1,6 +1,6 @@
 """The CPU back end."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -39,6 +39,11 @@ class _Loaded(NamedTuple):
     program: CpuProgram
     batch: CpuBatch
     first_step: int
+
+    @property
+    def result(self) -> NDArray[np.float32]:
+        """That of its last step."""
+        return self.program.result[: self.batch.outputs.rows.item()]
 
 
 class CpuBackend(DeviceBackend):
@@ -109,6 +114,12 @@ class CpuBackend(DeviceBackend):
     def step(self, batch: Sequence[ScheduledChunk]) -> NDArray[np.float32]:
         return self._run(self._model, batch, self.check_in)
 
+    def step_in_pieces(
+        self, batch: Sequence[ScheduledChunk]
+    ) -> Generator[None, None, NDArray[np.float32]]:
+        yield from self._pieces(self._model, batch)
+        return self._model.result
+
     def step_head(self, graph: int, batch: Sequence[ScheduledChunk]) -> NDArray[np.float32]:
         return self._run(self._drafting[graph], batch, lambda: None)
 
@@ -118,17 +129,22 @@ class CpuBackend(DeviceBackend):
     def _run(
         self, loaded: _Loaded, chunks: Sequence[ScheduledChunk], check_in: Callable[[], None]
     ) -> NDArray[np.float32]:
+        for _ in self._pieces(loaded, chunks):
+            check_in()
+        return loaded.result
+
+    def _pieces(self, loaded: _Loaded, chunks: Sequence[ScheduledChunk]) -> Iterator[None]:
+        """Run a step, and yield before each call of the thread pool."""
         program, batch, offset = loaded
         batch.describe(chunks)
         stride = max(1, _ROW_STEPS_PER_CALL // batch.every_token.rows.item())
         start = 0
         for end, pause in [*program.pauses, (len(program.steps), lambda: None)]:
             for first in range(start, end, stride):
-                check_in()
+                yield
                 self._pool.run(offset + first, offset + min(first + stride, end))
             pause()
             start = end
-        return program.result[: batch.outputs.rows.item()]
 
     def random_page(self, kind: int, rng: "np.random.Generator") -> NDArray[np.int32]:
         page = np.zeros(self.caches[kind].shape[1], np.int32)

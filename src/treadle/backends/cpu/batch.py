@@ -75,12 +75,17 @@ class TaskList:
 
 
 class CosSinCache:
-    """RoPE's cosines and sines by position, worked out as positions are reached."""
+    """RoPE's cosines and sines by position, worked out as positions are reached.
 
-    def __init__(self, rope: Rope, positions: int) -> None:
+    After those, each of a step's rows has a place for angles of its own, as M-RoPE needs.
+    """
+
+    def __init__(self, rope: Rope, resources: Resources) -> None:
         self._rope, self._filled = rope, 0
-        # A spare span, as both the filling and the kernels' vectors run over.
-        self.values = allocate((positions + 2 * SPAN, 2, len(rope.frequencies)), np.float32)
+        # Two spare spans, as both the filling and the kernels' vectors run over.
+        self._first_own = resources.length + SPAN
+        count = self._first_own + resources.rows + SPAN
+        self.values = allocate((count, 2, len(rope.frequencies)), np.float32)
 
     def reach(self, end: int) -> None:
         while self._filled < end:
@@ -88,13 +93,20 @@ class CosSinCache:
             self.values[positions] = self._rope.cos_sin(positions)
             self._filled += SPAN
 
+    def place(self, row: int, positions: Sequence[int], offsets: NDArray[np.intp]) -> range:
+        """Work out the angles of the rows from this one on, and give their places."""
+        start = self._first_own + row
+        self.values[start : start + len(offsets)] = self._rope.cos_sin(np.array(positions), offsets)
+        return range(start, start + len(offsets))
+
 
 class AttentionWork:
-    """The tasks of the layers that have one kind of page."""
+    """The tasks of the layers that have one kind of page, and see equally far ahead."""
 
-    def __init__(self, resources: Resources, kind: int, window: int) -> None:
-        rows, self._kind, self._window = resources.rows, kind, window
-        self.row_pages = allocate(rows, np.int64)
+    def __init__(self, resources: Resources, layer: Attention) -> None:
+        rows, self._kind, self._window = resources.rows, kind_of(layer), layer.window
+        self._is_causal = layer.is_causal
+        self.row_pages, self.visible_ends = allocate((2, rows), np.int64)
         self.page_tables = allocate(resources.outputs * pages_for(resources.length), np.int64)
         self.max_partials = rows + _SPARE_PARTIALS
         self.partial_starts = allocate(rows + 1, np.int64)  # where each row's partial results are
@@ -102,6 +114,8 @@ class AttentionWork:
         self.chunk_tasks = TaskList(self.max_partials)
 
     def describe(self, batch: Sequence[ScheduledChunk], flat: FlatBatch) -> None:
+        if self._is_causal:
+            flat = flat._replace(visible_ends=[slot + 1 for slot in flat.slots])
         tables = PageTables.of(batch, self._kind, self._window)
         starts = [0]
         singles: list[Task] = []
@@ -121,6 +135,7 @@ class AttentionWork:
                 tasks.append(Task(row, size, slot, pages_at, spans.start, spans.stop, False))
             starts += range(starts[-1] + 1, starts[-1] + count + 1)
 
+        _fill(self.visible_ends, flat.visible_ends)
         _fill(self.row_pages, tables.row_pages)
         _fill(self.page_tables, tables.pages)
         _fill(self.partial_starts, starts)
@@ -149,15 +164,15 @@ class CpuBatch:
         self._counts: dict[tuple[bool, int, int], RowCounts] = {}
         self.every_token = self.counts(RowSpace())
         self.outputs = self.counts(RowSpace(outputs_only=True))
-        by_row = allocate((7, resources.rows), np.int64)
-        self.tokens, self.positions, self.slots, self.visible_ends = by_row[:4]
-        self.adapters, self.row_chunks, self.output_rows = by_row[4:]
+        by_row = allocate((6, resources.rows), np.int64)
+        self.tokens, self.positions, self.slots = by_row[:3]
+        self.adapters, self.row_chunks, self.output_rows = by_row[3:]
         self.chunk_rows = allocate((resources.outputs, len(ChunkRows._fields)), np.int64)
         self.snapshots = allocate(resources.rows, np.int64)
         self.chunk_count = np.zeros(1, np.int64)
         self.input_rows: NDArray[np.float32] | None = None  # set by a graph that reads them
         self.encoder_tasks: TaskList | None = None  # likewise
-        self._attention: dict[int, AttentionWork] = {}
+        self._attention: dict[tuple[int, bool], AttentionWork] = {}
         self._cos_sin_caches: dict[Rope, CosSinCache] = {}
 
     def counts(self, space: RowSpace) -> RowCounts:
@@ -165,20 +180,21 @@ class CpuBatch:
         return self._counts.setdefault(key, RowCounts(self.resources.rows, *key[1:]))
 
     def attention(self, layer: Attention) -> AttentionWork:
-        if (kind := kind_of(layer)) not in self._attention:
-            self._attention[kind] = AttentionWork(self.resources, kind, layer.window)
-        return self._attention[kind]
+        if (key := (kind_of(layer), layer.is_causal)) not in self._attention:
+            self._attention[key] = AttentionWork(self.resources, layer)
+        return self._attention[key]
 
     def cos_sin(self, rope: Rope) -> NDArray[np.float32]:
         if rope not in self._cos_sin_caches:
-            self._cos_sin_caches[rope] = CosSinCache(rope, self.resources.length)
+            self._cos_sin_caches[rope] = CosSinCache(rope, self.resources)
         return self._cos_sin_caches[rope].values
 
     def describe(self, batch: Sequence[ScheduledChunk]) -> None:
         """Write a new batch into the memory that the steps point to."""
         flat = FlatBatch.of(batch)
         for name, values in flat._asdict().items():
-            _fill(getattr(self, name), values)
+            if name != "visible_ends":  # which `AttentionWork` has
+                _fill(getattr(self, name), values)
         self.chunk_count[0] = len(batch)
         for (outputs_only, *_), counts in self._counts.items():
             counts.set(len(flat.output_rows if outputs_only else flat.tokens))
@@ -191,3 +207,7 @@ class CpuBatch:
         if self.input_rows is not None:
             for chunk, (first, end, *_) in zip(batch, flat.chunk_rows, strict=True):
                 self.input_rows[first:end] = 0 if chunk.input_rows is None else chunk.input_rows
+                if (offsets := chunk.rope_offsets) is not None:
+                    for table in self._cos_sin_caches.values():
+                        places = table.place(first, flat.positions[first:end], offsets)
+                        self.positions[first:end] = places

@@ -206,7 +206,8 @@ def _attend(
     """Apply RoPE, add the chunk's keys and values to the KV cache, and attend to it."""
     count, size, flat = len(q), op.head_size, FlatBatch.of([chunk])
     seen = np.arange(first_seen(chunk.start, op.window), chunk.start + count)
-    rope = partial(_rope, size=size, cos_sin=op.rope.cos_sin(np.array(flat.positions)))
+    cos_sin = op.rope.cos_sin(np.array(flat.positions), chunk.rope_offsets)
+    rope = partial(_rope, size=size, cos_sin=cos_sin)
     pages, offsets = np.array(chunk.pages[kind_of(op)])[seen // PAGE], seen % PAGE
     if op.writes:
         cache[pages[-count:], offsets[-count:]] = np.hstack([rope(k).reshape(count, -1), v])
@@ -219,7 +220,7 @@ def _attend(
     scores = queries @ keys.swapaxes(-1, -2) * op.score_scale
     scores = np.tanh(scores / op.cap) * op.cap if op.cap else scores
     starts = np.array([first_seen(slot, op.window) for slot in flat.slots])
-    ends = np.array(flat.visible_ends)
+    ends = np.array(flat.slots) + 1 if op.is_causal else np.array(flat.visible_ends)
     scores[..., (seen < starts[:, None]) | (seen >= ends[:, None])] = -np.inf
     top = scores.max(-1, keepdims=True)
     probs = np.exp(scores - top)

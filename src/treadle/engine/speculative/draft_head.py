@@ -41,7 +41,7 @@ class HeadDrafter(ChainDrafter):
         self._backend, self._scheduler, self._vocabulary = backend, scheduler, vocabulary
         self._token_ids, self._has_cache = head.token_ids, head.own_layer is not None
         self._width = head.network.outputs["hidden"].width
-        self._shortlist = head.shortlist
+        self._shortlist, self._image_width = head.shortlist, head.image_width
         self._features: WeakKeyDictionary[TokenSequence, _Features] = WeakKeyDictionary()
         self._hidden: WeakKeyDictionary[TokenSequence, Floats] = WeakKeyDictionary()
 
@@ -94,10 +94,20 @@ class HeadDrafter(ChainDrafter):
         for sequence, chunk in zip(sequences, batch, strict=True):
             extra = 1 if spare and not chunk.outputs else 0
             spare -= extra
-            previous = self._features_before(sequence, chunk.start)
-            chunks.append(chunk._replace(outputs=chunk.outputs + extra, input_rows=previous))
+            rows = self._input_rows(chunk.input_rows, self._features_before(sequence, chunk.start))
+            chunks.append(chunk._replace(outputs=chunk.outputs + extra, input_rows=rows))
             is_wanted += [True] * chunk.outputs + [False] * extra
         return chunks, np.array(is_wanted, bool)
+
+    def _input_rows(self, image_rows: Floats | None, features: Floats | None) -> Floats:
+        """The two side by side, with zeros for either that there is none of."""
+        count = 1 if image_rows is None else len(image_rows)
+        rows = np.zeros((count, self._image_width + self._width), np.float32)
+        if image_rows is not None:
+            rows[:, : self._image_width] = image_rows
+        if features is not None:
+            rows[:, self._image_width :] = features
+        return rows
 
     def _features_before(self, sequence: TokenSequence, slot: int) -> Floats | None:
         """One row. There is none for a sequence's first token, or the first after a prefix hit."""

@@ -356,9 +356,12 @@ ARCHITECTURES = {
     "nemotron_h": Architecture(settings=_nemotron_h),
     "nemotron_h_moe": Architecture("nemotron_h", _nemotron_h),  # a dense model may be called that
     "phi3": Architecture(modules={"ffn_up": "mlp.gate_up_proj"}),
+    "qwen2vl": Architecture("qwen2"),
     "qwen35": Architecture("qwen3_5_text", _qwen35, _DELTA_MODULES),
     "qwen35moe": Architecture("qwen3_5_moe_text", _qwen35, _DELTA_MODULES),
     "qwen3moe": Architecture("qwen3_moe"),
     "qwen3next": Architecture("qwen3_next", _qwen3_next, _DELTA_MODULES),
+    "qwen3vl": Architecture("qwen3"),
+    "qwen3vlmoe": Architecture("qwen3_moe"),
     "smollm3": Architecture(settings=_smollm3, permutes_qk=True),
 }

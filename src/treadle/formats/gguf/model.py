@@ -128,7 +128,7 @@ def _translated(
     def weights(tensors: dict[str, StoredMatrix]) -> Weights:
         kept = {n: each for n, each in tensors.items() if architectures.is_needed(own, config, n)}
         if architectures.describe(architecture).permutes_qk:
-            kept = {name: _unpermuted(path, config, name, each) for name, each in kept.items()}
+            kept = {name: unpermuted(path, config, name, each) for name, each in kept.items()}
         kept = renamed_by(partial(architectures.tensor_name, architecture, kept), kept)
         return Weights(split_kv_b_proj(config, kept))
 
@@ -139,9 +139,7 @@ def _translated(
     return model
 
 
-def _unpermuted(
-    path: Path, config: dict[str, Any], name: str, tensor: StoredMatrix
-) -> StoredMatrix:
+def unpermuted(path: Path, config: dict[str, Any], name: str, tensor: StoredMatrix) -> StoredMatrix:
     """The queries' or keys' tensor with each head's two RoPE halves apart, as in a checkpoint.
 
     The converter interleaves them. Any other tensor is returned as it is.

@@ -21,23 +21,37 @@ _TEXT_TYPES = {
     "qwen3_5_moe": "qwen3_5_moe_text",
     "mistral3": "mistral",
     "lfm2_vl": "lfm2",
+    "idefics3": "llama",
+    "smolvlm": "llama",
+    "qwen2_5_vl": "qwen2_5_vl_text",
+    "qwen3_vl": "qwen3_vl_text",
+    "qwen3_vl_moe": "qwen3_vl_moe_text",
 }
-_OUTER_SETTINGS = "tie_word_embeddings", "eos_token_id"  # these overrule the text model's
+_TIED = "tie_word_embeddings"
+_OUTER_SETTINGS = _TIED, "eos_token_id"  # these overrule the text model's
 # Types that are another's in all but their name and these settings.
 _ALIASES: dict[str, dict[str, Any]] = {
     "ministral": {"model_type": "mistral"},
     "gemma4_unified_text": {"model_type": "gemma4_text", "hidden_size_per_layer_input": 0},
+    "qwen2_5_vl_text": {"model_type": "qwen2"},
+    "qwen3_vl_text": {"model_type": "qwen3"},
+    "qwen3_vl_moe_text": {"model_type": "qwen3_moe", "norm_topk_prob": True},
 }
 # Where such a type's usual settings are not the other's.
-_DEFAULTS = {"gemma4_unified_text": {"sliding_window": 1024, "max_position_embeddings": 262144}}
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "gemma4_unified_text": {"sliding_window": 1024, "max_position_embeddings": 262144},
+    "qwen2_5_vl_text": {"rope_theta": 1e6, "rms_norm_eps": 1e-5},
+    "qwen3_vl_text": {"rope_theta": 5e5},
+    "qwen3_vl_moe_text": {"rope_theta": 5e5},
+}
 _ASSISTANTS = "gemma4_assistant", "gemma4_unified_assistant"
 _EAGLE_LAYERS = "eagle_aux_hidden_state_layer_ids"
 # Releases of transformers have nested a text model's names under any number of these.
-_WRAPPERS = r"(model\.|language_model\.)"
+_WRAPPERS = r"(model\.|language_model\.|text_model\.)"
+TOWER_PARTS = "visual|vision_(tower|model|embedder)|embed_vision|multi_modal_projector|connector"
 # Vision, audio, multi-token prediction (MTP) and value heads; then buffers that the config implies.
 _NOT_TEXT = re.compile(
-    rf"{_WRAPPERS}*(visual|(vision|audio)_(tower|embedder)|embed_(vision|audio)"
-    r"|multi_modal_projector|mtp|v_head)\."
+    rf"{_WRAPPERS}*({TOWER_PARTS}|audio_(tower|embedder)|embed_audio|mtp|v_head)\."
     r"|masked_embedding\.|t2d$"  # of draft heads: an index of the vocabulary, and a training mask
     r"|.*\.(attn\.(masked_)?bias|inv_freq|rotary_emb\w*\.\w+|position_ids)$"
 )
@@ -131,6 +145,8 @@ def text_config(config: dict[str, Any]) -> dict[str, Any]:
     if model_type in _TEXT_TYPES:
         text_type = {"model_type": _TEXT_TYPES[model_type]}
         outer = {key: config[key] for key in _OUTER_SETTINGS if key in config}
+        if model_type == "qwen2_5_vl" and section(config, "text_config").get(_TIED):
+            outer[_TIED] = True  # some releases of transformers wrote a false one outside
         config = text_type | (inner if isinstance(inner, dict) else config | text_type) | outer
     model_type = str(config.get("model_type"))
     config = _DEFAULTS.get(model_type, {}) | config | _ALIASES.get(model_type, {})
@@ -143,19 +159,19 @@ def text_config(config: dict[str, Any]) -> dict[str, Any]:
 def draft_head_config(config: dict[str, Any]) -> dict[str, Any] | None:
     """The settings of a draft head that has a folder of its own. None for any other folder."""
     if config.get("model_type") in _ASSISTANTS:
-        return _section(config, "text_config") | {"model_type": "gemma4_assistant"}
+        return section(config, "text_config") | {"model_type": "gemma4_assistant"}
     names = config.get("architectures"), config.get("speculators_model_type")
     looks_like_one = "draft_vocab_size" in config and config.get("num_hidden_layers", 1) == 1
     if not looks_like_one and "eagle3" not in str(names).lower():
         return None
     # This section numbers the layers by their results, and the setting outside by their inputs.
-    layers, inputs = _section(config, "eagle_config").get(_EAGLE_LAYERS), {}
+    layers, inputs = section(config, "eagle_config").get(_EAGLE_LAYERS), {}
     if isinstance(layers, list) and all(isinstance(index, int) for index in layers):
         inputs = {_EAGLE_LAYERS: [index + 1 for index in layers] or None}
-    return inputs | config | _section(config, "transformer_layer_config") | {"model_type": "eagle3"}
+    return inputs | config | section(config, "transformer_layer_config") | {"model_type": "eagle3"}
 
 
-def _section(config: dict[str, Any], name: str) -> dict[str, Any]:
+def section(config: dict[str, Any], name: str) -> dict[str, Any]:
     return section if isinstance(section := config.get(name), dict) else {}
 
 
@@ -195,11 +211,26 @@ def standard_layout(
 ) -> dict[str, StoredMatrix]:
     """The tensors, laid out as the model definitions take them.
 
-    GPT-2 stores its layers as `[in, out]`, and gpt-oss its experts.
+    GPT-2 stores its layers as `[in, out]`, and gpt-oss and Qwen3-VL their experts.
     """
     model_type, experts = config.get("model_type"), config.get("num_local_experts")
     if model_type == "gpt2":
         return {n: transposed(t) if n.endswith("_proj.weight") else t for n, t in tensors.items()}
     if model_type == "gpt_oss" and isinstance(experts, int) and experts > 0:
         return {n: transposed(t, experts) if n.endswith("_proj") else t for n, t in tensors.items()}
+    if model_type == "qwen3_moe":
+        return _experts_by_output(config, tensors)
     return split_kv_b_proj(config, tensors)
+
+
+def _experts_by_output(
+    config: Mapping[str, Any], tensors: dict[str, StoredMatrix]
+) -> dict[str, StoredMatrix]:
+    """The tensors, with stacks of experts as `[out, in]`. Only their shapes tell if they are."""
+    experts = config.get("num_experts", config.get("num_local_experts"))
+    inputs = {"gate_up_proj": "hidden_size", "down_proj": "moe_intermediate_size"}
+    stacks = {n: config.get(inputs[end]) for n in tensors if (end := n.split(".")[-1]) in inputs}
+    if all(tensors[name].shape[1] == width for name, width in stacks.items()):
+        return tensors
+    count = experts if isinstance(experts, int) and experts > 0 else 1
+    return tensors | {name: transposed(tensors[name], count) for name in stacks}

@@ -12,7 +12,7 @@ import numpy as np
 from treadle.errors import TreadleError
 from treadle.formats import pytorch, safetensors
 from treadle.formats.checkpoint import Checkpoint, shard_names, spans_of
-from treadle.formats.hf import architectures
+from treadle.formats.hf import architectures, towers
 from treadle.formats.quant.safetensors_formats import (
     VERSION_KEY,
     as_matrices,
@@ -27,6 +27,7 @@ from treadle.weights.spans import Span
 
 GENERATION_CONFIG = "generation_config.json"
 INDEX = "model.safetensors.index.json"
+VISION_TOWER = "vision_tower"  # in a converted folder, as `DRAFT_HEAD` is
 GGUF_TOKENIZER = "gguf_tokenizer.json"  # in a folder that was converted from such a file
 
 # Files that publishers put beside a model's weights.
@@ -48,9 +49,11 @@ def open_folder(folder: Path, names: Sequence[str] = ()) -> Checkpoint:
     if VERSION_KEY in settings:
         model = _converted(config, raw, decode)
     else:
-        config = architectures.text_config(config)
+        whole, config = config, architectures.text_config(config)
         model = _translated(folder, config, decode(architectures.text_tensors(config, raw)))
         model = replace(model, open_draft_head=_mtp_opener(config, raw, decode))
+        if whole.get("vision_config"):
+            model = replace(model, open_tower=partial(_open_tower, folder, whole, raw, decode))
     return replace(
         model,
         generation_config=read_optional_json(folder / GENERATION_CONFIG),
@@ -96,15 +99,35 @@ def _gguf_vocabulary(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
 
 def _converted(config: dict[str, Any], raw: dict[str, Any], decode: _Decode) -> Checkpoint:
     """A model that treadle wrote, and so needs no translation."""
-    prefix, head_config = f"{DRAFT_HEAD}.", config.pop(DRAFT_HEAD, None)
-    head = {name.removeprefix(prefix): raw[name] for name in raw if name.startswith(prefix)}
-    own = {name: tensor for name, tensor in raw.items() if not name.startswith(prefix)}
-    model = Checkpoint(config, Weights(restacked(decode(own))))
-    if isinstance(head_config, dict):
-        return replace(
-            model, open_draft_head=lambda: Checkpoint(head_config, Weights(decode(head)))
-        )
-    return model
+    prefixes = f"{DRAFT_HEAD}.", f"{VISION_TOWER}."
+
+    def opener(part: str) -> Callable[[], Checkpoint] | None:
+        if not isinstance(settings := config.pop(part, None), dict):
+            return None
+        own = {n.removeprefix(f"{part}."): raw[n] for n in raw if n.startswith(f"{part}.")}
+        return lambda: _part(settings, decode(own))
+
+    head, tower = opener(DRAFT_HEAD), opener(VISION_TOWER)
+    own = {name: tensor for name, tensor in raw.items() if not name.startswith(prefixes)}
+    return Checkpoint(
+        config, Weights(restacked(decode(own))), open_draft_head=head, open_tower=tower
+    )
+
+
+def _open_tower(
+    folder: Path, config: dict[str, Any], raw: dict[str, Any], decode: _Decode
+) -> Checkpoint:
+    """The vision tower among a multimodal model's tensors."""
+    older, newer = (read_optional_json(folder / name) for name in towers.PROCESSOR_FILES)
+    processor = older | architectures.section(newer, "image_processor")
+    own = towers.tower_config(config, architectures.text_config(config), processor)
+    if not (tensors := decode(towers.tower_tensors(raw))):
+        raise TreadleError(f"{folder} lacks the weights of the vision tower that its config names")
+    return _part(own, towers.standard_layout(own, tensors))
+
+
+def _part(config: dict[str, Any], tensors: dict[str, StoredMatrix]) -> Checkpoint:
+    return Checkpoint(config, Weights(tensors), stored=spans_of(tensors))
 
 
 def _mtp_opener(

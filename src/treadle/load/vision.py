@@ -1,0 +1,116 @@
+"""Finding a model's vision tower, in its files or beside them, and loading it when it is needed."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from treadle.backends.image_encoder import ImageEncoder, TowerRunner
+from treadle.errors import TreadleError
+from treadle.formats import Checkpoint
+from treadle.formats.file_selection import projectors_beside
+from treadle.formats.gguf import mmproj
+from treadle.formats.identity import Identity
+from treadle.graph.model import Model
+from treadle.graph.passes import map_matrices
+from treadle.graph.tower import Tower
+from treadle.load.devices import Device
+from treadle.load.quantization import quantized
+from treadle.models.vision import VisionModel
+from treadle.options import LoadOptions
+from treadle.util.files import as_path
+
+TOWER_BITS = 8  # whenever a tower is quantized: it is small, and suffers more than its model
+
+_log = logging.getLogger("treadle")
+
+
+class FoundTower(NamedTuple):
+    """A vision tower that fits a model, as it is stored."""
+
+    checkpoint: Checkpoint
+    vision: VisionModel
+
+    def build(self) -> Tower:
+        return self.vision.build_tower(self.checkpoint.weights)
+
+
+def find_tower(
+    checkpoint: Checkpoint, path: Path | None, model: Model, options: LoadOptions
+) -> FoundTower | None:
+    """The model's tower, if it has one. If none that is found can be used, this raises."""
+    errors = []
+    for open_candidate in _candidates(checkpoint, path, options):
+        try:
+            tower = open_candidate()
+            vision = VisionModel(tower.config, model, options.image_tokens)
+            _check_vocabulary(checkpoint, vision.processor.marker)
+            return FoundTower(tower, vision)
+        except TreadleError as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
+    return None
+
+
+def _candidates(
+    checkpoint: Checkpoint, path: Path | None, options: LoadOptions
+) -> Iterator[Callable[[], Checkpoint]]:
+    if options.mmproj is not None:
+        yield partial(mmproj.open_tower, as_path(options.mmproj), checkpoint)
+    elif checkpoint.open_tower:
+        yield checkpoint.open_tower
+    elif path and checkpoint.config.get("model_type") in mmproj.SEEING_TYPES:
+        yield from (
+            partial(mmproj.open_tower, each, checkpoint) for each in projectors_beside(path)
+        )
+
+
+def _check_vocabulary(checkpoint: Checkpoint, marker: str) -> None:
+    """A GGUF model may lie beside the projector of a vision model that has its very shape."""
+    source = checkpoint.vocabulary
+    tokens = source.get("tokenizer.ggml.tokens") if isinstance(source, dict) else None
+    if isinstance(tokens, list) and marker not in tokens:
+        raise TreadleError(f"the model has no token {marker}, so the projector is another model's")
+
+
+def image_encoder(found: FoundTower, device: Device, options: LoadOptions) -> ImageEncoder:
+    """What encodes a model's images on the first of its devices."""
+
+    def identify() -> str:
+        sample = Identity(found.checkpoint.stored).sample()
+        facts = [sample, found.checkpoint.config, options.image_tokens, bool(options.quant)]
+        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+    load = partial(_load, found, device, options)
+    return ImageEncoder(found.vision.processor, found.vision.inputs, load, identify)
+
+
+def _load(found: FoundTower, device: Device, options: LoadOptions) -> TowerRunner:
+    """The tower in what memory the model has left. One that a GPU has no room for takes the CPU."""
+    tower = _quantized(found.build()) if options.quant else found.build()
+    runner = partial(TowerRunner, tower, found.vision.processor.tile_tokens)
+    for each in [device, device._replace(kind="cpu", gpu=None)][: 1 + device.backend.is_gpu]:
+        candidate = runner(each.backend, each.threads, each.gpu)
+        needed, free = candidate.needed_bytes, each.backend.free_memory(each.gpu)
+        if needed <= free:
+            if each is not device:
+                _log.warning("The GPU has no room for the vision tower, so it runs on the CPU")
+            candidate.load()
+            return candidate
+    raise TreadleError(
+        f"the vision tower needs {needed / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB is free; "
+        "lower --image-tokens or --cache-size"
+    )
+
+
+def _quantized(tower: Tower) -> Tower:
+    encoder, projector = (
+        map_matrices(graph, partial(quantized, bits=TOWER_BITS))
+        for graph in (tower.encoder, tower.projector)
+    )
+    return replace(tower, encoder=encoder, projector=projector)

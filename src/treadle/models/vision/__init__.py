@@ -1,0 +1,121 @@
+"""Vision families, and their registry.
+
+A family is an image processor (processors.py), the definition of a tower (towers.py), and the
+settings that its files may leave out. To add one, write those and a row of `_FAMILIES`, and
+translate its names in `formats/hf/towers.py` and `formats/gguf/mmproj.py`.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.errors import TreadleError
+from treadle.graph.model import Model
+from treadle.graph.ops import attention_layers
+from treadle.graph.tower import ImageInputs, Tower
+from treadle.models.attention import FULL
+from treadle.models.builder import check_all_used
+from treadle.models.config import Config, invalid
+from treadle.models.vision import processors, towers
+from treadle.models.vision.builder import TowerBuilder
+from treadle.weights import Weights
+
+
+class _Family(NamedTuple):
+    processor: type[processors.Processor]
+    tower: Callable[[TowerBuilder], Tower]
+    defaults: dict[str, Any]
+
+
+_LANCZOS, _BILINEAR, _BICUBIC = 1, 2, 3
+_USUAL = {"image_mean": 0.5, "image_std": 0.5, "resample": _BICUBIC}
+_USUAL |= {"layer_norm_epsilon": 1e-6, "rms_norm_eps": 1e-6}
+_TANH_GELU = {"hidden_act": "gelu_pytorch_tanh"}
+_SIGLIP = _TANH_GELU | {"intermediate_size": 3072, "num_hidden_layers": 12}
+_IDEFICS3 = _SIGLIP | {"hidden_size": 1152, "num_attention_heads": 16}
+_IDEFICS3 |= {"merge_size": 2, "resample": _LANCZOS}
+_GEMMA3 = _SIGLIP | {"hidden_size": 768, "num_attention_heads": 12}
+_GEMMA3 |= {"resample": _BILINEAR, "norms_add_one": True, "bidirectional_layers": "all"}
+_GEMMA4 = _TANH_GELU | {"image_mean": 0, "image_std": 1, "merge_size": 3, "rope_theta": 100}
+_CLIP_COLOURS = {
+    "image_mean": [0.48145466, 0.4578275, 0.40821073],
+    "image_std": [0.26862954, 0.26130258, 0.27577711],
+}
+_MISTRAL3 = _CLIP_COLOURS | {"hidden_act": "gelu", "merge_size": 2}
+_MISTRAL3 |= {"rms_norm_eps": 1e-5, "text_norm_eps": 1e-6}
+_QWEN2_5 = _CLIP_COLOURS | {"num_hidden_layers": 32, "num_attention_heads": 16, "patch_size": 14}
+_QWEN2_5 |= {
+    "intermediate_size": 3420,
+    "fullatt_block_indexes": [7, 15, 23, 31],
+    "window_size": 112,
+}
+_QWEN2_5 |= {"merge_size": 2, "min_pixels": 56**2, "max_pixels": 3584**2}
+_QWEN2_5 |= {"mrope_section": [16, 24, 24]}
+_QWEN3 = _TANH_GELU | {"merge_size": 2, "min_pixels": 256**2, "max_pixels": 4096**2}
+_QWEN3 |= {"mrope_section": [24, 20, 20], "mrope_interleaved": True}
+# By the `model_type` of a tower's config.
+_FAMILIES = {
+    "idefics3": _Family(processors.Idefics3, towers.idefics3, _IDEFICS3),
+    "gemma3": _Family(processors.Gemma3, towers.gemma3, _GEMMA3),
+    "gemma4": _Family(processors.Gemma4, towers.gemma4, _GEMMA4),
+    "gemma4_unified": _Family(processors.Gemma4, towers.gemma4_unified, _GEMMA4),
+    "mistral3": _Family(processors.Pixtral, towers.mistral3, _MISTRAL3),
+    "qwen2_5_vl": _Family(processors.Qwen, towers.qwen2_5_vl, _QWEN2_5),
+    "qwen3_vl": _Family(processors.Qwen, towers.qwen3_vl, _QWEN3),
+}
+
+
+class VisionModel:
+    """A language model's way to see. Only `build_tower` needs more than the tower's settings.
+
+    `limit` is the most tokens that an image is to become, if not the family's usual number.
+    """
+
+    def __init__(self, settings: dict[str, Any], model: Model, limit: int | None = None) -> None:
+        self._name = str(settings.get("model_type"))
+        if self._name not in _FAMILIES:
+            raise TreadleError(
+                f"a vision tower of the type {self._name!r:.60} is not supported; treadle runs "
+                f"those of {', '.join(_FAMILIES)}"
+            )
+        self._family = _FAMILIES[self._name]
+        self._config = Config(_USUAL | self._family.defaults | settings)
+        self.processor = self._family.processor(self._config, limit)
+        self.inputs = _image_inputs(self._config, model)
+
+    def build_tower(self, weights: Weights) -> Tower:
+        """The tower's graphs. Every tensor must find a place in them."""
+        net = TowerBuilder(self._config, weights, self.processor, self.inputs.hidden_size)
+        tower = self._family.tower(net)
+        check_all_used(self._name, weights)
+        return tower
+
+
+def _image_inputs(config: Config, model: Model) -> ImageInputs:
+    token_id, spans = config.get("pad_token_id", 0), config.get("bidirectional_layers")
+    if type(token_id) is not int or not 0 <= token_id < model.vocabulary:
+        raise invalid("pad_token_id", token_id, "one of the model's token ids")
+    deepstack = "deepstack_visual_indexes"
+    return ImageInputs(
+        model.embedding.width,
+        token_id,
+        len(towers.layer_numbers(config, deepstack)) if config.get(deepstack) else 0,
+        _rope_axes(config, model) if config.get("mrope_section") else None,
+        is_bidirectional=bool(spans),
+        causal_layers=[FULL] if spans == "sliding" else [],
+    )
+
+
+def _rope_axes(config: Config, model: Model) -> NDArray[np.intp]:
+    """Which frequencies M-RoPE gives to time, which to an image's rows and which to its columns."""
+    count = max((len(op.rope.frequencies) for op in attention_layers(model.logits)), default=0)
+    section, is_interleaved = config.get("mrope_section"), config.flag("mrope_interleaved", False)
+    is_list = isinstance(section, list) and all(type(n) is int and 0 <= n < 2**16 for n in section)
+    if not is_list or len(section) != 3 or not (is_interleaved or sum(section) == count):
+        raise invalid("mrope_section", section, f"three whole numbers whose sum is {count}")
+    if not is_interleaved:
+        return np.arange(3).repeat(section)
+    turns, axes = np.divmod(np.arange(count), 3)
+    return np.where(turns < np.array(section)[axes], axes, 0)
