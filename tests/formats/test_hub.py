@@ -107,7 +107,7 @@ def test_a_draft_head_comes_with_its_model_but_is_never_waited_for(hub):
 def test_a_repositorys_only_model_is_found_without_the_network(hub):
     hub.names = ["README.md", "m.gguf", "m.mmproj-f16.gguf"]
     path = locate("a/b")
-    assert hub.fetched == [path.name] == ["m.gguf"]
+    assert path.name == "m.gguf" and sorted(hub.fetched) == hub.names[1:]
     assert hub.locate_unasked() == path
     hub.forget_listing()
     assert hub.locate_unasked() == path

@@ -172,7 +172,7 @@ def draft_head_config(config: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def section(config: dict[str, Any], name: str) -> dict[str, Any]:
-    return section if isinstance(section := config.get(name), dict) else {}
+    return found if isinstance(found := config.get(name), dict) else {}
 
 
 def text_tensors(config: Mapping[str, Any], tensors: Mapping[str, _T]) -> dict[str, _T]:

@@ -53,7 +53,7 @@ _QWEN2_5 |= {
 }
 _QWEN2_5 |= {"merge_size": 2, "min_pixels": 56**2, "max_pixels": 3584**2}
 _QWEN2_5 |= {"mrope_section": [16, 24, 24]}
-_QWEN3 = _TANH_GELU | {"merge_size": 2, "min_pixels": 256**2, "max_pixels": 4096**2}
+_QWEN3: dict[str, Any] = _TANH_GELU | {"merge_size": 2, "min_pixels": 256**2, "max_pixels": 4096**2}
 _QWEN3 |= {"mrope_section": [24, 20, 20], "mrope_interleaved": True}
 # By the `model_type` of a tower's config.
 _FAMILIES = {
