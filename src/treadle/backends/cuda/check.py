@@ -1,8 +1,9 @@
 """The first-use check: a model's kernels against the reference back end, once for each GPU."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,6 @@ import numpy as np
 from treadle.backends.base import Resources, SampleSpec
 from treadle.backends.batch import ScheduledChunk
 from treadle.backends.cuda.device import CudaDevice
-from treadle.backends.cuda.matmul import CUBLAS_ROWS
 from treadle.backends.cuda.runner import CudaRunner
 from treadle.backends.kv_cache import pages_for
 from treadle.backends.reference.backend import ReferenceBackend
@@ -22,8 +22,9 @@ from treadle.util.progress import progress_bar
 from treadle.weights import Dense, stack
 from treadle.weights.stored import in_memory, row_range
 
-_STEPS = (2 * CUBLAS_ROWS, 5, 1, 1)  # tokens; the last replays a CUDA graph
+_STEPS = (256, 5, 1, 1)  # tokens; the last replays a CUDA graph
 _TOKENS = 64
+_AT_ONCE = 16  # ops in memory, whose kernels compile together
 _EXPERTS = 4  # of a stack
 _COPIES = ops.Columns | ops.Concat | ops.Constant | ops.InputRows | ops.OutputRows | ops.AllGather
 _ROUTING = ops.Router | ops.Dispatch | ops.ExpertLookup | ops.Combine  # run with experts' matmuls
@@ -32,7 +33,10 @@ _COMPARED = 64  # of a matmul's last outputs; the reference would take long over
 
 
 def check_kernels(graph: Op, device: CudaDevice, resources: Resources) -> None:
-    """Run one op of each sort and size in the graph, on random inputs."""
+    """Run one op of each sort and size in the graph, on random inputs.
+
+    Each runs in its first autotune config. The autotuner compares the others with that one.
+    """
     sorts = {
         _describe(op): op
         for op in ops.in_order(graph)
@@ -43,11 +47,26 @@ def check_kernels(graph: Op, device: CudaDevice, resources: Resources) -> None:
     unchecked = [name for name in sorts if not device.cached_result(prefix + name)]
     if not unchecked:
         return
-    with progress_bar("Checking and tuning GPU kernels, only this once", len(unchecked)) as advance:
-        for name in unchecked:
-            device.require_close(name, measure_error(sorts[name], device, resources))
-            device.cache_result(prefix + name, "passed")
-            advance(1)
+    linears = [op for op in sorts.values() if isinstance(op, ops.Linear)]
+    linears = [op for op in linears if not (op.gated or op.router)]
+    head, untuned = (
+        max(linears, key=attrgetter("width"), default=None),
+        replace(device, tunes=False),
+    )
+    with progress_bar("Checking GPU kernels, only this once", len(unchecked)) as advance:
+        for first in range(0, len(unchecked), _AT_ONCE):
+            trials = {
+                name: _Trial(sorts[name], untuned, resources, samples=sorts[name] is head)
+                for name in unchecked[first : first + _AT_ONCE]
+            }
+            with untuned.dry_run() as needed:
+                for trial in trials.values():
+                    trial.rehearse()
+            device.compile(needed)
+            for name in list(trials):
+                device.require_close(name, trials.pop(name).error())
+                device.cache_result(prefix + name, "passed")
+                advance(1)
 
 
 def _describe(op: Op) -> str:
@@ -75,26 +94,51 @@ def _describe(op: Op) -> str:
 
 
 def measure_error(op: Op, device: CudaDevice, resources: Resources) -> float:
-    """An op's largest relative error in a step. A wrongly sampled token counts as 1."""
-    alone, judged = _isolate(op)
-    length, rows = sum(_STEPS), max(_STEPS)
-    pages, states = pages_for(length), 1 + len(_STEPS)
-    resources = replace(resources, pages=[pages] * 2, states=states, length=length)
-    resources = replace(resources, rows=rows, outputs=rows)
-    runner = CudaRunner(optimize(alone), device, resources)
-    reference = ReferenceBackend(judged, resources)
-    errors: list[Any] = []
-    for batch in _batches(pages, op.table.shape[0] if isinstance(op, ops.Embed) else _TOKENS):
-        result, expected = runner.step(batch), reference.step(batch)
-        if np.isfinite(expected).all():  # or the weights are damaged, which generating reports
-            difference = result[:, -judged.width :] - expected
-            errors.append(np.linalg.norm(difference) / (np.linalg.norm(expected) + 1e-30))
-    if errors and isinstance(op, ops.Linear) and not (op.gated or op.router):
-        greedy, logits = SampleSpec(op.width), result[0].copy()
-        for spec in greedy, SampleSpec(op.width, 0.5, top_k=20, top_p=0.9, min_p=0.01, uniform=0.6):
-            is_right = runner.sample(batch, [spec]) == [sample_token(logits, spec)]
-            errors.append(0 if is_right else 1)
-    return float(np.max(errors, initial=0)) - _cache_rounding(op)
+    """An op's largest relative error in a step."""
+    return _Trial(op, device, resources).error()
+
+
+class _Trial:
+    """An op on random inputs, with the steps that it is tried in."""
+
+    def __init__(
+        self, op: Op, device: CudaDevice, resources: Resources, samples: bool = False
+    ) -> None:
+        """If it `samples`, the op's result is taken for logits too."""
+        is_plain = isinstance(op, ops.Linear) and not op.router
+        steps = _STEPS[1:] if is_plain else _STEPS  # its kernels for many rows are all autotuned
+        length, rows = sum(steps), max(steps)
+        resources = replace(resources, pages=[pages_for(length)] * 2, states=1 + len(steps))
+        self._resources = replace(resources, length=length, rows=rows, outputs=rows)
+        self._op, self._samples = op, samples
+        alone, self._judged = _isolate(op)
+        self._runner = CudaRunner(optimize(alone), device, self._resources)
+        vocabulary = op.table.shape[0] if isinstance(op, ops.Embed) else _TOKENS
+        self._batches = list(_batches(steps, vocabulary))
+
+    def rehearse(self) -> None:
+        for batch in self._batches:
+            self._runner.rehearse(batch, self._samples and batch is self._batches[-1])
+
+    def error(self) -> float:
+        """The largest relative error in a step. A wrongly sampled token counts as 1."""
+        runner, width = self._runner, self._op.width
+        reference = ReferenceBackend(self._judged, self._resources)
+        errors: list[Any] = []
+        for batch in self._batches:
+            result, expected = runner.step(batch), reference.step(batch)
+            if np.isfinite(expected).all():  # or the weights are damaged, which generating reports
+                difference = result[:, -self._judged.width :] - expected
+                errors.append(np.linalg.norm(difference) / (np.linalg.norm(expected) + 1e-30))
+        if errors and self._samples:
+            greedy, logits = SampleSpec(width), result[0].copy()
+            for spec in (
+                greedy,
+                SampleSpec(width, 0.5, top_k=20, top_p=0.9, min_p=0.01, uniform=0.6),
+            ):
+                is_right = runner.sample(batch, [spec]) == [sample_token(logits, spec)]
+                errors.append(0 if is_right else 1)
+        return float(np.max(errors, initial=0)) - _cache_rounding(self._op)
 
 
 def _cache_rounding(op: Op) -> float:
@@ -103,9 +147,9 @@ def _cache_rounding(op: Op) -> float:
     return sum(_ROUNDING_STEPS / 2**bits for bits in widths if bits < 16)
 
 
-def _batches(pages: int, vocabulary: int) -> Iterator[list[ScheduledChunk]]:
-    rng = np.random.default_rng(0)
-    for step, (count, end) in enumerate(zip(_STEPS, accumulate(_STEPS), strict=True)):
+def _batches(steps: Sequence[int], vocabulary: int) -> Iterator[list[ScheduledChunk]]:
+    rng, pages = np.random.default_rng(0), pages_for(sum(steps))
+    for step, (count, end) in enumerate(zip(steps, accumulate(steps), strict=True)):
         tokens = rng.integers(min(vocabulary, _TOKENS), size=count).tolist()
         yield [ScheduledChunk(tokens, end - count, [range(pages)[::-1]] * 2, count, step, step + 1)]
 

@@ -48,6 +48,7 @@ class CudaDevice:
     multiprocessors: int
     shared_bytes: int  # the most that a program can have
     place: torch.device
+    tunes: bool = True  # otherwise the first config of any work is taken
     _autotune_cache: dict[str, str] | None = field(default=None, repr=False)
     _dry_run: DryRun | None = field(default=None, repr=False)
 
@@ -164,6 +165,8 @@ class CudaDevice:
         self, work: str, configs: Mapping[str, AutotuneConfig], rows: int, error_of: ErrorOf
     ) -> AutotuneConfig:
         """The fastest config that does the work right. They are timed only the first time."""
+        if configs and not self.tunes:
+            return next(iter(configs.values()))
         if self.cached_result(work) not in configs:
             if self.is_dry:
                 return partial(self._run_untuned, work, configs, error_of)

@@ -1,7 +1,5 @@
 """Getting a program's launches to the GPU: compiled beforehand, and as CUDA graphs if small."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -23,13 +21,6 @@ class Stage(NamedTuple):
     sampling: bool
 
 
-def stages_of(shape: StepShape) -> list[Stage]:
-    """In decode, sampling stands apart, as the forward pass may be launched a step ahead."""
-    if shape.is_decode:
-        return [Stage(shape, True, False), Stage(shape, False, True)]
-    return [Stage(shape, True, True)]
-
-
 class Launcher:
     """Runs the stages of one program's steps.
 
@@ -45,6 +36,19 @@ class Launcher:
         self._device = device
         self._runs: dict[Stage, list[Launches]] = {}
 
+    def stages(self, shape: StepShape, samples: bool = True) -> list[Stage]:
+        """The stages of a step.
+
+        Sampling stands apart in decode, where the forward pass may be launched a step ahead, and
+        among ranks, since NCCL wants all to capture and replay alike.
+        """
+        forward = Stage(shape, forward=True, sampling=False)
+        if not (samples and self.program.sampler):
+            return [forward]
+        if shape.is_decode or self.has_peers:
+            return [forward, Stage(shape, forward=False, sampling=True)]
+        return [Stage(shape, forward=True, sampling=True)]
+
     def run(self, stage: Stage) -> None:
         if stage in self._runs:
             for run in self._runs[stage]:
@@ -55,16 +59,6 @@ class Launcher:
         self._device.compile(needed)
         _launch(self._launches(stage), stage.shape, self._paced_by(stage))
         self.keep(stage)
-
-    @contextmanager
-    def without_specs(self, shape: StepShape) -> Iterator[None]:
-        """A context in which stages may be run though no token is wanted of them."""
-        if sampler := self.program.sampler:
-            sampler.upload([], shape.outputs)
-        yield
-        if sampler:
-            sampler.send_back(0)
-            sampler.collect(0)
 
     def is_ready(self, stage: Stage) -> bool:
         return stage in self._runs

@@ -1,7 +1,6 @@
 """Running steps, and the step ahead."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -13,12 +12,12 @@ from treadle.backends.base import UNUSED_SPEC, Resources, SampleSpec
 from treadle.backends.batch import ScheduledChunk, sampled_by
 from treadle.backends.communicator import Communicator
 from treadle.backends.cuda import packing
-from treadle.backends.cuda.buckets import shape_of
+from treadle.backends.cuda.buckets import StepShape, shape_of
 from treadle.backends.cuda.device import CudaDevice
 from treadle.backends.cuda.kernels.common import HALF_UNIT
 from treadle.backends.cuda.kv_cache import layer_halves
 from treadle.backends.cuda.launched_step import LaunchedStep
-from treadle.backends.cuda.launcher import Launcher, Stage, stages_of
+from treadle.backends.cuda.launcher import Launcher
 from treadle.backends.cuda.program import CudaProgram
 from treadle.backends.cuda.warmup import warm_up
 from treadle.backends.draft_head import head_resources
@@ -78,6 +77,11 @@ class CudaRunner:
         with self._device.selected():
             warm_up(self._device, self._model, self._heads, self._known_tokens)
 
+    def rehearse(self, batch: Sequence[ScheduledChunk], samples: bool) -> None:
+        """In a dry run, go through the launches that a batch would take."""
+        for stage in self._model.stages(shape_of(batch, self._model.program.resources), samples):
+            self._model.rehearse(stage)
+
     def step(self, batch: Sequence[ScheduledChunk]) -> NDArray[np.float32]:
         """Run a step, and give its logits."""
         return self._step(self._model, batch)
@@ -107,16 +111,16 @@ class CudaRunner:
             if rows:
                 placed = dict(zip(rows, specs, strict=True))
                 specs = [placed.get(row, UNUSED_SPEC) for row in range(max(rows) + 1)]
-                stages = stages_of(model.program.batch.shape)[1:]
+                stages = model.stages(model.program.batch.shape)[1:]
             else:
-                rows, stages = list(range(len(specs))), self._upload(model, batch)
+                rows, stages = list(range(len(specs))), model.stages(self._upload(model, batch))
             sampler.upload(specs, model.program.batch.shape.outputs)
             for stage in stages:
                 model.run(stage)
             sampler.send_back(len(specs))
             # A row whose logits go to the host has no token on the GPU.
             if following := _redirected(following, rows) if all(specs) else ():
-                model.run(self._upload(model, following)[0])
+                self._forward(model, following)
             sampled = sampler.collect(len(specs))
         self._ahead = LaunchedStep(following, sampled) if following else None
         return [sampled[row] for row in rows]
@@ -130,18 +134,19 @@ class CudaRunner:
         if self._ahead and (not on_page or self._ahead.ends_in(*on_page)):
             self._ahead = None
 
-    def _upload(self, launcher: Launcher, batch: Sequence[ScheduledChunk]) -> list[Stage]:
-        """Queue the copy of a batch, and give the stages of its step."""
+    def _upload(self, launcher: Launcher, batch: Sequence[ScheduledChunk]) -> StepShape:
+        """Queue the copy of a batch, and give its shape."""
         self._ahead, shape = None, shape_of(batch, launcher.program.resources)
         launcher.program.batch.upload(batch, shape)
-        return stages_of(shape)
+        return shape
+
+    def _forward(self, launcher: Launcher, batch: Sequence[ScheduledChunk]) -> None:
+        launcher.run(*launcher.stages(self._upload(launcher, batch), samples=False))
 
     def _step(self, launcher: Launcher, batch: Sequence[ScheduledChunk]) -> NDArray[np.float32]:
         program = launcher.program
         with self._device.selected():
-            stage, *_ = self._upload(launcher, batch)
-            with launcher.without_specs(stage.shape) if stage.sampling else nullcontext():
-                launcher.run(stage)
+            self._forward(launcher, batch)
         result: NDArray[Any] = program.result[: program.batch.counts.outputs].cpu().numpy()
         return result.astype("f4") * HALF_UNIT.value if result.dtype == np.float16 else result
 

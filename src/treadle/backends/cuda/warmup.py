@@ -6,7 +6,7 @@ from typing import NamedTuple
 from treadle.backends.batch import ScheduledChunk
 from treadle.backends.cuda.buckets import StepShape, all_shapes
 from treadle.backends.cuda.device import CudaDevice
-from treadle.backends.cuda.launcher import Launcher, stages_of
+from treadle.backends.cuda.launcher import Launcher
 from treadle.backends.kv_cache import BLANK_STATE, pages_for
 from treadle.util.progress import progress_bar
 
@@ -25,7 +25,7 @@ def warm_up(device: CudaDevice, model: Launcher, heads: Sequence[Launcher], toke
         for launcher in (model, *heads)
         for shape in all_shapes(launcher.program.resources)
         if launcher is model or shape.is_decode
-        if not all(map(launcher.is_ready, stages_of(shape)))
+        if not all(map(launcher.is_ready, launcher.stages(shape)))
     ]
     if not steps:
         return
@@ -46,7 +46,7 @@ def warm_up(device: CudaDevice, model: Launcher, heads: Sequence[Launcher], toke
         for step in steps:
             if step.launcher.captures(step.shape):
                 _rehearse(step, tokens)
-            for stage in stages_of(step.shape):
+            for stage in step.launcher.stages(step.shape):
                 step.launcher.keep(stage)
             advance(1)
     device.wait()
@@ -58,7 +58,7 @@ def _compile(device: CudaDevice, steps: Sequence[_Step]) -> Mapping[_Step, set[s
     with device.dry_run() as needed:
         for step in steps:
             known = needed.untuned.copy()
-            for stage in stages_of(step.shape):
+            for stage in step.launcher.stages(step.shape):
                 step.launcher.rehearse(stage)
             if works := {work for work, _ in needed.untuned - known}:
                 untuned[step] = works
@@ -70,9 +70,13 @@ def _compile(device: CudaDevice, steps: Sequence[_Step]) -> Mapping[_Step, set[s
 def _rehearse(step: _Step, tokens: int) -> None:
     launcher, shape = step
     launcher.program.batch.upload(_made_up_batch(step, tokens), shape)
-    with launcher.without_specs(shape):
-        for stage in stages_of(shape):
-            launcher.rehearse(stage)
+    if sampler := launcher.program.sampler:
+        sampler.upload([], shape.outputs)
+    for stage in launcher.stages(shape):
+        launcher.rehearse(stage)
+    if sampler:
+        sampler.send_back(0)
+        sampler.collect(0)
 
 
 def _made_up_batch(step: _Step, tokens: int) -> list[ScheduledChunk]:
