@@ -229,7 +229,7 @@ class LLM:
         return self._engine.status()
 
     def warmup(self) -> None:
-        """Run a prompt and a few tokens, so that the first request does not pay for cold memory."""
+        """Do now what first requests would wait for. A GPU compiles and tunes all its kernels."""
         self._runtime.warmup()
 
     def close(self) -> None:

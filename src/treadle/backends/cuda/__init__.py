@@ -1,4 +1,4 @@
-"""The NVIDIA back end: Triton kernels, replayed as CUDA graphs in decode.
+"""The NVIDIA back end: Triton kernels, replayed as CUDA graphs.
 
 docs/kernels-cuda.md describes it.
 """
