@@ -15,7 +15,7 @@ from cuda_assembly import GPUS, HOT_KERNELS
 
 KERNELS = {"matmul", "dequantize", "finish", "paged_attention", "rope_and_cache", "sample"}
 KERNELS |= {"embed", "embed_rings", "elementwise", "search"}
-KERNELS |= {"token_shift", "linear_attention", "wkv4", "route_top_k", "sort_by_expert", "combine"}
+KERNELS |= {"token_shift", "scan_tokens", "wkv4", "route_top_k", "sort_by_expert", "combine"}
 KERNELS |= {"previous_rows"}
 # Bytes. Older compilers put up to four registers of a few kernels on the stack.
 MOST_SPILLED = {"3.6.": 8, "3.7.": 16, "3.8.": 8}.get(triton.__version__[:4], 0)
@@ -51,7 +51,7 @@ def test_every_kernel_fits(capability, flags):
 def test_every_family_compiles():
     compiled = reports(90, "--families", "--no-loops")
     kernels = {report["kernel"] for report in compiled}
-    assert {"paged_attention", "route_top_k", "linear_attention", "search"} <= kernels
+    assert {"paged_attention", "route_top_k", "scan_tokens", "search"} <= kernels
     assert max(report["shared"] for report in compiled) <= GPUS[90][1]
 
 

@@ -9,10 +9,12 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import pairwise
 
 import torch
 
 from treadle.backends.buffers import Access
+from treadle.backends.cuda.head_inputs import absorbed_by
 from treadle.backends.cuda.packing import CudaMatrix
 from treadle.graph import ops
 from treadle.graph.ops import Op
@@ -23,6 +25,7 @@ from treadle.graph.spaces import spaces
 Lookup = ops.OutputRows | ops.Dispatch | ops.ExpertLookup | ops.Gather | ops.InputRows
 _MOST_MATMULS = 4  # in a launch, each of which adds its code to the kernel
 _MOST_FORMULAS = 16
+_SPAN = 256
 _WIDEST_GROUP = 16384  # in a matmul's epilogue
 
 
@@ -36,7 +39,8 @@ class Cast(ops.Elementwise):
 class Fused:
     """Ops that one program computes a tile of: some that are not elementwise, and then formulas.
 
-    Only matmuls come several at a time, if a formula combines their results.
+    Matmuls come several at a time if a formula combines their results, and so do the token shifts
+    of a convolution.
     """
 
     anchors: list[Op]
@@ -51,6 +55,11 @@ class Fused:
         """How many neighbouring features its formulas need together, or 0."""
         return max((op.group for op in self.epilogue), default=0)
 
+    @property
+    def span(self) -> int:
+        """The features of a row for one program, in a kernel that is free to choose."""
+        return _SPAN if fits(self.group, _SPAN) else self.group
+
 
 class FusionPlan:
     """A graph's `kernels`, in an order in which they can run. A kernel is one or more `Fused`.
@@ -63,6 +72,9 @@ class FusionPlan:
         self.result = result = _with_copies(result)
         self.spaces, readers = spaces(result), ops.readers(result)
         self.inlined = {op for op in readers if isinstance(op, Lookup) or _is_prologue(op, readers)}
+        for op in readers:
+            if isinstance(op, ops.LinearAttention):
+                self.inlined |= absorbed_by(op, readers, self.inlined)
         self._homes: dict[Op, Fused] = {}
         self._levels: dict[Op, int] = {}  # how many kernels must run in turn to give each op
         for op in readers:
@@ -93,14 +105,15 @@ class FusionPlan:
             self._levels[op] = level
             return
         last = [x for x in op.inputs if self._levels[x] == level]
-        if isinstance(op, ops.Elementwise) and self.inlined.isdisjoint(last):
-            joined = _joined([*dict.fromkeys(self._homes[x] for x in last), Fused([], [op])])
+        alone = Fused([], [op]) if isinstance(op, ops.Elementwise) else Fused([op])
+        if isinstance(op, ops.Elementwise | ops.TokenShift) and self.inlined.isdisjoint(last):
+            joined = _joined([*dict.fromkeys(self._homes[x] for x in last), alone])
             if self._can_run(joined):
                 self._levels[op] = level
                 self._homes |= dict.fromkeys(joined.members, joined)
                 return
         self._levels[op] = level if isinstance(op, ops.Columns | ops.Constant) else level + 1
-        self._homes[op] = Fused([], [op]) if isinstance(op, ops.Elementwise) else Fused([op])
+        self._homes[op] = alone
 
     def _can_run(self, fused: Fused) -> bool:
         """Whether one program can compute a tile of all these ops."""
@@ -108,8 +121,12 @@ class FusionPlan:
         if len({(op.width, self.spaces[op]) for op in members}) > 1 or len(groups) > _MOST_FORMULAS:
             return False
         match fused.anchors:
-            case []:
+            case [] | [ops.Combine()]:
                 return all(fits(group, fused.group) for group in groups)
+            case [ops.TokenShift(x), *_] if x not in members:
+                pairs = pairwise(fused.anchors)
+                is_chain = all(isinstance(b, ops.TokenShift) and b.x is a for a, b in pairs)
+                return is_chain and all(fits(group, fused.group) for group in groups)
             case [ops.Linear() as first, *others]:
                 if first.blocks > 1:
                     return not (others or fused.group)

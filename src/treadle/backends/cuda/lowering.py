@@ -9,7 +9,7 @@ import torch
 from triton import cdiv, next_power_of_2
 
 from treadle.backends.base import Resources
-from treadle.backends.cuda.batch import DeviceBatch
+from treadle.backends.cuda.batch import Counts, DeviceBatch
 from treadle.backends.cuda.buckets import StepShape
 from treadle.backends.cuda.device import CudaDevice
 from treadle.backends.cuda.fusion import Fused, FusionPlan
@@ -46,6 +46,10 @@ class Lowering:
 
     def buffer(self, op: Op) -> Strided:
         return strided(self.values[op])
+
+    def count(self, name: str) -> torch.Tensor:
+        """Where kernels find one of the step's `Counts`."""
+        return self.batch.arrays["counts"][Counts._fields.index(name) :]
 
     def add(self, op: Op, launch: Callable[[int], None]) -> None:
         """Add a launch that is given the number of the op's rows in each step."""
@@ -106,20 +110,11 @@ class Lowering:
         sources = [x for x in inputs if x not in (*given, *computed)]
         operands = [*given, *sources, *computed]
 
-        def written_out(formula: ops.Formula, op: ops.Elementwise) -> Formula:
-            match formula:
-                case "number", number:
-                    return Formula("number", (), number)
-                case "operand", index:
-                    return Formula("operand", (), operands.index(op.operands[index]))
-            arguments = tuple(written_out(part, op) for part in formula[1:])
-            return Formula(
-                formula[0], arguments, op.group if formula[0] in ("mean", "rotate") else 0
-            )
+        def operand(op: Op) -> Formula:
+            return Formula("operand", (), operands.index(op))
 
-        steps = [written_out(op.formula, op) for op in computed]
-        for index, op in enumerate(stored):
-            steps.append(Formula("store", (Formula("operand", (), operands.index(op)),), index))
+        steps = [Formula.of(op, list(map(operand, op.operands))) for op in computed]
+        steps += [Formula("store", (operand(op),), index) for index, op in enumerate(stored)]
         memory = FormulaMemory(tuple(map(self._source, sources)), tuple(stored.values()))
         return Formulas(Formula("sequence", tuple(steps)), memory)
 
@@ -130,13 +125,15 @@ class Lowering:
             case ops.OutputRows(x):
                 return Source(self.buffer(x), self.batch.arrays["output_rows"])
             case ops.Dispatch(x, router):
-                return Source(self.buffer(x), self.routings[router].row_tokens)
+                return Source(self.buffer(x), self.routings[router].tables.row_tokens)
             case ops.ExpertLookup(router, table):
-                return Source(strided(self.device.upload(table)), self.routings[router].row_experts)
+                return Source(
+                    strided(self.device.upload(table)), self.routings[router].tables.row_experts
+                )
             case ops.Gather(x, sources, router):
                 table = self.device.upload(np.where(sources < x.width, sources, -1).astype("i4"))
                 if router:
-                    columns = Source(strided(table), self.routings[router].row_experts)
+                    columns = Source(strided(table), self.routings[router].tables.row_experts)
                 else:
                     columns = Source(Strided(table, 0))
                 return Source(self.buffer(x), None, columns)

@@ -86,7 +86,7 @@ class Matmul:
         self._matrices, first = list(map(CudaMatrix.of, self._ops)), self._ops[0]
         self._routing = lowering.routings[first.router] if first.router else None
         dispatches = self._routing and not lowering.plan.spaces[first.x].router
-        self._row_tokens = self._routing.row_tokens if dispatches else None
+        self._row_tokens = self._routing.tables.row_tokens if dispatches else None
         self._experts, self._input_type = first.experts, self._matrices[0].input_type
         self._branches: tuple[kernels.Branch, ...] = ()
         self._features, forms = 0, []
@@ -188,7 +188,7 @@ class Matmul:
             self._branches,
             sums,
             splits,
-            self._routing.starts if self._routing else None,
+            self._routing.tables if self._routing else None,
             self._row_tokens,
             self.early,
             self.late,

@@ -1,50 +1,55 @@
-"""Launching the router of a mixture of experts (MoE)."""
+"""Launching the router of a mixture of experts (MoE), and the sum over its experts."""
 
 from functools import partial
 
 import torch
 from triton import cdiv, next_power_of_2
 
-from treadle.backends.cuda.device import CudaDevice
+from treadle.backends.cuda.fusion import Fused
 from treadle.backends.cuda.kernels import moe as kernels
-from treadle.backends.cuda.kernels.common import Strided
+from treadle.backends.cuda.kernels.common import SplitScratch
+from treadle.backends.cuda.lowering import BLOCK, Lowering
 from treadle.graph import ops
 
-_BLOCK = 1024
+_MOST_SCORES = 8192  # for a router's only program; more are quicker in two launches
+_SHARED_SCORES = 2048  # for each of several programs
+_MOST_WARPS = 16
 
 
 class Routing:
-    """A router's launches, and the tables that they leave for the ops on its experts' rows.
+    """A router's launches, and the `tables` that they leave for the ops on its experts' rows.
 
-    There is a row for each choice of an expert by a token, sorted by expert. `places` has each
-    choice's row, `row_tokens` and `row_experts` each row's token and expert, and `starts` each
-    expert's first row.
+    There is a row for each choice of an expert by a token, sorted by expert.
     """
 
-    def __init__(
-        self, op: ops.Router, device: CudaDevice, tokens: int, scores: Strided, choices: Strided
-    ) -> None:
-        self._op, self._device, self._scores, self.choices = op, device, scores, choices
+    def __init__(self, lowering: Lowering, op: ops.Router) -> None:
+        self._op, self._device = op, lowering.device
+        self._scores, self.choices = lowering.buffer(op.scores), lowering.buffer(op)
         self.padded = int(next_power_of_2(op.experts))
-        zeros, rows = partial(device.zeros, dtype=torch.int32), tokens * op.top_k
-        self.places, self.row_tokens, self.row_experts = zeros(rows), zeros(rows), zeros(rows)
-        self.starts = zeros(self.padded + 1)
-        self._counts, self._arrivals = zeros(self.padded), zeros(1)
-        self._bias = None if op.bias is None else device.upload(op.bias)
+        space, resources = lowering.plan.spaces[op], lowering.resources
+        self._real_tokens = lowering.count("outputs" if space.outputs_only else "rows")
+        rows = space.rows(resources.rows, resources.outputs) * op.top_k
+        tiles = rows // kernels.TABLE_TOKENS.value + 2 * self.padded
+        zeros = partial(self._device.zeros, dtype=torch.int32)
+        sizes = rows, rows, rows, self.padded + 1, tiles * kernels.TILE_CELLS.value
+        self.tables = kernels.ExpertTables(*map(zeros, sizes))
+        self._tally = SplitScratch(zeros(self.padded), zeros(1))
+        self._bias = None if op.bias is None else self._device.upload(op.bias)
 
     def launch(self, tokens: int) -> None:
-        op, launch, rows = self._op, self._device.launch, max(1, _BLOCK // 2 // self.padded)
+        op, launch = self._op, self._device.launch
+        is_alone = next_power_of_2(tokens) * self.padded <= _MOST_SCORES
+        rows = next_power_of_2(tokens) if is_alone else _SHARED_SCORES // self.padded
         launch(
             kernels.route_top_k,
             (cdiv(tokens, rows),),
             tokens,
+            self._real_tokens,
             self._scores,
             self._bias,
             self.choices,
-            self.places,
-            self._counts,
-            self.starts,
-            self._arrivals,
+            self.tables,
+            None if is_alone else self._tally,
             EXPERTS=op.experts,
             TOP_K=op.top_k,
             TAKES_SOFTMAX=op.takes_softmax,
@@ -53,8 +58,35 @@ class Routing:
             TOP_K_GROUPS=op.top_k_groups,
             ROWS=rows,
             PADDED=self.padded,
+            num_warps=min(rows, _MOST_WARPS),  # a row within one warp needs no shared memory
         )
-        count = tokens * op.top_k
-        arguments = count, self.choices, self.starts, self.places, self.row_tokens, self.row_experts
-        grid = (cdiv(count, _BLOCK),)
-        launch(kernels.sort_by_expert, grid, *arguments, TOP_K=op.top_k, BLOCK=_BLOCK)
+        if not is_alone:
+            count = tokens * op.top_k
+            arguments = (cdiv(count, BLOCK),), count, self.choices, self.tables
+            launch(kernels.sort_by_expert, *arguments, TOP_K=op.top_k, BLOCK=BLOCK)
+
+
+def lower_router(lowering: Lowering, op: ops.Router) -> None:
+    lowering.routings[op] = Routing(lowering, op)
+    lowering.add(op, lowering.routings[op].launch)
+
+
+def lower_combine(lowering: Lowering, op: ops.Combine, fused: Fused) -> None:
+    routing, launch = lowering.routings[op.router], lowering.device.launch
+    x, (sequence, memory) = lowering.buffer(op.x), lowering.epilogue(fused)
+    lowering.add(
+        op,
+        lambda rows: launch(
+            kernels.combine,
+            (rows, cdiv(op.width, fused.span)),
+            routing.choices,
+            routing.tables.places,
+            x,
+            memory,
+            op.width,
+            FORMULAS=sequence,
+            TOP_K=op.router.top_k,
+            SPAN=fused.span,
+            num_warps=min(_MOST_WARPS, next_power_of_2(cdiv(fused.span, 128))),
+        ),
+    )

@@ -10,21 +10,18 @@ from triton import cdiv
 from treadle.backends.base import Resources
 from treadle.backends.buffers import assign_buffers, buffer_sorts
 from treadle.backends.communicator import Communicator
-from treadle.backends.cuda import attention, matmul
+from treadle.backends.cuda import attention, linear_attention, matmul, moe, recurrent
 from treadle.backends.cuda.all_gather import NcclCommunicator, all_gather
 from treadle.backends.cuda.attention_tasks import AttentionPlanner
 from treadle.backends.cuda.batch import DeviceBatch
 from treadle.backends.cuda.buckets import StepShape
 from treadle.backends.cuda.device import CudaDevice
 from treadle.backends.cuda.fusion import Cast, Fused, FusionPlan
-from treadle.backends.cuda.kernels import moe, trellis
 from treadle.backends.cuda.kernels import rows as row_kernels
-from treadle.backends.cuda.kernels.common import strided
+from treadle.backends.cuda.kernels import trellis
 from treadle.backends.cuda.kv_cache import layer_halves
 from treadle.backends.cuda.lowering import Lowering
-from treadle.backends.cuda.moe import Routing
 from treadle.backends.cuda.packing import K_TILE, CudaMatrix, PackedArrays
-from treadle.backends.cuda.recurrent import RecurrentLayer
 from treadle.backends.cuda.sampler import CudaSampler
 from treadle.backends.draft_head import head_shares
 from treadle.backends.kv_cache import (
@@ -77,6 +74,7 @@ def working_bytes(result: Op, rows: int, outputs: int, length: int) -> int:
         + (4 * sums + 2 * weights)
         + max((2 * rows * op.queries.width for op in layers), default=0)
         + sum(8 * length * len(rope.frequencies) for rope in {op.rope for op in layers})
+        + 4 * linear_attention.workspace_size(plan.spaces, rows)
         + 4 * rows * _input_width(result)
         + 8 * outputs * result.width  # for sampling
     )
@@ -107,7 +105,7 @@ class CudaProgram:
         self._shares: dict[Op, slice] = (
             head_shares(result, model._shares) if model else page_layout(result, layer_halves)[0]
         )
-        self._states = {op: states[:, start:] for op, start in state_layout(result)[0].items()}
+        self._states, self._state_starts = states, state_layout(result)[0]
         layers, rows, outputs = ops.attention_layers(result), resources.rows, resources.outputs
         tilings = [attention.tiling(op, device, is_decode=False) for op in layers]
         task_tokens = min((tiling.queries // tiling.members for tiling in tilings), default=rows)
@@ -118,6 +116,7 @@ class CudaProgram:
             device, *matmul.workspace_sizes(plan, rows, outputs)
         )
         self._for_attention = attention.AttentionWorkspace(device, layers, rows)
+        self._for_recurrences = device.zeros(linear_attention.workspace_size(plan.spaces, rows))
         self._cos_sin: dict[ops.Rope, torch.Tensor] = (
             model._cos_sin
             if model
@@ -159,7 +158,7 @@ class CudaProgram:
 
     def _lower(self, kernel: list[Fused]) -> None:
         """Add the launches of one of the plan's kernels."""
-        lowering, device, fused = self._lowering, self._device, kernel[0]
+        lowering, fused = self._lowering, kernel[0]
         buffer = lowering.buffer
         match op := fused.members[0]:
             case ops.Embed():
@@ -169,14 +168,10 @@ class CudaProgram:
                 lowering.add_by_row(op, row_kernels.previous_rows, *arguments)
             case ops.Elementwise():
                 lowering.add_elementwise(op, lowering.epilogue(fused), fused.group)
-            case ops.Router(scores):
-                tokens = lowering.plan.spaces[op].rows(self.resources.rows, self.resources.outputs)
-                lowering.routings[op] = Routing(op, device, tokens, buffer(scores), buffer(op))
-                lowering.add(op, lowering.routings[op].launch)
-            case ops.Combine(x, router):
-                routing = lowering.routings[router]
-                arguments = routing.choices, routing.places, buffer(x), buffer(op)
-                lowering.add_by_row(op, moe.combine, *arguments, TOP_K=router.top_k)
+            case ops.Router():
+                moe.lower_router(lowering, op)
+            case ops.Combine():
+                moe.lower_combine(lowering, op, fused)
             case ops.Concat(first, second):
                 out = lowering.values[op]
                 lowering.add_formula(op, ops.IDENTITY, first, out)
@@ -188,10 +183,13 @@ class CudaProgram:
                 lowering.add(op, self.matmuls[-1])
             case ops.Attention():
                 self._attention(op)
-            case ops.Stateful():
-                states, inputs = strided(self._states[op]), list(map(buffer, op.inputs))
-                layer = RecurrentLayer(op, device, self.batch, states, inputs, buffer(op))
-                self.launches.append(layer.launch)
+            case ops.TokenShift():
+                recurrent.lower_token_shifts(lowering, fused, self._states, self._state_starts)
+            case ops.Wkv4():
+                recurrent.lower_wkv4(lowering, op, self._states[:, self._state_starts[op] :])
+            case ops.LinearAttention():
+                memory = self._states[:, self._state_starts[op] :], self._for_recurrences
+                self.launches.append(linear_attention.LinearAttentionLayer(lowering, op, *memory))
             case ops.AllGather():
                 self._all_gather(op)
             case ops.Columns() | ops.Constant():
@@ -203,7 +201,7 @@ class CudaProgram:
         lowering = self._lowering
         communicator, space, batch = self._communicator, lowering.plan.spaces[op], self.batch
         piece, out = lowering.values[op.piece] if op.piece else None, lowering.values[op]
-        places = lowering.routings[op.router].places if op.router else None
+        places = lowering.routings[op.router].tables.places if op.router else None
         device = self._device
         assert communicator
         is_on_host = not isinstance(communicator, NcclCommunicator)

@@ -1,62 +1,58 @@
-"""Launching the ops with a recurrent state."""
+"""Launching the ops with a small recurrent state: token shift and RWKV-4's WKV."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
 
+import numpy as np
+import torch
 from triton import cdiv, next_power_of_2
 
-from treadle.backends.cuda.batch import DeviceBatch, StepShape
-from treadle.backends.cuda.device import CudaDevice
+from treadle.backends.cuda.fusion import Fused
 from treadle.backends.cuda.kernels import recurrent as kernels
-from treadle.backends.cuda.kernels.common import Strided
+from treadle.backends.cuda.kernels.common import strided
+from treadle.backends.cuda.lowering import BLOCK, Lowering
 from treadle.graph import ops
+from treadle.graph.ops import Op
 
-_BLOCK = 1024
 _WKV_FEATURES = 128
-# Tokens follow one another, so only small tiles of the state give enough programs.
-_STATE_CELLS = 1024
 
 
-class RecurrentLayer(NamedTuple):
-    """A stateful op with its memory. Each scheduled chunk's tokens are scanned in order."""
+def chunks_of(lowering: Lowering) -> kernels.Chunks:
+    arrays, count = lowering.batch.arrays, lowering.count("chunks")
+    return kernels.Chunks(arrays["chunk_rows"], count, arrays["row_chunks"], arrays["snapshots"])
 
-    op: ops.Stateful
-    device: CudaDevice
-    batch: DeviceBatch
-    states: Strided
-    inputs: list[Strided]
-    out: Strided
 
-    def launch(self, shape: StepShape) -> None:
-        op, device, batch, states, inputs, out = self
-        memory = batch.arrays["chunk_rows"], batch.arrays["snapshots"], states
-        launch = device.launch
-        if isinstance(op, ops.TokenShift):
-            block = min(_BLOCK, next_power_of_2(op.width))
-            grid = cdiv(shape.rows, _BLOCK // block), cdiv(op.width, block)
-            arguments = shape.rows, batch.arrays["row_chunks"], *memory, *inputs, out, op.width
-            launch(kernels.token_shift, grid, *arguments, ROWS=_BLOCK // block, BLOCK=block)
-        elif isinstance(op, ops.LinearAttention):
-            keys = next_power_of_2(op.key_size)
-            values = min(next_power_of_2(op.value_size), _STATE_CELLS // keys)
-            heads = min(next_power_of_2(op.heads), _STATE_CELLS // keys // values)
-            absent_delta = [] if op.delta_a else [None, None]
-            launch(
-                kernels.linear_attention,
-                (shape.chunks, cdiv(op.heads, heads), cdiv(op.value_size, values)),
-                *memory,
-                out,
-                op.heads,
-                *inputs,
-                *absent_delta,
-                KEY_SIZE=op.key_size,
-                VALUE_SIZE=op.value_size,
-                READS_FIRST=op.reads_first,
-                HEADS=heads,
-                KEYS=keys,
-                VALUES=values,
-                num_warps=1,  # its sums then need no shared memory
-                maxnreg=255,
-            )
-        else:
-            grid = shape.chunks, cdiv(op.width, _WKV_FEATURES)
-            launch(kernels.wkv4, grid, *memory, out, op.width, *inputs, BLOCK=_WKV_FEATURES)
+def lower_token_shifts(
+    lowering: Lowering, fused: Fused, states: torch.Tensor, state_starts: Mapping[Op, int]
+) -> None:
+    """Add one launch for shifts that each follow the last, and for the formulas that read them."""
+    op, launch, span = fused.anchors[0], lowering.device.launch, fused.span
+    starts = lowering.device.upload(np.array([state_starts[x] for x in fused.anchors], np.int32))
+    sequence, memory = lowering.epilogue(fused)
+    arguments = chunks_of(lowering), strided(states), starts, lowering.buffer(op.inputs[0])
+
+    def launch_rows(rows: int) -> None:
+        tile_rows = 1 if rows <= 16 else cdiv(BLOCK, next_power_of_2(span))
+        launch(
+            kernels.token_shift,
+            (cdiv(rows, tile_rows), cdiv(op.width, span)),
+            rows,
+            *arguments,
+            memory,
+            op.width,
+            FORMULAS=sequence,
+            SHIFTS=len(fused.anchors),
+            ROWS=tile_rows,
+            SPAN=span,
+            num_warps=min(16, tile_rows * next_power_of_2(cdiv(span, 128))),
+        )
+
+    lowering.add(op, launch_rows)
+
+
+def lower_wkv4(lowering: Lowering, op: ops.Wkv4, states: torch.Tensor) -> None:
+    launch, tiles = lowering.device.launch, cdiv(op.width, _WKV_FEATURES)
+    memory = chunks_of(lowering), strided(states), lowering.buffer(op)
+    arguments = *memory, op.width, *map(lowering.buffer, op.inputs)
+    lowering.launches.append(
+        lambda shape: launch(kernels.wkv4, (shape.chunks, tiles), *arguments, BLOCK=_WKV_FEATURES)
+    )

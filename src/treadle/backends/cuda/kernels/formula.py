@@ -3,6 +3,7 @@
 A formula is a constant, which the compiler unfolds.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import triton
 import triton.language as tl
 
 from treadle.backends.cuda.kernels.common import Strided, read, row_of, sigmoid, write
+from treadle.graph import ops
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,21 @@ class Formula:
     arguments: tuple["Formula", ...] = ()
     constant: float = 0
 
+    @classmethod
+    def of(cls, op: ops.Elementwise, operands: Sequence["Formula"]) -> "Formula":
+        """An op's formula, with these in place of its operands."""
+
+        def written_out(formula: ops.Formula) -> Formula:
+            match formula:
+                case "number", number:
+                    return cls("number", (), number)
+                case "operand", int(index):
+                    return operands[index]
+            group = op.group if formula[0] in ("mean", "rotate") else 0
+            return cls(formula[0], tuple(map(written_out, formula[1:])), group)
+
+        return written_out(op.formula)
+
     def __repr__(self) -> str:
         constant = [self.constant] if self.constant or not self.arguments else []
         return f"{self.name}({', '.join(map(repr, [*self.arguments, *constant]))})"
@@ -32,7 +49,7 @@ class Formula:
 class Source(NamedTuple):
     """An operand in memory, which may be read through tables."""
 
-    values: Strided
+    array: Strided  # not `values`, which Triton 3.6 takes for those of the tuple
     rows: Any = None  # which of its rows each row reads
     columns: Any = None  # a `Source` of the column that each reads; a negative one gives zero
 
@@ -60,6 +77,11 @@ def constant(value):
 def count(items):
     """The length of a constant. Triton 3.6 cannot take that of a tuple with a None in it."""
     return len(items)
+
+
+@triton.constexpr_function
+def _padded(size):
+    return 1 << (size - 1).bit_length()
 
 
 @triton.constexpr_function
@@ -141,28 +163,39 @@ def _binary(NAME: tl.constexpr, x, y):
 
 
 @triton.jit
-def _value(FORMULA: tl.constexpr, operands, inside):
-    if FORMULA.name == "operand":
-        value = operands[FORMULA.constant]
-    elif FORMULA.name == "number":
-        value = tl.full((1, 1), FORMULA.constant, tl.float32)
+def value_of(FORMULA: tl.constexpr, operands, inside):
+    """One formula's result. It is only as wide as its operands are."""
+    NAME: tl.constexpr = FORMULA.name
+    CONSTANT: tl.constexpr = FORMULA.constant
+    if NAME == "operand":
+        value = operands[CONSTANT]
+    elif NAME == "number":
+        value = tl.full((1, 1), CONSTANT, tl.float32)
     else:
-        value = _value(_argument(FORMULA, 0), operands, inside)
-        if FORMULA.name == "mean":
-            value = _mean(value, inside, FORMULA.constant)
-        elif FORMULA.name == "rotate":
-            value = hadamard_rows(tl.broadcast_to(value, inside.shape), FORMULA.constant)
+        value = value_of(_argument(FORMULA, 0), operands, inside)
+        if NAME == "mean":
+            value = _mean(value, inside, CONSTANT)
+        elif NAME == "rotate":
+            value = hadamard_rows(tl.broadcast_to(value, inside.shape), CONSTANT)
         elif _arity(FORMULA) == 2:
-            value = _binary(FORMULA.name, value, _value(_argument(FORMULA, 1), operands, inside))
-        elif FORMULA.name != "store":
-            value = _unary(FORMULA.name, value)
+            value = _binary(NAME, value, value_of(_argument(FORMULA, 1), operands, inside))
+        elif NAME != "store":
+            value = _unary(NAME, value)
     return value
+
+
+@triton.jit
+def span_columns(index, width, SPAN: tl.constexpr):
+    """The columns of a tile that takes SPAN features of a row, and which of them are real."""
+    places = tl.arange(0, _padded(SPAN))[None, :]
+    columns = index * SPAN + places
+    return columns, (places < SPAN) & (columns < width)
 
 
 @triton.jit
 def _row_of(source, rows, is_row):
     return row_of(
-        source.values, rows if source.rows is None else tl.load(source.rows + rows, is_row, 0)
+        source.array, rows if source.rows is None else tl.load(source.rows + rows, is_row, 0)
     )
 
 
@@ -195,7 +228,7 @@ def evaluate(SEQUENCE: tl.constexpr, memory, operands, rows, columns, inside):
 
 @triton.jit
 def _step(FORMULA: tl.constexpr, memory, operands, rows, columns, inside):
-    value = tl.broadcast_to(_value(FORMULA, operands, inside), inside.shape)
+    value = tl.broadcast_to(value_of(FORMULA, operands, inside), inside.shape)
     if FORMULA.name == "store":
         write(row_of(memory.targets[FORMULA.constant], rows) + columns, value, inside)
     return value

@@ -1,21 +1,33 @@
-"""The ops with a recurrent state: token shift, linear attention and RWKV-4's WKV.
+"""The ops with a small recurrent state: token shift and RWKV-4's WKV.
 
 A scheduled chunk reads one row of `states` and writes another. A token with a snapshot writes the
-state after it there as well.
+state after it there as well. No launch of a step writes the states that it starts from.
 """
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from treadle.backends.cuda.kernels.common import LOWEST, read, row_of
+from treadle.backends.cuda.kernels.common import LOWEST, read, row_of, wait_for_inputs
+from treadle.backends.cuda.kernels.formula import evaluate, fetch, span_columns
 
 CHUNK_CELLS = tl.constexpr(4)  # the fields of `ChunkRows`
 
 
+class Chunks(NamedTuple):
+    """The batch's scheduled chunks. Those that pad it have no rows."""
+
+    rows: Any  # each one's `ChunkRows`
+    count: Any  # of the real ones
+    of_rows: Any  # each row's chunk
+    snapshots: Any  # for each row, the state to write after it, or 0
+
+
 @triton.jit
-def _chunk(chunks, index, states):
+def chunk_at(chunks, index, states):
     """A `ChunkRows`, with the addresses of its states."""
-    cells = chunks + index * CHUNK_CELLS
+    cells = chunks.rows + index * CHUNK_CELLS
     state, next_state = row_of(states, tl.load(cells + 2)), row_of(states, tl.load(cells + 3))
     return tl.load(cells), tl.load(cells + 1), state, next_state
 
@@ -23,76 +35,47 @@ def _chunk(chunks, index, states):
 @triton.jit(do_not_specialize=["rows"])
 def token_shift(
     rows,
-    row_chunks,
     chunks,
-    snapshots,
     states,
+    starts,
     x,
-    out,
+    memory,
     width,
+    FORMULAS: tl.constexpr,
+    SHIFTS: tl.constexpr,
     ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    SPAN: tl.constexpr,
+    PDL: tl.constexpr,
 ):
-    """Each token gets the row of the one before. The state is the last token's row."""
+    """Shift x once and then again, SHIFTS times in all, and give the results to the formulas.
+
+    The state of each shift is its input's last row, and lies at its place in `starts`.
+    """
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    inside = (row < rows) & (columns < width)
-    first, end, state, next_state = _chunk(chunks, tl.load(row_chunks + row, row < rows, 0), states)
-    kept = tl.load(state + columns, inside & (row == first), 0.0)
-    before = read(row_of(x, row - 1) + columns, inside & (row > first))
-    tl.store(row_of(out, row) + columns, kept + before, inside)
-    snapshot = tl.load(snapshots + row, row < rows, 0)
-    is_last, has_snapshot = inside & (row == end - 1), inside & (snapshot != 0)
-    own = read(row_of(x, row) + columns, is_last | has_snapshot)
-    tl.store(next_state + columns, own, is_last)
-    tl.store(row_of(states, snapshot) + columns, own, has_snapshot)
+    columns, is_column = span_columns(tl.program_id(1), width, SPAN)
+    is_row, inside = row < rows, (row < rows) & is_column
+    chunk = tl.load(chunks.of_rows + row, is_row, 0)
+    first, end, state, next_state = chunk_at(chunks, chunk, states)
+    snapshot = tl.load(chunks.snapshots + row, is_row, 0)
+    kept = []
+    for n in tl.static_range(SHIFTS):
+        is_kept = is_row & (row - n <= first)
+        start = tl.load(starts + n - (row - first), is_kept, 0)
+        cells = state + tl.multiple_of(start, (16, 16)) + columns
+        kept = kept + [tl.load(cells, is_kept & is_column, 0.0)]  # noqa: RUF005
 
-
-@triton.jit
-def linear_attention(
-    chunks,
-    snapshots,
-    states,
-    out,
-    heads,
-    queries,
-    keys,
-    values,
-    decays,
-    delta_a,
-    delta_b,
-    KEY_SIZE: tl.constexpr,
-    VALUE_SIZE: tl.constexpr,
-    READS_FIRST: tl.constexpr,
-    HEADS: tl.constexpr,
-    KEYS: tl.constexpr,
-    VALUES: tl.constexpr,
-):
-    """A program keeps a `[HEADS, KEYS, VALUES]` tile of a chunk's state in its registers."""
-    first, end, state, next_state = _chunk(chunks, tl.program_id(0), states)
-    head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None, None]
-    key = tl.arange(0, KEYS)[None, :, None]
-    value = tl.program_id(2) * VALUES + tl.arange(0, VALUES)[None, None, :]
-    key_at, is_key = head * KEY_SIZE + key, (head < heads) & (key < KEY_SIZE)
-    value_at, is_value = head * VALUE_SIZE + value, (head < heads) & (value < VALUE_SIZE)
-    cells, inside = key_at * VALUE_SIZE + value, is_key & is_value
-    matrices = tl.load(state + cells, inside, 0.0)
-    for row in tl.range(first, end, num_stages=3):
-        new = read(row_of(decays, row) + key_at, is_key) * matrices
-        k = read(row_of(keys, row) + key_at, is_key)
-        new += k * read(row_of(values, row) + value_at, is_value)
-        if delta_a is not None:
-            a = read(row_of(delta_a, row) + key_at, is_key)
-            recalled = tl.sum(a * matrices, 1, keep_dims=True)
-            new += read(row_of(delta_b, row) + key_at, is_key) * recalled
-        q = read(row_of(queries, row) + key_at, is_key)
-        result = tl.sum(q * (matrices if READS_FIRST else new), 1, keep_dims=True)
-        tl.store(row_of(out, row) + value_at, result, is_value)
-        matrices = new
-        snapshot = tl.load(snapshots + row)
-        if snapshot != 0:
-            tl.store(row_of(states, snapshot) + cells, matrices, inside)
-    tl.store(next_state + cells, matrices, inside)
+    wait_for_inputs(PDL)
+    own, shifted = read(row_of(x, row) + columns, inside), []
+    for n in tl.static_range(SHIFTS):
+        earlier = read(row_of(x, row - n - 1) + columns, inside & (row - n > first))
+        shifted = shifted + [kept[n] + earlier]  # noqa: RUF005
+    sources = fetch(memory, row, is_row, columns, inside)
+    evaluate(FORMULAS, memory, shifted + sources, row, columns, inside)
+    for n in tl.static_range(SHIFTS):
+        cells = tl.multiple_of(tl.load(starts + n), 16) + columns
+        last = shifted[n - 1] if n else own
+        tl.store(next_state + cells, last, inside & (row == end - 1))
+        tl.store(row_of(states, snapshot) + cells, last, inside & (snapshot != 0))
 
 
 @triton.jit
@@ -111,12 +94,15 @@ def _store_sums(cells, width, inside, numerator, denominator, peak):
 
 
 @triton.jit
-def wkv4(chunks, snapshots, states, out, width, keys, values, decay, bonus, BLOCK: tl.constexpr):
-    first, end, state, next_state = _chunk(chunks, tl.program_id(0), states)
+def wkv4(
+    chunks, states, out, width, keys, values, decay, bonus, BLOCK: tl.constexpr, PDL: tl.constexpr
+):
+    first, end, state, next_state = chunk_at(chunks, tl.program_id(0), states)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = columns < width
+    inside = columns < tl.where(first < end, width, 0)
     numerator, denominator = read(state + columns, inside), read(state + width + columns, inside)
     peak = tl.where(denominator == 0, LOWEST, read(state + 2 * width + columns, inside))
+    wait_for_inputs(PDL)
     for row in tl.range(first, end, num_stages=3):
         key = read(row_of(keys, row) + columns, inside)
         value = read(row_of(values, row) + columns, inside)
@@ -125,7 +111,7 @@ def wkv4(chunks, snapshots, states, out, width, keys, values, decay, bonus, BLOC
         tl.store(row_of(out, row) + columns, above / below, inside)
         peak += read(row_of(decay, row) + columns, inside)
         numerator, denominator, peak = _add_token(numerator, denominator, peak, key, value)
-        snapshot = tl.load(snapshots + row)
+        snapshot = tl.load(chunks.snapshots + row)
         if snapshot != 0:
             cells = row_of(states, snapshot) + columns
             _store_sums(cells, width, inside, numerator, denominator, peak)
