@@ -7,10 +7,13 @@ from types import SimpleNamespace
 from zlib import crc32
 
 import numpy as np
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from treadle.backends.batch import sampled_by
+from treadle.backends.cuda.launched_step import LaunchedStep
 from treadle.backends.kv_cache import BLANK_STATE, FULL, NO_PAGE, PAGE, WINDOWED, first_seen
 from treadle.engine.cache.manager import CacheManager
 from treadle.engine.cache.prefix_cache import PrefixCache
@@ -71,6 +74,8 @@ class Model:
     """Pages and states hold each token's hash, which covers the adapter and all tokens before."""
 
     resources = SimpleNamespace(outputs=OUTPUTS)
+    runs_ahead, following, _ahead = False, (), None
+    is_ahead = property(lambda self: bool(self._ahead))
 
     def __init__(self, pages, slots):
         self.kinds = [kind for kind, number in enumerate(pages) if number]
@@ -78,12 +83,22 @@ class Model:
         self.is_recurrent, self.tokens_run = slots > 1, 0
 
     def copy_page(self, kind, source, target):
+        if self._ahead and self._ahead.ends_in(kind, target):
+            self._ahead = None
         self.pages[kind, target] = self.pages[kind, source]
 
     def sample(self, batch, samples):
         assert sum(len(chunk.tokens) for chunk in batch) <= ROWS
         assert len(samples) <= OUTPUTS
-        return [token for chunk in batch for token in self._run(chunk)]
+        if self._ahead and (rows := self._ahead.rows_of(batch)):
+            tokens = [self._tokens_ahead[row] for row in rows]
+        else:
+            tokens = [token for chunk in batch for token in self._run(chunk)]
+        following, self.following = self.following, ()
+        known = (own._replace(tokens=[tokens[sampled_by(own.tokens[0])]]) for own in following)
+        self._tokens_ahead = [token for chunk in known for token in self._run(chunk)]
+        self._ahead = LaunchedStep(following, tokens) if following else None
+        return tokens
 
     def _run(self, chunk):
         start, hashes = chunk.start, []
@@ -145,6 +160,12 @@ class Scheduling(RuleBasedStateMachine):
         self.core = EngineCore(self.model, self.scheduler, Eager(Oracle()))
         self.jobs, self.sessions, self.texts = [], [TokenSequence()], [[1]]
 
+    @initialize(runs_ahead=st.booleans(), drafts=st.booleans())
+    def choose_manner(self, runs_ahead, drafts):
+        self.model.runs_ahead = runs_ahead
+        if runs_ahead and not drafts:
+            self.core = EngineCore(self.model, self.scheduler)
+
     @property
     def running(self):
         return [job for job in self.jobs if not job.finished]
@@ -199,7 +220,10 @@ class Scheduling(RuleBasedStateMachine):
             if self.running:
                 oldest = self.running[0]
                 before, is_late = progress(oldest), oldest.pending
+                was_ahead = self.model.is_ahead
                 self.core.step()
+                if was_ahead and not self.model.is_ahead and progress(oldest) == before:
+                    self.core.step()  # it may have had to let the step ahead end
                 assert is_late or progress(oldest) != before, "it waits for nothing but its mask"
 
     @rule()
@@ -258,6 +282,24 @@ class Sliding(Scheduling):
 
 class Hybrid(Scheduling):
     pages, slots = (PAGES, 4), 6
+
+
+@pytest.mark.parametrize("kind", [Scheduling, Recurrent, Sliding, Hybrid])
+def test_no_step_ahead_is_wasted_at_a_new_page_or_when_others_come_and_go(kind):
+    machine = type("Roomy", (kind,), {"slots": 12 if kind.slots > 1 else 1})()
+    machine.choose_manner(runs_ahead=True, drafts=False)
+    jobs, steps_ahead = [], 0
+    for step in range(40):
+        if step in (0, 5, 10):
+            prompt = [step] * (9 if step else PAGE - 2)
+            jobs.append(machine.start(TokenSequence(), prompt, 40 - 3 * step, False, False))
+        if step == 15:
+            machine.core.remove(jobs[1])
+        steps_ahead += machine.model.is_ahead
+        machine.core.step()
+    assert jobs[0].finished and not any(job.error for job in jobs)
+    assert steps_ahead == 40 - len(jobs)  # all but those that read a prompt
+    assert machine.model.tokens_run == sum(len(job.tokens) - 1 for job in jobs) + 1
 
 
 TestScheduling, TestRecurrent = Scheduling.TestCase, Recurrent.TestCase

@@ -83,6 +83,8 @@ class Counter:
 
     resources = Resources([1024, 0], LENGTH, 512, 64, 1)
 
+    runs_ahead = is_ahead = False
+
     def __init__(self, clock, machine, size=1, accuracy=1):
         self._clock, self._machine, self._size = clock, MACHINES[machine], size
         is_wrong = np.random.default_rng(0).random(VOCABULARY) >= accuracy
