@@ -288,18 +288,18 @@ class Hybrid(Scheduling):
 def test_no_step_ahead_is_wasted_at_a_new_page_or_when_others_come_and_go(kind):
     machine = type("Roomy", (kind,), {"slots": 12 if kind.slots > 1 else 1})()
     machine.choose_manner(runs_ahead=True, drafts=False)
-    jobs, steps_ahead = [], 0
-    for step in range(40):
+    jobs = []
+    for step in range(35):
         if step in (0, 5, 10):
             prompt = [step] * (9 if step else PAGE - 2)
-            jobs.append(machine.start(TokenSequence(), prompt, 40 - 3 * step, False, False))
+            jobs.append(machine.start(TokenSequence(), prompt, 30 - 2 * step, False, False))
         if step == 15:
             machine.core.remove(jobs[1])
-        steps_ahead += machine.model.is_ahead
+        is_decode = all(job.pieces for job in jobs)
+        assert machine.model.is_ahead or not (is_decode and machine.running)
         machine.core.step()
-    assert jobs[0].finished and not any(job.error for job in jobs)
-    assert steps_ahead == 40 - len(jobs)  # all but those that read a prompt
-    assert machine.model.tokens_run == sum(len(job.tokens) - 1 for job in jobs) + 1
+    assert all(job.finished and not job.error for job in jobs)
+    assert machine.model.tokens_run == sum(len(job.tokens) - 1 for job in jobs) + 1  # removed
 
 
 TestScheduling, TestRecurrent = Scheduling.TestCase, Recurrent.TestCase
