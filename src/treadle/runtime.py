@@ -16,6 +16,7 @@ from treadle.engine.cache.prefix_cache import PrefixCache
 from treadle.engine.core import EngineCore
 from treadle.engine.engine import Engine
 from treadle.engine.generation_factory import GenerationFactory
+from treadle.engine.images.cache import ImageCache
 from treadle.engine.job import Job, PromptLogits
 from treadle.engine.sampling.logprobs import Logprobs, logprobs_of
 from treadle.engine.sampling.params import Sampling, checked
@@ -32,6 +33,7 @@ from treadle.load import torchrun
 from treadle.load.description import ModelSource
 from treadle.load.plan import LoadPlan
 from treadle.options import USUAL_ADAPTER, LoadOptions
+from treadle.text.placeholders import Placeholder, image_runs
 from treadle.text.tokenizer import Tokenizer
 from treadle.util.checks import check_whole
 
@@ -62,11 +64,22 @@ class Runtime:
         self.model_files = ModelFiles(plan.identity, plan.resources.threads)
         self._state_settings, self._adapter_prints = plan.state_settings, plan.adapter_prints
         self.adapters = {name: number for number, name in enumerate(plan.adapter_names, 1)}
-        self.engine = start_engine(plan, self.generations.optional_tokenizer, speculates)
+        self._images = plan.vision and ImageCache(plan.vision, plan.prefix_bytes)
+        self._why_no_images = plan.vision_status
+        if tokenizer := self.generations.optional_tokenizer:
+            tokenizer.use_images(plan.vision, plan.vision_status)
+        self.engine = start_engine(plan, tokenizer, speculates, self._images)
 
-    def state_settings(self, sequence: TokenSequence) -> str:
-        """All besides the weights that the content of a sequence's memory depends on."""
-        return self._state_settings + self._adapter_prints[sequence.adapter]
+    @property
+    def images(self) -> ImageCache:
+        if not self._images:
+            raise TreadleError(self._why_no_images)
+        return self._images
+
+    def state_settings(self, sequence: TokenSequence, tokens: list[int]) -> str:
+        """All besides the model's weights that a sequence's memory of these tokens depends on."""
+        tower = self.images.encoder.identity if image_runs(tokens) else ""
+        return self._state_settings + self._adapter_prints[sequence.adapter] + tower
 
     def sequence(self, lora: Lora = None, is_temporary: bool = True) -> TokenSequence:
         """A new sequence under an adapter."""
@@ -100,12 +113,17 @@ class Runtime:
             return self.tokens(prompt, after=after)
         self.check_size(tokens=after + len(prompt))
         for token in prompt:
-            if not isinstance(token, int | Integral) or not 0 <= int(token) < self.vocabulary:
+            is_known = isinstance(token, int | Integral) and 0 <= int(token) < self.vocabulary
+            if not (is_known or isinstance(token, Placeholder)):
                 raise TreadleError(
                     f"{token!r:.60} is not a token id of this model; "
                     f"use whole numbers from 0 to {self.vocabulary - 1}"
                 )
-        return list(map(int, prompt))
+        tokens = [token if isinstance(token, Placeholder) else int(token) for token in prompt]
+        if runs := image_runs(tokens):
+            self.engine.check()  # before a photo is decoded
+            self.images.check(dict.fromkeys(run.token.image for run in runs))
+        return tokens
 
     def job(
         self,
@@ -128,6 +146,8 @@ class Runtime:
 
     def score_prompt(self, job: Job, prompt: list[int], sampling: Sampling | None) -> None:
         """Have the job work out each token's log-probability, even one that healing took off."""
+        if image_runs(prompt):
+            raise TreadleError("an image's tokens have no probability; leave out prompt_logprobs")
         scores: list[Logprobs] = []
         alternatives = checked(sampling).logprobs or 0
 
@@ -191,13 +211,15 @@ def load_backend(plan: LoadPlan, with_head: bool = False) -> Backend:
     return backend
 
 
-def start_engine(plan: LoadPlan, tokenizer: Tokenizer | None, speculates: bool) -> Engine:
+def start_engine(
+    plan: LoadPlan, tokenizer: Tokenizer | None, speculates: bool, images: ImageCache | None = None
+) -> Engine:
     """Load the model and any draft model or head, and start the engine's thread."""
     if plan.draft:
         _check_vocabularies(tokenizer, plan.draft.load_tokenizer()[0])
     with_head = _load_with_head(plan) if speculates else None
     backend, head = with_head or load_backend(plan), None
-    scheduler = _scheduler(plan, backend, tokenizer.end_ids if tokenizer else frozenset())
+    scheduler = _scheduler(plan, backend, tokenizer.end_ids if tokenizer else frozenset(), images)
     if plan.head and isinstance(with_head, DeviceBackend):
         head = HeadDrafter(with_head, scheduler, plan.head, plan.model.vocabulary)
     try:
@@ -233,12 +255,15 @@ def _drafter(plan: LoadPlan) -> Drafter | None:
 
 
 def _scheduler(
-    plan: LoadPlan, backend: Backend, turn_ends: frozenset[int] = frozenset()
+    plan: LoadPlan,
+    backend: Backend,
+    turn_ends: frozenset[int] = frozenset(),
+    images: ImageCache | None = None,
 ) -> Scheduler:
     resources, footprint = plan.resources, plan.footprint
     cache = CacheManager(resources.pages, backend.window, resources.states, backend.copy_page)
     prefix_cache = PrefixCache(cache, plan.prefix_bytes, [*footprint.pages, footprint.state])
-    return Scheduler(cache, prefix_cache, resources.rows, resources.outputs, turn_ends)
+    return Scheduler(cache, prefix_cache, resources.rows, resources.outputs, turn_ends, images)
 
 
 def _check_vocabularies(ours: Tokenizer | None, theirs: Tokenizer | None) -> None:

@@ -4,6 +4,7 @@ import weakref
 import zlib
 from collections.abc import Iterator
 from contextlib import closing
+from functools import cache
 from pathlib import Path
 from threading import RLock
 from typing import Any
@@ -19,7 +20,9 @@ from treadle.engine.sampling.params import Sampling
 from treadle.engine.sequence import TokenSequence
 from treadle.errors import TreadleError
 from treadle.runtime import Prompt, Runtime
+from treadle.text.placeholders import PromptImage, from_numbered, to_numbered
 from treadle.util.files import as_path, replacing
+from treadle.util.images import ImageData
 
 
 class Session:
@@ -135,11 +138,13 @@ def _save(
     memory = runtime.engine.call(
         cache_transfer.export, sequence, tokens[:-1] if logits is None else tokens
     )
+    numbered, images = to_numbered(tokens)
     tensors = {
-        "tokens": np.array(tokens, np.int32),
+        "tokens": np.array(numbered, np.int32),
         "cached": np.array([memory.cached], np.int32),
         **dict(zip(_PAGE_NAMES, memory.pages, strict=True)),
         "state": memory.state,
+        **{f"image.{n}": np.frombuffer(each.data.data, np.uint8) for n, each in enumerate(images)},
     }
     if logits is not None:
         tensors["logits"] = logits
@@ -147,7 +152,7 @@ def _save(
         "format": FORMAT,
         "version": VERSION,
         "model": runtime.model_files.sample,
-        "settings": runtime.state_settings(sequence),
+        "settings": runtime.state_settings(sequence, tokens),
         "checksum": _checksum(tensors),
     }
     if digest := runtime.model_files.digest():
@@ -171,10 +176,10 @@ def load_session(runtime: Runtime, sequence: TokenSequence, path: Path) -> tuple
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if metadata["checksum"] != _checksum(tensors):
             raise ValueError("its checksum does not match")
-        tokens = runtime.tokens(tensors["tokens"]) if tensors["tokens"].size else []
+        tokens = _read_tokens(runtime, path, tensors) if tensors["tokens"].size else []
         pages, logits = [tensors[name] for name in _PAGE_NAMES], tensors.get("logits")
         memory = cache_transfer.Memory(int(tensors["cached"].item()), pages, tensors["state"])
-        is_alike = metadata["settings"] == runtime.state_settings(sequence)
+        is_alike = metadata["settings"] == runtime.state_settings(sequence, tokens)
     except (OSError, SafetensorError, ValueError, TypeError, KeyError) as error:
         raise TreadleError(f"cannot load the session {path} ({error}); save it again") from error
     if tokens and not is_same_model:
@@ -189,6 +194,15 @@ def load_session(runtime: Runtime, sequence: TokenSequence, path: Path) -> tuple
         return tokens, None
     runtime.engine.call(cache_transfer.restore, sequence, tokens, memory)
     return tokens, logits
+
+
+def _read_tokens(runtime: Runtime, path: Path, tensors: dict[str, NDArray[Any]]) -> list[int]:
+    @cache
+    def image(number: int) -> PromptImage:
+        data = tensors[f"image.{number}"].tobytes()
+        return PromptImage(ImageData(data, f"an image in {path}"), runtime.images.encoder)
+
+    return runtime.tokens(from_numbered(tensors["tokens"].tolist(), image))
 
 
 def _fits(runtime: Runtime, length: int, logits: Logits, memory: cache_transfer.Memory) -> bool:

@@ -179,7 +179,7 @@ def test_text_parts_stay_apart_for_a_template_that_wants_parts(with_template):
     tokenizer = with_template("{% for p in messages[0].content %}{{ p.text }}{% endfor %}")
     parts = [{"type": "text", "text": text} for text in ("main", "py")]
     assert prompt(tokenizer, [{"role": "user", "content": parts}]) == "main\npy"
-    with pytest.raises(TreadleError, match="not text"):
+    with pytest.raises(TreadleError, match="neither text nor an image"):
         prompt(tokenizer, [{"role": "user", "content": [{"type": "image"}]}])
 
 

@@ -15,9 +15,11 @@ from treadle.engine.speculative.draft_head import HeadDrafter
 from treadle.engine.speculative.speculation import Speculation
 from treadle.engine.step_ahead import StepAhead
 from treadle.errors import TreadleError, closed
+from treadle.text.placeholders import before_images
 
 # The next step waits for masks this long, or this share of the last one, and goes without the rest.
 _MASK_SECONDS, _MASK_SHARE = 0.002, 0.1
+_LONE_ENCODING_SECONDS = 0.02  # with no batch to run, between looks for new requests
 
 
 @dataclass(frozen=True)
@@ -125,10 +127,21 @@ class EngineCore:
     def close(self) -> None:
         self.fail_all(closed())
         self.backend.close()
+        if self.scheduler.images:
+            self.scheduler.images.close()
         if self._speculation:
             self._speculation.close()
 
     def step(self) -> bool:
+        """Run a batch, and then work on any images for as long. False if there was no work."""
+        started = perf_counter()
+        has_run = self._step_model()
+        if not (images := self.scheduler.images):
+            return has_run
+        seconds = perf_counter() - started if has_run else _LONE_ENCODING_SECONDS
+        return images.encode(self.scheduler.image_needs, seconds, self.wake) or has_run
+
+    def _step_model(self) -> bool:
         """Schedule a batch, run the model on it and record the outcome. False if none could run."""
         for job in [job for job in self._parked if job.settle(deadline=0)]:
             self._unpark(job)
@@ -189,6 +202,8 @@ class EngineCore:
 
     def _drafts(self, speculation: Speculation, jobs: Sequence[Job]) -> list[list[int]]:
         drafts = speculation.propose(jobs, self.backend.resources.outputs - len(jobs))
+        # An n-gram may quote an image's placeholders, which no back end can read as tokens.
+        drafts = [before_images(own) for own in drafts]
         return [
             own and own[: self.scheduler.room_for_drafts(job.sequence, len(own))]
             for job, own in zip(jobs, drafts, strict=True)

@@ -8,7 +8,9 @@ from operator import attrgetter
 from treadle.backends.kv_cache import NO_PAGE, PAGE, WINDOWED
 from treadle.engine.cache.manager import STATES, CacheManager
 from treadle.engine.cache.prefix_cache import WORTH_A_STEP, PrefixCache
+from treadle.engine.images.cache import ImageCache
 from treadle.engine.sequence import TokenSequence, common_length
+from treadle.text.placeholders import PromptImage
 
 _MAX_PARKED = 256  # sequences that wait for a mask, and leave their place in the batch to others
 
@@ -27,9 +29,11 @@ class Scheduler:
         token_budget: int,
         max_batch: int,
         turn_ends: Collection[int] = (),
+        images: ImageCache | None = None,
     ) -> None:
         """A step has at most `token_budget` tokens, and `max_batch` sequences and outputs."""
-        self.cache, self.prefix_cache = cache, prefix_cache
+        self.cache, self.prefix_cache, self.images = cache, prefix_cache, images
+        self.image_needs: list[list[PromptImage]] = []  # of the last step's sequences, oldest first
         self._token_budget, self._max_batch, self._turn_ends = token_budget, max_batch, turn_ends
         # Ordered sets, oldest first.
         self.active: dict[TokenSequence, None] = {}
@@ -41,6 +45,7 @@ class Scheduler:
         """Change a sequence's tokens, and keep what memory is of use for the new ones."""
         common = common_length(sequence.tokens, tokens)
         sequence.tokens = tokens.copy()
+        sequence.images = self.images.spans(tokens) if self.images else None
         self._rewind(sequence, min(common, sequence.first_wanted))
 
     def start(self, sequence: TokenSequence) -> None:
@@ -162,6 +167,7 @@ class Scheduler:
 
     def _twin(self, sequence: TokenSequence) -> TokenSequence:
         twin = TokenSequence(sequence.adapter, tokens=sequence.tokens[: sequence.cached])
+        twin.images = sequence.images
         self.cache.share(sequence, twin, sequence.cached)
         return twin
 
@@ -186,25 +192,40 @@ class Scheduler:
             if len(oldest) == self._max_batch or len(parked) > _MAX_PARKED:
                 break
         ready: dict[TokenSequence, int] = {}
+        self.image_needs = []
         for sequence in oldest:
             if sequence.seeks_prefix:
                 self.prefix_cache.adopt(sequence, chain(oldest, parked, self._idle))
                 if leader := self.prefix_cache.leader(sequence, ready):
                     ready[leader] = min(ready[leader], sequence.uncached)
                     continue
-            ready[sequence] = sequence.uncached
+            if not self._awaits_image(sequence):
+                ready[sequence] = sequence.uncached
             if sequence is self._blocked:  # looking further would most likely be in vain
                 break
         return ready
+
+    def _awaits_image(self, sequence: TokenSequence) -> bool:
+        """Whether an image that its next chunk may reach has no rows yet. Notes all that it may."""
+        if not (self.images and sequence.images):
+            return False
+        if needed := sequence.images.between(sequence.cached, sequence.cached + self._token_budget):
+            self.image_needs.append(needed)
+        return any(image.key not in self.images.rows for image in needed)
 
     def _share_step(self, remaining: dict[TokenSequence, int]) -> dict[TokenSequence, int]:
         """How many tokens each runs, when there are prompts to prefill in chunks.
 
         Decoding comes first. The oldest prompt then has half of the rest, so it cannot starve, and
-        the other half goes to the shortest, so a newcomer need not wait for a long one.
+        the other half goes to the shortest, so a newcomer need not wait for a long one. No chunk
+        ends within a bidirectional image: at one, the oldest prompt takes its rows before all else.
         """
-        chunks = {sequence: 1 if sequence.uncached == 1 else 0 for sequence in remaining}
-        decoding = sum(chunks.values())
+        chunks = dict.fromkeys(remaining, 0)
+        prompts = [sequence for sequence in remaining if sequence.uncached != 1]
+        least = sum(len(each.uncut(each.cached + 1)) for each in prompts[:1])
+        decoders = [each for each in remaining if each.uncached == 1][: self._token_budget - least]
+        chunks |= dict.fromkeys(decoders, 1)
+        decoding = len(decoders)
         rows, outputs = self._token_budget - decoding, self._max_batch - decoding
 
         def extend(sequence: TokenSequence, most_rows: int, most_outputs: int) -> None:
@@ -213,15 +234,16 @@ class Scheduler:
                 self.prefix_cache.mark_prompt(sequence, self._turn_ends)
             start = sequence.cached + chunks[sequence]
             first_output = max(start, sequence.first_wanted)
-            stops = [n for n in (*sequence.marks, sequence.fallback_mark) if n > sequence.cached]
+            marks = (n for n in (*sequence.marks, sequence.fallback_mark) if n > sequence.cached)
+            stops = [mark for mark in marks if not sequence.uncut(mark)]
             end = min(start + most_rows, first_output + most_outputs, len(sequence.tokens), *stops)
+            end = max(start, sequence.uncut(end).start)
             chunks[sequence] = end - sequence.cached
             rows -= end - start
             outputs -= max(0, end - first_output)
 
-        prompts = [sequence for sequence, size in chunks.items() if not size]
         for sequence in prompts[:1]:
-            extend(sequence, math.ceil(rows / 2), math.ceil(outputs / 2))
+            extend(sequence, max(least, math.ceil(rows / 2)), math.ceil(outputs / 2))
         for sequence in sorted(prompts, key=remaining.__getitem__):
             if rows:
                 extend(sequence, rows, outputs)

@@ -6,6 +6,7 @@ from operator import ne
 
 from treadle.backends.batch import ScheduledChunk
 from treadle.backends.kv_cache import BLANK_STATE, NO_PAGE, PAGE_KINDS
+from treadle.engine.images.spans import ImageSpans
 
 _BLOCK = 512
 
@@ -35,6 +36,7 @@ class TokenSequence:
     logits_from: int | None = (
         None  # the first token whose logits are wanted, if not only the last's
     )
+    images: ImageSpans | None = None  # among its tokens
 
     @property
     def states(self) -> list[int]:
@@ -58,15 +60,24 @@ class TokenSequence:
     def held(self, kind: int) -> list[int]:
         return [page for page in self.pages[kind] if page != NO_PAGE]
 
+    def uncut(self, slot: int) -> range:
+        """The slots that must run together if a chunk would end here; none, where it may."""
+        return self.images.uncut(slot) if self.images else range(slot, slot)
+
+    def position(self, slot: int) -> int:
+        """The RoPE position of a text token."""
+        return self.images.position(slot) if self.images else slot
+
     def chunk(self, count: int, drafts: list[int]) -> ScheduledChunk:
         """Its next `count` tokens, and any drafts after its last, as its share of a step."""
         end = self.cached + count
         outputs = max(0, end - max(self.cached, self.first_wanted)) + len(drafts)
         tokens, states = self.tokens[self.cached : end] + drafts, (self.state, self.next_state)
         snapshots = self.draft_states[: len(drafts)]
-        return ScheduledChunk(
+        chunk = ScheduledChunk(
             tokens, self.cached, self.pages, outputs, *states, self.adapter, snapshots=snapshots
         )
+        return self.images.applied(chunk) if self.images else chunk
 
 
 def common_length(first: list[int], second: list[int]) -> int:

@@ -54,8 +54,9 @@ class ChatTurn:
         self._lead = ""  # the start of the reply, which the prompt has already
         self._open_call = ""  # within which that ends
         with refusing("the chat cannot be read", "give text as the content of its messages"):
-            history = History.of(tokenizer.chat, messages, tools, variables or {})
-            self.prompt = fit(history, lambda fitted: tokenizer.encode_rendered(fitted.render))
+            images = tokenizer.chat_images()
+            history = History.of(tokenizer.chat, messages, tools, variables or {}, images)
+            self.prompt = fit(history, lambda each: tokenizer.encode_rendered(each.render, images))
         # Where the reply starts. The prompt's end tells that, unless it is within a message.
         self.reasoning: Reasoning | None = None
         if prefill := history.prefill:

@@ -8,9 +8,11 @@ from numbers import Integral
 from typing import Any
 
 from treadle.errors import TreadleError
+from treadle.text.chat.images import NO_IMAGES, ChatImages
 from treadle.text.chat.markers import Markers, new_flag
 from treadle.text.chat.reasoning import REASONING_TAGS
-from treadle.text.chat.templates import ChatTemplates, Guard
+from treadle.text.chat.templates import ChatTemplates, Guard, prepared
+from treadle.text.placeholders import ImageFormat, Placeholder
 from treadle.text.vocabulary import Vocabulary, refusing
 
 _LONER = "\N{SNOWMAN}"
@@ -40,6 +42,7 @@ class Tokenizer:
         self._expects_bos = expects_bos and bos_id is not None
         self._vocabulary = vocabulary
         self.chat = chat
+        self.chat_images: Callable[[], ChatImages] = lambda: NO_IMAGES  # for each new chat
         # Spelling tokens as they are met keeps a pass over the whole vocabulary out of start-up.
         self._token_bytes = cache(vocabulary.token_bytes)
         self._alphabetical: list[int] = []
@@ -77,6 +80,10 @@ class Tokenizer:
         for derived in "_all_markers", "_foreign_markers":
             vars(self).pop(derived, None)
 
+    def use_images(self, format: ImageFormat | None, why_no_format: str) -> None:
+        """Have chats hold images in this format, or refuse them for this reason."""
+        self.chat_images = partial(ChatImages, format, why_no_format)
+
     def encode_chat(
         self,
         messages: Sequence[Mapping[str, Any]],
@@ -87,9 +94,16 @@ class Tokenizer:
 
         Only the template makes special tokens. Their spellings in its inputs stay text.
         """
-        return self.encode_rendered(partial(self.chat.render, messages, tools, template_variables))
+        images = self.chat_images()
+        marked = prepared(images.marked(messages))
 
-    def encode_rendered(self, render: Callable[[Guard], str]) -> list[int]:
+        def render(guard: Guard) -> str:
+            rest = tools, template_variables, guard
+            return images.render(lambda given: self.chat.render(given, *rest), marked)
+
+        return self.encode_rendered(render, images)
+
+    def encode_rendered(self, render: Callable[[Guard], str], images: ChatImages) -> list[int]:
         """The ids of what a template renders, given the guard that its inputs have to pass."""
         flag = new_flag()
         try:
@@ -97,8 +111,13 @@ class Tokenizer:
                 rendered = render(partial(self._flagged, flag))
         except TreadleError as error:  # a template may quote its input
             raise type(error)(str(error).replace(flag, "")) from error
-        # A template writes the BOS if the model wants one.
-        return self.encode_runs(self._all_markers.runs(rendered, flag))
+        ids: list[int] = []  # a template writes the BOS if the model wants one
+        for part in images.expanded(rendered):
+            if isinstance(part, Placeholder):
+                ids += [part] * len(part.rows)
+            else:
+                ids += self.encode_runs(self._all_markers.runs(part, flag), continues=bool(ids))
+        return ids
 
     def encode_runs(self, runs: Sequence[str], continues: bool = False) -> list[int]:
         """The ids of one text, with no BOS, and with no token that spans two of its runs."""
@@ -152,6 +171,8 @@ class Tokenizer:
 
     def token_bytes(self, token: int, *, special: bool = True) -> bytes:
         """What one token spells in mid-text. It may be only part of a character."""
+        if isinstance(token, Placeholder):
+            return b""
         if not isinstance(token, (int, Integral)) or not 0 <= token < self.size:
             raise TreadleError(f"{token!r} is not a token id; use one from 0 to {self.size - 1}")
         return self._token_bytes(int(token)) if special or token not in self.special_ids else b""

@@ -28,6 +28,8 @@ class PrefixCache:
         self._cache.shorten(sequence, sequence.cached)
         if sequence.cached:
             del sequence.tokens[sequence.cached :]
+            if sequence.images:  # plain ids hold no image's file
+                sequence.tokens, sequence.images = list(map(int, sequence.tokens)), None
             self.entries[sequence] = None
             self.trim(spared=1)
 

@@ -9,7 +9,7 @@ few times.
 import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
-from functools import reduce
+from functools import partial, reduce
 from itertools import combinations
 from typing import TypeVar
 
@@ -29,6 +29,7 @@ _OPENER_REACH = 128  # characters before the reasoning, within which its opener 
 # Probes cannot foresee these, as they depend on the tools' schemas and on what the messages say.
 _FURTHER_REPAIRS: tuple[set[Repair], ...] = (
     set(),
+    {repairs.write_images},
     {repairs.describe_tools},
     {repairs.describe_tools, repairs.flatten_schemas},
     {repairs.write_tools},
@@ -105,10 +106,13 @@ def _check_shown(history: History) -> None:
 
     def traced(message: Message) -> Message:
         name, content = f"a message of the role {message['role']!r:.20}", message["content"]
+        trace = partial(history.images.with_texts, replacement=partial(marker, name))
         if isinstance(content, list):
-            content = [{**part, "text": part["text"] and marker(name)} for part in content]
-        elif content:  # a system message may hold switches for the template
-            content = (str(content) if message["role"] == "system" else "") + marker(name)
+            content = [{**part, "text": trace(part["text"])} for part in content]
+        elif content and message["role"] == "system":  # it may hold switches for the template
+            content = str(content) + marker(name)
+        elif content:
+            content = trace(str(content))
         return {**message, "content": content}
 
     def traced_call(call: Message) -> Message:

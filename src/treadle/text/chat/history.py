@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from treadle.errors import TreadleError
+from treadle.text.chat.images import NO_IMAGES, ChatImages
 from treadle.text.chat.reasoning import Reasoning
 from treadle.text.chat.templates import ChatTemplates, Guard, as_plain, prepared, unguarded
 
@@ -25,17 +26,25 @@ class History:
     tools: list[dict[str, Any]] | None
     variables: Mapping[str, Any]
     thoughts: str = ""  # with which the reply begins, after all that the template renders
+    images: ChatImages = NO_IMAGES  # whose marks are in the messages' texts
+    has_image_parts: bool = True  # for the template, which otherwise gets the marks as text
 
     @classmethod
     def of(
-        cls, chat: ChatTemplates, messages: Any, tools: Any, variables: Mapping[str, Any]
+        cls,
+        chat: ChatTemplates,
+        messages: Any,
+        tools: Any,
+        variables: Mapping[str, Any],
+        images: ChatImages = NO_IMAGES,
     ) -> "History":
         """From any of the forms that clients send."""
-        checked, source = prepared(messages, _lenient_arguments), chat.source(bool(tools))
+        checked = prepared(images.marked(messages), _lenient_arguments)
+        source = chat.source(bool(tools))
         standard = [_standard(message, source) for message in checked]
         if "enable_thinking" in variables and "enable_thinking" not in source:
             variables = {"thinking": variables["enable_thinking"], **variables}  # as DeepSeek says
-        return cls(chat, standard, as_plain(tools) or None, variables)
+        return cls(chat, standard, as_plain(tools) or None, variables, images=images)
 
     @property
     def prefill(self) -> Message | None:
@@ -51,7 +60,10 @@ class History:
         return str(last.get("reasoning_content", ""))
 
     def render(self, guard: Guard = unguarded) -> str:
-        text = self.chat.render_as_given(self.messages, self.tools, self.variables, guard)
+        def render(messages: list[Message]) -> str:
+            return self.chat.render_as_given(messages, self.tools, self.variables, guard)
+
+        text = self.images.render(render, self.messages, self.has_image_parts)
         if not (self.thoughts and (tags := self.chat.reasoning_tags)):
             return text
         is_open = Reasoning.following(tags, text.encode()).is_open
@@ -95,7 +107,10 @@ def _joined_parts(content: Any, role: str, source: str) -> Any:
         return content if is_read else "\n".join(part["text"] for part in content)
     if role == "tool":
         return as_text(content)
-    raise TreadleError("a message has a part that is not text; send parts of the type 'text'")
+    raise TreadleError(
+        "a message has a part that is neither text nor an image; "
+        "send {'type': 'text', 'text': ...} or {'type': 'image', 'image': ...}"
+    )
 
 
 def _standard_call(call: Message) -> Message:

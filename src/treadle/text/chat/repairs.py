@@ -276,7 +276,7 @@ def write_reasoning(history: History) -> History:
         return history
     turn = {"continue_final_message": False, "add_generation_prompt": True}
     variables = {**history.variables, **turn, "enable_thinking": True, "thinking": True}
-    return History(history.chat, earlier, history.tools, variables, history.open_thoughts)
+    return replace(history, messages=earlier, variables=variables, thoughts=history.open_thoughts)
 
 
 def empty_reasoning(history: History) -> History:
@@ -312,6 +312,11 @@ def content_as_parts(history: History) -> History:
     )
 
 
+def write_images(history: History) -> History:
+    """Images within the text, for a template that takes none as a part, or not in every role."""
+    return replace(history, has_image_parts=False) if history.images else history
+
+
 Repair = Callable[[History], History]
 
 # In the order that they are made, each with how far it strays from what the model was trained on.
@@ -341,4 +346,5 @@ REPAIRS: dict[Repair, int] = {
     arguments_as_text: 1,
     null_beside_calls: 1,
     content_as_parts: 2,
+    write_images: 2,
 }
