@@ -12,6 +12,7 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from support import tiny
+from support.vision import tiny_vision_folder
 from transformers import AutoTokenizer
 
 from treadle import LLM
@@ -92,10 +93,10 @@ def llm(model_folder):
 @pytest.fixture(scope="session")
 def serving(model_folder, tmp_path_factory):
     @contextmanager
-    def serving(*flags, prelude=""):
+    def serving(*flags, prelude="", model=model_folder):
         log = tmp_path_factory.mktemp("log") / "log"
         script = f"{prelude}\nimport sys, treadle.cli.main as m; sys.exit(m.main())"
-        command = [sys.executable, "-c", script, "serve", "-m", model_folder, "--port", 0]
+        command = [sys.executable, "-c", script, "serve", "-m", model, "--port", 0]
         command += ["--device", "cpu", "--threads", 1, *flags]
         with ExitStack() as stack:
             file = stack.enter_context(log.open("w"))
@@ -134,3 +135,26 @@ def thinking(llm):
 def keyed_server(serving):
     with serving("--api-key", "sesame", "--length", 1000) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def seeing_folder(tmp_path_factory):
+    """A tiny model that takes images, and whose template shows calls."""
+    folder = tiny_vision_folder("idefics3", tmp_path_factory.mktemp("seeing"))
+    template = folder / "chat_template.jinja"
+    calls = "{% for call in message.tool_calls %}{{ call.function | tojson }}{% endfor %}"
+    template.write_text(template.read_text().replace("<|im_end|>", f"{calls}<|im_end|>"))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def seeing_llm(seeing_folder):
+    with LLM(seeing_folder, device="cpu", threads=1) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="session")
+def seeing_server(serving, seeing_folder):
+    with serving("--length", 1000, model=seeing_folder) as server:
+        yield server
+        assert "Traceback" not in server.log

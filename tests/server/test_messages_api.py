@@ -247,7 +247,7 @@ PDF = {"type": "document", "source": {"type": "base64", "data": ""}}
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"messages": [{"role": "user", "content": [IMAGE]}]}, "content.0: the type 'image'"),
+        ({"messages": [{"role": "user", "content": [IMAGE]}]}, "takes no images"),
         ({"messages": [{"role": "user", "content": [PDF]}]}, "source: the type 'base64'"),
         ({"messages": [{"role": "user", "content": [3]}]}, "messages.0.content.0"),
         ({"messages": [{"role": "user", "content": "0" * 2000}]}, "prompt is too long"),

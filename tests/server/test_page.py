@@ -5,6 +5,8 @@ import shutil
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
+from support.photos import file_of, said
+from support.vision import photo
 
 from treadle import Sampling
 
@@ -174,3 +176,44 @@ def test_a_second_model_is_chosen_and_answers_after_keep_alives(
         expect(page.locator(".speed")).to_contain_text("tokens/s")
         expect(page.locator(".answer")).to_have_text("Yes")
         assert server.metric("model_is_loaded", model="other")
+
+
+def attach(page, name, data):
+    with page.expect_file_chooser() as chooser:
+        page.get_by_role("button", name="Attach images").click()
+    chooser.value.set_files({"name": name, "mimeType": "image/png", "buffer": data})
+    expect(page.get_by_alt_text(name)).to_be_visible()
+
+
+def hand_over(page, event, name, data, kind="image/png"):
+    """Paste or drop a file."""
+    script = """([event, name, data, type]) => {
+        const files = new DataTransfer();
+        files.items.add(new File([new Uint8Array(data)], name, { type }));
+        const Kind = event === "paste" ? ClipboardEvent : DragEvent;
+        message.dispatchEvent(new Kind(event, { bubbles: true, clipboardData: files, dataTransfer: files }));
+    }"""  # noqa: E501
+    page.evaluate(script, [event, name, list(data), kind])
+
+
+def test_images_are_attached_pasted_and_dropped(visit, seeing_server, seeing_llm):
+    files = {name: file_of(photo(30, 20, seed)) for seed, name in enumerate("abcd")}
+    page = visit(seeing_server)
+    adding(page, settings := {"regex": "[a-z]{12}", "temperature": 0})
+    attach(page, "a", files["a"])
+    for event, name in ("paste", "b"), ("drop", "c"), ("drop", "d"):
+        hand_over(page, event, name, files[name])
+        expect(page.get_by_alt_text(name)).to_have_js_property("naturalWidth", 30)
+    hand_over(page, "drop", "notes.txt", b"", "text/plain")
+    expect(page.get_by_role("alert")).to_contain_text("not an image")
+    page.get_by_role("button", name="Remove c").click()
+    say(page, "What?")
+    reply = seeing_llm.chat([said(*map(files.get, "abd"), "What?")], Sampling(**settings))
+    expect(page.locator(".answer")).to_have_text(reply.text)
+    expect(page.locator(".speed")).to_contain_text("tokens/s")
+    assert (page.locator(".user img").count(), page.locator("footer img").count()) == (3, 0)
+    assert page.evaluate("scroller.scrollWidth <= 360 && document.body.scrollWidth <= 360")
+    attach(page, "cut", files["a"][:300])
+    say(page, "")
+    expect(page.get_by_role("alert")).to_contain_text("image 4 is damaged")
+    expect(page.locator("footer").get_by_alt_text("cut")).to_be_visible()

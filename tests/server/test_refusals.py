@@ -92,7 +92,7 @@ def test_a_bad_request_is_told_the_cause(server, path, body, cause):
 
 
 def test_other_refusals_are_error_objects_too(server):
-    too_large = server.ask(CHAT, "{}", {"Content-Length": str(5 << 20)})
+    too_large = server.ask(CHAT, "{}", {"Content-Length": str(65 << 20)})
     unannounced = server.ask(CHAT, iter([b" " * (4 << 20), b"{}"]))
     responses = [server.ask("/docs"), server.ask("/page/..%2Fapp.py"), server.ask(CHAT)]
     responses += [too_large, unannounced]
@@ -105,7 +105,7 @@ def test_no_request_reads_a_file_or_fetches_a_url(server, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as bait:
         url = f"http://127.0.0.1:{bait.getsockname()[1]}/x"
         image = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}
-        assert "only text" in server.ask(CHAT, {"messages": [image]}).json["error"]["message"]
+        assert "fetches no URL" in server.ask(CHAT, {"messages": [image]}).json["error"]["message"]
         for body in (
             schema({"$ref": url}),
             schema({"$ref": path.as_uri()}),

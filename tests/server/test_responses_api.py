@@ -254,7 +254,7 @@ IMAGE = {"type": "input_image", "image_url": "data:,"}
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"input": [{"role": "user", "content": [IMAGE]}]}, "content.0: the type 'input_image'"),
+        ({"input": [{"role": "user", "content": [IMAGE]}]}, "takes no images"),
         ({"input": [{"type": "computer_call"}]}, "input.0: the type 'computer_call'"),
         ({"input": [{"type": "reasoning", "encrypted_content": "treadle:?"}]}, "encrypted_content"),
         ({"input": []}, "no input"),

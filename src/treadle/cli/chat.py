@@ -2,10 +2,14 @@
 
 import argparse
 import json
+import os
 import re
+import shlex
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
 
 from treadle.cli.sampling_flags import add_sampling_flags, sampling_from
@@ -14,11 +18,13 @@ from treadle.engine.sampling.params import Sampling
 from treadle.errors import TreadleError
 from treadle.llm import LLM
 from treadle.options import spellings
+from treadle.text.chat.history import Message
 from treadle.text.chat.reply import Reply
 from treadle.util.checks import check_whole
 from treadle.util.files import as_path, as_text, replacing
+from treadle.util.images import ImageData
 
-_COMMANDS = "The commands are /clear, /retry, /save FILE and /quit."
+_COMMANDS = "The commands are /image FILE, /clear, /retry, /save FILE and /quit."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,8 +51,9 @@ class _Conversation:
     ) -> None:
         self._llm, self._max_tokens = llm, max_tokens
         self._sampling = sampling
-        self._system = [{"role": "system", "content": system}] if system else []
-        self._messages: list[dict[str, str]] = []  # the user's and the assistant's in turn
+        self._system: list[Message] = [{"role": "system", "content": system}] if system else []
+        self._messages: list[Message] = []  # the user's and the assistant's in turn
+        self._images: list[Message] = []  # the parts that the next message starts with
         self._dropped = 0  # how many of them the model no longer sees
         self._saved: set[Path] = set()
         self._chat([{"role": "user", "content": "Hello"}])  # refuses a model that cannot chat
@@ -57,27 +64,43 @@ class _Conversation:
                 match line.split(maxsplit=1):
                     case ["/quit" | "/exit"]:
                         return
-                    case [word, *rest] if word == "/save" or (
+                    case [word, *rest] if word in ("/image", "/save") or (
                         not rest and re.fullmatch(r"/[a-z]+", word)
                     ):
                         self._obey(word, *rest)
                     case [_, *_]:
-                        self._answer([*self._messages, {"role": "user", "content": line}])
+                        self._say(line)
             except TreadleError as error:
                 note(str(error))
             except KeyboardInterrupt:
                 note("Stopped.")
 
+    def _say(self, text: str) -> None:
+        images, self._images = self._images, []  # if they are refused, they would be again
+        content = [*images, {"type": "text", "text": text}] if images else text
+        self._answer([*self._messages, {"role": "user", "content": content}])
+
     def _obey(self, command: str, argument: str = "") -> None:
         if command == "/clear":
-            self._messages, self._dropped = [], 0
+            self._messages, self._images, self._dropped = [], [], 0
             note("The conversation is cleared.")
+        elif command == "/image" and argument.strip():
+            self._attach(argument.strip())
         elif command == "/retry":
             self._retry()
         elif command == "/save":
             self._save(argument.strip() or "chat.json")
         else:
             note(_COMMANDS)
+
+    def _attach(self, name: str) -> None:
+        with suppress(ValueError):  # a terminal quotes the name of a file that is dropped on it
+            [name] = [name] if os.path.exists(as_path(name)) else shlex.split(name)  # noqa: PTH110
+        part = {"type": "image", "image": (image := ImageData.of(name))}
+        self._chat([{"role": "user", "content": [part]}])  # refuses a model that takes none
+        image.decoded()  # and a damaged file, before a question is typed
+        self._images.append(part)
+        note("The image goes with your next message.")
 
     def _retry(self) -> None:
         if not self._messages:
@@ -92,16 +115,17 @@ class _Conversation:
             if path.exists() and path not in self._saved:
                 raise FileExistsError(f"{path} exists already")
             with replacing(path) as draft, draft.open("w", encoding="utf-8") as file:
-                json.dump(self._system + self._messages, file, ensure_ascii=False, indent=2)
+                messages, path_of = self._system + self._messages, attrgetter("name")  # an image's
+                json.dump(messages, file, ensure_ascii=False, indent=2, default=path_of)
         except (OSError, ValueError) as error:
             raise TreadleError(f"cannot save ({error}); give another name") from error
         self._saved.add(path)
         note(f"Saved to {path}.")
 
-    def _chat(self, messages: list[dict[str, str]]) -> Chat:
+    def _chat(self, messages: list[Message]) -> Chat:
         return Chat(self._llm.tokenizer, self._system + messages, self._sampling)
 
-    def _fitted(self, messages: list[dict[str, str]]) -> tuple[Chat, int]:
+    def _fitted(self, messages: list[Message]) -> tuple[Chat, int]:
         """The chat without its oldest turns, so that a reply fits; and how many were dropped."""
         length = self._llm.length
         reserve = min(self._max_tokens or length, length // 4)
@@ -110,7 +134,7 @@ class _Conversation:
                 break
         return chat, first
 
-    def _answer(self, messages: list[dict[str, str]]) -> None:
+    def _answer(self, messages: list[Message]) -> None:
         chat, first = self._fitted(messages)
         reader, printer = chat.turn.reader(), ReplyPrinter()
         with self._llm.submit(

@@ -16,12 +16,20 @@ from treadle.llm import LLM
 from treadle.options import spellings
 from treadle.runtime import Prompt
 from treadle.util.files import as_text
+from treadle.util.images import ImageData
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("prompts", nargs="*", metavar="PROMPT", help="without any, standard input is the prompt")
     add("--chat", action="store_true", help="answer each prompt as a user's message")
+    add(
+        "--image",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="put an image before each prompt, as a chat; may be repeated",
+    )
     add(*spellings("max_tokens"), type=int, default=256, metavar="N", help="default: 256")
     add("-n", type=int, default=1, metavar="COUNT", help="completions of each prompt")
     add_sampling_flags(parser)
@@ -32,14 +40,17 @@ def run(args: argparse.Namespace) -> None:
     if sampling.logprobs is not None and not args.json:
         raise TreadleError("--logprobs are printed only as JSON; add --json")
     texts = args.prompts or [_standard_input()]
-    if args.chat:
+    images = [{"type": "image", "image": ImageData.of(path)} for path in args.image]
+    if is_chat := args.chat or bool(images):
         from treadle.text.chat.rendering import start_early  # Only chats pay for importing it.
 
         start_early()
     with LLM.from_args(args) as llm:
         prompts: list[Prompt] = list(texts)
-        if args.chat and all(texts):  # an empty one is refused as a prompt
-            chats = [Chat(llm.tokenizer, [{"role": "user", "content": t}], sampling) for t in texts]
+        if is_chat and (images or all(texts)):  # an empty one is refused as a prompt
+            contents = ([*images, {"type": "text", "text": text}] for text in texts)
+            messages = ([{"role": "user", "content": content}] for content in contents)
+            chats = [Chat(llm.tokenizer, each, sampling) for each in messages]
             prompts, sampling = [chat.turn.prompt for chat in chats], chats[0].sampling
         started, request = perf_counter(), {"max_tokens": args.max_tokens, "n": args.n}
         if args.json:

@@ -18,8 +18,8 @@ _ORIGIN = re.compile(r"\*|null|[a-z][a-z\d+.-]*://[\w.*:\[\]-]+")
 _IPV4 = re.compile(r"\d+\.[\d.*]+(:.*)?")
 _USUAL_PORTS = re.compile(r"(http://.*):80|(https://.*):443")
 _BROWSER_RULES = {
-    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'; "
-    "frame-ancestors 'none'; require-trusted-types-for 'script'",
+    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; base-uri 'none'; "
+    "form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'",
     "Referrer-Policy": "no-referrer",
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",

@@ -11,6 +11,7 @@ from treadle.server.bodies.chat import MAX_MESSAGES, Conversation, Message
 from treadle.server.errors import ApiError
 from treadle.server.responding import unless_gone
 from treadle.server.service import Service
+from treadle.text.placeholders import vocabulary_ids
 
 
 class _TokenizeBody(Conversation):
@@ -31,7 +32,7 @@ def add_tokens(app: FastAPI, service: Service) -> None:
             llm.check_size(len(body.prompt))
             tokens = llm.tokenizer.encode(body.prompt, None if body.add_bos_token else False)
         elif body.messages:
-            tokens = chat_of(body, llm).turn.prompt
+            tokens = vocabulary_ids(chat_of(body, llm).turn.prompt)
         else:
             raise ApiError(400, "there is nothing to tokenize; send a prompt or messages")
         return JSONResponse({"tokens": tokens, "count": len(tokens)})

@@ -1,17 +1,19 @@
 """What it takes to translate another API's request into a `ChatBody`."""
 
 import base64
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from pydantic import BeforeValidator, ConfigDict, PlainValidator
+from pydantic import BeforeValidator, ConfigDict
 
-from treadle.server.bodies.base import Body
-from treadle.server.bodies.chat import ChatBody
+from treadle.server.bodies.base import MAX_BYTES_WITH_IMAGES, Body
+from treadle.server.bodies.chat import ChatBody, ImagePart
 from treadle.server.errors import unsupported
 from treadle.server.work import Json
 
 _PACKED = "treadle:"
+
+Part = str | ImagePart  # of a message
 
 # Lets a string stand for a list of parts.
 OR_STRING = BeforeValidator(
@@ -23,6 +25,7 @@ class TranslatedBody(Body):
     """A request in another API. Fields that it does not know are read as those of a chat."""
 
     model_config = ConfigDict(extra="allow")
+    max_bytes = MAX_BYTES_WITH_IMAGES
 
     def _chat_body(self, **fields: Any) -> ChatBody:
         """A field that is None stays unset, for the server's defaults to fill."""
@@ -31,20 +34,6 @@ class TranslatedBody(Body):
         if chat.n > 1:
             raise unsupported("n above 1", "use /v1/chat/completions")
         return chat
-
-
-def by_type(kinds: Mapping[str, type[Body]], usual: str | None = None) -> PlainValidator:
-    """A validator that reads an object as its `type` says, and refuses other types by name."""
-
-    def validate(data: Any) -> Body:
-        if not isinstance(data, dict):
-            raise ValueError("this is no object; send one with a type")
-        kind = data.get("type") or usual
-        if not isinstance(kind, str) or kind not in kinds:
-            raise ValueError(f"the type {kind!r:.60} is not supported; use {', '.join(kinds)}")
-        return kinds[kind].model_validate(data)
-
-    return PlainValidator(validate)
 
 
 def function_tool(name: str, description: str | None, parameters: Json | None) -> Json:
@@ -83,11 +72,11 @@ class Transcript:
             for each in self._messages
         ]
 
-    def say(self, role: str, texts: Sequence[str]) -> None:
+    def say(self, role: str, parts: Sequence[Part]) -> None:
         if role == "assistant":
-            self._reply()["content"] += _parts(texts)
+            self._reply()["content"] += _content(parts)
         else:
-            self._messages.append({"role": role, "content": _parts(texts)})
+            self._messages.append({"role": role, "content": _content(parts)})
 
     def reason(self, text: str) -> None:
         if text:
@@ -97,8 +86,8 @@ class Transcript:
         function = {"name": name, "arguments": arguments}
         self._reply()["tool_calls"].append({"id": call_id, "function": function})
 
-    def result(self, call_id: str, texts: Sequence[str]) -> None:
-        self._messages.append({"role": "tool", "tool_call_id": call_id, "content": _parts(texts)})
+    def result(self, call_id: str, parts: Sequence[Part]) -> None:
+        self._messages.append({"role": "tool", "tool_call_id": call_id, "content": _content(parts)})
 
     def _reply(self) -> Json:
         if not self._messages or self._messages[-1]["role"] != "assistant":
@@ -107,5 +96,9 @@ class Transcript:
         return self._messages[-1]
 
 
-def _parts(texts: Sequence[str]) -> list[Json]:
-    return [{"type": "text", "text": text} for text in texts if text]
+def _content(parts: Sequence[Part]) -> list[Json]:
+    return [
+        {"type": "text", "text": part} if isinstance(part, str) else part.for_template()
+        for part in parts
+        if part
+    ]

@@ -3,11 +3,20 @@
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, PlainValidator, model_validator
 
-from treadle.server.bodies.base import Body, Items, JsonSchema, also, refused
+from treadle.server.bodies.base import (
+    MAX_BYTES_WITH_IMAGES,
+    Body,
+    Items,
+    JsonSchema,
+    also,
+    by_type,
+    refused,
+)
 from treadle.server.bodies.dialects import DialectBody
 from treadle.server.bodies.generation import MAX_ALTERNATIVES, GenerationBody
+from treadle.util.images import SEND_DATA_URL
 
 MAX_TOOLS, MAX_MESSAGES = 512, 10_000
 
@@ -18,19 +27,35 @@ _VARIABLES |= {"add_generation_prompt", "continue_final_message"}
 FunctionName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
 
 
-_TEXT_TYPES = ("text", "refusal", "input_text", "output_text")
-_ONLY_TEXT = "this server reads only text"
-
-
 class TextPart(Body):
     text: str = also("text", "refusal", default=...)
 
-    @model_validator(mode="before")
-    @classmethod
-    def _is_text(cls, part: Any) -> Any:
-        if isinstance(part, dict) and part.get("type") not in _TEXT_TYPES:
-            raise ValueError(f"{_ONLY_TEXT}; send parts of the type 'text'")
-        return part
+    def for_template(self) -> dict[str, Any]:
+        return {"type": "text", "text": self.text}
+
+
+def _data_url(given: Any) -> str:
+    url = given.get("url") if isinstance(given, dict) else given
+    if not isinstance(url, str) or url[:5].lower() != "data:":
+        raise ValueError(f"the server fetches no URL and reads no file; {SEND_DATA_URL}")
+    return url
+
+
+class ImagePart(Body):
+    """An image, in a chat or in the Responses API. It is read once the model is known."""
+
+    # It is left out of dumps, which count a prompt's characters.
+    image_url: Annotated[str, PlainValidator(_data_url)] = Field(
+        "", exclude=True, validate_default=True
+    )
+
+    def for_template(self) -> dict[str, Any]:
+        return {"type": "image_url", "image_url": self.image_url}
+
+
+_PARTS: dict[str, type[Body]] = {"text": TextPart, "image_url": ImagePart, "refusal": TextPart}
+_PARTS |= {"input_text": TextPart, "output_text": TextPart}
+_Part = Annotated[TextPart | ImagePart, by_type(_PARTS)]
 
 
 class NamedFunction(Body):
@@ -54,11 +79,11 @@ class Message(Body):
     """One message of a conversation."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Items[TextPart] | None = None
+    content: str | Items[_Part] | None = None
     refusal: str | None = Field(None, exclude=True)
     function_call: Annotated[Any, refused("use tools and tool_calls")] = Field(None, exclude=True)
-    images: Annotated[Any, refused(_ONLY_TEXT)] = Field(None, exclude=True)
-    audio: Annotated[Any, refused(_ONLY_TEXT)] = Field(None, exclude=True)
+    images: Annotated[Any, refused("send parts of the type image_url")] = Field(None, exclude=True)
+    audio: Annotated[Any, refused("send text and images")] = Field(None, exclude=True)
     name: str | None = also("name", "tool_name")
     reasoning_content: str | None = also("reasoning_content", "reasoning", "thinking")
     tool_calls: Items[ToolCallBody] | None = None
@@ -67,17 +92,13 @@ class Message(Body):
     @model_validator(mode="after")
     def _has_content(self) -> Self:
         if self.content is None and self.role not in ("assistant", "tool"):
-            raise ValueError("the message has no content; give it a string or text parts")
+            raise ValueError("the message has no content; give it a string or parts")
         return self
 
-    @property
-    def text(self) -> str:
-        parts = self.content or self.refusal or ""
-        return parts if isinstance(parts, str) else "\n".join(part.text for part in parts)
-
     def for_template(self) -> dict[str, Any]:
+        parts = self.content or self.refusal or ""
         return self.model_dump(exclude={"content"}) | {
-            "content": self.text,
+            "content": parts if isinstance(parts, str) else [p.for_template() for p in parts],
             "tool_calls": [call.model_dump() for call in self.tool_calls or []] or None,
         }
 
@@ -130,6 +151,8 @@ def _not_arguments(variables: dict[str, Any]) -> dict[str, Any]:
 
 class Conversation(DialectBody):
     """The fields that go into the prompt."""
+
+    max_bytes = MAX_BYTES_WITH_IMAGES
 
     messages: Items[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     tools: Items[Tool] = Field([], max_length=MAX_TOOLS)

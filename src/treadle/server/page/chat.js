@@ -1,12 +1,19 @@
 import { Refusal, chatChunks, modelNames } from "./api.js";
+import { acceptFiles, attach, takeAttachments, thumbnail } from "./attachments.js";
 import { element, markdown } from "./markdown.js";
 
 const $ = (id) => document.getElementById(id);
 const settings = $("settings").querySelector("form").elements;
 const NEAR_THE_END = 80; // pixels, within which the view follows a growing reply
 
-let messages = [];
+let messages = []; // each has a role, its text as content, and any images
 let running = null; // the AbortController of the reply that is being written
+
+function forApi({ role, content, images = [] }) {
+  if (!images.length) return { role, content };
+  const parts = images.map(({ url }) => ({ type: "image_url", image_url: { url } }));
+  return { role, content: [...parts, { type: "text", text: content }] };
+}
 
 function request() {
   const numbers = [...settings].filter((field) => field.type === "number" && field.value);
@@ -14,7 +21,7 @@ function request() {
   return {
     ...Object.fromEntries(numbers.map((field) => [field.name, field.valueAsNumber])),
     model: settings.model.value,
-    messages: system ? [{ role: "system", content: system }, ...messages] : messages,
+    messages: (system ? [{ role: "system", content: system }, ...messages] : messages).map(forApi),
   };
 }
 
@@ -52,7 +59,7 @@ async function reply() {
   const node = $("reply").content.firstElementChild.cloneNode(true);
   const part = (selector) => node.querySelector(selector);
   const message = { role: "assistant", content: "" };
-  const chunks = chatChunks(structuredClone(request()), settings.key.value, controller.signal);
+  const chunks = chatChunks(request(), settings.key.value, controller.signal);
   let note = "";
   messages.push(message);
   part(".regenerate").onclick = regenerate;
@@ -90,18 +97,22 @@ function takeBack() {
   const [question] = messages.splice(-2);
   for (const node of [...$("log").children].slice(-2)) node.remove();
   $("message").value = [question.content, $("message").value].filter(Boolean).join("\n\n");
+  for (const image of [...question.images, ...takeAttachments()]) attach(image);
   fitMessageBox();
 }
 
 function send(event) {
   event.preventDefault();
+  if (running) return;
   const content = $("message").value.trim();
-  if (!content || running) return;
+  const images = takeAttachments();
+  if (!content && !images.length) return;
   $("message").value = "";
   fitMessageBox();
   $("message").focus();
-  messages.push({ role: "user", content });
-  $("log").append(element("article", { className: "user", ariaLabel: "You" }, content));
+  messages.push({ role: "user", content, images });
+  const shown = images.length ? [element("div", {}, ...images.map(thumbnail)), content] : [content];
+  $("log").append(element("article", { className: "user", ariaLabel: "You" }, ...shown));
   reply();
 }
 
@@ -143,6 +154,7 @@ for (const field of [...settings].filter((each) => each.name && each !== setting
 
 $("composer").onsubmit = send;
 $("stop").onclick = stop;
+acceptFiles((complaint) => ($("error").textContent = complaint));
 $("message").oninput = fitMessageBox;
 $("message").onkeydown = (event) => {
   if (event.key === "Enter" && !event.shiftKey && !event.isComposing) send(event);
@@ -153,6 +165,7 @@ document.onkeydown = (event) => {
 $("clear").onclick = () => {
   stop();
   messages = [];
+  takeAttachments();
   $("log").replaceChildren();
   $("error").textContent = "";
 };

@@ -10,11 +10,10 @@ from treadle.server.apis.messages.content import Message, TextBlocks
 from treadle.server.apis.translation import (
     Transcript,
     TranslatedBody,
-    by_type,
     function_choice,
     function_tool,
 )
-from treadle.server.bodies.base import Body, Items, JsonSchema, also, refused
+from treadle.server.bodies.base import Body, Items, JsonSchema, also, by_type, refused
 from treadle.server.bodies.chat import MAX_MESSAGES, MAX_TOOLS, ChatBody, FunctionName
 from treadle.server.errors import NO_THREAD, ApiError
 from treadle.server.work import Json

@@ -5,36 +5,53 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
-from treadle.server.apis.translation import OR_STRING, Transcript, by_type, unpack_reasoning
-from treadle.server.bodies.base import Body, Items
+from treadle.server.apis.translation import OR_STRING, Part, Transcript, unpack_reasoning
+from treadle.server.bodies.base import Body, Items, by_type
+from treadle.server.bodies.chat import ImagePart
 
 
 class Text(Body):
     text: str
 
     @property
-    def texts(self) -> list[str]:
+    def parts(self) -> list[Part]:
         return [self.text]
 
 
 TextBlocks = Annotated[Items[Annotated[Text, by_type({"text": Text})]], OR_STRING]
 
 
+class _Base64(Body):
+    data: str
+
+
+class Image(Body):
+    """An image. Its bytes tell its format, whatever its `media_type` says."""
+
+    source: Annotated[_Base64, by_type({"base64": _Base64})]
+
+    @property
+    def parts(self) -> list[Part]:
+        return [ImagePart(image_url=f"data:;base64,{self.source.data}")]
+
+
 class _Source(Body):
     data: str = ""
-    content: TextBlocks = Field([])
+    content: Annotated[
+        Items[Annotated[Text | Image, by_type({"text": Text, "image": Image})]], OR_STRING
+    ] = Field([])
 
 
 class Document(Body):
-    """A document whose source is text."""
+    """A document whose source is text, or blocks of text and images."""
 
     source: Annotated[_Source, by_type({"text": _Source, "content": _Source})]
     title: str = ""
     context: str = ""
 
     @property
-    def texts(self) -> list[str]:
-        blocks = (block.text for block in self.source.content)
+    def parts(self) -> list[Part]:
+        blocks = (part for block in self.source.content for part in block.parts)
         return [self.title, self.context, self.source.data, *blocks]
 
 
@@ -44,7 +61,7 @@ class SearchResult(Body):
     content: TextBlocks
 
     @property
-    def texts(self) -> list[str]:
+    def parts(self) -> list[Part]:
         return [self.title, self.source, *(block.text for block in self.content)]
 
 
@@ -54,13 +71,14 @@ class ToolReference(Body):
     tool_name: str
 
     @property
-    def texts(self) -> list[str]:
+    def parts(self) -> list[Part]:
         return [f"The tool {self.tool_name} is available."]
 
 
-_Readable = Text | Document | SearchResult | ToolReference
+_Readable = Text | Image | Document | SearchResult | ToolReference
 _READABLE: dict[str, type[Body]] = {
     "text": Text,
+    "image": Image,
     "document": Document,
     "search_result": SearchResult,
     "tool_reference": ToolReference,
@@ -90,8 +108,8 @@ class ToolResult(Body):
     is_error: bool = False
 
     def add_to(self, transcript: Transcript) -> None:
-        texts = [text for block in self.content for text in block.texts]
-        transcript.result(self.tool_use_id, ["Error:", *texts] if self.is_error else texts)
+        parts = [part for block in self.content for part in block.parts]
+        transcript.result(self.tool_use_id, ["Error:", *parts] if self.is_error else parts)
 
 
 _BLOCKS = _READABLE | {
@@ -113,7 +131,7 @@ class Message(Body):
         run: Any
         for is_readable, run in groupby(self.content, lambda block: isinstance(block, _Readable)):
             if is_readable:
-                transcript.say(self.role, [text for block in run for text in block.texts])
+                transcript.say(self.role, [part for block in run for part in block.parts])
             else:
                 for block in run:
                     block.add_to(transcript)

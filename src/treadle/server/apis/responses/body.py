@@ -12,15 +12,22 @@ from treadle.server.apis.responses.tools import Offered, Tools, flat_name, offer
 from treadle.server.apis.translation import (
     Transcript,
     TranslatedBody,
-    by_type,
     function_choice,
 )
-from treadle.server.bodies.base import MAX_BODY_BYTES, Body, Items, JsonSchema, also, refused
+from treadle.server.bodies.base import (
+    MAX_BYTES_WITH_IMAGES,
+    Body,
+    Items,
+    JsonSchema,
+    also,
+    by_type,
+    refused,
+)
 from treadle.server.bodies.chat import MAX_MESSAGES, MAX_TOOLS, ChatBody
 from treadle.server.errors import TOO_LONG, ApiError
 from treadle.server.work import Json, compact_json
 
-_MAX_CONVERSATION = 4 * MAX_BODY_BYTES  # with the stored items that a request names
+_MAX_CONVERSATION = MAX_BYTES_WITH_IMAGES  # with the stored items that a request names
 _ITEM: TypeAdapter[AnyItem] = TypeAdapter(AnyItem)
 
 

@@ -5,8 +5,9 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from treadle.server.apis.responses.tools import INPUT, SEARCH, Tools, flat_name, offered
-from treadle.server.apis.translation import OR_STRING, Transcript, by_type, unpack_reasoning
-from treadle.server.bodies.base import Body, Items, also
+from treadle.server.apis.translation import OR_STRING, Part, Transcript, unpack_reasoning
+from treadle.server.bodies.base import Body, Items, also, by_type
+from treadle.server.bodies.chat import ImagePart
 
 
 class _Text(Body):
@@ -14,12 +15,18 @@ class _Text(Body):
 
 
 _TEXTS = ("input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text")
-_Part = Annotated[_Text, by_type(dict.fromkeys(_TEXTS, _Text), "text")]
+_TEXT_TYPES: dict[str, type[Body]] = dict.fromkeys(_TEXTS, _Text)
+_TextContent = Annotated[Items[Annotated[_Text, by_type(_TEXT_TYPES, "text")]], OR_STRING]
+_Part = Annotated[_Text | ImagePart, by_type(_TEXT_TYPES | {"input_image": ImagePart}, "text")]
 _Content = Annotated[Items[_Part], OR_STRING]
 
 
 def _texts(content: list[_Text]) -> list[str]:
     return [part.text for part in content]
+
+
+def _parts(content: list[_Text | ImagePart]) -> list[Part]:
+    return [part.text if isinstance(part, _Text) else part for part in content]
 
 
 class Item(Body):
@@ -32,13 +39,13 @@ class Message(Item):
     content: _Content
 
     def add_to(self, transcript: Transcript) -> None:
-        transcript.say(self.role, _texts(self.content))
+        transcript.say(self.role, _parts(self.content))
 
 
 class Reasoning(Item):
-    content: _Content = Field([])
+    content: _TextContent = Field([])
     encrypted_content: Annotated[str, AfterValidator(unpack_reasoning)] = ""
-    summary: _Content = Field([])
+    summary: _TextContent = Field([])
 
     def add_to(self, transcript: Transcript) -> None:
         whole = "\n".join(_texts(self.content)) or self.encrypted_content
@@ -71,7 +78,7 @@ class CallOutput(Item):
     output: _Content
 
     def add_to(self, transcript: Transcript) -> None:
-        transcript.result(self.call_id, _texts(self.output))
+        transcript.result(self.call_id, _parts(self.output))
 
 
 class AdditionalTools(Item):

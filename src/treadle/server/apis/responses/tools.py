@@ -5,8 +5,8 @@ from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from treadle.server.apis.translation import by_type, function_tool
-from treadle.server.bodies.base import Body, Items, JsonSchema
+from treadle.server.apis.translation import function_tool
+from treadle.server.bodies.base import Body, Items, JsonSchema, by_type
 from treadle.server.bodies.chat import MAX_TOOLS, FunctionName
 from treadle.server.work import Json
 
