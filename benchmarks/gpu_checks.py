@@ -6,6 +6,7 @@ from functools import partial
 from importlib.util import find_spec
 from itertools import pairwise
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -47,6 +48,7 @@ def all_checks() -> dict[str, Check]:
         "model": model_error,
         "model, -nfa": partial(model_error, flash=False),
         "graphs and the step ahead": decode_error,
+        "the warm-up and mixed steps": mixed_steps_error,
         "closing": memory_kept,
         "positions and visible ends": positions_error,
         "positions and visible ends, -nfa": partial(positions_error, flash=False),
@@ -278,6 +280,28 @@ def decode_error(steps: int = 6) -> float:
     assert tokens == expected, f"sampled {tokens}, and with --no-graphs {expected}"
     # The step ahead has guessed other tokens than these, and must have done no harm.
     return _largest_error(ours.step, plain.step, iter([batch_of([4, 5, 6], steps)]))
+
+
+def mixed_steps_error(steps: int = 12) -> float:
+    """After the warm-up, prompts of any length join decoding sequences, and only graphs run."""
+    shifted = ops.TokenShift(dict(attention_cases())["attention 9/3 x 64"])
+    graph = ops.Linear(ops.OutputRows(shifted), random_matrix(_Q4_0, 256, shifted.width))
+    resources = replace(_RESOURCES, rows=32, outputs=4, states=1 + 2 * 4)
+    ours, reference = CudaBackend(graph, resources), backend_for("reference")(graph, resources)
+    ours.warmup()
+    rng, lengths, errors = np.random.default_rng(0), [0] * 4, []
+    with patch.object(CudaDevice, "_start", autospec=True, side_effect=CudaDevice._start) as start:
+        for step in range(steps):
+            batch = []
+            for n in range(min(4, 1 + step)):
+                tokens = rng.integers(_TOKENS, size=rng.choice([1, 1, 2, 7])).tolist()
+                states = (1 + 2 * n + step % 2 if lengths[n] else 0), 2 + 2 * n - step % 2
+                batch.append(ScheduledChunk(tokens, lengths[n], [[2 * n, 2 * n + 1]], 1, *states))
+                lengths[n] += len(tokens)
+            sample_step(ours, batch, [SampleSpec(graph.width)] * len(batch))
+            errors.append(_error(ours.last_columns(len(batch), graph.width), reference.step(batch)))
+    assert not (start.called and current_device().is_gpu), "a kernel was launched from Python"
+    return float(np.max(errors))
 
 
 def memory_kept() -> float:

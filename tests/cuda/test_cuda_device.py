@@ -4,7 +4,7 @@ import ctypes
 import gc
 import sys
 import threading
-from unittest.mock import MagicMock, patch
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -168,8 +168,8 @@ def test_autotuning_times_replays_of_a_way_that_has_run_before(cuda):
     cuda.get_device_properties.return_value.L2_cache_size = 64
     cuda.CUDAGraph().capture_begin = lambda *_, **__: events.append("capture")
     cuda.Event.elapsed_time = MagicMock(side_effect=[0.9, 0.5, 0.7])
-    with patch.object(torch, "empty", return_value=torch.zeros(9)):
-        assert h100()._time(lambda: events.append("run")) == 0.5
+    cuda.Stream.return_value.device = "cpu"
+    assert h100()._time(lambda: events.append("run")) == 0.5
     assert events == ["run", "capture", "run"]
 
 

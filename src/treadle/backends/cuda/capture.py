@@ -12,6 +12,7 @@ Launches = Callable[[], None]
 
 _CAPTURE_LOCK = threading.RLock()
 _REPLAYS = 3
+_ROW_CELLS = 4096
 _SHORT_MILLISECONDS, _SHORT_RUNS = 0.3, 12  # a run as short as that is timed so often in a replay
 
 
@@ -28,18 +29,23 @@ def capture(run: Launches, pool: Any, stream: torch.cuda.Stream) -> torch.cuda.C
     return graph
 
 
-def milliseconds(run: Launches, ballast: torch.Tensor, stream: torch.cuda.Stream) -> float:
+def milliseconds(run: Launches, stream: torch.cuda.Stream) -> float:
     """The GPU's time for a run, as a CUDA graph: Python takes longer than a kernel.
 
-    Each run follows a read of the `ballast`, which empties the L2 cache as a step's other weights
-    would. That time is included, so the result is good only for comparing.
+    Each run follows a read that empties the L2 cache, as a step's other weights would. That time
+    is included, so the result is good only for comparing.
     """
-    largest = ballast.amax()
+    cache_bytes = torch.cuda.get_device_properties(stream.device).L2_cache_size
+    # In many rows, as one result for all would take scratch memory in each capture.
+    ballast = torch.empty(
+        2 * cache_bytes // (4 * _ROW_CELLS), _ROW_CELLS, device=stream.device, dtype=torch.int32
+    )
+    largest = ballast.amax(1)
 
     def timed(runs: int) -> float:
         def launch() -> None:
             for _ in range(runs):
-                torch.amax(ballast, 0, out=largest)
+                torch.amax(ballast, 1, out=largest)
                 run()
 
         graph = capture(launch, None, stream)

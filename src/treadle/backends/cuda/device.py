@@ -216,9 +216,7 @@ class CudaDevice:
         if not self.is_gpu:
             return 0.0
         run()  # compiling, loading and starting cuBLAS must not be captured
-        cache_bytes = torch.cuda.get_device_properties(self.place).L2_cache_size
-        ballast = torch.empty(2 * cache_bytes // 4, dtype=torch.int32, device=self.place)
-        return milliseconds(run, ballast, self._tuning)
+        return milliseconds(run, self._tuning)
 
     def cached_result(self, key: str) -> str:
         """The autotune cache's entry, or an empty string."""
