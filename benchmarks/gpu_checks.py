@@ -285,7 +285,7 @@ def decode_error(steps: int = 6) -> float:
 def mixed_steps_error(steps: int = 12) -> float:
     """After the warm-up, prompts of any length join decoding sequences, and only graphs run."""
     shifted = ops.TokenShift(dict(attention_cases())["attention 9/3 x 64"])
-    graph = ops.Linear(ops.OutputRows(shifted), random_matrix(_Q4_0, 256, shifted.width))
+    graph = ops.Linear(shifted, random_matrix(_Q4_0, 256, shifted.width))
     resources = replace(_RESOURCES, rows=32, outputs=4, states=1 + 2 * 4)
     ours, reference = CudaBackend(graph, resources), backend_for("reference")(graph, resources)
     ours.warmup()
