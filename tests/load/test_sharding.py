@@ -17,7 +17,6 @@ from treadle.formats import Checkpoint
 from treadle.graph import ops
 from treadle.load.description import ModelDescription
 from treadle.load.devices import devices_for
-from treadle.load.multi_device import Parts
 from treadle.load.plan import LoadPlan
 from treadle.measure.facts import placement_facts
 from treadle.measure.synthetic import SHAPES, random_matrix, synthetic_checkpoint
@@ -102,8 +101,8 @@ def test_a_load_on_one_device_does_no_parallel_planning(tiny_folder, monkeypatch
 
 
 def test_a_layer_split_passes_on_only_the_residual_stream():
-    parts = Parts(ModelDescription(synthetic_checkpoint("llama-3.1-8b"), LoadOptions()).model)
-    graph = parts.sharding(ranks.layer_split(parts.all)).graph(0)
+    model = ModelDescription(synthetic_checkpoint("llama-3.1-8b"), LoadOptions()).model
+    graph = ranks.graphs_of(model, ranks.layer_split, gpus=range(3))[0]
     assert [op.edges[-1] for op in ops.all_gathers(graph)] == [4096, 4096, 128256]
 
 
@@ -136,7 +135,7 @@ def test_llama_70b_fits_three_gpus_and_two_only_by_offloading(tensor_parallel, n
     three = plan("24,24,16")
     assert three.fits and three.resources.pages[0] == 16384 // 64
     assert len(ops.all_gathers(three.device_map.shares[0].graph)) == (
-        4 * 80 + 2 if tensor_parallel else 3
+        2 * 80 + 2 if tensor_parallel else 3
     )
     assert 54e9 < three.footprint.weights < 55e9
     assert all(

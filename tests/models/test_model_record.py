@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from support import families, tiny
+from support import families, ranks, tiny
 
 from treadle import LLM, models
 from treadle.backends import Resources, ScheduledChunk, backend_for
@@ -166,8 +166,6 @@ def layer_split(parts):
 def test_each_rank_reads_whole_input_rows_itself(tiny_folder, define, place):
     define(add=lambda x, y: x + y + rows, start=lambda x: x + rows)
     rows = ops.InputRows(WIDTH)
-    parts = Parts(model_of(tiny_folder))
-    placement = place(parts.all)
-    for graph in map(parts.sharding(placement).graph, range(len(placement[0]))):
+    for graph in ranks.graphs_of(model_of(tiny_folder), place):
         assert [op.width for op in ops.in_order(graph) if isinstance(op, ops.InputRows)] == [WIDTH]
         assert not any(isinstance(op.piece, ops.InputRows) for op in ops.all_gathers(graph))

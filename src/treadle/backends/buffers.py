@@ -31,11 +31,15 @@ def assign_buffers(
     """Each written op's `[rows, columns]` buffer, which is held until its last reader has run.
 
     An op's sort is what `allocate(*sort)` needs to make its buffer, and ops of one sort reuse
-    each other's. `Columns` is a view of its input, and `repeat` makes the buffer of a constant.
+    each other's. `Columns` is a view of its input, an all-reduce overwrites its piece, and `repeat`
+    makes the buffer of a constant.
     """
     owners: dict[Op, Op] = {}
     for op in (op for access in accesses for op in access.writes):
-        owners[op] = owners[op.x] if isinstance(op, ops.Columns) else op
+        if isinstance(op, ops.AllReduce) and op.piece:
+            owners[op] = op.piece
+        else:
+            owners[op] = owners[op.x] if isinstance(op, ops.Columns) else op
     last_reader = {owners[x]: access for access in accesses for x in access.reads}
     buffers: dict[Op, Any] = {}
     unused: dict[tuple[Any, ...], list[Any]] = defaultdict(list)
@@ -43,6 +47,8 @@ def assign_buffers(
         for op in access.writes:
             if isinstance(op, ops.Columns):
                 buffers[op] = buffers[op.x][:, op.start :]
+            elif owners[op] is not op:
+                buffers[op] = buffers[owners[op]]
             elif isinstance(op, ops.Constant):
                 buffers[op] = repeat(op.values)
             else:

@@ -1,4 +1,4 @@
-"""All-gathers through `torch.distributed`: over gloo, unless a back end has a better way."""
+"""Collectives through `torch.distributed`: over gloo, unless a back end has a better way."""
 
 from datetime import timedelta
 from typing import Any
@@ -19,8 +19,11 @@ class TorchCommunicator(Communicator):
     round_words = 1 << 23
 
     def __init__(self, group: Any, seconds: float) -> None:
-        self._group, self._options = group, _dist.distributed_c10d.AllToAllOptions()
-        self._options.timeout = timedelta(seconds=seconds)
+        c10d, self._group = _dist.distributed_c10d, group
+        self._gathering, self._reducing = c10d.AllToAllOptions(), c10d.AllreduceOptions()
+        for options in self._gathering, self._reducing:
+            # NCCL then queues its kernel on the current stream, with no events between streams.
+            options.timeout, options.asyncOp = timedelta(seconds=seconds), False
 
     def all_gather(self, op: AllGather, piece: NDArray[Any], result: NDArray[Any]) -> None:
         self.all_gather_tensors(op, torch.from_numpy(piece), torch.from_numpy(result))
@@ -31,13 +34,28 @@ class TorchCommunicator(Communicator):
         sent = [piece.numel() if rank in op.receivers else 0 for rank in range(len(widths))]
         taken = [rows * width if op.receives else 0 for width in widths]
         outgoing, incoming = piece.flatten().repeat(len(op.receivers)), piece.new_empty(sum(taken))
-        self._group.alltoall_base(incoming, outgoing, taken, sent, self._options).wait()
+        self._all_to_all(incoming, outgoing, taken, sent)
         if op.receives:
             pieces = zip(incoming.split_with_sizes(taken), widths, strict=True)
             result.copy_(torch.cat([each.view(rows, width) for each, width in pieces], 1))
 
+    def all_reduce(self, numbers: torch.Tensor) -> None:
+        """Replace a contiguous tensor by the sum of all ranks' own."""
+        _finish(self._group.allreduce([numbers], self._reducing))
+
+    def _all_to_all(
+        self, incoming: torch.Tensor, outgoing: torch.Tensor, taken: list[int], sent: list[int]
+    ) -> None:
+        _finish(self._group.alltoall_base(incoming, outgoing, taken, sent, self._gathering))
+
     def abort(self) -> None:
         """Do nothing: gloo gives up when a peer's process ends, or else at its timeout."""
+
+
+def _finish(work: Any) -> None:
+    """Wait for a collective, unless it is already in order on a GPU's stream."""
+    if work is not None:
+        work.wait()
 
 
 def gloo_group(store: Any, rank: int, ranks: int, is_local: bool, seconds: float) -> Any:

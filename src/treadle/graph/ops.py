@@ -455,6 +455,16 @@ class AllGather(Op):
         return self.rank in self.receivers
 
 
+class AllReduce(AllGather):
+    """An all-reduce: the sum of the pieces, for all ranks. A rank's piece has all features or none.
+
+    Only GPUs have these, and they add in 16 bits.
+    """
+
+    def _width(self) -> int:
+        return int(np.diff(self.edges).max())
+
+
 def in_order(*results: Op) -> list[Op]:
     """All that the results depend on, each op after its inputs."""
     return depth_first(results, lambda op: op.inputs)

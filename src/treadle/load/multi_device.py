@@ -53,11 +53,11 @@ class Parts:
             parts += _part("block", others), _part("experts", routed)
         self.all = [part for part in (*parts, _part("head", [*last, *tied])) if part.ops]
 
-    def sharding(self, placement: Placement) -> Sharding:
-        """What makes each rank's graph under a placement."""
+    def sharding(self, placement: Placement, gpus: Sequence[bool]) -> Sharding:
+        """What makes each rank's graph under a placement. `gpus` says which ranks are GPUs."""
         pairs = zip(self.all, placement, strict=True)
         by_op = {op: tuple(shares) for part, shares in pairs for op in part.ops}
-        return Sharding(self._graph, by_op)
+        return Sharding(self._graph, by_op, gpus)
 
 
 def _part(role: Role, own: list[Op]) -> Part:
@@ -181,6 +181,7 @@ class _Planner:
         used = np.flatnonzero(table.any(0) | torchrun.is_in_use(self._options)).tolist()
         if len(used) == 1:
             return {used[0]: Share.of(self._devices[used[0]], self._graph, sizing)}
-        sharding = self._parts.sharding(table[:, used].tolist())
+        gpus = [self._devices[n].backend.is_gpu for n in used]
+        sharding = self._parts.sharding(table[:, used].tolist(), gpus)
         graphs = {n: sharding.graph(rank) for rank, n in enumerate(used)}
         return {n: Share.of(self._devices[n], graph, sizing) for n, graph in graphs.items()}

@@ -24,6 +24,7 @@ from treadle.parallel.worker_pool import WorkerPool
 from treadle.weights import Matrix, StoredMatrix
 
 _SHARED_MEMORY = "/dev/shm"
+_WARMUP_TIMEOUTS = 15  # all ranks may wait for the compiler at once
 
 
 class ParallelBackend(Backend):
@@ -70,8 +71,9 @@ class ParallelBackend(Backend):
         """Check that all ranks have the same model, connect them, and load each one's shard."""
         pool, (own, *others) = self._pool, device_map.shares
         expected, resources = fingerprints(model), asdict(self.resources)
+        gpus = [share.device.backend.is_gpu for share in device_map.shares]
         for rank, share in enumerate(others, 1):
-            pool.send(rank, expected, device_map.placement, share.device, resources, spec)
+            pool.send(rank, expected, device_map.placement, gpus, share.device, resources, spec)
         if spec.kind != "memory":
             torchrun.distributed()  # the import may take longer than the others would wait
         for rank, digest in enumerate(pool.results(), 1):  # None if it has the very same files
@@ -95,6 +97,9 @@ class ParallelBackend(Backend):
         with self._pool.collective():
             self._pool.broadcast("step", batch)  # only rank 0 gets the logits
             return sample_step(self._shard, batch, samples)
+
+    def warmup(self) -> None:
+        self._call_each([["warmup"]] * len(self._footprints), _WARMUP_TIMEOUTS)
 
     def copy_page(self, kind: int, source: int, target: int) -> None:
         self._pool.broadcast("copy_page", kind, source, target)
@@ -139,8 +144,8 @@ class ParallelBackend(Backend):
         """Make one call on all ranks, each with its own columns of `content` as a last argument."""
         return self._call_each([(*call, own) for own in np.hsplit(content, np.cumsum(sizes)[:-1])])
 
-    def _call_each(self, calls: Sequence[Sequence[Any]]) -> list[Any]:
-        with self._pool.collective():
+    def _call_each(self, calls: Sequence[Sequence[Any]], timeouts: int = 1) -> list[Any]:
+        with self._pool.collective(timeouts):
             for rank, call in enumerate(calls[1:], 1):
                 self._pool.send(rank, *call)
             return [execute(self._shard, calls[0]), *self._pool.results()]

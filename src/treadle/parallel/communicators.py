@@ -1,4 +1,4 @@
-"""Choosing and creating the communicator, which carries the all-gathers among the ranks."""
+"""Choosing and creating the communicator, which carries the collectives among the ranks."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -51,7 +51,7 @@ def connect(spec: CommunicatorSpec, rank: int, device: Device, graph: ops.Op) ->
         if kind == "gloo":
             group = gloo_group(store, rank, ranks, is_local, seconds)
             return TorchCommunicator(group, _FOREVER if is_local else seconds)
-        from treadle.backends.cuda.all_gather import NcclCommunicator, nccl_group
+        from treadle.backends.cuda.collectives import NcclCommunicator, nccl_group
 
         return NcclCommunicator(nccl_group(store, rank, ranks, is_local), _FOREVER, device.gpu)
     except RuntimeError as error:

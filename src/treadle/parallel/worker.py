@@ -67,6 +67,8 @@ def execute(backend: Backend, call: Sequence[Any]) -> NDArray[np.uint8] | None:
     match call:
         case "step", batch:
             backend.step([ScheduledChunk(*fields) for fields in batch])
+        case ["warmup"]:
+            backend.warmup()
         case "copy_page", kind, source, target:
             backend.copy_page(kind, source, target)
         case "read_pages", kind, pages:
@@ -139,14 +141,14 @@ def _error_text(error: BaseException) -> str:
 
 def _load(channel: Channel, rank: int, model: ModelDescription) -> Backend:
     """The worker's side of `ParallelBackend._load`."""
-    (leaders_settings, leaders_files), placement, device, resources, spec = channel.receive()
+    (leaders_settings, leaders_files), placement, gpus, device, resources, spec = channel.receive()
     device, spec = Device(*device), CommunicatorSpec(*spec)
     settings, files = fingerprints(model)
     if settings != leaders_settings:
         raise TreadleError(f"it {ANOTHER_MODEL}")
     # Only a separate copy of the weights needs hashing.
     digest = None if files == leaders_files else model.identity.digest(device.threads)
-    graph = Parts(model.model).sharding(placement).graph(rank)
+    graph = Parts(model.model).sharding(placement, gpus).graph(rank)
     # All that may fail or take long comes first, so that no rank is left waiting in `connect`.
     device.backend.free_memory(device.gpu)
     if spec.kind != "memory":

@@ -50,6 +50,7 @@ class WorkerPool:
         self._results: dict[int, SimpleQueue[Any]] = {n: SimpleQueue() for n in self._ranks}
         self._stalls = dict.fromkeys(self._ranks, 0)  # from each worker's last heartbeat
         self._watched_thread: int | None = None
+        self._stall_timeouts = 1
         self._stopping = threading.Lock()
         self.failure: str | None = None
         self.on_stop: Callable[[], None] = lambda: None
@@ -130,10 +131,13 @@ class WorkerPool:
         )
 
     @contextmanager
-    def collective(self) -> Iterator[None]:
-        """Marks work that all ranks do together. They stop if the leader fails, or all stall."""
+    def collective(self, timeouts: int = 1) -> Iterator[None]:
+        """Marks work that all ranks do together.
+
+        They stop if the leader fails, or if all stall for so many timeouts.
+        """
         self.check()
-        self._watched_thread = threading.get_ident()
+        self._watched_thread, self._stall_timeouts = threading.get_ident(), timeouts
         try:
             yield
         except Exception as error:
@@ -199,13 +203,13 @@ class WorkerPool:
                 if channel.missed_heartbeats > HEARTBEATS_PER_TIMEOUT:
                     self._time_out(f"rank {rank} has not been heard from")
             stalls = [own_stalls.poll(self._watched_thread), *self._stalls.values()]
-            if min(stalls) > HEARTBEATS_PER_TIMEOUT:
-                self._time_out("no rank has got any further")
+            if min(stalls) > HEARTBEATS_PER_TIMEOUT * self._stall_timeouts:
+                self._time_out("no rank has got any further", self._stall_timeouts)
             time.sleep(self._heartbeat_seconds)
 
-    def _time_out(self, cause: str) -> None:
+    def _time_out(self, cause: str, timeouts: int = 1) -> None:
         remedy = f"load the model again, or raise {TIMEOUT_VARIABLE}"
-        self._stop(f"{cause} for {self._timeout:.0f} s; {remedy}")
+        self._stop(f"{cause} for {timeouts * self._timeout:.0f} s; {remedy}")
 
     def _stop(self, reason: str, is_planned: bool = False) -> None:
         """End the workers, and wake whoever waits for them. Only the first reason counts."""

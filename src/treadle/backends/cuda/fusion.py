@@ -204,6 +204,8 @@ def _with_copies(result: Op) -> Op:
         if isinstance(op, ops.Linear):
             matmul = replace(op, x=copy(op.x, CudaMatrix.of(op).input_type), residual=None)
             return matmul + op.residual if op.residual else matmul
+        if isinstance(op, ops.AllReduce) and op.piece:  # it then runs in place, on this copy
+            return replace(op, piece=Cast(ops.IDENTITY, (op.piece,), dtype=torch.half))
         is_formula = isinstance(op, ops.Elementwise)
         return op if is_formula or not op.inputs else op.with_inputs(in_memory)
 

@@ -10,11 +10,9 @@ from triton import cdiv
 from treadle.backends.base import Resources
 from treadle.backends.buffers import assign_buffers, buffer_sorts
 from treadle.backends.communicator import Communicator
-from treadle.backends.cuda import attention, linear_attention, matmul, moe, recurrent
-from treadle.backends.cuda.all_gather import NcclCommunicator, all_gather
+from treadle.backends.cuda import attention, collectives, linear_attention, matmul, moe, recurrent
 from treadle.backends.cuda.attention_tasks import AttentionPlanner
 from treadle.backends.cuda.batch import DeviceBatch
-from treadle.backends.cuda.buckets import StepShape
 from treadle.backends.cuda.device import CudaDevice
 from treadle.backends.cuda.fusion import Cast, Fused, FusionPlan
 from treadle.backends.cuda.kernels import rows as row_kernels
@@ -54,7 +52,7 @@ def _buffer_specs(plan: FusionPlan, rows: int, outputs: int) -> dict[Op, _Buffer
     def dtype(op: Op) -> torch.dtype:
         if isinstance(op, Cast):
             return op.dtype
-        return torch.half if isinstance(op, ops.Attention) else torch.float
+        return torch.half if isinstance(op, ops.Attention | ops.AllReduce) else torch.float
 
     heights = {op: plan.spaces[op].rows(rows, outputs) for op in plan.stored}
     return {op: _BufferSpec(op.width, height, dtype(op)) for op, height in heights.items()}
@@ -191,30 +189,12 @@ class CudaProgram:
                 memory = self._states[:, self._state_starts[op] :], self._for_recurrences
                 self.launches.append(linear_attention.LinearAttentionLayer(lowering, op, *memory))
             case ops.AllGather():
-                self._all_gather(op)
+                assert self._communicator
+                collectives.lower(lowering, op, self._communicator)
             case ops.Columns() | ops.Constant():
                 pass
             case _:
                 raise NotImplementedError(type(op))
-
-    def _all_gather(self, op: ops.AllGather) -> None:
-        lowering = self._lowering
-        communicator, space, batch = self._communicator, lowering.plan.spaces[op], self.batch
-        piece, out = lowering.values[op.piece] if op.piece else None, lowering.values[op]
-        places = lowering.routings[op.router].tables.places if op.router else None
-        device = self._device
-        assert communicator
-        is_on_host = not isinstance(communicator, NcclCommunicator)
-
-        def launch(shape: StepShape) -> None:
-            sizes = batch.counts if is_on_host else shape  # ranks on the CPU do not pad a batch
-            if not device.is_dry:
-                rows = space.rows(sizes.rows, sizes.outputs)
-                all_gather(op, communicator, rows, piece, out, places)
-
-        self.launches.append(launch)
-        if is_on_host:
-            self.uncapturable.add(launch)
 
     def _embed(self, op: ops.Embed) -> None:
         matrix, out, launch = CudaMatrix.of(op), self._lowering.buffer(op), self._device.launch

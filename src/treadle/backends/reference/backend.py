@@ -154,11 +154,16 @@ class ReferenceBackend(DeviceBackend):
         raise NotImplementedError(type(op))
 
     def _all_gather(self, op: ops.AllGather, piece: Floats) -> Floats:
-        """All ranks' pieces. The others must use this back end too, as it takes chunks singly."""
+        """All ranks' pieces, or their sum.
+
+        The others must use this back end too, as it takes chunks singly.
+        """
         assert self._communicator
-        result = np.zeros((len(piece), op.width if op.receives else 0), np.float32)
+        result = np.zeros((len(piece), op.edges[-1] if op.receives else 0), np.float32)
         for rows in self._communicator.rounds(op, len(piece)):
             self._communicator.all_gather(op, np.ascontiguousarray(piece[rows]), result[rows])
+        if isinstance(op, ops.AllReduce):
+            result = np.sum(np.hsplit(result, op.edges[-1] // op.width), 0)
         return result
 
 
