@@ -12,6 +12,7 @@ from treadle.graph.tower import ImageLayout
 from treadle.text.chat.images import MAX_IMAGES
 from treadle.text.chat_turn import ChatTurn
 from treadle.text.placeholders import Placeholder
+from treadle.text.tokenizers.from_gguf import tokenizer_from_gguf
 
 A, B, C = (Image.new("RGB", (width, 1)) for width in (2, 3, 4))
 TURNS = "{% for m in messages %}{{ m.role }}: CONTENT\n{% endfor %}"
@@ -22,13 +23,14 @@ PARTS = (
 CALL = {"role": "assistant", "tool_calls": [{"id": "1", "name": "look", "arguments": {}}]}
 
 
-@pytest.fixture
-def seeing(with_template):
+@pytest.fixture(scope="module")
+def seeing(smol_metadata):
     """A tokenizer for which an image has a token for each pixel of its width."""
+    tokenizer = tokenizer_from_gguf(smol_metadata)
 
-    def seeing(content=PARTS, source=TURNS):
-        tokenizer = with_template(source.replace("CONTENT", content))
-        format = SimpleNamespace(marker="<image>", token_id=0, identity="")
+    def seeing(content=PARTS, source=TURNS, marker="<image>"):
+        tokenizer.use_template(source.replace("CONTENT", content))
+        format = SimpleNamespace(marker=marker, token_id=0, identity="")
         format.layout = lambda width, height: ImageLayout(["[", width, "]"])
         tokenizer.use_images(format, "")
         return tokenizer
@@ -81,9 +83,9 @@ def test_an_image_is_never_left_out_unsaid(seeing):
         last_only.encode_chat([said(A), said("b")])
 
 
-def test_refusals(seeing, with_template):
+def test_refusals(seeing, spm_metadata):
     with pytest.raises(TreadleError, match="takes no images"):
-        ChatTurn(with_template(TURNS), [said(A)])
+        ChatTurn(tokenizer_from_gguf(spm_metadata), [said(A)])
     with pytest.raises(TreadleError, match="image 2 is damaged"):
         ChatTurn(seeing(), [said(A, b"?")])
     with pytest.raises(TreadleError, match="too many images"):
@@ -100,7 +102,6 @@ def test_published_templates_show_images_of_users_and_tools(seeing, llama_cpp):
     markers = {"Qwen3.5*": "<|image_pad|>", "*gemma-4*": "<|image|>", "*Ministral-3*": "[IMG]"}
     for pattern, marker in markers.items():
         path = min((llama_cpp / "models" / "templates").glob(pattern))
-        tokenizer = seeing(source=path.read_text())
-        tokenizer.chat_images.args[0].marker = marker
+        tokenizer = seeing(source=path.read_text(), marker=marker)
         text = shown(tokenizer, [said("See", A), CALL, result, said(C, "And?")])
         assert marker not in text and text.index("[2]") < text.index("[3]") < text.index("[4]")
