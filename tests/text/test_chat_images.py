@@ -15,7 +15,7 @@ from treadle.text.placeholders import Placeholder
 from treadle.text.tokenizers.from_gguf import tokenizer_from_gguf
 
 A, B, C = (Image.new("RGB", (width, 1)) for width in (2, 3, 4))
-TURNS = "{% for m in messages %}{{ m.role }}: CONTENT\n{% endfor %}"
+TURNS = "{% for m in messages %}{{ m.role }}: CONTENT{{ '\n' }}{% endfor %}"
 PARTS = (
     "{% if m.content is string %}{{ m.content }}{% else %}{% for p in m.content %}"
     "{{ '(<image>)' if p.type == 'image' else p.text }}{% endfor %}{% endif %}"
