@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
+from gpu_sampling import sampling_error
 from numpy.typing import NDArray
 
 from treadle.backends import PAGE, Backend, Resources, ScheduledChunk, backend_for
@@ -18,7 +19,7 @@ from treadle.backends.cuda.backend import CudaBackend
 from treadle.backends.cuda.check import measure_error
 from treadle.backends.cuda.device import AutotuneConfig, CudaDevice, ErrorOf, current_device
 from treadle.backends.cuda.runner import CudaRunner
-from treadle.backends.sampler import SampleSpec, sample_step, sample_token
+from treadle.backends.sampler import SampleSpec, sample_step
 from treadle.errors import DeviceError
 from treadle.formats.quant.gguf_types import TYPES
 from treadle.graph import maths, ops
@@ -262,7 +263,7 @@ def decode_error(steps: int = 6) -> float:
     def decode(backend: Backend) -> list[list[int]]:
         starts = zip(lengths, pages, strict=True)
         backend.step([ScheduledChunk(range(length), 0, own, 1) for length, own in starts])
-        tokens = [[1, 2, 3]]
+        tokens: list[Any] = [[1, 2, 3]]
         for step, uniform in enumerate(uniforms):
             sample = SampleSpec(graph.width, 1.0, top_k=20, uniform=uniform)
             if backend.runs_ahead:
@@ -316,27 +317,6 @@ def memory_kept() -> float:
     before = torch.cuda.memory_reserved()
     backend.close()
     return torch.cuda.memory_reserved() / max(1, before)
-
-
-def sampling_error(vocabulary: int = 128_256) -> float:
-    """The share of samples that give another token than on the host."""
-    settings = [
-        SampleSpec(vocabulary),
-        SampleSpec(vocabulary, 1.0),
-        SampleSpec(vocabulary, 0.7, min_p=0.05),
-        SampleSpec(vocabulary, 1.0, top_k=300),
-        SampleSpec(vocabulary, 1.0, top_p=0.9),
-        SampleSpec(vocabulary, 1.0, top_k=9, top_p=0.8, min_p=0.1),
-        SampleSpec(vocabulary, 1.0, top_p=0.9, late_inverse_temperature=2.0),
-    ]
-    samples = [sample._replace(uniform=uniform) for sample in settings for uniform in (0.2, 0.7)]
-    logits = 4 * _floats(len(samples), vocabulary)
-    resources = replace(_RESOURCES, rows=16, outputs=16)
-    runner = CudaRunner(ops.Embed(in_memory(Dense(logits))), current_device(), resources)
-    tokens = runner.sample(
-        [ScheduledChunk([row], 0, [], 1) for row in range(len(samples))], samples
-    )
-    return float(np.mean(np.not_equal(tokens, list(map(sample_token, logits, samples)))))
 
 
 def viterbi_error(bits: int, rings: int = 2) -> float:

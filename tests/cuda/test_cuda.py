@@ -16,7 +16,6 @@ from support.families import model_of
 
 from treadle import LLM, Sampling, TreadleError
 from treadle.backends import Resources, ScheduledChunk, backend_for
-from treadle.backends.sampler import NOT_FINITE, SampleSpec, sample_token
 from treadle.graph import maths, ops
 from treadle.graph.passes import optimize
 from treadle.load.plan import LoadPlan
@@ -144,33 +143,6 @@ def test_cublas_keeps_the_precision_of_tiny_results(monkeypatch):
     graph = ops.Linear(x, tiny.stored((floats(90, 128, seed=1) / 1e4).astype(np.float16)))
     monkeypatch.setattr(CudaDevice, "autotune", lambda self, work, configs, *_: configs["cuBLAS"])
     assert error_of(graph, matmul.CUBLAS_ROWS) < FLOAT16
-
-
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {},
-        exhaustive({"inverse_temperature": 0.7}),
-        exhaustive({"inverse_temperature": 0.7, "min_p": 0.05}),
-        exhaustive({"inverse_temperature": 1.0, "top_k": 300}),
-        exhaustive({"inverse_temperature": 0.5, "top_p": 0.99}),
-        {"inverse_temperature": 1.0, "top_k": 9, "top_p": 0.8, "min_p": 0.1},
-        exhaustive({"inverse_temperature": 1.0, "top_p": 0.0}),
-        exhaustive({"inverse_temperature": 1e20, "top_k": 5}),
-        exhaustive({"inverse_temperature": 1.0, "top_p": 0.9, "late_inverse_temperature": 0.4}),
-        {"inverse_temperature": 1.0, "late_inverse_temperature": 1e20},
-    ],
-    ids=str,
-)
-def test_samples_on_the_device_equal_those_on_the_host(settings):
-    logits = floats(4, 5000) * 4
-    logits[:, -1], logits[3, 77] = 99, np.nan  # padding, and a broken row
-    logits[1, 2500:-1] = logits[1, :2499]  # ties
-    samples = [SampleSpec(4999, **settings, uniform=uniform) for uniform in (0, 0.37, 0.93, 0.5)]
-    backend = backend_for("cuda")(ops.Embed(tiny.stored(logits)), Resources([0, 0], 64, 4, 4, 1))
-    tokens = backend.sample([ScheduledChunk([n], 0, [], 1) for n in range(4)], samples)
-    assert tokens == list(map(sample_token, logits, samples))
-    assert tokens[3] == NOT_FINITE
 
 
 @pytest.mark.parametrize("options", [{}, {"no_graphs": True, "no_flash_attn": True}], ids=str)

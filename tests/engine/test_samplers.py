@@ -186,19 +186,6 @@ def test_logprobs_are_the_models_own_and_finite():
         assert len(piece.logprobs.top) == min(count, SIZE - 1)
 
 
-def test_a_device_draws_whenever_no_stage_needs_the_logits():
-    neutral = {"repetition_penalty": 1, "logit_bias": {}, "typical_p": 1, "banned_strings": []}
-    assert start(**neutral).sample_spec()
-    assert start(temperature=0, typical_p=0.5, xtc_probability=1).sample_spec()
-    for setting in ({"typical_p": 0.5}, {"xtc_probability": 1}, {"logprobs": 0}):
-        assert start(**setting).sample_spec() is None
-    generation, on_device = start(min_tokens=2, logit_bias=None), []
-    for _ in range(3):
-        on_device.append(generation.sample_spec() is not None)
-        generation.accept_logits(np.zeros(SIZE, np.float32))
-    assert on_device == [False, False, True]
-
-
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("narrow", ["temperature", "top_p", "typical_p"])
 @pytest.mark.parametrize("value", [0.0001, 1e-300])

@@ -47,8 +47,8 @@ class Reply:
     room = property(lambda self: self._end - len(self.tokens))
     finished = False
 
-    def sample_spec(self, ahead):
-        return True
+    def sample_specs(self, drafts):
+        return [True] * (1 + len(drafts))
 
     def accept_token(self, token):
         assert token == next_token(self.tokens, self.adapter), "it differs from its run alone"
@@ -73,7 +73,7 @@ class Reply:
 class Model:
     """Pages and states hold each token's hash, which covers the adapter and all tokens before."""
 
-    resources = SimpleNamespace(outputs=OUTPUTS)
+    resources, has_sampler = SimpleNamespace(outputs=OUTPUTS), True
     runs_ahead, following, _ahead = False, (), None
     is_ahead = property(lambda self: bool(self._ahead))
 
@@ -99,6 +99,9 @@ class Model:
         self._tokens_ahead = [token for chunk in known for token in self._run(chunk)]
         self._ahead = LaunchedStep(following, tokens) if following else None
         return tokens
+
+    def step(self, batch):
+        return self.sample(batch, [])
 
     def _run(self, chunk):
         start, hashes = chunk.start, []

@@ -82,6 +82,7 @@ class Counter:
     """A model that counts, and is as sure of itself when it errs as when it is right."""
 
     resources = Resources([1024, 0], LENGTH, 512, 64, 1)
+    has_sampler = True
 
     runs_ahead = is_ahead = False
 

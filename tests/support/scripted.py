@@ -6,6 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from treadle import Sampling
+from treadle.backends.sampler import sample_token
 from treadle.engine.generation_factory import GenerationFactory
 
 
@@ -39,6 +40,18 @@ def finish(generation, model):
     assert first + len(pieces) == len(generation.tokens)
     assert [piece.finish_reason is None for piece in pieces] == [True] * (len(pieces) - 1) + [False]
     return pieces
+
+
+def finish_on_a_device(generation, model):
+    """The prompt's tokens and the reply's, each sampled by its spec if it has one."""
+    while not generation.finished:
+        logits = model(generation.tokens)
+        if specs := generation.sample_specs():
+            generation.accept_token(sample_token(logits, specs[0]))
+        else:
+            generation.accept_logits(logits)
+        generation.settle()
+    return generation.tokens
 
 
 def text_of(pieces):

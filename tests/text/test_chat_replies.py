@@ -143,15 +143,15 @@ def test_gpt_oss_does_not_reason_again_once_its_budget_is_spent(smol_metadata):
     assert reply == Reply("1", "A")
 
 
-def test_a_back_end_samples_until_the_budget_is_near(thinker):
+def test_a_back_end_samples_until_the_budget_is_spent(thinker):
     tokenizer = thinker("<think>")
 
     def needs_logits(budget):
         chat = Chat(tokenizer, HELLO, Sampling(reasoning_budget=budget))
         factory = generations(tokenizer, tokenizer.size)
-        return factory.start(chat.turn.prompt, chat.sampling, 9999).sample_spec() is None
+        return not factory.start(chat.turn.prompt, chat.sampling, 9999).sample_specs()
 
-    assert needs_logits(5) and not needs_logits(500)
+    assert needs_logits(0) and not needs_logits(1)
 
 
 def test_thinking_is_off_even_where_the_template_has_no_switch(thinker):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.scripted import accept, finish, noise, reciting, start, text_of
+from support.scripted import accept, finish, finish_on_a_device, noise, reciting, start, text_of
 
 from treadle import TreadleError
 
@@ -30,6 +30,8 @@ def test_no_banned_string_is_written_and_nothing_else_changes(ours, banned, stop
     whole = tokenizer.decode(generation.tokens, special=False).removeprefix("Hello t")
     before_stop = whole.split(stop[0])[0] if stop else whole
     assert text.rstrip("\ufffd") == before_stop.rstrip("\ufffd")
+    twin = start(tokenizer, prompt, banned_strings=banned, **request)
+    assert finish_on_a_device(twin, model) == generation.tokens
     free = start(tokenizer, prompt, **request)
     finish(free, model)
     if not any(
@@ -51,7 +53,6 @@ def test_a_ban_goes_back_to_the_token_that_began_it(ours, banned, first, second)
     tokenizer = ours["smol/json"]
     replies = [[*tokenizer.encode(text), 2] for text in (first, second)]
     generation = start(tokenizer, [5], banned_strings=banned, frequency_penalty=0.1)
-    assert generation.sample_spec() is None
     assert text_of(finish(generation, reciting(tokenizer.size, [5], *replies))) == second
 
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from treadle.backends.batch import ScheduledChunk
 from treadle.backends.communicator import Communicator
+from treadle.backends.edits import Edit
 from treadle.backends.kv_cache import window_of
 from treadle.graph.ops import Op
 from treadle.util import machine
@@ -42,7 +43,7 @@ class Footprint(NamedTuple):
 
 
 class SampleSpec(NamedTuple):
-    """How to sample one token. The filters run in the order of these fields."""
+    """How to sample one token. After the edits, the filters run in the order of the fields."""
 
     vocabulary: int  # logits past this are padding
     inverse_temperature: float = 0  # 1 / temperature; 0 is greedy
@@ -51,6 +52,8 @@ class SampleSpec(NamedTuple):
     min_p: float = 0
     late_inverse_temperature: float = 1  # for the tokens that are left
     uniform: float = 0  # the random number, below 1
+    edits: Sequence[Edit] = ()
+    alternatives: int | None = None  # how many, if log-probabilities are wanted
 
     @property
     def key(self) -> int:
@@ -59,6 +62,20 @@ class SampleSpec(NamedTuple):
 
 
 UNUSED_SPEC = SampleSpec(vocabulary=1)  # for an output whose token nobody reads
+MAX_ALTERNATIVES = 100
+
+
+class ScoredToken(NamedTuple):
+    """A sampled token with log-probabilities, which are those of the logits before any edit."""
+
+    token: int
+    logprob: float
+    top: Sequence[tuple[int, float]]  # the likeliest tokens first
+
+
+# What a step gives for one output: its token, or its logits if the host is to sample.
+Outcome = int | ScoredToken | NDArray[np.float32]
+Outcomes = Sequence[Outcome] | NDArray[np.float32]
 
 
 class Backend(ABC):
@@ -68,6 +85,7 @@ class Backend(ABC):
     caches: list[NDArray[Any]]
     states: NDArray[np.float32]
     runs_ahead = False  # whether it makes use of `following`
+    has_sampler = False  # on its device, so that logits need not come to the host
 
     def __init__(self, logits: Op, resources: Resources) -> None:
         self.resources = resources
@@ -84,11 +102,11 @@ class Backend(ABC):
         """
 
     def sample(
-        self, batch: Sequence[ScheduledChunk], specs: Sequence[SampleSpec]
-    ) -> list[int] | NDArray[np.float32]:
-        """A step that gives a token for each output, or its logits if the device has no sampler.
+        self, batch: Sequence[ScheduledChunk], specs: Sequence[SampleSpec | None]
+    ) -> Outcomes:
+        """A step that samples each output by its spec, if the back end `has_sampler`.
 
-        `sampler.sample_step` gives tokens in either case.
+        Any other output gives its logits.
         """
         return self.step(batch)
 

@@ -15,13 +15,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.backends import probabilities
-from treadle.backends.base import Backend
+from treadle.backends.base import Backend, Outcomes
 from treadle.backends.base import SampleSpec as SampleSpec
 from treadle.backends.batch import ScheduledChunk
 from treadle.backends.probabilities import Floats as Floats
 from treadle.backends.probabilities import Ids
 
-NOT_FINITE = -1  # in place of a token
+NOT_FINITE, ALL_FORBIDDEN = -1, -2  # in place of a token: by the model's logits, or by their edits
 LOWEST = np.finfo(np.float32).min  # of the logits that no mask forbids
 _BUCKET = 256  # tokens whose probabilities are summed together
 _FEW = 4096  # tokens, which are quick enough in NumPy
@@ -29,19 +29,24 @@ _ROWS = 32  # of the grid in which `largest` lays out the logits
 
 
 def sample_step(
-    backend: Backend, batch: Sequence[ScheduledChunk], specs: Sequence[SampleSpec]
-) -> list[int]:
-    """Run a step and sample each output: on the device if it has a sampler, and otherwise here."""
-    result = backend.sample(batch, specs)
-    return result if isinstance(result, list) else list(map(sample_token, result, specs))
+    backend: Backend, batch: Sequence[ScheduledChunk], specs: Sequence[SampleSpec | None]
+) -> Outcomes:
+    """Run a step. The device samples each output that has a spec, and the others give logits."""
+    return backend.sample(batch, specs) if any(specs) else backend.step(batch)
 
 
 def sample_token(logits: Floats, spec: SampleSpec) -> int:
-    """The token that the spec picks from a row of logits, or NOT_FINITE if the row is faulty."""
+    """The token that the spec picks from a row of logits, or else why there is none."""
     logits = logits[: spec.vocabulary]
     best = int(logits.argmax())  # or the first NaN
     if not math.isfinite(logits[best]):
         return NOT_FINITE
+    if spec.edits:
+        logits = logits.copy()
+        for edit in spec.edits:
+            edit.apply(logits)
+        token = sample_token(logits, spec._replace(edits=()))
+        return ALL_FORBIDDEN if token == NOT_FINITE else token
     return Candidates(logits, logits[best], spec).pick() if spec.inverse_temperature else best
 
 

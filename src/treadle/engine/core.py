@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from operator import attrgetter
 from time import perf_counter
 
-from treadle.backends.base import Backend
+from treadle.backends.base import Backend, Outcomes, SampleSpec
 from treadle.backends.batch import ScheduledChunk
-from treadle.backends.sampler import Floats, sample_step
+from treadle.backends.sampler import sample_step
 from treadle.engine.job import Job
 from treadle.engine.scheduler import Scheduler
 from treadle.engine.sequence import TokenSequence
@@ -123,6 +123,8 @@ class EngineCore:
 
     def warmup(self) -> None:
         self.backend.warmup()
+        if self._speculation:
+            self._speculation.warmup()
 
     def close(self) -> None:
         self.fail_all(closed())
@@ -187,7 +189,7 @@ class EngineCore:
         self,
         job: Job,
         chunk: ScheduledChunk,
-        outcomes: list[int] | Floats,
+        outcomes: Outcomes,
         drafts: list[int],
         deadline: float,
     ) -> None:
@@ -209,17 +211,22 @@ class EngineCore:
             for job, own in zip(jobs, drafts, strict=True)
         ]
 
-    def _run(self, jobs: Sequence[Job], batch: Sequence[ScheduledChunk]) -> list[int] | Floats:
+    def _run(self, jobs: Sequence[Job], batch: Sequence[ScheduledChunk]) -> Outcomes:
         def check_in() -> None:
             if all(job.is_cancelled for job in jobs):
                 raise _UnwantedError
 
-        self.backend.check_in, pairs = check_in, zip(jobs, batch, strict=True)
-        specs = [spec for job, chunk in pairs for spec in job.sample_specs(chunk.outputs)]
-        samples = len(specs) == sum(chunk.outputs for chunk in batch)  # then no logits leave a GPU
+        self.backend.check_in = check_in
+        specs: list[SampleSpec | None] = []
+        for job, chunk in zip(jobs, batch, strict=True):
+            if self.backend.has_sampler:
+                drafts = chunk.tokens[job.sequence.uncached :]
+                specs += job.sample_specs(chunk.outputs, drafts)
+            else:
+                specs += [None] * chunk.outputs
         if self._head:
-            return self._head.run_model(jobs, batch, specs if samples else None)
-        return sample_step(self.backend, batch, specs) if samples else self.backend.step(batch)
+            return self._head.run_model(jobs, batch, specs)
+        return sample_step(self.backend, batch, specs)
 
     def _report(self, job: Job) -> None:
         """End the job, or park or pause it if it has to wait, and tell its readers."""

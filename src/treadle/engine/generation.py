@@ -2,16 +2,18 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from treadle.backends.sampler import NOT_FINITE, Floats, SampleSpec
+from treadle.backends.base import Outcome, ScoredToken
+from treadle.backends.edits import Edit, fit_a_device
+from treadle.backends.sampler import ALL_FORBIDDEN, NOT_FINITE, Floats, SampleSpec
 from treadle.engine.sampling.banned_strings import BannedStrings
 from treadle.engine.sampling.logits_processors import LogitsProcessor
-from treadle.engine.sampling.logprobs import Logprobs, logprobs_of
+from treadle.engine.sampling.logprobs import Logprobs, logprobs_of, reported
 from treadle.engine.sampling.sampler import Sampler
 from treadle.errors import TreadleError
 from treadle.text.stream import TextStream
@@ -90,18 +92,19 @@ class Generation:
         """A mask that is still being computed, for which `settle` would wait."""
         return self._constraint.pending if self._constraint else None
 
-    def sample_spec(self, ahead: int = 0) -> SampleSpec | None:
-        """How a back end may sample the next token or a later one; None if logits are needed."""
-        if (
-            self._sampler.needs_logits
-            or self._alternatives is not None
-            or self._active_processors()
-        ):
-            return None
-        return self._sampler.spec(len(self.tokens) + ahead)
+    def sample_specs(self, drafts: Sequence[int] = ()) -> list[SampleSpec]:
+        """How a device may sample the next token, and the one after each draft.
+
+        The list ends where the logits are needed here.
+        """
+        if not (spec := self._device_spec(len(self.tokens))):
+            return []
+        if drafts and all(processor.follows_drafts for processor in self._processors):
+            return [spec, *self._specs_after(drafts)]
+        return [spec]
 
     def draft_spec(self, ahead: int) -> SampleSpec:
-        """The same for a drafter, which does without whatever needs the logits."""
+        """How a drafter samples the next token or a later one, which is without any edit."""
         return self._sampler.spec(len(self.tokens) + ahead)
 
     def accept_logits(self, logits: Floats) -> None:
@@ -110,9 +113,9 @@ class Generation:
         while len(self.tokens) == length:  # a token that is banned by itself needs no new logits
             self._accept(self._choose(logits), logits)
 
-    def accept_token(self, token: int) -> None:
+    def accept_token(self, sampled: int | ScoredToken) -> None:
         """The same for a token that the back end has sampled."""
-        self._accept(token, None)
+        self._accept(sampled if isinstance(sampled, int) else sampled.token, sampled)
 
     def settle(self) -> list[Piece]:
         """Decide whether the last token ends the reply, and give the pieces that are now final."""
@@ -139,6 +142,36 @@ class Generation:
     def _active_processors(self) -> list[LogitsProcessor]:
         return [processor for processor in self._processors if processor.is_active]
 
+    def _device_spec(self, position: int) -> SampleSpec | None:
+        """The spec of the token that the processors now stand before, unless it needs the host."""
+        if self._sampler.needs_logits(position):
+            return None
+        edits: list[Edit] = []
+        for processor in self._active_processors():
+            if (own := processor.edits(self._sampler.vocabulary)) is None:
+                return None
+            edits += own
+        if edits and not fit_a_device(edits):
+            return None
+        return self._sampler.spec(position, edits, self._alternatives)
+
+    def _specs_after(self, drafts: Sequence[int]) -> list[SampleSpec]:
+        """The spec after each draft, found by showing the drafts to the processors for a moment."""
+        specs, pushed = [], []
+        for draft in drafts:
+            if not 0 <= draft < self._sampler.vocabulary:  # a prompt may have such ids
+                break
+            pushed.append(draft)
+            for processor in self._processors:
+                processor.push(draft)
+            if not (spec := self._device_spec(len(self.tokens) + len(pushed))):
+                break
+            specs.append(spec)
+        for draft in reversed(pushed):
+            for processor in self._processors:
+                processor.pop(draft)
+        return specs
+
     def _choose(self, logits: Floats) -> int:
         if not (processors := self._active_processors()):
             return self._sampler.choose(logits, len(self.tokens))
@@ -147,16 +180,17 @@ class Generation:
         logits = logits.copy()
         for processor in processors:
             processor.apply(logits)
-        if (token := self._sampler.choose(logits, len(self.tokens))) == NOT_FINITE:
+        token = self._sampler.choose(logits, len(self.tokens))
+        return ALL_FORBIDDEN if token == NOT_FINITE else token
+
+    def _accept(self, token: int, outcome: Outcome) -> None:
+        if token == NOT_FINITE:
+            raise not_finite()
+        if token == ALL_FORBIDDEN:
             raise TreadleError(
                 "the settings together forbid every token; loosen logit_bias, banned_strings, "
                 "allowed_token_ids, token_healing or the constraint"
             )
-        return token
-
-    def _accept(self, token: int, logits: Floats | None) -> None:
-        if token == NOT_FINITE:
-            raise not_finite()
         is_end, text, before = token in self._end_ids, "", self._text
         if before and not is_end:
             stream = before.fork() if self._bans else before
@@ -167,10 +201,14 @@ class Generation:
         self.tokens.append(token)
         for processor in () if is_end else self._processors:
             processor.push(token)
-        logprobs = None
-        if logits is not None and self._alternatives is not None:
-            logprobs = logprobs_of(logits, token, self._alternatives)
-        self._unsettled = _Unsettled(token, text, logprobs, before)
+        self._unsettled = _Unsettled(token, text, self._logprobs(token, outcome), before)
+
+    def _logprobs(self, token: int, outcome: Outcome) -> Logprobs | None:
+        if self._alternatives is None or isinstance(outcome, int):
+            return None
+        if isinstance(outcome, ScoredToken):
+            return reported(outcome)
+        return logprobs_of(outcome, token, self._alternatives)
 
     def _piece(self, last: _Unsettled) -> Piece:
         token, text, stream = last.token, last.text, self._text

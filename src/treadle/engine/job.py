@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from treadle.backends.base import Outcomes, ScoredToken
 from treadle.backends.sampler import Floats, SampleSpec
 from treadle.engine.generation import FinishReason, Generation, Piece, not_finite
 from treadle.engine.sampling.logprobs import Logprobs
@@ -86,20 +87,22 @@ class Job:
         """Whether it has to wait for its readers."""
         return len(self.pieces) >= max(self.listeners.copy().values(), default=math.inf)
 
-    def sample_specs(self, count: int) -> list[SampleSpec]:
-        """How a back end may sample its next tokens; fewer if the logits are needed here."""
-        if not self.generation or self.prompt_logits:
-            return []
-        return list(filter(None, map(self.generation.sample_spec, range(count))))
+    def sample_specs(self, outputs: int, drafts: Sequence[int]) -> list[SampleSpec | None]:
+        """How a device may sample each of a step's outputs; None where its logits are needed."""
+        specs: list[SampleSpec] = []
+        if outputs and self.generation and not self.prompt_logits:
+            try:
+                specs = self.generation.sample_specs(drafts)
+            except BaseException as error:  # as in `accept`
+                self.error = error
+        return [*specs, *[None] * (outputs - len(specs))]
 
     @property
     def pending(self) -> Future[Any] | None:
         """A mask that is still being computed. Until it is done, the job can take no step."""
         return self.generation.pending if self.generation and not self.error else None
 
-    def accept(
-        self, outcomes: Sequence[int] | Floats, drafts: Sequence[int] = (), deadline: float = 0
-    ) -> None:
+    def accept(self, outcomes: Outcomes, drafts: Sequence[int] = (), deadline: float = 0) -> None:
         """Take sampled tokens or logits: what follows the last token, and then each right draft.
 
         The mask after a draft has to come by the `deadline`, or the later drafts are dropped.
@@ -153,7 +156,7 @@ class Job:
     def _accept(self, outcome: Any) -> None:
         self.is_settled = False
         if generation := self.generation:
-            if isinstance(outcome, int):
+            if isinstance(outcome, int | ScoredToken):
                 generation.accept_token(outcome)
             else:
                 generation.accept_logits(outcome)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.backends import Backend, Resources, ScheduledChunk
-from treadle.backends.sampler import SampleSpec, sample_step
+from treadle.backends.base import Outcomes, SampleSpec
 from treadle.errors import TreadleError
 from treadle.graph.ops import Op
 from treadle.graph.passes import map_matrices
@@ -86,6 +86,7 @@ class ParallelBackend(Backend):
         graph = _checked_reads(own.graph, pool.check)
         self._shard = load_shard(own.device, graph, self.resources, communicator)
         self._until_closed.callback(self._shard.close)
+        self.has_sampler = self._shard.has_sampler
         pool.results()
 
     def step(self, batch: Sequence[ScheduledChunk]) -> NDArray[np.float32]:
@@ -93,10 +94,12 @@ class ParallelBackend(Backend):
             self._pool.broadcast("step", batch)
             return self._shard.step(batch)
 
-    def sample(self, batch: Sequence[ScheduledChunk], samples: Sequence[SampleSpec]) -> list[int]:
+    def sample(
+        self, batch: Sequence[ScheduledChunk], specs: Sequence[SampleSpec | None]
+    ) -> Outcomes:
         with self._pool.collective():
             self._pool.broadcast("step", batch)  # only rank 0 gets the logits
-            return sample_step(self._shard, batch, samples)
+            return self._shard.sample(batch, specs)
 
     def warmup(self) -> None:
         self._call_each([["warmup"]] * len(self._footprints), _WARMUP_TIMEOUTS)

@@ -10,7 +10,7 @@ import torch
 import triton
 from numpy.typing import NDArray
 
-from treadle.backends.base import DeviceBackend, Footprint, Resources, SampleSpec
+from treadle.backends.base import DeviceBackend, Footprint, Outcomes, Resources, SampleSpec
 from treadle.backends.batch import ScheduledChunk
 from treadle.backends.communicator import Communicator
 from treadle.backends.cuda.check import check_kernels
@@ -33,6 +33,7 @@ class CudaBackend(DeviceBackend):
     """The back end for one NVIDIA GPU. It checks its kernels, and `CudaRunner` runs its steps."""
 
     page_format = "cuda-1"
+    has_sampler = True
     default_rows, is_gpu = 4096, True
 
     @gpu_failures("load the model")
@@ -111,7 +112,9 @@ class CudaBackend(DeviceBackend):
         return self._runner.step(batch)
 
     @gpu_failures("run the model")
-    def sample(self, batch: Sequence[ScheduledChunk], specs: Sequence[SampleSpec]) -> list[int]:
+    def sample(
+        self, batch: Sequence[ScheduledChunk], specs: Sequence[SampleSpec | None]
+    ) -> Outcomes:
         following, self.following = self.following, ()
         return self._runner.sample(batch, specs, following)
 

@@ -20,7 +20,7 @@ from treadle.backends.cuda.kernels import trellis
 from treadle.backends.cuda.kv_cache import layer_halves
 from treadle.backends.cuda.lowering import Lowering
 from treadle.backends.cuda.packing import K_TILE, CudaMatrix, PackedArrays
-from treadle.backends.cuda.sampler import CudaSampler
+from treadle.backends.cuda.sampler import CudaSampler, sampler_bytes
 from treadle.backends.draft_head import head_shares
 from treadle.backends.kv_cache import (
     kind_of,
@@ -74,7 +74,7 @@ def working_bytes(result: Op, rows: int, outputs: int, length: int) -> int:
         + sum(8 * length * len(rope.frequencies) for rope in {op.rope for op in layers})
         + 4 * linear_attention.workspace_size(plan.spaces, rows)
         + 4 * rows * _input_width(result)
-        + 8 * outputs * result.width  # for sampling
+        + sampler_bytes(outputs, result.width)
     )
 
 

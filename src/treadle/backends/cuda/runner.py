@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from treadle.backends.base import UNUSED_SPEC, Resources, SampleSpec
+from treadle.backends.base import UNUSED_SPEC, Outcome, Resources, SampleSpec
 from treadle.backends.batch import ScheduledChunk, sampled_by
 from treadle.backends.communicator import Communicator
 from treadle.backends.cuda import packing
@@ -96,10 +96,10 @@ class CudaRunner:
     def sample(
         self,
         batch: Sequence[ScheduledChunk],
-        specs: Sequence[SampleSpec],
+        specs: Sequence[SampleSpec | None],
         following: Sequence[ScheduledChunk] = (),
-    ) -> list[int]:
-        """Run a step, and give its sampled tokens.
+    ) -> list[Outcome]:
+        """Run a step, and give each output's token, or its logits if it has no spec.
 
         The forward pass of the `following` step is launched before they are read. If that step, or
         some of its chunks, are then asked for, only their sampling is left to do.
@@ -117,12 +117,12 @@ class CudaRunner:
             sampler.upload(specs, model.program.batch.shape.outputs)
             for stage in stages:
                 model.run(stage)
-            sampler.send_back(len(specs))
+            sampler.send_back()
             # A row whose logits go to the host has no token on the GPU.
             if following := _redirected(following, rows) if all(specs) else ():
                 self._forward(model, following)
-            sampled = sampler.collect(len(specs))
-        self._ahead = LaunchedStep(following, sampled) if following else None
+            sampled = sampler.collect()
+        self._ahead = LaunchedStep(following, sampler.tokens()) if following else None
         return [sampled[row] for row in rows]
 
     @property

@@ -75,8 +75,8 @@ def _rehearse(step: _Step, tokens: int) -> None:
     for stage in launcher.stages(shape):
         launcher.rehearse(stage)
     if sampler:
-        sampler.send_back(0)
-        sampler.collect(0)
+        sampler.send_back()
+        sampler.collect()
 
 
 def _made_up_batch(step: _Step, tokens: int) -> list[ScheduledChunk]:

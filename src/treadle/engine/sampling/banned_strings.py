@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from treadle.backends.edits import Edit
 from treadle.backends.sampler import Floats
 from treadle.engine.sampling.logits_processors import LogitsProcessor
 from treadle.errors import TreadleError
@@ -37,6 +38,10 @@ class BannedStrings(LogitsProcessor):
     def doubtful(self) -> int:
         """How many tokens may yet be taken back."""
         return len(self._places) - 1
+
+    def edits(self, vocabulary: int) -> list[Edit] | None:
+        """None where a token has failed: more may, and the host tries them on the same logits."""
+        return None if self._places[-1].forbidden else []
 
     def apply(self, logits: Floats) -> None:
         if forbidden := self._places[-1].forbidden:

@@ -5,20 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from treadle.backends.sampler import Floats
+from treadle.backends.edits import Allow, Edit, Shift, set_bit
 from treadle.engine.sampling.logits_processors import LogitsProcessor
 from treadle.text.chat.reasoning import Reasoning
 from treadle.text.grammar import Matcher
 from treadle.text.tokenizer import Tokenizer
 
-# What each byte of a mask adds to eight logits. Looking that up is far faster than `np.where`.
-_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
-_ADDENDS = np.where(_BITS, np.float32(0), np.float32(-np.inf))
-_CHUNK = 4096  # bytes of a mask, whose addends stay in the processor's cache
-
 
 class Constraint(LogitsProcessor):
     """Keeps the answer, but not the reasoning before it, within a grammar."""
+
+    follows_drafts = False  # each mask is a call to another process
 
     def __init__(
         self, matcher: Matcher, tokenizer: Tokenizer, reasoning: Reasoning, end_ids: list[int]
@@ -35,25 +32,23 @@ class Constraint(LogitsProcessor):
 
     @property
     def pending(self) -> Future[Any] | None:
-        """The next mask while it is being computed. `is_complete` and `apply` would wait for it."""
+        """The next mask while it is being computed. `is_complete` and `edits` would wait for it."""
         return None if (state := self._matcher.state).done() else state
 
-    def apply(self, logits: Floats) -> None:
-        reasoning, size = self._history[-1], len(logits)
+    def edits(self, vocabulary: int) -> list[Edit]:
+        reasoning = self._history[-1]
         if reasoning.is_open:  # an answer has to follow, and from the start of a token
-            logits[self._end_ids + self._overrunning(reasoning, size)] = -np.inf
-            return
-        exempt = self._extending(reasoning, size)
+            forbidden = {*self._end_ids, *self._overrunning(reasoning, vocabulary)}
+            return [Shift(np.fromiter(forbidden, np.intp), -np.inf)]
         state = self._matcher.state.result()
-        if state.may_end:
-            exempt += self._end_ids
-        kept = logits[exempt]
-        mask = np.frombuffer(state.mask, np.uint8)
-        for start in range(0, size, 8 * _CHUNK):
-            part = logits[start : start + 8 * _CHUNK]
-            part += _ADDENDS.take(mask[start // 8 :][:_CHUNK], axis=0).ravel()[: len(part)]
-        logits[self._plain_end_ids] = -np.inf
-        logits[exempt] = kept
+        mask = bytearray(state.mask)
+        for token in self._plain_end_ids:
+            set_bit(mask, token, False)
+        for token in self._extending(reasoning, vocabulary) + (
+            self._end_ids if state.may_end else []
+        ):
+            set_bit(mask, token, True)
+        return [Allow(bytes(mask))]
 
     def push(self, token: int) -> None:
         self._history.append(self._history[-1].after(self._tokenizer.token_bytes(token)))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from treadle.backends.sampler import Floats
+from treadle.backends.edits import Edit, Shift
 from treadle.engine.sampling.logits_processors import HUGE, LogitsProcessor
 
 LONGEST_MATCH = 50  # a longer one counts as this long, which bounds the work for a token
@@ -46,7 +46,7 @@ class Dry(LogitsProcessor):
         self._root = _Run()
         self._root.waiting = [place for place, token in enumerate(prompt) if not breaks(token)]
 
-    def apply(self, logits: Floats) -> None:
+    def edits(self, vocabulary: int) -> list[Edit]:
         lengths: dict[int, int] = {}  # of the longest repeat that each token would extend
         run, start = self._root, len(self._tokens) - self._window if self._window else 0
         self._hand_down(run, 0)
@@ -58,9 +58,10 @@ class Dry(LogitsProcessor):
             if length >= self._allowed_length:
                 followers = run.followers.items()
                 lengths |= {each: length for each, at in followers if at[-1] - length >= start}
-        if lengths:
-            penalties = self._penalties[np.fromiter(lengths.values(), np.intp)]
-            logits[np.fromiter(lengths, np.intp)] -= penalties
+        if not lengths:
+            return []
+        penalties = self._penalties[np.fromiter(lengths.values(), np.intp)]
+        return [Shift(np.fromiter(lengths, np.intp), -penalties)]
 
     def push(self, token: int) -> None:
         if not self._breaks(token):

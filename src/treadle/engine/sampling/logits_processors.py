@@ -3,30 +3,40 @@
 The larger ones, such as DRY and grammars, have files of their own. `params.py` says how to add one.
 """
 
-from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.backends.edits import Allow, Edit, Scale, Shift, mask_of, scale, set_bit
 from treadle.backends.sampler import Floats
 
 HUGE = 1e15  # outweighs any logit or bias, and stays finite under the sharpest temperature
 
 
-class LogitsProcessor(ABC):
-    """Changes one reply's logits. It follows the reply by tokens, so no step rereads all of it."""
+class LogitsProcessor:
+    """Changes one reply's logits. It follows the reply by tokens, so no step rereads all of it.
+
+    It gives `edits`, which the host and a device can both apply. One that has to see the logits
+    overrides `apply` instead.
+    """
 
     length = 0  # of the reply
+    follows_drafts = True  # whether tokens may be pushed on trial, for the edits after them
 
     @property
     def is_active(self) -> bool:
-        """Whether it still changes logits. Once it does not, a back end may sample by itself."""
+        """Whether it changes the next token's logits. If none does, they need no copy."""
         return True
 
-    @abstractmethod
+    def edits(self, vocabulary: int) -> list[Edit] | None:
+        """The changes to the next token's logits, or None if only `apply` can make them."""
+        return None
+
     def apply(self, logits: Floats) -> None:
         """Change the next token's logits, in place."""
+        for edit in self.edits(len(logits)) or ():
+            edit.apply(logits)
 
     def push(self, token: int) -> None:
         self.length += 1
@@ -40,11 +50,11 @@ class Bias(LogitsProcessor):
     """`logit_bias`: adds a fixed amount to some tokens."""
 
     def __init__(self, amounts: Mapping[int, float]) -> None:
-        self._tokens = np.array(list(amounts), np.intp)
-        self._amounts = np.array(list(amounts.values()), np.float32)
+        tokens, values = list(amounts), list(amounts.values())
+        self._shift = Shift(np.array(tokens, np.intp), np.array(values, np.float32))
 
-    def apply(self, logits: Floats) -> None:
-        logits[self._tokens] += self._amounts
+    def edits(self, vocabulary: int) -> list[Edit]:
+        return [self._shift]
 
 
 class MinimumLength(LogitsProcessor):
@@ -57,8 +67,8 @@ class MinimumLength(LogitsProcessor):
     def is_active(self) -> bool:
         return self.length < self._minimum
 
-    def apply(self, logits: Floats) -> None:
-        logits[self._end_ids] -= HUGE  # not infinity: a constraint may allow nothing else
+    def edits(self, vocabulary: int) -> list[Edit]:
+        return [Shift(self._end_ids, -HUGE)]  # not infinity: a constraint may allow nothing else
 
 
 class AllowedTokens(LogitsProcessor):
@@ -66,9 +76,14 @@ class AllowedTokens(LogitsProcessor):
 
     def __init__(self, allowed: list[int]) -> None:
         self._allowed = np.array(allowed, np.intp)
+        self._mask = b""
+
+    def edits(self, vocabulary: int) -> list[Edit]:
+        self._mask = self._mask or mask_of(self._allowed, vocabulary)
+        return [Allow(self._mask)]
 
     def apply(self, logits: Floats) -> None:
-        kept = logits[self._allowed]
+        kept = logits[self._allowed]  # a list is quicker here than the mask
         logits.fill(-np.inf)
         logits[self._allowed] = kept
 
@@ -105,9 +120,12 @@ class _Tally(LogitsProcessor):
 
     def _count_last(self, change: int) -> None:
         """Count the last token in or out, and the one that it pushes out of the window."""
-        self._counts[self._slots[self._text[-1]]] += change
+        self._count(self._text[-1], change)
         if self._window and len(self._text) > self._window:
-            self._counts[self._slots[self._text[-1 - self._window]]] -= change
+            self._count(self._text[-1 - self._window], -change)
+
+    def _count(self, token: int, change: int) -> None:
+        self._counts[self._slots[token]] += change
 
     def _occurring(self) -> tuple[NDArray[np.intp], Floats]:
         """The tokens that occur, and their counts."""
@@ -123,13 +141,17 @@ class RepetitionPenalty(_Tally):
     ) -> None:
         super().__init__(vocabulary, prompt, window)
         self._penalty = float(penalty)
-        # This picks by sign, several times as fast as `np.where`.
-        self._pick = np.minimum if penalty > 1 else np.maximum
+        self._mask = bytearray(mask_of(self._occurring()[0], vocabulary))
+
+    def edits(self, vocabulary: int) -> list[Edit]:
+        return [Scale(bytes(self._mask), self._penalty)]  # of one size, however long the text is
 
     def apply(self, logits: Floats) -> None:
-        tokens, _ = self._occurring()
-        seen = logits[tokens]
-        logits[tokens] = self._pick(seen / self._penalty, seen * self._penalty)
+        scale(logits, self._occurring()[0], self._penalty)  # a list is quicker here than the mask
+
+    def _count(self, token: int, change: int) -> None:
+        super()._count(token, change)
+        set_bit(self._mask, token, bool(self._counts[self._slots[token]]))
 
 
 class FrequencyPenalty(_Tally):
@@ -141,6 +163,6 @@ class FrequencyPenalty(_Tally):
         super().__init__(vocabulary, (), window)
         self._frequency, self._presence = float(frequency), float(presence)
 
-    def apply(self, logits: Floats) -> None:
+    def edits(self, vocabulary: int) -> list[Edit]:
         tokens, counts = self._occurring()
-        logits[tokens] -= counts * self._frequency + self._presence
+        return [Shift(tokens, counts * -self._frequency - self._presence)]

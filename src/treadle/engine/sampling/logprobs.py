@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from treadle.backends.base import ScoredToken
 from treadle.backends.sampler import Floats, largest, relative_probs, total
 
 _LEAST = -9999.0  # stands for minus infinity, which JSON lacks
@@ -21,11 +22,17 @@ class Logprobs:
     top: tuple[tuple[int, float], ...]  # tokens with theirs, the likeliest first
 
 
+def reported(scored: ScoredToken) -> Logprobs:
+    """Log-probabilities as users get them, from the host's sampler or a device's."""
+    top = tuple((token, max(logprob, _LEAST)) for token, logprob in scored.top)
+    return Logprobs(max(scored.logprob, _LEAST), top)
+
+
 def logprobs_of(logits: Floats, token: int, alternatives: int) -> Logprobs:
     best = largest(logits, alternatives) if alternatives else np.array([logits.argmax()])
     best = best[np.argsort(-logits[best], kind="stable")]
     top = float(logits[best[0]])
     normalizer = top + math.log(total(relative_probs(logits, top)))
     tokens = [token, *best[:alternatives].tolist()]
-    values = [max(logit - normalizer, _LEAST) for logit in logits[tokens].tolist()]
-    return Logprobs(values[0], tuple(zip(tokens[1:], values[1:], strict=True)))
+    chosen, *others = (logit - normalizer for logit in logits[tokens].tolist())
+    return reported(ScoredToken(token, chosen, list(zip(tokens[1:], others, strict=True))))

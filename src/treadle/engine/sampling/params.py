@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, fields
 from functools import partial
 from typing import Any, Literal
 
+from treadle.backends.base import MAX_ALTERNATIVES
 from treadle.engine.sampling.dry import LONGEST_MATCH
 from treadle.errors import TreadleError
 from treadle.text.stream import TextStream
@@ -26,7 +27,6 @@ ValueKind = Literal[
 _TUNABLE = ("temperature", "top_k", "top_p", "min_p")
 _CONSTRAINTS = ("json_schema", "regex", "grammar")
 _MAX_CHARACTERS = 1_000_000  # in one field
-_MAX_ALTERNATIVES = 100
 
 
 def _field(kind: ValueKind, help: str, check: Callable[[str, Any], Any], default: Any) -> Any:
@@ -129,7 +129,7 @@ class Sampling:
     regex: str | None = _text("answer with a match of this")
     grammar: str | None = _text("answer in this Lark or GBNF grammar", "grammar")
     reasoning_budget: int | None = _whole("end the reasoning after N tokens", 0)
-    logprobs: int | None = _whole("give log-probabilities and N alternatives", 0, _MAX_ALTERNATIVES)
+    logprobs: int | None = _whole("give log-probabilities and N alternatives", 0, MAX_ALTERNATIVES)
 
     def __post_init__(self) -> None:
         for each in fields(Sampling):

@@ -4,12 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from treadle.backends.edits import Edit, Shift
 from treadle.backends.sampler import Floats
 from treadle.engine.sampling.logits_processors import LogitsProcessor
 from treadle.text.chat.reasoning import Reasoning
 from treadle.text.tokenizer import Tokenizer
-
-_MARGIN = 64  # more tokens than a back end samples in one step, drafts included
 
 
 class _Place(NamedTuple):
@@ -28,20 +27,25 @@ class ReasoningBudget(LogitsProcessor):
 
     @property
     def is_active(self) -> bool:
-        """Only near the end of the budget, so that a back end samples most of the reasoning."""
-        place = self._places[-1]
-        is_near = self.length + _MARGIN >= self._budget and place.reasoning.phase != "answer"
-        return is_near or bool(place.forced)
-
-    def apply(self, logits: Floats) -> None:
         reasoning, forced = self._places[-1]
-        if forced:
-            logits.fill(-np.inf)
-            logits[forced[0]] = 0
-        elif self.length >= self._budget and reasoning.reopener:
+        return bool(forced) or (self.length >= self._budget and reasoning.phase != "answer")
+
+    def edits(self, vocabulary: int) -> list[Edit] | None:
+        reasoning, forced = self._places[-1]
+        if forced:  # which overrides what other processors have done
+            return None
+        if self.is_active and reasoning.reopener:
             tokens = self._tokenizer.encode(reasoning.reopener, continues=True)
             if len(tokens) == 1:  # the first of several may also begin an answer
-                logits[tokens] = -np.inf
+                return [Shift(np.array(tokens), -np.inf)]
+        return []
+
+    def apply(self, logits: Floats) -> None:
+        if forced := self._places[-1].forced:
+            logits.fill(-np.inf)
+            logits[forced[0]] = 0
+        else:
+            super().apply(logits)
 
     def push(self, token: int) -> None:
         super().push(token)

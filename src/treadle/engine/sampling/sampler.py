@@ -3,9 +3,10 @@
 import hashlib
 import math
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
+from treadle.backends.edits import Edit
 from treadle.backends.sampler import NOT_FINITE, Candidates, Floats, SampleSpec, sample_token
 from treadle.engine.sampling.params import Sampling
 
@@ -37,29 +38,39 @@ class Sampler:
             late_inverse_temperature=inverse if is_late else 1.0,
         )
         self._retries = 0
-        has_more_filters = sampling.typical_p < 1 or sampling.xtc_probability > 0
-        self.needs_logits = has_more_filters and inverse > 0
 
-    def spec(self, position: int) -> SampleSpec:
-        return self._spec(uniform=self._uniform(position))
+    def needs_logits(self, position: int) -> bool:
+        """Whether this token goes through a filter that no device has."""
+        sampling = self._sampling
+        return bool(sampling.temperature) and (sampling.typical_p < 1 or self._has_xtc(position))
+
+    def spec(
+        self, position: int, edits: Sequence[Edit] = (), alternatives: int | None = None
+    ) -> SampleSpec:
+        uniform = self._uniform(position) if self._sampling.temperature else 0
+        return self._spec(uniform=uniform, edits=edits, alternatives=alternatives)
 
     def choose(self, logits: Floats, position: int) -> int:
         """As `sample_token`, with the filters that no device has."""
         spec, sampling = self.spec(position), self._sampling
-        if not self.needs_logits:
+        if not self.needs_logits(position):
             return sample_token(logits, spec)
         if not math.isfinite(top := logits.max()):
             return NOT_FINITE
         candidates = Candidates(logits, top, spec)
         if sampling.typical_p < 1:
             candidates.keep_typical(sampling.typical_p)
-        if self._uniform(position, " xtc") < sampling.xtc_probability:
+        if self._has_xtc(position):
             candidates.exclude_top_choices(sampling.xtc_threshold, self._is_spared)
         return candidates.pick()
 
     def retry(self) -> None:
         """Change the random numbers. The same ones would favour a rejected token's neighbours."""
         self._retries += 1
+
+    def _has_xtc(self, position: int) -> bool:
+        chance = self._sampling.xtc_probability
+        return chance > 0 and self._uniform(position, " xtc") < chance
 
     def _uniform(self, position: int, purpose: str = "") -> float:
         key = f"{self._key} {position}{purpose}" + (f" {self._retries}" if self._retries else "")

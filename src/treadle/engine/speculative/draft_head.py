@@ -1,13 +1,13 @@
 """Drafting with a draft head, which runs on the model's own back end and pages."""
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from numpy.typing import NDArray
 
-from treadle.backends.base import UNUSED_SPEC, DeviceBackend
+from treadle.backends.base import UNUSED_SPEC, DeviceBackend, Outcomes
 from treadle.backends.batch import ScheduledChunk
 from treadle.backends.sampler import Floats, SampleSpec, sample_step
 from treadle.engine.job import Job
@@ -49,19 +49,17 @@ class HeadDrafter(ChainDrafter):
         self,
         jobs: Sequence[Job],
         batch: Sequence[ScheduledChunk],
-        specs: Sequence[SampleSpec] | None,
-    ) -> list[int] | Floats:
-        """Run the model's step, and keep its features. It gives tokens by specs, or else logits."""
+        specs: Sequence[SampleSpec | None],
+    ) -> Outcomes:
+        """As `sample_step`, and keep the features that the step gives."""
         sequences = [job.sequence for job in jobs]
         chunks, is_wanted = self._with_features(sequences, batch)
-        outcomes: list[int] | Floats
-        if specs is None:
-            outcomes = self._backend.step(chunks)[is_wanted, : self._vocabulary]
-        else:
-            given = iter(specs)
-            padded = [next(given) if wanted else UNUSED_SPEC for wanted in is_wanted]
-            tokens = sample_step(self._backend, chunks, padded)
-            outcomes = [token for token, wanted in zip(tokens, is_wanted, strict=True) if wanted]
+        given, unused = iter(specs), UNUSED_SPEC if any(specs) else None
+        padded = [next(given) if wanted else unused for wanted in is_wanted]
+        outcomes = [
+            each[: self._vocabulary] if isinstance(each, np.ndarray) else each
+            for each in compress(sample_step(self._backend, chunks, padded), is_wanted)
+        ]
         rows = self._backend.last_columns(len(is_wanted), self._width)
         for sequence, chunk in zip(sequences, chunks, strict=True):
             own, rows = rows[: chunk.outputs], rows[chunk.outputs :]
@@ -82,13 +80,13 @@ class HeadDrafter(ChainDrafter):
 
     def _with_features(
         self, sequences: Sequence[TokenSequence], batch: Sequence[ScheduledChunk]
-    ) -> tuple[list[ScheduledChunk], NDArray[np.bool_]]:
+    ) -> tuple[list[ScheduledChunk], list[bool]]:
         """The chunks, with the features of the token before each; and which outputs were asked for.
 
         Features come only with an output, so a chunk in mid-prompt gets one while there is room.
         """
         if not self._has_cache:
-            return list(batch), np.ones(sum(chunk.outputs for chunk in batch), bool)
+            return list(batch), [True] * sum(chunk.outputs for chunk in batch)
         spare = self._backend.resources.outputs - sum(chunk.outputs for chunk in batch)
         chunks, is_wanted = [], []
         for sequence, chunk in zip(sequences, batch, strict=True):
@@ -97,7 +95,7 @@ class HeadDrafter(ChainDrafter):
             rows = self._input_rows(chunk.input_rows, self._features_before(sequence, chunk.start))
             chunks.append(chunk._replace(outputs=chunk.outputs + extra, input_rows=rows))
             is_wanted += [True] * chunk.outputs + [False] * extra
-        return chunks, np.array(is_wanted, bool)
+        return chunks, is_wanted
 
     def _input_rows(self, image_rows: Floats | None, features: Floats | None) -> Floats:
         """The two side by side, with zeros for either that there is none of."""

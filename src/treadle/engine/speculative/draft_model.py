@@ -47,7 +47,7 @@ class ModelDrafter(ChainDrafter):
         self._contexts: dict[Job, _Context] = {}
         self._row = Timing()  # of each token that it reads
         if self._reach >= _LEAST_CONTEXT:
-            self._warm_up()
+            self._time_steps()
 
     def prepare(self, chains: list[Drafts], prices: Prices) -> list[Drafts]:
         """Catch up with each reply, or start again from its last tokens if that takes too long."""
@@ -82,10 +82,13 @@ class ModelDrafter(ChainDrafter):
         if context := self._contexts.pop(job, None):
             self._scheduler.forget(context.sequence)
 
+    def warmup(self) -> None:
+        self._backend.warmup()
+
     def close(self) -> None:
         self._backend.close()
 
-    def _warm_up(self) -> None:
+    def _time_steps(self) -> None:
         """Time the model while it loads, so that no reply pays to find out that it is too slow."""
         for _ in range(Timing.RUNS):
             sequence = TokenSequence()

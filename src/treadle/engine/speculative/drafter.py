@@ -86,5 +86,8 @@ class Drafter(ABC):
     def forget(self, job: Job) -> None:
         """Drop all that is kept for a job that has ended."""
 
+    def warmup(self) -> None:  # noqa: B027
+        """Do now whatever its first steps would."""
+
     def close(self) -> None:  # noqa: B027
         """Stop any threads."""

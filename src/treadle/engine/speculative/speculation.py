@@ -95,6 +95,9 @@ class Speculation:
         self._account.balance = min(self._account.balance, _MOST_INHERITED)
         self._drafter.forget(job)
 
+    def warmup(self) -> None:
+        self._drafter.warmup()
+
     def close(self) -> None:
         self._drafter.close()
 
