@@ -91,6 +91,18 @@ def _key_vectors(FORMULA: tl.constexpr, tiles, HEAD: tl.constexpr):
 
 
 @triton.jit
+def _queries_and_keys(tiles, HEAD: tl.constexpr):
+    queries = _key_vectors(constant(HEAD.queries), tiles, HEAD)
+    return queries, _key_vectors(constant(HEAD.keys), tiles, HEAD)
+
+
+@triton.jit
+def _deltas(tiles, HEAD: tl.constexpr):
+    delta_a = _key_vectors(constant(HEAD.delta_a), tiles, HEAD)
+    return delta_a, _key_vectors(constant(HEAD.delta_b), tiles, HEAD)
+
+
+@triton.jit
 def _decays(tiles, HEAD: tl.constexpr):
     """One column wide if a head's keys all decay alike."""
     is_key = tl.arange(0, HEAD.padded_keys)[None, :] < HEAD.key_size
@@ -107,9 +119,8 @@ def _values(tiles, value, HEAD: tl.constexpr):
 
 
 @triton.jit
-def _state_cells(head, value, HEAD: tl.constexpr):
-    """Where a `[values, keys]` tile lies in a state, and which of its cells are real."""
-    key = tl.arange(0, HEAD.padded_keys)[None, :]
+def _state_cells(head, key, value, HEAD: tl.constexpr):
+    """Where a tile lies in a state, and which of its cells are real."""
     cells = (head * HEAD.key_size + key) * HEAD.value_size + value
     return cells, (key < HEAD.key_size) & (value < HEAD.value_size)
 
@@ -137,9 +148,9 @@ def scan_tokens(
 
     Unless TOKENS is 0, it goes on from where `scan_blocks` has stopped.
     """
-    head, value = tl.program_id(1), tl.program_id(0) * VALUES + tl.arange(0, VALUES)[:, None]
+    head, value = tl.program_id(1), tl.program_id(0) * VALUES + tl.arange(0, VALUES)[None, :]
     pieces = _pieces(operands, head)
-    cells, inside = _state_cells(head, value, HEAD)
+    cells, inside = _state_cells(head, tl.arange(0, HEAD.padded_keys)[:, None], value, HEAD)
     for index in tl.range(tl.program_id(2), tl.load(chunks.count), tl.num_programs(2)):
         first, end, state, next_state = chunk_at(chunks, index, states)
         if TOKENS:
@@ -150,20 +161,18 @@ def scan_tokens(
         wait_for_inputs(PDL)
         for row in tl.range(first, end, num_stages=STAGES):
             tiles = _read_operands(operands, pieces, tl.full((1, 1), row, tl.int32), value, HEAD)
-            new = _decays(tiles, HEAD) * matrix
-            new += _key_vectors(constant(HEAD.keys), tiles, HEAD) * _values(tiles, value, HEAD)
-            if HEAD.delta_a is not None:
-                recalled = _key_vectors(constant(HEAD.delta_a), tiles, HEAD) * matrix
-                new += _key_vectors(constant(HEAD.delta_b), tiles, HEAD) * tl.sum(
-                    recalled, 1, keep_dims=True
-                )
-            result = _key_vectors(constant(HEAD.queries), tiles, HEAD) * (
-                matrix if HEAD.reads_first else new
-            )
-            results = row_of(out, row) + head * HEAD.value_size + value
-            tl.store(results, tl.sum(result, 1, keep_dims=True), value < HEAD.value_size)
-            matrix = new
             snapshot = tl.load(chunks.snapshots + row)
+            q, k = _queries_and_keys(tiles, HEAD)
+            new = tl.trans(_decays(tiles, HEAD)) * matrix + tl.trans(k) * _values(
+                tiles, value, HEAD
+            )
+            if HEAD.delta_a is not None:
+                a, b = _deltas(tiles, HEAD)
+                new += tl.trans(b) * tl.sum(tl.trans(a) * matrix, 0, keep_dims=True)
+            result = tl.sum(tl.trans(q) * (matrix if HEAD.reads_first else new), 0, keep_dims=True)
+            results = row_of(out, row) + head * HEAD.value_size + value
+            tl.store(results, result, value < HEAD.value_size)
+            matrix = new
             if snapshot != 0:
                 tl.store(row_of(states, snapshot) + cells, matrix, inside)
         tl.store(next_state + cells, matrix, inside)
@@ -173,8 +182,8 @@ def scan_tokens(
 @triton.jit
 def _rounded(x):
     """The nearest tf32. Tensor cores would cut the last bits off, and so shrink every product."""
-    bits = tl.minimum(x.to(tl.int32, bitcast=True), 0x7FC00000)  # so that a NaN stays one
-    return ((bits + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+    bits = x.to(tl.int32, bitcast=True)
+    return (tl.maximum(bits + 0x1000, bits) & -0x2000).to(tl.float32, bitcast=True)  # NaN stays
 
 
 @triton.jit
@@ -215,7 +224,7 @@ def _scores(x, y, steps, logs, IS_BEFORE: tl.constexpr):
         # The decays between two tokens are split at a pivot, into a factor of x and one of y. The
         # latter is a division, so strong decays need a new pivot every few tokens.
         scores = _scores_around(0.0, x, x_logs, y, logs)
-        span = (_MOST_GROWTH / tl.maximum(-tl.min(steps), 1.0)).to(tl.int32)
+        span = tl.fdiv(_MOST_GROWTH, tl.maximum(-tl.min(steps), 1.0)).to(tl.int32)
         for first in tl.range(span, TOKENS, span, num_stages=1):
             pivot = tl.sum(tl.where(token == first - 1, logs, 0.0), 0, keep_dims=True)
             scores = tl.where(token >= first, _scores_around(pivot, x, x_logs, y, logs), scores)
@@ -269,18 +278,12 @@ def summarize_blocks(
     whole = tl.sum(tl.where(token == TOKENS - 1, logs, 0.0), 0, keep_dims=True)
     tl.store(_matrix_cells(summaries.decays, index, 1, HEAD.padded_keys), tl.exp2(whole))
 
-    q, k = (
-        _key_vectors(constant(HEAD.queries), tiles, HEAD),
-        _key_vectors(constant(HEAD.keys), tiles, HEAD),
-    )
+    q, k = _queries_and_keys(tiles, HEAD)
     scores = _scores(q, k, steps, logs, HEAD.reads_first)
     queries = q * tl.exp2(logs - steps if HEAD.reads_first else logs)
     keys = k * tl.exp2(whole - logs)
     if HEAD.delta_a is not None:
-        a, b = (
-            _key_vectors(constant(HEAD.delta_a), tiles, HEAD),
-            _key_vectors(constant(HEAD.delta_b), tiles, HEAD),
-        )
+        a, b = _deltas(tiles, HEAD)
         # What the tokens recall with delta_a is `from_state @ S + from_values @ V`.
         inverse = _inverse_of_one_minus(_scores(a, b, steps, logs, True))
         from_values = _dot(inverse, _scores(a, k, steps, logs, True))
@@ -321,7 +324,7 @@ def scan_blocks(
     KEYS: tl.constexpr = HEAD.padded_keys
     head, value = tl.program_id(1), tl.program_id(0) * VALUES + tl.arange(0, VALUES)[:, None]
     pieces = _pieces(operands, head)
-    cells, inside = _state_cells(head, value, HEAD)
+    cells, inside = _state_cells(head, tl.arange(0, KEYS)[None, :], value, HEAD)
     wait_for_inputs(PDL)
     for chunk in tl.range(tl.program_id(2), tl.load(chunks.count), tl.num_programs(2)):
         first, end, state, next_state = chunk_at(chunks, chunk, states)
