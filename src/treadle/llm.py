@@ -1,13 +1,16 @@
 """`LLM`: the class that users call."""
 
 import argparse
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from itertools import product
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal, Self, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
+from treadle.embedder import Embedder
 from treadle.engine.chat import Chat, ChatPiece, ChatResult, Messages, ToolChoice, Tools
 from treadle.engine.core import Status
 from treadle.engine.generation import Piece
@@ -16,6 +19,7 @@ from treadle.engine.sampling.params import Sampling
 from treadle.errors import TreadleError
 from treadle.load.description import ModelSource
 from treadle.load.plan import LoadPlan
+from treadle.models.pooling import Task, check_task
 from treadle.options import LoadOptions, keywords_from
 from treadle.request import Request
 from treadle.runtime import Lora, Prompt, Runtime, follow_if_asked
@@ -34,8 +38,11 @@ class LLM:
     def __init__(self, model: ModelSource, **options: Any) -> None:
         chosen = LoadOptions.from_keywords(options)
         follow_if_asked(model, chosen)
-        self._runtime = Runtime(LoadPlan(model, chosen))
+        plan = LoadPlan(model, chosen)
+        self.task: Task = plan.task  # "generate", "embed" or "rerank"
+        self._runtime = Runtime(plan)
         self._engine = self._runtime.engine
+        self._embedder = Embedder(self._runtime, plan) if plan.pooling else None
 
     @classmethod
     def from_args(cls, args: argparse.Namespace) -> Self:
@@ -125,6 +132,7 @@ class LLM:
 
         With a seed, each `choice` of several gives what `generate` does in that place.
         """
+        check_task(self.task, "generate")
         check_whole("choices", choices or 0, 1, _MAX_CHOICES)
         check_whole("choice", -1 if choice is None else choice, 0, choices - 1)
         runtime, tokens = self._runtime, self._runtime.tokens(prompt, add_bos)
@@ -143,6 +151,7 @@ class LLM:
         lora: Lora,
     ) -> list[Job]:
         """A job for each choice of each prompt. A bad request is refused before any runs."""
+        check_task(self.task, "generate")
         check_whole("n", n or 0, 1, _MAX_CHOICES)
         runtime, prompts = self._runtime, prompt if _is_batch(prompt) else [prompt]
         return [
@@ -203,6 +212,7 @@ class LLM:
         tool_choice: str | Mapping[str, Any] = "auto",
         **variables: Any,
     ) -> tuple[list[Job], list[ReplyReader]]:
+        check_task(self.task, "generate")
         if misplaced := variables.keys() & {"n", *vars(Sampling())}:
             raise TreadleError(f"a chat has no option {min(misplaced)}; use Sampling for samplers")
         offered, choice = [] if tool_choice == "none" else tools or [], ToolChoice.of(tool_choice)
@@ -215,10 +225,48 @@ class LLM:
 
     def session(self, path: str | Path | None = None, *, lora: Lora = None) -> Session:
         """An empty session, or the one saved at `path`."""
+        check_task(self.task, "generate")
         runtime, sequence = self._runtime, self._runtime.sequence(lora, is_temporary=False)
         if path is None:
             return Session(runtime, sequence, [])
         return Session(runtime, sequence, *load_session(runtime, sequence, as_path(path)))
+
+    def embed(
+        self,
+        texts: Prompt | Sequence[Prompt],
+        *,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        normalize: bool | None = None,
+        truncate: bool = False,
+    ) -> NDArray[np.float32]:
+        """An embedding of each text, as `[texts, width]`. One text alone gives one vector."""
+        embedder, batch = self.embedder("embed"), _listed(texts)
+        if is_ids := bool(batch) and isinstance(batch[0], Integral):
+            batch = [batch]
+        vectors = embedder.embed(batch, prompt, prompt_name, dimensions, normalize, truncate).values
+        return vectors[0] if is_ids or isinstance(texts, str) else vectors
+
+    def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+        truncate: bool = False,
+    ) -> NDArray[np.float32]:
+        """How relevant each document is to the query: a score for each, in their order."""
+        embedder = self.embedder("rerank")
+        return embedder.rerank(query, _listed(documents), prompt, prompt_name, truncate).values
+
+    def embedder(self, task: Task) -> Embedder:
+        """What does this task for `embed` or `rerank`. It also counts the tokens."""
+        check_task(self.task, task)
+        assert self._embedder
+        self._engine.check()
+        return self._embedder
 
     def check_size(self, characters: int = 0, tokens: int = 0) -> None:
         """Refuse a prompt that cannot fit. Tokenizing megabytes to find that out takes seconds."""
@@ -230,17 +278,25 @@ class LLM:
 
     def warmup(self) -> None:
         """Do now what first requests would wait for. A GPU compiles and tunes all its kernels."""
-        self._runtime.warmup()
+        (self._embedder or self._runtime).warmup()
 
     def close(self) -> None:
         """Stop the threads and processes, and return the memory."""
         self._runtime.close()
+        if self._embedder:
+            self._embedder.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _listed(texts: Any) -> list[Any]:
+    if isinstance(texts, bytes | Mapping | Set) or not isinstance(texts, Iterable):
+        raise TreadleError(f"the texts are {texts!r:.60}; give a list of strings")
+    return [texts] if isinstance(texts, str) else list(texts)
 
 
 def _is_batch(prompt: Any) -> bool:

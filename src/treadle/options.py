@@ -18,6 +18,7 @@ from treadle.weights.rounding import QUANTS
 Adapters = str | Path | Mapping[str, str | Path] | list[tuple[str, str]]
 
 USUAL_ADAPTER = "default"  # applies to requests that name none
+POOLINGS = "mean", "cls", "last", "rank", "none"
 MAX_TOKENS = 2**30
 MAX_RANKS = 64
 LEAST_STATES = 3  # one to read, one to write, and one to go back to
@@ -103,6 +104,11 @@ class LoadOptions:
     )
     chat_template: str | Path | None = _option(
         "a Jinja file to use instead of the model's chat template", check_path, metavar="FILE"
+    )
+    pooling: str | None = _choice(
+        "use the model to embed, with this pooling, or to rank; none is to generate "
+        "(default: as its files say)",
+        POOLINGS,
     )
     length: int | None = _whole(
         "the most tokens in a sequence (default: the model's)", MAX_TOKENS, short="-l"

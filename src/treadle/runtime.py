@@ -14,6 +14,7 @@ from treadle.backends.draft_head import warm_up_head
 from treadle.engine.cache.manager import CacheManager
 from treadle.engine.cache.prefix_cache import PrefixCache
 from treadle.engine.core import EngineCore
+from treadle.engine.encoder import EncoderScheduler
 from treadle.engine.engine import Engine
 from treadle.engine.generation_factory import GenerationFactory
 from treadle.engine.images.cache import ImageCache
@@ -34,7 +35,7 @@ from treadle.load.description import ModelSource
 from treadle.load.plan import LoadPlan
 from treadle.options import USUAL_ADAPTER, LoadOptions
 from treadle.text.placeholders import Placeholder, image_runs
-from treadle.text.tokenizer import Tokenizer
+from treadle.text.tokenizer import CHARACTERS_PER_TOKEN, Tokenizer
 from treadle.util.checks import check_whole
 
 Prompt = str | Sequence[int]
@@ -43,7 +44,6 @@ Lora = str | Literal[False] | None  # an adapter's name, none, or the usual one
 _log = logging.getLogger("treadle")
 
 _WARMUP_TOKENS = 64
-_CHARACTERS_PER_TOKEN = 64  # a text with more than this for each place is not even tokenized
 _PROBE = "The 3 looms' treadles,\n  naïvely: 织布机 weave()"  # to compare two vocabularies by
 
 
@@ -94,7 +94,7 @@ class Runtime:
 
     def check_size(self, characters: int = 0, tokens: int = 0) -> None:
         """Refuse a prompt that cannot fit."""
-        if characters > self.length * _CHARACTERS_PER_TOKEN:
+        if characters > self.length * CHARACTERS_PER_TOKEN:
             raise self._too_long(f"{characters} characters")
         if tokens > self.length:
             raise self._too_long(f"{tokens} tokens")
@@ -263,6 +263,8 @@ def _scheduler(
     resources, footprint = plan.resources, plan.footprint
     cache = CacheManager(resources.pages, backend.window, resources.states, backend.copy_page)
     prefix_cache = PrefixCache(cache, plan.prefix_bytes, [*footprint.pages, footprint.state])
+    if plan.is_encoder:
+        return EncoderScheduler(cache, prefix_cache, plan.step_tokens, resources.outputs)
     return Scheduler(cache, prefix_cache, resources.rows, resources.outputs, turn_ends, images)
 
 

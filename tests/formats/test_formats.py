@@ -277,7 +277,7 @@ def test_a_folder_means_its_only_gguf(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"model_type": "bert"}, "architecture 'bert' is not supported"),
+        ({"model_type": "t5"}, "architecture 't5' is not supported"),
         ({"hidden_act": "mish"}, "hidden_act"),
         ({"hidden_size": "64"}, "hidden_size"),
         ({"eos_token_id": [1, "2"]}, "eos_token_id"),

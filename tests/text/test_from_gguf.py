@@ -77,7 +77,7 @@ def test_odd_pieces_keep_the_ids_in_place():
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        (ggml(model="bert"), "'bert'"),
+        (ggml(model="plamo2"), "'plamo2'"),
         (ggml(model=7), "model"),
         (ggml(pre="novel"), "'novel'"),
         (ggml(pre=None), "'default'"),

@@ -33,6 +33,8 @@ class Checkpoint:
     stored: Sequence[Span] = ()
     # A folder's quantization settings, which may lie outside of its config.
     quantization: dict[str, Any] = field(default_factory=dict)
+    # How it embeds or reranks, if its files say. `hf/sentence_transformers.py` lists the settings.
+    pooling: dict[str, Any] = field(default_factory=dict)
     # Opens the draft head in its files, if any. A fault in that is no fault of the model.
     open_draft_head: "Callable[[], Checkpoint] | None" = None
     open_tower: "Callable[[], Checkpoint] | None" = None  # likewise, its vision tower

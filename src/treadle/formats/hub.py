@@ -15,6 +15,7 @@ from treadle.formats.file_selection import (
     choose_files,
     choose_projector,
 )
+from treadle.formats.hf import sentence_transformers
 from treadle.formats.hf.folder import GENERATION_CONFIG, GGUF_TOKENIZER, INDEX, weight_files
 from treadle.formats.hf.towers import PROCESSOR_FILES
 from treadle.formats.quant.safetensors_formats import SETTINGS_FILES
@@ -112,6 +113,9 @@ def _model_files(repo: str, names: list[str], tag: str) -> Wanted:
         raise TreadleError(f"{repo} has no model's weights; check the name, or add an @branch")
     optional = {GENERATION_CONFIG, INDEX, *SETTINGS_FILES, *TOKENIZER_FILES}
     files = {"config.json", *weights, *optional.intersection(names)}
+    files |= sentence_transformers.own_files(names)
+    if _VOCABULARIES.isdisjoint(names):
+        files |= {"vocab.txt"}.intersection(names)
     others = {"mtp.safetensors", "model_mtp.safetensors", *PROCESSOR_FILES}
     return Wanted("", files, others.intersection(names))
 
@@ -145,7 +149,10 @@ def _likely_files(repo: str, folder: Path, present: set[str]) -> set[str]:
     names.update(*map(shard_names, weight_files(present)))
     if _VOCABULARIES.isdisjoint(present):
         names |= {"tokenizer.json", "tokenizer.model"}
-    if not _has_template(folder):
+    if _may_be_pooled(repo, folder):
+        names.remove(GENERATION_CONFIG)
+        names.add(sentence_transformers.MODULES)
+    elif not _has_template(folder):
         names.add("chat_template.jinja")
         if "vision_config" in read_optional_json(folder / "config.json"):
             names.add("chat_template.json")
@@ -154,6 +161,12 @@ def _likely_files(repo: str, folder: Path, present: set[str]) -> set[str]:
         for name in names
         if try_to_load_from_cache(repo, name, revision=folder.name) is not _CACHED_NO_EXIST
     }
+
+
+def _may_be_pooled(repo: str, folder: Path) -> bool:
+    """Whether it looks like an embedding model or a reranker, whose own files others pass over."""
+    model_type = read_optional_json(folder / "config.json").get("model_type")
+    return "bert" in str(model_type) or bool(re.search("embedding|rerank", repo, re.IGNORECASE))
 
 
 def _is_redundant(name: str, folder: Path) -> bool:

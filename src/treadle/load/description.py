@@ -13,10 +13,12 @@ from treadle.formats.identity import Identity
 from treadle.formats.lora.adapters import with_adapters
 from treadle.graph import ops
 from treadle.graph.model import Model
-from treadle.load.quantization import quantized_model
+from treadle.load.quantization import halved_model, quantized_model
 from treadle.load.vision import FoundTower, find_tower
-from treadle.models import build_model
+from treadle.models import build_model, build_pooled_model, is_encoder
+from treadle.models.builder import ModelBuilder
 from treadle.models.config import Config, Overrides
+from treadle.models.pooling import Pooling, build_pooling, check_task, task_of, with_pooled_length
 from treadle.models.rope import with_usual_length
 from treadle.options import LoadOptions, adapters_of, cache_bits_of
 from treadle.util.files import as_path, read_text
@@ -28,6 +30,14 @@ if TYPE_CHECKING:
 
 ModelSource = str | Path | Checkpoint
 
+# The settings that each value of --pooling overrules.
+_POOLINGS: dict[str | None, dict[str, Any]] = {
+    "mean": {"task": "embed", "modes": ["mean"]},
+    "cls": {"task": "embed", "modes": ["cls"]},
+    "last": {"task": "embed", "modes": ["lasttoken"]},
+    "rank": {"task": "rerank"},
+    "none": {"task": "generate"},
+}
 _NO_TOKENIZER = (
     "the model has no tokenizer; put its tokenizer.json or tokenizer.model in its folder, name one "
     "with --tokenizer, or pass token ids"
@@ -44,6 +54,7 @@ class ModelDescription:
     `model` has its named parts and outputs, and `graph` is the op that back ends run. `sources`
     records the files that were read, so that a load can check that none has changed. `tower` is its
     vision tower, and if it has none, `vision_status` says why images are refused.
+    Unless its `task` is to generate, `pooling` says what becomes of the graph's rows.
     """
 
     def __init__(self, model: ModelSource | None, options: LoadOptions) -> None:
@@ -63,7 +74,13 @@ class ModelDescription:
             options.length, options.rope_scale, options.rope_alpha, options.experts_per_token
         )
         self.config = with_usual_length(Config(self.checkpoint.config, overrides))
-        adapters, build = adapters_of(options.lora), partial(build_model, self.config)
+        self.is_encoder, weights = is_encoder(self.config), self.checkpoint.weights
+        settings = Config(self.checkpoint.pooling | _POOLINGS.get(options.pooling, {}))
+        self.task = task_of(settings, weights, self.is_encoder)
+        if self.task != "generate":
+            self.config = with_pooled_length(self.config, settings, self.task)
+        define = build_model if self.task == "generate" else build_pooled_model
+        adapters, build = adapters_of(options.lora), partial(define, self.config)
         built = build(self.checkpoint.weights)
         with self.sources.recording():
             built, prints = with_adapters(built, self.checkpoint, [*adapters.values()], build)
@@ -73,11 +90,27 @@ class ModelDescription:
         self.tower, self.vision_status = self._find_tower(built)
         if self.tower:
             built = self.tower.vision.inputs.added_to(built)
-        self.model = self.with_cache_bits(built)
+        self.model = self.with_cache_bits(built if self.task == "generate" else halved_model(built))
         self.graph = self.model.logits
+        self.pooling: Pooling | None = None
+        if self.task != "generate":
+            net = ModelBuilder(self.config, weights)
+            self.pooling = build_pooling(self.task, net, settings, self.is_encoder, self._token_id)
+
+    def check_generates(self) -> None:
+        """Refuse an embedding model or a reranker."""
+        check_task(self.task, "generate")
+
+    def _token_id(self, name: str) -> int:
+        tokenizer, _ = self.load_tokenizer()
+        if not tokenizer or (token := tokenizer.find(name)) is None:
+            raise TreadleError(f"the model has no token {name!r} to rank by; use a reranker")
+        return token
 
     def _find_tower(self, model: Model) -> tuple[FoundTower | None, str]:
         """The vision tower, or why there is none. Only one that was named has to work."""
+        if self.task != "generate":
+            return None, "embedding models and rerankers take only text"
         if self.options.image_tokens == 0:
             return None, "images are switched off; load the model without --image-tokens 0"
         try:

@@ -38,6 +38,8 @@ class LoadPlan(ModelDescription):
     def __init__(self, model: ModelSource | None, options: LoadOptions) -> None:
         address_space.limit_arenas()
         super().__init__(model, options)
+        if self.pooling:
+            self.options = options = self._without_drafts()
         if options.length and options.cache_size and options.cache_size < options.length:
             raise TreadleError(
                 f"a cache of {options.cache_size} tokens cannot hold a length of "
@@ -73,14 +75,25 @@ class LoadPlan(ModelDescription):
         # The host's memory is taken only as it is used, and other programs want it too.
         spare = sum(share.device.free_bytes - fixed_bytes(share.footprint) for share in shares)
         usual = math.inf if options.cache_size or self.backend.is_gpu else spare * _PREFIX_SHARE
+        usual = 0 if self.pooling else usual  # a text is seldom embedded twice
         self.prefix_bytes = usual if options.prefix_cache is None else options.prefix_cache * 1e9
+
+    def _without_drafts(self) -> LoadOptions:
+        """The options of an embedding model or a reranker, to which --draft does not apply."""
+        if self.is_encoder and is_divided(self.options):
+            raise TreadleError("an encoder runs on one device; leave out -tp, -gs and --offload")
+        return replace(self.options, draft=None)
 
     def _place(self, devices: Sequence[Device]) -> DeviceMap:
         options, usual_rows = self.options, devices[0].backend.default_rows
         rows = options.chunk_size or (usual_rows // 2 if options.low_mem else usual_rows)
         if self.tower and self.tower.vision.inputs.is_bidirectional:  # so an image cannot be cut
             rows = max(rows, self.tower.vision.processor.tile_tokens)
-        tokens = options.cache_size or options.length or 1
+        tokens, self.step_tokens = options.cache_size or options.length or 1, rows
+        if self.is_encoder:  # it cannot run a text in chunks
+            rows = max(rows, self.config.length)
+        if self.pooling and (self.is_encoder or self.pooling.modes != ("lasttoken",)):
+            options = replace(options, max_batch=rows)  # each row may be an output
         sizing = Sizing(options, self.config.length, window_of(self.graph), rows, tokens)
         if not is_divided(options):
             return DeviceMap([Share.of(devices[0], self.graph, sizing)], sizing)
@@ -145,7 +158,9 @@ class LoadPlan(ModelDescription):
             max_batch=MAX_DRAFTING_JOBS,
             draft=None,
         )
-        return LoadPlan(options.draft, own)
+        draft = LoadPlan(options.draft, own)
+        draft.check_generates()
+        return draft
 
     @property
     def state_settings(self) -> str:

@@ -8,7 +8,7 @@ from treadle.graph.model import Model
 from treadle.graph.ops import Embed, Linear, in_order
 from treadle.graph.passes import changing_matrices
 from treadle.weights import GroupCoding, Grouped, StoredMatrix, rounding
-from treadle.weights.dense import F8
+from treadle.weights.dense import F8, F16, F32, Dense
 from treadle.weights.rounding import group_for, levels_of, signs
 from treadle.weights.stored import sliceable, submatrix
 from treadle.weights.wrapped import Floats
@@ -32,6 +32,19 @@ def quantized_model(
 
     def change(matrix: StoredMatrix) -> StoredMatrix:
         return matrix if matrix in keeps_floats else quantized(matrix, bits.get(matrix, head_bits))
+
+    return model.rewrite(changing_matrices(change))
+
+
+def halved_model(model: Model) -> Model:
+    """The model with its float32 matrices as float16, which x86 multiplies twice as fast."""
+
+    def change(matrix: StoredMatrix) -> StoredMatrix:
+        def read(start: int, stop: int) -> Dense:
+            return Dense.rounded(matrix.read(start, stop).dequantize(), F16)
+
+        is_single = matrix.float_coding == F32
+        return StoredMatrix(matrix.shape, F16, read, matrix.spans) if is_single else matrix
 
     return model.rewrite(changing_matrices(change))
 

@@ -137,6 +137,7 @@ def plan_for(model: ModelSource, options: LoadOptions) -> LoadPlan:
         draft=None,
     )
     plan = LoadPlan(model, options)
+    plan.check_generates()
     plan.check_fit()
     return plan
 

@@ -44,6 +44,7 @@ class Benchmark:
     """A loaded model that is timed on random tokens, without speculative decoding."""
 
     def __init__(self, plan: LoadPlan, decode_tokens: int = 100) -> None:
+        plan.check_generates()
         started = perf_counter()
         self._plan, self._runtime = plan, Runtime(plan, speculates=False)
         self.load_seconds = perf_counter() - started

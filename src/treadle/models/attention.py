@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from treadle.graph.maths import pick_groups, sigmoid, softplus
-from treadle.graph.ops import Attention, Op, Rope, Vector
+from treadle.graph.ops import Attention, EncoderAttention, Op, Rope, Vector
 from treadle.models.builder import MAX_HEAD_SIZE, ModelBuilder
 from treadle.models.config import Config, invalid
 
@@ -44,12 +44,21 @@ def layer_type(config: Config, index: int, usual: str, *others: str) -> str:
     return str(kinds[index])
 
 
-def window_of(config: Config, kind: str) -> int:
+def window_of(config: Config, kind: str, sides: int = 1) -> int:
     """A layer's sliding window, or 0 if it sees all tokens of even the longest sequence."""
     if kind != SLIDING or not config.get("sliding_window"):
         return 0
     window = config.count("sliding_window")
-    return window if window < config.length else 0
+    return window if window < sides * config.length else 0
+
+
+def bidirectional(
+    queries: Op, keys: Op, values: Op, size: int, rope: Rope, window: int, scale: float = 0
+) -> Op:
+    """An encoder's `attend`. Half of the window lies on either side of a token."""
+    if window == 1:
+        raise invalid("the sliding window", window, "2 or more")
+    return EncoderAttention(queries, keys, values, size, rope, window // 2, scale)
 
 
 def self_attention(

@@ -13,7 +13,15 @@ from treadle.graph.draft_head import DraftHead
 from treadle.graph.maths import soft_cap
 from treadle.graph.model import Model
 from treadle.graph.ops import Attention, ExpertLookup, Op
-from treadle.models.attention import FULL, SLIDING, Heads, layer_type, self_attention, window_of
+from treadle.models.attention import (
+    FULL,
+    SLIDING,
+    Heads,
+    bidirectional,
+    layer_type,
+    self_attention,
+    window_of,
+)
 from treadle.models.builder import ModelBuilder, split
 from treadle.models.config import Config, invalid
 from treadle.models.moe import Experts, softmax_router
@@ -54,12 +62,15 @@ def _gemma2_or_3(net: ModelBuilder, qk_norm: bool) -> Model:
     size = Heads.from_config(config).size
     rope_of = cache(lambda kind: rope_from(settings_for(config, kind), size))
     scale, cap = config.number("query_pre_attn_scalar") ** -0.5, _cap(config, "attn")
-    attend = partial(Attention, scale=scale, cap=cap)
+    attend: Callable[..., Op] = partial(Attention, scale=scale, cap=cap)
+    if is_encoder := config.get("use_bidirectional_attention") is True:  # as in EmbeddingGemma
+        config.require("attn_logit_softcapping", None)
+        attend = partial(bidirectional, scale=scale)
 
     x = net.stream(net.embedding() * config.count("hidden_size") ** 0.5)
     for index, layer in net.layers():
         kind, normed = _type(config, index), net.rms_norm(f"{layer}.input_layernorm", x)
-        rope, window = rope_of(kind), window_of(config, kind)
+        rope, window = rope_of(kind), window_of(config, kind, sides=2 if is_encoder else 1)
         mixed = self_attention(net, f"{layer}.self_attn", normed, rope, window, qk_norm, attend)
         x = net.block(x + net.rms_norm(f"{layer}.post_attention_layernorm", mixed))
         x = net.block(x + _feed_forward(net, layer, x))
@@ -154,6 +165,7 @@ def _gemma4_layers(
 
 
 def _configure_gemma4(net: ModelBuilder) -> Config:
+    net.config.require("use_bidirectional_attention", False, "vision")
     rope = net.config.get("rope_parameters", _GEMMA4_ROPE)
     net.config = net.config.with_settings(rope_parameters=rope)
     return _configure(net, sliding_window=512, global_head_dim=512)
@@ -189,7 +201,6 @@ def _layer_inputs(net: ModelBuilder, x: Op, layers: int) -> list[Op]:
 
 
 def _configure(net: ModelBuilder, **defaults: object) -> Config:
-    net.config.require("use_bidirectional_attention", False, "vision")
     activation = net.config.get("hidden_activation", "gelu_pytorch_tanh")
     net.config = net.config.with_settings(hidden_act=activation)
     return net.set_defaults(**_USUAL | defaults)

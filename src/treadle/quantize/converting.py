@@ -68,6 +68,7 @@ def convert(model: str | Path, output: Path, recipe: Recipe, options: LoadOption
     threads = options.threads or machine.usable_cores()
     with machine.limit_blas(threads):
         source = ModelDescription(model, replace(options, image_tokens=0))  # text calibrates it
+        source.check_generates()
         return _convert(source, output.resolve(), recipe, threads)
 
 

@@ -13,6 +13,7 @@ from starlette.requests import ClientDisconnect
 from treadle.errors import TreadleError
 from treadle.server.apis.chat import ChatWork
 from treadle.server.apis.completions import CompletionBody, CompletionWork
+from treadle.server.apis.embeddings import add_embeddings
 from treadle.server.apis.infill import InfillBody, InfillWork
 from treadle.server.apis.messages.routes import add_messages
 from treadle.server.apis.responses.routes import add_responses
@@ -37,6 +38,7 @@ def create_app(service: Service) -> FastAPI:
     _add_generation(app, service)
     add_responses(app, service)
     add_messages(app, service)
+    add_embeddings(app, service)
     add_tokens(app, service)
     _add_status(app, service)
     _add_page(app)

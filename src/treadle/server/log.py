@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import monotonic
 from urllib.parse import quote
 
@@ -55,6 +55,7 @@ class Entry:
     status: int = CLIENT_LEFT
     error: int | None = None  # the status of a failure, which in a stream comes after a 200
     work: AnyWork | None = None
+    figures: list[str] = field(default_factory=list)  # of a request that generates nothing
 
 
 entry: ContextVar[Entry] = ContextVar("entry")  # of the request that is being served
@@ -81,7 +82,7 @@ class RequestLog:
             words = [scope["method"], path, str(own.status)]
             words += [f"error={own.error}"] if own.error not in (None, own.status) else []
             words += [f"seconds={monotonic() - start:.2f}"]
-            words += await _figures(own.work) if own.work else []
+            words += await _figures(own.work) if own.work else own.figures
             own.work = None  # a connection that is kept open keeps this context
             if _log.isEnabledFor(logging.DEBUG) and scope.get("client"):
                 words.append(f"client={scope['client'][0]}")

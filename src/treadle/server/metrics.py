@@ -68,6 +68,9 @@ class Metrics:
     def count_error(self, status: int) -> None:
         self._errors.labels(status).inc()
 
+    def count_pooled(self, tokens: int) -> None:
+        self._tokens.labels("prompt").inc(tokens)
+
     def record(self, requests: Iterable[Request]) -> None:
         """Those that are not done by now are about to be cancelled."""
         for request in requests:

@@ -10,7 +10,9 @@ from functools import partial
 from time import monotonic
 from typing import TypeVar
 
+from treadle.embedder import Embedder
 from treadle.llm import LLM
+from treadle.models.pooling import Task
 from treadle.sandbox.limits import is_cancelled
 from treadle.server import log
 from treadle.server.bodies.base import Body
@@ -44,7 +46,7 @@ class Service:
 
     def choose(self, model: str | None) -> tuple[str, str | None]:
         """The name to answer a request under, and its adapter. Nothing is loaded yet."""
-        name, target = self.catalog.choose(model)
+        name, target = self.catalog.choose(model, "generate")
         return name, target.lora
 
     def seconds_to_next_write(self) -> float:
@@ -65,21 +67,28 @@ class Service:
         However the block is left, what remains of the work is dropped.
         """
         log.entry.get().work = work
-        size, limit = work.size, self._max_queue
+        with self._place(work.size), self.pool.lease(self._model(work.model)) as self._leases[work]:
+            try:
+                yield
+            finally:
+                del self._leases[work]
+                self.metrics.record(work.requests)
+                work.cancel()
+
+    @contextmanager
+    def _place(self, size: int) -> Iterator[None]:
+        """A place in the queue for so many sequences."""
+        limit = self._max_queue
         if size > limit:
             raise ApiError(400, f"the request has {size} sequences; ask for at most {limit}")
         if self._admitted + size > limit:
             message = f"the queue of {limit} sequences is full; try again shortly"
             raise ApiError(429, message, code="rate_limit_exceeded", headers={"Retry-After": "1"})
-        with self.pool.lease(self._model(work.model)) as self._leases[work]:
-            self._admitted += size
-            try:
-                yield
-            finally:
-                self._admitted -= size
-                del self._leases[work]
-                self.metrics.record(work.requests)
-                work.cancel()
+        self._admitted += size
+        try:
+            yield
+        finally:
+            self._admitted -= size
 
     async def start(self, work: AnyWork) -> None:
         """Wait for the model of admitted work, and start the work."""
@@ -94,6 +103,23 @@ class Service:
             llm = await lease
             async with self._tokenizers:
                 return await self._prepare(model, partial(task, llm, self._defaults.applied(body)))
+
+    async def pooling(
+        self, asked: str | None, task: Task, run: Callable[[Embedder, str], tuple[_T, int]]
+    ) -> _T:
+        """Embed or rerank, in one place of the queue.
+
+        `run` gets the model and its name, and gives a result and how many tokens that took.
+        """
+        name, (model, _) = self.catalog.choose(asked, task)
+        figures = log.entry.get().figures
+        figures.append(f"model={name}")
+        with self._place(1), self.pool.lease(model) as lease:
+            embedder = (await lease).embedder(task)
+            result, tokens = await self._prepare(model, partial(run, embedder, name))
+        figures.append(f"prompt={tokens}")
+        self.metrics.count_pooled(tokens)
+        return result
 
     def _model(self, name: str | None) -> HostedModel:
         return self.catalog.choose(name)[1].model

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 from treadle.errors import TreadleError
 from treadle.text.chat.images import NO_IMAGES, ChatImages
@@ -15,8 +15,18 @@ from treadle.text.chat.templates import ChatTemplates, Guard, prepared
 from treadle.text.placeholders import ImageFormat, Placeholder
 from treadle.text.vocabulary import Vocabulary, refusing
 
+CHARACTERS_PER_TOKEN = 64  # a text with more than this for each place is not even tokenized
 _LONER = "\N{SNOWMAN}"
 _AUTHORS = ("system", "developer", "assistant")
+
+
+class Framing(NamedTuple):
+    """The special tokens that an embedding model puts around a text, or around a pair of texts."""
+
+    before: Sequence[int] = ()
+    between: Sequence[int] = ()
+    after: Sequence[int] = ()
+    has_types: bool = False  # whether the second text, and what follows it, are of token type 1
 
 
 class Tokenizer:
@@ -31,6 +41,7 @@ class Tokenizer:
         expects_bos: bool,
         end_ids: frozenset[int],
         infill_ids: Mapping[str, int] | None = None,
+        framing: Framing | None = None,
     ) -> None:
         """`infill_ids` are the fill-in-the-middle tokens that a GGUF names, by its words."""
         self.size = vocabulary.size
@@ -39,6 +50,7 @@ class Tokenizer:
         self.bos_id = bos_id
         self.end_ids = end_ids
         self.infill_ids = infill_ids or {}
+        self.framing = framing or Framing()
         self._expects_bos = expects_bos and bos_id is not None
         self._vocabulary = vocabulary
         self.chat = chat
@@ -65,6 +77,12 @@ class Tokenizer:
         if self.bos_id is None:
             raise TreadleError("this model has no BOS token; leave add_bos unset")
         return ids if ids[:1] == [self.bos_id] else [self.bos_id, *ids]
+
+    def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
+        """The ids of many texts, each with no BOS. This may use all cores."""
+        with refusing("cannot tokenize a text", "remove the characters at fault"):
+            "".join(texts).encode()
+            return self._vocabulary.encode_all(texts)
 
     def _encode_mid_text(self, text: str) -> list[int]:
         encode = self._vocabulary.encode

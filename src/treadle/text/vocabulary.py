@@ -1,8 +1,8 @@
 """What a tokenizer needs from the library that cuts its text into tokens."""
 
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Protocol
 
 from treadle.errors import TreadleError
 
@@ -11,7 +11,7 @@ SPACE_MARK = "▁"
 BYTE_PIECES = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
 
 
-class Vocabulary(Protocol):
+class Vocabulary(ABC):
     """Cuts text into tokens, and spells them. `tokenizers/` has one for each library."""
 
     size: int
@@ -20,12 +20,19 @@ class Vocabulary(Protocol):
     # Whether encoding puts a space before the text, which decoding then has to drop.
     adds_space: bool
 
+    @abstractmethod
     def encode(self, text: str) -> list[int]:
         """The ids of the text alone, with no BOS or EOS around them."""
 
+    def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
+        """The same for many texts."""
+        return list(map(self.encode, texts))
+
+    @abstractmethod
     def token_bytes(self, token: int) -> bytes:
         """What a token spells in mid-text. It may be only part of a character."""
 
+    @abstractmethod
     def find(self, piece: str) -> int | None:
         """The id of the token with this name."""
 

@@ -59,6 +59,8 @@ _MODULES = {
     "output_norm": "model.norm",
     "token_embd_norm": "model.norm",
     "output": "lm_head",
+    "cls": "head",
+    **{f"dense_{n}": f"module_{n}" for n in (2, 3)},
     "blk": "model.layers",
     "attn_norm": "input_layernorm",
     **{f"attn_{part}": f"self_attn.{part}_proj" for part in ("q", "k", "v", "qkv")},
@@ -96,6 +98,12 @@ _GEMMA_MODULES = {
     "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
     **{f"post_ffw_norm_{n}": f"post_feedforward_layernorm_{n}" for n in (1, 2)},
 }
+_BERT_MODULES = {
+    "token_embd_norm": "model.embed_norm",
+    "token_types": "model.embed_types",
+    "attn_output_norm": "post_attention_layernorm",
+    "layer_output_norm": "post_feedforward_layernorm",
+}
 _MTP_MODULES = {f"shared_head_{part}": f"shared_head.{part}" for part in ("norm", "head")}
 _EAGLE_MODULES = {"attn_norm_2": "hidden_norm"}
 _DELTA_MODULES = {
@@ -113,12 +121,14 @@ _ENDINGS = {
     r"(\.dt|_correction|\.experts\.\w+)\.bias$": r"\1_bias",
     r"(layer_scalar|sinks|\.experts\.\w+)\.weight$": r"\1",
     r"(^|(?<=\.))nextn\.": "",
+    r"^head\.lm_head\.": "score.",
     r"^enc\.model\.norm\.": "input_norm.",
     r"experts\.down_proj\.scale$": "gate.per_expert_scale",
     r"mlp\.(\w+)\.(\d+)\.weight$": r"mlp.experts.\2.\1.weight",  # as Mixtral was first converted
 }
 # RoPE's frequencies, and scales for engines that quantize activations and the KV cache.
 _UNNEEDED = re.compile(r".*\.(attn_rot_embd(\.weight)?|(input|k|v)_scale)")
+_POOLING_MODES, _RANK = {1: "mean", 2: "cls", 3: "lasttoken"}, 4  # llama.cpp's pooling types
 _LAYER = re.compile(r"blk\.(\d{1,9})\.")
 
 
@@ -191,6 +201,40 @@ def config_of(architecture: str, own: Settings, rope: Settings, names: list[str]
             f"the GGUF's {architecture:.40} settings are missing or malformed ({error}); "
             "convert the model again"
         ) from error
+
+
+def pooling_of(own: Settings, names: Container[str]) -> Settings:
+    """The settings of `Checkpoint.pooling`. As llama.cpp does, it normalizes every embedding."""
+    dense = {"type": "Dense", "activation_function": "Identity"}
+    modules = [dense | {"name": f"module_{n}"} for n in (2, 3) if f"dense_{n}.weight" in names]
+    settings: Settings = {
+        "modules": [*modules, {"type": "Normalize"}],
+        "labels": own.get("classifier.output_labels"),
+    }
+    kind = own.get("pooling_type")
+    if kind == _RANK or "cls.output.weight" in names:
+        kind, settings["task"] = own.get("classifier.pooling_type"), "rerank"
+    mode = _POOLING_MODES.get(kind) if isinstance(kind, int) else None
+    return settings | {"modes": mode and [mode]}
+
+
+def _modern_bert(own: Settings, config: Settings, names: list[str]) -> Settings:
+    pattern = own.get("attention.sliding_window_pattern", 3)
+    spellings = {
+        "attention.sliding_window": "local_attention",
+        "rope.freq_base_swa": "rope_local_base_freq",
+        "hidden_activation": "hidden_act",
+        "classifier.activation": "classifier_activation",
+    }
+    settings = picked(own, spellings) | {"classifier_pooling": "mean"}  # unless its type is given
+    if isinstance(pattern, list):
+        return settings | {"layer_types": _sliding_types(pattern)}
+    return settings | {"global_attn_every_n_layers": pattern}
+
+
+def _gemma_embedding(own: Settings, config: Settings, names: list[str]) -> Settings:
+    scalar = {"query_pre_attn_scalar": config["head_dim"]}
+    return _gemma(own, config, names) | scalar | {"use_bidirectional_attention": True}
 
 
 def _llama(own: Settings, config: Settings, names: list[str]) -> Settings:
@@ -342,8 +386,10 @@ def _layer_types(config: Settings, names: list[str], signs: dict[str, str]) -> l
 
 # By `general.architecture`. RWKV's files are translated by `formats/rwkv` instead.
 ARCHITECTURES = {
+    "bert": Architecture(modules=_BERT_MODULES),
     "deepseek2": Architecture("deepseek_v3", _deepseek),
     "eagle3": Architecture(settings=_eagle3, modules=_EAGLE_MODULES, permutes_qk=True),
+    "gemma-embedding": Architecture("gemma3_text", _gemma_embedding, _GEMMA_MODULES),
     "gemma2": Architecture(settings=_gemma, modules=_GEMMA_MODULES),
     "gemma3": Architecture("gemma3_text", _gemma, _GEMMA_MODULES),
     "gemma4": Architecture("gemma4_text", _gemma4, _GEMMA_MODULES),
@@ -353,6 +399,9 @@ ARCHITECTURES = {
     "lfm2": Architecture(settings=_lfm2),
     "llama": Architecture(settings=_llama, permutes_qk=True),
     "mistral3": Architecture("mistral", _mistral3, permutes_qk=True),
+    "modern-bert": Architecture(
+        "modernbert", _modern_bert, _BERT_MODULES | {"ffn_up": "mlp.gate_up_proj"}
+    ),
     "nemotron_h": Architecture(settings=_nemotron_h),
     "nemotron_h_moe": Architecture("nemotron_h", _nemotron_h),  # a dense model may be called that
     "phi3": Architecture(modules={"ffn_up": "mlp.gate_up_proj"}),

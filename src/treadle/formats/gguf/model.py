@@ -133,7 +133,8 @@ def _translated(
         return Weights(split_kv_b_proj(config, kept))
 
     sampling = architectures.picked(under("general.sampling."), _SAMPLING_SETTINGS)
-    model = Checkpoint(config, weights(stored), sampling, metadata)
+    pooling = architectures.pooling_of(own, stored)
+    model = Checkpoint(config, weights(stored), sampling, metadata, pooling=pooling)
     if mtp := architectures.mtp_tensors(config, stored):
         return replace(model, open_draft_head=lambda: Checkpoint(config, weights(mtp)))
     return model

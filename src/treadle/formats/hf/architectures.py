@@ -36,6 +36,10 @@ _ALIASES: dict[str, dict[str, Any]] = {
     "qwen2_5_vl_text": {"model_type": "qwen2"},
     "qwen3_vl_text": {"model_type": "qwen3"},
     "qwen3_vl_moe_text": {"model_type": "qwen3_moe", "norm_topk_prob": True},
+    **{
+        name: {"model_type": "bert", "counts_from_padding": True}
+        for name in ("roberta", "xlm-roberta", "camembert")
+    },
 }
 # Where such a type's usual settings are not the other's.
 _DEFAULTS: dict[str, dict[str, Any]] = {
@@ -72,6 +76,38 @@ _MTP_NAMES = {
 _SHARED_EXPERT = {r"\.shared_experts\.": ".shared_expert."}
 # By model type: regexes and their replacements, which apply in order.
 _NAMES = {
+    "bert": {
+        r"^(model|bert|roberta)\.": "",
+        r"\.gamma$": ".weight",
+        r"\.beta$": ".bias",
+        r"^embeddings\.word_embeddings\.": "model.embed_tokens.",
+        r"^embeddings\.position_embeddings\.": "model.embed_positions.",
+        r"^embeddings\.token_type_embeddings\.": "model.embed_types.",
+        r"^embeddings\.LayerNorm\.": "model.embed_norm.",
+        r"^encoder\.layer\.": "model.layers.",
+        r"\.attention\.self\.([qkv])\w+": r".self_attn.\1_proj",
+        r"\.attention\.output\.dense\.": ".self_attn.o_proj.",
+        r"\.attention\.output\.LayerNorm\.": ".post_attention_layernorm.",
+        r"\.intermediate\.dense\.": ".mlp.up_proj.",
+        r"\.output\.dense\.": ".mlp.down_proj.",
+        r"\.output\.LayerNorm\.": ".post_feedforward_layernorm.",
+        r"^pooler\.dense\.": "pooler.",
+        r"^classifier\.dense\.": "head.",
+        r"^classifier\.(out_proj\.)?": "score.",
+    },
+    "modernbert": {
+        r"^model\.embeddings\.tok_embeddings\.": "model.embed_tokens.",
+        r"^model\.embeddings\.norm\.": "model.embed_norm.",
+        r"^(model\.)?final_norm\.": "model.norm.",
+        r"\.attn_norm\.": ".input_layernorm.",
+        r"\.attn\.Wqkv\.": ".self_attn.qkv_proj.",
+        r"\.attn\.Wo\.": ".self_attn.o_proj.",
+        r"\.mlp_norm\.": ".post_attention_layernorm.",
+        r"\.Wi\.": ".gate_up_proj.",
+        r"\.Wo\.": ".down_proj.",
+        r"^head\.dense\.": "head.",
+        r"^classifier\.": "score.",
+    },
     "gpt2": {
         r"^transformer\.": "",
         r"^wte\.": "model.embed_tokens.",
@@ -118,6 +154,13 @@ _NAMES = {
 }
 # By model type: its own spellings of settings, each with Llama's.
 _SETTINGS = {
+    "bert": {"layer_norm_eps": "layer_norm_epsilon"},
+    "modernbert": {
+        "norm_eps": "layer_norm_epsilon",
+        "hidden_activation": "hidden_act",
+        "global_rope_theta": "rope_theta",
+        "local_rope_theta": "rope_local_base_freq",
+    },
     "gpt2": {
         "n_embd": "hidden_size",
         "n_head": "num_attention_heads",

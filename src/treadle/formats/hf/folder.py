@@ -13,6 +13,7 @@ from treadle.errors import TreadleError
 from treadle.formats import pytorch, safetensors
 from treadle.formats.checkpoint import Checkpoint, shard_names, spans_of
 from treadle.formats.hf import architectures, towers
+from treadle.formats.hf.sentence_transformers import read_pooling
 from treadle.formats.quant.safetensors_formats import (
     VERSION_KEY,
     as_matrices,
@@ -54,8 +55,11 @@ def open_folder(folder: Path, names: Sequence[str] = ()) -> Checkpoint:
         model = replace(model, open_draft_head=_mtp_opener(config, raw, decode))
         if whole.get("vision_config"):
             model = replace(model, open_tower=partial(_open_tower, folder, whole, raw, decode))
+    pooling, of_modules = read_pooling(folder, config)
     return replace(
         model,
+        weights=model.weights.replacing(of_modules) if of_modules else model.weights,
+        pooling=pooling,
         generation_config=read_optional_json(folder / GENERATION_CONFIG),
         vocabulary=_gguf_vocabulary(folder, config) or folder,
         stored=stored,

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from treadle.errors import TreadleError
+from treadle.models.pooling import Task, check_task
 from treadle.options import USUAL_ADAPTER, LoadOptions, adapters_of
 from treadle.server.errors import ApiError
 from treadle.server.models.hosted import HostedModel
@@ -48,14 +49,22 @@ class Catalog:
     def names(self) -> list[str]:
         return list(self._targets)
 
-    def choose(self, name: str | None) -> tuple[str, Target]:
-        """The name to answer under, and its target. While there is only one, any name means it."""
+    def choose(self, name: str | None, task: Task | None = None) -> tuple[str, Target]:
+        """The name to answer under, and its target, which is refused unless it does the task."""
+        name, target = self._choose(name, task)
+        if task:
+            check_task(target.model.task, task, name)
+        return name, target
+
+    def _choose(self, name: str | None, task: Task | None) -> tuple[str, Target]:
+        """While there is only one, any name means it. No name means the first for the task."""
         if name and (target := self._find(name)):
             return name if name in self._targets else target.model.name, target
         if name and self._has_choice:
             message = f"there is no model {name!r:.60}; use {', '.join(self._targets)}"
             raise ApiError(404, message, code="model_not_found", param="model")
-        return self.models[0].name, Target(self.models[0])
+        first = next((model for model in self.models if model.task == task), self.models[0])
+        return first.name, Target(first)
 
     def describe(self, asked: str) -> dict[str, Any]:
         """An entry of /v1/models, with the fields of both OpenAI's API and Anthropic's."""
@@ -66,6 +75,7 @@ class Catalog:
             "created": int(self._created.timestamp()),
             "owned_by": "treadle",
             "max_model_len": model.length,
+            "task": model.task,
             "is_loaded": model.llm is not None,
             "type": "model",
             "display_name": name,

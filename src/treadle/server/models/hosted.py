@@ -10,6 +10,7 @@ from treadle.backends import PAGE
 from treadle.llm import LLM
 from treadle.load.devices import devices_for, is_divided
 from treadle.load.plan import LoadPlan
+from treadle.models.pooling import Task
 from treadle.options import LoadOptions
 from treadle.util.machine import return_freed_memory
 
@@ -26,6 +27,7 @@ class HostedModel:
     def __init__(self, name: str, source: str | Path, options: LoadOptions) -> None:
         self.name, self._source, self._options = name, source, options
         self.length = self.wanted_bytes = 0
+        self.task: Task = "generate"  # known once it has been measured or loaded
         self.llm: LLM | None = None
 
     def measure(self) -> None:
@@ -33,7 +35,7 @@ class HostedModel:
         _log.info("Reading %s", self.name)
         plan = LoadPlan(self._source, self._options)
         plan.check_fit()
-        self.length = plan.resources.length
+        self.length, self.task = plan.resources.length, plan.task
         # Bytes on different devices cannot stand in for each other, so such models take turns.
         self.wanted_bytes = plan.free_bytes if is_divided(self._options) else _wanted_bytes(plan)
         _log.debug("%s wants %.2f GB", self.name, self.wanted_bytes / 1e9)
@@ -56,12 +58,13 @@ class HostedModel:
         llm = LLM(self._source, **keywords)
         try:
             llm.warmup()
-            if self._options.chat_template:  # refuse a faulty one now, and not in each chat
+            # Refuse a faulty template now, and not in each chat.
+            if self._options.chat_template and llm.task == "generate":
                 llm.tokenizer.encode_chat([{"role": "user", "content": "Hello"}])
         except BaseException:
             llm.close()
             raise
-        self.llm, self.length = llm, llm.length
+        self.llm, self.length, self.task = llm, llm.length, llm.task
         _log.info("Loaded %s in %.1f s, for %d tokens", self.name, monotonic() - start, self.length)
 
     def unload(self) -> None:

@@ -37,6 +37,7 @@ class ChatTemplates:
     # Variables such as `bos_token`, with the text that each stands for.
     named_tokens: Mapping[str, str]
     stops: tuple[str, ...] = ()  # what ends a reply, in a format with no token for that
+    rerank: str | None = None  # a GGUF's question, which has {query} and {document} and no Jinja
     # The repairs that `fitting.py` has found histories to need, without tools and with them.
     learnt: dict[bool, set[Any]] = field(default_factory=dict, init=False, compare=False)
 

@@ -1,13 +1,16 @@
 """The tokenizer of a Hugging Face folder: its vocabulary, and the small files beside that."""
 
 from collections.abc import Iterable
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
+import tokenizers
 from tokenizers import AddedToken
 
 from treadle.text.chat.templates import ChatTemplates
-from treadle.text.tokenizer import Tokenizer
+from treadle.text.tokenizer import Framing, Tokenizer
+from treadle.text.tokenizers.encoders import wordpiece
 from treadle.text.tokenizers.hf_tokenizers import (
     PipelineVocabulary,
     SpaceOnceVocabulary,
@@ -118,9 +121,10 @@ def _added_token(owner: Metadata, key: str, entry: Any) -> AddedToken:
 
 
 def tokenizer_from_folder(folder: Path) -> Tokenizer | None:
-    """The folder's tokenizer.json or, failing that, its tokenizer.model. None if it has neither."""
+    """The folder's tokenizer.json or, failing that, its tokenizer.model or vocab.txt, if any."""
     paths = (folder / name for name in ("tokenizer.json", "tokenizer.model"))
-    return next((tokenizer_from_file(path) for path in paths if path.exists()), None)
+    found = next((tokenizer_from_file(path) for path in paths if path.exists()), None)
+    return found or (_read_wordpiece(path) if (path := folder / "vocab.txt").exists() else None)
 
 
 def tokenizer_from_file(path: Path) -> Tokenizer:
@@ -149,11 +153,36 @@ def _read_pipeline(path: Path, config: TokenizerConfig) -> Tokenizer:
     vocabulary = vocabulary_class(pipeline, max(ids.values()) + 1)
 
     # The post-processor shows what it puts before a text, which is the BOS.
-    sample = pipeline.encode(pipeline.id_to_token(min(ids.values())))
+    sample = pipeline.encode(some_text := str(pipeline.id_to_token(min(ids.values()))))
     leading_id = sample.ids[0] if sample.sequence_ids[:1] == [None] else None
     bos_id = leading_id if leading_id is not None else _find_bos(path.parent, config, vocabulary)
     expects_bos = leading_id is not None or config.settings.flag("add_bos_token", False)
-    return _assemble(vocabulary, config, config.named_tokens, bos_id, expects_bos)
+    framing = _framing(pipeline, some_text)
+    return _assemble(vocabulary, config, config.named_tokens, bos_id, expects_bos, framing)
+
+
+def _framing(pipeline: tokenizers.Tokenizer, text: str) -> Framing:
+    """What the post-processor puts around this text, and between two of it."""
+    single, pair = pipeline.encode(text), pipeline.encode(text, text)
+    added, in_pair = (list(compress(each.ids, each.special_tokens_mask)) for each in (single, pair))
+    before = [*single.special_tokens_mask, 0].index(0)
+    between = in_pair[before : len(in_pair) - (len(added) - before)]
+    return Framing(added[:before], between, added[before:], has_types=pair.type_ids[-1:] == [1])
+
+
+def _read_wordpiece(path: Path) -> Tokenizer:
+    """BERT's first form of vocabulary, which has a piece on each line."""
+    with refusing(f"{path} or its settings are damaged", "download the model again"):
+        config, pieces = TokenizerConfig(path.parent), read_text(path).rstrip("\n").split("\n")
+        roles = "unk", "cls", "sep", "pad", "mask"
+        names = [config.named_tokens.get(f"{r}_token", f"[{r.upper()}]") for r in roles]
+        added = (AddedToken(name, special=True) for name in names if name in pieces)
+        lowercases = config.settings.flag("do_lower_case", True)
+        strips = config.settings.get("strip_accents", bool)
+        vocabulary = wordpiece(pieces, added, names[0], lowercases, strips)
+        first, last = pieces.index(names[1]), pieces.index(names[2])
+        framing = Framing([first], [last], [last], has_types=True)
+        return _assemble(vocabulary, config, config.named_tokens, first, True, framing)
 
 
 def _is_corrected_by_transformers(folder: Path, config: TokenizerConfig) -> bool:
@@ -181,7 +210,7 @@ def _read_sentencepiece(path: Path, config: TokenizerConfig) -> Tokenizer:
     named_tokens = vocabulary.named_tokens | config.named_tokens
     bos_id = vocabulary.find(named_tokens.get("bos_token", ""))
     expects_bos = config.settings.flag("add_bos_token", True)
-    return _assemble(vocabulary, config, named_tokens, bos_id, expects_bos)
+    return _assemble(vocabulary, config, named_tokens, bos_id, expects_bos, Framing())
 
 
 def _assemble(
@@ -190,12 +219,18 @@ def _assemble(
     named_tokens: dict[str, str],
     bos_id: int | None,
     expects_bos: bool,
+    framing: Framing,
 ) -> Tokenizer:
     eos_id = vocabulary.find(named_tokens.get("eos_token", ""))
+    if not framing.before and bos_id is not None and expects_bos:
+        framing = framing._replace(before=[bos_id])
+    if not framing.after and eos_id is not None and config.settings.values.get("add_eos_token"):
+        framing = framing._replace(after=[eos_id])
     return Tokenizer(
         vocabulary,
         config.chat_templates(named_tokens),
         bos_id=bos_id,
         expects_bos=expects_bos,
         end_ids=frozenset(() if eos_id is None else (eos_id,)),
+        framing=framing,
     )

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
+from itertools import starmap
 from typing import Any
 
 import tokenizers
@@ -10,7 +11,8 @@ from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tok
 
 from treadle.errors import TreadleError
 from treadle.text.chat.templates import ChatTemplates
-from treadle.text.tokenizer import Tokenizer
+from treadle.text.tokenizer import Framing, Tokenizer
+from treadle.text.tokenizers import encoders
 from treadle.text.tokenizers.gguf_pre_tokenizers import PreTokenizer, pre_tokenizer
 from treadle.text.tokenizers.hf_tokenizers import PipelineVocabulary
 from treadle.text.tokenizers.metadata import Metadata
@@ -40,6 +42,8 @@ _END_TOKENS = (
     "<|call|>",
     "<|tool_response>",
 )
+_MODELS = "gpt2", "llama", "gemma4", "bert", "t5"
+_ENCODER_ROLES = "cls", "seperator"  # as the format spells it
 _ADDED_TYPES = {TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED}
 # Phi-3's other added tokens swallow the whitespace after them, which a GGUF has no way to record.
 _PHI3_KEEPS_WHITESPACE = ("<unk>", "<s>", "<|endoftext|>")
@@ -52,9 +56,9 @@ def tokenizer_from_gguf(metadata: Mapping[str, Any]) -> Tokenizer | None:
     model = checked.get("tokenizer.ggml.model", str)
     if model in (None, "none", "no_vocab"):
         return None
-    if model not in ("gpt2", "llama", "gemma4"):
+    if model not in _MODELS:
         raise TreadleError(
-            f"the GGUF's tokenizer {model!r} is not supported, only gpt2, llama and gemma4; "
+            f"the GGUF's tokenizer {model!r} is not supported, only {', '.join(_MODELS)}; "
             "use the model's Hugging Face folder"
         )
     with refusing("the GGUF's vocabulary is damaged", "download the model again"):
@@ -65,7 +69,7 @@ def _build(metadata: Metadata, model: str) -> Tokenizer:
     pieces = metadata.list_of("tokenizer.ggml.tokens", str)
     if not pieces:
         raise metadata.invalid("tokenizer.ggml.tokens", "is missing or empty")
-    roles = _read_roles(metadata, pieces, has_usual_names=model == "llama")
+    roles = _read_roles(metadata, pieces, has_usual_names=model in ("llama", "t5"))
     types = _read_types(metadata, pieces, roles.get("unknown"))
     named_ids = set(roles.values())
     is_phi3 = _is_phi3(metadata, model)
@@ -90,6 +94,10 @@ def _build(metadata: Metadata, model: str) -> Tokenizer:
     vocabulary: Vocabulary
     if model == "gemma4":
         vocabulary, usually_expects_bos = _gemma4_vocabulary(metadata, pieces, added), True
+    elif model == "bert":
+        vocabulary, usually_expects_bos = _wordpiece_vocabulary(metadata, pieces, added), True
+    elif model == "t5":
+        vocabulary, usually_expects_bos = _unigram_vocabulary(metadata, pieces, added, roles), True
     elif model == "gpt2":
         rule = pre_tokenizer(metadata.get("tokenizer.ggml.pre", str) or "default")
         vocabulary = _byte_level_vocabulary(metadata, pieces, added, rule)
@@ -105,15 +113,32 @@ def _build(metadata: Metadata, model: str) -> Tokenizer:
         metadata.get("tokenizer.chat_template", str),
         metadata.get("tokenizer.chat_template.tool_use", str),
         {name: pieces[roles[role]] for role, name in variables.items() if role in roles},
+        rerank=metadata.get("tokenizer.chat_template.rerank", str),
     )
+    expects_bos = metadata.flag("tokenizer.ggml.add_bos_token", usually_expects_bos)
     return Tokenizer(
         vocabulary,
         chat,
         bos_id=roles.get("bos"),
-        expects_bos=metadata.flag("tokenizer.ggml.add_bos_token", usually_expects_bos),
+        expects_bos=expects_bos,
         end_ids=frozenset(end_ids),
         infill_ids=_read_infill_ids(metadata, len(pieces)),
+        framing=_framing(metadata, model, roles, expects_bos),
     )
+
+
+def _framing(metadata: Metadata, model: str, roles: dict[str, int], expects_bos: bool) -> Framing:
+    """An encoder's follows from its kind, as converters have often left the flags out."""
+    first, last = ([roles[role]] if role in roles else [] for role in ("bos", "eos"))
+    architecture = metadata.values.get("general.architecture")
+    if architecture not in ("bert", "modern-bert"):
+        ends = metadata.values.get("tokenizer.ggml.add_eos_token")
+        return Framing(first if expects_bos else (), (), last if ends else ())
+    size = len(metadata.values["tokenizer.ggml.tokens"])
+    start, end = (metadata.token_id(f"tokenizer.ggml.{r}_token_id", size) for r in _ENCODER_ROLES)
+    first, last = first if start is None else [start], last if end is None else [end]
+    is_roberta = architecture == "bert" and model != "bert"
+    return Framing(first, last + last if is_roberta else last, last, has_types=model == "bert")
 
 
 def _is_phi3(metadata: Metadata, model: str) -> bool:
@@ -202,6 +227,40 @@ def _byte_level_vocabulary(
     pipeline.decoder = decoders.ByteLevel()
     pipeline.add_tokens(list(added.values()))
     return PipelineVocabulary(pipeline, len(pieces))
+
+
+def _wordpiece_vocabulary(
+    metadata: Metadata, pieces: list[str], added: Mapping[int, AddedToken]
+) -> PipelineVocabulary:
+    """BERT's. The file marks the pieces that start a word, and not those that continue one."""
+
+    def spelling(token: int, piece: str) -> str:
+        if piece.startswith(SPACE_MARK):
+            return piece[1:]
+        return piece if token in added else f"##{piece}"
+
+    spellings = list(starmap(spelling, enumerate(pieces)))
+    own = (AddedToken(spellings[token], special=entry.special) for token, entry in added.items())
+    unknown = metadata.token_id("tokenizer.ggml.unknown_token_id", len(pieces))
+    # Older files do not say, but a vocabulary for lowercased text has no capital to start a word.
+    lowercases = metadata.flag("tokenizer.ggml.normalizer.lowercase", "A" not in spellings)
+    strips = metadata.get("tokenizer.ggml.normalizer.strip_accents", bool)
+    name = "[UNK]" if unknown is None else spellings[unknown]
+    return encoders.wordpiece(spellings, own, name, lowercases, strips)
+
+
+def _unigram_vocabulary(
+    metadata: Metadata, pieces: list[str], added: Mapping[int, AddedToken], roles: dict[str, int]
+) -> PipelineVocabulary:
+    scores = metadata.list_of("tokenizer.ggml.scores", float, len(pieces))
+    character_map = metadata.list_of("tokenizer.ggml.precompiled_charsmap", int)
+    return encoders.unigram(
+        list(zip(pieces, scores, strict=True)),
+        added.values(),
+        roles.get("unknown"),
+        bytes(byte & 255 for byte in character_map),
+        metadata.flag("tokenizer.ggml.add_space_prefix", True),
+    )
 
 
 def _sentencepiece_model(metadata: Metadata, pieces: list[str], types: list[int]) -> bytes:

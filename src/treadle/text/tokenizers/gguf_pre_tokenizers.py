@@ -48,8 +48,10 @@ def _cased(word: str, number: str) -> tuple[str]:
 
 _CL100K = PreTokenizer(_uncased(_THREE_DIGITS))
 PRE_TOKENIZERS = {
-    ("gpt-2", "phi-2", "gigachat", "a.x-4.0", "mellum", "trillion"): PreTokenizer((_GPT2,)),
-    ("mpt", "olmo"): PreTokenizer((_GPT2,), nfc=True),
+    ("gpt-2", "phi-2", "gigachat", "a.x-4.0", "mellum", "trillion", "roberta-bpe"): PreTokenizer(
+        (_GPT2,)
+    ),
+    ("mpt", "olmo", "modern-bert"): PreTokenizer((_GPT2,), nfc=True),
     ("smollm", "starcoder", "refact", "command-r", "minerva-7b"): PreTokenizer((_DIGIT, _GPT2)),
     ("dbrx", "smaug-bpe"): _CL100K,
     ("glm4", "glm5"): replace(_CL100K, ignore_merges=True),

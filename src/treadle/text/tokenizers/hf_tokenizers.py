@@ -5,13 +5,13 @@ A pipeline is that library's tokenizer: a normalizer, a pre-tokenizer, a model a
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tokenizers
 from tokenizers import models, pre_tokenizers
 
-from treadle.text.vocabulary import BYTE_PIECES, SPACE_MARK
+from treadle.text.vocabulary import BYTE_PIECES, SPACE_MARK, Vocabulary
 
 # Byte-level BPE writes a printable byte as itself, and the rest as the characters from U+0100 up.
 _PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
@@ -20,7 +20,7 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(code): byte for code,
 _LONG_TEXT = 10_000  # characters, which take about 10 ms
 
 
-class PipelineVocabulary:
+class PipelineVocabulary(Vocabulary):
     """A pipeline as a `Vocabulary`."""
 
     def __init__(self, pipeline: tokenizers.Tokenizer, size: int) -> None:
@@ -38,12 +38,14 @@ class PipelineVocabulary:
         self.adds_space = self._join(SPACE_MARK + "a") == "a" or self._join("a", "a") == "a a"
 
     def encode(self, text: str) -> list[int]:
-        if len(text) < _LONG_TEXT:
-            encoding = self._pipeline.encode(text, add_special_tokens=False)
-        else:  # This starts threads, but releases the GIL, for which the engine would be waiting.
-            [encoding] = self._pipeline.encode_batch_fast([text], add_special_tokens=False)
-        ids: list[int] = encoding.ids
-        return ids
+        return self.encode_all([text])[0]
+
+    def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
+        if sum(map(len, texts)) < _LONG_TEXT:
+            return [self._pipeline.encode(text, add_special_tokens=False).ids for text in texts]
+        # This starts threads, but releases the GIL, for which the engine would be waiting.
+        encodings = self._pipeline.encode_batch_fast(texts, add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
 
     def token_bytes(self, token: int) -> bytes:
         if token in self._added:
@@ -80,9 +82,9 @@ class SpaceOnceVocabulary(PipelineVocabulary):
         pipeline.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
         super().__init__(pipeline, size)
 
-    def encode(self, text: str) -> list[int]:
+    def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
         # Metaspace takes a leading space for its own, and decoding would then lose it.
-        return super().encode(" " + text if text.startswith(" ") else text)
+        return super().encode_all([" " + text if text.startswith(" ") else text for text in texts])
 
 
 _MAX_REGEX_CHARACTERS = 20_000  # in all; each can take 3 kB to compile

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from treadle.text.tokenizers.metadata import Metadata
 from treadle.text.tokenizers.sentencepiece import TokenType
-from treadle.text.vocabulary import refusing
+from treadle.text.vocabulary import Vocabulary, refusing
 from treadle.util.files import damaged, read_bytes
 
 FILE_NAME = "rwkv_vocab_v20230424.txt"
@@ -17,7 +17,7 @@ END_OF_TEXT = 0
 _MAX_ID = 1 << 24
 
 
-class WorldVocabulary:
+class WorldVocabulary(Vocabulary):
     """The World vocabulary as a `Vocabulary`. `spellings` has each token's bytes."""
 
     special_ids = added_ids = frozenset([END_OF_TEXT])

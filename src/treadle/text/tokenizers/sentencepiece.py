@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from tokenizers import AddedToken
 
-from treadle.text.vocabulary import BYTE_PIECES, SPACE_MARK
+from treadle.text.vocabulary import BYTE_PIECES, SPACE_MARK, Vocabulary
 
 
 class TokenType(IntEnum):
@@ -71,7 +71,7 @@ def _load(model: bytes) -> Any:
     return processor
 
 
-class SentencePieceVocabulary:
+class SentencePieceVocabulary(Vocabulary):
     """A `tokenizer.model` and its added tokens, as a `Vocabulary`."""
 
     def __init__(
