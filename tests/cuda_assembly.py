@@ -47,7 +47,7 @@ PREFILL = StepShape(rows=2048, outputs=16, is_decode=False)
 ALL_STEPS = DECODE, BATCH, PREFILL
 X = ops.Embed(StoredMatrix((4096, 4096), TYPES[0].coding, None))
 ROUTER = ops.Router(ops.Columns(X, 0, 256), 8, True, False, np.zeros(256, "f4"), 8, 4)
-HOT_KERNELS = "matmul", "paged_attention"
+HOT_KERNELS = "matmul", "paged_attention", "decode_attention"
 
 
 class AbsentDriver:

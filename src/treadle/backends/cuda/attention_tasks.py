@@ -1,78 +1,158 @@
-"""Planning a step's attention: its page tables, and the tasks that programs take."""
+"""Planning a step's attention: its tasks, and how their keys are split to fill the GPU."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from treadle.backends.base import Resources
-from treadle.backends.batch import FlatBatch, PageTables, ScheduledChunk
-from treadle.backends.cuda.buckets import StepShape
-from treadle.backends.kv_cache import PAGE, pages_for
+from treadle.backends.batch import PageTables, ScheduledChunk
+from treadle.backends.cuda.attention_tiling import Phase, tiling_for
+from treadle.backends.cuda.buckets import StepShape, shape_of
+from treadle.backends.cuda.device import CudaDevice
+from treadle.backends.cuda.kernels.splits import Split
+from treadle.backends.kv_cache import NO_PAGE, PAGE, first_seen, kind_of, pages_for
+from treadle.graph import ops
+
+_FEW_ROWS, _MOST_DRAFT_ROWS = 16, 64
+_MOST_SPLITS = 64  # of a task, as one program merges them all
+_UNSPLIT_PAGES = 4  # a task of no more is over before a merge would be
+_LEAST_PAGES = {Phase.DECODE: 1, Phase.DRAFTS: 2, Phase.PREFILL: 8}  # for a split
+_CELLS = len(Split._fields)
 
 
-class AttentionTask(NamedTuple):
-    """Consecutive tokens of a scheduled chunk, whose queries one program of attention takes."""
+class _Capacity(NamedTuple):
+    """What all the layers with one kind of page can take in a phase."""
 
-    first_row: int
-    tokens: int
-    first_slot: int
-    page_table: int  # where the sequence's starts
+    tokens: int  # in a task
+    heads: int  # programs for each split
+    splits: int  # whose programs the GPU runs at once
 
 
-_NO_TASK = AttentionTask(0, 0, 0, 0)
+def _capacity(layers: Iterable[ops.Attention], device: CudaDevice, phase: Phase) -> _Capacity:
+    tilings = {op: tiling_for(op, device, phase) for op in layers}
+    heads = max(op.kv_heads * op.group // tiling.members for op, tiling in tilings.items())
+    programs = device.multiprocessors * min(tiling.resident for tiling in tilings.values())
+    tokens = min(tiling.tokens for tiling in tilings.values())
+    return _Capacity(tokens, heads, max(1, programs // heads))
+
+
+def phases_for(shape: StepShape) -> tuple[Phase, ...]:
+    """The launches of a step. One with few rows, or that wants all their logits, checks drafts."""
+    if shape.is_decode:
+        return (Phase.DECODE,)
+    if shape.rows <= _FEW_ROWS or shape.rows == shape.outputs <= _MOST_DRAFT_ROWS:
+        return (Phase.DRAFTS,)
+    return Phase.DECODE, Phase.PREFILL
 
 
 class AttentionPlanner:
-    """Makes the arrays of a `DeviceBatch` that each kind of page has, such as "pages 0"."""
+    """Makes the arrays that tell the programs of attention what to do in each step.
 
-    def __init__(self, resources: Resources, task_tokens: int, windows: Mapping[int, int]) -> None:
-        """`windows` has the sliding window of each kind of page that is in use."""
-        self._task_tokens, self._windows, self._spare_pages = task_tokens, windows, resources.pages
-        rows, outputs = resources.rows, resources.outputs
-        decodes, prefills = self.task_counts(StepShape(rows, outputs, is_decode=False))
-        self.sizes: dict[str, int] = {}  # the most cells of each array
-        # The longest tables come last, so that their unused part is not copied.
-        for kind, window in sorted(windows.items(), reverse=True):
+    A task is some consecutive tokens of a chunk, whose queries fill a tile. Each task's keys are
+    split in proportion to their number, so that long and short sequences end together. The number
+    of splits has a bound that depends only on a step's shape, and empty ones fill the list up to
+    that. So a CUDA graph serves sequences of any length.
+    """
+
+    def __init__(
+        self, layers: Sequence[ops.Attention], device: CudaDevice, resources: Resources
+    ) -> None:
+        rows, chunks = resources.rows, resources.outputs
+        largest = StepShape(rows, chunks, is_decode=False)
+        self._windows = {kind_of(op): op.window for op in layers}
+        self.capacities = {
+            (kind, phase): _capacity((op for op in layers if kind_of(op) == kind), device, phase)
+            for kind in self._windows
+            for phase in Phase
+        }
+        # The most cells of each array. The longest come last, so that their rest is not copied.
+        self.sizes: dict[str, int] = {}
+        for kind, window in sorted(self._windows.items(), reverse=True):
             tokens = min(resources.length, window + rows + PAGE) if window else resources.length
+            most = max(self.most_splits(kind, phase, largest) for phase in Phase)
             self.sizes |= {
                 f"row_pages {kind}": rows,
-                f"decode_tasks {kind}": decodes * len(_NO_TASK),
-                f"prefill_tasks {kind}": prefills * len(_NO_TASK),
-                f"pages {kind}": outputs * pages_for(tokens),
+                f"splits {kind}": most * _CELLS,
+                f"prefill_splits {kind}": most * _CELLS,
+                f"pages {kind}": chunks * pages_for(tokens),
             }
 
-    def task_counts(self, shape: StepShape) -> tuple[int, int]:
-        """The most decode tasks and prefill tasks of a step."""
-        prefills = shape.rows // self._task_tokens + min(shape.chunks, shape.rows // 2)
-        return shape.chunks, 0 if shape.is_decode else prefills
+    def most_splits(self, kind: int, phase: Phase, shape: StepShape) -> int:
+        """The length of a list of splits."""
+        tokens, _, at_once = self.capacities[kind, phase]
+        further = 0 if phase == Phase.DECODE else max(0, shape.rows - shape.chunks) // tokens
+        return shape.chunks + further + at_once - 1
 
-    def arrays(
-        self, batch: Sequence[ScheduledChunk], rows: int, chunks: int, longest: int
-    ) -> dict[str, Any]:
-        shape, flat = StepShape(rows, chunks, longest == 1), FlatBatch.of(batch)
-        arrays, (most_decodes, most_prefills) = {}, self.task_counts(shape)
+    def arrays(self, batch: Sequence[ScheduledChunk], shape: StepShape) -> dict[str, Any]:
+        """The arrays that `sizes` names."""
+        arrays: dict[str, Any] = {name: [] for name in self.sizes}
         for kind, window in self._windows.items():
             tables = PageTables.of(batch, kind, window)
-            decodes: list[AttentionTask] = []
-            prefills: list[AttentionTask] = []
-            for chunk, own, table in zip(batch, flat.chunk_rows, tables.starts, strict=True):
-                tasks = decodes if len(chunk.tokens) == 1 else prefills
-                tasks.extend(self._tasks(chunk, own.first_row, table))
-            padding = [self._spare_pages[kind]] * (shape.rows - len(flat.tokens))
-            arrays |= {
-                f"row_pages {kind}": tables.row_pages + padding,
-                f"decode_tasks {kind}": _cells(decodes, most_decodes),
-                f"prefill_tasks {kind}": _cells(prefills, most_prefills),
-                f"pages {kind}": tables.pages,
-            }
+            arrays[f"pages {kind}"] = tables.pages
+            arrays[f"row_pages {kind}"] = tables.row_pages
+            tables.row_pages.extend([NO_PAGE] * (shape.rows - len(tables.row_pages)))
+            for phase in phases_for(shape):
+                splits = self._splits(batch, tables.starts, kind, phase)
+                cells = np.zeros(self.most_splits(kind, phase, shape) * _CELLS, np.int32)
+                cells[: len(splits) * _CELLS] = [cell for split in splits for cell in split]
+                arrays[list_name(kind, phase)] = cells
         return arrays
 
-    def _tasks(self, chunk: ScheduledChunk, row: int, table: int) -> Iterator[AttentionTask]:
-        """A chunk's attention tasks. The latest tokens attend to the most, so they come first."""
-        for first in reversed(range(0, len(chunk.tokens), self._task_tokens)):
-            tokens = min(self._task_tokens, len(chunk.tokens) - first)
-            yield AttentionTask(row + first, tokens, chunk.start + first, table)
+    def _splits(
+        self, batch: Sequence[ScheduledChunk], tables: Sequence[int], kind: int, phase: Phase
+    ) -> list[Split]:
+        """The splits of this phase's tasks, with the longest first."""
+        most_tokens, _, at_once = self.capacities[kind, phase]
+        window, row, tasks = self._windows[kind], 0, []
+        for chunk, table in zip(batch, tables, strict=True):
+            count, start = len(chunk.tokens), chunk.start
+            if phase == Phase.DRAFTS or (count == 1) == (phase == Phase.DECODE):
+                for first in range(0, count, most_tokens):
+                    tokens, slot = min(most_tokens, count - first), start + first
+                    begin = first_seen(slot, window)
+                    whole = Split(row + first, tokens, slot, start, table, begin, start + count)
+                    tasks.append((pages_for(slot + tokens) - begin // PAGE, whole))
+            row += count
+
+        all_pages, partial, splits = sum(pages for pages, _ in tasks), 0, []
+        for pages, task in tasks:
+            share = pages * at_once // all_pages
+            if share < 2 or pages <= _UNSPLIT_PAGES:
+                splits.append((pages, task))
+            else:
+                parts = _divided(task, share, _LEAST_PAGES[phase], partial)
+                splits += [(pages // len(parts), part) for part in parts]
+                partial += len(parts)
+        splits.sort(key=lambda sized: -sized[0])
+        return [split for _, split in splits]
 
 
-def _cells(tasks: list[AttentionTask], count: int) -> list[int]:
-    return [*chain(*tasks), *_NO_TASK * (count - len(tasks))]
+def _divided(task: Split, most: int, least_pages: int, partial: int) -> list[Split]:
+    """A task's splits. The last has all the slots that the step writes."""
+    first = task.begin // PAGE
+    pages = task.chunk_start // PAGE + 1 - first
+    count = max(1, min(most, _MOST_SPLITS, pages // least_pages))
+    edges = [task.begin, *((first + pages * n // count) * PAGE for n in range(1, count)), task.end]
+    return [Split(*task[:5], edges[n], edges[n + 1], n, count, partial) for n in range(count)]
+
+
+def list_name(kind: int, phase: Phase) -> str:
+    """The array of a launch's splits."""
+    return f"prefill_splits {kind}" if phase == Phase.PREFILL else f"splits {kind}"
+
+
+def busy_programs(op: ops.Attention, device: CudaDevice, chunks: Sequence[tuple[int, int]]) -> int:
+    """How many of a layer's programs have work, for chunks given as (cached, new) tokens."""
+    batch = [
+        ScheduledChunk([0] * new, cached, [range(pages_for(cached + new))] * 2, 1)
+        for cached, new in chunks
+    ]
+    resources = Resources([0, 0], 0, sum(new for _, new in chunks), len(batch), 1)
+    planner, shape = AttentionPlanner([op], device, resources), shape_of(batch, resources)
+    arrays, kind, busy = planner.arrays(batch, shape), kind_of(op), 0
+    for phase in phases_for(shape):
+        splits: NDArray[np.int32] = arrays[list_name(kind, phase)].reshape(-1, _CELLS)
+        busy += int(splits.any(axis=1).sum()) * planner.capacities[kind, phase].heads
+    return busy

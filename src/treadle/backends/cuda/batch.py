@@ -91,7 +91,7 @@ class DeviceBatch:
         self.chunks, self.shape, flat = chunks, shape, FlatBatch.of(chunks)
         self.counts = Counts(len(flat.tokens), len(flat.output_rows), len(chunks))
         arrays = self._padded(flat, shape)
-        arrays |= self.attention.arrays(chunks, shape.rows, shape.chunks, shape.longest)
+        arrays |= self.attention.arrays(chunks, shape)
         placed = {start: arrays[name] for name, start in self._starts.items()}
         next(self._staging).send(placed, self._memory)
         if self.input_rows.numel():

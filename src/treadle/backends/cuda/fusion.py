@@ -14,6 +14,7 @@ from itertools import pairwise
 import torch
 
 from treadle.backends.buffers import Access
+from treadle.backends.cuda.attention_tiling import heads_together
 from treadle.backends.cuda.head_inputs import absorbed_by
 from treadle.backends.cuda.packing import CudaMatrix
 from treadle.graph import ops
@@ -26,6 +27,7 @@ Lookup = ops.OutputRows | ops.Dispatch | ops.ExpertLookup | ops.Gather | ops.Inp
 _MOST_MATMULS = 4  # in a launch, each of which adds its code to the kernel
 _MOST_FORMULAS = 16
 _SPAN = 256
+_LEAST_HEAD = 16  # features, for attention to take formulas with groups
 _WIDEST_GROUP = 16384  # in a matmul's epilogue
 
 
@@ -127,6 +129,11 @@ class FusionPlan:
                 pairs = pairwise(fused.anchors)
                 is_chain = all(isinstance(b, ops.TokenShift) and b.x is a for a, b in pairs)
                 return is_chain and all(fits(group, fused.group) for group in groups)
+            case [ops.Attention() as layer]:
+                size, span = layer.value_size, max(fused.group, layer.value_size)
+                is_in_tile = span == size or fits(span, size * heads_together(layer))
+                is_whole = all(fits(group, fused.group) and fits(group, span) for group in groups)
+                return not fused.group or (size >= _LEAST_HEAD and is_in_tile and is_whole)
             case [ops.Linear() as first, *others]:
                 if first.blocks > 1:
                     return not (others or fused.group)
@@ -177,8 +184,17 @@ def fits(group: int, span: int) -> bool:
 
 
 def _is_prologue(op: Op, readers: dict[Op, list[Op]]) -> bool:
-    """Whether this is a formula that its only reader computes on the way in."""
-    return False
+    """Whether this is a formula that only attention reads, which computes it on the way in."""
+    if not isinstance(op, ops.Elementwise) or not readers[op]:
+        return False
+    for layer in readers[op]:
+        if not isinstance(layer, ops.Attention):
+            return False
+        sizes = layer.head_size, layer.head_size, layer.value_size
+        for x, size in zip((layer.queries, layer.keys, layer.values), sizes, strict=True):
+            if x is op and op.group and not (size >= _LEAST_HEAD and fits(op.group, size)):
+                return False
+    return True
 
 
 def _members(kernel: Iterable[Fused]) -> list[Op]:

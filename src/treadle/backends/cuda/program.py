@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from triton import cdiv
 
@@ -22,13 +21,7 @@ from treadle.backends.cuda.lowering import Lowering
 from treadle.backends.cuda.packing import K_TILE, CudaMatrix, PackedArrays
 from treadle.backends.cuda.sampler import CudaSampler, sampler_bytes
 from treadle.backends.draft_head import head_shares
-from treadle.backends.kv_cache import (
-    kind_of,
-    page_layout,
-    rotation_blocks,
-    state_layout,
-    writes_cache,
-)
+from treadle.backends.kv_cache import page_layout, state_layout
 from treadle.backends.packing import round_up
 from treadle.errors import TreadleError
 from treadle.graph import ops
@@ -37,7 +30,6 @@ from treadle.weights.trellis import RowTrellisCoding
 
 _EMBED_ROWS = 16
 _MOST_CELLS = 2**31 - 1  # of a buffer, as kernels reckon places in it with 32 bits
-_COS_SIN_AT_ONCE = 8192  # positions
 
 
 class _BufferSpec(NamedTuple):
@@ -70,8 +62,7 @@ def working_bytes(result: Op, rows: int, outputs: int, length: int) -> int:
     return (
         sum(round_up(width, K_TILE) * height * dtype.itemsize for width, height, dtype in buffers)
         + (4 * sums + 2 * weights)
-        + max((2 * rows * op.queries.width for op in layers), default=0)
-        + sum(8 * length * len(rope.frequencies) for rope in {op.rope for op in layers})
+        + attention.working_bytes(layers, rows, length)
         + 4 * linear_attention.workspace_size(plan.spaces, rows)
         + 4 * rows * _input_width(result)
         + sampler_bytes(outputs, result.width)
@@ -97,7 +88,7 @@ class CudaProgram:
     ) -> None:
         """A draft head's program shares the pages and RoPE's tables of its `model`."""
         self._device, self.resources, self._communicator = device, resources, communicator
-        self._weights, self._caches = weights, caches
+        self._weights = weights
         plan = FusionPlan(result)
         result = plan.result
         self._shares: dict[Op, slice] = (
@@ -105,20 +96,14 @@ class CudaProgram:
         )
         self._states, self._state_starts = states, state_layout(result)[0]
         layers, rows, outputs = ops.attention_layers(result), resources.rows, resources.outputs
-        tilings = [attention.tiling(op, device, is_decode=False) for op in layers]
-        task_tokens = min((tiling.queries // tiling.members for tiling in tilings), default=rows)
-        windows = {kind_of(op): op.window for op in layers}
-        planner = AttentionPlanner(resources, task_tokens, windows)
+        planner = AttentionPlanner(layers, device, resources)
         self.batch = DeviceBatch(resources, device, planner, _input_width(result))
         self._for_matmuls = matmul.MatmulWorkspace(
             device, *matmul.workspace_sizes(plan, rows, outputs)
         )
-        self._for_attention = attention.AttentionWorkspace(device, layers, rows)
         self._for_recurrences = device.zeros(linear_attention.workspace_size(plan.spaces, rows))
-        self._cos_sin: dict[ops.Rope, torch.Tensor] = (
-            model._cos_sin
-            if model
-            else {rope: self._cos_sin_cache(rope) for rope in {op.rope for op in layers}}
+        self._attention = attention.AttentionLayers(
+            layers, device, resources, caches, self._shares, model._attention if model else None
         )
         values = assign_buffers(
             plan.accesses,
@@ -144,15 +129,6 @@ class CudaProgram:
                 "lower --chunk-size"
             )
         return self._device.zeros(rows, round_up(width, K_TILE), dtype=dtype)
-
-    def _cos_sin_cache(self, rope: ops.Rope) -> torch.Tensor:
-        """RoPE's cosines and sines at each position, made in pieces to spare the host's memory."""
-        length = self.resources.length
-        table = self._device.zeros(length, 2, len(rope.frequencies))
-        for start in range(0, length, _COS_SIN_AT_ONCE):
-            stop = min(start + _COS_SIN_AT_ONCE, length)
-            table[start:stop] = self._device.upload(rope.cos_sin(np.arange(start, stop)))
-        return table
 
     def _lower(self, kernel: list[Fused]) -> None:
         """Add the launches of one of the plan's kernels."""
@@ -180,7 +156,7 @@ class CudaProgram:
                 )
                 lowering.add(op, self.matmuls[-1])
             case ops.Attention():
-                self._attention(op)
+                self._attention.lower(lowering, fused)
             case ops.TokenShift():
                 recurrent.lower_token_shifts(lowering, fused, self._states, self._state_starts)
             case ops.Wkv4():
@@ -211,24 +187,3 @@ class CudaProgram:
                 launch(row_kernels.embed, grid, *arguments, CODING=coding, ROWS=_EMBED_ROWS)
 
         self._lowering.add(op, launch_rows)
-
-    def _attention(self, op: ops.Attention) -> None:
-        out, device = self._lowering.values[op], self._device
-        layer = attention.AttentionLayer(
-            op,
-            device,
-            self.batch,
-            self._for_attention,
-            inputs=[self._lowering.buffer(x) for x in (op.queries, op.keys, op.values)],
-            cos_sin_cache=self._cos_sin[op.rope],
-            cache=self._caches[kind_of(op)][:, self._shares[op]],
-            out=out,
-            sinks=None if op.sinks is None else device.upload(op.sinks / np.log(np.float32(2))),
-            writes=writes_cache(op, self._shares),
-        )
-        self.launches.append(layer.rope_and_cache)
-        if not op.attends:
-            return
-        self.launches.append(layer.attend if self.resources.flash else layer.attend_plainly)
-        if (group := rotation_blocks(op)[1]) > 1:  # a second Hadamard rotation undoes the values'
-            self._lowering.add_formula(op, ("rotate", ops.IDENTITY), op, out, group)

@@ -1,4 +1,4 @@
-"""The KV cache's kernels: RoPE and the cache write, and loading keys and values as float16.
+"""The KV cache within kernels: storing keys and values, and loading them as float16.
 
 An entry is one token's key or value for one head. In a page, they lie as `[head, token, feature]`
 in float16. A quantized cache has `[head, token]` rows of unsigned codes instead, and then a float32
@@ -6,23 +6,24 @@ scale for each row. A row has the bit planes of `packing.planes`, and each word 
 even feature's field in its low half and the next one's in its high half.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import triton
 import triton.language as tl
 
 from treadle.backends import kv_cache
-from treadle.backends.cuda.kernels.common import read, row_of
+from treadle.backends.cuda.kernels.common import HAS_ASSEMBLY
 from treadle.backends.cuda.kernels.formula import hadamard_rows
-from treadle.backends.cuda.kernels.weights import split_halves, unpack_pairs
+from treadle.backends.cuda.kernels.weights import split_halves
 
 PAGE = tl.constexpr(kv_cache.PAGE)
 TRIALS, TRIAL_STEP = tl.constexpr(kv_cache.TRIALS), tl.constexpr(kv_cache.TRIAL_STEP)
-QUERY_WEIGHT = tl.constexpr(kv_cache.QUERY_WEIGHT)
 TINY = tl.constexpr(1e-30)
+_LINE = tl.constexpr(64)  # float16s in a line of the L2 cache
 
 
-class CacheLayout(NamedTuple):
+@dataclass(frozen=True)
+class CacheLayout:
     """How a layer's keys or values are stored. Sizes of memory count float16s."""
 
     size: int  # features of a head
@@ -37,11 +38,16 @@ class CacheLayout(NamedTuple):
 
 
 @triton.jit
-def _hadamard(x, KV: tl.constexpr):
+def entry_of(head, slot):
+    """The number of an entry within its page."""
+    return head * PAGE + slot % PAGE.value
+
+
+@triton.jit
+def hadamard(x, KV: tl.constexpr):
     """The Hadamard rotation of rows of features, which spreads outliers before quantization."""
     if KV.rotation > 1:
-        groups = tl.reshape(x, (x.numel // KV.rotation, KV.rotation))
-        x = tl.reshape(hadamard_rows(groups), x.shape)
+        x = hadamard_rows(x, KV.rotation)
     return x
 
 
@@ -51,19 +57,26 @@ def _rounded(x, LIMIT: tl.constexpr):
 
 
 @triton.jit
+def row_sums(x):
+    return tl.sum(x, 1, keep_dims=True)
+
+
+@triton.jit
 def _fit(x, emphasis, LIMIT: tl.constexpr):
-    """The codes and scale that leave the least of `|error| ** 2 + (error . emphasis) ** 2`."""
-    highest, lowest = tl.max(x), tl.min(x)
+    """Each row's codes and scale with the least `|error| ** 2 + (error . emphasis) ** 2`."""
+    highest, lowest = tl.max(x, 1, keep_dims=True), tl.min(x, 1, keep_dims=True)
     extreme = tl.where(highest + lowest >= 0, tl.maximum(highest, TINY), tl.minimum(lowest, -TINY))
-    unit, pull = -1 / extreme, x + tl.sum(x * emphasis) * emphasis
+    unit, pull = -1 / extreme, x + row_sums(x * emphasis) * emphasis
     best_factor, best_scale, best_gain = unit, unit, unit
-    for trial in range(TRIALS):
+    for trial in tl.range(TRIALS, loop_unroll_factor=4):
         factor = unit * (trial * TRIAL_STEP + (LIMIT - 1))
         levels = _rounded(x * factor, LIMIT)
-        along, agreement = tl.sum(levels * emphasis), tl.sum(levels * pull)
-        scale = agreement / tl.maximum(tl.sum(levels * levels) + along * along, TINY)
-        if trial == 0 or scale * agreement > best_gain:
-            best_factor, best_scale, best_gain = factor, scale, scale * agreement
+        along, agreement = row_sums(levels * emphasis), row_sums(levels * pull)
+        scale = agreement / tl.maximum(row_sums(levels * levels) + along * along, TINY)
+        is_best = (trial == 0) | (scale * agreement > best_gain)
+        best_factor = tl.where(is_best, factor, best_factor)
+        best_scale = tl.where(is_best, scale, best_scale)
+        best_gain = tl.where(is_best, scale * agreement, best_gain)
     return _rounded(x * best_factor, LIMIT), best_scale
 
 
@@ -74,39 +87,35 @@ def _scales(share, KV: tl.constexpr):
 
 
 @triton.jit
-def _store_plane(words, fields, WIDTH: tl.constexpr, KV: tl.constexpr):
+def _store_plane(words, fields, live, WIDTH: tl.constexpr, KV: tl.constexpr):
     FIELDS: tl.constexpr = 32 // WIDTH
-    places, numbers = tl.arange(0, FIELDS)[None, :], tl.arange(0, KV.padded // FIELDS)
-    own = tl.reshape(fields & (1 << WIDTH) - 1, (KV.padded // FIELDS, FIELDS))
-    packed = tl.xor_sum(own << places // 2 * WIDTH + places % 2 * 16, 1)
-    tl.store(words + numbers, packed, numbers < KV.stored // FIELDS)
+    places, numbers = tl.arange(0, FIELDS), tl.arange(0, KV.padded // FIELDS)[None, :]
+    own = tl.reshape(fields & (1 << WIDTH) - 1, (fields.shape[0], KV.padded // FIELDS, FIELDS))
+    packed = tl.xor_sum(own << places // 2 * WIDTH + places % 2 * 16, 2)
+    tl.store(words + numbers, packed, live & (numbers < KV.stored // FIELDS))
 
 
 @triton.jit
-def _store_entry(share, entry, x, emphasis, KV: tl.constexpr):
-    """Store one head's features, which are zero past its size. `_fit` describes `emphasis`."""
-    row = share + KV.start + entry * KV.row
+def store_entries(shares, entries, live, x, emphasis, KV: tl.constexpr):
+    """Store rows of features, which are zero past their size, and give them as they were rounded.
+
+    `entries` and `live` are columns. `_fit` describes `emphasis`.
+    """
+    rows = shares + KV.start + entries * KV.row
     if KV.bits == 16:
-        features = tl.arange(0, KV.padded)[None, :]
-        tl.store(row + features, x.to(tl.float16), features < KV.size)
+        features, halves = tl.arange(0, KV.padded)[None, :], x.to(tl.float16)
+        tl.store(rows + features, halves, live & (features < KV.size))
+        rounded = halves.to(tl.float32)
     else:
         LIMIT: tl.constexpr = 1 << KV.bits - 1
         levels, scale = _fit(x, emphasis, LIMIT)
-        codes, words = levels.to(tl.int32) + LIMIT, row.to(tl.pointer_type(tl.int32))
-        _store_plane(words, codes, KV.bits & 12, KV)
+        codes, words = levels.to(tl.int32) + LIMIT, rows.to(tl.pointer_type(tl.int32))
+        _store_plane(words, codes, live, KV.bits & 12, KV)
         if KV.bits == 6:
-            _store_plane(words + KV.stored // 8, codes >> 4, 2, KV)
-        tl.store(_scales(share, KV) + entry, scale * LIMIT)
-
-
-@triton.jit
-def _load_plane(
-    words, live, WIDTH: tl.constexpr, FIRST: tl.constexpr, COUNT: tl.constexpr, KV: tl.constexpr
-):
-    FIELDS: tl.constexpr = 32 // WIDTH
-    numbers = FIRST // FIELDS + tl.arange(0, COUNT // FIELDS)[None, :]
-    fields = tl.load(words + numbers, live & (numbers < KV.stored // FIELDS), 0)
-    return unpack_pairs(fields, WIDTH, 1)
+            _store_plane(words + KV.stored // 8, codes >> 4, live, 2, KV)
+        tl.store(_scales(shares, KV) + entries, scale * LIMIT, live)
+        rounded = levels * scale
+    return rounded
 
 
 @triton.jit
@@ -117,76 +126,76 @@ def load_halves(rows, live, FIRST: tl.constexpr, COUNT: tl.constexpr, SIZE: tl.c
 
 
 @triton.jit
-def load_entries(share, entries, live, FIRST: tl.constexpr, COUNT: tl.constexpr, KV: tl.constexpr):
-    """COUNT features of a column of entries. Dead ones are zero, and padding is finite."""
-    rows = share + KV.start + entries * KV.row
+def _load_plane(
+    words, live, WIDTH: tl.constexpr, FIRST: tl.constexpr, COUNT: tl.constexpr, KV: tl.constexpr
+):
+    FIELDS: tl.constexpr = 32 // WIDTH
+    numbers = FIRST // FIELDS + tl.arange(0, COUNT // FIELDS)[None, :]
+    return tl.load(words + numbers, live & (numbers < KV.stored // FIELDS), 0)
+
+
+@triton.jit
+def fetch_entries(share, entries, live, FIRST: tl.constexpr, COUNT: tl.constexpr, KV: tl.constexpr):
+    """COUNT features of a column of entries, as they are stored: a tuple of planes of words."""
+    words = (share + KV.start).to(tl.pointer_type(tl.int32)) + entries * (KV.row // 2)
+    planes = (_load_plane(words, live, KV.bits & ~2, FIRST, COUNT, KV),)
+    if KV.bits == 6:
+        planes = planes[0], _load_plane(words + KV.stored // 8, live, 2, FIRST, COUNT, KV)
+    return planes
+
+
+@triton.jit
+def _code_pairs(words, WIDTH: tl.constexpr):
+    """Two neighbouring codes in each word. Interleaving keeps each thread's words its own."""
+    for level in tl.static_range(3):
+        if 8 >> level >= WIDTH:
+            words = tl.interleave(words, words >> (8 >> level))
+    return words & ((1 << WIDTH) - 1) * 0x10001
+
+
+@triton.jit
+def unpacked(planes, KV: tl.constexpr):
+    """Fetched entries as float16, still to be multiplied by their scales. All are finite."""
     if KV.bits == 16:
-        features = load_halves(rows, live, FIRST, COUNT, KV.size)
+        levels = split_halves(planes[0])
     else:
-        words = rows.to(tl.pointer_type(tl.int32))
-        pairs = _load_plane(words, live, KV.bits & 12, FIRST, COUNT, KV)
+        pairs = _code_pairs(planes[0], KV.bits & ~2)
         if KV.bits == 6:
-            pairs |= _load_plane(words + KV.stored // 8, live, 2, FIRST, COUNT, KV) << 4
+            pairs |= _code_pairs(planes[1], 2) << 4
         # In the mantissa of this power of two, codes count from 0 to 2 with no conversion.
         POWER: tl.constexpr = 11 - KV.bits
         levels = split_halves(pairs | (15 + POWER << 10) * 0x10001) - ((1 << POWER) + 1)
-        features = levels * tl.load(_scales(share, KV) + entries, live, 0.0).to(tl.float16)
-    return features
+    return levels
 
 
 @triton.jit
-def _rope(source, cos_sin, live, HALF: tl.constexpr, KEY: tl.constexpr):
-    """Queries or a key after RoPE on their first 2 * HALF features, and any Hadamard rotation."""
-    features = tl.arange(0, KEY.padded)[None, :]
-    x = read(source + features, live & (features < KEY.size))
-    if HALF:
-        is_low, is_rotary = features < HALF, features < 2 * HALF
-        pairs = tl.where(is_low, features, features - HALF)
-        partners = read(source + tl.where(is_low, features + HALF, pairs), live & is_rotary)
-        cos = tl.load(cos_sin + pairs, is_rotary, 1.0)
-        sin = tl.load(cos_sin + HALF + pairs, is_rotary, 0.0)
-        x = x * cos + partners * tl.where(is_low, -sin, sin)
-    return _hadamard(x, KEY)
+def load_levels(share, entries, live, FIRST: tl.constexpr, COUNT: tl.constexpr, KV: tl.constexpr):
+    """COUNT features of a column of entries, as `unpacked` gives them."""
+    if KV.bits == 16:
+        levels = load_halves(share + KV.start + entries * KV.row, live, FIRST, COUNT, KV.size)
+    else:
+        levels = unpacked(fetch_entries(share, entries, live, FIRST, COUNT, KV), KV)
+    return levels
 
 
 @triton.jit
-def rope_and_cache(
-    q,
-    k,
-    v,
-    positions,
-    slots,
-    row_pages,
-    cos_sin_cache,
-    queries,
-    cache,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    KEY: tl.constexpr,
-    VALUE: tl.constexpr,
-    HALF: tl.constexpr,
-    MEMBERS: tl.constexpr,
-    WRITES: tl.constexpr,
-):
-    """A program applies RoPE to MEMBERS of the queries of one token and KV head, into `queries`.
+def load_scales(share, entries, live, KV: tl.constexpr):
+    """The entries' scales, which are zero for dead ones. Those of float16 are all 1."""
+    return tl.load(_scales(share, KV) + entries, live, 0.0) if KV.bits < 16 else 1.0
 
-    The first program of a group also writes the key and the value to the token's slot.
-    """
-    row, head, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    cos_sin = cos_sin_cache + tl.load(positions + row).to(tl.int64) * 2 * HALF
-    members = part * MEMBERS + tl.arange(0, MEMBERS)[:, None]
-    places, features = (head * GROUP + members) * KEY.size, tl.arange(0, KEY.padded)[None, :]
-    rotated = _rope(row_of(q, row) + places, cos_sin, members < GROUP, HALF, KEY)
-    queries += row * (KV_HEADS * GROUP * KEY.size) + places
-    tl.store(queries + features, rotated.to(tl.float16), (members < GROUP) & (features < KEY.size))
-    if WRITES and part == 0:
-        share = row_of(cache, tl.load(row_pages + row))
-        entry = head * PAGE + tl.load(slots + row) % PAGE
-        query_sum = tl.sum(rotated, 0, keep_dims=True)
-        length = tl.maximum(tl.sqrt(tl.sum(query_sum * query_sum)), TINY)
-        emphasis = query_sum / length * QUERY_WEIGHT**0.5
-        key = _rope(row_of(k, row) + head * KEY.size, cos_sin, True, HALF, KEY)
-        _store_entry(share, entry, key, emphasis, KEY)
-        columns = tl.arange(0, VALUE.padded)[None, :]
-        value = read(row_of(v, row) + head * VALUE.size + columns, columns < VALUE.size)
-        _store_entry(share, entry, _hadamard(value, VALUE), 0.0, VALUE)
+
+@triton.jit
+def _prefetch(pointers):
+    if HAS_ASSEMBLY:
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, False, 1
+        )
+
+
+@triton.jit
+def prefetch_entries(share, first, COUNT: tl.constexpr, KV: tl.constexpr):
+    """Start COUNT consecutive entries on their way to the L2 cache."""
+    lines = tl.arange(0, triton.next_power_of_2(COUNT * KV.row // _LINE)) * _LINE
+    _prefetch(share + KV.start + first * KV.row + tl.minimum(lines, COUNT * KV.row - 1))
+    if KV.bits < 16:
+        _prefetch(_scales(share, KV) + first + tl.arange(0, COUNT))
