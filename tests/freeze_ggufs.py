@@ -85,16 +85,20 @@ def freeze(name):
 
 
 def convert(folder, file, *flags):
-    """Run llama.cpp's converter."""
+    """Run llama.cpp's converter on a folder that has no tokenizer."""
     words = {"model": {"vocab": dict.fromkeys(range(tiny.SETTINGS["vocab_size"]))}}
     (folder / "tokenizer.json").write_text(json.dumps(words | {"added_tokens": []}))
+    run_converter(folder, file, *flags)
+    (folder / "tokenizer.json").unlink()
+
+
+def run_converter(folder, file, *flags):
     flags = [*flags, "--outtype", "bf16", "--outfile", file]
     with (
         patch.object(sys, "argv", ["", *map(str, [folder, *flags])]),
         patch.object(conversion, "get_model_class", _without_tokenizer),
     ):
         runpy.run_module("convert_hf_to_gguf", run_name="__main__")
-    (folder / "tokenizer.json").unlink()
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 `specimens/1` has tiny random models and their sessions, as version 1 of each format wrote them.
 `specimens/2` has sessions of version 2 for the same models, and a model with a draft head.
+`specimens/3` has a model with a vision tower, and the names that any such tower may be read by.
 Never write those again: a new version gets a folder of its own beside them.
 """
 
@@ -13,7 +14,7 @@ import numpy as np
 import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
-from support import families, rwkvs, tiny
+from support import families, rwkvs, seeing, tiny, vision
 
 from treadle import LLM, TreadleError
 from treadle.backends import backend_for
@@ -72,13 +73,20 @@ def test_a_converted_draft_head_gives_its_logits():
     assert tiny.error(logits[SAVED:], load_file(folder / "logits.safetensors")["with_head"]) < 1e-4
 
 
+def test_a_converted_vision_tower_gives_its_rows():
+    folder = SPECIMENS.with_name("3")
+    tile = (np.arange(16 * 24 * 3) ** 2 % 251).astype(np.uint8).reshape(16, 24, 3)
+    rows = seeing.finished(seeing.plan_of(folder / "with_tower").vision.encode([tile]))
+    assert tiny.error(rows, load_file(folder / "rows.safetensors")["with_tower"]) < 1e-4
+
+
 def test_a_converted_gguf_file_has_its_tokenizer():
     tokenizer, _ = ModelDescription(SPECIMENS / "from_gguf", LoadOptions()).load_tokenizer()
     assert tokenizer.encode_chat([{"role": "user", "content": "loom"}]) == [30, 3, 31, 18, 16]
 
 
-def names_read(folder, monkeypatch):
-    """Of all families' tensors and settings, with N for a number."""
+def settings_read(monkeypatch):
+    """A set that gets the name of each setting that is read from now on."""
     names, get = set(), Config.get
 
     def noted(config, name, *default):
@@ -86,13 +94,38 @@ def names_read(folder, monkeypatch):
         return get(config, name, *default)
 
     monkeypatch.setattr(Config, "get", noted)
+    return names
+
+
+def without_numbers(names):
+    return {re.sub(r"\.\d+\.", ".N.", name) for name in names}
+
+
+def names_read(folder, monkeypatch):
+    """Of all families' tensors and settings, with N for a number."""
+    names = settings_read(monkeypatch)
     sources = [rwkvs.write_pth(folder / f"{v}.pth", rwkvs.checkpoint(v)) for v in rwkvs.VERSIONS]
     for family in families.FAMILIES:
         families.model_of(family).save_pretrained(folder / family)
         sources.append(folder / family)
     for source in sources:
         names.update(ModelDescription(source, LoadOptions()).checkpoint.weights.taken)
-    return {re.sub(r"\.\d+\.", ".N.", name) for name in names}
+    return without_numbers(names)
+
+
+def tower_names_read(monkeypatch):
+    """The same of all vision towers, with the names of the families themselves."""
+    names = settings_read(monkeypatch)
+    for path in vision.PROJECTOR_SPECIMENS.iterdir():
+        tower = seeing.plan_of(path, image_tokens=70).tower
+        tower.build()
+        names.update(tower.checkpoint.weights.taken, [tower.checkpoint.config["model_type"]])
+    return without_numbers(names)
+
+
+def test_the_names_in_converted_towers_are_still_read(monkeypatch):
+    listed = (SPECIMENS.with_name("3") / "names.txt").read_text().split()
+    assert not set(listed) - tower_names_read(monkeypatch)
 
 
 def test_the_names_in_converted_models_are_still_read(tmp_path, monkeypatch):
@@ -163,7 +196,7 @@ def test_a_later_session_is_refused(load, tmp_path):
 @pytest.mark.parametrize("method", ["grouped", "exl3", "yet to come"])
 def test_a_later_model_is_refused(method, tmp_path):
     folder = shutil.copytree(SPECIMENS / "grouped", tmp_path / "model")
-    settings = {"quant_method": method, "treadle_format": 3}
+    settings = {"quant_method": method, "treadle_format": 4}
     tiny.edit_json(folder / "config.json", quantization_config=settings)
-    with pytest.raises(TreadleError, match=r"version 3.*upgrade treadle"):
+    with pytest.raises(TreadleError, match=r"version 4.*upgrade treadle"):
         LLM(folder)

@@ -104,6 +104,22 @@ def test_a_draft_head_comes_with_its_model_but_is_never_waited_for(hub):
     assert hub.locate_unasked("a/b:Q4_K_M") == path
 
 
+def test_a_tag_fetches_one_projector_too_which_a_cached_copy_can_do_without(hub):
+    hub.names = ["m-Q4_K_M.gguf", *(f"mmproj-{kind}.gguf" for kind in ("F32", "BF16", "Q8_0"))]
+    path = locate("a/b:Q4_K_M")
+    assert sorted(hub.fetched) == ["m-Q4_K_M.gguf", "mmproj-BF16.gguf"]
+    hub.lose("mmproj-BF16.gguf")
+    assert hub.locate_unasked("a/b:Q4_K_M") == path
+
+
+def test_a_folder_comes_with_its_image_settings_which_a_cached_copy_can_do_without(hub):
+    hub.names = ["config.json", "model.safetensors", "preprocessor_config.json"]
+    path = locate("a/b")
+    assert sorted(hub.fetched) == hub.names
+    hub.lose("preprocessor_config.json")
+    assert hub.locate_unasked() == path
+
+
 def test_a_repositorys_only_model_is_found_without_the_network(hub):
     hub.names = ["README.md", "m.gguf", "m.mmproj-f16.gguf"]
     path = locate("a/b")

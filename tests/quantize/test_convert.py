@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
-from support import families, heads, rwkvs, tiny
+from support import families, heads, rwkvs, seeing, tiny, vision
 from support.changes import late_change
 from support.ties import without_ties
 from threadpoolctl import threadpool_info, threadpool_limits
@@ -446,3 +446,32 @@ def test_a_draft_head_is_kept(tmp_path, converted, family, recipe):
         tiny.run_graph(p.head.network.logits, TOKENS, "reference") for p in (after, before)
     )
     assert np.median(tiny.errors(ours, theirs)) < 0.25
+
+
+@pytest.mark.parametrize("name", families.breadth(["gemma3"], ["gemma4_unified", "a GGUF"]))
+def test_a_vision_tower_is_kept(tmp_path, converted, name):
+    source, options, size = tmp_path / "m", OPTIONS, 900_000
+    if name == "a GGUF":
+        source = vision.PROJECTOR_SPECIMENS / "qwen2_5_vl"
+        options = replace(
+            OPTIONS, tokenizer=vision.tiny_vision_folder("qwen2_5_vl", tmp_path / "t")
+        )
+    else:
+        vision.tiny_vision_folder(name, source)
+    result = converted(source, options=options, size=size, windows=2)
+    assert sum(path.stat().st_size for path in result.iterdir()) <= size
+
+    before, after = seeing.plan_of(source), seeing.plan_of(result)
+    assert after.checkpoint.quantization["treadle_format"] == 3
+    stored = load_file(result / "model.safetensors")
+    assert any(name.startswith("vision_tower.") and name.endswith("_groups") for name in stored)
+    ours, theirs = (seeing.rows_of(plan.vision, vision.photo(50, 30)) for plan in (after, before))
+    assert np.median(tiny.errors(ours, theirs)) < 0.1
+    assert repr(after.tower.vision.inputs) == repr(before.tower.vision.inputs)
+
+
+@pytest.mark.exhaustive
+def test_without_its_tower_a_model_is_written_for_older_releases(tmp_path, converted):
+    source = vision.tiny_vision_folder("idefics3", tmp_path / "m")
+    result = seeing.plan_of(converted(source, options=replace(OPTIONS, image_tokens=0), windows=2))
+    assert result.vision is None and result.checkpoint.quantization["treadle_format"] == 1

@@ -4,12 +4,18 @@ from dataclasses import replace
 
 import numpy as np
 
+from support.vision import IMAGE_TOKEN, vision_tokenizer
 from treadle.backends import ScheduledChunk
 from treadle.backends.kv_cache import pages_for
+from treadle.load.plan import LoadPlan
+from treadle.options import LoadOptions
 
 
 def rows_of(vision, image):
-    pieces = vision.encode(vision.tiles(image))
+    return finished(vision.encode(vision.tiles(image)))
+
+
+def finished(pieces):
     try:
         while True:
             next(pieces)
@@ -47,11 +53,13 @@ def laid_out(vision, encode, text, images):
     return chunk._replace(rope_offsets=np.array(offsets) if np.any(offsets) else None), is_image
 
 
-def logits_with_images(plan, tokenizer, text, images, image_token):
-    """A text's token ids, with this one for each of an image's rows, and all their logits."""
-    chunk, is_image = laid_out(
-        plan.vision, lambda text: tokenizer.encode(text, add_special_tokens=False), text, images
-    )
+def plan_of(path, device="reference", **options):
+    return LoadPlan(path, LoadOptions(device=device, threads=2, **options))
+
+
+def logits_with_images(plan, name, text, images):
+    """The token ids of a text for a tiny family, as transformers has them, and their logits."""
+    chunk, is_image = laid_out(plan.vision, vision_tokenizer(name).encode, text, images)
     plan.vision.close()
     count = len(chunk.tokens)
     pages = range(pages_for(count))
@@ -59,4 +67,4 @@ def logits_with_images(plan, tokenizer, text, images, image_token):
     backend = plan.backend(plan.graph, replace(plan.resources, **sizes, states=2))
     logits = backend.step([chunk._replace(pages=[pages, pages])]).copy()
     backend.close()
-    return np.where(is_image, image_token, chunk.tokens).tolist(), logits
+    return np.where(is_image, IMAGE_TOKEN, chunk.tokens).tolist(), logits

@@ -1,18 +1,21 @@
 """A small random model of each vision family, and transformers' own processor as the judge."""
 
 from functools import cache
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 from support import tiny
 from support.families import config_of
 
+PROJECTOR_SPECIMENS = Path(__file__).parents[1] / "projector_specimens"  # by freeze_projectors.py
 _TURNS = ["<pad>", "<|im_start|>", "<|im_end|>"]
 _QWEN_TOKENS = ["<|image_pad|>", "<|vision_start|>", "<|vision_end|>"]
 _GEMMA4_TOKENS = ["<|image|>", "<|image>", "<image|>"]
@@ -135,11 +138,15 @@ def photo(width, height, seed=0):
 @cache
 def vision_model(name):
     """transformers' model. It is shared, so no test may change it."""
+    return new_vision_model(name)
+
+
+def new_vision_model(name, tower_changes=(), **text_changes):
     torch.manual_seed(0)
     family, model_type = VISION_FAMILIES[name], name.split()[0]
-    text = config_of(family.text, vocab_size=VOCABULARY, **family.changes)
+    text = config_of(family.text, vocab_size=VOCABULARY, **family.changes | text_changes)
     text.pad_token_id = family.changes.get("pad_token_id")
-    parts = {"text_config": text, "vision_config": dict(family.tower)}
+    parts = {"text_config": text, "vision_config": family.tower | dict(tower_changes)}
     parts |= {"audio_config": {"audio_embed_dim": 8}} if model_type == "gemma4_unified" else {}
     config = AutoConfig.for_model(model_type, **parts, **family.outer)
     config.image_token_id = IMAGE_TOKEN
@@ -150,6 +157,11 @@ def vision_model(name):
         elif path.endswith(("std_bias", "std_scale")):
             tensor.normal_(1, 0.3)
     return tiny.randomized(model)
+
+
+def specimen_prompt(name):
+    """The text and the images whose last logits are kept with a specimen."""
+    return f"<|im_start|>{image_text(name)}What?", [photo(200, 30)]
 
 
 def image_text(name):
@@ -180,24 +192,34 @@ def image_processor(name):
     return getattr(transformers, family.image_processor)(**family.settings)
 
 
-def tiny_vision_folder(name, folder):
+def tiny_vision_folder(name, folder, model=None):
     """Write the family's model, tokenizer, template and image settings, and give the folder."""
-    vision_model(name).save_pretrained(folder)
+    (model or vision_model(name)).save_pretrained(folder)
     vision_tokenizer(name).save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text(image_processor(name).to_json_string())
     return folder
 
 
+def as_published(name, folder):
+    """Lay a folder's tensors out as the family's real models have them, where that differs."""
+    tensors = load_file(file := folder / "model.safetensors")
+    if name == "gemma3":
+        tensors = {n.replace("_tower.", "_tower.vision_model."): t for n, t in tensors.items()}
+    elif name == "qwen3_vl_moe":
+        tensors |= {n: t.mT.contiguous() for n, t in tensors.items() if ".experts." in n}
+    save_file(tensors, file)
+    return folder
+
+
 def processed(name, images):
     """The tensors that transformers' model takes for these images, and the text for each."""
-    family, config = VISION_FAMILIES[name], vision_model(name).config
-    pixels = image_processor(name)
+    family, pixels = VISION_FAMILIES[name], image_processor(name)
     extra = {"return_row_col_info": True} if family.tokens is _IDEFICS_TOKENS else {}
     inputs = pixels([images], return_tensors="pt", **extra)
     texts = [_text_for(family, pixels, inputs, index) for index in range(len(images))]
     for helper in "rows", "cols", "num_crops", "num_soft_tokens_per_image":
         inputs.pop(helper, None)
-    return (_merged(inputs) if config.model_type == "gemma4_unified" else dict(inputs)), texts
+    return (_merged(inputs) if name == "gemma4_unified" else dict(inputs)), texts
 
 
 def _text_for(family, pixels, inputs, index):

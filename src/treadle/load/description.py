@@ -111,8 +111,6 @@ class ModelDescription:
         """The vision tower, or why there is none. Only one that was named has to work."""
         if self.task != "generate":
             return None, "embedding models and rerankers take only text"
-        if self.options.image_tokens == 0:
-            return None, "images are switched off; load the model without --image-tokens 0"
         try:
             with self.sources.recording():
                 found = find_tower(self.checkpoint, self.path, model, self.options)
@@ -120,6 +118,8 @@ class ModelDescription:
             if self.options.mmproj is not None:
                 raise
             return None, f"the model takes no images, as its vision tower is of no use: {error}"
+        if self.options.image_tokens == 0:
+            return None, "images are switched off; load the model without --image-tokens 0"
         return found, "" if found else _NO_TOWER
 
     def with_cache_bits(self, model: Model) -> Model:

@@ -42,13 +42,16 @@ class FoundTower(NamedTuple):
 def find_tower(
     checkpoint: Checkpoint, path: Path | None, model: Model, options: LoadOptions
 ) -> FoundTower | None:
-    """The model's tower, if it has one. If none that is found can be used, this raises."""
+    """The model's tower, if it has one and images are wanted. If none is of use, this raises."""
+    if options.image_tokens == 0:
+        return None
     errors = []
     for open_candidate in _candidates(checkpoint, path, options):
         try:
             tower = open_candidate()
-            vision = VisionModel(tower.config, model, options.image_tokens)
-            _check_vocabulary(checkpoint, vision.processor.marker)
+            vision = VisionModel(
+                tower.config, model, options.image_tokens, _listed_tokens(checkpoint)
+            )
             return FoundTower(tower, vision)
         except TreadleError as error:
             errors.append(error)
@@ -70,12 +73,11 @@ def _candidates(
         )
 
 
-def _check_vocabulary(checkpoint: Checkpoint, marker: str) -> None:
-    """A GGUF model may lie beside the projector of a vision model that has its very shape."""
+def _listed_tokens(checkpoint: Checkpoint) -> list[str]:
+    """The vocabulary, if it came with the model's header."""
     source = checkpoint.vocabulary
     tokens = source.get("tokenizer.ggml.tokens") if isinstance(source, dict) else None
-    if isinstance(tokens, list) and marker not in tokens:
-        raise TreadleError(f"the model has no token {marker}, so the projector is another model's")
+    return tokens if isinstance(tokens, list) else []
 
 
 def image_encoder(found: FoundTower, device: Device, options: LoadOptions) -> ImageEncoder:

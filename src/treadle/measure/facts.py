@@ -12,6 +12,7 @@ from treadle.backends.kv_cache import FULL, WINDOWED, window_of
 from treadle.graph import ops
 from treadle.load.placement import DeviceMap, Role
 from treadle.load.plan import LoadPlan
+from treadle.load.vision import FoundTower
 from treadle.options import LoadOptions
 from treadle.util import machine
 from treadle.util.files import cache_folder
@@ -50,6 +51,7 @@ def model_facts(plan: LoadPlan) -> dict[str, Any]:
     recurrent = {"states": plan.resources.states - 1, "bytes_per_state": plan.footprint.state}
     return {
         "architecture": plan.config.get("model_type"),
+        **({"task": plan.task} if plan.pooling else {}),
         "parameters": sum(matrix.size for matrix in ops.matrices(plan.graph)),
         "layer_bits_per_weight": _bits_per_weight(layers),
         "head_bits_per_weight": _bits_per_weight([head]),
@@ -59,8 +61,19 @@ def model_facts(plan: LoadPlan) -> dict[str, Any]:
         **(windowed if plan.footprint.pages[WINDOWED] else {}),
         **(recurrent if plan.footprint.state else {}),
         **({"draft_head": plan.head_status} if plan.head_status else {}),
+        **(_vision_facts(plan.tower) if plan.tower else {}),
         "needed_bytes": plan.needed_bytes,
         "fits": plan.fits,
+    }
+
+
+def _vision_facts(tower: FoundTower) -> dict[str, Any]:
+    """Its type and file, and its size as stored. No other figure counts it."""
+    spans = tower.checkpoint.stored
+    files = ", ".join(sorted({span.path.name for span in spans}))
+    return {
+        "vision_tower": f"{tower.checkpoint.config['model_type']}, in {files}",
+        "vision_tower_bytes": sum(span.size for span in spans),
     }
 
 

@@ -5,19 +5,17 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from treadle.errors import TreadleError
-from treadle.formats.quant.safetensors_formats import HEAD_VERSION, PLAIN_VERSION, VERSION_KEY
-from treadle.formats.quant.treadle_format import DRAFT_HEAD
+from treadle.formats.quant.safetensors_formats import PLAIN_VERSION, VERSION_KEY
 from treadle.graph import ops
 from treadle.load.description import ModelDescription
-from treadle.load.draft_head import FoundHead
 from treadle.quantize.blocks import LinearSet, Unit, names_of
 from treadle.quantize.output import Arrays, as_json, plain_coding, plain_tensor, small_files
+from treadle.quantize.side_parts import SidePart
 from treadle.quantize.targets import Target, grouped_bytes, grouped_table
 from treadle.weights import StoredMatrix
 from treadle.weights.rounding import WIDTHS, group_for
 
 _LEAST_HEAD_BITS = 4  # unless asked for: the embeddings follow the head, and are not measured
-_DRAFT_HEAD_BITS = 5  # it is not calibrated, and its errors cost only speed
 _ENTRY_BYTES = 190  # the most for a tensor in a header and the index, besides its name in each
 _MOST_TENSORS = 4  # for a quantized matrix
 _SPARE_BYTES = 1000
@@ -66,7 +64,7 @@ class Contents:
         target: Target,
         sets: list[LinearSet],
         head_bits: int | None,
-        draft_head: FoundHead | None = None,
+        side_parts: Sequence[SidePart] = (),
     ) -> None:
         checkpoint = source.checkpoint
         self.linear_sets = [linears for linears in sets if target.takes(linears)]
@@ -90,18 +88,22 @@ class Contents:
             if target.codes_tables and matrix in tables and group_for(matrix.shape[1])
         }
         self._plain = {name: matrix for name, matrix in rest.items() if name not in self._tables}
-        self._rounded, plain = _draft_head_tensors(draft_head) if draft_head else ({}, {})
-        self._plain |= plain
-        self._config = checkpoint.config | (
-            {DRAFT_HEAD: draft_head.checkpoint.config} if draft_head else {}
-        )
+        self._rounded: dict[str, tuple[StoredMatrix, int]] = {}  # each with its bits
+        for part in side_parts:
+            rounded, plain = part.tensors()
+            self._rounded |= {name: (matrix, part.bits) for name, matrix in rounded.items()}
+            self._plain |= plain
+        self._config = checkpoint.config | {
+            part.name: part.checkpoint.config for part in side_parts
+        }
+        self._version = max((part.version for part in side_parts), default=PLAIN_VERSION)
         self._layer_weights = sum(op.matrix.size for op in coded_ops if op not in self._head)
 
         stacks = [name for op in coded_ops for name in target.names(op)]
         entries = [*self._plain, *[*stacks, *self._tables, *self._rounded] * _MOST_TENSORS]
         self._fixed_bytes = (
             sum(m.size * plain_coding(m).bits // 8 for m in self._plain.values())
-            + sum(grouped_bytes(matrix, _DRAFT_HEAD_BITS) for matrix in self._rounded.values())
+            + sum(grouped_bytes(matrix, bits) for matrix, bits in self._rounded.values())
             + sum(map(len, [*self.files.values(), as_json(self._config)]))
             + sum(_ENTRY_BYTES + 2 * len(name) for name in entries)
             + _SPARE_BYTES
@@ -140,15 +142,14 @@ class Contents:
         """All tensors but those of the linear sets."""
         for name, table in self._tables.items():
             yield grouped_table(name, table, chosen[self._head].bits)
-        for name, matrix in self._rounded.items():
-            yield grouped_table(name, matrix, _DRAFT_HEAD_BITS)
+        for name, (matrix, bits) in self._rounded.items():
+            yield grouped_table(name, matrix, bits)
         for name, matrix in self._plain.items():
             yield {name: plain_tensor(matrix)}
 
     def config(self, chosen: Allocation) -> bytes:
-        version = HEAD_VERSION if DRAFT_HEAD in self._config else PLAIN_VERSION
-        settings = {"quant_method": self._target.name, VERSION_KEY: version, **self.rates(chosen)}
-        settings |= self._target.settings
+        settings = {"quant_method": self._target.name, VERSION_KEY: self._version}
+        settings |= {**self.rates(chosen), **self._target.settings}
         untied = {"tie_word_embeddings": False} if self._splits_tie else {}
         return as_json(self._config | untied | {"quantization_config": settings})
 
@@ -156,18 +157,3 @@ class Contents:
         tables = self._tables.values() if unit == self._head else ()
         own = sum(self._target.nbytes(op, bits) for op in unit)
         return own + sum(grouped_bytes(table, bits) for table in tables)
-
-
-def _draft_head_tensors(
-    found: FoundHead,
-) -> tuple[dict[str, StoredMatrix], dict[str, StoredMatrix]]:
-    """A draft head's own tensors: those to quantize, and those to keep as floats."""
-    weights = found.checkpoint.weights
-    users = ops.matrix_users(*found.head.network.outputs.values())
-    large = (ops.matrix_of(op) for op in users if isinstance(op, ops.Embed) or not op.keeps_floats)
-    names = {name for m in large if group_for(m.shape[1]) for name in names_of(m, weights)}
-    rounded: dict[str, StoredMatrix] = {}
-    plain: dict[str, StoredMatrix] = {}
-    for name, matrix in weights.taken.items():
-        (rounded if name in names else plain)[f"{DRAFT_HEAD}.{name}"] = matrix
-    return rounded, plain

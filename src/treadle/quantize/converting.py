@@ -7,7 +7,6 @@ import hashlib
 import json
 import os
 import shutil
-import sys
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -15,7 +14,6 @@ from typing import Any
 
 from treadle.errors import TreadleError
 from treadle.load.description import ModelDescription
-from treadle.load.draft_head import FoundHead, find_draft_head
 from treadle.options import LoadOptions
 from treadle.quantize import calibration
 from treadle.quantize.bit_allocation import Allocation, Contents
@@ -30,6 +28,7 @@ from treadle.quantize.output import (
     write_files,
     write_shards,
 )
+from treadle.quantize.side_parts import SidePart, side_parts
 from treadle.quantize.targets import TARGETS, Target
 from treadle.util import machine
 from treadle.util.checks import check_choice, check_number, check_whole
@@ -69,10 +68,12 @@ def convert(model: str | Path, output: Path, recipe: Recipe, options: LoadOption
     with machine.limit_blas(threads):
         source = ModelDescription(model, replace(options, image_tokens=0))  # text calibrates it
         source.check_generates()
-        return _convert(source, output.resolve(), recipe, threads)
+        return _convert(source, side_parts(source, options), output.resolve(), recipe, threads)
 
 
-def _convert(source: ModelDescription, output: Path, recipe: Recipe, threads: int) -> Facts:
+def _convert(
+    source: ModelDescription, parts: list[SidePart], output: Path, recipe: Recipe, threads: int
+) -> Facts:
     options, checkpoint = source.options, source.checkpoint
     gpu = gpu_for(options.device)
     work = output.parent / f"{output.name}.unfinished"
@@ -82,9 +83,8 @@ def _convert(source: ModelDescription, output: Path, recipe: Recipe, threads: in
     blocks = blocks_of(source.model)
     linear_sets = linear_sets_of(source.model, blocks)
     target = TARGETS[recipe.format](checkpoint.weights, options)
-    draft_head = _draft_head(source)
     with source.sources.recording():  # it reads the tokenizer's files
-        contents = Contents(source, target, linear_sets, recipe.head_bits, draft_head)
+        contents = Contents(source, target, linear_sets, recipe.head_bits, parts)
     measurement = Measurement(measured, blocks, linear_sets)
 
     # All that can be refused is refused before the long work.
@@ -127,17 +127,6 @@ def _convert(source: ModelDescription, output: Path, recipe: Recipe, threads: in
     shutil.rmtree(work)
     size = sum(path.stat().st_size for path in output.rglob("*") if path.is_file())
     return {"output": str(output), "format": target.name, **contents.rates(chosen), "size": size}
-
-
-def _draft_head(source: ModelDescription) -> FoundHead | None:
-    """The draft head to keep. One that was not asked for by name may be left out."""
-    try:
-        return find_draft_head(source)
-    except TreadleError as error:
-        if source.options.draft != "auto":
-            raise
-        print(f"The draft head is left out ({error})", file=sys.stderr)
-        return None
 
 
 def _round(

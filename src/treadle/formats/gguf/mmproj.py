@@ -111,10 +111,10 @@ def _further_settings(config: Settings, metadata: Settings, model: Checkpoint) -
     if kind == "gemma3":
         return norms | {"merge_size": config.get("merge_size", 4)}
     if kind.startswith("gemma4"):
-        # The files do not say, but only the small models, with per-layer embeddings, are causal.
-        is_causal = model.config.get("hidden_size_per_layer_input")
-        own = unified_settings(config) if kind == "gemma4_unified" else {}
-        return norms | own | {"bidirectional_layers": None if is_causal else "sliding"}
+        # The files do not say, but the small models, with per-layer embeddings, are causal.
+        is_small = model.config.get("hidden_size_per_layer_input")
+        own: Settings = {"image_token_id": 0} if is_small else {"bidirectional_layers": "sliding"}
+        return norms | own | (unified_settings(config) if kind == "gemma4_unified" else {})
     if kind == "mistral3":
         return norms | {
             "hidden_act": "gelu" if metadata.get("clip.use_gelu") else "silu",

@@ -31,6 +31,7 @@ _TOWER_TYPES = {
 _SPELLINGS = {
     "depth": "num_hidden_layers",
     "num_heads": "num_attention_heads",
+    "image_token_index": "image_token_id",
     "mm_embed_dim": "hidden_size",
     "hidden_activation": "hidden_act",
     "layer_norm_eps": "layer_norm_epsilon",
@@ -39,6 +40,7 @@ _SPELLINGS = {
 # What counts of the whole model's settings, and of its image processor's.
 _OUTER_SETTINGS = ["scale_factor", "spatial_merge_size", "mm_tokens_per_image"]
 _OUTER_SETTINGS += ["projector_hidden_act", "vision_feature_layer"]
+_OUTER_SETTINGS += ["image_token_id", "image_token_index"]
 _PROCESSOR_SETTINGS = ["image_mean", "image_std", "rescale_factor", "resample"]
 _PROCESSOR_SETTINGS += ["min_pixels", "max_pixels", "max_soft_tokens", "do_image_splitting"]
 _QWEN3_5_SECTION = [11, 11, 10]
@@ -119,7 +121,9 @@ def _of_text_model(kind: str, settings: Settings, text: Settings) -> Settings:
         return _given(rope, "mrope_section")
     if kind.startswith("gemma4"):
         spans = "sliding" if text.get("use_bidirectional_attention") == "vision" else None
-        own = {"bidirectional_layers": spans, "channels_last": True} | _given(text, "pad_token_id")
+        own = {"bidirectional_layers": spans, "channels_last": True}
+        if text.get("hidden_size_per_layer_input") != 0:  # its per-layer embedding is the padding's
+            own["image_token_id"] = text.get("pad_token_id") or 0
         return own | (unified_settings(settings) if kind == "gemma4_unified" else {})
     if kind == "gemma3":
         return {"rms_norm_eps": settings.get("layer_norm_epsilon", 1e-6)}

@@ -20,7 +20,7 @@ from treadle.weights import StoredMatrix, Wrapped
 # A setting of the folders that treadle writes, whose names and config need no translation.
 VERSION_KEY = "treadle_format"
 # A folder gets the lowest version that has all its parts, so older releases read what they can.
-PLAIN_VERSION, HEAD_VERSION = 1, 2
+_VERSIONS = PLAIN_VERSION, HEAD_VERSION, TOWER_VERSION = 1, 2, 3
 SETTINGS_FILES = "quant_config.json", "quantize_config.json"
 
 
@@ -63,10 +63,10 @@ def quantization_settings(folder: Path) -> dict[str, Any]:
         settings |= read_optional_json(folder / name)
     section = read_optional_json(folder / "config.json").get("quantization_config") or {}
     section = section if isinstance(section, dict) else {"quant_method": [section]}
-    if (version := section.get(VERSION_KEY, PLAIN_VERSION)) not in (PLAIN_VERSION, HEAD_VERSION):
+    if (version := section.get(VERSION_KEY, PLAIN_VERSION)) not in _VERSIONS:
         raise TreadleError(
             f"{folder} is in version {version!r:.20} of treadle's format, and this treadle reads "
-            f"up to version {HEAD_VERSION}; upgrade treadle, or convert the model again"
+            f"up to version {_VERSIONS[-1]}; upgrade treadle, or convert the model again"
         )
     method = section.get("quant_method", "gptq")
     if "nvfp4" in str(section.get("format")):

@@ -5,7 +5,7 @@ settings that its files may leave out. To add one, write those and a row of `_FA
 translate its names in `formats/hf/towers.py` and `formats/gguf/mmproj.py`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,9 +71,12 @@ class VisionModel:
     """A language model's way to see. Only `build_tower` needs more than the tower's settings.
 
     `limit` is the most tokens that an image is to become, if not the family's usual number.
+    `tokens` is the model's vocabulary, where that is at hand, as it is in a GGUF file.
     """
 
-    def __init__(self, settings: dict[str, Any], model: Model, limit: int | None = None) -> None:
+    def __init__(
+        self, settings: dict[str, Any], model: Model, limit: int | None, tokens: Sequence[str] = ()
+    ) -> None:
         self._name = str(settings.get("model_type"))
         if self._name not in _FAMILIES:
             raise TreadleError(
@@ -83,7 +86,12 @@ class VisionModel:
         self._family = _FAMILIES[self._name]
         self._config = Config(_USUAL | self._family.defaults | settings)
         self.processor = self._family.processor(self._config, limit)
-        self.inputs = _image_inputs(self._config, model)
+        marker, token = self.processor.marker, self.processor.token
+        if tokens and marker not in tokens:  # a text model may have a vision model's very shape
+            raise TreadleError(f"the model has no token {marker}, so the tower is another model's")
+        token_id = self._config.get("image_token_id", tokens.index(token) if token in tokens else 0)
+        is_known = type(token_id) is int and 0 <= token_id < model.vocabulary
+        self.inputs = _image_inputs(self._config, model, token_id if is_known else 0)
 
     def build_tower(self, weights: Weights) -> Tower:
         """The tower's graphs. Every tensor must find a place in them."""
@@ -93,11 +101,8 @@ class VisionModel:
         return tower
 
 
-def _image_inputs(config: Config, model: Model) -> ImageInputs:
-    token_id, spans = config.get("pad_token_id", 0), config.get("bidirectional_layers")
-    if type(token_id) is not int or not 0 <= token_id < model.vocabulary:
-        raise invalid("pad_token_id", token_id, "one of the model's token ids")
-    deepstack = "deepstack_visual_indexes"
+def _image_inputs(config: Config, model: Model, token_id: int) -> ImageInputs:
+    spans, deepstack = config.get("bidirectional_layers"), "deepstack_visual_indexes"
     return ImageInputs(
         model.embedding.width,
         token_id,

@@ -20,6 +20,7 @@ Size = tuple[int, int]  # a width and a height
 USUAL_IMAGE_TOKENS = 4096  # the most, unless asked: a tower's time grows with their square
 _MOST_GEMMA4_TOKENS = 1120  # that it was trained with
 _MOST_IDEFICS_EDGE, _MOST_IDEFICS_TILES = 4096, 6  # it has tokens for six rows and columns
+_MOST_TOKEN_SIDE, _MOST_TILE_SIDE = 128, 4096  # in pixels; far above those of any model
 _FILTERS = range(6)  # Pillow's
 
 
@@ -33,8 +34,17 @@ class Processor(ImageProcessor):
         self.patch = config.count("patch_size")
         self.merge = self._merge_size(config)
         self._token_side, self._filter = self.patch * self.merge, config.get("resample")
+        if self._token_side > _MOST_TOKEN_SIDE:
+            raise invalid(
+                "patch_size", self.patch, f"a size that merges to {_MOST_TOKEN_SIDE} or less"
+            )
         if type(self._filter) is not int or self._filter not in _FILTERS:
             raise invalid("resample", self._filter, "one of Pillow's filters, from 0 to 5")
+
+    @property
+    def token(self) -> str:
+        """The token that transformers puts in the place of each of an image's rows."""
+        return self.marker
 
     def _merge_size(self, config: Config) -> int:
         return config.count("merge_size")
@@ -44,9 +54,9 @@ class Processor(ImageProcessor):
 
     def _square_tokens(self, config: Config) -> int:
         """The tokens of a square tile of the tower's own size."""
-        patches = config.count("image_size") // self.patch
-        if not patches or patches % self.merge:
-            raise invalid("image_size", config.get("image_size"), "a whole number of tokens wide")
+        side = config.count("image_size")
+        if not (patches := side // self.patch) or patches % self.merge or side > _MOST_TILE_SIDE:
+            raise invalid("image_size", side, f"the side of whole tokens, up to {_MOST_TILE_SIDE}")
         return (patches // self.merge) ** 2
 
 
@@ -111,7 +121,7 @@ def _shorter_side(width: int, height: int, longer: int) -> int:
 class Gemma3(Processor):
     """Stretches every image to one square."""
 
-    marker = "<start_of_image>"
+    marker, token = "<start_of_image>", "<image_soft_token>"
 
     def __init__(self, config: Config, limit: int | None) -> None:
         super().__init__(config, limit)
