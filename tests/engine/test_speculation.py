@@ -83,7 +83,6 @@ class Counter:
 
     resources = Resources([1024, 0], LENGTH, 512, 64, 1)
     has_sampler = True
-
     runs_ahead = is_ahead = False
 
     def __init__(self, clock, machine, size=1, accuracy=1):
@@ -105,6 +104,17 @@ class Counter:
     def scheduler(self):
         cache = CacheManager(self.resources.pages, 0, 1, lambda *pages: None)
         return Scheduler(cache, PrefixCache(cache, 0, [1, 1, 1]), 512, 64)
+
+
+class CounterAhead(Counter):
+    """The same on a GPU, where the host's time is hidden only by a step ahead."""
+
+    runs_ahead, following, HOST_TIME = True, (), 0.3
+
+    def follow(self, tokens, rows):
+        self._clock.spend(0 if self.is_ahead else self.HOST_TIME)
+        self.is_ahead, self.following = bool(self.following), ()
+        return super().follow(tokens, rows)
 
 
 def one_hot(tokens):
@@ -148,11 +158,11 @@ def job_of(work, number):
 
 
 class Simulation:
-    def __init__(self, patch, machine, draft, noise=0.1):
+    def __init__(self, patch, machine, draft, noise=0.1, kind=Counter):
         self.clock = Clock(noise)
         for module in core, speculation, chain, draft_model:
             patch.setattr(module, "perf_counter", self.clock)
-        model = Counter(self.clock, machine)
+        model = kind(self.clock, machine)
         self.policy = draft and speculation.Speculation(drafter_of(draft, self.clock, machine))
         self._core = core.EngineCore(model, model.scheduler(), self.policy)
 
@@ -214,6 +224,15 @@ def test_it_keeps_97_percent_of_the_plain_rate_from_the_first_reply_on(monkeypat
 )
 def test_good_drafts_pay(monkeypatch, machine, draft, work, least):
     assert settled_speedup(Simulation(monkeypatch, machine, draft), machine, work) > least
+
+
+@pytest.mark.parametrize(("work", "least"), [("chats", 0.98), ("misquoting", 0.97), ("quoting", 4)])
+def test_ngrams_interrupt_the_step_ahead_only_where_that_pays(monkeypatch, work, least):
+    plain, drafting = (
+        Simulation(monkeypatch, "gpu", draft, kind=CounterAhead).decode_time(WORKS[work])
+        for draft in (None, "ngram")
+    )
+    assert plain / drafting > least
 
 
 @pytest.mark.parametrize("draft", ["ngram", "good"])

@@ -156,7 +156,7 @@ class EngineCore:
         jobs = [self._jobs[sequence] for sequence in scheduled]
         is_decode = all(job.sequence.uncached == 1 and not job.prompt_logits for job in jobs)
         speculation = self._speculation if is_decode else None
-        drafts = self._drafts(speculation, jobs) if speculation else [[] for _ in jobs]
+        drafts = self._drafts(speculation, jobs, is_underway=bool(underway))
         if underway and any(drafts):
             others_wait, drafts = True, [[] for _ in jobs]
         batch = [
@@ -202,10 +202,12 @@ class EngineCore:
         has_sampled = job.generation and end >= len(sequence.tokens)
         self.scheduler.advance(sequence, end, job.tokens if has_sampled else None)
 
-    def _drafts(self, speculation: Speculation, jobs: Sequence[Job]) -> list[list[int]]:
-        drafts = speculation.propose(jobs, self.backend.resources.outputs - len(jobs))
-        # An n-gram may quote an image's placeholders, which no back end can read as tokens.
-        drafts = [before_images(own) for own in drafts]
+    def _drafts(
+        self, speculation: Speculation | None, jobs: Sequence[Job], is_underway: bool
+    ) -> list[list[int]]:
+        if not speculation:
+            return [[] for _ in jobs]
+        drafts = speculation.propose(jobs, self.backend.resources.outputs - len(jobs), is_underway)
         return [
             own and own[: self.scheduler.room_for_drafts(job.sequence, len(own))]
             for job, own in zip(jobs, drafts, strict=True)

@@ -20,6 +20,7 @@ _STALL = 1.5  # times its usual time; a step's drafts are not to blame for more
 _SMOOTHING = 0.05
 _MOST_SPEEDUP = 2.0  # that is counted on; a quotation's rate says little of what comes after it
 _FIRST_RUN, _LONGEST_RUN = 2, 64  # of steps with drafts, before a plain one is timed again
+_WORTH_A_STEP_AHEAD = 0.5  # right drafts for each job; weaker ones seldom have good successors
 
 
 class _Account:
@@ -57,11 +58,20 @@ class Speculation:
         # Of the last step: each job's drafts and how many were chosen, and what it all cost.
         self._chosen: list[tuple[Drafts, int]] = []
         self._drafting_seconds = self._spent = 0.0
+        # Whether drafts have stopped the steps ahead, and whether the last step was one of those.
+        self._has_interrupted = self._is_underway = False
 
-    def propose(self, jobs: Sequence[Job], spare_rows: int) -> list[list[int]]:
-        """Each job's draft tokens for the next step."""
+    def propose(
+        self, jobs: Sequence[Job], spare_rows: int, is_underway: bool = False
+    ) -> list[list[int]]:
+        """Each job's draft tokens for the next step.
+
+        If that step `is_underway` without them, they only say that drafts are worth giving up the
+        next step ahead for.
+        """
         started = perf_counter()
         self._settle()
+        self._is_underway = is_underway
         most, costs = min(spare_rows, MAX_ROWS - len(jobs)), self._costs.get(len(jobs))
         if not (costs and most and self._may_draft(jobs, costs)):
             return [[] for _ in jobs]
@@ -73,6 +83,10 @@ class Speculation:
         )
         proposed = self._drafter.propose(jobs, prices)
         self._chosen = _choose(proposed, prices)
+        if is_underway:
+            self._has_interrupted = _expected(self._chosen) >= _WORTH_A_STEP_AHEAD * len(jobs)
+            if not self._has_interrupted:
+                self._chosen = [(drafts, 0) for drafts in proposed]
         self._drafting_seconds = perf_counter() - started
         return [drafts.tokens[:count] for drafts, count in self._chosen]
 
@@ -82,12 +96,16 @@ class Speculation:
         if not (costs := self._costs.get(jobs)):
             return
         plain = costs.plain_seconds or seconds
-        costs.record(drafts, seconds)
+        # The first plain step after an interruption waits for the host, which drafts must pay for.
+        if restarts := self._has_interrupted and not (drafts or self._is_underway):
+            self._has_interrupted = False
+        else:
+            costs.record(drafts, seconds)
         self._run, self._plain_run = (self._run + 1, 0) if drafts else (0, self._plain_run + 1)
         if drafts:
             seconds = min(seconds, _STALL * costs.ratios[drafts] * plain) + perf_counter() - started
         else:
-            seconds, self._chosen = plain, []
+            seconds, self._chosen = min(seconds, _STALL * plain) if restarts else plain, []
         self._spent = (self._drafting_seconds + seconds) / plain
 
     def forget(self, job: Job) -> None:
@@ -116,6 +134,11 @@ class Speculation:
             right = [min(drafts.right(), count) for drafts, count in self._chosen]
             self._account.settle(1 + sum(right) / max(1, len(right)), self._spent)
         self._chosen, self._drafting_seconds, self._spent = [], 0.0, 0.0
+
+
+def _expected(chosen: Sequence[tuple[Drafts, int]]) -> float:
+    """How many of the chosen drafts are likely to be right."""
+    return sum(sum(drafts.chances[:count]) for drafts, count in chosen)
 
 
 def _choose(proposed: Sequence[Drafts], prices: Prices) -> list[tuple[Drafts, int]]:
