@@ -31,13 +31,15 @@ def visible_ends(count):
     return ends.tolist()
 
 
-def run(graph, device, positions, ends, cuts=()):
+def run(graph, device, positions, ends, cuts=(), offsets=None):
     count = len(ends)
     pages = list(range(pages_for(count)))[::-1]
     backend = backend_for(device)(graph, Resources([len(pages)] * 2, LENGTH, count, count, 2))
     results = []
     for a, b in pairwise([0, *cuts, count]):
         given = {"rope_positions": positions[a:b], "visible_ends": ends[a:b]}
+        if offsets is not None and offsets[a:b].any():
+            given |= {"rope_offsets": offsets[a:b], "input_rows": np.zeros((1, 1), "f4")}
         chunk = ScheduledChunk(TOKENS[a:b], a, [pages, pages], b - a, **given)
         results.append(backend.step([chunk]).copy())
     backend.close()
@@ -66,6 +68,23 @@ def test_the_cpu_matches_the_reference_in_any_steps(case, window):
     whole = run(layer, "cpu", POSITIONS, ends)
     assert tiny.error(whole, run(layer, "reference", POSITIONS, ends)) < 1.5 * tolerance
     np.testing.assert_array_equal(run(layer, "cpu", POSITIONS, ends, CUTS), whole)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_offsets_and_a_causal_layer_beside_another_match_the_reference(device):
+    if device == "cuda":
+        pytest.importorskip("triton")
+    layer, tolerance = CASES["attention 6/2 x 20"]
+    axes = np.arange(len(layer.rope.frequencies)) % 3
+    layer = replace(layer, rope=replace(layer.rope, axes=axes))
+    causal = replace(layer, values=-layer.values, is_causal=True)
+    count, cuts = (270, CUTS[:7]) if device == "cpu" else (24, CUTS[:3])
+    ends, graph = visible_ends(count), ops.Concat(ops.Concat(layer, causal), ops.InputRows(1))
+    sees_ahead = np.array(ends) > np.arange(count) + 1
+    offsets = np.random.default_rng(0).integers(40, size=(count, 2)) * sees_ahead[:, None]
+    expected = run(graph, "reference", POSITIONS, ends, offsets=offsets)
+    assert tiny.error(run(graph, "reference", POSITIONS, ends), expected) > 0.1
+    assert tiny.error(run(graph, device, POSITIONS, ends, cuts, offsets), expected) < 3 * tolerance
 
 
 def test_a_window_counts_back_from_the_slot_and_reaches_on_to_the_visible_end():

@@ -44,9 +44,10 @@ def working_bytes(layers: Sequence[ops.Attention], rows: int, length: int) -> in
     return tables + max((2 * rows * op.queries.width for op in layers), default=0)
 
 
-def _cos_sin_cache(rope: ops.Rope, device: CudaDevice, length: int) -> torch.Tensor:
+def _cos_sin_cache(rope: ops.Rope, device: CudaDevice, resources: Resources) -> torch.Tensor:
     """RoPE's cosines and sines at each position, made in pieces to spare the host's memory."""
-    table = device.zeros(length, 2, len(rope.frequencies))
+    length, own_places = resources.length, 0 if rope.axes is None else resources.rows
+    table = device.zeros(length + own_places, 2, len(rope.frequencies))
     for start in range(0, length, _COS_SIN_AT_ONCE):
         stop = min(start + _COS_SIN_AT_ONCE, length)
         table[start:stop] = device.upload(rope.cos_sin(np.arange(start, stop)))
@@ -69,7 +70,7 @@ class AttentionLayers:
         self._caches, self._shares = caches, shares
         self._cos_sin: dict[ops.Rope, torch.Tensor] = model._cos_sin if model else {}
         for rope in {op.rope for op in layers} - set(self._cos_sin):
-            self._cos_sin[rope] = _cos_sin_cache(rope, device, resources.length)
+            self._cos_sin[rope] = _cos_sin_cache(rope, device, resources)
         width = max((op.queries.width for op in layers), default=0)
         self._queries = device.zeros(resources.rows * width, dtype=torch.half)
         # Tasks are split into no more programs than the GPU runs at once.
@@ -105,6 +106,8 @@ class AttentionLayers:
             out=out.sequence,
             out_heads=max(1, fused.group // op.value_size),
         )
+        if op.rope.axes is not None:
+            batch.cos_sin_caches[op.rope] = self._cos_sin[op.rope]
         memory = LayerMemory(
             q=q.memory,
             k=k.memory,
@@ -116,7 +119,7 @@ class AttentionLayers:
             queries=self._queries,
             positions=batch.arrays["positions"],
             slots=batch.arrays["slots"],
-            visible_ends=batch.arrays["visible_ends"],
+            visible_ends=batch.ends_for(op),
             row_pages=batch.arrays[f"row_pages {kind}"],
             page_tables=batch.arrays[f"pages {kind}"],
         )
