@@ -116,9 +116,8 @@ class AttentionPlanner:
                     tasks.append((pages_for(slot + tokens) - begin // PAGE, whole))
             row += count
 
-        all_pages, partial, splits = sum(pages for pages, _ in tasks), 0, []
-        for pages, task in tasks:
-            share = pages * at_once // all_pages
+        shares, partial, splits = _shares([pages for pages, _ in tasks], at_once), 0, []
+        for (pages, task), share in zip(tasks, shares, strict=True):
             if share < 2 or pages <= _UNSPLIT_PAGES:
                 splits.append((pages, task))
             else:
@@ -127,6 +126,15 @@ class AttentionPlanner:
                 partial += len(parts)
         splits.sort(key=lambda sized: -sized[0])
         return [split for _, split in splits]
+
+
+def _shares(sizes: Sequence[int], whole: int) -> list[int]:
+    """Parts of the whole in proportion to the sizes, rounded up as far as it has room for."""
+    unit = sum(sizes) / whole
+    for rounding in 0.5, 0.1:
+        if sum(shares := [int(size / unit + rounding) for size in sizes]) <= whole:
+            return shares
+    return [int(size / unit) for size in sizes]
 
 
 def _divided(task: Split, most: int, least_pages: int, partial: int) -> list[Split]:

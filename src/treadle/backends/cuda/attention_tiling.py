@@ -79,9 +79,9 @@ def tiling_for(op: ops.Attention, device: CudaDevice, phase: Phase) -> Attention
     spare_bytes = device.shared_bytes - 2 * queries * (key_width + keys)
     buffers = min(2, spare_bytes // (2 * keys * (key_width + padded(op.value_size))))
     warps = 8 if queries * widest > 64 * 128 or queries > 64 else 4
-    in_registers = (
-        phase == Phase.DECODE and queries * padded(op.head_size) <= 2048 and widest <= 256
-    )
+    is_small = queries * padded(op.head_size) <= 2048 and widest <= 256
+    has_whole_words = op.head_size % 2 == op.value_size % 2 == 0
+    in_registers = phase == Phase.DECODE and is_small and has_whole_words
     # Keys are loaded through the page table, so each buffer of them takes two stages.
     stages = 3 if in_registers else 1 + 2 * max(0, buffers)
     merged = min(8, max(1, _MERGE_NUMBERS * _WARP * warps // (queries * padded(op.value_size))))
