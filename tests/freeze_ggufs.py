@@ -53,6 +53,7 @@ _FLAGS = {family: [_NO_MTP] for family in FAMILIES if family.startswith(("qwen3_
 SPECIMENS = {family.replace(" ", "-"): (family, None, {}, []) for family in ["llama", *FAMILIES]}
 SPECIMENS |= {
     "mistral3": ("mistral", "mistral3", {}, []),
+    "mistral3-ministral3": ("ministral3", "mistral3", {}, []),
     "gemma4_unified": ("gemma4_unified_text", "gemma4_unified", {}, []),
     "gemma3_text-no_window": (
         "gemma3_text",

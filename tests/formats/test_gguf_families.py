@@ -86,7 +86,7 @@ def test_a_tensor_that_would_change_the_logits_is_refused(tmp_path, extra):
     ("name", "setting", "value", "message"),
     [
         ("qwen3", "attention.causal", False, "is_causal"),
-        ("mistral3", "attention.temperature_scale", 0.1, "temperature_scale"),
+        ("mistral3", "attention.temperature_scale", 0.1, "original_max_position_embeddings"),
         ("deepseek_v3", "attention.temperature_scale", 0.1, "temperature_scale"),
     ],
 )

@@ -31,7 +31,7 @@ GIB = 2**30
 @pytest.mark.parametrize(
     "family",
     families.breadth(
-        ["qwen3_next"], [*families.FAMILIES, "rwkv 4", "rwkv 5.2", "rwkv 6", "rwkv 7"]
+        ["qwen3_next"], [*families.FAMILIES, "ministral3", "rwkv 4", "rwkv 5.2", "rwkv 6", "rwkv 7"]
     ),
 )
 def test_every_architecture_keeps_its_bits(family, tmp_path):

@@ -86,7 +86,9 @@ def files_of(folder):
 
 @pytest.mark.parametrize(
     "family",
-    families.breadth(["gemma4_text small", "rwkv 7"], [*families.FAMILIES, "rwkv 4", "rwkv 6"]),
+    families.breadth(
+        ["gemma4_text small", "rwkv 7"], [*families.FAMILIES, "ministral3", "rwkv 4", "rwkv 6"]
+    ),
 )
 def test_every_architecture_converts(tmp_path, converted, family):
     source = tmp_path / "source"

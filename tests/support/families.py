@@ -40,6 +40,8 @@ _LATENT = _GROUPED | {"num_key_value_heads": 4, "first_k_dense_replace": 1, "kv_
 _LATENT |= {"qk_nope_head_dim": 24, "qk_rope_head_dim": 8, "v_head_dim": 20}
 _YARN = {"rope_type": "yarn", "rope_theta": 1e4, "original_max_position_embeddings": 150}
 _YARN |= {"factor": 4.0, "mscale": 0.8, "mscale_all_dim": 0.8}
+_GROWING = {"llama_4_scaling_beta": 0.4, "factor": 30.0, "original_max_position_embeddings": 20}
+_GROWING |= {"mscale": 1.0, "mscale_all_dim": 1.0}
 # A name is the model type, and perhaps a word for the variant.
 FAMILIES = {
     "mistral": _SLIDING | {"head_dim": 24},
@@ -87,6 +89,7 @@ FAMILIES = {
 }
 ALIASES = {
     "ministral": _SLIDING | {"head_dim": 24, "layer_types": _GEMMA4["layer_types"][:2]},
+    "ministral3": {"head_dim": 24, "rope_parameters": _YARN | _GROWING},
     "gemma4_unified_text": _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
 }
 # Text models that exist only within a vision model.
@@ -146,6 +149,6 @@ def multimodal_of(wrapper, family, **changes):
 def specimen(name):
     """A frozen GGUF's path, and transformers' model of the checkpoint that it was made from."""
     folder = GGUF_SPECIMENS / name
-    loader = AutoModelForImageTextToText if name in WRAPPERS else AutoModelForCausalLM
+    loader = AutoModelForImageTextToText if name.split("-")[0] in WRAPPERS else AutoModelForCausalLM
     model = loader.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     return folder / "m.gguf", model.requires_grad_(False)

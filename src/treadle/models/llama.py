@@ -1,13 +1,18 @@
 """Llama 1 to 3, and the families that differ from it only in their attention or by experts."""
 
 from collections.abc import Callable
+from typing import Any
 
+from treadle.graph.maths import repeat
 from treadle.graph.model import Model
+from treadle.graph.ops import Attention, Embed, Op
 from treadle.models.attention import FULL, SLIDING, Heads, layer_type, self_attention, window_of
 from treadle.models.builder import ModelBuilder
 from treadle.models.config import Config, invalid
 from treadle.models.moe import feed_forward
-from treadle.models.rope import NO_ROPE, rope_from
+from treadle.models.rope import NO_ROPE, query_growth, rope_from
+from treadle.weights import Dense
+from treadle.weights.stored import in_memory
 
 
 def llama(net: ModelBuilder) -> Model:
@@ -16,7 +21,15 @@ def llama(net: ModelBuilder) -> Model:
 
 def mistral(net: ModelBuilder) -> Model:
     net.set_defaults(sliding_window=4096, num_key_value_heads=8)
-    return _model(net, lambda index: SLIDING)
+    if (growth := query_growth(net.config)) is None:
+        return _model(net, lambda index: SLIDING)
+    heads, table = Heads.from_config(net.config), in_memory(Dense(growth[:, None]))
+    growths = repeat(Embed(table, "positions"), heads.queries * heads.size)
+
+    def attend(queries: Op, *rest: Any) -> Op:
+        return Attention(queries + queries * growths, *rest)
+
+    return _model(net, lambda index: SLIDING, attend=attend)
 
 
 def phi3(net: ModelBuilder) -> Model:
@@ -80,6 +93,7 @@ def _model(
     has_rope: Callable[[int], bool] = lambda index: True,
     qk_norm: bool = False,
     partial_rotary: bool = False,
+    attend: Callable[..., Op] = Attention,
 ) -> Model:
     """A Llama. `usual_type` and `has_rope` say, by a layer's index, how it attends."""
     config = net.config
@@ -90,7 +104,8 @@ def _model(
         window = window_of(config, layer_type(config, index, usual_type(index)))
         normed = net.rms_norm(f"{layer}.input_layernorm", x)
         own_rope = rope if has_rope(index) else NO_ROPE
-        attended = self_attention(net, f"{layer}.self_attn", normed, own_rope, window, qk_norm)
+        name = f"{layer}.self_attn"
+        attended = self_attention(net, name, normed, own_rope, window, qk_norm, attend)
         x = net.block(x + attended)
         normed = net.rms_norm(f"{layer}.post_attention_layernorm", x)
         x = net.block(x + feed_forward(net, f"{layer}.mlp", normed))

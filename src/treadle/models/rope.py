@@ -75,6 +75,19 @@ def yarn_score_factor(config: Config) -> float:
     return _yarn_growth(rope.number("factor"), rope.number("mscale_all_dim")) ** 2
 
 
+def query_growth(config: Config) -> NDArray[np.float32] | None:
+    """What Ministral 3 adds to a factor of one for its queries, at each position, if anything.
+
+    It grows by a step at each multiple of the original length.
+    """
+    rope = _parameters(config)
+    if not rope.get("llama_4_scaling_beta"):
+        return None
+    multiples = np.arange(config.length) // rope.count("original_max_position_embeddings")
+    growth = rope.number("llama_4_scaling_beta") * np.log1p(multiples, dtype=np.float32)
+    return growth if growth.any() else None
+
+
 def _divisors(rope: Config, name: str, size: int) -> Frequencies:
     divisors = rope.get(name)
     is_whole = isinstance(divisors, list) and len(divisors) == size // 2

@@ -303,7 +303,10 @@ def _eagle3(own: Settings, config: Settings, names: list[str]) -> Settings:
 
 
 def _mistral3(own: Settings, config: Settings, names: list[str]) -> Settings:
-    return {"mscale": 1, "mscale_all_dim": own.get("rope.scaling.yarn_log_multiplier")}
+    settings = {"mscale": 1, "mscale_all_dim": own.get("rope.scaling.yarn_log_multiplier")}
+    if beta := config.get("attention_temperature_scale"):  # which others are refused for
+        settings |= {"llama_4_scaling_beta": beta, "attention_temperature_scale": 0}
+    return settings
 
 
 def _smollm3(own: Settings, config: Settings, names: list[str]) -> Settings:

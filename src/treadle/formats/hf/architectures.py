@@ -32,6 +32,7 @@ _OUTER_SETTINGS = _TIED, "eos_token_id"  # these overrule the text model's
 # Types that are another's in all but their name and these settings.
 _ALIASES: dict[str, dict[str, Any]] = {
     "ministral": {"model_type": "mistral"},
+    "ministral3": {"model_type": "mistral"},
     "gemma4_unified_text": {"model_type": "gemma4_text", "hidden_size_per_layer_input": 0},
     "qwen2_5_vl_text": {"model_type": "qwen2"},
     "qwen3_vl_text": {"model_type": "qwen3"},
@@ -44,6 +45,7 @@ _ALIASES: dict[str, dict[str, Any]] = {
 # Where such a type's usual settings are not the other's.
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "gemma4_unified_text": {"sliding_window": 1024, "max_position_embeddings": 262144},
+    "ministral3": {"sliding_window": None, "head_dim": 128, "rms_norm_eps": 1e-5},
     "qwen2_5_vl_text": {"rope_theta": 1e6, "rms_norm_eps": 1e-5},
     "qwen3_vl_text": {"rope_theta": 5e5},
     "qwen3_vl_moe_text": {"rope_theta": 5e5},
