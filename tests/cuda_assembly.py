@@ -86,6 +86,7 @@ def quick_graphs():
     yield ops.Gather(X, np.arange(4096)), [DECODE]
     yield ops.PreviousRow(X, ops.InputRows(4096)), [DECODE]
     yield ops.Embed(replace(X.table, coding=RowTrellisCoding(3))), [DECODE]
+    yield ops.EncoderAttention(X, X, X, 64, ops.Rope(np.ones(32)), 64), [PREFILL]
     yield ops.Wkv4(ops.TokenShift(X), X, X, X), [DECODE]
     yield ops.LinearAttention(X, X, X, X, 32, reads_first=True), [DECODE]
     yield ops.Combine(ops.Dispatch(X, ROUTER), ROUTER), [DECODE]
@@ -109,6 +110,9 @@ def graphs():
     yield attention(64, 16, 64, sinks=np.ones(64, "f4")), ALL_STEPS
     yield attention(16, 16, 256, window=50, cap=30.0), ALL_STEPS
     yield attention(8, 1, 512), ALL_STEPS
+    for size in 72, 256:
+        heads = ops.Columns(X, 0, 12 * size)
+        yield ops.EncoderAttention(heads, heads, heads, size, reach=ops.InputRows(2)), [PREFILL]
     yield attention(128, 1, 576, 512), ALL_STEPS
     yield attention(32, 8, 128, cache_bits=(8, 4)), ALL_STEPS
     yield attention(16, 1, 576, 512, cache_bits=(6, 8)), ALL_STEPS

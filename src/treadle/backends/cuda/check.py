@@ -76,6 +76,9 @@ def _describe(op: Op) -> str:
         manner += "" if op.sinks is None else ", with sinks"
         sizes = f"{op.head_size} and {op.value_size} in {op.cache_bits} bits"
         return f"attention of {op.kv_heads} x {op.group} heads of {sizes}, {manner}"
+    if isinstance(op, ops.EncoderAttention):
+        sizes = f"{op.heads} and {op.kv_heads} heads of {op.head_size}"
+        return f"encoder attention of {sizes}, {op.rotary_pairs} rotary pairs, window {op.window}"
     if isinstance(op, ops.Embed):
         return f"embedding {op.table.shape} in {op.table.coding}"
     if isinstance(op, ops.Elementwise):
@@ -162,6 +165,8 @@ def _isolate(op: Op) -> tuple[Op, Op]:
     rng = np.random.default_rng(0)
     if isinstance(op, ops.Attention):  # a family's own scale suits only its normalized inputs
         op = replace(op, scale=0, writes=True)
+    if isinstance(op, ops.EncoderAttention):  # and a random reach would be negative
+        op = replace(op, scale=0, reach=None)
     size = 0.05 if isinstance(op, ops.LinearAttention) else 1  # or its state would grow without end
 
     def random_rows(x: Op) -> Op:

@@ -9,7 +9,15 @@ from triton import cdiv
 from treadle.backends.base import Resources
 from treadle.backends.buffers import assign_buffers, buffer_sorts
 from treadle.backends.communicator import Communicator
-from treadle.backends.cuda import attention, collectives, linear_attention, matmul, moe, recurrent
+from treadle.backends.cuda import (
+    attention,
+    collectives,
+    encoder_attention,
+    linear_attention,
+    matmul,
+    moe,
+    recurrent,
+)
 from treadle.backends.cuda.attention_tasks import AttentionPlanner
 from treadle.backends.cuda.batch import DeviceBatch
 from treadle.backends.cuda.device import CudaDevice
@@ -63,6 +71,7 @@ def working_bytes(result: Op, rows: int, outputs: int, length: int) -> int:
         sum(round_up(width, K_TILE) * height * dtype.itemsize for width, height, dtype in buffers)
         + (4 * sums + 2 * weights)
         + attention.working_bytes(layers, rows, length)
+        + encoder_attention.working_bytes(plan.spaces, rows, length)
         + 4 * linear_attention.workspace_size(plan.spaces, rows)
         + 4 * rows * _input_width(result)
         + sampler_bytes(outputs, result.width)
@@ -101,6 +110,7 @@ class CudaProgram:
         self._for_matmuls = matmul.MatmulWorkspace(
             device, *matmul.workspace_sizes(plan, rows, outputs)
         )
+        self._encoder = encoder_attention.EncoderLayers(plan.spaces, device, resources)
         self._for_recurrences = device.zeros(linear_attention.workspace_size(plan.spaces, rows))
         self._attention = attention.AttentionLayers(
             layers, device, resources, caches, self._shares, model._attention if model else None
@@ -157,6 +167,8 @@ class CudaProgram:
                 lowering.add(op, self.matmuls[-1])
             case ops.Attention():
                 self._attention.lower(lowering, fused)
+            case ops.EncoderAttention():
+                self._encoder.lower(lowering, op)
             case ops.TokenShift():
                 recurrent.lower_token_shifts(lowering, fused, self._states, self._state_starts)
             case ops.Wkv4():
