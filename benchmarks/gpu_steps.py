@@ -47,6 +47,7 @@ _SAMPLINGS = (
     _PLAIN,
     replace(_PLAIN, temperature=0, logprobs=3),
     replace(_PLAIN, repetition_penalty=1.1, frequency_penalty=0.2, logit_bias={5: 2.0}),
+    replace(_PLAIN, typical_p=0.9),  # whose logits come to the host
     Sampling(regex="!+"),  # the stand-in always samples this character, which is token 0
 )
 
@@ -135,7 +136,7 @@ def _job(runtime: Runtime, length: int, sampling: Sampling, tokens: int) -> Job:
 def step_counts(requests: int = 200) -> StepCounts:
     """Requests of all lengths arrive among others that decode, with penalties and grammars."""
     rng, mixed = random.Random(0), []
-    with warm_runtime(length=8192, cache_size=1 << 17) as (runtime, device):
+    with warm_runtime(length=8192, cache_size=1 << 18) as (runtime, device):
         lengths = [int(2 ** rng.uniform(0, 12.5)) for _ in range(requests)]
         jobs = [_job(runtime, n, rng.choice(_SAMPLINGS), rng.randint(1, 200)) for n in lengths]
 
@@ -151,7 +152,7 @@ def step_counts(requests: int = 200) -> StepCounts:
 
             with patch.object(core, "_run", counted):
                 while not all(job.finished for job in jobs):
-                    if waiting and rng.random() < 0.5:
+                    if waiting and rng.random() < 0.3:
                         core.add(waiting.pop())
                     core.step()
 

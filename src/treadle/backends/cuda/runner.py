@@ -17,7 +17,7 @@ from treadle.backends.cuda.device import CudaDevice
 from treadle.backends.cuda.kernels.common import HALF_UNIT
 from treadle.backends.cuda.kv_cache import layer_halves
 from treadle.backends.cuda.launched_step import LaunchedStep
-from treadle.backends.cuda.launcher import Launcher
+from treadle.backends.cuda.launcher import Launcher, Stage
 from treadle.backends.cuda.program import CudaProgram
 from treadle.backends.cuda.warmup import warm_up
 from treadle.backends.draft_head import head_resources
@@ -84,7 +84,11 @@ class CudaRunner:
 
     def step(self, batch: Sequence[ScheduledChunk]) -> NDArray[np.float32]:
         """Run a step, and give its logits."""
-        return self._step(self._model, batch)
+        shape = shape_of(batch, self._model.program.resources)
+        if not self._model.is_ready(Stage(shape, forward=True, sampling=True)):
+            return self._step(self._model, batch)
+        self.sample(batch, [])  # which spares capturing a second CUDA graph
+        return _result(self._model.program)
 
     def step_head(self, graph: int, batch: Sequence[ScheduledChunk]) -> NDArray[np.float32]:
         return self._step(self._heads[graph], batch)
@@ -144,11 +148,14 @@ class CudaRunner:
         launcher.run(*launcher.stages(self._upload(launcher, batch), samples=False))
 
     def _step(self, launcher: Launcher, batch: Sequence[ScheduledChunk]) -> NDArray[np.float32]:
-        program = launcher.program
         with self._device.selected():
             self._forward(launcher, batch)
-        result: NDArray[Any] = program.result[: program.batch.counts.outputs].cpu().numpy()
-        return result.astype("f4") * HALF_UNIT.value if result.dtype == np.float16 else result
+        return _result(launcher.program)
+
+
+def _result(program: CudaProgram) -> NDArray[np.float32]:
+    result: NDArray[Any] = program.result[: program.batch.counts.outputs].cpu().numpy()
+    return result.astype("f4") * HALF_UNIT.value if result.dtype == np.float16 else result
 
 
 def _redirected(following: Sequence[ScheduledChunk], rows: list[int]) -> Sequence[ScheduledChunk]:
@@ -162,5 +169,5 @@ def _redirected(following: Sequence[ScheduledChunk], rows: list[int]) -> Sequenc
 
 def _known_tokens(*graphs: Op) -> int:
     """How many token ids, from 0 on, all embeddings have."""
-    users = ops.matrix_users(*graphs)
-    return min((op.table.shape[0] for op in users if isinstance(op, ops.Embed)), default=1)
+    embeddings = [op for op in ops.matrix_users(*graphs) if isinstance(op, ops.Embed)]
+    return min((op.table.shape[0] for op in embeddings if op.by == "tokens"), default=1)
