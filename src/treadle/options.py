@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.backends import DEVICES
+from treadle.backends.base import MAX_BATCH
 from treadle.errors import TreadleError
 from treadle.util import checks
 from treadle.util.checks import check_choice, check_flag, check_number, check_path, check_whole
@@ -130,7 +131,7 @@ class LoadOptions:
     chunk_size: int | None = _whole(
         "the most tokens in a step (default: 512, or 4096 on a GPU)", 16384, short="-chunk_size"
     )
-    max_batch: int = _whole("the most sequences in a step", 1024, default=64)
+    max_batch: int = _whole("the most sequences in a step", MAX_BATCH, default=64)
     threads: int | None = _whole(
         "CPU threads, of each process (default: the usable physical cores)", 1024
     )

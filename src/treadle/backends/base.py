@@ -16,6 +16,9 @@ from treadle.backends.kv_cache import window_of
 from treadle.graph.ops import Op
 from treadle.util import machine
 
+# The most sequences that generate in a step. Only an encoder's step has more outputs.
+MAX_BATCH = 1024
+
 
 @dataclass(frozen=True)
 class Resources:

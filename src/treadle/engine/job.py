@@ -134,7 +134,7 @@ class Job:
             pieces = self.generation.settle() if self.generation and not self.error else []
         except BaseException as error:
             self.error, pieces = error, []
-        self.pieces += [replace(piece, index=self.index) for piece in pieces]
+        self.pieces += [replace(own, index=self.index) for own in pieces] if self.index else pieces
         self._last = perf_counter()
         self._first = self._first or self._last
         self.is_settled = True

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from triton import cdiv
 
-from treadle.backends.base import Resources
+from treadle.backends.base import MAX_BATCH, Resources
 from treadle.backends.buffers import assign_buffers, buffer_sorts
 from treadle.backends.communicator import Communicator
 from treadle.backends.cuda import (
@@ -74,7 +74,7 @@ def working_bytes(result: Op, rows: int, outputs: int, length: int) -> int:
         + encoder_attention.working_bytes(plan.spaces, rows, length)
         + 4 * linear_attention.workspace_size(plan.spaces, rows)
         + 4 * rows * _input_width(result)
-        + sampler_bytes(outputs, result.width)
+        + (sampler_bytes(outputs, result.width) if outputs <= MAX_BATCH else 0)
     )
 
 
@@ -129,6 +129,7 @@ class CudaProgram:
         self.result = values[result][:, : result.width]
         has_logits = result.receives if isinstance(result, ops.AllGather) else True
         samples = has_logits and self.result.dtype == torch.float
+        samples &= outputs <= MAX_BATCH and not model
         self.sampler = CudaSampler(device, self.result, self.batch.sampled) if samples else None
 
     def _buffer(self, width: int, rows: int, dtype: torch.dtype) -> torch.Tensor:
