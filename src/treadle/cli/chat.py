@@ -17,6 +17,7 @@ from treadle.engine.chat import Chat
 from treadle.engine.sampling.params import Sampling
 from treadle.errors import TreadleError
 from treadle.llm import LLM
+from treadle.models.pooling import check_task
 from treadle.options import spellings
 from treadle.text.chat.history import Message
 from treadle.text.chat.reply import Reply
@@ -40,6 +41,7 @@ def run(args: argparse.Namespace) -> None:
     if sampling.logprobs is not None:
         raise TreadleError("a chat does not show --logprobs; use `treadle generate --json`")
     with LLM.from_args(args) as llm:
+        check_task(llm.task, "generate")
         _Conversation(llm, sampling, args.system, args.max_tokens).run()
 
 

@@ -13,6 +13,7 @@ from treadle.engine.chat import Chat
 from treadle.engine.generation import Piece
 from treadle.errors import TreadleError
 from treadle.llm import LLM
+from treadle.models.pooling import check_task
 from treadle.options import spellings
 from treadle.runtime import Prompt
 from treadle.util.files import as_text
@@ -46,6 +47,7 @@ def run(args: argparse.Namespace) -> None:
 
         start_early()
     with LLM.from_args(args) as llm:
+        check_task(llm.task, "generate")
         prompts: list[Prompt] = list(texts)
         if is_chat and (images or all(texts)):  # an empty one is refused as a prompt
             contents = ([*images, {"type": "text", "text": text}] for text in texts)

@@ -120,9 +120,11 @@ class HeadDrafter(ChainDrafter):
         rows = self._hidden[sequence] if depth else self._features_before(sequence, slot)
         if rows is None or self._scheduler.room_for_drafts(sequence, depth + 1) <= depth:
             return None
-        chunk = ScheduledChunk([token], slot + depth, sequence.pages, 1, input_rows=rows)
         # A head that only reads the model's cache stays at its end.
-        return chunk if self._has_cache else chunk._replace(start=slot - 1, rope_positions=[slot])
+        start, place = (slot + depth, slot + depth) if self._has_cache else (slot - 1, slot)
+        chunk = ScheduledChunk([token], start, sequence.pages, 1, input_rows=rows)
+        position = sequence.position(place)
+        return chunk if position == start else chunk._replace(rope_positions=[position])
 
     def _suits_shortlist(self, chain: Drafts) -> bool:
         """Whether there is a shortlist, and it covers the text. In other languages it may not."""

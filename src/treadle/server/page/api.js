@@ -17,7 +17,7 @@ async function call(path, key, options = {}) {
 
 export async function modelNames(key) {
   const { data } = await (await call("v1/models", key)).json();
-  return data.map((model) => model.id);
+  return data.filter((model) => model.task === "generate").map((model) => model.id);
 }
 
 export async function* chatChunks(request, key, signal) {
