@@ -113,6 +113,20 @@ def test_an_image_is_encoded_once_and_never_taken_for_another(load, encoded):
         assert moved.cached_tokens <= other.cached_tokens == start
 
 
+@pytest.mark.parametrize("name", by_default(KINDS[1:], "gemma3"))
+def test_a_model_that_needs_snapshots_takes_one_after_an_image(load, name):
+    with load(name) as llm:
+        end = image_runs(llm.tokenizer.encode_chat([said("a" * 30, A)]))[0].end
+        assert [ask(llm, "a" * 30, A, each * 40).cached_tokens for each in "bc"] == [0, end]
+
+
+def test_a_bidirectional_image_that_fills_a_step_does_not_wait_for_other_streams(load):
+    with load("gemma3", chunk_size=16, length=4000) as llm:
+        with llm.submit([1, 2], GREEDY) as other:
+            assert ask(llm, A).tokens and not other.done
+        assert other.result().finish_reason == "cancelled"
+
+
 def test_nothing_holds_an_image_once_its_request_is_gone(load):
     with load() as llm:
         prompt = llm.tokenizer.encode_chat([said(A)])

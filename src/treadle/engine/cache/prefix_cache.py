@@ -91,13 +91,16 @@ class PrefixCache:
             sequence.marks.add(length)
 
     def mark_prompt(self, sequence: TokenSequence, turn_ends: Collection[int]) -> None:
-        """Mark where a later prompt may part from this one: in its last turns, or at its end."""
+        """Mark where a later prompt may part from this one.
+
+        That is in its last turns, after its last image, or at its end.
+        """
         if not (self._budget and self._cache.needs_snapshots):
             return
         last = len(sequence.tokens) - 1
         turns = (n for n in range(last, sequence.cached, -1) if sequence.tokens[n - 1] in turn_ends)
-        previous = sequence.cached
-        for length in sorted([*islice(turns, 2), last // _SPARSE * _SPARSE, last]):
+        previous, image_end = sequence.cached, sequence.images.end if sequence.images else 0
+        for length in sorted([*islice(turns, 2), image_end, last // _SPARSE * _SPARSE, last]):
             if length >= previous + WORTH_A_STEP:
                 sequence.marks.add(previous := length)
 

@@ -25,6 +25,7 @@ class ImageSpans:
         """`rows` has, by their keys, the images that are encoded at any time."""
         self._runs, self._encoder, self._rows = runs, encoder, rows
         self._starts, self._ends = [run.start for run in runs], [run.end for run in runs]
+        self.end = runs[-1].end
         layouts = (run.token.image.layout for run in runs)
         self._lags = [0, *accumulate(each.tokens - each.positions for each in layouts)]
 
