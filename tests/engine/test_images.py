@@ -117,7 +117,8 @@ def test_an_image_is_encoded_once_and_never_taken_for_another(load, encoded):
 def test_a_model_that_needs_snapshots_takes_one_after_an_image(load, name):
     with load(name) as llm:
         end = image_runs(llm.tokenizer.encode_chat([said("a" * 30, A)]))[0].end
-        assert [ask(llm, "a" * 30, A, each * 40).cached_tokens for each in "bc"] == [0, end]
+        first, second = (ask(llm, "a" * 30, A, each * 150) for each in "bc")
+    assert (first.cached_tokens, second.cached_tokens) == (0, end)
 
 
 def test_a_bidirectional_image_that_fills_a_step_does_not_wait_for_other_streams(load):

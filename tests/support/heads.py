@@ -183,7 +183,7 @@ def forced_chains(llm, choose):
     """
     chains, core = [], llm._engine.call(lambda core: core)
 
-    def propose(jobs, spare_rows):
+    def propose(jobs, spare_rows, *_):
         own = [Chain(job, job.generation, job.tokens.copy()) for job in jobs]
         going = [chain for chain in own if chain.generation and chain.generation.room > DEPTH]
         for _ in range(min(DEPTH, spare_rows // len(jobs))):
