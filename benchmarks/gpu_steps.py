@@ -56,7 +56,8 @@ class AbsentGpu(CudaDevice):
     """Counts what it is asked to do, and does none of it. Its autotuning is by lot."""
 
     def __init__(self) -> None:
-        super().__init__("absent H100", HOPPER, *GPUS[HOPPER], torch.device("cpu"))
+        multiprocessors, shared_bytes = GPUS[HOPPER]
+        super().__init__("absent H100", HOPPER, multiprocessors, shared_bytes, torch.device("cpu"))
         self.counts: Counter[str] = Counter()
         self._compiled: set[Hashable] = set()
         self._autotune_cache = {}
@@ -161,8 +162,9 @@ def step_counts(requests: int = 200) -> StepCounts:
         for job in jobs:
             job.result()  # raises its error
     after = device.counts - warm
-    most = [max(step[name] for step in mixed) for name in ("launches", "replays")]
-    return StepCounts(len(mixed), *most, after["compilations"], after["tunings"], after["captures"])
+    launches, graphs = (max(step[name] for step in mixed) for name in ("launches", "replays"))
+    late = after["compilations"], after["tunings"], after["captures"]
+    return StepCounts(len(mixed), launches, graphs, *late)
 
 
 def host_microseconds(runtime: Runtime, sequences: int, length: int, sampling: Sampling) -> float:
