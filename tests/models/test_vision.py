@@ -59,10 +59,12 @@ def error_of(plan, name):
     ("name", "device"),
     breadth(
         [*((name, "reference") for name in VISION_FAMILIES), ("qwen2_5_vl", "cpu")],
-        [(name, "cpu") for name in ["gemma4 large", "qwen3_vl"]],
+        [("gemma4 large", "cpu"), ("qwen3_vl", "cpu"), ("qwen2_5_vl", "cuda")],
     ),
 )
 def test_a_family_gives_the_ids_and_logits_of_transformers(folder_of, name, device):
+    if device == "cuda":
+        pytest.importorskip("triton")
     slack = 1 if device == "reference" else SHARP.get(name, 1)
     assert error_of(plan_of(folder_of(name), device), name) < TOLERANCES[device] * slack
 
