@@ -4,6 +4,7 @@ import json
 import math
 
 import pytest
+from support.replies import text_in
 
 from treadle import Sampling
 from treadle.server.apis.completions import CompletionBody
@@ -108,7 +109,7 @@ def test_a_prefill_has_many_forms():
         {"messages": [*HELLO, start], "continue_final_message": "content"},
     ):
         chat = body(fields)
-        assert chat.variables["continue_final_message"] and chat.messages[-1].text == "It is"
+        assert chat.variables["continue_final_message"] and text_in(chat.messages[-1]) == "It is"
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from anthropic.types import ErrorResponse, Message, RawMessageStreamEvent
 from pydantic import BaseModel, Field, TypeAdapter
 from support.calls import ARGUMENTS, BROKEN_CALL, CALL, LONG_CALL, LONG_TEXT, PARAMETERS, saying
 from support.manual import examples
+from support.replies import text_in
 
 from treadle import Sampling
 from treadle.server.apis.messages.body import MessagesBody, thinking_only_if_asked
@@ -195,7 +196,7 @@ def test_every_block_reaches_the_chat():
             {"role": "assistant", "content": ""},
         ],
     )
-    assert [(message.role, message.text) for message in chat.messages] == [
+    assert [(message.role, text_in(message)) for message in chat.messages] == [
         ("system", "Be brief"),
         ("user", "A\nB\nWhy?"),
         ("assistant", ""),

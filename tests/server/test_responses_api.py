@@ -17,6 +17,7 @@ from support.calls import (
     call_of,
     saying,
 )
+from support.replies import text_in
 
 from treadle import Sampling
 from treadle.server.apis.blocks import Block
@@ -200,7 +201,7 @@ def test_reasoning_is_an_item_that_can_be_sent_back(create, thinking, summary):
     for kept in ({"summary", "content"}, {"encrypted_content"}):
         sent = thought.model_dump(include={"type", *kept})
         _, said = translated([*HELLO, sent, message.to_dict()]).messages
-        assert (said.reasoning_content, said.text) == ("Well", "Yes")
+        assert (said.reasoning_content, text_in(said)) == ("Well", "Yes")
 
 
 def test_the_tools_of_codex_are_called_in_their_own_forms(create):
@@ -227,7 +228,7 @@ def test_the_tools_of_codex_are_called_in_their_own_forms(create):
     assert "start:" in str(chat.tools[0].function.parameters)
     _, said, result = chat.messages
     assert [call.function.name for call in said.tool_calls] == names[:3]
-    assert said.tool_calls[0].function.arguments == calls[0][1] and "wait" in result.text
+    assert said.tool_calls[0].function.arguments == calls[0][1] and "wait" in text_in(result)
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -208,3 +208,9 @@ TEMPLATES = {
         answer="<|msg|><|say|>%s<|msg_end|>",
     ),
 }
+
+
+def text_in(message):
+    """The texts of a message in a request's body, a line for each."""
+    content = message.for_template()["content"]
+    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
