@@ -207,6 +207,8 @@ class EngineCore:
         if not speculation:
             return [[] for _ in jobs]
         drafts = speculation.propose(jobs, self.backend.resources.outputs - len(jobs), is_underway)
+        # An n-gram may quote an image's placeholders, which no back end can read as tokens.
+        drafts = [before_images(own) for own in drafts]
         return [
             own and own[: self.scheduler.room_for_drafts(job.sequence, len(own))]
             for job, own in zip(jobs, drafts, strict=True)
