@@ -15,6 +15,7 @@ from treadle.engine.speculative.draft_head import HeadDrafter
 from treadle.engine.speculative.speculation import Speculation
 from treadle.engine.step_ahead import StepAhead
 from treadle.errors import TreadleError, closed
+from treadle.text.placeholders import before_images
 
 # The next step waits for masks this long, or this share of the last one, and goes without the rest.
 _MASK_SECONDS, _MASK_SHARE = 0.002, 0.1
