@@ -10,8 +10,10 @@ import argparse
 import re
 import subprocess
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
+from itertools import pairwise, takewhile
 from statistics import median
 from time import perf_counter
 from typing import Any
@@ -46,6 +48,14 @@ class Treadle:
         result = self._llm.chat(chat_about(self._photo), Sampling(temperature=0), max_tokens=1)
         assert not result.cached_tokens
         return perf_counter() - started
+
+    def pauses(self) -> list[float]:
+        """The times between another stream's tokens, from an image's file to its first token."""
+        endless = Sampling(temperature=1, seed=0, ignore_eos=True)
+        with self._llm.submit("Once", endless) as other, ThreadPoolExecutor(1) as pool:
+            answered = pool.submit(self.seconds)
+            times = [perf_counter() for _ in takewhile(lambda _: not answered.done(), other)]
+        return [later - earlier for earlier, later in pairwise(times)]
 
     def logits(self, reply: list[int]) -> torch.Tensor:
         session = self._llm.session().feed(self._llm.tokenizer.encode_chat(chat_about(self._photo)))
@@ -117,11 +127,12 @@ def main() -> None:
     add("--threads", type=int, default=machine.usable_cores())
     add("--rounds", type=int, default=5, help="with 0, only the precision is measured")
     add("--skip-precision", action="store_true")
+    add("--pauses", action="store_true", help="also time another stream beside an image")
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     with ExitStack() as stack:
         options = {"device": "cpu", "threads": args.threads, "quant": args.quant, "prefix_cache": 0}
-        ours = Treadle(stack.enter_context(LLM(args.model, **options)), args.photo)
+        ours = Treadle(stack.enter_context(LLM(args.model, draft="none", **options)), args.photo)
         peers = {f"transformers {d}": Transformers(args.model, d, args.photo) for d in args.dtypes}
         engines: dict[str, Treadle | Transformers] = {"treadle": ours, **peers}
         if args.skip_precision:
@@ -129,6 +140,10 @@ def main() -> None:
         else:
             for name, value in divergences(engines, peers["transformers float32"]).items():
                 print(f"{name}: KL {value:.1e}")
+        if args.pauses:
+            pauses = sorted(1000 * each for each in ours.pauses())
+            longest = ", ".join(f"{each:.0f}" for each in pauses[-8:])
+            print(f"{len(pauses)} pauses, in ms: median {median(pauses):.0f}, longest {longest}")
         timers: dict[str, Callable[[], float]] = {name: e.seconds for name, e in engines.items()}
         for state in ("on", "off") if args.llama_cpp else ():
             arguments = *args.llama_cpp, args.photo, "-t", str(args.threads), "-fa", state

@@ -64,7 +64,7 @@ class Runtime:
         self.model_files = ModelFiles(plan.identity, plan.resources.threads)
         self._state_settings, self._adapter_prints = plan.state_settings, plan.adapter_prints
         self.adapters = {name: number for number, name in enumerate(plan.adapter_names, 1)}
-        self._images = plan.vision and ImageCache(plan.vision, plan.prefix_bytes)
+        self._images = ImageCache(plan.vision, plan.prefix_bytes) if plan.vision else None
         self._why_no_images = plan.vision_status
         if tokenizer := self.generations.optional_tokenizer:
             tokenizer.use_images(plan.vision, plan.vision_status)
