@@ -22,8 +22,8 @@ class StepAhead:
         self._expected: set[TokenSequence] = set()
 
     def underway(self, scheduled: dict[TokenSequence, int]) -> dict[TokenSequence, int]:
-        """Those of the scheduled sequences whose step has been launched already."""
-        expected, self._expected = self._expected, set()
+        """Those of the scheduled sequences whose step has been launched already. Call it first."""
+        expected, self._expected, self._backend.following = self._expected, set(), ()
         if not self._backend.is_ahead:
             return {}
         return {each: 1 for each in scheduled if each in expected and each.uncached == 1}

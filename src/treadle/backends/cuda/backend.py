@@ -108,15 +108,13 @@ class CudaBackend(DeviceBackend):
 
     @gpu_failures("run the model")
     def step(self, batch: Sequence[ScheduledChunk]) -> NDArray[np.float32]:
-        self.following = ()
         return self._runner.step(batch)
 
     @gpu_failures("run the model")
     def sample(
         self, batch: Sequence[ScheduledChunk], specs: Sequence[SampleSpec | None]
     ) -> Outcomes:
-        following, self.following = self.following, ()
-        return self._runner.sample(batch, specs, following)
+        return self._runner.sample(batch, specs, self.following)
 
     @property
     def is_ahead(self) -> bool:

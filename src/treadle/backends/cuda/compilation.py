@@ -10,7 +10,7 @@ from typing import Any
 
 import triton
 
-# Triton holds the interpreter's lock for about a sixth of a compilation, so more would only wait.
+# Triton holds the interpreter's lock for a seventh to a quarter of a compilation.
 _MOST_THREADS = 12
 
 
@@ -41,7 +41,7 @@ class DryRun:
             with suppress(Exception), selected():
                 compile_it().run  # noqa: B018 (this loads it, and Triton 3.6 builds a launcher)
 
-        pool = ThreadPoolExecutor(min(_MOST_THREADS, len(os.sched_getaffinity(0))))
+        pool = ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1))
         try:
             for _ in as_completed([pool.submit(load, each) for each in self.kernels.values()]):
                 advance(1)

@@ -69,13 +69,13 @@ class CudaRunner:
         self._model, *self._heads = (
             Launcher(program, device, pool, bool(communicator)) for program in (model, *programs)
         )
-        self._device, self._known_tokens = device, _known_tokens(graph, *heads)
+        self._device, self._vocabulary = device, _vocabulary(graph, *heads)
         self._ahead: LaunchedStep | None = None
 
     def warmup(self) -> None:
         self.drop_step_ahead()
         with self._device.selected():
-            warm_up(self._device, self._model, self._heads, self._known_tokens)
+            warm_up(self._device, self._model, self._heads, self._vocabulary)
 
     def rehearse(self, batch: Sequence[ScheduledChunk], samples: bool) -> None:
         """In a dry run, go through the launches that a batch would take."""
@@ -167,7 +167,7 @@ def _redirected(following: Sequence[ScheduledChunk], rows: list[int]) -> Sequenc
     return [chunk._replace(tokens=[sampled_by(row)]) for chunk, row in pairs]
 
 
-def _known_tokens(*graphs: Op) -> int:
+def _vocabulary(*graphs: Op) -> int:
     """How many token ids, from 0 on, all embeddings have."""
     embeddings = [op for op in ops.matrix_users(*graphs) if isinstance(op, ops.Embed)]
     return min((op.table.shape[0] for op in embeddings if op.by == "tokens"), default=1)
