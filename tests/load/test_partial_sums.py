@@ -60,10 +60,11 @@ def test_rwkv_adds_up_to_its_logits(version, layer, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["llama", "llama-fused", "gpt2", "gemma3_text", "glm4_moe", "gpt_oss", "qwen3_next"]
+    "name",
+    ["llama", "llama-fused", "gpt2", "gemma3_text", "glm4_moe", "gpt_oss", "qwen3_5_moe_text"],
 )
 def test_a_block_has_one_all_reduce_and_no_all_gather(name):
-    """Whatever its biases, norms, routers, and shared experts."""
+    """Whatever its biases, norms, routers, shared experts and shared key heads."""
     model = model_of(families.GGUF_SPECIMENS / name / "m.gguf")
     graph = ranks.graphs_of(model, ranks.tensor_parallel_shares(1, 1), gpus=range(2))[0]
     assert collectives(graph) == f"g{'R' * len(model.blocks)}g"
@@ -84,6 +85,12 @@ def test_every_format_is_cut_by_its_inputs(format, kind, tmp_path):
     expected = "gggRg" if format in ("exl2", "act-order") else "gRRg"
     for shares in (1, 1), (4, 2, 3):
         assert checked(model, shares, tmp_path) == expected
+
+
+def test_heads_that_share_a_rotation_are_not_gathered(tmp_path):
+    """Five KV heads of 64 features, so the ranks' edge lies within a rotation of 128."""
+    model = model_of(ranks.write_model(tmp_path, "dense", packed.exl3))
+    assert checked(model, (1, 1), tmp_path) == "gRRRRg"
 
 
 def test_experts_with_orders_of_their_own_are_all_gathered(tmp_path):

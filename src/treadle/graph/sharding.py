@@ -50,6 +50,7 @@ class Sharding:
         # they take the scores from one source. Those that add partial sums need not.
         mixes = (op for op in self._order if isinstance(op, ops.Combine) and op not in holders)
         self._scores = {op.router.scores for op in mixes}
+        self._shared = _shared_heads(self._order)
         self._gathered: dict[Op, tuple[Edges, tuple[int, ...]]] = {}  # with their receivers
         self._made: dict[Op, Mask] = {}  # each [rank, feature]
         wanted = {op: np.zeros((len(gpus), op.width), bool) for op in self._order}
@@ -170,8 +171,17 @@ class Sharding:
         if op in self._scores:
             return bool(askers.sum() > 1)
         is_work = isinstance(op, ops.Linear | ops.Elementwise | ops.Combine)
-        is_repeated = bool(wanted.sum() > _MOST_REPEATED * wanted.any(0).sum())
-        return is_work and is_repeated and self._cuts.is_divisible(op)
+        return is_work and self._cuts.is_divisible(op) and self._is_repeated(op, wanted)
+
+    def _is_repeated(self, op: Op, wanted: Mask) -> bool:
+        """Whether ranks would repeat too much of an op.
+
+        An all-gather costs GPUs more than to repeat shared heads, or the grain at each edge.
+        """
+        spared = 0
+        if self._cuts.is_among_gpus(self._cuts.shares[op]):
+            spared = wanted.size if op in self._shared else (len(wanted) - 1) * grain_of(op)
+        return bool(wanted.sum() - spared > _MOST_REPEATED * wanted.any(0).sum())
 
     def _edges(self, op: Op) -> Edges:
         if isinstance(op, Total):
@@ -191,6 +201,18 @@ class Sharding:
         for mask, (start, stop) in zip(own, pairwise(self._edges(op)), strict=True):
             mask[slice(stop - start) if isinstance(op, _ADDED) else slice(start, stop)] = True
         return own
+
+
+def _shared_heads(order: Sequence[Op]) -> set[Op]:
+    """The ops, back to a matmul, that make features which a `Gather` takes several times."""
+    shared: set[Op] = set()
+    for op in reversed(order):
+        if isinstance(op, ops.Gather) and not op.router:
+            if np.bincount(op.sources)[: op.x.width].max() > 1:
+                shared.add(op.x)
+        if op in shared and not isinstance(op, ops.Linear):
+            shared.update(op.inputs)
+    return shared
 
 
 def _sum_of_pieces(all_gather: AllGather) -> Op:
