@@ -158,6 +158,19 @@ def test_ranks_can_be_timed_over_a_random_cache(tiny_folder):
     assert (rate.context, rate.batch) == (200, 2) and not workers()
 
 
+def test_a_warm_up_reaches_all_ranks_and_may_outlast_the_timeout(tiny_folder, monkeypatch):
+    """The worker is idle meanwhile, which counts as stalled."""
+    monkeypatch.setenv("TREADLE_PATIENCE", "1")
+    with closing(
+        load_backend(LoadPlan(tiny_folder, LoadOptions(tensor_parallel=2, **SMALL)))
+    ) as two:
+        sent, send = [], two._pool.send
+        monkeypatch.setattr(two._pool, "send", lambda *call: (sent.append(call), send(*call)))
+        monkeypatch.setattr(two._shard, "warmup", lambda: time.sleep(1.5))
+        two.warmup()
+        assert sent == [(1, "warmup")] and two.is_intact
+
+
 slow_without_a_gpu = pytest.param if torch.cuda.is_available() else exhaustive
 
 

@@ -1,6 +1,7 @@
 """Cutting matmuls by their inputs. The reference runs the GPUs' graphs, and adds in float32."""
 
 from functools import partial
+from itertools import product
 
 import gguf
 import packed
@@ -15,6 +16,7 @@ from treadle.load.description import ModelDescription
 from treadle.options import LoadOptions
 
 TOKENS = tiny.some_tokens(9)
+SPECIMENS = sorted(folder.name for folder in families.GGUF_SPECIMENS.iterdir())
 FORMATS = {
     "grouped": None,
     "exl3": packed.exl3,
@@ -47,9 +49,12 @@ def checked(model, shares, folder, gpus=None, adapter=0):
     return collectives(graphs[0])
 
 
-@pytest.mark.parametrize("folder", sorted(families.GGUF_SPECIMENS.iterdir()), ids=lambda f: f.name)
-def test_every_family_adds_up_to_its_logits(folder, tmp_path):
-    assert "R" in checked(model_of(folder / "m.gguf"), (3, 2, 1), tmp_path)
+@pytest.mark.parametrize(
+    "name",
+    by_default(SPECIMENS, "deepseek_v3", "gemma4_text-experts", "gpt_oss", "qwen3_5_moe_text"),
+)
+def test_every_family_adds_up_to_its_logits(name, tmp_path):
+    assert "R" in checked(model_of(families.GGUF_SPECIMENS / name / "m.gguf"), (3, 2, 1), tmp_path)
 
 
 @pytest.mark.parametrize(("version", "layer"), [("4", "RgR"), ("6", "RgR"), ("7", "RR")])
@@ -76,8 +81,13 @@ def write_model(folder, kind, layers):
     return ranks.write_model(folder, kind, layers, num_hidden_layers=1, mlp_only_layers=[], **sizes)
 
 
-@pytest.mark.parametrize("kind", ["dense", "experts"])
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(
+    ("format", "kind"),
+    by_default(
+        list(product(FORMATS, ["dense", "experts"])),
+        *[("exl2", "dense"), ("exl3", "experts"), ("awq", "experts")],
+    ),
+)
 def test_every_format_is_cut_by_its_inputs(format, kind, tmp_path):
     """But for act-order after attention, whose groups have inputs from all heads."""
     quant = "q4" if format == "grouped" else None
