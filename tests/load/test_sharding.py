@@ -134,9 +134,11 @@ def test_llama_70b_fits_three_gpus_and_two_only_by_offloading(tensor_parallel, n
 
     three = plan("24,24,16")
     assert three.fits and three.resources.pages[0] == 16384 // 64
-    assert len(ops.all_gathers(three.device_map.shares[0].graph)) == (
-        2 * 80 + 2 if tensor_parallel else 3
-    )
+    facts, hidden, vocabulary = placement_facts(three), 8192, 128256
+    assert facts["exchanges_per_token"] == (2 * 80 + 2 if tensor_parallel else 3)
+    # Around a ring of three, each of a sum's float16 passes four links.
+    sent = 2 * 80 * 4 * 2 * hidden if tensor_parallel else 4 * (2 * hidden + vocabulary)
+    assert facts["exchanged_bytes_per_token"] == pytest.approx(sent, rel=0.06)
     assert 54e9 < three.footprint.weights < 55e9
     assert all(
         s.needed_bytes <= n * GIB

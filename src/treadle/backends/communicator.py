@@ -1,4 +1,7 @@
-"""The interface through which one rank's back end all-gathers with those of the others."""
+"""The interface through which one rank's back end all-gathers with those of the others.
+
+Only a `TorchCommunicator` has an all-reduce of its own. With another, ranks gather and then add.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator

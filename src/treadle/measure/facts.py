@@ -92,7 +92,10 @@ def placement_facts(plan: LoadPlan) -> dict[str, Any]:
 
 
 def _sent_bytes(op: ops.AllGather) -> int:
-    """What an all-gather's rank sends to the others for one token, in float32."""
+    """What a rank sends to the others for one token: in float32, or float16 around a ring."""
+    if isinstance(op, ops.AllReduce):
+        ranks = len(op.receivers)
+        return 2 * 2 * (ranks - 1) * op.width // ranks
     rows = op.router.top_k if op.router else 1
     width = op.edges[op.rank + 1] - op.edges[op.rank]
     return 4 * rows * width * len(set(op.receivers) - {op.rank})
