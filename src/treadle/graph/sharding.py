@@ -207,9 +207,9 @@ def _shared_heads(order: Sequence[Op]) -> set[Op]:
     """The ops, back to a matmul, that make features which a `Gather` takes several times."""
     shared: set[Op] = set()
     for op in reversed(order):
-        if isinstance(op, ops.Gather) and not op.router:
-            if np.bincount(op.sources)[: op.x.width].max() > 1:
-                shared.add(op.x)
+        match op:
+            case ops.Gather(x, sources, None) if np.bincount(sources)[: x.width].max() > 1:
+                shared.add(x)
         if op in shared and not isinstance(op, ops.Linear):
             shared.update(op.inputs)
     return shared

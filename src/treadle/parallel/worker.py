@@ -44,7 +44,8 @@ _UNANSWERED = "step", "copy_page"  # the leader does not wait for these calls
 def fingerprints(model: ModelDescription) -> tuple[str, str]:
     """What ranks compare to know that they have one model: its settings, and its files' stamps."""
     stamps = sorted({span.file.stamp for span in model.checkpoint.stored})
-    return json.dumps([model.settings, model.adapter_prints]), json.dumps(stamps)
+    images = model.tower and model.tower.vision.inputs.width  # a host may lack the tower's file
+    return json.dumps([model.settings, model.adapter_prints, images]), json.dumps(stamps)
 
 
 def load_shard(
