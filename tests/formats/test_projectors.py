@@ -1,6 +1,8 @@
 """GGUF models and mmproj files, as llama.cpp's converter wrote them, against transformers."""
 
+import gc
 import shutil
+import weakref
 from dataclasses import replace
 
 import gguf
@@ -80,6 +82,16 @@ def test_a_model_finds_its_own_projector_among_others(tmp_path):
 )
 def test_a_repositorys_projector_is_chosen_by_its_name(names):
     assert choose_projector("loom-4b-Q4_K_M.gguf", sorted(names)) == names[:1]
+
+
+def test_closing_lets_go_of_the_projectors_file():
+    plan = plan_of(specimen("idefics3"))
+    vision, file = plan.vision, weakref.ref(plan.tower.checkpoint.stored[0].file)
+    del plan
+    vision.load()
+    vision.close()
+    gc.collect()
+    assert not file()
 
 
 def test_without_its_projector_a_model_takes_text_and_says_how_to_get_images(tmp_path):

@@ -229,6 +229,20 @@ def test_a_missing_or_left_over_tensor_is_named_at_the_first_image(copy_of):
         plan_of(file).vision.load()
 
 
+def test_a_tower_that_a_gpu_has_no_room_for_runs_on_the_cpu(folder_of, monkeypatch, caplog):
+    vision = plan_of(folder_of("qwen2_5_vl")).vision
+    monkeypatch.setattr(ReferenceBackend, "is_gpu", True)
+    monkeypatch.setattr(ReferenceBackend, "free_memory", staticmethod(lambda gpu: 1000))
+    on_cpu = plan_of(folder_of("qwen2_5_vl"), "cpu").vision
+    np.testing.assert_array_equal(rows_of(vision, IMAGES[0]), rows_of(on_cpu, IMAGES[0]))
+    assert "runs on the CPU" in caplog.text
+
+
+def test_a_step_can_hold_an_image_whose_tokens_attend_to_each_other(folder_of):
+    for name, rows in ("gemma4 large", 70), ("gemma4", 8):
+        assert plan_of(folder_of(name), chunk_size=8).resources.rows == rows
+
+
 def test_a_tower_that_does_not_fit_is_refused_until_it_does(folder_of, monkeypatch):
     vision = plan_of(folder_of("idefics3")).vision
     with monkeypatch.context() as patch, pytest.raises(TreadleError, match="--image-tokens"):

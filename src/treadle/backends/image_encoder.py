@@ -1,9 +1,10 @@
 """Encoding images: a vision tower on back ends of its own, loaded when the first image comes."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from threading import Lock
+from typing import Protocol
 
 import numpy as np
 
@@ -69,35 +70,35 @@ class TowerRunner:
         self._loaded.clear()
 
 
+class TowerSource(Protocol):
+    """A tower in its files."""
+
+    def identify(self) -> str:
+        """A hash of all besides the image that its rows depend on."""
+
+    def load(self) -> TowerRunner:
+        """Read its weights into a device."""
+
+
 class ImageEncoder:
     """All that an engine needs to take images. Until `load` is called, it holds no weights."""
 
-    def __init__(
-        self,
-        processor: ImageProcessor,
-        inputs: ImageInputs,
-        load: Callable[[], TowerRunner],
-        identify: Callable[[], str],
-    ) -> None:
+    def __init__(self, processor: ImageProcessor, inputs: ImageInputs, source: TowerSource) -> None:
         self.marker, self.layout, self.tiles = processor.marker, processor.layout, processor.tiles
         self.token_id, self.width = inputs.token_id, inputs.width
         self.is_bidirectional = inputs.is_bidirectional
-        self._load, self._identify = load, identify
+        self._source: TowerSource | None = source
         self._runner: TowerRunner | None = None
-        self._is_closed = False
         self._lock = Lock()
 
     @cached_property
     def identity(self) -> str:
-        """A hash of all besides the image that its rows depend on."""
-        return self._identify()
+        return self._open_source().identify()
 
     def load(self) -> TowerRunner:
         """Read the tower's weights, unless that has been done. Any thread may call it."""
         with self._lock:
-            if self._is_closed:
-                raise closed()
-            self._runner = self._runner or self._load()
+            self._runner = self._runner or self._open_source().load()
             return self._runner
 
     def encode(self, tiles: Sequence[Tile]) -> Pieces:
@@ -108,7 +109,13 @@ class ImageEncoder:
         return self.load().encode(tiles)
 
     def close(self) -> None:
+        """Stop the tower's threads, and let go of its memory and its files."""
         with self._lock:
-            self._is_closed = True
             if self._runner:
                 self._runner.close()
+            self._source = self._runner = None
+
+    def _open_source(self) -> TowerSource:
+        if not self._source:
+            raise closed()
+        return self._source

@@ -126,9 +126,10 @@ def _ever_smaller(sizing: Sizing) -> Iterator[Sizing]:
         while sizing.tokens > _LEAST_TOKENS:
             yield sizing
             sizing = replace(sizing, tokens=max(_LEAST_TOKENS, sizing.tokens // 4))
-    while not options.chunk_size and sizing.rows > _LEAST_ROWS:
+    least_rows = max(_LEAST_ROWS, sizing.span)
+    while not options.chunk_size and sizing.rows > least_rows:
         yield sizing
-        sizing = replace(sizing, rows=max(_LEAST_ROWS, sizing.rows // 2))
+        sizing = replace(sizing, rows=max(least_rows, sizing.rows // 2))
     yield sizing
 
 

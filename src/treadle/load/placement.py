@@ -41,6 +41,7 @@ class Sizing:
     window: int
     rows: int  # the most tokens in a step
     tokens: int  # that the cache must hold
+    span: int = 1  # the most tokens that attend to each other, and so must be in one step
 
     @property
     def outputs(self) -> int:

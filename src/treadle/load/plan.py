@@ -87,14 +87,15 @@ class LoadPlan(ModelDescription):
     def _place(self, devices: Sequence[Device]) -> DeviceMap:
         options, usual_rows = self.options, devices[0].backend.default_rows
         rows = options.chunk_size or (usual_rows // 2 if options.low_mem else usual_rows)
-        if self.tower and self.tower.vision.inputs.is_bidirectional:  # so an image cannot be cut
-            rows = max(rows, self.tower.vision.processor.tile_tokens)
+        vision = self.tower.vision if self.tower else None
+        span = vision.processor.tile_tokens if vision and vision.inputs.is_bidirectional else 1
+        rows = max(rows, span)
         tokens, self.step_tokens = options.cache_size or options.length or 1, rows
         if self.is_encoder:  # it cannot run a text in chunks
             rows = max(rows, self.config.length)
         if self.pooling and (self.is_encoder or self.pooling.modes != ("lasttoken",)):
             options = replace(options, max_batch=rows)  # each row may be an output
-        sizing = Sizing(options, self.config.length, window_of(self.graph), rows, tokens)
+        sizing = Sizing(options, self.config.length, window_of(self.graph), rows, tokens, span)
         if not is_divided(options):
             return DeviceMap([Share.of(devices[0], self.graph, sizing)], sizing)
         from treadle.load.multi_device import place_divided
@@ -157,6 +158,7 @@ class LoadPlan(ModelDescription):
             states=_DRAFT_STATES,
             max_batch=MAX_DRAFTING_JOBS,
             draft=None,
+            image_tokens=0,
         )
         draft = LoadPlan(options.draft, own)
         draft.check_generates()

@@ -45,14 +45,11 @@ def find_tower(
     """The model's tower, if it has one and images are wanted. If none is of use, this raises."""
     if options.image_tokens == 0:
         return None
-    errors = []
+    tokens, errors = _listed_tokens(checkpoint), []
     for open_candidate in _candidates(checkpoint, path, options):
         try:
             tower = open_candidate()
-            vision = VisionModel(
-                tower.config, model, options.image_tokens, _listed_tokens(checkpoint)
-            )
-            return FoundTower(tower, vision)
+            return FoundTower(tower, VisionModel(tower.config, model, options.image_tokens, tokens))
         except TreadleError as error:
             errors.append(error)
     if errors:
@@ -68,9 +65,8 @@ def _candidates(
     elif checkpoint.open_tower:
         yield checkpoint.open_tower
     elif path and checkpoint.config.get("model_type") in mmproj.SEEING_TYPES:
-        yield from (
-            partial(mmproj.open_tower, each, checkpoint) for each in projectors_beside(path)
-        )
+        for file in projectors_beside(path):
+            yield partial(mmproj.open_tower, file, checkpoint)
 
 
 def _listed_tokens(checkpoint: Checkpoint) -> list[str]:
@@ -82,32 +78,46 @@ def _listed_tokens(checkpoint: Checkpoint) -> list[str]:
 
 def image_encoder(found: FoundTower, device: Device, options: LoadOptions) -> ImageEncoder:
     """What encodes a model's images on the first of its devices."""
+    return ImageEncoder(
+        found.vision.processor, found.vision.inputs, _Source(found, device, options)
+    )
 
-    def identify() -> str:
-        sample = Identity(found.checkpoint.stored).sample()
-        facts = [sample, found.checkpoint.config, options.image_tokens, bool(options.quant)]
+
+class _Source(NamedTuple):
+    found: FoundTower
+    device: Device
+    options: LoadOptions
+
+    def identify(self) -> str:
+        checkpoint, options = self.found.checkpoint, self.options
+        sample = Identity(checkpoint.stored).sample()
+        facts = [sample, checkpoint.config, options.image_tokens, bool(options.quant)]
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
-    load = partial(_load, found, device, options)
-    return ImageEncoder(found.vision.processor, found.vision.inputs, load, identify)
-
-
-def _load(found: FoundTower, device: Device, options: LoadOptions) -> TowerRunner:
-    """The tower in what memory the model has left. One that a GPU has no room for takes the CPU."""
-    tower = _quantized(found.build()) if options.quant else found.build()
-    runner = partial(TowerRunner, tower, found.vision.processor.tile_tokens)
-    for each in [device, device._replace(kind="cpu", gpu=None)][: 1 + device.backend.is_gpu]:
-        candidate = runner(each.backend, each.threads, each.gpu)
-        needed, free = candidate.needed_bytes, each.backend.free_memory(each.gpu)
-        if needed <= free:
-            if each is not device:
-                _log.warning("The GPU has no room for the vision tower, so it runs on the CPU")
-            candidate.load()
-            return candidate
-    raise TreadleError(
-        f"the vision tower needs {needed / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB is free; "
-        "lower --image-tokens or --cache-size"
-    )
+    def load(self) -> TowerRunner:
+        """The tower in what memory the model has left, or if a GPU has too little, on the CPU."""
+        found, device, options = self
+        for span in found.checkpoint.stored:
+            span.is_direct = options.fast_safetensors
+        tower = _quantized(found.build()) if options.quant else found.build()
+        places = (
+            [device, device._replace(kind="cpu", gpu=None)] if device.backend.is_gpu else [device]
+        )
+        tokens = found.vision.processor.tile_tokens
+        for place in places:
+            runner = TowerRunner(tower, tokens, place.backend, place.threads, place.gpu)
+            needed, free = runner.needed_bytes, place.backend.free_memory(place.gpu)
+            if needed <= free:
+                break
+        else:
+            raise TreadleError(
+                f"the vision tower needs {needed / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB "
+                "is free; lower --image-tokens or --cache-size"
+            )
+        if place is not device:
+            _log.warning("The GPU has no room for the vision tower, so it runs on the CPU")
+        runner.load()
+        return runner
 
 
 def _quantized(tower: Tower) -> Tower:

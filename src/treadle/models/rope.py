@@ -84,8 +84,8 @@ def query_growth(config: Config) -> NDArray[np.float32] | None:
     if not rope.get("llama_4_scaling_beta"):
         return None
     multiples = np.arange(config.length) // rope.count("original_max_position_embeddings")
-    growth = rope.number("llama_4_scaling_beta") * np.log1p(multiples, dtype=np.float32)
-    return growth if growth.any() else None
+    growth = rope.number("llama_4_scaling_beta") * np.log1p(multiples)
+    return growth.astype(np.float32) if growth.any() else None
 
 
 def _divisors(rope: Config, name: str, size: int) -> Frequencies:

@@ -121,7 +121,7 @@ def _of_text_model(kind: str, settings: Settings, text: Settings) -> Settings:
         return _given(rope, "mrope_section")
     if kind.startswith("gemma4"):
         spans = "sliding" if text.get("use_bidirectional_attention") == "vision" else None
-        own = {"bidirectional_layers": spans, "channels_last": True}
+        own: Settings = {"bidirectional_layers": spans, "channels_last": True}
         if text.get("hidden_size_per_layer_input") != 0:  # its per-layer embedding is the padding's
             own["image_token_id"] = text.get("pad_token_id") or 0
         return own | (unified_settings(settings) if kind == "gemma4_unified" else {})

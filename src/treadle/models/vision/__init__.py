@@ -1,8 +1,8 @@
 """Vision families, and their registry.
 
 A family is an image processor (processors.py), the definition of a tower (towers.py), and the
-settings that its files may leave out. To add one, write those and a row of `_FAMILIES`, and
-translate its names in `formats/hf/towers.py` and `formats/gguf/mmproj.py`.
+settings that its files may leave out (defaults.py). To add one, write those and a row of
+`_FAMILIES`, and translate its names in `formats/hf/towers.py` and `formats/gguf/mmproj.py`.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ from treadle.graph.tower import ImageInputs, Tower
 from treadle.models.attention import FULL
 from treadle.models.builder import check_all_used
 from treadle.models.config import Config, invalid
-from treadle.models.vision import processors, towers
+from treadle.models.vision import defaults, processors, towers
 from treadle.models.vision.builder import TowerBuilder
 from treadle.weights import Weights
 
@@ -29,41 +29,15 @@ class _Family(NamedTuple):
     defaults: dict[str, Any]
 
 
-_LANCZOS, _BILINEAR, _BICUBIC = 1, 2, 3
-_USUAL = {"image_mean": 0.5, "image_std": 0.5, "resample": _BICUBIC}
-_USUAL |= {"layer_norm_epsilon": 1e-6, "rms_norm_eps": 1e-6}
-_TANH_GELU = {"hidden_act": "gelu_pytorch_tanh"}
-_SIGLIP = _TANH_GELU | {"intermediate_size": 3072, "num_hidden_layers": 12}
-_IDEFICS3 = _SIGLIP | {"hidden_size": 1152, "num_attention_heads": 16}
-_IDEFICS3 |= {"merge_size": 2, "resample": _LANCZOS}
-_GEMMA3 = _SIGLIP | {"hidden_size": 768, "num_attention_heads": 12}
-_GEMMA3 |= {"resample": _BILINEAR, "norms_add_one": True, "bidirectional_layers": "all"}
-_GEMMA4 = _TANH_GELU | {"image_mean": 0, "image_std": 1, "merge_size": 3, "rope_theta": 100}
-_CLIP_COLOURS = {
-    "image_mean": [0.48145466, 0.4578275, 0.40821073],
-    "image_std": [0.26862954, 0.26130258, 0.27577711],
-}
-_MISTRAL3 = _CLIP_COLOURS | {"hidden_act": "gelu", "merge_size": 2}
-_MISTRAL3 |= {"rms_norm_eps": 1e-5, "text_norm_eps": 1e-6}
-_QWEN2_5 = _CLIP_COLOURS | {"num_hidden_layers": 32, "num_attention_heads": 16, "patch_size": 14}
-_QWEN2_5 |= {
-    "intermediate_size": 3420,
-    "fullatt_block_indexes": [7, 15, 23, 31],
-    "window_size": 112,
-}
-_QWEN2_5 |= {"merge_size": 2, "min_pixels": 56**2, "max_pixels": 3584**2}
-_QWEN2_5 |= {"mrope_section": [16, 24, 24]}
-_QWEN3: dict[str, Any] = _TANH_GELU | {"merge_size": 2, "min_pixels": 256**2, "max_pixels": 4096**2}
-_QWEN3 |= {"mrope_section": [24, 20, 20], "mrope_interleaved": True}
 # By the `model_type` of a tower's config.
 _FAMILIES = {
-    "idefics3": _Family(processors.Idefics3, towers.idefics3, _IDEFICS3),
-    "gemma3": _Family(processors.Gemma3, towers.gemma3, _GEMMA3),
-    "gemma4": _Family(processors.Gemma4, towers.gemma4, _GEMMA4),
-    "gemma4_unified": _Family(processors.Gemma4, towers.gemma4_unified, _GEMMA4),
-    "mistral3": _Family(processors.Pixtral, towers.mistral3, _MISTRAL3),
-    "qwen2_5_vl": _Family(processors.Qwen, towers.qwen2_5_vl, _QWEN2_5),
-    "qwen3_vl": _Family(processors.Qwen, towers.qwen3_vl, _QWEN3),
+    "idefics3": _Family(processors.Idefics3, towers.idefics3, defaults.IDEFICS3),
+    "gemma3": _Family(processors.Gemma3, towers.gemma3, defaults.GEMMA3),
+    "gemma4": _Family(processors.Gemma4, towers.gemma4, defaults.GEMMA4),
+    "gemma4_unified": _Family(processors.Gemma4, towers.gemma4_unified, defaults.GEMMA4),
+    "mistral3": _Family(processors.Pixtral, towers.mistral3, defaults.MISTRAL3),
+    "qwen2_5_vl": _Family(processors.Qwen, towers.qwen2_5_vl, defaults.QWEN2_5_VL),
+    "qwen3_vl": _Family(processors.Qwen, towers.qwen3_vl, defaults.QWEN3_VL),
 }
 
 
@@ -84,7 +58,7 @@ class VisionModel:
                 f"those of {', '.join(_FAMILIES)}"
             )
         self._family = _FAMILIES[self._name]
-        self._config = Config(_USUAL | self._family.defaults | settings)
+        self._config = Config(self._family.defaults | settings)
         self.processor = self._family.processor(self._config, limit)
         marker, token = self.processor.marker, self.processor.token
         if tokens and marker not in tokens:  # a text model may have a vision model's very shape
