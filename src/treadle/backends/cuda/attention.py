@@ -19,7 +19,7 @@ from treadle.backends.cuda.attention_tiling import (
     tiling_for,
 )
 from treadle.backends.cuda.buckets import StepShape
-from treadle.backends.cuda.device import HOPPER, CudaDevice
+from treadle.backends.cuda.device import CudaDevice
 from treadle.backends.cuda.fusion import Fused
 from treadle.backends.cuda.kernels.attention import decode_attention, paged_attention
 from treadle.backends.cuda.kernels.common import strided
@@ -35,6 +35,7 @@ from treadle.graph.ops import Op
 
 _COS_SIN_AT_ONCE = 8192  # positions
 _ROPE_WARPS = 4  # in a program of `rope_and_cache`, each with a token
+_REGISTERS = 2048  # of a multiprocessor, for each of a warp's threads
 _BASE_2 = math.log2(math.e)
 
 
@@ -155,7 +156,7 @@ class AttentionLayers:
             "KEYS": tiling.keys,
             "MERGED": tiling.merged,
             "num_warps": tiling.warps,
-            "maxnreg": 255 if device.capability > HOPPER else None,  # unasked, ptxas would spill
+            "maxnreg": min(255, _REGISTERS // (tiling.resident * tiling.warps) & -8),
         }
         return lambda splits, count: device.launch(
             kernel, (heads, count), splits, *arguments, **constants

@@ -41,7 +41,7 @@ class AttentionTiling(NamedTuple):
     in_registers: bool  # a token's inputs stay there, as `decode_attention` needs
 
 
-def key_parts(op: ops.Attention) -> tuple[int, int]:
+def key_parts(op: ops.Attention | ops.EncoderAttention) -> tuple[int, int]:
     """Two tiles' widths that cover a key, where that takes less padding than one."""
     half = padded(op.head_size) // 2
     rest = padded(max(1, op.head_size - half))

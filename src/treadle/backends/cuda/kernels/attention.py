@@ -11,6 +11,7 @@ from treadle.backends.cuda.kernels.common import LOWEST, row_of, sigmoid, wait_f
 from treadle.backends.cuda.kernels.formula import evaluate, fetch
 from treadle.backends.cuda.kernels.kv_cache import (
     PAGE,
+    Entries,
     entry_of,
     fetch_entries,
     hadamard,
@@ -52,16 +53,12 @@ def _page(memory, split, slot, is_there):
 
 @triton.jit
 def _tile(memory, split, head, slot, end, offsets):
-    """Where the entries of a tile of slots are, and which of them are written."""
-    shares = _page(memory, split, slot, slot < end)
+    """The `Entries` of a tile of slots. Those from the end on are dead."""
+    shares, live = _page(memory, split, slot, slot < end), offsets < end - slot
     if offsets.numel > PAGE:
         second = _page(memory, split, slot + PAGE, slot + PAGE < end)
-        shares, entries = tl.where(offsets < PAGE, shares, second), entry_of(head, offsets)
-    elif offsets.numel == PAGE:
-        entries = head * PAGE + offsets
-    else:
-        entries = entry_of(head, slot) + offsets
-    return shares, entries, offsets < end - slot
+        shares, offsets = tl.where(offsets < PAGE, shares, second), offsets % PAGE
+    return Entries(shares, entry_of(head, slot), offsets, live)
 
 
 @triton.jit
@@ -140,8 +137,8 @@ def decode_attention(
     begin = split.begin & -min(KEYS, PAGE.value)
     end = tl.minimum(split.end, split.first_slot)
     place = _tile(memory, split, head, begin, end, offsets)
-    keys, key_scales = fetch_entries(*place, 0, KEY.padded, KEY), load_scales(*place, KEY)
-    values, value_scales = fetch_entries(*place, 0, VALUE.padded, VALUE), load_scales(*place, VALUE)
+    keys, key_scales = fetch_entries(place, 0, KEY.padded, KEY), load_scales(place, KEY)
+    values, value_scales = fetch_entries(place, 0, VALUE.padded, VALUE), load_scales(place, VALUE)
     for n in tl.static_range(1, 1 + AHEAD):
         _prefetch(memory, split, head, begin + n * KEYS, end, LAYER, KEYS)
     members = tl.arange(0, QUERIES)[:, None]
@@ -168,15 +165,15 @@ def decode_attention(
     for slot in tl.range(begin, end, KEYS, num_stages=1):
         place = _tile(memory, split, head, slot + KEYS, end, offsets)
         products = _capped(tl.dot(unpacked(keys, KEY), q) * key_scales, scale, LAYER)
-        keys, key_scales = fetch_entries(*place, 0, KEY.padded, KEY), load_scales(*place, KEY)
+        keys, key_scales = fetch_entries(place, 0, KEY.padded, KEY), load_scales(place, KEY)
         is_seen = offsets < end - slot
         if LAYER.window:
             is_seen &= offsets >= split.begin - slot
         weights, kept, top = _softmax_step(tl.where(is_seen, products, _UNSEEN), scale, top, 0)
         totals, weights = totals * kept + weights, (weights * value_scales).to(tl.float16)
         mixed = tl.dot(tl.trans(unpacked(values, VALUE)), weights, mixed * kept)
-        values = fetch_entries(*place, 0, VALUE.padded, VALUE)
-        value_scales = load_scales(*place, VALUE)
+        values = fetch_entries(place, 0, VALUE.padded, VALUE)
+        value_scales = load_scales(place, VALUE)
         if AHEAD:
             _prefetch(memory, split, head, slot + (1 + AHEAD) * KEYS, end, LAYER, KEYS)
 
@@ -199,9 +196,9 @@ def _prefetch(memory, split, head, slot, end, LAYER: tl.constexpr, KEYS: tl.cons
 
 
 @triton.jit
-def _load_entries(page, entries, live, KV: tl.constexpr):
-    levels = load_levels(page, entries, live, 0, KV.padded, KV)
-    return levels.to(tl.float32) * load_scales(page, entries, live, KV)
+def _load_entries(entries, KV: tl.constexpr):
+    levels = load_levels(entries, 0, KV.padded, KV)
+    return levels.to(tl.float32) * load_scales(entries, KV)
 
 
 @triton.jit
@@ -218,24 +215,26 @@ def _own_token(
     K: tl.constexpr = LAYER.k
     V: tl.constexpr = LAYER.v
     members, kv_heads = tl.arange(0, rows.shape[0])[:, None], heads // LAYER.group
-    entries, everywhere = entry_of(kv_heads, split.first_slot), members >= 0
+    place, everywhere = entry_of(kv_heads, split.first_slot), members >= 0
     q = fetch_heads(memory.q, rows, heads, members < MEMBERS, KEY)
     if LAYER.writes:
         key = fetch_heads(memory.k, rows, kv_heads, everywhere, KEY)
         value = fetch_heads(memory.v, rows, kv_heads, everywhere, VALUE)
     else:
-        key = _load_entries(page, entries, everywhere, KEY)
-        value = _load_entries(page, entries, everywhere, VALUE)
+        entries = Entries(page, place, 0, everywhere)
+        key = _load_entries(entries, KEY)
+        value = _load_entries(entries, VALUE)
     q = with_rope(computed(memory.q, q, Q), angles, LAYER)
     if LAYER.writes:
         is_writer = (members + (split.siblings - 1 - split.number) == 0) & (
             heads % LAYER.group == 0
         )
+        entries = Entries(page, place, 0, is_writer)
         emphasis = emphasis_of(tl.sum(q, 0, keep_dims=True)) if KEY.bits < 16 else 0.0
         key = with_rope(computed(memory.k, key, K), angles, LAYER)
         value = hadamard(computed(memory.v, value, V), VALUE)
-        key = store_entries(page, entries, is_writer, key, emphasis, KEY)
-        value = store_entries(page, entries, is_writer, value, 0.0, VALUE)
+        key = store_entries(entries, key, emphasis, KEY)
+        value = store_entries(entries, value, 0.0, VALUE)
     return q.to(tl.float16), key, value
 
 
@@ -293,10 +292,10 @@ def paged_attention(
     for slot in tl.range(begin, end, KEYS):
         place = _tile(memory, split, head, slot, end, offsets[:, None])
         scales, slots = _tile(memory, split, head, slot, end, offsets[None, :]), slot + offsets
-        products = tl.dot(q, tl.trans(load_levels(*place, 0, MOST, KEY)))
+        products = tl.dot(q, tl.trans(load_levels(place, 0, MOST, KEY)))
         if REST:
-            products = tl.dot(q_rest, tl.trans(load_levels(*place, MOST, REST, KEY)), products)
-        products = _capped(products * load_scales(*scales, KEY), scale, LAYER)
+            products = tl.dot(q_rest, tl.trans(load_levels(place, MOST, REST, KEY)), products)
+        products = _capped(products * load_scales(scales, KEY), scale, LAYER)
         if (slot < common_begin) | (slot + KEYS > common_end):
             is_seen = slots[None, :] < ends
             if LAYER.window:
@@ -304,8 +303,8 @@ def paged_attention(
             products = tl.where(is_seen, products, _UNSEEN)
         weights, kept, top = _softmax_step(products, scale, top, 1)
         total = total * kept + row_sums(weights)
-        weights = (weights * load_scales(*scales, VALUE)).to(tl.float16)
-        mixed = tl.dot(weights, load_levels(*place, 0, VALUE.padded, VALUE), mixed * kept)
+        weights = (weights * load_scales(scales, VALUE)).to(tl.float16)
+        mixed = tl.dot(weights, load_levels(place, 0, VALUE.padded, VALUE), mixed * kept)
 
     mixed, log_sums = mixed * (1 / total), top + tl.log2(total)
     mixed, has_result = merged(mixed, log_sums, live, split, partials, MERGED)

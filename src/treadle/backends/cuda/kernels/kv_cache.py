@@ -7,6 +7,7 @@ even feature's field in its low half and the next one's in its high half.
 """
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -35,6 +36,21 @@ class CacheLayout:
     start: int  # in the layer's share of a page, as are the next two
     scales_at: int
     end: int
+
+
+class Entries(NamedTuple):
+    """A tile of a layer's keys, or of its values."""
+
+    shares: Any  # the layer's, of the pages that they are in
+    first: Any  # an `entry_of` the page, from which the offsets count
+    offsets: Any
+    live: Any
+
+
+@triton.jit
+def _rows(entries, KV: tl.constexpr):
+    """Offsets come last, so that a thread's loads share one address register."""
+    return entries.shares + (KV.start + entries.first * KV.row) + entries.offsets * KV.row
 
 
 @triton.jit
@@ -81,9 +97,10 @@ def _fit(x, emphasis, LIMIT: tl.constexpr):
 
 
 @triton.jit
-def _scales(share, KV: tl.constexpr):
-    """The address of the scales. They are float32, as only loads of 4 bytes can be prefetched."""
-    return (share + KV.scales_at).to(tl.pointer_type(tl.float32))
+def _scales(entries, KV: tl.constexpr):
+    """Their addresses. They are float32, as only loads of 4 bytes can be prefetched."""
+    scales = (entries.shares + KV.scales_at).to(tl.pointer_type(tl.float32))
+    return scales + entries.first + entries.offsets
 
 
 @triton.jit
@@ -96,12 +113,12 @@ def _store_plane(words, fields, live, WIDTH: tl.constexpr, KV: tl.constexpr):
 
 
 @triton.jit
-def store_entries(shares, entries, live, x, emphasis, KV: tl.constexpr):
+def store_entries(entries, x, emphasis, KV: tl.constexpr):
     """Store rows of features, which are zero past their size, and give them as they were rounded.
 
-    `entries` and `live` are columns. `_fit` describes `emphasis`.
+    `_fit` describes `emphasis`.
     """
-    rows = shares + KV.start + entries * KV.row
+    rows, live = _rows(entries, KV), entries.live
     if KV.bits == 16:
         features, halves = tl.arange(0, KV.padded)[None, :], x.to(tl.float16)
         tl.store(rows + features, halves, live & (features < KV.size))
@@ -113,7 +130,7 @@ def store_entries(shares, entries, live, x, emphasis, KV: tl.constexpr):
         _store_plane(words, codes, live, KV.bits & 12, KV)
         if KV.bits == 6:
             _store_plane(words + KV.stored // 8, codes >> 4, live, 2, KV)
-        tl.store(_scales(shares, KV) + entries, scale * LIMIT, live)
+        tl.store(_scales(entries, KV), scale * LIMIT, live)
         rounded = levels * scale
     return rounded
 
@@ -135,12 +152,12 @@ def _load_plane(
 
 
 @triton.jit
-def fetch_entries(share, entries, live, FIRST: tl.constexpr, COUNT: tl.constexpr, KV: tl.constexpr):
-    """COUNT features of a column of entries, as they are stored: a tuple of planes of words."""
-    words = (share + KV.start).to(tl.pointer_type(tl.int32)) + entries * (KV.row // 2)
-    planes = (_load_plane(words, live, KV.bits & ~2, FIRST, COUNT, KV),)
+def fetch_entries(entries, FIRST: tl.constexpr, COUNT: tl.constexpr, KV: tl.constexpr):
+    """COUNT features of a column of `Entries`, as they are stored: a tuple of planes of words."""
+    words = _rows(entries, KV).to(tl.pointer_type(tl.int32))
+    planes = (_load_plane(words, entries.live, KV.bits & ~2, FIRST, COUNT, KV),)
     if KV.bits == 6:
-        planes = planes[0], _load_plane(words + KV.stored // 8, live, 2, FIRST, COUNT, KV)
+        planes = planes[0], _load_plane(words + KV.stored // 8, entries.live, 2, FIRST, COUNT, KV)
     return planes
 
 
@@ -165,23 +182,25 @@ def unpacked(planes, KV: tl.constexpr):
         # In the mantissa of this power of two, codes count from 0 to 2 with no conversion.
         POWER: tl.constexpr = 11 - KV.bits
         levels = split_halves(pairs | (15 + POWER << 10) * 0x10001) - ((1 << POWER) + 1)
+    if HAS_ASSEMBLY:  # Triton would take the unpacking for a reason not to use ldmatrix
+        levels = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [levels], tl.float16, False, 2)
     return levels
 
 
 @triton.jit
-def load_levels(share, entries, live, FIRST: tl.constexpr, COUNT: tl.constexpr, KV: tl.constexpr):
+def load_levels(entries, FIRST: tl.constexpr, COUNT: tl.constexpr, KV: tl.constexpr):
     """COUNT features of a column of entries, as `unpacked` gives them."""
     if KV.bits == 16:
-        levels = load_halves(share + KV.start + entries * KV.row, live, FIRST, COUNT, KV.size)
+        levels = load_halves(_rows(entries, KV), entries.live, FIRST, COUNT, KV.size)
     else:
-        levels = unpacked(fetch_entries(share, entries, live, FIRST, COUNT, KV), KV)
+        levels = unpacked(fetch_entries(entries, FIRST, COUNT, KV), KV)
     return levels
 
 
 @triton.jit
-def load_scales(share, entries, live, KV: tl.constexpr):
+def load_scales(entries, KV: tl.constexpr):
     """The entries' scales, which are zero for dead ones. Those of float16 are all 1."""
-    return tl.load(_scales(share, KV) + entries, live, 0.0) if KV.bits < 16 else 1.0
+    return tl.load(_scales(entries, KV), entries.live, 0.0) if KV.bits < 16 else 1.0
 
 
 @triton.jit
@@ -196,6 +215,7 @@ def _prefetch(pointers):
 def prefetch_entries(share, first, COUNT: tl.constexpr, KV: tl.constexpr):
     """Start COUNT consecutive entries on their way to the L2 cache."""
     lines = tl.arange(0, triton.next_power_of_2(COUNT * KV.row // _LINE)) * _LINE
-    _prefetch(share + KV.start + first * KV.row + tl.minimum(lines, COUNT * KV.row - 1))
+    entries = Entries(share, first, 0, True)
+    _prefetch(_rows(entries, KV) + tl.minimum(lines, COUNT * KV.row - 1))
     if KV.bits < 16:
-        _prefetch(_scales(share, KV) + first + tl.arange(0, COUNT))
+        _prefetch(_scales(entries, KV) + tl.arange(0, COUNT))

@@ -12,6 +12,7 @@ from treadle.backends.cuda.kernels.formula import Formula, FormulaMemory, evalua
 from treadle.backends.cuda.kernels.kv_cache import (
     TINY,
     CacheLayout,
+    Entries,
     entry_of,
     hadamard,
     row_sums,
@@ -160,7 +161,7 @@ def write_cache(memory, first_row, end_row, head, LAYER: tl.constexpr, TILE: tl.
     keys = fetch_heads(memory.k, rows, head, live, KEY)
     values = fetch_heads(memory.v, rows, head, live, VALUE)
     pages = tl.load(memory.row_pages + rows, live, _NO_PAGE)
-    entries = entry_of(head, tl.load(memory.slots + rows, live, 0))
+    places = entry_of(head, tl.load(memory.slots + rows, live, 0))
     keys = with_rope(computed(memory.k, keys, K), load_angles(memory, rows, live, LAYER), LAYER)
     values, emphasis = hadamard(computed(memory.v, values, V), VALUE), 0.0
     if KEY.bits < 16:
@@ -169,9 +170,9 @@ def write_cache(memory, first_row, end_row, head, LAYER: tl.constexpr, TILE: tl.
             queries = _rotated_queries(memory, first_row, end_row, head, first, LAYER, TILE)[0]
             sums += tl.sum(tl.reshape(queries, [TILE.members, TILE.tokens, KEY.padded]), 0)
         emphasis = emphasis_of(sums)
-    shares = row_of(memory.cache, pages)
-    store_entries(shares, entries, pages != _NO_PAGE, keys, emphasis, KEY)
-    store_entries(shares, entries, pages != _NO_PAGE, values, 0.0, VALUE)
+    entries = Entries(row_of(memory.cache, pages), places, 0, pages != _NO_PAGE)
+    store_entries(entries, keys, emphasis, KEY)
+    store_entries(entries, values, 0.0, VALUE)
 
 
 @dataclass(frozen=True)
