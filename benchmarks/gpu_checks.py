@@ -133,11 +133,21 @@ def kernel_cases() -> Iterator[tuple[str, ops.Op]]:
     yield "formula", maths.silu(x) * maths.standardize(x, 1e-5, 64) + maths.tanh(x)
     yield "formula with exp", maths.exp(-maths.softplus(x)) * maths.square(maths.maximum(x, 0))
     yield "concatenation", ops.Concat(_inputs(37), x)
+    for name in "attention 32/8 x 128", "attention 7/1 x 100":
+        yield f"{name} among formulas", _among_formulas(dict(attention_cases())[name])
     yield "token shift", ops.TokenShift(x)
     small, decays = _inputs(_WIDTH, 0.05), maths.sigmoid(x)  # or the state would grow without end
     yield "linear attention", ops.LinearAttention(x, small, x, decays, 16, reads_first=True)
     yield "delta rule", ops.LinearAttention(x, small, x, decays, 8, small, small)
     yield "RWKV-4's WKV", ops.Wkv4(x, x, x, x)
+
+
+def _among_formulas(op: ops.Attention) -> ops.Op:
+    """With norms of queries and keys, and a gate and a rotation, as it is between two layers."""
+    size = op.head_size
+    queries, keys = (maths.rms_norm(x, 1e-5, size) * _floats(x.width) for x in op.inputs[:2])
+    gated = replace(op, queries=queries, keys=keys) * maths.sigmoid(_inputs(op.width))
+    return ops.TokenShift(maths.rotate(gated, size & -size))
 
 
 def _trellis_table(bits: int = 3, rings: int = 2) -> StoredMatrix:
@@ -187,9 +197,26 @@ def graph_error(graph: ops.Op, steps: Sequence[int]) -> float:
 
 def attention_error(op: ops.Attention) -> float:
     """Against the reference, which allows for a cache's rounding, and -nfa, which need not."""
-    device = current_device()
-    flash, plain = (CudaRunner(op, device, replace(_RESOURCES, flash=on)) for on in (True, False))
-    from_plain = _largest_error(flash.step, plain.step, _batches((200, 130, 5, 1, 1)))
+    device, resources = current_device(), replace(_RESOURCES, pages=(24, 24), length=24 * PAGE)
+    flash, plain = (CudaRunner(op, device, replace(resources, flash=on)) for on in (True, False))
+    rng, lengths = np.random.default_rng(0), [0, 0, 0]
+    pages = [range(19)[::-1], range(19, 22), range(22, 24)]
+
+    def batch_of(*counts: int) -> list[ScheduledChunk]:
+        batch = []
+        for n, count in enumerate(counts):
+            tokens = rng.integers(_TOKENS, size=count).tolist()
+            batch.append(ScheduledChunk(tokens, lengths[n], [pages[n]] * 2, count))
+            lengths[n] += count
+        return batch
+
+    for _ in range(4):
+        flash.step(batch_of(256))
+    for source, target in zip(flash.caches, plain.caches, strict=True):
+        target.copy_(source)
+    # The long sequence is split in each: for prompts, for drafts across a page's end, and decode.
+    steps = (100, 60, 1), (20, 1, 60), (11, 1, 2), (5,), (1, 1, 1), (1, 1, 1), (1,)
+    from_plain = _largest_error(flash.step, plain.step, (batch_of(*counts) for counts in steps))
     return float(np.max([from_plain, measure_error(op, device, _RESOURCES)]))
 
 

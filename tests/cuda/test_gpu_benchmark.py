@@ -78,10 +78,9 @@ def test_the_checks_launch_every_kernel(monkeypatch):
         name for name in functions if len(re.findall(rf"(?<![\w.]){name}\(", source)) == 1
     }
     assert {kernel.__name__ for kernel, _ in launches} == never_called
-    attends = [
-        constants for kernel, (*_, constants) in launches if kernel.__name__ == "paged_attention"
-    ]
-    assert {constants["VALUE"].bits for constants in attends} == {4, 6, 8, 16}
+    for name in "decode_attention", "paged_attention":
+        layers = [given[-1]["LAYER"] for kernel, given in launches if kernel.__name__ == name]
+        assert {layer.value_layout.bits for layer in layers} == {4, 6, 8, 16}
     # As no kernel has run, only checks that compare the GPU with itself can pass.
     passed = {name for name, error in errors.items() if error < 0.01}
     assert passed <= {"graphs and the step ahead", "closing"}
