@@ -1,10 +1,11 @@
 """The GPU's sampler against the host's: on a GPU if there is one, or else in the interpreter."""
 
+from functools import partial
 from pathlib import Path
 
 import pytest
 import tokenizers
-from support import tiny
+from support import heads, tiny
 
 from treadle import LLM, Sampling
 from treadle.util.files import CACHE_VARIABLE
@@ -20,6 +21,7 @@ SAMPLINGS = [
     Sampling(seed=2, regex="[a-z ]{40}", top_p=0.8, logit_bias={70: 2}),
     Sampling(temperature=0, dry_multiplier=0.1, ignore_eos=True),
 ]
+load = partial(LLM, device="cuda", chunk_size=16, length=64, prefix_cache=0)
 
 
 @pytest.fixture(autouse=True)
@@ -49,13 +51,12 @@ def spelling_folder(tmp_path):
     return folder
 
 
-def generate(folder, samplings):
-    """A result for each sampling, all from one batch."""
-    with LLM(folder, device="cuda", chunk_size=64, length=64, draft=None) as llm:
-        runtime = llm._runtime
-        jobs = [runtime.job(runtime.sequence(), [n], each, 4) for n, each in enumerate(samplings)]
-        runtime.engine.run(jobs)
-        return [job.result() for job in jobs]
+def generate(llm, samplings, count=4):
+    """A result for each sampling, all from one batch. Each prompt is its sampling's index."""
+    runtime = llm._runtime
+    jobs = [runtime.job(runtime.sequence(), [n], each, count) for n, each in enumerate(samplings)]
+    runtime.engine.run(jobs)
+    return [job.result() for job in jobs]
 
 
 @EXHAUSTIVE
@@ -71,13 +72,30 @@ def test_a_batch_with_every_setting_generates_as_it_does_on_the_host(
         return sample(self, batch, specs)
 
     monkeypatch.setattr(CudaBackend, "sample", watched)
-    ours = generate(spelling_folder, samplings)
+    with load(spelling_folder, draft=None) as llm:
+        ours = generate(llm, samplings)
+        monkeypatch.setattr(CudaBackend, "has_sampler", False)
+        expected = generate(llm, samplings)
     needs_logits = typical_p < 1
     assert steps[1] == (not needs_logits, [False, False, False, needs_logits])
-
-    monkeypatch.setattr(CudaBackend, "has_sampler", False)
-    expected = generate(spelling_folder, samplings)
     assert [each.tokens for each in ours] == [each.tokens for each in expected]
     for scored, host in zip(ours[0].logprobs, expected[0].logprobs, strict=True):
         assert scored.chosen == pytest.approx(host.chosen, abs=1e-4)
         assert dict(scored.top) == pytest.approx(dict(host.top), abs=1e-4)
+
+
+@EXHAUSTIVE
+def test_a_heads_drafts_are_checked_under_penalties_beside_a_row_for_the_host(tmp_path):
+    (model := tiny.llama(num_hidden_layers=3)).save_pretrained(tmp_path / "model")
+    samplings = [SAMPLINGS[0], Sampling(seed=3, typical_p=0.9)]
+    with load(tmp_path / "model", draft=heads.save_eagle(model, tmp_path / "head")) as llm:
+        llm._engine.call(lambda core: setattr(core._speculation, "_may_draft", lambda *_: False))
+        expected = [each.tokens for each in generate(llm, samplings, 5)]
+
+        def right_token(chain):
+            return expected[chain.context[0]][len(chain.context) - 1 + len(chain.tokens)]
+
+        heads.forced_chains(llm, right_token)
+        results = generate(llm, samplings, 5)
+    assert [each.tokens for each in results] == expected
+    assert [each.accepted_drafts for each in results] == [heads.DEPTH] * 2

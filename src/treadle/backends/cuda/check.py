@@ -12,9 +12,10 @@ from treadle.backends.base import Resources, SampleSpec
 from treadle.backends.batch import ScheduledChunk
 from treadle.backends.cuda.device import CudaDevice
 from treadle.backends.cuda.runner import CudaRunner
+from treadle.backends.edits import Allow, Scale, Shift, mask_of
 from treadle.backends.kv_cache import pages_for
 from treadle.backends.reference.backend import ReferenceBackend
-from treadle.backends.sampler import sample_token
+from treadle.backends.sampler import Floats, sample_token
 from treadle.graph import maths, ops
 from treadle.graph.ops import Op
 from treadle.graph.passes import optimize
@@ -125,7 +126,7 @@ class _Trial:
 
     def error(self) -> float:
         """The largest relative error in a step. A wrongly sampled token counts as 1."""
-        runner, width = self._runner, self._op.width
+        runner = self._runner
         reference = ReferenceBackend(self._judged, self._resources)
         errors: list[Any] = []
         for batch in self._batches:
@@ -134,14 +135,20 @@ class _Trial:
                 difference = result[:, -self._judged.width :] - expected
                 errors.append(np.linalg.norm(difference) / (np.linalg.norm(expected) + 1e-30))
         if errors and self._samples:
-            greedy, logits = SampleSpec(width), result[0].copy()
-            for spec in (
-                greedy,
-                SampleSpec(width, 0.5, top_k=20, top_p=0.9, min_p=0.01, uniform=0.6),
-            ):
+            logits = result[0].copy()
+            for spec in _sample_specs(logits):
                 is_right = runner.sample(batch, [spec]) == [sample_token(logits, spec)]
                 errors.append(0 if is_right else 1)
         return float(np.max(errors, initial=0)) - _cache_rounding(self._op)
+
+
+def _sample_specs(logits: Floats) -> Iterator[SampleSpec]:
+    """Greedy, all filters, and all edits, each of which rules out one of the likeliest tokens."""
+    width, ranked = len(logits), np.argsort(-logits)
+    yield SampleSpec(width)
+    yield SampleSpec(width, 0.5, top_k=20, top_p=0.9, min_p=0.01, uniform=0.6)
+    first, rest = mask_of(ranked[:1], width), mask_of(np.delete(ranked, slice(1, 2)), width)
+    yield SampleSpec(width, edits=[Scale(first, 99), Allow(rest), Shift(ranked[2:3], -np.inf)])
 
 
 def _cache_rounding(op: Op) -> float:
