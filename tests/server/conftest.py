@@ -157,4 +157,4 @@ def seeing_llm(seeing_folder):
 def seeing_server(serving, seeing_folder):
     with serving("--length", 1000, model=seeing_folder) as server:
         yield server
-        assert "Traceback" not in server.log
+        assert "Traceback" not in server.log and "Warning" not in server.log

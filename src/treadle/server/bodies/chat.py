@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, PlainValidator, model_validator
+from pydantic import AfterValidator, Field, PlainValidator, SerializeAsAny, model_validator
 
 from treadle.server.bodies.base import (
     MAX_BYTES_WITH_IMAGES,
@@ -55,7 +55,7 @@ class ImagePart(Body):
 
 _PARTS: dict[str, type[Body]] = {"text": TextPart, "image_url": ImagePart, "refusal": TextPart}
 _PARTS |= {"input_text": TextPart, "output_text": TextPart}
-_Part = Annotated[TextPart | ImagePart, by_type(_PARTS)]
+_Part = Annotated[TextPart | ImagePart, by_type(_PARTS), SerializeAsAny()]
 
 
 class NamedFunction(Body):
