@@ -107,8 +107,8 @@ class StepCounts(NamedTuple):
 
 
 @contextmanager
-def warm_runtime(**flags: Any) -> Iterator[tuple[Runtime, AbsentGpu]]:
-    """The small Llama, with a token for each byte, after its warm-up."""
+def warm_runtime(model: str | None = None, **flags: Any) -> Iterator[tuple[Runtime, AbsentGpu]]:
+    """A model after its warm-up: by default, the small Llama, with a token for each byte."""
     triton.runtime.driver.set_active(AbsentDriver(HOPPER))
     device, alphabet = AbsentGpu(), sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     vocabulary = {character: token for token, character in enumerate(alphabet)}
@@ -120,8 +120,8 @@ def warm_runtime(**flags: Any) -> Iterator[tuple[Runtime, AbsentGpu]]:
         patch.object(backend, "current_device", lambda index=None: device),
     ):
         tokenizer.save(f"{folder}/tokenizer.json")
-        options = LoadOptions(device="cuda", tokenizer=folder, **flags)
-        runtime = Runtime(LoadPlan(synthetic_checkpoint("small"), options))
+        options = LoadOptions(device="cuda", tokenizer=None if model else folder, **flags)
+        runtime = Runtime(LoadPlan(model or synthetic_checkpoint("small"), options))
     try:
         runtime.warmup()
         yield runtime, device
@@ -134,12 +134,14 @@ def _job(runtime: Runtime, length: int, sampling: Sampling, tokens: int) -> Job:
     return runtime.job(runtime.sequence(), prompt, sampling, tokens)
 
 
-def step_counts(requests: int = 200) -> StepCounts:
+def step_counts(model: str | None = None, requests: int = 200, **flags: Any) -> StepCounts:
     """Requests of all lengths arrive among others that decode, with penalties and grammars."""
     rng, mixed = random.Random(0), []
-    with warm_runtime(length=8192, cache_size=1 << 18) as (runtime, device):
-        lengths = [int(2 ** rng.uniform(0, 12.5)) for _ in range(requests)]
-        jobs = [_job(runtime, n, rng.choice(_SAMPLINGS), rng.randint(1, 200)) for n in lengths]
+    samplings = _SAMPLINGS[:-1] if model else _SAMPLINGS
+    with warm_runtime(model, cache_size=1 << 18, **flags) as (runtime, device):
+        longest = min(6000, runtime.length - 1)
+        lengths = [int(longest ** rng.random()) for _ in range(requests)]
+        jobs = [_job(runtime, n, rng.choice(samplings), rng.randint(1, 200)) for n in lengths]
 
         def serve(core: EngineCore) -> None:
             run, waiting = core._run, jobs.copy()

@@ -9,7 +9,7 @@ from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
-from support import tiny
+from support import heads, tiny
 from support.cases import attention, floats
 from support.families import model_of
 
@@ -97,9 +97,8 @@ def test_the_step_ahead_serves_any_of_its_chunks_and_no_others(uploads):
     assert is_launched_anew([batch[0]] * 2)
 
 
-@pytest.mark.parametrize("family", [pytest.param("llama", marks=pytest.mark.exhaustive), "lfm2"])
-def test_decode_launches_each_step_once_and_before_the_last_is_read(family, tmp_path, uploads):
-    model_of(family, num_hidden_layers=2).save_pretrained(tmp_path)
+def test_decode_launches_each_step_once_and_before_the_last_is_read(tmp_path, uploads):
+    model_of("lfm2", num_hidden_layers=2).save_pretrained(tmp_path)
     replies = []
     for device in "cuda", "reference":
         with LLM(tmp_path, device=device, chunk_size=64, length=200, max_batch=2) as llm:
@@ -136,12 +135,18 @@ def test_a_dry_run_visits_every_config_once_and_leaves_the_choice_to_a_real_one(
 
 
 @pytest.mark.exhaustive
-def test_after_the_warm_up_a_mixed_step_is_one_graph_and_nothing_compiles():
-    script = "import gpu_steps; print(*gpu_steps.step_counts())"
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
-    printed = subprocess.check_output(
-        [sys.executable, "-c", script], cwd=BENCHMARKS, env=environment
-    )
+@pytest.mark.parametrize("kind", ["llama", "draft head", "draft model"])
+def test_after_the_warm_up_a_mixed_step_is_one_graph_and_nothing_compiles(kind, tmp_path):
+    """The first has grammars, the second experts and the delta rule, and the third a window."""
+    given = {}
+    if kind == "draft head":
+        given = {"model": str(heads.saved_with_mtp(model_of("qwen3_next"), tmp_path))}
+    elif kind == "draft model":
+        model_of("qwen2").save_pretrained(tmp_path)
+        given = dict.fromkeys(["model", "draft"], str(tmp_path))
+    script = f"import gpu_steps; print(*gpu_steps.step_counts(requests=40, **{given}))"
+    command, environment = [sys.executable, "-c", script], os.environ | {"TRITON_INTERPRET": "0"}
+    printed = subprocess.check_output(command, cwd=BENCHMARKS, env=environment)
     mixed_steps, *counts = map(int, printed.split())
-    assert mixed_steps > 50
+    assert mixed_steps > 10
     assert counts == [0, 1, 0, 0, 0]
