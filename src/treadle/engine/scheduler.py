@@ -222,7 +222,8 @@ class Scheduler:
         """
         chunks = dict.fromkeys(remaining, 0)
         prompts = [sequence for sequence in remaining if sequence.uncached != 1]
-        least = sum(len(each.uncut(each.cached + 1)) for each in prompts[:1])
+        # The fewest tokens that take the oldest any further, if it stands at such an image.
+        least = len(prompts[0].uncut(prompts[0].cached + 1)) if prompts else 0
         decoders = [each for each in remaining if each.uncached == 1][: self._token_budget - least]
         chunks |= dict.fromkeys(decoders, 1)
         decoding = len(decoders)

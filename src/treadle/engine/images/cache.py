@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from numpy.typing import NDArray
@@ -19,9 +19,16 @@ from treadle.text.placeholders import PromptImage, image_runs
 MAX_ROW_BYTES, MAX_TILE_BYTES = 256 << 20, 128 << 20
 
 _DECODERS = 2  # threads; a large photo takes hundreds of megabytes while it is resized
-_MAX_SOUND = 1024
+_MAX_SOUND = 1024  # images that are remembered to be undamaged
 
 _Tiles = Sequence[NDArray[Any]]
+
+
+class _Encoding(NamedTuple):
+    """The image that the tower is working on, and the rest of that work."""
+
+    key: int
+    pieces: Iterator[bool | None]
 
 
 class ImageCache:
@@ -37,11 +44,11 @@ class ImageCache:
         self.encoder, self._budget = encoder, min(budget, MAX_ROW_BYTES)
         self.rows: dict[int, Floats] = {}  # by the images' keys, least recently used first
         self._row_bytes = 0
-        self._encoding: tuple[int, Iterator[bool | None]] | None = None  # its key, and its pieces
+        self._encoding: _Encoding | None = None
         self._decoders = ThreadPoolExecutor(_DECODERS, "treadle-images")
         # What `check` has made lasts until it is encoded, or until its request is gone.
         self._tiles: WeakKeyDictionary[PromptImage, _Tiles] = WeakKeyDictionary()
-        self._sound: deque[int] = deque(maxlen=_MAX_SOUND if budget else 0)  # keys that decoded
+        self._sound: deque[int] = deque(maxlen=_MAX_SOUND if budget else 0)  # by their keys
         self._lock = threading.Lock()  # for those two
 
     def check(self, images: Iterable[PromptImage]) -> None:
@@ -65,16 +72,15 @@ class ImageCache:
         """
         wanted = self._affordable(needs)
         self._evict(wanted)
-        key, pieces = self._encoding or (None, None)
-        self._encoding = None  # unless it goes on, so that one that fails is dropped
-        if not (key and pieces and any(image.key == key for each in needs for image in each)):
-            if not (key := next((key for key in wanted if key not in self.rows), None)):
+        encoding, self._encoding = self._encoding, None  # so that one that fails is dropped
+        if not encoding or all(image.key != encoding.key for each in needs for image in each):
+            if not (missing := [image for key, image in wanted.items() if key not in self.rows]):
                 return False
-            pieces = self._pieces(wanted[key], wake)
+            encoding = _Encoding(missing[0].key, self._pieces(missing[0], wake))
         deadline = perf_counter() + seconds
-        for is_waiting in pieces:
+        for is_waiting in encoding.pieces:
             if is_waiting or perf_counter() >= deadline:
-                self._encoding = key, pieces
+                self._encoding = encoding
                 return not is_waiting
         return True
 
