@@ -54,6 +54,7 @@ def all_checks() -> dict[str, Check]:
         "positions and visible ends": positions_error,
         "positions and visible ends, -nfa": partial(positions_error, flash=False),
         "input rows": input_rows_error,
+        **{name: partial(recurrence_error, op) for name, op in recurrence_cases()},
         **{name: partial(attention_error, op) for name, op in attention_cases()},
         **{name: partial(graph_error, op, _ALL_TILES) for name, op in tiling_cases()},
         **{name: partial(graph_error, op, _STEPS) for name, op in kernel_cases()},
@@ -128,7 +129,7 @@ def kernel_cases() -> Iterator[tuple[str, ops.Op]]:
     own = ops.Gather(ops.Dispatch(x, router), orders, router) * ops.ExpertLookup(
         router, _floats(64, _WIDTH)
     )
-    yield "experts from groups", ops.Combine(own, router)
+    yield "experts from groups", maths.rms_norm(x + ops.Combine(own, router), 1e-5)
     yield "rotation", maths.rotate(ops.Gather(x, orders[0]), 128)
     yield "formula", maths.silu(x) * maths.standardize(x, 1e-5, 64) + maths.tanh(x)
     yield "formula with exp", maths.exp(-maths.softplus(x)) * maths.square(maths.maximum(x, 0))
@@ -136,10 +137,18 @@ def kernel_cases() -> Iterator[tuple[str, ops.Op]]:
     for name in "attention 32/8 x 128", "attention 7/1 x 100":
         yield f"{name} among formulas", _among_formulas(dict(attention_cases())[name])
     yield "token shift", ops.TokenShift(x)
-    small, decays = _inputs(_WIDTH, 0.05), maths.sigmoid(x)  # or the state would grow without end
-    yield "linear attention", ops.LinearAttention(x, small, x, decays, 16, reads_first=True)
-    yield "delta rule", ops.LinearAttention(x, small, x, decays, 8, small, small)
+
+
+def recurrence_cases() -> Iterator[tuple[str, ops.Op]]:
+    x, small = _inputs(256), _inputs(256, 0.05)  # or the state would grow without end
+    decays = maths.exp(-maths.exp(x * 6 - 3))  # from exactly 0 to exactly 1
+    yield "linear attention", ops.LinearAttention(x, small, x, decays, 4, reads_first=True)
+    yield "delta rule", ops.LinearAttention(x, small, x, decays, 4, small, small)
     yield "RWKV-4's WKV", ops.Wkv4(x, x, x, x)
+    checkpoint = synthetic_checkpoint("qwen3.5-9b")
+    config = checkpoint.config | {"num_hidden_layers": 1, "vocab_size": 300, "hidden_size": 256}
+    config |= {"intermediate_size": 256, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    yield "gated delta layer", build_model(Config(config), checkpoint.weights).logits
 
 
 def _among_formulas(op: ops.Attention) -> ops.Op:
@@ -193,6 +202,33 @@ def graph_error(graph: ops.Op, steps: Sequence[int]) -> float:
     runner = CudaRunner(optimize(graph), _StrictDevice(**vars(current_device())), _RESOURCES)
     reference = backend_for("reference")(graph, _RESOURCES)
     return _largest_error(runner.step, reference.step, _batches(steps))
+
+
+class _ChunkingDevice(_StrictDevice):
+    """Takes the last config, which for a prompt is one of the chunked delta rule."""
+
+    def _fastest(
+        self, work: str, configs: Mapping[str, AutotuneConfig], rows: int, error_of: ErrorOf
+    ) -> str:
+        super()._fastest(work, configs, rows, error_of)
+        return next(reversed(list(configs)))
+
+
+def recurrence_error(graph: ops.Op) -> float:
+    """Prompts, a decode token and drafts in one step, and then decode from each state of theirs."""
+    runner = CudaRunner(optimize(graph), _ChunkingDevice(**vars(current_device())), _RESOURCES)
+    reference, rng = backend_for("reference")(graph, _RESOURCES), np.random.default_rng(0)
+
+    def chunk(count: int, state: int, next_state: int, *snapshots: int) -> ScheduledChunk:
+        tokens = rng.integers(_TOKENS, size=count).tolist()
+        return ScheduledChunk(tokens, 0, [[], []], count, state, next_state, snapshots=snapshots)
+
+    batches = [
+        [chunk(200, 0, 1)],
+        [chunk(1, 1, 2), chunk(150, 1, 3), chunk(3, 1, 4, 5, 6), chunk(64, 0, 7)],
+        [chunk(1, state, state + 6) for state in range(2, 8)],
+    ]
+    return _largest_error(runner.step, reference.step, iter(batches))
 
 
 def attention_error(op: ops.Attention) -> float:

@@ -28,7 +28,7 @@ from treadle.backends.cuda.runner import packed_matrices
 from treadle.backends.kv_cache import page_layout, state_layout
 from treadle.formats.quant.gguf_types import TYPES
 from treadle.graph import maths, ops
-from treadle.graph.passes import optimize
+from treadle.graph.passes import optimize, rewritten
 from treadle.load.description import ModelDescription
 from treadle.measure.synthetic import PACKED_CODINGS, synthetic_checkpoint
 from treadle.models import build_model
@@ -58,7 +58,7 @@ class AbsentDriver:
 
 
 class Compiler(CudaDevice):
-    """Compiles what it is asked to launch: in every autotune config, or the first and cuBLAS."""
+    """Compiles what it is asked to launch: in every autotune config, or the first of each kind."""
 
     def __init__(self, capability, tries_all=True):
         super().__init__("none", capability, *GPUS[capability], torch.device("meta"))
@@ -70,7 +70,8 @@ class Compiler(CudaDevice):
 
     def autotune(self, work, configs, rows, error_of):
         assert configs, f"no tiling of the {work} fits"
-        names = configs if self._tries_all else {next(iter(configs)), "cuBLAS"} & set(configs)
+        firsts = {name.partition("(")[0]: name for name in reversed(configs)}
+        names = configs if self._tries_all else firsts.values()
         return lambda rows: [configs[name](rows) for name in names]
 
 
@@ -78,6 +79,17 @@ def model(shape, layers):
     checkpoint = synthetic_checkpoint(shape)
     config = Config(checkpoint.config | {"num_hidden_layers": layers})
     return build_model(config, checkpoint.weights).logits
+
+
+def first_recurrence(shape):
+    """A model up to its first linear attention, with embeddings in place of its matmuls."""
+
+    def rule(op, _):
+        is_matmul = isinstance(op, ops.Linear)
+        return ops.Embed(replace(X.table, shape=(4096, op.width))) if is_matmul else op
+
+    layer = next(op for op in ops.in_order(model(shape, 1)) if isinstance(op, ops.LinearAttention))
+    return rewritten(rule, layer)[layer]
 
 
 def quick_graphs():
@@ -88,8 +100,8 @@ def quick_graphs():
     yield ops.Embed(replace(X.table, coding=RowTrellisCoding(3))), [DECODE]
     yield ops.EncoderAttention(X, X, X, 64, ops.Rope(np.ones(32)), 64), [PREFILL]
     yield ops.Wkv4(ops.TokenShift(X), X, X, X), [DECODE]
-    yield ops.LinearAttention(X, X, X, X, 32, reads_first=True), [DECODE]
-    yield ops.Combine(ops.Dispatch(X, ROUTER), ROUTER), [DECODE]
+    yield ops.LinearAttention(X, X, X, X, 64, reads_first=True), [PREFILL]
+    yield ops.Combine(ops.Dispatch(X, ROUTER), ROUTER), [PREFILL._replace(outputs=256)]
 
 
 def graphs():
@@ -97,6 +109,8 @@ def graphs():
     yield from quick_graphs()
     yield model("llama-3.1-8b", 1), [BATCH]
     yield model("rwkv7-7.2b", 2), [DECODE]
+    for shape in "rwkv7-7.2b", "qwen3.5-9b":
+        yield first_recurrence(shape), [DECODE, PREFILL]
     for coding in (
         *(kind.coding for kind in TYPES.values()),
         *PACKED_CODINGS,
@@ -178,7 +192,7 @@ def compile_graph(device, graph, shapes):
     caches = [device.zeros(1, n, dtype=torch.half) for n in page_layout(graph, layer_halves)[1]]
     states = device.zeros(1, state_layout(graph)[1])
     program = CudaProgram(
-        graph, device, Resources([1, 1], 64, 2048, 16, 1), weights, caches, states
+        graph, device, Resources([1, 1], 64, 2048, 256, 1), weights, caches, states
     )
     for shape in shapes:
         for launch in program.launches:

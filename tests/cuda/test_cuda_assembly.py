@@ -16,7 +16,7 @@ from cuda_assembly import GPUS, HOT_KERNELS
 KERNELS = {"matmul", "dequantize", "finish", "paged_attention", "rope_and_cache", "pick"}
 KERNELS |= {"embed", "embed_rings", "elementwise", "search"}
 KERNELS |= {"token_shift", "scan_tokens", "wkv4", "route_top_k", "sort_by_expert", "combine"}
-KERNELS |= {"previous_rows", "decode_attention", "summarize"}
+KERNELS |= {"previous_rows", "decode_attention", "summarize", "summarize_blocks", "scan_blocks"}
 # Bytes. Older compilers put up to four registers of a few kernels on the stack.
 MOST_SPILLED = {"3.6.": 8, "3.7.": 16, "3.8.": 8}.get(triton.__version__[:4], 0)
 # For the tensor cores, in a K tile. Triton 3.6 waits after each of the eight multiplications.

@@ -177,12 +177,15 @@ def mixture():
     return maths.rms_norm(x + ops.Combine(scaled, router), 1e-5)
 
 
-@pytest.mark.parametrize("programs", [1, 4])
-def test_tiles_of_any_size_cover_each_experts_rows_once(programs, monkeypatch):
+@pytest.mark.parametrize(
+    "limits",
+    [{}, {"_MOST_SCORES": 32}, exhaustive({"_MOST_SCORES": 32, "_MOST_SORTED": 1})],
+    ids=["one program", "several", "two launches"],
+)
+def test_tiles_of_any_size_cover_each_experts_rows_once(limits, monkeypatch):
     """The second step has fewer rows, and must not find the tiles of the first."""
-    if programs > 1:
-        monkeypatch.setattr(moe, "_MOST_SCORES", 0)
-        monkeypatch.setattr(moe, "_SHARED_SCORES", 8 * 16 // programs)
+    for name, limit in limits.items():
+        monkeypatch.setattr(moe, name, limit)
     scores = rows(6, 2) + np.float32([9, 0, 0, -9, 0, 0])  # one is always chosen, and one never
     router = ops.Router(scores, 2, True)
     matmul = ops.Linear(rows(16, 1), tiny.stored(floats(6 * 8, 16)), router=router)

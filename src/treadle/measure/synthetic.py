@@ -58,6 +58,14 @@ SHAPES: dict[str, dict[str, Any]] = {
     | {"intermediate_size": 4 * sizes[0], "vocab_size": 65536, "max_position_embeddings": LENGTH}
     for name, sizes in _RWKVS.items()
 }
+SHAPES["qwen3.5-9b"] = dict(
+    zip(_SETTINGS, (4096, 12288, 32, 16, 4, 248320, 262144, False), strict=True),
+    model_type="qwen3_5_text",
+    linear_num_key_heads=16,
+    linear_num_value_heads=32,
+    linear_key_head_dim=128,
+    linear_value_head_dim=128,
+)
 
 
 def synthetic_checkpoint(shape: str, quant: str | None = None) -> Checkpoint:
@@ -75,10 +83,14 @@ class _RandomWeights(Weights):
         super().__init__({})
         self._vocabulary, self._layer_bits, self._head_bits = vocabulary, layer_bits, head_bits
 
+    def shape(self, name: str) -> tuple[int, int]:
+        """Only `ModelBuilder.flat` asks, which then takes one row."""
+        return 1, 1
+
     def matrix(self, name: str, rows: int, columns: int) -> StoredMatrix:
         if rows == 1:
             return in_memory(Dense(np.ones((1, columns), np.float32)))
-        if not name.endswith(".weight"):  # RWKV's low-rank matrices
+        if "conv1d" in name or not name.endswith(".weight"):  # or RWKV's low-rank matrices
             return random_matrix(F16, rows, columns)
         bits = self._head_bits if rows == self._vocabulary else self._layer_bits
         return random_matrix(symmetric_coding(bits), rows, columns)

@@ -37,12 +37,13 @@ class BlockTiling(NamedTuple):
     values: int
     warps: int
     stages: int
+    flip: bool = False
 
 
 def _summary_sizes(op: ops.LinearAttention, rows: int, tokens: int) -> list[int]:
     """The floats of each of the `BlockSummaries`."""
-    keys = padded_size(op.key_size)
-    sizes = [keys, tokens * tokens] + [tokens * keys] * (4 if op.delta_a else 2)
+    keys, height = padded_size(op.key_size), tokens * (2 if op.delta_a else 1)
+    sizes = keys, height * height, height * keys, keys * height
     return [rows // tokens * op.heads * size for size in sizes]
 
 
@@ -109,7 +110,7 @@ class LinearAttentionLayer:
         is_narrow = self._op.key_size <= _WIDEST_BLOCK
         if shape.longest <= _SHORTEST_BLOCK or self._device.capability == TURING or not is_narrow:
             return []
-        return [BlockTiling(16, 4, 32, 4, 2), BlockTiling(32, 8, 32, 4, 2)]
+        return [BlockTiling(16, 4, values, 4, 3, True) for values in (32, 16)]
 
     def _error(self, shape: StepShape, config: AutotuneConfig, rows: int) -> float:
         """A config's relative error against the first tiling of the scan."""
@@ -164,6 +165,7 @@ class LinearAttentionLayer:
             VALUES=tiling.values,
             TOKENS=tiling.tokens,
             STAGES=tiling.stages,
+            FLIP=tiling.flip,
             num_warps=tiling.warps,
             maxnreg=255,
         )

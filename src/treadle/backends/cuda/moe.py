@@ -11,8 +11,8 @@ from treadle.backends.cuda.kernels.common import SplitScratch
 from treadle.backends.cuda.lowering import BLOCK, Lowering
 from treadle.graph import ops
 
-_MOST_SCORES = 8192  # for a router's only program; more are quicker in two launches
-_SHARED_SCORES = 2048  # for each of several programs
+_MOST_SCORES = 2048  # for one program of the router
+_MOST_SORTED = 1024  # choices, by the router's last program; more are quicker in a second launch
 _MOST_WARPS = 16
 
 
@@ -38,8 +38,7 @@ class Routing:
 
     def launch(self, tokens: int) -> None:
         op, launch = self._op, self._device.launch
-        is_alone = next_power_of_2(tokens) * self.padded <= _MOST_SCORES
-        rows = next_power_of_2(tokens) if is_alone else _SHARED_SCORES // self.padded
+        rows, count = min(next_power_of_2(tokens), _MOST_SCORES // self.padded), tokens * op.top_k
         launch(
             kernels.route_top_k,
             (cdiv(tokens, rows),),
@@ -49,7 +48,7 @@ class Routing:
             self._bias,
             self.choices,
             self.tables,
-            None if is_alone else self._tally,
+            None if tokens <= rows else self._tally,
             EXPERTS=op.experts,
             TOP_K=op.top_k,
             TAKES_SOFTMAX=op.takes_softmax,
@@ -58,10 +57,10 @@ class Routing:
             TOP_K_GROUPS=op.top_k_groups,
             ROWS=rows,
             PADDED=self.padded,
+            SORTED=_MOST_SORTED if count <= _MOST_SORTED else 0,
             num_warps=min(rows, _MOST_WARPS),  # a row within one warp needs no shared memory
         )
-        if not is_alone:
-            count = tokens * op.top_k
+        if tokens > rows and count > _MOST_SORTED:
             arguments = (cdiv(count, BLOCK),), count, self.choices, self.tables
             launch(kernels.sort_by_expert, *arguments, TOP_K=op.top_k, BLOCK=BLOCK)
 

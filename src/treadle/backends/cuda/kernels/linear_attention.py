@@ -43,6 +43,11 @@ class Head:
     delta_b: Formula | None
     kinds: tuple[Kind, ...]  # of the operands
 
+    @property
+    def parts(self) -> int:
+        """The rows of a block's summary for each token."""
+        return 2 if self.delta_a else 1
+
 
 class HeadOperand(NamedTuple):
     """Rows that are cut into pieces, of which each head reads one."""
@@ -55,11 +60,9 @@ class BlockSummaries(NamedTuple):
     """The matrices of each block and head, laid out with the summed dimension last."""
 
     decays: Any  # [keys]
-    scores: Any  # [tokens, tokens]
-    queries: Any  # [tokens, keys]
-    keys: Any  # [keys, tokens]
-    delta_a: Any = None  # [tokens, keys]
-    delta_b: Any = None  # [keys, tokens]
+    scores: Any  # [rows, rows], of which only the columns of the values are written
+    readers: Any  # [rows, keys]
+    writers: Any  # [keys, rows]
 
 
 @triton.jit
@@ -255,8 +258,18 @@ def _matrix_cells(matrices, index, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
 
 
 @triton.jit
-def _store_matrix(matrices, index, x):
-    tl.store(_matrix_cells(matrices, index, x.shape[0], x.shape[1]), _rounded(x))
+def _store_part(summaries, index, part, readers, scores, writers, HEAD: tl.constexpr):
+    """Store the rows of the queries and keys, or those of the deltas, in a block's summary."""
+    TOKENS: tl.constexpr = readers.shape[0]
+    KEYS: tl.constexpr = readers.shape[1]
+    ROWS: tl.constexpr = HEAD.parts * TOKENS
+    index, token = index.to(tl.int64), tl.arange(0, TOKENS)
+    row, key = part * TOKENS + token[:, None], tl.arange(0, KEYS)[None, :]
+    tl.store(summaries.readers + index * ROWS * KEYS + (row * KEYS + key), _rounded(readers))
+    tl.store(
+        summaries.scores + index * ROWS * ROWS + (row * ROWS + token[None, :]), _rounded(scores)
+    )
+    tl.store(summaries.writers + index * ROWS * KEYS + (key * ROWS + row), _rounded(writers))
 
 
 @triton.jit
@@ -280,31 +293,21 @@ def summarize_blocks(
 
     q, k = _queries_and_keys(tiles, HEAD)
     scores = _scores(q, k, steps, logs, HEAD.reads_first)
-    queries = q * tl.exp2(logs - steps if HEAD.reads_first else logs)
-    keys = k * tl.exp2(whole - logs)
+    readers = q * tl.exp2(logs - steps if HEAD.reads_first else logs)
     if HEAD.delta_a is not None:
         a, b = _deltas(tiles, HEAD)
         # What the tokens recall with delta_a is `from_state @ S + from_values @ V`.
-        inverse = _inverse_of_one_minus(_scores(a, b, steps, logs, True))
-        from_values = _dot(inverse, _scores(a, k, steps, logs, True))
+        key_scores = _scores(a, k, steps, logs, True)
         recall_scores = _scores(q, b, steps, logs, HEAD.reads_first)
+        inverse = _inverse_of_one_minus(_scores(a, b, steps, logs, True))
+        from_values, from_state = (
+            _dot(inverse, key_scores),
+            _dot(inverse, a * tl.exp2(logs - steps)),
+        )
+        _store_part(summaries, index, 1, from_state, from_values, b * tl.exp2(whole - logs), HEAD)
         scores = _dot(recall_scores, from_values, scores)
-        from_state = _dot(inverse, a * tl.exp2(logs - steps))
-        _store_matrix(summaries.delta_a, index, from_state)
-        queries = _dot(recall_scores, from_state, queries)
-        b *= tl.exp2(whole - logs)
-        _store_matrix(summaries.delta_b, index, tl.trans(b))
-        keys = _dot(tl.trans(from_values), b, keys)
-    _store_matrix(summaries.scores, index, scores)
-    _store_matrix(summaries.queries, index, queries)
-    _store_matrix(summaries.keys, index, tl.trans(keys))
-
-
-@triton.jit
-def _times(x, matrices, index, ROWS: tl.constexpr, total=None):
-    """A rounded x times the transpose of a summary's matrix."""
-    matrix = tl.load(_matrix_cells(matrices, index, ROWS, x.shape[1]))
-    return tl.dot(x, tl.trans(matrix), total, input_precision="tf32")
+        readers = _dot(recall_scores, from_state, readers)
+    _store_part(summaries, index, 0, readers, scores, k * tl.exp2(whole - logs), HEAD)
 
 
 @triton.jit
@@ -318,32 +321,53 @@ def scan_blocks(
     VALUES: tl.constexpr,
     TOKENS: tl.constexpr,
     STAGES: tl.constexpr,
+    FLIP: tl.constexpr,
     PDL: tl.constexpr,
 ):
     """As `scan_tokens`, a block at a time. The state stays float32, and is rounded only as read."""
     KEYS: tl.constexpr = HEAD.padded_keys
-    head, value = tl.program_id(1), tl.program_id(0) * VALUES + tl.arange(0, VALUES)[:, None]
-    pieces = _pieces(operands, head)
-    cells, inside = _state_cells(head, tl.arange(0, KEYS)[None, :], value, HEAD)
+    ROWS: tl.constexpr = HEAD.parts * TOKENS
+    head, value = tl.program_id(1), tl.program_id(0) * VALUES + tl.arange(0, VALUES)[None, :]
+    pieces, place = _pieces(operands, head), tl.arange(0, ROWS)[:, None]
+    cells, inside = _state_cells(head, tl.arange(0, KEYS)[:, None], value, HEAD)
     wait_for_inputs(PDL)
     for chunk in tl.range(tl.program_id(2), tl.load(chunks.count), tl.num_programs(2)):
         first, end, state, next_state = chunk_at(chunks, chunk, states)
         end = _end_of_blocks(first, end, chunks.snapshots, TOKENS)
         if first < end:
             matrix = tl.load(state + cells, inside, 0.0)
+            if FLIP:
+                matrix = tl.trans(matrix)
             for start in tl.range(first, end, TOKENS, num_stages=STAGES):
-                index = start // TOKENS * tl.num_programs(1) + head
-                row = start + tl.arange(0, TOKENS)[None, :]
-                tiles = _read_operands(operands, pieces, tl.trans(row), tl.trans(value), HEAD)
-                values = _rounded(tl.trans(_values(tiles, tl.trans(value), HEAD)))
-                before = _rounded(matrix)
-                matrix *= tl.load(_matrix_cells(summaries.decays, index, 1, KEYS))
-                matrix = _times(values, summaries.keys, index, KEYS, matrix)
-                if HEAD.delta_a is not None:
-                    recalled = _rounded(_times(before, summaries.delta_a, index, TOKENS))
-                    matrix = _times(recalled, summaries.delta_b, index, KEYS, matrix)
-                result = _times(values, summaries.scores, index, TOKENS)
-                result = _times(before, summaries.queries, index, TOKENS, result)
+                index, row = start // TOKENS * tl.num_programs(1) + head, start + place % TOKENS
+                tiles = _read_operands(operands, pieces, row, value, HEAD)
+                values = _rounded(_values(tiles, value, HEAD))
+                readers = tl.load(_matrix_cells(summaries.readers, index, ROWS, KEYS))
+                scores = tl.load(
+                    _matrix_cells(summaries.scores, index, ROWS, ROWS),
+                    tl.arange(0, ROWS)[None, :] < TOKENS,
+                    0.0,
+                )
+                writers = tl.load(_matrix_cells(summaries.writers, index, KEYS, ROWS))
                 results = row_of(out, row) + head * HEAD.value_size + value
-                tl.store(results, result, value < HEAD.value_size)
+                is_result = (place < TOKENS) & (value < HEAD.value_size)
+                if FLIP:
+                    values = tl.trans(values)
+                    reads = tl.dot(values, tl.trans(scores), input_precision="tf32")
+                    reads = tl.dot(
+                        _rounded(matrix), tl.trans(readers), reads, input_precision="tf32"
+                    )
+                    tl.store(results, tl.trans(reads), is_result)
+                    matrix *= tl.load(_matrix_cells(summaries.decays, index, 1, KEYS))
+                    written = tl.where(tl.trans(place) < TOKENS, values, _rounded(reads))
+                    matrix = tl.dot(written, tl.trans(writers), matrix, input_precision="tf32")
+                else:
+                    reads = tl.dot(scores, values, input_precision="tf32")
+                    reads = tl.dot(readers, _rounded(matrix), reads, input_precision="tf32")
+                    tl.store(results, reads, is_result)
+                    matrix *= tl.load(_matrix_cells(summaries.decays, index, KEYS, 1))
+                    written = tl.where(place < TOKENS, values, _rounded(reads))
+                    matrix = tl.dot(writers, written, matrix, input_precision="tf32")
+            if FLIP:
+                matrix = tl.trans(matrix)
             tl.store(next_state + cells, matrix, inside)

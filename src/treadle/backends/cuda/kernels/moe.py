@@ -89,6 +89,16 @@ def _note_row(tables, row, choice, expert, TOP_K: tl.constexpr, mask):
     tl.store(tables.row_experts + row, expert, mask)
 
 
+@triton.jit
+def _sort(choice, rows, choices, tables, TOP_K: tl.constexpr):
+    """Make these choices' places rows among all experts', and note each row's token and expert."""
+    inside, cells = choice < rows, row_of(choices, choice // TOP_K) + choice % TOP_K
+    expert = tl.load(cells, inside, 0.0, cache_modifier=".cg").to(tl.int32)
+    place = tl.load(tables.places + choice, inside, 0, cache_modifier=".cg")
+    tl.debug_barrier()
+    _note_row(tables, tl.load(tables.starts + expert) + place, choice, expert, TOP_K, inside)
+
+
 @triton.jit(do_not_specialize=["rows"])
 def route_top_k(
     rows,
@@ -106,12 +116,14 @@ def route_top_k(
     TOP_K_GROUPS: tl.constexpr,
     ROWS: tl.constexpr,
     PADDED: tl.constexpr,
+    SORTED: tl.constexpr,
     PDL: tl.constexpr,
 ):
     """Write each token's top-k experts to `out`, and then their router weights.
 
     One program alone also fills all the tables. Several count their choices in `tally`, and leave
-    in `places` each one's place among its expert's rows, for `sort_by_expert`.
+    in `places` each one's place among its expert's rows. The last to end then sorts them, if they
+    are at most SORTED, and otherwise `sort_by_expert` does.
     """
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     expert = tl.arange(0, PADDED)[None, :]
@@ -146,20 +158,16 @@ def route_top_k(
         tl.store(tables.places + choice, place, is_chosen)
         if is_last_to_arrive(tally.arrivals, tl.num_programs(0)):
             _lay_out(tl.atomic_xchg(totals, 0, sem="relaxed"), tables)
+            if SORTED:
+                _sort(tl.arange(0, SORTED), rows * TOP_K, out, tables, TOP_K)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def sort_by_expert(
     rows, choices, tables, TOP_K: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
 ):
-    """Make each choice's place a row among all experts', and note each row's token and expert."""
-    choice = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    token, inside = choice // TOP_K, choice < rows
     wait_for_inputs(PDL)
-    expert = tl.load(row_of(choices, token) + choice % TOP_K, inside, 0.0).to(tl.int32)
-    row = tl.load(tables.starts + expert) + tl.load(tables.places + choice, inside, 0)
-    tl.debug_barrier()
-    _note_row(tables, row, choice, expert, TOP_K, inside)
+    _sort(tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), rows, choices, tables, TOP_K)
 
 
 @triton.jit
