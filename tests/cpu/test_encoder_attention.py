@@ -12,7 +12,7 @@ from support.encoder_attention import ENCODER_CASES, run_texts
 from treadle.backends.cpu.isa import ISA_VARIABLE, runnable_isas
 from treadle.graph import maths, ops
 
-LENGTHS = [1, 33, 2, 129, 7, 300, 128]  # across tiles, blocks, spans and tasks
+LENGTHS = [1, 33, 2, 129, 7, 550, 128]  # across tiles, blocks, spans and tasks
 BEST, *OTHERS = (isa.name for isa in runnable_isas())
 VARIANTS = [*product([BEST], ENCODER_CASES), *product(OTHERS, list(ENCODER_CASES)[:2])]
 

@@ -24,7 +24,7 @@ MAX_KNOWN, KNOWN_WORDS = 24, 256
 JOB_CELLS = 3  # a matmul's job is an expert, its first row, and how many rows it has
 WKV_FEATURES = 256  # features in an item of RWKV-4's WKV
 SPAN = 4 * PAGE  # slots under one softmax; spans are then merged in order
-ENCODER_QUERIES, ENCODER_SPAN = 256, 128  # the most in a task of an encoder, and keys in its spans
+ENCODER_QUERIES, ENCODER_SPAN = 512, 128  # the most in a task of an encoder, and keys in its spans
 SHORT_LIMIT = 32000  # what int16 numbers are scaled to, with room for rounding
 WEIGHT_LENGTH = 65000  # times SHORT_LIMIT, it fits in int32
 # The largest value, times the sum of a span's probabilities, fits in int32.

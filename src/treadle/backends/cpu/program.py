@@ -26,6 +26,7 @@ from treadle.backends.cpu.layouts import (
     RUN,
     SUM_VECTORS,
     WKV_FEATURES,
+    GroupInputs,
     Inputs,
     Panels,
     RowRecords,
@@ -70,6 +71,17 @@ def _row_words(width: int, form: Inputs | None) -> int:
     words = round_up(width, RUN) // form.group * form.words if form else width
     # An odd number of cache lines keeps rows out of each other's cache sets, and takes any overrun.
     return round_up(words, 64) + 80
+
+
+def _only_rotates(formula: ops.Formula, group: int, form: Inputs | None) -> bool:
+    """Whether a formula's last function rotates the form's groups, and no other takes a group."""
+
+    def is_plain(part: ops.Formula) -> bool:
+        is_leaf = part[0] in ("operand", "number")
+        return is_leaf or (part[0] not in ("mean", "rotate") and all(map(is_plain, part[1:])))
+
+    fits = isinstance(form, GroupInputs) and form.group == group
+    return fits and formula[0] == "rotate" and is_plain(formula[1])
 
 
 def _repeated(row: ops.Vector) -> NDArray[np.float32]:
@@ -226,7 +238,8 @@ class CpuProgram:
         self, op: Op, formula: ops.Formula, operands: list[Buffer], form: Inputs | None, **rest: Any
     ) -> None:
         constants = formula, len(operands), form
-        self._each_row(op, "formulas.elementwise", *constants, operands=_table(operands), **rest)
+        maker = "rotated_inputs" if _only_rotates(formula, rest["group"], form) else "elementwise"
+        self._each_row(op, f"formulas.{maker}", *constants, operands=_table(operands), **rest)
         words = MAX_KNOWN * KNOWN_WORDS + rest["width"] + 2 * RUN
         self.scratch_words = max(self.scratch_words, words)
 

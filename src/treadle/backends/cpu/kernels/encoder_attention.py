@@ -27,6 +27,7 @@ from treadle.backends.cpu.kernels.maths import (
     magnitudes,
     round_by_length,
     scale_and_round,
+    short_exp2,
     short_pairs,
 )
 from treadle.backends.cpu.kernels.tiles import (
@@ -64,6 +65,7 @@ from treadle.backends.cpu.layouts import (
 TASK_CELLS = len(EncoderTask._fields)
 ROWS, COLS = ISA.registers // 4, 2  # of a tile: keys by queries, and then queries by features
 BLOCK = COLS * LANES  # queries that pass a span together
+_KEYS_AT_ONCE = ROWS // 2  # in the softmax, whose long chains then overlap
 _ROWS_AHEAD = 8  # a head's inputs lie too far from row to row for the processor to foresee
 # A query's state is a float in each of these arrays: the scale of its codes, the first and last
 # key that it sees, and its top score and denominator so far.
@@ -175,11 +177,15 @@ def _softmax(scores: Floats, count: int, top: Tile, state: Floats, shares: Float
     `shares` gets what each query's earlier sum is to be multiplied by, and then its new one.
     """
     total = zeros(1, COLS)
-    for key in range(count):
-        probs = exp2(load(scores + key * BLOCK, COLS) - top)
-        store(scores + key * BLOCK, probs)
-        total = total + probs
-    store(scores + count * BLOCK, zeros(1, COLS))
+    store(scores + count * BLOCK, zeros(_KEYS_AT_ONCE, COLS) + LOWEST, BLOCK)
+    for key in range(0, count, _KEYS_AT_ONCE):
+        probs = zeros(_KEYS_AT_ONCE, COLS)
+        for r in range(_KEYS_AT_ONCE):
+            probs = with_row(probs, r, load(scores + (key + r) * BLOCK, COLS))
+        probs = short_exp2(probs - top)
+        store(scores + key * BLOCK, probs, BLOCK)
+        for r in range(_KEYS_AT_ONCE):
+            total = total + row_of(probs, r)
     scale = maximum(1 / SHORT_LIMIT, total * (1 / PROB_SUM_LIMIT))
     inverse = 1.0 / scale
     for key in range(0, count, 2):

@@ -16,6 +16,7 @@ from treadle.backends.cpu.kernels.records import record_writer
 from treadle.backends.cpu.kernels.rows import rows_of
 from treadle.backends.cpu.kernels.tiles import (
     butterflies,
+    butterflies_within,
     keep,
     load,
     maximum,
@@ -31,6 +32,7 @@ from treadle.backends.cpu.layouts import (
     KNOWN_WORDS,
     MAX_KNOWN,
     RUN,
+    GroupInputs,
     Inputs,
 )
 from treadle.graph.ops import IDENTITY, Formula
@@ -64,7 +66,9 @@ def _group_wide(formula: Formula) -> bool:
     )
 
 
-def _evaluator(formula: Formula, known: list[Formula], is_part: bool = True) -> Function:
+def _evaluator(
+    formula: Formula, known: list[Formula], is_part: bool = True, cols: int = COLS
+) -> Function:
     """(rows of the operands, start of the group, feature in it, values known for the group).
 
     `known` gains the parts that are to be worked out once for each group, in a workable order.
@@ -72,7 +76,7 @@ def _evaluator(formula: Formula, known: list[Formula], is_part: bool = True) -> 
     name, *parts = formula
     if name == "operand":
         index = parts[0]
-        return inline(lambda rows, start, at, values: load(rows[index] + start + at, COLS))
+        return inline(lambda rows, start, at, values: load(rows[index] + start + at, cols))
     if name == "number":
         number = parts[0]
         return inline(lambda rows, start, at, values: number)
@@ -82,9 +86,9 @@ def _evaluator(formula: Formula, known: list[Formula], is_part: bool = True) -> 
             known.append(formula)
         place = known.index(formula) * KNOWN_WORDS
         if name == "rotate":
-            return inline(lambda rows, start, at, values: load(values + place + at, COLS))
+            return inline(lambda rows, start, at, values: load(values + place + at, cols))
         return inline(lambda rows, start, at, values: load(values + place))
-    first, last = _evaluator(parts[0], known), _evaluator(parts[-1], known)
+    first, last = (_evaluator(parts[n], known, cols=cols) for n in (0, -1))
     if name in ("mean", "rotate"):
         return first
     function = _FUNCTIONS[name]
@@ -176,6 +180,29 @@ def elementwise(formula: Formula, operand_count: int, form: Inputs | None) -> Fu
                 prefetch(out + at // size * words + _LOOKAHEAD)
                 write(out + at // size * words, keep(load(floats + at, cols), width - at, 0.0))
 
+    return _row_by_row(write_row, operand_count)
+
+
+def rotated_inputs(formula: Formula, operand_count: int, form: GroupInputs) -> Function:
+    """The same for a formula that ends by rotating the groups of the form, and has no other group.
+
+    Each group then stays in registers, from its operands to its record.
+    """
+    size, words, cols, write = form.group, form.words, form.group // LANES, record_writer(form)
+    evaluate, rotate = _evaluator(formula[1], [], cols=cols), butterflies_within(size)
+
+    @inline
+    def write_row(rows: Tile, width: int, group: int, values: Floats, out: Words) -> None:
+        scale = 1.0 / sqrt(zeros(1, 1) + size)
+        for at in range(0, width, size):
+            for line in range(0, size, 16):
+                prefetch(rows[0] + at + line + _LOOKAHEAD)
+            write(out + at // size * words, rotate(evaluate(rows, 0, at, values) * scale))
+
+    return _row_by_row(write_row, operand_count)
+
+
+def _row_by_row(write_row: Function, operand_count: int) -> Function:
     def kernel(
         item: int,
         scratch: Words,

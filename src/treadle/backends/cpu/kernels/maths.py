@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from treadle.backends.cpu.kernels.language import Tile, inline
 from treadle.backends.cpu.kernels.tiles import (
     as_bits,
@@ -22,6 +24,9 @@ TINY = 1e-30  # stands in for a divisor of zero
 ROUNDER, ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 # The Taylor series of 2 ** x, good to 2e-7 for x within a half of zero.
 _C1, _C2, _C3, _C4, _C5, _C6 = (math.log(2) ** n / math.factorial(n) for n in range(1, 7))
+# A shorter polynomial, through 2 ** x at Chebyshev's nodes, which is good to 4e-6.
+_NODES = np.cos((np.arange(5) + 0.5) * np.pi / 5) / 2
+_S4, _S3, _S2, _S1, _S0 = np.polyfit(_NODES, 2**_NODES, 4).round(9).tolist()
 # By Abramowitz and Stegun's 7.1.28, erfc(x) is this polynomial to the power of -16, within 3e-7.
 _ERFC = 1, 0.0705230784, 0.0422820123, 0.0092705272, 0.0001520143, 0.0002765672, 0.0000430638
 # The same for the tail of the normal distribution, which is erfc(x / sqrt(2)) / 2.
@@ -71,13 +76,27 @@ def round_by_length(x: Tile) -> tuple[Tile, Tile]:
 
 
 @inline
-def exp2(x: Tile) -> Tile:
-    """2 ** x for x up to 100. It stops at 2 ** -80, as subnormal numbers would be slow."""
+def _split(x: Tile) -> tuple[Tile, Tile]:
+    """The nearest whole number from -80 up, in the place of a float's exponent, and the rest."""
     bounded = maximum(-80.0, x)
     shifted = bounded + ROUNDER
-    rest = bounded - (shifted - ROUNDER)
+    return as_bits(shifted) << 23, bounded - (shifted - ROUNDER)
+
+
+@inline
+def exp2(x: Tile) -> Tile:
+    """2 ** x for x up to 100. It stops at 2 ** -80, as subnormal numbers would be slow."""
+    exponent, rest = _split(x)
     series = fma(fma(fma(fma(fma(rest, _C6, _C5), rest, _C4), rest, _C3), rest, _C2), rest, _C1)
-    return as_float(as_bits(fma(series, rest, 1.0)) + (as_bits(shifted) << 23))
+    return as_float(as_bits(fma(series, rest, 1.0)) + exponent)
+
+
+@inline
+def short_exp2(x: Tile) -> Tile:
+    """The same, only as exactly as is of use for a result that is rounded to int16."""
+    exponent, rest = _split(x)
+    series = fma(fma(fma(fma(rest, _S4, _S3), rest, _S2), rest, _S1), rest, _S0)
+    return as_float(as_bits(series) + exponent)
 
 
 @inline

@@ -162,37 +162,41 @@ def _grouped_adder(layout: GroupedPanels, uses_winograd: bool) -> Function:
     scale_at, sum_at, has_sums = inputs.scale_at, inputs.sum_at, inputs.has_sums
     starts_at_zero = layout.narrow_quads > 0 and not inputs.zero  # there, a start costs an addition
     record_words, scaled = inputs.words, _scaler(starts_at_zero)
+    at_once = min(8, groups * strips)  # the longest loop that is unrolled
 
     @inline
     def add_step(
         sums: Words, rows: int, w: Words, w_stride: int, x: Words, x_stride: int, step: int
     ) -> None:
         correction = as_bits(zeros(1, COLS))
-        for index in range(groups * strips):
-            group, first = step * groups + index // strips, index % strips * length
-            strip = read_strip(w, w_stride, group * vectors + first)
-            if uses_winograd:
-                strip, correction = prepare(strip, correction, first)
-            scale, offset = term(w, w_stride, group, 0), term(w, w_stride, group, 1)
-            for row in range(rows):
-                own, record = sums + row * ROW_WORDS, x + row * x_stride + group * record_words
-                if first == 0:
-                    prefetch(record + _ROWS_AHEAD * x_stride + (record_words - 1))
-                whole = load(own + _GROUP_AT, COLS)
-                if first < widened:
-                    whole = whole & 0 if starts_at_zero else widen(spread(record + start_at), whole)
-                whole = add(whole, own, strip, record + first, first)
-                if first + length == vectors:
-                    x_scale, total = (
-                        spread(floats_at(record) + scale_at),
-                        load(floats_at(own), COLS),
-                    )
-                    total = fma(scaled(whole - correction, scale), x_scale, total)
-                    if has_sums:
-                        total = fma(offset, spread(floats_at(record) + sum_at), total)
-                    store(own, total)
-                elif (first + length) % widened == 0:
-                    store(own + _GROUP_AT, whole)
+        for outer in range(0, groups * strips, at_once):
+            for index in range(outer, outer + at_once):
+                group, first = step * groups + index // strips, index % strips * length
+                strip = read_strip(w, w_stride, group * vectors + first)
+                if uses_winograd:
+                    strip, correction = prepare(strip, correction, first)
+                scale, offset = term(w, w_stride, group, 0), term(w, w_stride, group, 1)
+                for row in range(rows):
+                    own, record = sums + row * ROW_WORDS, x + row * x_stride + group * record_words
+                    if first == 0:
+                        prefetch(record + _ROWS_AHEAD * x_stride + (record_words - 1))
+                    whole = load(own + _GROUP_AT, COLS)
+                    if first < widened:
+                        whole = (
+                            whole & 0 if starts_at_zero else widen(spread(record + start_at), whole)
+                        )
+                    whole = add(whole, own, strip, record + first, first)
+                    if first + length == vectors:
+                        x_scale, total = (
+                            spread(floats_at(record) + scale_at),
+                            load(floats_at(own), COLS),
+                        )
+                        total = fma(scaled(whole - correction, scale), x_scale, total)
+                        if has_sums:
+                            total = fma(offset, spread(floats_at(record) + sum_at), total)
+                        store(own, total)
+                    elif (first + length) % widened == 0:
+                        store(own + _GROUP_AT, whole)
 
     @inline
     def add_block(sums: Words, rows: int, w: Words, w_stride: int, x: Words, x_stride: int) -> None:

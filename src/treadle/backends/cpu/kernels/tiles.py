@@ -373,7 +373,7 @@ def butterflies_within(block: int) -> Function:
 
     def butterfly(b: Any, own: Any, partners: Any, are_second: list[bool]) -> Any:
         signs = FLOATS([-1.0 if is_second else 1.0 for is_second in are_second])
-        return b.fadd(b.fmul(own, signs), partners)
+        return call_llvm(b, f"llvm.fmuladd.v{LANES}f32", FLOATS, own, signs, partners)
 
     return _stages([1 << n for n in range(block.bit_length() - 1)], butterfly)
 
