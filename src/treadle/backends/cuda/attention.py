@@ -35,7 +35,6 @@ from treadle.graph.ops import Op
 
 _COS_SIN_AT_ONCE = 8192  # positions
 _ROPE_WARPS = 4  # in a program of `rope_and_cache`, each with a token
-_REGISTERS = 2048  # of a multiprocessor, for each of a warp's threads
 _BASE_2 = math.log2(math.e)
 
 
@@ -156,7 +155,7 @@ class AttentionLayers:
             "KEYS": tiling.keys,
             "MERGED": tiling.merged,
             "num_warps": tiling.warps,
-            "maxnreg": min(255, _REGISTERS // (tiling.resident * tiling.warps) & -8),
+            "maxnreg": 255,  # unasked, ptxas would rather spill
         }
         return lambda splits, count: device.launch(
             kernel, (heads, count), splits, *arguments, **constants

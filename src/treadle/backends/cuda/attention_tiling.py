@@ -66,6 +66,9 @@ def tiling_for(op: ops.Attention, device: CudaDevice, phase: Phase) -> Attention
     queries = min(16, 16 * 256 // widest) if is_turing else min(128, 128 * 128 // widest)
     if device.capability > HOPPER:  # its assembler would spill
         queries = min(queries, 64)
+    unpacks_much = widest > 256 and min(op.cache_bits) < 16  # which takes many registers
+    if unpacks_much:
+        queries = min(queries, 16)
     step = heads_together(op)
     members = max(n for n in range(step, queries + 1, step) if op.group % n == 0)
     tokens = queries // members
@@ -75,10 +78,12 @@ def tiling_for(op: ops.Attention, device: CudaDevice, phase: Phase) -> Attention
     # Only Hopper multiplies from shared memory; elsewhere, wide tiles leave few registers for keys.
     key_halves = PAGE * (128 if phase == Phase.DECODE or device.capability == HOPPER else 64)
     keys = 16 if is_turing else max(16, min(PAGE, key_halves // widest))
+    if device.capability > HOPPER and phase == Phase.PREFILL and min(op.cache_bits) < 16:
+        keys = 16
     key_width = sum(key_parts(op))
     spare_bytes = device.shared_bytes - 2 * queries * (key_width + keys)
     buffers = min(2, spare_bytes // (2 * keys * (key_width + padded(op.value_size))))
-    warps = 8 if queries * widest > 64 * 128 or queries > 64 else 4
+    warps = 8 if queries * widest > 64 * 128 or queries > 64 or unpacks_much else 4
     is_small = queries * padded(op.head_size) <= 2048 and widest <= 256
     has_whole_words = op.head_size % 2 == op.value_size % 2 == 0
     in_registers = phase == Phase.DECODE and is_small and has_whole_words
