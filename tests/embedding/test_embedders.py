@@ -245,7 +245,6 @@ def module(kind, path=""):
         ({POOLING: {"pooling_mode": "median"}}, {}, "pooling_mode .* some of cls"),
         ({"config_sentence_transformers.json": {"prompts": [1]}}, {}, "prompts"),
         ({"config.json": {"position_embedding_type": "relative_key"}}, {}, "relative_key"),
-        ({}, {"length": 201}, "knows 200 positions"),
         ({}, {"pooling": "none"}, "an encoder, which cannot generate"),
         ({}, {"pooling": "rank"}, "no reranker"),
         ({}, {"tensor_parallel": 2}, "one device"),
@@ -254,6 +253,19 @@ def module(kind, path=""):
 def test_bad_models_are_refused(files, options, message, tmp_path):
     with pytest.raises(TreadleError, match=message):
         load(changed("bert", tmp_path / "m", files), "cpu", **options)
+
+
+@pytest.mark.parametrize(("name", "positions"), [("xlm-roberta", 198), ("modernbert", 200)])
+def test_an_encoders_length_can_be_raised_as_far_as_its_positions(name, positions):
+    with load(name, length=10_000) as llm:
+        assert llm.length == positions
+        assert np.isfinite(llm.embed([7] * positions)).all()
+
+
+@pytest.mark.exhaustive
+def test_a_decoder_embeds_on_several_devices():
+    with load("qwen3", "cpu", tensor_parallel=2, threads=1) as llm:
+        np.testing.assert_allclose(results(llm), expected("qwen3")["plain"], atol=1e-3)
 
 
 def test_a_gguf_without_berts_pooler_is_refused():

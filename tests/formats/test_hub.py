@@ -256,3 +256,19 @@ def test_one_adapter_is_fetched_once(hub):
     ]
     with pytest.raises(TreadleError, match="has no adapter at step-8"):
         locate_adapter("a/b:step-8")
+
+
+POOLED = [*SMALL_FILES[:3], "model.safetensors", "modules.json", "1_Pooling/config.json"]
+
+
+def test_an_embedding_model_comes_with_its_modules(hub):
+    dense = ["2_Dense/config.json", "2_Dense/model.safetensors"]
+    hub.names = [*POOLED, *dense, "2_Dense/pytorch_model.bin", "onnx/model.onnx", "vocab.txt"]
+    locate("a/b")
+    assert sorted(hub.fetched) == sorted([*POOLED, *dense])
+
+
+def test_an_encoder_that_transformers_cached_gets_its_pooling_too(hub):
+    hub.names, hub.contents = POOLED, {"config.json": {"model_type": "bert"}}
+    hub.fetch_one_by_one(POOLED[:4])
+    assert (locate("a/b") / "1_Pooling/config.json").exists()

@@ -18,7 +18,7 @@ from treadle.load.vision import FoundTower, find_tower
 from treadle.models import build_model, build_pooled_model, is_encoder
 from treadle.models.builder import ModelBuilder
 from treadle.models.config import Config, Overrides
-from treadle.models.pooling import Pooling, build_pooling, check_task, task_of, with_pooled_length
+from treadle.models.pooling import Pooling, build_pooling, check_task, pooled_config, task_of
 from treadle.models.rope import with_usual_length
 from treadle.options import LoadOptions, adapters_of, cache_bits_of
 from treadle.util.files import as_path, read_text
@@ -78,7 +78,7 @@ class ModelDescription:
         settings = Config(self.checkpoint.pooling | _POOLINGS.get(options.pooling, {}))
         self.task = task_of(settings, weights, self.is_encoder)
         if self.task != "generate":
-            self.config = with_pooled_length(self.config, settings, self.task)
+            self.config = pooled_config(self.config, settings, self.task, self.is_encoder)
         define = build_model if self.task == "generate" else build_pooled_model
         adapters, build = adapters_of(options.lora), partial(define, self.config)
         built = build(self.checkpoint.weights)

@@ -18,7 +18,7 @@ from treadle.load.devices import Device, devices_for, is_divided
 from treadle.load.draft_head import FoundHead, find_draft_head, prepared
 from treadle.load.placement import DeviceMap, Share, Sizing, fixed_bytes
 from treadle.load.vision import image_encoder
-from treadle.options import LoadOptions
+from treadle.options import USUAL_ADAPTER, LoadOptions
 from treadle.util import address_space
 
 _PREFIX_SHARE = 0.25
@@ -39,7 +39,7 @@ class LoadPlan(ModelDescription):
         address_space.limit_arenas()
         super().__init__(model, options)
         if self.pooling:
-            self.options = options = self._without_drafts()
+            self.options = options = self._pooling_options()
         if options.length and options.cache_size and options.cache_size < options.length:
             raise TreadleError(
                 f"a cache of {options.cache_size} tokens cannot hold a length of "
@@ -78,10 +78,12 @@ class LoadPlan(ModelDescription):
         usual = 0 if self.pooling else usual  # a text is seldom embedded twice
         self.prefix_bytes = usual if options.prefix_cache is None else options.prefix_cache * 1e9
 
-    def _without_drafts(self) -> LoadOptions:
+    def _pooling_options(self) -> LoadOptions:
         """The options of an embedding model or a reranker, to which --draft does not apply."""
         if self.is_encoder and is_divided(self.options):
             raise TreadleError("an encoder runs on one device; leave out -tp, -gs and --offload")
+        if set(self.adapter_names) - {USUAL_ADAPTER}:
+            raise TreadleError("only a generative model has a choice of adapters; name none")
         return replace(self.options, draft=None)
 
     def _place(self, devices: Sequence[Device]) -> DeviceMap:

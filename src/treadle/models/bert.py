@@ -36,13 +36,13 @@ def unused_positions(config: Config) -> int:
         return 0
     if type(padding := config.get("pad_token_id", 1)) is not int or padding < 0:
         raise invalid("pad_token_id", padding, "a token id")
+    if padding + 1 >= config.trained_length:
+        raise invalid("max_position_embeddings", config.trained_length, f"over {padding + 1}")
     return padding + 1
 
 
 def _positions(net: ModelBuilder, width: int) -> Op:
     first, end = unused_positions(net.config), net.config.trained_length
-    if net.config.length > end - first:
-        raise TreadleError(f"the model knows {end - first} positions; lower --length")
     table = net.weights.matrix("model.embed_positions.weight", end, width)
     return Embed(row_range(table, first, end) if first else table, by="positions")
 

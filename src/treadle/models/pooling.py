@@ -85,12 +85,14 @@ def check_task(task: Task, wanted: Task, name: str = "this model") -> None:
         )
 
 
-def with_pooled_length(config: Config, settings: Config, task: Task) -> Config:
-    """The config for a task, whose default length may be less than its positions allow."""
-    length = config.trained_length - bert.unused_positions(config)
-    if settings.get("max_seq_length"):
-        length = min(length, settings.count("max_seq_length"))
-    overrides = replace(config.overrides, length=config.overrides.length or max(1, length))
+def pooled_config(config: Config, settings: Config, task: Task, is_encoder: bool) -> Config:
+    """The config for a task, with its length.
+
+    An encoder's is cut to its positions, as a server's --length may be meant for another model.
+    """
+    positions = config.trained_length - bert.unused_positions(config)
+    length = config.overrides.length or min(positions, settings.count("max_seq_length", positions))
+    overrides = replace(config.overrides, length=min(length, positions) if is_encoder else length)
     return replace(config, overrides=overrides).with_settings(takes_pairs=task == "rerank")
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from treadle.errors import TooLongError, TreadleError
 from treadle.text.chat.images import NO_IMAGES
 from treadle.text.chat.markers import new_flag
-from treadle.text.chat.templates import Guard
+from treadle.text.chat.templates import ChatTemplates, Guard
 from treadle.text.tokenizer import CHARACTERS_PER_TOKEN, Tokenizer
 
 _SLAB_CHARACTERS = 1 << 18  # tokenized together, by all cores; the library needs 100 bytes for each
@@ -132,22 +132,34 @@ def too_long(what: str, length: int) -> TooLongError:
 
 def rerank_template(tokenizer: Tokenizer, has_prompt: bool) -> str | None:
     """How a language model is asked about `{query}` and `{document}`, under any `{prompt}`."""
-    chat, source = tokenizer.chat, tokenizer.chat.default or ""
-    if not chat.rerank and re.search(r"""["']document["']""", source) and "query" in source:
-        # sentence-transformers' templates take a pair as two messages, and a prompt as a third.
-        roles = {"system": "prompt"} if has_prompt else {}
-        roles |= {"query": "query", "document": "document"}
-        flag = new_flag()
-        messages: Any = [{"role": r, "content": f"{flag}{n}{flag}"} for r, n in roles.items()]
-        text = chat.render_as_given(messages, None, {"add_generation_prompt": True})
-        return re.sub(rf"{flag}(\w+){flag}", r"{\1}", text)
+    chat = tokenizer.chat
+    if not chat.rerank and _has_both(rendered := _rendered_pair(chat, has_prompt)):
+        return rendered
     is_qwen = all(tokenizer.find(name) is not None for name in ("<|im_start|>", "<think>"))
-    template = chat.rerank or (QWEN_TEMPLATE if is_qwen else None)
-    if template and has_prompt:
-        is_known = QWEN_INSTRUCTION in template
-        place = (QWEN_INSTRUCTION, "{prompt}") if is_known else ("{query}", "{prompt}{query}")
-        return template.replace(*place)
-    return template
+    if not (template := chat.rerank or (QWEN_TEMPLATE if is_qwen else None)):
+        return None
+    if not _has_both(template):
+        raise TreadleError("the GGUF's rerank template lacks {query} or {document}; convert again")
+    is_known = QWEN_INSTRUCTION in template
+    place = (QWEN_INSTRUCTION, "{prompt}") if is_known else ("{query}", "{prompt}{query}")
+    return template.replace(*place) if has_prompt else template
+
+
+def _rendered_pair(chat: ChatTemplates, has_prompt: bool) -> str:
+    """What a template of sentence-transformers, which knows their roles, makes of the fields."""
+    if not all(
+        re.search(f"[\"']{role}[\"']", chat.default or "") for role in ("query", "document")
+    ):
+        return ""
+    roles, flag = {"system": "prompt"} if has_prompt else {}, new_flag()
+    roles |= {"query": "query", "document": "document"}
+    messages = [{"role": role, "content": f"{flag}{name}{flag}"} for role, name in roles.items()]
+    text = chat.render_as_given(messages, None, {"add_generation_prompt": True})
+    return re.sub(rf"{flag}([a-z]+){flag}", r"{\1}", text)
+
+
+def _has_both(template: str) -> bool:
+    return "{query}" in template and "{document}" in template
 
 
 def _slabs(texts: Sequence[str], longest: int) -> Iterator[list[str]]:

@@ -183,7 +183,9 @@ def unpacked(planes, KV: tl.constexpr):
         POWER: tl.constexpr = 11 - KV.bits
         levels = split_halves(pairs | (15 + POWER << 10) * 0x10001) - ((1 << POWER) + 1)
     if HAS_ASSEMBLY:  # Triton would take the unpacking for a reason not to use ldmatrix
-        levels = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [levels], tl.float16, False, 2)
+        levels = tl.inline_asm_elementwise(
+            "mov.b32 $0, $1;", "=r,r", [levels], tl.float16, False, 2
+        )
     return levels
 
 
