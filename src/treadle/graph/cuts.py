@@ -85,6 +85,7 @@ class Cuts:
         return self._fixed.get(op) or edges_for(op.width, grain, self.shares[op])
 
     def add(self, op: Op, shares: Shares, may_divide: bool = True) -> None:
+        """Note an op, after its inputs. Without `may_divide`, it does not count as divisible."""
         self.shares[op], grain = shares, grain_of(op)
         if not may_divide:
             return
