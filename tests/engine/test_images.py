@@ -276,6 +276,15 @@ def test_draft_models_and_several_devices_give_the_same_bits(load, name, eager, 
     assert outcomes == outcomes[:1] * 3
 
 
+@pytest.mark.parametrize("device", ["cuda"])
+def test_a_gpu_takes_an_image_and_goes_on_after_it(load, device):
+    replies = []
+    for each in "reference", device:
+        with load("qwen2_5_vl", device=each, length=128, cache_size=256) as llm:
+            replies.append(outcome(llm.chat([said(photo(20, 16))], GREEDY, max_tokens=2)))
+    np.testing.assert_allclose(*replies, atol=0.02)
+
+
 @pytest.mark.exhaustive
 def test_a_draft_head_drafts_at_the_positions_that_follow_an_image(load, tmp_path, monkeypatch):
     folder = tiny_vision_folder("qwen3_5", tmp_path)
