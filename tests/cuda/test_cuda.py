@@ -338,7 +338,7 @@ def test_a_size_whose_tilings_all_disagree_is_refused(monkeypatch):
     monkeypatch.setattr(
         matmul.Matmul,
         "_fused",
-        lambda self, tiling, rows: fused(self, tiling, rows - (tiling.tokens == 32)),
+        lambda self, tiling, rows: fused(self, tiling, rows - (tiling.tile.tokens == 32)),
     )
     graph = CASES["matmul Q4_0"][0]
     assert error_of(graph, 12) < FLOAT16

@@ -1,18 +1,17 @@
 """Matrices in the GPU's layout, packed there while they are read.
 
-A K tile is 128 consecutive inputs, which a matmul takes at a time. Each array is `[index, output
-feature, words]`, so a tile of features reads one contiguous piece for each K tile:
+A K tile is 128 consecutive inputs, and a span is the 32 of them that one thread takes. Each array
+goes by K tile and then by output feature, so a tile of features reads one contiguous piece of it:
 
-- `codes`, by K tile: the bit planes of the codes, one after the other. The two halves of a word
-  hold the codes of neighbouring inputs, field by field, so one mask yields two float16 at once.
-  Every four words take their pairs in rotation, as the threads of a tensor core do. Codes that
-  index a table lie in a word's eight nibbles instead, as a byte permute takes them.
-  For a float matrix, the weights themselves. For a trellis, each 16 features' eight rings, word
-  by word.
-- `scales`, by K tile or larger quantization block, and then by term (scale or offset): the float16.
-  For 8-bit floats, a float32.
-- `factors`, by K tile and term: the groups' factors, paired like codes; or a rule's bytes, in order
-  and narrowed where they can be.
+- `codes`: the bit planes of the codes, one after the other. A feature's four spans take turns, 16
+  bytes at a time. The two halves of a word hold the codes of neighbouring inputs, field by field,
+  so one mask yields two float16 at once. Codes that index a table go by nibbles instead, as a byte
+  permute takes them. For a float matrix, the weights themselves. For a trellis, the words of each
+  16 features' 32 threads, which `kernels/trellis.py` describes.
+- `scales`: a record for each span or larger quantization block, with its float16 by term (scale or
+  offset). For 8-bit floats, a float32.
+- `factors`: a record for each span or larger group, with its factors by term; or with a rule's
+  bytes, narrowed where they can be.
 
 A trellis-coded embedding table is only looked up, and stays as it is stored.
 """
@@ -26,6 +25,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from triton import cdiv
 
 from treadle.backends.cuda.device import CudaDevice
 from treadle.backends.cuda.kernels import weights as kernels
@@ -37,20 +37,16 @@ from treadle.weights.stored import unpacked
 from treadle.weights.trellis import RING, TILE, RowTrellis, RowTrellisCoding, Trellis, TrellisCoding
 
 K_TILE: int = kernels.K_TILE.value
+SPAN: int = kernels.SPAN.value
 FEATURE_TILE = 128  # the most output features in a tile
 _SLAB_WEIGHTS = 1 << 22
+_RECORD_TYPES = {8: torch.uint8, 16: torch.int16, 32: torch.int32, 64: torch.int64}  # by bits
 _FLOAT_TYPES = {
     "float32": torch.float32,
     "float16": torch.float16,
     "bfloat16": torch.int16,
     F8.name: torch.int8,
 }
-
-
-def _factor_width(coding: GroupCoding) -> int:
-    if coding.factor_bits == 4 or (coding.rule == "square" and coding.group < K_TILE):
-        return 4
-    return 8 if coding.has_byte or coding.factor_bits else 0
 
 
 class PackedArrays(NamedTuple):
@@ -115,20 +111,11 @@ class CudaMatrix:
         if isinstance(coding, RowTrellisCoding):
             rows, rings = self.stored.shape[0], self.stored.shape[1] // RING
             return {"codes": ((rows, rings, 1 + 16 * coding.bits), torch.int16)}
-        groups, stretch = K_TILE // coding.group, max(K_TILE, coding.block)
-        steps = k_tiles * K_TILE // stretch * coding.halves
-        factor_bytes = groups * _factor_width(coding) // 8
-        sizes = {
-            "codes": (k_tiles, coding.bits * K_TILE // 8),
-            "scales": (steps, 2 * stretch // coding.block),
-            "factors": (k_tiles * (coding.terms if coding.factor_bits else 1), factor_bytes),
-        }
-        # A feature's bytes may be less than a word.
-        return {
-            name: ((n, features * size // 4), torch.int32)
-            for name, (n, size) in sizes.items()
-            if n * size
-        }
+        shapes = {"codes": ((k_tiles, coding.bits, features, 4), torch.int32)}
+        for name, (shared, bits) in _records(coding).items():
+            shape = cdiv(k_tiles * K_TILE, max(K_TILE, shared)), features, cdiv(K_TILE, shared)
+            shapes[name] = shape, _RECORD_TYPES[bits]
+        return shapes
 
     def allocate(self, device: CudaDevice) -> PackedArrays:
         shapes = self._shapes().items()
@@ -151,6 +138,18 @@ class CudaMatrix:
                 yield first_row + start, first_row + stop, slice(low, high, self.parts)
 
 
+def _records(coding: GroupCoding) -> dict[str, tuple[int, int]]:
+    """For a coding's scales and its factors, how many weights share a record, and its bits."""
+    records = {}
+    if coding.halves:
+        shared = max(SPAN, coding.block)
+        records["scales"] = shared, shared // coding.block * coding.halves * 16
+    if width := kernels.factor_width(coding):
+        shared, terms = kernels.factor_sharing(coding), coding.terms if coding.factor_bits else 1
+        records["factors"] = shared, shared // coding.group * terms * width
+    return records
+
+
 def load(
     placed: Sequence[tuple[CudaMatrix, PackedArrays]], device: CudaDevice, threads: int
 ) -> None:
@@ -162,17 +161,14 @@ def load(
         match unpacked(matrix.stored.read(start, stop)):
             case Dense(values, scales):
                 bits = device.upload(values.view(f"i{values.itemsize}"))
-                arrays.codes[:, features] = _by_k_tile(bits.view(arrays.codes.dtype), K_TILE)
+                tiles = _by_k_tile(bits.view(arrays.codes.dtype), K_TILE)
+                arrays.codes[:, features] = _spans_in_turn(tiles)
                 if arrays.scales is not None:
                     arrays.scales[:, features] = _by_k_tile(device.upload(scales), 1)
             case Grouped() as rows:
                 _pack_grouped(rows, arrays, features, device)
             case Trellis(_, words):
-                rings = torch.unflatten(
-                    device.upload(words.view(np.int32)), 1, (-1, K_TILE // TILE)
-                )
-                by_k_tile = rings.permute(1, 0, 3, 2).reshape(matrix.k_tiles, stop - start, -1)
-                arrays.codes[:, features] = by_k_tile
+                arrays.codes[:, features] = _runs(device.upload(words.view(np.int16)))
             case RowTrellis(_, records):
                 arrays.codes[features] = device.upload(records.view(np.int16))
 
@@ -183,46 +179,58 @@ def load(
 
 
 def _by_k_tile(rows: torch.Tensor, length: int) -> torch.Tensor:
-    """`[rows, ..., n]` as `[K tiles * ..., rows, length]`, the last one padded with zeros."""
+    """`[rows, n]` as `[K tiles, rows, length]`, the last one padded with zeros."""
     padded = torch.nn.functional.pad(rows, (0, -rows.shape[-1] % length))
-    return torch.unflatten(padded, -1, (-1, length)).movedim(0, -2).movedim(-3, 0).flatten(0, -3)
+    return torch.unflatten(padded, -1, (-1, length)).swapaxes(0, 1)
 
 
-def _words(fields: torch.Tensor, width: int, run: int = 1, lane: int = 16) -> torch.Tensor:
-    """Pack the last dimension into 32-bit words, which are divided into lanes of so many bits.
+def _spans_in_turn(tiles: torch.Tensor) -> torch.Tensor:
+    """The last dimension's four spans, with 16 bytes of each in turn."""
+    piece = min(tiles.shape[-1] // 4, 16 // tiles.element_size())
+    return torch.unflatten(tiles, -1, (4, -1, piece)).swapaxes(-3, -2).flatten(-3)
 
-    Neighbours go to a word's lanes, and such sets to each of `run` words in rotation.
-    """
-    sets = torch.unflatten(fields.int(), -1, (-1, lane // width, run, 32 // lane))
+
+def _runs(rings: torch.Tensor) -> torch.Tensor:
+    """Each thread's runs of a trellis, from its words' halves as `[out / 16, in / 16, halves]`."""
+    tiles, pair_bits = len(rings), rings.shape[2] // 8
+    halves = torch.unflatten(rings, -1, (-1, 2)).flip(-1)  # a ring starts at a word's top bit
+    runs = halves.reshape(tiles, -1, 4, 2, 8, pair_bits).permute(1, 0, 4, 2, 3, 5)
+    words = runs.reshape(-1, tiles, 32, pair_bits, 2).flip(-1).contiguous().view(torch.int32)
+    return words.swapaxes(2, 3).reshape(len(words), tiles * TILE, -1)
+
+
+def _words(fields: torch.Tensor, width: int, lane: int) -> torch.Tensor:
+    """Pack the last dimension into 32-bit words, with neighbours in lanes of so many bits."""
+    sets = torch.unflatten(fields.int(), -1, (-1, lane // width, 32 // lane))
     places = torch.arange(0, 32, width, device=fields.device, dtype=torch.int32)
-    shifted = sets << places.view(32 // lane, 1, -1).permute(2, 1, 0)
-    return shifted.sum((-3, -1), dtype=torch.int32).flatten(-2)
+    return (sets << places.view(32 // lane, -1).T).sum((-2, -1), dtype=torch.int32)
 
 
 def _pack_grouped(rows: Grouped, arrays: PackedArrays, features: slice, device: CudaDevice) -> None:
     coding, count = rows.coding, len(rows.codes)
-
-    def put(array: torch.Tensor | None, values: torch.Tensor) -> None:
-        assert array is not None
-        array.view(values.dtype).view(len(values), arrays.features, -1)[:, features] = values
-
-    def by_term(numbers: NDArray[Any], length: int) -> torch.Tensor:
-        terms = device.upload(numbers).transpose(1, 2).reshape(count, numbers.shape[2], -1)
-        return _by_k_tile(terms, length)
-
     codes, low = _by_k_tile(device.upload(rows.codes), K_TILE), 0
-    if coding.table:  # each thread's eight of every 32 inputs come together
-        codes = torch.unflatten(codes, -1, (-1, 4, 4, 2)).transpose(-2, -3).flatten(-4)
     for width in planes(coding.bits):
-        plane = arrays.codes.view(len(codes), coding.bits, -1)[:, low : low + width]
-        put(plane, _words(codes >> low & (1 << width) - 1, width, 4, 4 if coding.table else 16))
+        words = _words(codes >> low & (1 << width) - 1, width, 4 if coding.table else 16)
+        plane = arrays.codes[:, low : low + width].view(len(codes), arrays.features, -1)
+        plane[:, features] = _spans_in_turn(words)
         low += width
-    if rows.scales is not None:
-        put(arrays.scales, by_term(rows.scales, max(1, K_TILE // coding.block)))
-    if rows.factors is not None:
-        factors = by_term(rows.factors, K_TILE // coding.group)
-        if not coding.has_byte:
-            factors = _words(factors, _factor_width(coding))
-        elif _factor_width(coding) == 4:
-            factors = factors[..., ::2] | factors[..., 1::2] << 4
-        put(arrays.factors, factors)
+
+    def put(
+        array: torch.Tensor, numbers: NDArray[Any], extent: int, shared: int, bits: int
+    ) -> None:
+        """`numbers` is `[rows, blocks, terms, n]`, and each is for `extent` weights."""
+        by_term = device.upload(numbers).swapaxes(1, 2).flatten(2)
+        by_term = torch.nn.functional.pad(by_term, (0, -by_term.shape[2] % (shared // extent)))
+        fields = (
+            torch.unflatten(by_term, 2, (-1, shared // extent)).swapaxes(1, 2).reshape(count, -1)
+        )
+        if bits == 4:
+            fields = fields[:, ::2] | fields[:, 1::2] << 4
+        records = fields.flatten().view(array.dtype).view(count, -1)
+        array[:, features] = _by_k_tile(records, array.shape[2])
+
+    if arrays.scales is not None and rows.scales is not None:
+        put(arrays.scales, rows.scales[..., None], coding.block, max(SPAN, coding.block), 16)
+    if arrays.factors is not None and rows.factors is not None:
+        shared, bits = kernels.factor_sharing(coding), kernels.factor_width(coding)
+        put(arrays.factors, rows.factors, coding.group, shared, bits)

@@ -123,7 +123,6 @@ class CudaProgram:
         )
         self._lowering = lowering = Lowering(plan, device, resources, self.batch, values)
         self.launches, self.uncapturable = lowering.launches, lowering.uncapturable
-        self.matmuls: list[matmul.Matmul] = []
         for kernel in plan.kernels:
             self._lower(kernel)
         self.result = values[result][:, : result.width]
@@ -162,10 +161,7 @@ class CudaProgram:
                 lowering.add_formula(op, ops.IDENTITY, first, out)
                 lowering.add_formula(op, ops.IDENTITY, second, out[:, first.width :])
             case ops.Linear():
-                self.matmuls.append(
-                    matmul.Matmul(lowering, kernel, self._weights, self._for_matmuls)
-                )
-                lowering.add(op, self.matmuls[-1])
+                lowering.add(op, matmul.Matmul(lowering, kernel, self._weights, self._for_matmuls))
             case ops.Attention():
                 self._attention.lower(lowering, fused)
             case ops.EncoderAttention():

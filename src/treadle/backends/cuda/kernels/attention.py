@@ -104,7 +104,7 @@ def _write_output(memory, mixed, fetched, LAYER: tl.constexpr):
     OUT: tl.constexpr = LAYER.out
     operands, rows, columns, inside = fetched
     result = tl.reshape(hadamard(mixed, VALUE), inside.shape)
-    evaluate(OUT, memory.out, [result] + operands, rows, columns, inside)  # noqa: RUF005
+    evaluate(OUT, memory.out, [result] + operands, rows, columns, inside)
 
 
 @triton.jit

@@ -12,12 +12,6 @@ import triton.language as tl
 HALF_UNIT = tl.constexpr(16.0)
 HAS_ASSEMBLY = tl.constexpr(not triton.knobs.runtime.interpret)
 LOWEST = tl.constexpr(-1e30)  # stands in for minus infinity
-_BULK_PREFETCH = tl.constexpr(
-    """{
-    .reg .pred is_first; mov.u32 $0, %tid.x; setp.eq.u32 is_first, $0, 0;
-    @is_first cp.async.bulk.prefetch.L2.global [$1], $2;
-}""".replace("$0", "thread").replace(".reg", ".reg .b32 thread; .reg")
-)
 
 
 class Strided(NamedTuple):
@@ -38,14 +32,6 @@ class SplitScratch(NamedTuple):
     arrivals: Any  # for each whole result, how many of its programs have ended
 
 
-class Prefetch(NamedTuple):
-    """The first bytes of an array, which are to be brought into the L2 cache."""
-
-    data: Any
-    size: int
-    lines: Any = None
-
-
 @triton.jit
 def wait_for_inputs(PDL: tl.constexpr):
     """Under programmatic dependent launch, wait until the launches before this one have ended.
@@ -53,38 +39,9 @@ def wait_for_inputs(PDL: tl.constexpr):
     Until then a kernel may write nothing, and read only what no launch of the step writes. The
     next launch may then start, and get as far as its own wait.
     """
-    if PDL == 2:
-        tl.extra.cuda.gdc_launch_dependents()
     if PDL:
         tl.extra.cuda.gdc_wait()
-    if PDL == 1:
         tl.extra.cuda.gdc_launch_dependents()
-
-
-@triton.jit
-def prefetch(ranges):
-    """Start this program's share of each `Prefetch`."""
-    program = tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)
-    program = program * tl.num_programs(0) + tl.program_id(0)
-    programs = tl.num_programs(0) * tl.num_programs(1) * tl.num_programs(2)
-    [_prefetch(each, program, programs) for each in ranges]
-
-
-@triton.jit
-def _prefetch(each, program, programs):
-    if True:
-        share = tl.cdiv(each.size, 128 * programs) * 128
-        size = tl.minimum(share, each.size - program * share)
-        start = each.data.to(tl.pointer_type(tl.int8)) + program * share
-        if each.lines is not None:
-            for at in range(0, size, 64 * 512):
-                where = start + tl.minimum(at + 64 * tl.arange(0, 512), size - 16)
-                tl.inline_asm_elementwise(
-                    "prefetch.global.L2 [$1]; // $0", "=r,l", [where], tl.int32, False, 1
-                )
-        elif size > 0:
-            tl.inline_asm_elementwise(_BULK_PREFETCH, "=r,l,r", [start, size], tl.int32, False, 1)
-    return program
 
 
 @triton.jit

@@ -222,7 +222,7 @@ def evaluate(SEQUENCE: tl.constexpr, memory, operands, rows, columns, inside):
     """
     for n in tl.static_range(_arity(SEQUENCE)):
         value = _step(_argument(SEQUENCE, n), memory, operands, rows, columns, inside)
-        operands = operands + [value]  # noqa: RUF005
+        operands = operands + [value]
     return operands[len(operands) - 1]
 
 

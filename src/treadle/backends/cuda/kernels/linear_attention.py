@@ -83,7 +83,7 @@ def _read_operands(operands, pieces, row, value, HEAD: tl.constexpr):
             tile = read(start + pieces[n] * HEAD.key_size + key, key < HEAD.key_size)
         else:
             tile = read(start + pieces[n] * HEAD.value_size + value, value < HEAD.value_size)
-        tiles = tiles + (tile,)  # noqa: RUF005
+        tiles = tiles + (tile,)
     return tiles
 
 

@@ -1,7 +1,7 @@
 """The quantized matmul, with its epilogue: bias, SiLU gate and any formulas.
 
-A launch has one or more stages side by side. A stage is one or more matrices of the same height,
-and the formulas that take their results.
+A launch has one or more branches side by side. A branch is one or more matrices of one height, and
+the formulas that take their results.
 """
 
 from dataclasses import dataclass
@@ -10,8 +10,12 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from treadle.backends.cuda.kernels import common
-from treadle.backends.cuda.kernels.common import HALF_UNIT, sigmoid, wait_for_inputs
+from treadle.backends.cuda.kernels.common import (
+    HALF_UNIT,
+    is_last_to_arrive,
+    sigmoid,
+    wait_for_inputs,
+)
 from treadle.backends.cuda.kernels.formula import (
     Formula,
     FormulaMemory,
@@ -22,9 +26,10 @@ from treadle.backends.cuda.kernels.formula import (
     nth,
 )
 from treadle.backends.cuda.kernels.moe import expert_tile
-from treadle.backends.cuda.kernels.weights import K_TILE, weight_tile
+from treadle.backends.cuda.kernels.tiles import Inputs, load_tile, tile_sums, weight_tile
+from treadle.backends.cuda.kernels.weights import K_TILE
 
-MOST_SPLITS = tl.constexpr(8)
+_THREAD_CELLS = tl.constexpr(8)  # of an epilogue, that a thread takes at a time if it can choose
 
 
 class Product(NamedTuple):
@@ -34,6 +39,7 @@ class Product(NamedTuple):
     matrix: Any  # its `PackedArrays`
     k_tiles: int
     bias: Any  # placed as the packed matrix's rows are, or None
+    row_tokens: Any  # in an MoE, the row of x for each row, unless x is dispatched already
 
 
 class Branch(NamedTuple):
@@ -48,11 +54,11 @@ class Branch(NamedTuple):
 
 @dataclass(frozen=True)
 class BranchForm:
-    """What a kernel is compiled for, of a `Branch`."""
+    """What a kernel is compiled for, of a `Branch`. Its items are its matrices' codings."""
 
     codings: tuple[Any, ...]
     formulas: Formula
-    span: int  # features that the epilogue needs together, padded to a power of two
+    together: int  # features that the epilogue needs together, padded to a power of two
     parts: int  # 2 if the rows of a gate and of an up projection alternate
     stacked: int  # matrices on a block diagonal
     share: int  # of a row of x, that each of those takes
@@ -66,6 +72,8 @@ class BranchForm:
 
 @dataclass(frozen=True)
 class LaunchForm:
+    """The forms of a launch's branches. Triton would take a plain tuple apart."""
+
     branches: tuple[BranchForm, ...]
 
     def __getitem__(self, index: int) -> BranchForm:
@@ -76,10 +84,16 @@ class LaunchForm:
 
 
 class Sums(NamedTuple):
-    """Matmuls' sums on their way to the epilogue: `[matrix, split, row, feature]`."""
+    """Sums on their way to the epilogue, as `[matrix, split, row, feature]`."""
 
     data: Any
     arrivals: Any  # for each tile of the epilogue, how many of its programs have ended
+
+
+@triton.constexpr_function
+def needs_merging(form, features, most_splits):
+    """Whether an epilogue needs more sums than one program has, whose tile has these features."""
+    return most_splits > 1 or len(form) > 1 or form.together > features
 
 
 @triton.jit
@@ -90,57 +104,13 @@ def _sums_at(sums, rows, splits, branch, index, tokens, features):
 
 
 @triton.jit
-def _multiply(
-    product,
-    first_weights,
-    sources,
-    is_row,
-    share,
-    splits,
-    CODING: tl.constexpr,
-    FORM: tl.constexpr,
-    FEATURES: tl.constexpr,
-    SLICES: tl.constexpr,
-    PRECISION: tl.constexpr,
-):
-    """`[tokens, features]` sums over this program's split of K.
-
-    Weights are the left operand, which tensor cores take from registers and in any height. With
-    SLICES, each warp takes its own K tile, so that a narrow tile keeps many warps busy.
-    """
-    TOKENS: tl.constexpr = sources.shape[0]
-    x, stride, places = product.x, product.k_tiles * K_TILE, tl.arange(0, K_TILE)[:, None]
-    if FORM.stacked > 1:
-        x, stride = x + share * FORM.share, tl.cdiv(FORM.stacked * FORM.share, K_TILE) * K_TILE
-    if SLICES > 1:
-        sums, is_row = tl.zeros((SLICES, FEATURES, TOKENS), tl.float32), is_row[None, :]
-        places = tl.arange(0, SLICES)[:, None, None] * K_TILE + places
-    else:
-        sums = tl.zeros((FEATURES, TOKENS), tl.float32)
-    inputs = x + sources[None, :] * stride + places
-    first = tl.program_id(2) * SLICES
-    tl.assume(first < product.k_tiles)  # or Hopper would wait for each multiplication in turn
-    for k_tile in tl.range(first, product.k_tiles, splits * SLICES):
-        weights = weight_tile(product.matrix, k_tile, first_weights, FEATURES, SLICES, CODING)
-        inside = is_row[None, :]
-        if FORM.stacked > 1:
-            inside = inside & (k_tile * K_TILE + places < FORM.share)
-        values = tl.load(inputs + k_tile * K_TILE, inside, 0.0)
-        if SLICES > 1:
-            weights = tl.reshape(weights, (SLICES, FEATURES, K_TILE))
-        sums = tl.dot(weights.to(values.dtype), values, sums, input_precision=PRECISION)
-    if SLICES > 1:
-        sums = tl.sum(sums, 0)
-    return tl.trans(sums)
-
-
-@triton.jit
-def _activated(total, product, features, is_feature, FORM: tl.constexpr):
+def _activated(total, branch, product, first, FORM: tl.constexpr):
     """A tile of one matrix's sums, with its bias and gate."""
     if product.x.dtype.element_ty == tl.float16:
         total *= HALF_UNIT
     if product.bias is not None:
-        total += tl.load(product.bias + features, is_feature, 0.0)
+        features = first + tl.arange(0, total.shape[1])[None, :]
+        total += tl.load(product.bias + features, features < branch.features, 0.0)
     if FORM.parts == 2:
         gate, up = tl.split(tl.reshape(total, (total.shape[0], total.shape[1] // 2, 2)))
         total = gate * sigmoid(gate) * up
@@ -161,34 +131,43 @@ def _columns(branch, first, is_row, FEATURES: tl.constexpr, FORM: tl.constexpr):
 
 
 @triton.jit
-def _finish(
+def _merge(
     sums,
     rows,
     splits,
     branch,
     tokens,
-    is_row,
+    end_row,
     first,
     FEATURES: tl.constexpr,
     FORM: tl.constexpr,
     SPLITS: tl.constexpr,
 ):
-    """Add up the stored sums of a tile in a fixed order, and apply the epilogue."""
+    """Add up the stored sums of a tile, and apply the epilogue. A fixed order repeats its bits."""
+    is_row, features = tokens < end_row, first + tl.arange(0, FEATURES)[None, :]
     columns, inside = _columns(branch, first, is_row, FEATURES, FORM)
     fetched, results = fetch(branch.memory, tokens, is_row, columns, inside), []
-    features = first + tl.arange(0, FEATURES)[None, :]
-    is_feature = features < branch.features
     for n in tl.static_range(count(FORM)):
         parts = _sums_at(sums, rows, splits, branch, n, tokens, features)
-        total = tl.load(parts, is_row & is_feature, 0.0, cache_modifier=".cg")
+        total = tl.load(parts, is_row & (features < branch.features), 0.0, cache_modifier=".cg")
         for split in tl.static_range(1, SPLITS):
+            parts += rows * branch.features
             live = is_row & (features < tl.where(split < splits, branch.features, 0))
-            total += tl.load(
-                parts + split * rows * branch.features, live, 0.0, cache_modifier=".cg"
-            )
-        total = _activated(total, branch.products[n], features, is_feature, FORM)
-        results = results + [total]  # noqa: RUF005
+            total += tl.load(parts, live, 0.0, cache_modifier=".cg")
+        results = results + [_activated(total, branch, branch.products[n], first, FORM)]
     evaluate(constant(FORM.formulas), branch.memory, results + fetched, tokens, columns, inside)
+
+
+@triton.jit
+def _inputs(product, branch, first, first_row, end_row, FORM: tl.constexpr):
+    """What the features from `first` on multiply."""
+    if FORM.stacked > 1:
+        x = product.x + first // (branch.features // FORM.stacked) * FORM.share
+        stride = tl.cdiv(FORM.stacked * FORM.share, K_TILE) * K_TILE
+        return Inputs(x, stride, FORM.share, first_row, end_row)
+    else:
+        width = product.k_tiles * K_TILE
+        return Inputs(product.x, width, width, first_row, end_row)
 
 
 @triton.jit
@@ -197,61 +176,52 @@ def _branch_tile(
     branch,
     sums,
     splits,
-    tile_of_rows,
+    expert,
+    first_row,
+    end_row,
     FORM: tl.constexpr,
-    PRECISION: tl.constexpr,
-    FEATURES: tl.constexpr,
-    SLICES: tl.constexpr,
+    TILE: tl.constexpr,
     SPLITS: tl.constexpr,
-    CELLS: tl.constexpr,
+    MERGES: tl.constexpr,
+    PDL: tl.constexpr,
 ):
     """One program's work: a tile of one of the branch's matrices, and perhaps the epilogue."""
-    expert, first_row, end_row, sources = tile_of_rows
-    TOKENS: tl.constexpr = sources.shape[0]
-    MATRICES: tl.constexpr = count(FORM)
+    TOKENS: tl.constexpr = TILE.tokens
+    FEATURES: tl.constexpr = TILE.features
     place = tl.program_id(1) * FEATURES - branch.first
-    index = place // branch.features if MATRICES > 1 else 0
+    index = place // branch.features if count(FORM) > 1 else 0
     first = tl.multiple_of(place - index * branch.features, FEATURES)
-    features, tokens = first + tl.arange(0, FEATURES), first_row + tl.arange(0, TOKENS)
-    first_weights, share = expert * branch.features + first, first * FORM.stacked // branch.features
-    total = tl.zeros((TOKENS, FEATURES), tl.float32)
-    for n in tl.static_range(MATRICES):
+    packed, total = expert * branch.features + first, tl.zeros((TOKENS, FEATURES), tl.float32)
+    for n in tl.static_range(count(FORM)):
         if n == index:
-            total = _multiply(
+            total = tile_sums(
                 branch.products[n],
-                first_weights,
-                sources,
-                tokens < end_row,
-                share,
+                packed,
+                _inputs(branch.products[n], branch, first, first_row, end_row, FORM),
                 splits,
                 nth(FORM, n),
-                FORM,
-                FEATURES,
-                SLICES,
-                PRECISION,
+                TILE,
+                PDL,
             )
-    tokens, features = tokens[:, None], features[None, :]
-    is_row = tokens < end_row
-    if SPLITS == 1 and MATRICES == 1 and FORM.span <= FEATURES:
-        columns, inside = _columns(branch, first, is_row, FEATURES, FORM)
-        fetched = fetch(branch.memory, tokens, is_row, columns, inside)
-        total = _activated(total, branch.products[0], features, features >= 0, FORM)
-        evaluate(constant(FORM.formulas), branch.memory, [total] + fetched, tokens, columns, inside)  # noqa: RUF005
+    tokens = first_row + tl.arange(0, TOKENS)[:, None]
+    if needs_merging(FORM, FEATURES, SPLITS):
+        own = _sums_at(sums, rows, splits, branch, index, tokens, first + tl.arange(0, FEATURES))
+        tl.store(own + tl.program_id(2) * rows * branch.features, total, tokens < end_row)
     else:
-        own = _sums_at(sums, rows, splits, branch, index, tokens, features)
-        tl.store(own + tl.program_id(2) * rows * branch.features, total, is_row)
-        if CELLS:
-            SPAN: tl.constexpr = max(FORM.span, FEATURES)
-            ROWS: tl.constexpr = max(1, min(TOKENS, CELLS // SPAN))
-            first = first // SPAN * SPAN
-            counter = tl.program_id(0) * tl.num_programs(1) + (branch.first + first) // FEATURES
-            expected = tl.minimum(branch.features - first, SPAN) // FEATURES * MATRICES * splits
-            if common.is_last_to_arrive(sums.arrivals + counter, expected):
-                for row in tl.range(first_row, tl.minimum(end_row, first_row + TOKENS), ROWS):
-                    some = row + tl.arange(0, ROWS)[:, None]
-                    _finish(
-                        sums, rows, splits, branch, some, some < end_row, first, SPAN, FORM, SPLITS
-                    )
+        columns, inside = _columns(branch, first, tokens < end_row, FEATURES, FORM)
+        operands = [_activated(total, branch, branch.products[0], first, FORM)]
+        operands = operands + fetch(branch.memory, tokens, tokens < end_row, columns, inside)
+        evaluate(constant(FORM.formulas), branch.memory, operands, tokens, columns, inside)
+    if MERGES and needs_merging(FORM, FEATURES, SPLITS):
+        WIDE: tl.constexpr = max(FORM.together, FEATURES)
+        ROWS: tl.constexpr = max(1, min(TOKENS, 32 * TILE.warps * _THREAD_CELLS // WIDE))
+        first, end_row = first // WIDE * WIDE, tl.minimum(end_row, first_row + TOKENS)
+        counter = tl.program_id(0) * tl.num_programs(1) + (branch.first + first) // FEATURES
+        tiles = tl.minimum(branch.features - first, WIDE) // FEATURES * count(FORM)
+        if is_last_to_arrive(sums.arrivals + counter, tiles * splits):
+            for row in tl.range(first_row, end_row, ROWS):
+                some = row + tl.arange(0, ROWS)[:, None]
+                _merge(sums, rows, splits, branch, some, end_row, first, WIDE, FORM, SPLITS)
 
 
 @triton.jit(do_not_specialize=["rows", "splits"])
@@ -260,40 +230,26 @@ def matmul(
     branches,
     sums,
     splits,
-    starts,
-    row_tokens,
-    early,
-    late,
+    routing,
     FORMS: tl.constexpr,
     EXPERTS: tl.constexpr,
-    PRECISION: tl.constexpr,
-    TOKENS: tl.constexpr,
-    FEATURES: tl.constexpr,
-    SLICES: tl.constexpr,
+    TILE: tl.constexpr,
     SPLITS: tl.constexpr,
-    CELLS: tl.constexpr,
+    MERGES: tl.constexpr,
     PDL: tl.constexpr,
 ):
-    """A program multiplies TOKENS rows of x by FEATURES rows of weights, over one split of K.
+    """A program multiplies a tile, over one of at most SPLITS splits of K.
 
-    If it lacks some of the sums that the epilogue needs, it stores its own. The last program to do
-    so applies the epilogue, CELLS numbers at a time. With no CELLS, that is left to `finish`.
-
-    In an MoE, `starts` has where each expert's rows start, and `row_tokens` the row of x for each,
-    unless x is dispatched already.
+    If it lacks some of the sums that the epilogue needs, it stores its own. With MERGES, the last
+    program to do so applies the epilogue. Otherwise that is left to `finish`.
     """
-    common.prefetch(early)
-    wait_for_inputs(PDL)
-    common.prefetch(late)
-    expert, first_row, end_row = 0, tl.program_id(0) * TOKENS, rows
-    if starts is not None:
-        expert, first_row, end_row = expert_tile(starts, tl.program_id(0), TOKENS, EXPERTS)
+    expert, first_row, end_row = 0, tl.program_id(0) * TILE.tokens, rows
+    if routing is not None:
+        wait_for_inputs(PDL)
+        expert, first_row, end_row = expert_tile(routing, tl.program_id(0), TILE.tokens, EXPERTS)
         if end_row == 0:
             return
-    sources = first_row + tl.arange(0, TOKENS)
-    if row_tokens is not None:
-        sources = tl.load(row_tokens + sources, sources < end_row, 0)
-    place = tl.program_id(1) * FEATURES
+    place = tl.program_id(1) * TILE.features
     for n in tl.static_range(count(FORMS)):
         end = branches[n].first + count(nth(FORMS, n)) * branches[n].features
         if count(FORMS) == 1 or (branches[n].first <= place) & (place < end):
@@ -302,13 +258,14 @@ def matmul(
                 branches[n],
                 sums,
                 splits,
-                (expert, first_row, end_row, sources),
+                expert,
+                first_row,
+                end_row,
                 nth(FORMS, n),
-                PRECISION,
-                FEATURES,
-                SLICES,
+                TILE,
                 SPLITS,
-                CELLS,
+                MERGES,
+                PDL,
             )
 
 
@@ -328,13 +285,15 @@ def finish(
     tokens = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None]
     first = tl.program_id(1) * FEATURES
     wait_for_inputs(PDL)
-    _finish(sums, rows, splits, branch, tokens, tokens < rows, first, FEATURES, FORM, SPLITS)
+    _merge(sums, rows, splits, branch, tokens, rows, first, FEATURES, FORM, SPLITS)
 
 
 @triton.jit
-def dequantize(matrix, k_tiles, out, CODING: tl.constexpr, FEATURES: tl.constexpr):
-    """Write the whole matrix as float16, for cuBLAS."""
-    k_tile, rows = tl.program_id(0), tl.program_id(1) * FEATURES + tl.arange(0, FEATURES)
-    weights = weight_tile(matrix, k_tile, tl.program_id(1) * FEATURES, FEATURES, 1, CODING)
-    starts = (rows[:, None].to(tl.int64) * k_tiles + k_tile) * K_TILE
-    tl.store(out + starts + tl.arange(0, K_TILE)[None, :], weights.to(tl.float16))
+def dequantize(matrix, k_tiles, out, CODING: tl.constexpr, WARPS: tl.constexpr):
+    """Write the whole matrix as float16, for cuBLAS. A warp takes 16 features of a K tile."""
+    k_tile, first, warps = tl.program_id(0), tl.program_id(1) * 16 * WARPS, tl.arange(0, WARPS)
+    stored = load_tile(matrix, first + 16 * warps, k_tile + 0 * warps, k_tiles, 16, CODING)
+    weights = weight_tile(matrix, stored, first + 16 * warps, 16, CODING).to(tl.float16)
+    rows = first + tl.arange(0, 16 * WARPS)[:, None]
+    targets = out + (rows.to(tl.int64) * k_tiles + k_tile) * K_TILE + tl.arange(0, K_TILE)
+    tl.store(targets, tl.reshape(weights, (16 * WARPS, K_TILE)))

@@ -208,4 +208,4 @@ def combine(
     for rank in tl.range(TOP_K, loop_unroll_factor=8):
         own = row_of(x, tl.load(places + row * TOP_K + rank))
         total += read(own + columns, inside) * tl.load(row_of(choices, row) + TOP_K + rank)
-    evaluate(FORMULAS, memory, [total] + sources, row, columns, inside)  # noqa: RUF005
+    evaluate(FORMULAS, memory, [total] + sources, row, columns, inside)

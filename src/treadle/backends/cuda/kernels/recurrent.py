@@ -62,13 +62,13 @@ def token_shift(
         is_kept = is_row & (row - n <= first)
         start = tl.load(starts + n - (row - first), is_kept, 0)
         cells = state + tl.multiple_of(start, (16, 16)) + columns
-        kept = kept + [tl.load(cells, is_kept & is_column, 0.0)]  # noqa: RUF005
+        kept = kept + [tl.load(cells, is_kept & is_column, 0.0)]
 
     wait_for_inputs(PDL)
     own, shifted = read(row_of(x, row) + columns, inside), []
     for n in tl.static_range(SHIFTS):
         earlier = read(row_of(x, row - n - 1) + columns, inside & (row - n > first))
-        shifted = shifted + [kept[n] + earlier]  # noqa: RUF005
+        shifted = shifted + [kept[n] + earlier]
     sources = fetch(memory, row, is_row, columns, inside)
     evaluate(FORMULAS, memory, shifted + sources, row, columns, inside)
     for n in tl.static_range(SHIFTS):

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from treadle.backends.cuda.kernels.common import read, row_of, token_ids, wait_for_inputs, write
-from treadle.backends.cuda.kernels.weights import K_TILE, weight_rows
+from treadle.backends.cuda.kernels.weights import K_TILE, dequantized, load_spans
 
 
 @triton.jit(do_not_specialize=["rows", "first", "count"])
@@ -26,7 +26,9 @@ def embed(
     wait_for_inputs(PDL)
     ids = token_ids(tokens, sampled, row, row < rows) - first
     is_here = (ids >= 0) & (ids < count)
-    weights = weight_rows(table, k_tile, tl.where(is_here, ids, 0), CODING)
+    spans = tl.reshape(4 * tl.where(is_here, ids, 0)[:, None] + tl.arange(0, 4), (4 * ROWS,))
+    stored = load_spans(table, k_tile, spans, spans >= 0, CODING)
+    weights = tl.reshape(dequantized(table, stored, spans, CODING), (ROWS, K_TILE))
     weights = tl.where(is_here[:, None], weights.to(tl.float32), 0.0)
     columns = k_tile * K_TILE + tl.arange(0, K_TILE)
     inside = (row < rows)[:, None] & (columns < width)[None, :]

@@ -40,7 +40,7 @@ def load_split(splits):
     cells = splits + tl.program_id(1) * _CELLS
     fields = ()
     for n in tl.static_range(_CELLS):
-        fields = fields + (tl.load(cells + n, eviction_policy="evict_last"),)  # noqa: RUF005
+        fields = fields + (tl.load(cells + n, eviction_policy="evict_last"),)
     return Split(*fields)
 
 
@@ -79,7 +79,7 @@ def _merge(partials, queries, stride, live, count, WIDTH: tl.constexpr, AT_ONCE:
             log_sum = tl.load(partials.log_sums + places, is_there, LOWEST, cache_modifier=".cg")
             features = partials.mixes + places * WIDTH + tl.arange(0, WIDTH)
             mix = tl.load(features, is_there, 0.0, cache_modifier=".cg")
-            log_sums, mixes = log_sums + (log_sum,), mixes + (mix,)  # noqa: RUF005
+            log_sums, mixes = log_sums + (log_sum,), mixes + (mix,)
             new_top = tl.maximum(new_top, log_sum)
         kept = tl.exp2(top - new_top)
         top, total, mixed = new_top, total * kept, mixed * kept

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from treadle.backends.cuda.kernels.common import HAS_ASSEMBLY, row_of, token_ids, write
+from treadle.backends.cuda.kernels.instructions import funnel_shift, multiply_add
 from treadle.weights import trellis
 
 SLOPE, START = tl.constexpr(trellis.MUL1_SLOPE), tl.constexpr(trellis.MUL1_START)
@@ -31,11 +32,8 @@ def _byte_sum(hashes):
 @triton.jit
 def _mul1(raised):
     """The `mul1` codebook: a `_byte_sum`, scaled and shifted."""
-    if HAS_ASSEMBLY:
-        slope, start = tl.cast(SLOPE, tl.float16), tl.cast(START - 1024 * SLOPE, tl.float16)
-        return tl.fma(raised, slope, start)
-    else:  # the interpreter would round twice
-        return ((raised.to(tl.float32) - 1024) * SLOPE + START).to(tl.float16)
+    slope, start = tl.cast(SLOPE, tl.float16), tl.cast(START - 1024 * SLOPE, tl.float16)
+    return multiply_add(raised, slope, start)
 
 
 @triton.jit
@@ -46,70 +44,65 @@ def _folded(hashes):
     return low.to(tl.float16, bitcast=True) + high.to(tl.float16, bitcast=True)
 
 
-@triton.constexpr_function
-def _words_of_a_run(pair_bits):
-    """How many words of a ring the states of eight neighbouring positions may touch."""
-    spare = 32 - min(32, 4 * (pair_bits & -pair_bits))
-    return -(-(16 + 4 * pair_bits - pair_bits // 2 + spare) // 32)
-
-
 @triton.jit
-def _funnel(high, low, shift):
-    return ((high.to(tl.uint64) << 32 | low) >> shift).to(tl.uint32)
+def load_runs(matrix, k_tiles, threads, live, CODING: tl.constexpr):
+    """The words of some threads' runs, and then the two words that end the runs before theirs.
 
-
-@triton.jit
-def _weight(window, STEP: tl.constexpr, CODING: tl.constexpr):
-    """The weight at one of a run's positions. `window` has the run's bits, last word first."""
-    BACK: tl.constexpr = 4 * CODING.pair_bits - (STEP + 1) * CODING.pair_bits // 2
-    if BACK % 32 <= 16:
-        states = window[BACK // 32] >> BACK % 32
-    else:
-        states = _funnel(window[BACK // 32 + 1], window[BACK // 32], BACK % 32)
-    hashes = (states & 0xFFFF) * CODING.multiplier + CODING.addend
-    return _byte_sum(hashes) if CODING.codebook == "mul1" else _folded(hashes)
-
-
-@triton.jit
-def _four_weights(window, FIRST: tl.constexpr, CODING: tl.constexpr):
-    even = tl.join(_weight(window, FIRST, CODING), _weight(window, FIRST + 2, CODING))
-    odd = tl.join(_weight(window, FIRST + 1, CODING), _weight(window, FIRST + 3, CODING))
-    return tl.join(even, odd)
-
-
-@triton.jit
-def trellis_tile(
-    matrix, k_tile, first, FEATURES: tl.constexpr, SLICES: tl.constexpr, CODING: tl.constexpr
-):
-    """As `weights.weight_tile`, from `[k_tiles, features / 16, words, 8]` rings.
-
-    A ring is 32 runs of eight positions, and a run is just what one thread gives a tensor core.
+    A run is 32 positions of a ring, which are 16 inputs of two outputs. A thread has one run in
+    each of two rings. `threads` counts within a K tile, in which 16 features have 32 of them.
     """
-    PAIR_BITS: tl.constexpr = CODING.pair_bits
-    WORDS: tl.constexpr = 4 * PAIR_BITS
-    TOUCHED: tl.constexpr = _words_of_a_run(PAIR_BITS)
-    cells = tl.arange(0, SLICES * FEATURES // 16)[:, None, None]
-    tiles = (k_tile + cells // (FEATURES // 16)).to(tl.int64) * (matrix.features // 16)
-    tiles += first // 16 + cells % (FEATURES // 16)
-    rings = matrix.codes.to(tl.pointer_type(tl.uint32)) + tiles * (8 * WORDS)
-    last_bit = (tl.arange(0, 32)[None, :, None] + 1) * (4 * PAIR_BITS) - 1
-    words, window = (), ()
-    for back in tl.static_range(TOUCHED):
-        at = (last_bit // 32 + WORDS - back) % WORDS * 8 + tl.arange(0, 8)[None, None, :]
-        words = words + (tl.load(rings + at),)  # noqa: RUF005
-    words = words + (tl.zeros_like(words[0]),)  # noqa: RUF005
-    for back in tl.static_range(TOUCHED):
-        if PAIR_BITS % 8:
-            aligned = _funnel(words[back + 1], words[back], (31 - last_bit % 32).to(tl.uint64))
-        else:
-            aligned = words[back]
-        window = window + (aligned,)  # noqa: RUF005
-    weights = tl.join(_four_weights(window, 0, CODING), _four_weights(window, 4, CODING))
-    if CODING.codebook == "mul1":
-        weights = _mul1(weights)
-    # By tile, output, thread of the output's four, ring, input's 8, input's 1 and output's 8.
-    weights = tl.reshape(weights, (SLICES * FEATURES // 16, 8, 4, 8, 2, 2, 2))
-    return tl.reshape(tl.permute(weights, (0, 6, 1, 3, 4, 2, 5)), (SLICES * FEATURES, 128))
+    WORDS: tl.constexpr = CODING.pair_bits
+    first = matrix.codes.to(tl.pointer_type(tl.uint32)) + threads // 32 * (32 * WORDS)
+    first += k_tiles.to(tl.int64) * (matrix.features * 2 * WORDS)
+    own, before, words = first + threads % 32, first + (threads + 28) % 32, []
+    for n in tl.static_range(WORDS):
+        words = words + [tl.load(own + 32 * n, live, 0)]
+    tails = [
+        tl.load(before + 32 * ((WORDS - 1) // 2), live, 0),
+        tl.load(before + 32 * (WORDS - 1), live, 0),
+    ]
+    return words + tails
+
+
+@triton.jit
+def _hash(words, POSITION: tl.constexpr, CODING: tl.constexpr):
+    """The hash of the state at one of a thread's 64 positions."""
+    WORDS: tl.constexpr = CODING.pair_bits
+    END: tl.constexpr = (POSITION + 1) * WORDS // 2
+    LAST: tl.constexpr = (END - 1) // 32
+    SPARE: tl.constexpr = 32 * (LAST + 1) - END
+    word, earlier = words[LAST], words[max(0, LAST - 1)]
+    if LAST == POSITION // 32 * WORDS // 2:  # the run's first word, which follows another thread's
+        earlier = words[WORDS + POSITION // 32]
+        if WORDS % 2 and POSITION < 32:
+            earlier >>= 16
+        elif WORDS % 2:
+            word = earlier << 16 | word & 0xFFFF
+    states = funnel_shift(earlier, word, SPARE % 16) >> SPARE // 16 * 16  # each may serve two
+    return (states & 0xFFFF) * CODING.multiplier + CODING.addend
+
+
+@triton.constexpr_function
+def _position_step(level):
+    """From one weight to the next input, to the one after, ..., and at last to the other output."""
+    return (1, 8, 16, 2, 32, 4)[level]
+
+
+@triton.jit
+def _weights(words, POSITION: tl.constexpr, LEVEL: tl.constexpr, CODING: tl.constexpr):
+    if LEVEL == 6:
+        hashes = _hash(words, POSITION, CODING)
+        return _byte_sum(hashes) if CODING.codebook == "mul1" else _folded(hashes)
+    else:
+        first = _weights(words, POSITION, LEVEL + 1, CODING)
+        return tl.join(first, _weights(words, POSITION + _position_step(LEVEL), LEVEL + 1, CODING))
+
+
+@triton.jit
+def decoded_runs(words, CODING: tl.constexpr):
+    """`[threads, 2, 32]` weights from `load_runs`: a span of each of the two outputs."""
+    weights = tl.reshape(_weights(words, 0, 0, CODING), (words[0].shape[0], 2, 32))
+    return _mul1(weights) if CODING.codebook == "mul1" else weights
 
 
 @triton.jit

@@ -1,19 +1,118 @@
-"""Dequantizing a tile of a packed matrix in registers. `packing.py` describes the layout."""
+"""Loading and dequantizing weights in registers. `packing.py` describes the layout.
+
+A span is 32 consecutive weights of a row, which one thread takes. Within a K tile, the spans are
+numbered four to a row. Every tensor here leads with its spans, and no load takes more than 16 bytes
+of one at a time. So Triton gives span n to thread n, and nothing has to move between threads.
+"""
 
 import triton
 import triton.language as tl
 
-from treadle.backends.cuda.kernels.common import HAS_ASSEMBLY
-from treadle.backends.cuda.kernels.trellis import trellis_tile
+from treadle.backends.cuda.kernels.instructions import (
+    masked_or,
+    multiply,
+    multiply_add,
+    permute,
+    subtract,
+)
 
-K_TILE = tl.constexpr(128)  # input features that a matmul takes at a time
+K_TILE, SPAN = tl.constexpr(128), tl.constexpr(32)
 
 
 @triton.jit
-def _load(array, index, features, rows, WIDTH: tl.constexpr):
-    """These rows of `array[index]`, where the array is `[any, features, WIDTH]`."""
-    first = array + tl.cast(index, tl.int64) * features * WIDTH
-    return tl.load(first + rows[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :])
+def _column(x):
+    """`x[:, None]`, across which Triton would not keep the order of threads."""
+    return tl.reshape(x, (x.shape[0], 1))
+
+
+@triton.jit
+def load_pieces(firsts, live, COUNT: tl.constexpr, GAP: tl.constexpr, POLICY: tl.constexpr):
+    """`[spans, COUNT]` numbers, which are zero for a span that is not live.
+
+    They lie in pieces of 16 bytes, and each piece is GAP pieces after the last.
+    """
+    PIECE: tl.constexpr = 128 // firsts.dtype.element_ty.primitive_bitwidth
+    if COUNT <= PIECE:
+        pointers = firsts[:, None] + tl.arange(0, COUNT)[None, :]
+        return tl.load(pointers, live[:, None], 0, eviction_policy=POLICY)
+    else:
+        first = load_pieces(firsts, live, COUNT // 2, GAP, POLICY)
+        second = load_pieces(firsts + COUNT // 2 * GAP, live, COUNT // 2, GAP, POLICY)
+        return tl.reshape(tl.permute(tl.join(first, second), (0, 2, 1)), (firsts.shape[0], COUNT))
+
+
+@triton.jit
+def _load_run(array, starts, spans, live, COUNT: tl.constexpr):
+    """COUNT numbers of each span. A row's four spans take turns, 16 bytes at a time."""
+    PIECE: tl.constexpr = min(COUNT, 128 // array.dtype.element_ty.primitive_bitwidth)
+    places = (
+        spans * COUNT if COUNT == PIECE else (spans // 4 * 4 * (COUNT // PIECE) + spans % 4) * PIECE
+    )
+    return load_pieces(array + starts + places, live, COUNT, 4, "evict_first")
+
+
+@triton.jit
+def _load_record(array, k_tiles, features, spans, live, SHARED: tl.constexpr):
+    """The number that each span has in an array, in which SHARED weights have one."""
+    SPANS: tl.constexpr = max(1, min(4, SHARED // SPAN))
+    first = (k_tiles // max(1, SHARED // K_TILE)).to(tl.int64) * (features * (4 // SPANS))
+    return tl.load(array + first + spans // SPANS, live, 0)
+
+
+@triton.constexpr_function
+def _plane_widths(coding):
+    return sum(1 for width in (8, 4, 2, 1) if coding.bits & width)
+
+
+@triton.jit
+def load_spans(matrix, k_tiles, spans, live, CODING: tl.constexpr):
+    """All that is stored of some spans, each in its own K tile, for `dequantized`."""
+    starts, features = k_tiles.to(tl.int64) * matrix.features, matrix.features
+    if CODING is None:
+        WORDS: tl.constexpr = matrix.codes.dtype.element_ty.primitive_bitwidth
+        floats = matrix.codes.to(tl.pointer_type(tl.int32))
+        stored = [_load_run(floats, starts * (4 * WORDS), spans, live, WORDS)]
+    else:
+        stored = []
+        for level in tl.static_range(4):
+            if CODING.bits & 8 >> level:  # wider planes come first, and hold the low bits
+                plane = matrix.codes + features * 4 * (CODING.bits >> 4 - level << 4 - level)
+                words = _load_run(plane, starts * (4 * CODING.bits), spans, live, 8 >> level)
+                stored = stored + [words]
+    if matrix.scales is not None:
+        stored = stored + [
+            _load_record(matrix.scales, k_tiles, features, spans, live, _block(CODING))
+        ]
+    if matrix.factors is not None:
+        stored = stored + [
+            _load_record(matrix.factors, k_tiles, features, spans, live, factor_sharing(CODING))
+        ]
+    return stored
+
+
+@triton.constexpr_function
+def _block(coding):
+    return coding.block if coding else K_TILE.value
+
+
+@triton.constexpr_function
+def factor_width(coding):
+    """The bits of a packed factor, or of a rule's byte."""
+    if coding.factor_bits == 4 or (coding.rule == "square" and coding.group < K_TILE.value):
+        return 4
+    return 8 if coding.has_byte or coding.factor_bits else 0
+
+
+@triton.constexpr_function
+def factor_sharing(coding):
+    """How many weights have one record of factors: a span or a group, or two to fill a byte."""
+    is_nibble = coding.group >= SPAN.value and _factor_terms(coding) * factor_width(coding) == 4
+    return max(SPAN.value, coding.group) * (2 if is_nibble else 1)
+
+
+@triton.constexpr_function
+def _factor_terms(coding):
+    return coding.terms if coding.factor_bits else 1
 
 
 @triton.jit
@@ -32,209 +131,154 @@ def split_halves(words):
     return tl.reshape(both, (words.shape[0], 2 * words.shape[1]))
 
 
-@triton.jit
-def _counts(pairs, places, ZERO: tl.constexpr, positive):
-    """Each code less `ZERO`, as float16. The codes lie `places` bits up in their halves of words.
-
-    There, in the mantissa of the right power of two, a code counts ones with no conversion.
-    """
-    # An instruction takes one constant; hiding this one joins the masking and this into one.
-    powers = (25 - places << 10) * 0x10001
-    zeros = tl.broadcast_to(powers + (ZERO << places) * 0x10001, pairs.shape)
-    return split_halves(pairs | (powers | positive >> 31)) - split_halves(zeros)
+@triton.constexpr_function
+def _field_mask(width, below, lane):
+    return sum(((1 << width) - 1) << below + start for start in range(0, 32, lane))
 
 
 @triton.jit
-def _codes(codes, k_tile, features, rows, places, BITS: tl.constexpr, LANE: tl.constexpr):
-    """Words with a code in each LANE bits, `places` bits up, put together from the bit planes."""
-    words = tl.zeros((rows.shape[0], LANE, 4), tl.int32)
-    codes += tl.cast(k_tile, tl.int64) * features * (BITS * K_TILE // 32)
-    for level in tl.static_range(4):
-        words |= _plane(codes, features, rows, places, BITS, 8 >> level, LANE)
-    return words
-
-
-@triton.jit
-def _plane(
-    codes, features, rows, places, BITS: tl.constexpr, WIDTH: tl.constexpr, LANE: tl.constexpr
-):
-    """The bit plane of this WIDTH, shifted to its place in the codes, or 0 if they have none."""
-    if BITS & WIDTH:
-        ROWS: tl.constexpr = rows.shape[0]
-        BELOW: tl.constexpr = BITS // (2 * WIDTH) * (2 * WIDTH)  # wider planes hold the low bits
-        words = _load(codes + features * (BELOW * K_TILE // 32), 0, features, rows, 4 * WIDTH)
-        words = tl.broadcast_to(
-            tl.reshape(words, (ROWS, WIDTH, 1, 4)), (ROWS, WIDTH, LANE // WIDTH, 4)
-        )
-        down = tl.arange(0, LANE)[None, :, None] * WIDTH % LANE - BELOW - places
-        words = tl.reshape(words, (ROWS, LANE, 4)) >> tl.maximum(down, 0) << tl.maximum(-down, 0)
-        if WIDTH < LANE:
-            words &= ((1 << WIDTH) - 1 << BELOW) * (0xFFFFFFFF // ((1 << LANE) - 1)) << places
+def _with_plane(codes, words, places, BITS: tl.constexpr, LANE: tl.constexpr):
+    """The codes with a bit plane's fields added, one in each LANE bits."""
+    SPANS: tl.constexpr = words.shape[0]
+    WIDTH: tl.constexpr = words.shape[1]
+    BELOW: tl.constexpr = BITS // (2 * WIDTH) * (2 * WIDTH)
+    if WIDTH == LANE:
         return words
     else:
-        return 0
+        words = tl.broadcast_to(tl.reshape(words, (SPANS, WIDTH, 1)), (SPANS, WIDTH, LANE // WIDTH))
+        down = tl.arange(0, LANE)[None, :] * WIDTH % LANE - BELOW - places
+        words = tl.reshape(words, (SPANS, LANE)) >> tl.maximum(down, 0) << tl.maximum(-down, 0)
+        return masked_or(words, _field_mask(WIDTH, BELOW, LANE) << places, codes)
 
 
 @triton.jit
-def _narrow(array, index, features, rows, COUNT: tl.constexpr, BITS: tl.constexpr):
-    """As `_load` of `COUNT` fields, which together are 8, 16 or 32 bits.
+def _codes(stored, others, places, CODING: tl.constexpr, LANE: tl.constexpr):
+    """Words with a code in each LANE bits, `places` bits up, and with the other bits given."""
+    for n in tl.static_range(_plane_widths(CODING)):
+        others = _with_plane(others, stored[n], places, CODING.bits, LANE)
+    return others
 
-    Any shift but a constant one would send the weights through shared memory.
-    """
-    if COUNT * BITS < 32:
-        array = array.to(tl.pointer_type(tl.int8 if COUNT * BITS == 8 else tl.int16))
-    fields = _load(array, index, features, rows, 1).to(tl.int32)
-    if COUNT == 4:
-        fields = tl.interleave(fields, fields >> 2 * BITS)
-    if COUNT > 1:
-        fields = tl.interleave(fields, fields >> BITS)
-    return fields & (1 << BITS) - 1
+
+@triton.constexpr_function
+def _table_word(coding, index):
+    return int.from_bytes(coding.table[4 * index : 4 * index + 4], "little", signed=True)
 
 
 @triton.jit
-def _stored_half(scales, k_tile, features, rows, CODING: tl.constexpr, WHICH: tl.constexpr):
-    """One of the float16 of each quantization block in the K tile."""
-    if CODING.block < K_TILE:
-        WORDS: tl.constexpr = K_TILE // CODING.block // 2
-        return split_halves(_load(scales, k_tile * CODING.halves + WHICH, features, rows, WORDS))
+def _look_up(nibbles, table, SHIFT: tl.constexpr, CODING: tl.constexpr):
+    """The levels of four codes, as the bytes of a word. A byte permute holds half of the table."""
+    if CODING.bits < 4:
+        levels = permute(table[0], table[1], nibbles >> SHIFT)
+    elif CODING.level_bits < 8:  # the half that a code is not in gives a sign, which is zero
+        levels = permute(table[0], table[1], nibbles >> SHIFT)
+        levels += permute(table[2], table[3], (nibbles ^ ~0x77777777) >> SHIFT)
     else:
-        index = k_tile // (CODING.block // K_TILE) * CODING.halves + WHICH
-        bits = _narrow(scales, index, features, rows, 1, 16)
-        return bits.to(tl.int16).to(tl.float16, bitcast=True)
+        within, halves = (
+            (nibbles & 0x77777777) >> SHIFT,
+            masked_or(nibbles >> 1, 0x44444444, 0x32103210),
+        )
+        low, high = permute(table[0], table[1], within), permute(table[2], table[3], within)
+        levels = permute(low, high, halves >> SHIFT)
+    return levels
 
 
 @triton.jit
-def _term(scales, factors, k_tile, features, rows, CODING: tl.constexpr, WHICH: tl.constexpr):
-    """The K tile's scales (0) or offsets (1), one for each group."""
-    GROUPS: tl.constexpr = K_TILE // CODING.group
+def _levels(stored, positive, CODING: tl.constexpr):
+    """Each weight's level less the coding's zero, as float16.
+
+    In the mantissa of the right power of two, a number counts ones and needs no conversion.
+    """
+    SPANS: tl.constexpr = stored[0].shape[0]
+    if CODING.packed_table:
+        # The assembler would fetch a constant anew for each permute, so it must not see these.
+        zero, table = tl.arange(0, SPANS)[:, None] % 32 + positive >> 31, []
+        for n in tl.static_range(4):
+            table = table + [zero + _table_word(CODING, n)]
+        nibbles, top = _codes(stored, 0, zero * 0, CODING, 4), zero[:, :, None] + 0x64
+        fours = tl.join(_look_up(nibbles, table, 0, CODING), _look_up(nibbles, table, 16, CODING))
+        pairs = tl.join(permute(fours, top, 0x4140), permute(fours, top, 0x4342))
+        zeros = tl.cast(1024 + CODING.zero, tl.float16)
+        return subtract(split_halves(tl.reshape(pairs, (SPANS, SPAN // 2))), zeros)
+    else:
+        # The lowest plane's fields stay where they are in their byte, if the mantissa has room.
+        STEP: tl.constexpr = 8 if CODING.bits > 6 else 4 if CODING.bits > 3 else 2
+        places = tl.arange(0, SPAN // 2)[None, :] * STEP % 8
+        powers = (25 - places << 10) * 0x10001
+        zeros = split_halves(powers + (CODING.zero << places) * 0x10001)
+        return subtract(split_halves(_codes(stored, powers, places, CODING, 16)), zeros)
+
+
+@triton.jit
+def _field(records, TERM: tl.constexpr, BITS: tl.constexpr, GROUPS: tl.constexpr):
+    """`[spans, GROUPS, 1]` fields of one term."""
+    fields = _column(records) >> (tl.arange(0, GROUPS)[None, :] + TERM * GROUPS) * BITS
+    return tl.reshape(fields.to(tl.int32) & 2**BITS - 1, (records.shape[0], GROUPS, 1))
+
+
+@triton.jit
+def _half(bits):
+    return bits.to(tl.int16).to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def _factor(stored, spans, TERM: tl.constexpr, CODING: tl.constexpr):
+    records = stored[len(stored) - 1].to(tl.int32)
+    if factor_sharing(CODING) > max(SPAN, CODING.group):
+        records >>= spans // (CODING.group // SPAN) % 2 * 4
+    return _field(records, TERM, factor_width(CODING), max(1, SPAN // CODING.group))
+
+
+@triton.jit
+def _term(stored, spans, TERM: tl.constexpr, CODING: tl.constexpr):
+    """`[spans, groups, 1]` scales (0) or offsets (1)."""
     if CODING.rule == "square":
-        root = _narrow(factors, k_tile, features, rows, GROUPS, 4 if GROUPS > 1 else 8) + 1
+        root = _factor(stored, spans, 0, CODING) + 1
         term = ((root * root).to(tl.float32) * CODING.unit).to(tl.float16)
     elif CODING.rule == "power":
-        power = _narrow(factors, k_tile, features, rows, GROUPS, 8) << 23
+        power = _factor(stored, spans, 0, CODING) << 23
         term = (power.to(tl.float32, bitcast=True) * CODING.unit).to(tl.float16)
     else:
-        term = _stored_half(scales, k_tile, features, rows, CODING, WHICH)
+        term = _half(_field(stored[_plane_widths(CODING)], TERM, 16, max(1, SPAN // CODING.block)))
         if CODING.factor_bits:
-            BITS: tl.constexpr = 4 if CODING.factor_bits == 4 else 8
-            index = k_tile * CODING.terms + WHICH
-            words = _load(factors, index, features, rows, GROUPS * BITS // 32)
-            counts = _counts(
-                unpack_pairs(words, BITS, 1),
-                tl.zeros((1, 1), tl.int32),
-                CODING.factor_zero,
-                features,
+            counts = _half(_factor(stored, spans, TERM, CODING) | 0x6400) - (
+                1024 + CODING.factor_zero
             )
             term *= counts if CODING.unit == 1 else counts * CODING.unit
     return term
 
 
 @triton.jit
-def _permute(low, high, selectors):
-    """PTX's `prmt`: each of the lowest four nibbles picks one of the eight bytes of two words.
-
-    A nibble's top bit asks for that byte's sign in all eight bits.
-    """
-    low, high = tl.cast(low, tl.uint32), tl.cast(high, tl.uint32)
-    if HAS_ASSEMBLY:
-        operands = low, high, tl.cast(selectors, tl.uint32)
-        return tl.inline_asm_elementwise(
-            "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", operands, tl.int32, True, 1
-        )
-    else:
-        both, word = high.to(tl.int64) << 32 | low.to(tl.int64), 0
-        for n in tl.static_range(4):
-            nibble = selectors >> 4 * n & 15
-            byte = (both >> nibble % 8 * 8 & 255).to(tl.int32)
-            word |= (byte + nibble // 8 * (byte // 128 * 255 - byte)) << 8 * n
-        return word
+def _floats(stored, TYPE: tl.constexpr):
+    """The weights of a float matrix. Types that older GPUs lack are given as integers."""
+    words = stored[0]
+    if tl.float32 == TYPE:
+        return words.to(tl.float32, bitcast=True)
+    elif tl.float16 == TYPE:
+        return split_halves(words)
+    elif tl.int16 == TYPE:  # bfloat16
+        return tl.interleave(words << 16, words & ~0xFFFF).to(tl.float32, bitcast=True)
+    else:  # of 8 bits, which make a 256th of the value as the top of a float16
+        tops = tl.interleave(permute(words, 0, 0x1404), permute(words, 0, 0x3424))
+        halves = split_halves(masked_or(tops >> 1, 0x3F803F80, tops & ~0x7FFF7FFF))
+        return halves.to(tl.float32) * (_column(stored[1]) * 256)
 
 
 @triton.jit
-def _look_up(nibbles, SHIFT: tl.constexpr, CODING: tl.constexpr):
-    """The levels of four codes, as the bytes of a word. A byte permute holds half of the table."""
-    TABLE: tl.constexpr = CODING.packed_table
-    FIRST: tl.constexpr = TABLE % 2**32
-    SECOND: tl.constexpr = (TABLE >> 32) % 2**32
-    THIRD: tl.constexpr = (TABLE >> 64) % 2**32
-    FOURTH: tl.constexpr = TABLE >> 96
-    if CODING.bits < 4:
-        levels = _permute(FIRST, SECOND, nibbles >> SHIFT)
-    elif CODING.level_bits < 8:  # the half that a code is not in gives a sign, which is zero
-        levels = _permute(FIRST, SECOND, nibbles >> SHIFT)
-        levels += _permute(THIRD, FOURTH, (nibbles ^ ~0x77777777) >> SHIFT)
-    else:
-        within, halves = (nibbles & 0x77777777) >> SHIFT, nibbles >> 1 & 0x44444444 | 0x32103210
-        low, high = _permute(FIRST, SECOND, within), _permute(THIRD, FOURTH, within)
-        levels = _permute(low, high, halves >> SHIFT)
-    return levels
-
-
-@triton.jit
-def _levels(codes, k_tile, features, rows, CODING: tl.constexpr):
-    """`[rows, K_TILE]` levels less their zero, as float16."""
-    ROWS: tl.constexpr = rows.shape[0]
-    if CODING.packed_table:
-        nibbles = _codes(codes, k_tile, features, rows, 0, CODING.bits, 4)
-        fours = tl.join(_look_up(nibbles, 0, CODING), _look_up(nibbles, 16, CODING))
-        # With 0x64 above it, a byte is the float16 of 1024 more.
-        pairs = tl.join(_permute(fours, 0x64, 0x4140), _permute(fours, 0x64, 0x4342))
-        pairs = tl.reshape(tl.permute(pairs, (0, 1, 3, 4, 2)), (ROWS, K_TILE // 2))
-        return split_halves(pairs) - (1024 + CODING.zero)
-    else:
-        # The lowest plane's codes stay where they are in their byte, if the mantissa has room.
-        LOWEST_WIDTH: tl.constexpr = 8 if CODING.bits > 6 else 4 if CODING.bits > 3 else 2
-        places = tl.arange(0, 16)[None, :, None] * LOWEST_WIDTH % 8
-        pairs = _codes(codes, k_tile, features, rows, places, CODING.bits, 16)
-        places = tl.reshape(tl.broadcast_to(places, (1, 16, 4)), (1, K_TILE // 2))
-        return _counts(tl.reshape(pairs, (ROWS, K_TILE // 2)), places, CODING.zero, features)
-
-
-@triton.jit
-def _grouped_tile(codes, scales, factors, k_tile, features, rows, CODING: tl.constexpr):
-    GROUPS: tl.constexpr = K_TILE // CODING.group
-    weights = _levels(codes, k_tile, features, rows, CODING)
-    weights = tl.reshape(weights, (rows.shape[0], GROUPS, CODING.group))
-    scale = _term(scales, factors, k_tile, features, rows, CODING, 0)[:, :, None]
-    if CODING.rule == "zero point":
-        points = _narrow(factors, k_tile, features, rows, GROUPS, 8).to(tl.float16)
-        weights = (weights - points[:, :, None]) * scale
-    elif CODING.has_offsets:
-        offset = _term(scales, factors, k_tile, features, rows, CODING, 1)[:, :, None]
-        weights = tl.fma(weights, scale, offset)
-    else:
-        weights *= scale
-    return tl.reshape(weights, (rows.shape[0], K_TILE))
-
-
-@triton.jit
-def weight_rows(matrix, k_tile, rows, CODING: tl.constexpr):
-    """`[rows, K_TILE]` weights of some `PackedArrays`: float16 if quantized, or else exact."""
-    codes, features = matrix.codes, matrix.features
+def dequantized(matrix, stored, spans, CODING: tl.constexpr):
+    """`[spans, SPAN]` weights from `load_spans`: float16 if quantized, or else exact."""
     if CODING is None:
-        weights = _load(codes, k_tile, features, rows, K_TILE)
-        if weights.dtype == tl.int16:  # bfloat16, which Turing lacks
-            weights = (weights.to(tl.int32) << 16).to(tl.float32, bitcast=True)
-        elif weights.dtype == tl.int8:  # so do all before Ada; these bits make a 256th of the value
-            halves = (weights.to(tl.int16) << 7 & ~0x4000).to(tl.float16, bitcast=True)
-            scale = _load(matrix.scales, k_tile, features, rows, 1) * 256
-            weights = halves.to(tl.float32) * scale
+        weights = _floats(stored, matrix.codes.dtype.element_ty)
     else:
-        weights = _grouped_tile(
-            codes, matrix.scales, matrix.factors, k_tile, features, rows, CODING
-        )
+        GROUPS: tl.constexpr = max(1, SPAN // CODING.group)
+        weights = _levels(stored, matrix.features, CODING)
+        weights = tl.reshape(weights, (spans.shape[0], GROUPS, SPAN // GROUPS))
+        scale = _term(stored, spans, 0, CODING)
+        if CODING.rule == "zero point":
+            points = _half(_factor(stored, spans, 0, CODING) | 0x6400) - 1024
+            weights = multiply(subtract(weights, points), scale)
+        elif CODING.has_offsets:
+            weights = multiply_add(weights, scale, _term(stored, spans, 1, CODING))
+        else:
+            weights = multiply(weights, scale)
+        weights = tl.reshape(weights, (spans.shape[0], SPAN))
     return weights
-
-
-@triton.jit
-def weight_tile(
-    matrix, k_tile, first, FEATURES: tl.constexpr, SLICES: tl.constexpr, CODING: tl.constexpr
-):
-    """`[SLICES * FEATURES, K_TILE]` weights: rows from `first` on, in K tiles from `k_tile` on."""
-    if CODING is not None and matrix.scales is None and matrix.factors is None:
-        return trellis_tile(matrix, k_tile, first, FEATURES, SLICES, CODING)
-    else:
-        cells = tl.arange(0, SLICES * FEATURES)
-        if SLICES > 1:
-            k_tile += (cells // FEATURES)[:, None]
-        return weight_rows(matrix, k_tile, first + cells % FEATURES, CODING)
