@@ -24,6 +24,7 @@ import gpu_baselines
 import gpu_treadle
 from gpu_checking import run_checks
 from gpu_checks import all_checks
+from gpu_formats import FORMATS
 
 from treadle.errors import TreadleError
 from treadle.util import machine
@@ -34,13 +35,23 @@ machine.usable_cores = lambda: len(os.sched_getaffinity(0))
 SHAPES = ("llama-3.1-8b", "llama-3.2-1b")
 _LEAST_SECONDS, _START_SECONDS = 15, 20
 _CHECKS_SHARE = 8
+
+
+def print_counts() -> None:
+    """These need no GPU, and are imported late, as the other sections need no tokenizers."""
+    import gpu_counts
+    import gpu_steps
+
+    gpu_counts.main()
+    gpu_steps.main()
+
+
 # The sections after the checks, in the order that they run, each with its share of the time.
 TIMINGS: dict[str, tuple[Callable[[], None], int]] = {
     "limits": (gpu_treadle.measure_limits, 1),
     **{f"treadle {shape}": (partial(gpu_treadle.time_model, shape), 6) for shape in SHAPES},
     **{
-        f"coding {coding}": (partial(gpu_treadle.time_coding, SHAPES[0], coding), 4)
-        for coding in gpu_treadle.CODINGS
+        f"format {name}": (partial(gpu_treadle.time_format, SHAPES[0], name), 4) for name in FORMATS
     },
     **{
         f"{name} {shape}": (partial(baseline, shape), share)
@@ -51,6 +62,7 @@ TIMINGS: dict[str, tuple[Callable[[], None], int]] = {
         ]
         for shape in SHAPES
     },
+    "counts": (print_counts, 2),
 }
 SHARES = {"checks": _CHECKS_SHARE} | {name: share for name, (_, share) in TIMINGS.items()}
 

@@ -1,25 +1,19 @@
 """treadle's timed sections of `gpu.py`."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from time import perf_counter
 
 import numpy as np
 import torch
 import triton
+from gpu_formats import checkpoint_in
 
 from treadle.backends import backend_for
 from treadle.engine.sampling.params import Sampling
-from treadle.formats.quant.exl3 import ROTATION
-from treadle.formats.quant.gguf_types import TYPES
 from treadle.load.plan import LoadPlan
 from treadle.measure.speed import Benchmark
-from treadle.measure.synthetic import random_matrix, synthetic_checkpoint
 from treadle.options import LoadOptions
 from treadle.runtime import Runtime
-from treadle.weights import StoredMatrix, Weights, Wrapped
-from treadle.weights.rounding import behind_rotation, group_for, rotated_coding, signs
-from treadle.weights.trellis import TrellisCoding
 
 PREFILL, LONG_SEQUENCE, BATCH = 4096, 32768, 16
 _GREEDY = Sampling(temperature=0, repetition_penalty=1, ignore_eos=True)
@@ -30,49 +24,11 @@ _SAMPLINGS = {
 }
 
 
-def _own_q4(rows: int, columns: int) -> StoredMatrix:
-    part = random_matrix(rotated_coding(4, group_for(columns)), rows, columns)
-    return behind_rotation(part, signs(columns))
-
-
-def _exl3(rows: int, columns: int) -> StoredMatrix:
-    return Wrapped(
-        (rows, columns),
-        input_scales=signs(columns),
-        input_rotation=ROTATION,
-        parts=[random_matrix(TrellisCoding(8, "mul1"), rows, columns)],
-        output_rotation=ROTATION,
-        output_scales=signs(rows) / np.float32(columns**0.5),
-    )
-
-
-# Each makes a random matrix of a given shape. All cost more to decode than Q4_0.
-CODINGS: dict[str, Callable[[int, int], StoredMatrix]] = {
-    "Q4_K": lambda *shape: random_matrix(TYPES[12].coding, *shape),
-    "IQ4_XS": lambda *shape: random_matrix(TYPES[23].coding, *shape),
-    "q4": _own_q4,
-    "EXL3": _exl3,
-}
-
-
 class _IdsPlan(LoadPlan):
     """A plan for token ids only, as the machine may lack the tokenizers' packages."""
 
     def load_tokenizer(self) -> tuple[None, str]:
         return None, "the benchmark has no tokenizer"
-
-
-class _Recoded(Weights):
-    """Synthetic weights whose layers are in another coding."""
-
-    def __init__(self, usual: Weights, coding: str) -> None:
-        super().__init__({})
-        self._usual, self._make = usual, CODINGS[coding]
-
-    def matrix(self, name: str, rows: int, columns: int) -> StoredMatrix:
-        if name.endswith("_proj.weight"):
-            return self._make(rows, columns)
-        return self._usual.matrix(name, rows, columns)
 
 
 def measure_limits() -> None:
@@ -87,7 +43,7 @@ def time_model(shape: str) -> None:
     longest = LONG_SEQUENCE + 128
     options = LoadOptions(device="cuda", length=longest, cache_size=longest, threads=8)
     bandwidth = backend_for("cuda").read_bandwidth(1) / 1e9
-    benchmark = Benchmark(_IdsPlan(synthetic_checkpoint(shape), options))
+    benchmark = Benchmark(_IdsPlan(checkpoint_in("Q4_0", shape), options))
     print(f"loaded in {benchmark.load_seconds:.1f} s")
     for length, batch in [(0, 1), (0, BATCH), (LONG_SEQUENCE, 1)]:
         runs = [benchmark.decode(length, batch) for _ in range(4)][1:]
@@ -101,10 +57,9 @@ def time_model(shape: str) -> None:
     benchmark.close()
 
 
-def time_coding(shape: str, coding: str, tokens: int = 100) -> None:
+def time_format(shape: str, format_name: str, tokens: int = 100) -> None:
     """Decode from one-token prompts: once to compile and autotune, then the median of three."""
-    checkpoint = synthetic_checkpoint(shape)
-    checkpoint = replace(checkpoint, weights=_Recoded(checkpoint.weights, coding))
+    checkpoint = checkpoint_in(format_name, shape)
     options = LoadOptions(device="cuda", length=256, cache_size=256 * BATCH, threads=8)
     runtime = Runtime(_IdsPlan(checkpoint, options), speculates=False)
 

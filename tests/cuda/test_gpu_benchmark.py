@@ -1,5 +1,6 @@
 """As much of `benchmarks/gpu.py` as runs without a GPU."""
 
+import os
 import re
 import subprocess
 import sys
@@ -53,7 +54,7 @@ from treadle.measure.synthetic import SHAPES
 CudaDevice._start = CudaDevice.require_close = lambda *_: None
 CudaDevice.free_memory = lambda _: 10**10
 SHAPES["small"] = {SMALL}
-gpu_treadle.time_coding("small", "q4", tokens=2)
+gpu_treadle.time_format("small", "q4", tokens=2)
 """)
     assert done.returncode == 0, done.stderr
 
@@ -119,24 +120,22 @@ sys.exit(gpu.main())
 
 
 @pytest.mark.parametrize(
-    "coding",
-    [
-        "Q4_K",
-        *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("IQ4_XS", "q4", "EXL3")),
-    ],
+    "name", ["Q4_K_M", *(pytest.param(n, marks=pytest.mark.exhaustive) for n in ("q4", "EXL3"))]
 )
-def test_each_coding_is_timed_with_and_without_sampling(coding, monkeypatch, capsys):
+def test_each_format_is_timed_with_and_without_sampling(name, monkeypatch, capsys):
     monkeypatch.syspath_prepend(BENCHMARKS)
+    import gpu_formats
     import gpu_treadle
 
     from treadle.backends.cuda.device import CudaDevice
 
     monkeypatch.setitem(SHAPES, "small", SMALL)
-    codings = set()
-    monkeypatch.setattr(CudaDevice, "_start", lambda *given: codings.add(given[-1].get("CODING")))
+    forms = set()
+    monkeypatch.setattr(CudaDevice, "_start", lambda *given: forms.add(given[-1].get("FORMS")))
     monkeypatch.setattr(CudaDevice, "require_close", lambda *_: None)
-    gpu_treadle.time_coding("small", coding, tokens=2)
-    matrix = gpu_treadle.CODINGS[coding](256, 256)
+    gpu_treadle.time_format("small", name, tokens=2)
+    matrix = gpu_formats.FORMATS[name]("up_proj.weight", 256, 256)
+    codings = {branch[0] for form in forms - {None} for branch in form.branches}
     assert getattr(matrix, "parts", [matrix])[0].coding in codings
     assert capsys.readouterr().out.count("tokens/s") == 6
 
@@ -149,3 +148,15 @@ def test_the_transformers_baseline_can_repeat_its_step(monkeypatch):
     with torch.no_grad():
         step = gpu_baselines.decode_step(model, 2)
         assert len({tuple(step().ravel().tolist()) for _ in range(200)}) == 1
+
+
+@pytest.mark.exhaustive
+def test_launches_instructions_and_busy_programs_are_within_their_targets():
+    command = [sys.executable, BENCHMARKS / "gpu_counts.py"]
+    output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
+    most = {"Llama in q4": 7, "Qwen3 in q4": 7, "Qwen3-MoE in q4": 10}
+    most |= {"8B in Q4_K_M": 230, "8B in EXL3": 230}
+    most |= {"Q4_0": 3, "Q4_K": 4.5, "IQ4_XS": 5, "MXFP4": 5, "EXL3": 5.5}
+    counts = {name: float(n) for name, n in re.findall(r", ([^,]*): .*?([\d.]+)\n", output)}
+    assert {name: counts[name] for name in most if counts[name] > most[name]} == {}
+    assert [count >= 132 for name, count in counts.items() if "32768" in name] == [True, True]
