@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from treadle.backends.cuda.kernels.formula import Formula
-from treadle.backends.cuda.kernels.linear_attention import Head, Kind
+from treadle.backends.cuda.kernels.head_inputs import Head, Kind
 from treadle.graph import ops
 from treadle.graph.ops import Elementwise, Op
 

@@ -1,8 +1,8 @@
-"""Launching linear attention: by the scan alone, or with the chunked delta rule for prompts."""
+"""Launching linear attention: token by token, or by the chunked delta rule for prompts."""
 
 from collections.abc import Iterable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,51 +11,41 @@ from triton import cdiv, next_power_of_2
 from treadle.backends.cuda.buckets import StepShape
 from treadle.backends.cuda.device import TURING, AutotuneConfig
 from treadle.backends.cuda.head_inputs import HeadInputs, padded_size
+from treadle.backends.cuda.kernels import chunked_delta_rule as chunked
 from treadle.backends.cuda.kernels import linear_attention as kernels
 from treadle.backends.cuda.kernels.common import strided
+from treadle.backends.cuda.kernels.head_inputs import HeadOperand
 from treadle.backends.cuda.lowering import Lowering
 from treadle.backends.cuda.recurrent import chunks_of
 from treadle.graph import ops
 
-_LONGEST_BLOCK, _SHORTEST_BLOCK = 32, 16
-_WIDEST_BLOCK = 128  # keys; a block of wider heads would not fit in registers
+_BLOCK_TOKENS: int = chunked.TOKENS.value
+_MOST_BLOCK_KEYS = 128  # a block of wider heads would not fit in registers
 _WARPS_EACH = 32  # for each multiprocessor; past that, a program takes several chunks in turn
 
 
 class ScanTiling(NamedTuple):
-    """A program of `scan_tokens`: its columns of a head's state, and its warps."""
+    """An autotune config that goes token by token: a program's columns of a state, and warps."""
 
     values: int
     warps: int
 
 
-class BlockTiling(NamedTuple):
-    """The chunked form: a block's tokens, the warps that summarize it, and how it is scanned."""
-
-    tokens: int
-    summary_warps: int
-    values: int
-    warps: int
-    stages: int
-    flip: bool = False
+class BlockTiling(ScanTiling):
+    """The same for the chunked delta rule."""
 
 
-def _summary_sizes(op: ops.LinearAttention, rows: int, tokens: int) -> list[int]:
+def _summary_sizes(op: ops.LinearAttention, rows: int) -> list[int]:
     """The floats of each of the `BlockSummaries`."""
-    keys, height = padded_size(op.key_size), tokens * (2 if op.delta_a else 1)
+    keys, height = padded_size(op.key_size), _BLOCK_TOKENS * (2 if op.delta_a else 1)
     sizes = keys, height * height, height * keys, keys * height
-    return [rows // tokens * op.heads * size for size in sizes]
+    return [rows // _BLOCK_TOKENS * op.heads * size for size in sizes]
 
 
 def workspace_size(graph: Iterable[ops.Op], rows: int) -> int:
     """The floats of the scratch memory that all layers share."""
     layers = (op for op in graph if isinstance(op, ops.LinearAttention))
-    sizes = (
-        sum(_summary_sizes(op, rows, tokens))
-        for op in layers
-        if op.key_size <= _WIDEST_BLOCK
-        for tokens in (_SHORTEST_BLOCK, _LONGEST_BLOCK)
-    )
+    sizes = (sum(_summary_sizes(op, rows)) for op in layers if op.key_size <= _MOST_BLOCK_KEYS)
     return max(sizes, default=0)
 
 
@@ -76,46 +66,43 @@ class LinearAttentionLayer:
         for x, _, indices in inputs.operands:
             is_in_order = indices == tuple(range(op.heads))
             pieces = None if is_in_order else self._device.upload(np.array(indices, np.int32))
-            operands.append(kernels.HeadOperand(lowering.buffer(x), pieces))
+            operands.append(HeadOperand(lowering.buffer(x), pieces))
         self._memory = chunks_of(lowering), strided(states), tuple(operands)
         self._chosen: dict[StepShape, AutotuneConfig] = {}
 
     def __call__(self, shape: StepShape) -> None:
         if shape not in self._chosen:
             op, size = self._op, (next_power_of_2(shape.rows), shape.is_decode)
-            work = f"linear attention {op.heads} x {op.key_size} x {op.value_size}"
-            work += f" {self._head.kinds} x {size}"
-            error_of = partial(self._error, shape)
+            sizes = f"{op.heads} x {op.key_size} x {op.value_size} from {self._head.kinds}"
+            configs = {str(each): partial(self._run, each, shape) for each in self._tilings(shape)}
             self._chosen[shape] = self._device.autotune(
-                work, self._configs(shape), shape.rows, error_of
+                f"linear attention {sizes} x {size}",
+                configs,
+                shape.rows,
+                partial(self._error, shape),
             )
         self._chosen[shape](shape.rows)
 
-    def _configs(self, shape: StepShape) -> dict[str, AutotuneConfig]:
-        scans = self._scan_tilings(shape)
-        configs: dict[str, AutotuneConfig] = {
-            str(tiling): lambda _, tiling=tiling: self._scan_tokens(tiling, shape)
-            for tiling in scans
-        }
-        for tiling in self._block_tilings(shape):
-            configs[str(tiling)] = lambda _, tiling=tiling: self._chunked(tiling, scans[0], shape)
-        return configs
+    def _tilings(self, shape: StepShape) -> list[ScanTiling]:
+        tilings, keys = [self._scan_tiling(32, 1)], self._head.padded_keys
+        if shape.is_decode:
+            # With more threads than keys, Triton keeps the state in the layout that it is read in.
+            warps = min(keys // 16, 8)
+            tilings += self._scan_tiling(16, warps), self._scan_tiling(32, warps)
+        elif shape.rows > _BLOCK_TOKENS and keys <= _MOST_BLOCK_KEYS:
+            has_tf32 = self._device.capability > TURING
+            tilings += [BlockTiling(values, 4) for values in (16, 32) if has_tf32]
+        return tilings
 
-    def _scan_tilings(self, shape: StepShape) -> list[ScanTiling]:
-        values, keys = next_power_of_2(self._op.value_size), self._head.padded_keys
-        warps = (1, 2, 4) if shape.is_decode else (1,)
-        return list(dict.fromkeys(ScanTiling(min(values, 1024 * n // keys), n) for n in warps))
-
-    def _block_tilings(self, shape: StepShape) -> list[BlockTiling]:
-        is_narrow = self._op.key_size <= _WIDEST_BLOCK
-        if shape.longest <= _SHORTEST_BLOCK or self._device.capability == TURING or not is_narrow:
-            return []
-        return [BlockTiling(16, 4, values, 4, 3, True) for values in (32, 16)]
+    def _scan_tiling(self, cells: int, warps: int) -> ScanTiling:
+        """The tiling that gives each thread this many cells of the state."""
+        values = cdiv(cells * 32 * warps, self._head.padded_keys)
+        return ScanTiling(min(values, next_power_of_2(self._op.value_size)), warps)
 
     def _error(self, shape: StepShape, config: AutotuneConfig, rows: int) -> float:
-        """A config's relative error against the first tiling of the scan."""
+        """A config's relative error against the first, which was checked at load."""
         results = self._out.data[: self._batch.counts.rows, : self._op.width]
-        self._scan_tokens(self._scan_tilings(shape)[0], shape)
+        self._run(self._tilings(shape)[0], shape, rows)
         expected = results.clone()
         results.zero_()
         config(rows)
@@ -123,61 +110,36 @@ class LinearAttentionLayer:
             return 0.0
         return float(torch.dist(results, expected) / (expected.norm() + 1e-30))
 
-    def _chunked(self, tiling: BlockTiling, rest: ScanTiling, shape: StepShape) -> None:
-        self._summarize_blocks(tiling, shape)
-        self._scan_blocks(tiling, shape)
-        self._scan_tokens(rest, shape, tiling.tokens)
+    def _run(self, tiling: ScanTiling, shape: StepShape, rows: int) -> None:
+        if shape.is_decode:
+            self._launch(kernels.decode_token, tiling, shape, self._out)
+        elif isinstance(tiling, BlockTiling):
+            sizes = _summary_sizes(self._op, rows)
+            summaries = chunked.BlockSummaries(*self._workspace[: sum(sizes)].split(sizes))
+            grid, arguments = (self._op.heads, rows // _BLOCK_TOKENS), (*self._memory, summaries)
+            self._device.launch(
+                chunked.summarize_blocks, grid, *arguments, HEAD=self._head, maxnreg=255
+            )
+            self._launch(chunked.scan_blocks, tiling, shape, summaries, self._out)
+            rest = self._tilings(shape)[0]
+            self._launch(kernels.scan_tokens, rest, shape, self._out, AFTER_BLOCKS=True)
+        else:
+            self._launch(kernels.scan_tokens, tiling, shape, self._out, AFTER_BLOCKS=False)
 
-    def _scan_tokens(self, tiling: ScanTiling, shape: StepShape, block_tokens: int = 0) -> None:
-        self._device.launch(
-            kernels.scan_tokens,
-            self._grid(tiling, shape.chunks, shape.is_decode),
-            *self._memory,
-            self._out,
-            HEAD=self._head,
-            VALUES=tiling.values,
-            TOKENS=block_tokens,
-            STAGES=1 if shape.is_decode else 3,
-            num_warps=tiling.warps,
-            maxnreg=min(255, 2048 // tiling.warps),
-        )
-
-    def _summarize_blocks(self, tiling: BlockTiling, shape: StepShape) -> None:
-        self._device.launch(
-            kernels.summarize_blocks,
-            (self._op.heads, shape.rows // tiling.tokens),
-            *self._memory,
-            self._summaries(tiling, shape),
-            HEAD=self._head,
-            TOKENS=tiling.tokens,
-            num_warps=tiling.summary_warps,
-            maxnreg=255,
-        )
-
-    def _scan_blocks(self, tiling: BlockTiling, shape: StepShape) -> None:
-        self._device.launch(
-            kernels.scan_blocks,
-            self._grid(tiling, min(shape.chunks, shape.rows // tiling.tokens)),
-            *self._memory,
-            self._summaries(tiling, shape),
-            self._out,
-            HEAD=self._head,
-            VALUES=tiling.values,
-            TOKENS=tiling.tokens,
-            STAGES=tiling.stages,
-            FLIP=tiling.flip,
-            num_warps=tiling.warps,
-            maxnreg=255,
-        )
-
-    def _grid(
-        self, tiling: ScanTiling | BlockTiling, chunks: int, is_full: bool = False
-    ) -> tuple[int, int, int]:
-        """Unless the batch `is_full`, most of its chunks may be empty, and get no programs."""
+    def _launch(
+        self, kernel: Any, tiling: ScanTiling, shape: StepShape, *arguments: Any, **constants: Any
+    ) -> None:
+        """Launch a kernel that holds the state. Outside decode, most chunks may be padding."""
         slices, heads = cdiv(self._op.value_size, tiling.values), self._op.heads
         enough = cdiv(_WARPS_EACH * self._device.multiprocessors, slices * heads * tiling.warps)
-        return slices, heads, chunks if is_full else min(chunks, enough)
-
-    def _summaries(self, tiling: BlockTiling, shape: StepShape) -> kernels.BlockSummaries:
-        sizes = _summary_sizes(self._op, shape.rows, tiling.tokens)
-        return kernels.BlockSummaries(*self._workspace[: sum(sizes)].split(sizes))
+        self._device.launch(
+            kernel,
+            (slices, heads, shape.chunks if shape.is_decode else min(shape.chunks, enough)),
+            *self._memory,
+            *arguments,
+            **constants,
+            HEAD=self._head,
+            VALUES=tiling.values,
+            num_warps=tiling.warps,
+            maxnreg=128 if shape.is_decode else 255,
+        )
