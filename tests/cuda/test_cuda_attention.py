@@ -18,6 +18,7 @@ from treadle.util.files import CACHE_VARIABLE
 pytest.importorskip("triton")
 import torch
 
+from treadle.backends.cuda import attention_tuning
 from treadle.backends.cuda.attention_tasks import (
     AttentionPlanner,
     busy_programs,
@@ -122,6 +123,32 @@ def test_split_tasks_give_what_plain_attention_does(op, chunks):
         results.append(np.concatenate([backend.step(step).copy() for step in (batch, following)]))
     for ours, plain in zip(*results, strict=True):
         assert tiny.error(ours, plain) < 2 * FLOAT16
+
+
+@pytest.mark.parametrize(
+    ("op", "cuts", "index"),
+    [
+        (replace(SMALL, window=100), [], 2),
+        *(exhaustive(replace(SMALL, cache_bits=(16, 8)), [199], index) for index in (1, 2, 3)),
+    ],
+    ids=["prefill", "decode 1", "decode 2", "decode 3"],
+)
+def test_another_tiling_may_win_and_is_right(monkeypatch, op, cuts, index):
+    """The tuner has only this candidate, which it runs on its own pages before the step."""
+    fastest, winners = CudaDevice._fastest, []
+
+    def only_one(device, work, configs, *rest):
+        names = list(configs)
+        name = names[index] if ("decode" in work) == bool(cuts) else names[0]
+        winners.append(names.index(fastest(device, work, {name: configs[name]}, *rest)))
+        return name
+
+    monkeypatch.setattr(CudaDevice, "_fastest", only_one)
+    monkeypatch.setattr(attention_tuning, "_PROMPT_TOKENS", 70)
+    tokens = tiny.some_tokens(200, 90)
+    ours, expected = (tiny.run_graph(op, tokens, on, cuts) for on in ("cuda", "reference"))
+    assert index in winners
+    assert max(map(tiny.error, ours, expected)) < (0.02 if cuts else FLOAT16)
 
 
 def with_formulas(size, rotation=0, **manner):

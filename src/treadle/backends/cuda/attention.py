@@ -1,32 +1,26 @@
-"""Launching attention layers: one launch in decode, and RoPE apart from the rest for prompts."""
+"""Lowering attention layers: one launch in decode, and RoPE apart from the rest for prompts."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
-from triton import cdiv, next_power_of_2
 
 from treadle.backends.base import Resources
+from treadle.backends.cuda.attention_launches import BASE_2, AttentionKernels, partial_results
 from treadle.backends.cuda.attention_tasks import list_name, phases_for
 from treadle.backends.cuda.attention_tiling import (
-    AttentionTiling,
     Phase,
-    key_parts,
-    rope_tile,
-    tiling_for,
 )
+from treadle.backends.cuda.attention_tuning import AttentionTuner
+from treadle.backends.cuda.batch import DeviceBatch
 from treadle.backends.cuda.buckets import StepShape
 from treadle.backends.cuda.device import CudaDevice
 from treadle.backends.cuda.fusion import Fused
-from treadle.backends.cuda.kernels.attention import decode_attention, paged_attention
 from treadle.backends.cuda.kernels.common import strided
 from treadle.backends.cuda.kernels.formula import Source
-from treadle.backends.cuda.kernels.rope import LayerForm, LayerMemory, rope_and_cache
-from treadle.backends.cuda.kernels.splits import PartialResults
-from treadle.backends.cuda.kv_cache import cache_layouts, padded
+from treadle.backends.cuda.kernels.rope import LayerForm, LayerMemory
+from treadle.backends.cuda.kv_cache import cache_layouts
 from treadle.backends.cuda.lowering import Formulas, Lowering
 from treadle.backends.cuda.plain_attention import attend_plainly
 from treadle.backends.kv_cache import kind_of, writes_cache
@@ -34,8 +28,6 @@ from treadle.graph import ops
 from treadle.graph.ops import Op
 
 _COS_SIN_AT_ONCE = 8192  # positions
-_ROPE_WARPS = 4  # in a program of `rope_and_cache`, each with a token
-_BASE_2 = math.log2(math.e)
 
 
 def working_bytes(layers: Sequence[ops.Attention], rows: int, length: int) -> int:
@@ -73,16 +65,8 @@ class AttentionLayers:
             self._cos_sin[rope] = _cos_sin_cache(rope, device, resources)
         width = max((op.queries.width for op in layers), default=0)
         self._queries = device.zeros(resources.rows * width, dtype=torch.half)
-        # Tasks are split into no more programs than the GPU runs at once.
-        tilings = [(op, tiling_for(op, device, phase)) for op in layers for phase in Phase]
-        sizes = [(t.resident * t.queries, padded(op.value_size)) for op, t in tilings]
-        queries = device.multiprocessors * max((count for count, _ in sizes), default=0)
-        halves = device.multiprocessors * max(map(math.prod, sizes), default=0)
-        self._partials = PartialResults(
-            device.zeros(halves, dtype=torch.half),
-            device.zeros(queries),
-            device.zeros(queries, dtype=torch.int32),
-        )
+        self._partials = partial_results(layers, device)
+        self._tuner = AttentionTuner(resources)
 
     def lower(self, lowering: Lowering, fused: Fused) -> None:
         """Add a layer's launches, which compute the formulas before and after it too."""
@@ -96,7 +80,7 @@ class AttentionLayers:
             group=op.group,
             half=len(op.rope.frequencies),
             window=op.window,
-            cap=op.cap * _BASE_2,
+            cap=op.cap * BASE_2,
             writes=writes_cache(op, self._shares),
             key_layout=key_layout,
             value_layout=value_layout,
@@ -115,7 +99,7 @@ class AttentionLayers:
             out=out.memory,
             cache=strided(self._caches[kind][:, self._shares[op]]),
             cos_sin=self._cos_sin[op.rope],
-            sinks=None if op.sinks is None else device.upload(op.sinks * np.float32(_BASE_2)),
+            sinks=None if op.sinks is None else device.upload(op.sinks * np.float32(BASE_2)),
             queries=self._queries,
             positions=batch.arrays["positions"],
             slots=batch.arrays["slots"],
@@ -123,85 +107,29 @@ class AttentionLayers:
             row_pages=batch.arrays[f"row_pages {kind}"],
             page_tables=batch.arrays[f"pages {kind}"],
         )
-        rope = partial(_rope_and_cache, op, device, form, memory)
+        layer = AttentionKernels(op, device, form, memory, self._partials)
         if not op.attends:
-            lowering.launches.append(rope)
+            lowering.launches.append(layer.rope_and_cache)
         elif lowering.resources.flash:
-            kernels = {phase: self._kernel(op, device, form, memory, phase) for phase in Phase}
-            lowering.launches.append(partial(_attend, batch, kind, rope, kernels))
+            lowering.launches.append(partial(_attend, layer, batch, self._tuner))
         else:
             mixed = device.zeros(lowering.resources.rows, op.width)
-            lowering.launches += [rope, lambda _: attend_plainly(op, device, batch, memory, mixed)]
+            lowering.launches += [
+                layer.rope_and_cache,
+                lambda _: attend_plainly(layer, batch, mixed),
+            ]
             sources = Source(strided(mixed)), *out.memory.sources
             rest = Formulas(out.sequence, out.memory._replace(sources=sources))
             lowering.add_elementwise(op, rest, fused.group)
 
-    def _kernel(
-        self,
-        op: ops.Attention,
-        device: CudaDevice,
-        form: LayerForm,
-        memory: LayerMemory,
-        phase: Phase,
-    ) -> "_Kernel":
-        tiling = tiling_for(op, device, phase)
-        heads = op.kv_heads * op.group // tiling.members
-        arguments = memory, self._partials, op.score_scale * _BASE_2
-        kernel, constants = _kernel_for(op, tiling, phase)
-        constants |= {
-            "LAYER": form,
-            "MEMBERS": tiling.members,
-            "QUERIES": tiling.queries,
-            "KEYS": tiling.keys,
-            "MERGED": tiling.merged,
-            "num_warps": tiling.warps,
-            "maxnreg": 255,  # unasked, ptxas would rather spill
-        }
-        return lambda splits, count: device.launch(
-            kernel, (heads, count), splits, *arguments, **constants
-        )
-
-
-_Kernel = Callable[[torch.Tensor, int], None]  # given a list of splits, and its length
-
-
-def _kernel_for(
-    op: ops.Attention, tiling: AttentionTiling, phase: Phase
-) -> tuple[Any, dict[str, Any]]:
-    """The kernel for a phase, and the constants that only it has."""
-    if tiling.in_registers:
-        return decode_attention, {"AHEAD": tiling.stages}
-    most, rest = key_parts(op)
-    tile = rope_tile(op, next_power_of_2(tiling.tokens), tiling.warps)
-    return paged_attention, {
-        "MOST": most,
-        "REST": rest,
-        "ROPE_TILE": None if phase == Phase.PREFILL else tile,
-        "num_stages": tiling.stages,
-    }
-
 
 def _attend(
-    batch: Any,
-    kind: int,
-    rope: Callable[[StepShape], None],
-    kernels: Mapping[Phase, _Kernel],
-    shape: StepShape,
+    layer: AttentionKernels, batch: DeviceBatch, tuner: AttentionTuner, shape: StepShape
 ) -> None:
-    phases = phases_for(shape)
-    if Phase.PREFILL in phases:
-        rope(shape)
-    for phase in phases:
-        count = batch.attention.most_splits(kind, phase, shape)
-        kernels[phase](batch.arrays[list_name(kind, phase)], count)
-
-
-def _rope_and_cache(
-    op: ops.Attention, device: CudaDevice, form: LayerForm, memory: LayerMemory, shape: StepShape
-) -> None:
-    tile = rope_tile(op, _ROPE_WARPS, _ROPE_WARPS)
-    parts = form.writes + (cdiv(op.group, tile.members) if op.attends else 0)
-    grid = cdiv(shape.rows, tile.tokens), op.kv_heads, parts
-    device.launch(
-        rope_and_cache, grid, shape.rows, memory, LAYER=form, TILE=tile, num_warps=_ROPE_WARPS
-    )
+    # Autotuning overwrites the layer's results, so it precedes all its launches.
+    tilings = {phase: tuner.tiling(layer, phase) for phase in phases_for(shape)}
+    if Phase.PREFILL in tilings:
+        layer.rope_and_cache(shape)
+    for phase, tiling in tilings.items():
+        count = batch.attention.most_splits(kind_of(layer.op), phase, shape)
+        layer.attend(phase, tiling, batch.arrays[list_name(kind_of(layer.op), phase)], count)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from treadle.backends.base import Resources
 from treadle.backends.batch import PageTables, ScheduledChunk
-from treadle.backends.cuda.attention_tiling import Phase, tiling_for
+from treadle.backends.cuda.attention_tiling import Phase, tilings_for
 from treadle.backends.cuda.buckets import StepShape, shape_of
 from treadle.backends.cuda.device import CudaDevice
 from treadle.backends.cuda.kernels.splits import Split
@@ -31,7 +31,7 @@ class _Capacity(NamedTuple):
 
 
 def _capacity(layers: Iterable[ops.Attention], device: CudaDevice, phase: Phase) -> _Capacity:
-    tilings = {op: tiling_for(op, device, phase) for op in layers}
+    tilings = {op: tilings_for(op, device, phase)[0] for op in layers}
     heads = max(op.kv_heads * op.group // tiling.members for op, tiling in tilings.items())
     programs = device.multiprocessors * min(tiling.resident for tiling in tilings.values())
     tokens = min(tiling.tokens for tiling in tilings.values())

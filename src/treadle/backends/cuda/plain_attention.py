@@ -4,19 +4,16 @@ import math
 
 import torch
 
+from treadle.backends.cuda.attention_launches import AttentionKernels
 from treadle.backends.cuda.batch import DeviceBatch
-from treadle.backends.cuda.device import CudaDevice
-from treadle.backends.cuda.kernels.rope import LayerMemory
 from treadle.backends.cuda.kv_cache import cache_layouts, dequantized
 from treadle.backends.kv_cache import PAGE, first_seen, kind_of, pages_for, rotation_blocks
-from treadle.graph.ops import Attention
 from treadle.weights.wrapped import hadamard
 
 
-def attend_plainly(
-    op: Attention, device: CudaDevice, batch: DeviceBatch, memory: LayerMemory, out: torch.Tensor
-) -> None:
+def attend_plainly(layer: AttentionKernels, batch: DeviceBatch, out: torch.Tensor) -> None:
     """Attend a sequence and a head at a time, after `rope_and_cache`."""
+    op, device, memory = layer.op, layer.device, layer.memory
     if device.is_dry:
         return
     queries = memory.queries[: batch.counts.rows * op.queries.width]
