@@ -39,26 +39,25 @@ _UNSEEN = tl.constexpr(float("-inf"))
 
 @triton.jit
 def _leave(PDL: tl.constexpr):
-    """For a program with no work. It frees its place at once, unless it may be the only sort."""
+    """Programs with no work make room at once. One waits, lest the launch end too early."""
     if tl.program_id(0) + tl.program_id(1) == 0:
         wait_for_inputs(PDL)
 
 
 @triton.jit
 def _page(memory, split, slot, is_there):
-    """The layer's share of the page that has this slot."""
-    place = memory.page_tables + split.page_table + slot // PAGE
-    return row_of(memory.cache, tl.load(place, is_there, 0))
+    """The number of the page that has this slot."""
+    return tl.load(memory.page_tables + split.page_table + slot // PAGE, is_there, 0)
 
 
 @triton.jit
 def _tile(memory, split, head, slot, end, offsets):
-    """The `Entries` of a tile of slots. Those from the end on are dead."""
-    shares, live = _page(memory, split, slot, slot < end), offsets < end - slot
+    """The `Entries` of a tile of slots, in one page or two. Those from the end on are dead."""
+    pages, live = _page(memory, split, slot, slot < end), offsets < end - slot
     if offsets.numel > PAGE:
         second = _page(memory, split, slot + PAGE, slot + PAGE < end)
-        shares, offsets = tl.where(offsets < PAGE, shares, second), offsets % PAGE
-    return Entries(shares, entry_of(head, slot), offsets, live)
+        pages, offsets = tl.where(offsets < PAGE, pages, second), offsets % PAGE
+    return Entries(row_of(memory.cache, pages), entry_of(head, slot), offsets, live)
 
 
 @triton.jit
@@ -145,12 +144,13 @@ def decode_attention(
     heads, is_member = tl.program_id(0) * MEMBERS + members % MEMBERS, members < MEMBERS
     rows, is_last = split.first_row + members * 0, split.number == split.siblings - 1
     angles = load_angles(memory, rows, True, LAYER)
-    own_page = _page(memory, split, split.first_slot, True)
+    own_page = row_of(memory.cache, _page(memory, split, split.first_slot, True))
     sinks = _sink_scores(memory, split, heads)
 
     wait_for_inputs(PDL)
     output = _fetch_output(memory, split, LAYER, MEMBERS, QUERIES)
     q, key, value = _own_token(memory, split, own_page, rows, heads, angles, LAYER, MEMBERS)
+    # The last split starts as if it had seen the token itself. In others, that has no weight.
     own_score = _capped(row_sums(q.to(tl.float32) * key), scale, LAYER) * scale
     own_score = tl.where(is_last, own_score, LOWEST)
     top = own_score
@@ -174,8 +174,7 @@ def decode_attention(
         mixed = tl.dot(tl.trans(unpacked(values, VALUE)), weights, mixed * kept)
         values = fetch_entries(place, 0, VALUE.padded, VALUE)
         value_scales = load_scales(place, VALUE)
-        if AHEAD:
-            _prefetch(memory, split, head, slot + (1 + AHEAD) * KEYS, end, LAYER, KEYS)
+        _prefetch(memory, split, head, slot + (1 + AHEAD) * KEYS, end, LAYER, KEYS)
 
     total = tl.sum(totals, 0, keep_dims=True)
     mixed, log_sums = tl.trans(mixed * (1 / total)), tl.trans(top + tl.log2(total))
@@ -186,11 +185,13 @@ def decode_attention(
 
 @triton.jit
 def _prefetch(memory, split, head, slot, end, LAYER: tl.constexpr, KEYS: tl.constexpr):
+    """Start a tile of keys and values on its way to the L2 cache."""
     KEY: tl.constexpr = LAYER.key_layout
     VALUE: tl.constexpr = LAYER.value_layout
     for offset in tl.static_range(0, KEYS, PAGE):
         if slot + offset < end:
-            page, first = _page(memory, split, slot + offset, True), entry_of(head, slot)
+            page = row_of(memory.cache, _page(memory, split, slot + offset, True))
+            first = entry_of(head, slot)
             prefetch_entries(page, first, min(KEYS, PAGE.value), KEY)
             prefetch_entries(page, first, min(KEYS, PAGE.value), VALUE)
 
@@ -226,10 +227,8 @@ def _own_token(
         value = _load_entries(entries, VALUE)
     q = with_rope(computed(memory.q, q, Q), angles, LAYER)
     if LAYER.writes:
-        is_writer = (members + (split.siblings - 1 - split.number) == 0) & (
-            heads % LAYER.group == 0
-        )
-        entries = Entries(page, place, 0, is_writer)
+        writers = tl.where(split.number == split.siblings - 1, 1, 0)  # the first row of one split
+        entries = Entries(page, place, 0, (members < writers) & (heads % LAYER.group == 0))
         emphasis = emphasis_of(tl.sum(q, 0, keep_dims=True)) if KEY.bits < 16 else 0.0
         key = with_rope(computed(memory.k, key, K), angles, LAYER)
         value = hadamard(computed(memory.v, value, V), VALUE)
