@@ -1,6 +1,7 @@
 """Autotuning attention, on made-up sequences: those of a warm-up have no keys to read."""
 
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -111,7 +112,9 @@ class _Trial:
                 "row_pages": arrays[f"row_pages {kind}"],
                 "page_tables": arrays[f"pages {kind}"],
             }
-            own = {name: device.upload(np.array(each, np.int32)) for name, each in tables.items()}
+            own: dict[str, Any] = {
+                name: device.upload(np.array(each, np.int32)) for name, each in tables.items()
+            }
             splits = device.upload(arrays[list_name(kind, self._phase)])
             count = planner.most_splits(kind, self._phase, shape)
             launches.append((layer._replace(memory=memory._replace(**own)), splits, count))
