@@ -6,6 +6,7 @@ import subprocess
 import sys
 from functools import cache
 from itertools import islice
+from threading import Event
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 from support import tiny
 from support.families import breadth
-from support.seeing import logits_with_images, plan_of, rows_of
+from support.seeing import finished, logits_with_images, plan_of, rows_of
 from support.vision import (
     VISION_FAMILIES,
     as_published,
@@ -162,6 +163,21 @@ def test_encoding_comes_in_pieces_and_can_be_dropped_between_them(folder_of):
     vision.close()
     with pytest.raises(TreadleError, match="closed"):
         vision.load()
+
+
+def test_encoding_yields_while_the_host_lays_out_patches(folder_of, monkeypatch):
+    vision, may_go_on = plan_of(folder_of("gemma3")).vision, Event()
+    expected, concatenate = rows_of(vision, IMAGES[0]), np.concatenate
+
+    def held_up(*arguments, **keywords):
+        assert may_go_on.wait(60)
+        return concatenate(*arguments, **keywords)
+
+    monkeypatch.setattr(np, "concatenate", held_up)
+    pieces = vision.encode(vision.tiles(IMAGES[0]))
+    assert len(list(islice(pieces, 5))) == 5
+    may_go_on.set()
+    np.testing.assert_array_equal(finished(pieces), expected)
 
 
 def test_a_tower_is_quantized_with_its_model(folder_of):

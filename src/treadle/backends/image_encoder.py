@@ -1,6 +1,7 @@
 """Encoding images: a vision tower on back ends of its own, loaded when the first image comes."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from functools import cached_property
 from threading import Lock
@@ -15,6 +16,8 @@ from treadle.graph.ops import Op
 from treadle.graph.tower import ImageInputs, ImageProcessor, Rows, Tile, Tower
 
 Pieces = Generator[None, None, Rows]
+
+_PIECE_SECONDS = 0.002
 
 
 class TowerRunner:
@@ -56,8 +59,9 @@ class TowerRunner:
         tower, results = self._tower, []
         for first in range(0, len(tiles), self._tiles_per_step):
             own = tiles[first : first + self._tiles_per_step]
-            encoded = yield from self._step(tower.encoder, list(map(tower.patch_rows, own)))
-            merged = list(map(tower.token_rows, own, np.split(encoded, len(own))))
+            patches = yield from _aside(map(tower.patch_rows, own))
+            encoded = yield from self._step(tower.encoder, patches)
+            merged = yield from _aside(map(tower.token_rows, own, np.split(encoded, len(own))))
             results.append((yield from self._step(tower.projector, merged)).copy())
         return np.concatenate(results)
 
@@ -68,6 +72,16 @@ class TowerRunner:
     def close(self) -> None:
         self._closing.close()
         self._loaded.clear()
+
+
+def _aside(lazy_rows: Iterable[Rows]) -> Generator[None, None, list[Rows]]:
+    """Work rows out on another thread, and yield meanwhile. A large tile's outlast a GPU's step."""
+    pool = ThreadPoolExecutor(1, "treadle-tiles")
+    rows = pool.submit(list, lazy_rows)
+    pool.shutdown(wait=False)
+    while not wait([rows], _PIECE_SECONDS).done:
+        yield
+    return rows.result()
 
 
 class TowerSource(Protocol):
