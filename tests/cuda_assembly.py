@@ -45,6 +45,7 @@ DECODE = StepShape(rows=1, outputs=1, is_decode=True)
 BATCH = StepShape(rows=16, outputs=16, is_decode=True)
 PREFILL = StepShape(rows=2048, outputs=16, is_decode=False)
 ALL_STEPS = DECODE, BATCH, PREFILL
+DRAFTS = StepShape(rows=8, outputs=8, is_decode=False)
 X = ops.Embed(StoredMatrix((4096, 4096), TYPES[0].coding, None))
 ROUTER = ops.Router(ops.Columns(X, 0, 256), 8, True, False, np.zeros(256, "f4"), 8, 4)
 HOT_KERNELS = "matmul", "paged_attention", "decode_attention"
@@ -128,7 +129,8 @@ def graphs():
         heads = ops.Columns(X, 0, 12 * size)
         yield ops.EncoderAttention(heads, heads, heads, size, reach=ops.InputRows(2)), [PREFILL]
     yield attention(128, 1, 576, 512), ALL_STEPS
-    yield attention(32, 8, 128, cache_bits=(8, 4)), ALL_STEPS
+    yield attention(32, 8, 128, cache_bits=(8, 4)), [*ALL_STEPS, DRAFTS]
+    yield attention(32, 4, 128), [DRAFTS]
     yield attention(16, 1, 576, 512, cache_bits=(6, 8)), ALL_STEPS
 
 

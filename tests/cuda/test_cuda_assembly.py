@@ -84,3 +84,10 @@ def test_decode_unpacks_four_bits_in_registers_with_few_instructions(capability,
         assert sum(loop.values()) / weights_a_thread < 4.5
         assert sum(n for name, n in loop.items() if "WARPGROUP.DEPBAR" in name) <= MOST_WAITS
         assert not any(name.startswith("STS") for name in loop)
+
+
+@pytest.mark.exhaustive
+def test_decode_attention_has_a_short_loop_with_a_quantized_cache_too():
+    decodes = [report for report in reports(90) if report["kernel"] == "decode_attention"]
+    assert any("bits=8" in report["constants"]["LAYER"] for report in decodes)
+    assert max(sum(report["loop"].values()) for report in decodes) < 700
