@@ -122,13 +122,22 @@ def test_the_chunked_delta_rule_matches_the_reference_in_a_mixed_batch(graph, mo
     assert names
 
 
+def normed(layer):
+    """A last shift makes the norm run on all rows, as in a model."""
+    gated = maths.rms_norm(layer, 1e-5, layer.value_size) * maths.silu(rows(layer.width, 6))
+    return ops.TokenShift(gated)
+
+
 @EXHAUSTIVE
-@pytest.mark.parametrize(("kind", "batch"), [("BlockTiling", MIXED), ("ScanTiling", MIXED[:1])])
+@pytest.mark.parametrize(
+    ("kind", "batch"),
+    [("BlockTiling", MIXED), ("ScanTiling", [chunk(1, n, n + 5) for n in (1, 2, 3)])],
+)
 def test_every_autotune_config_of_linear_attention_is_right(kind, batch, monkeypatch):
     index, names = 0, [None]
     while index < len(names):
         names = choose(monkeypatch, kind, index)
-        assert max(errors(diagonal(any_decays(64), 1, 40), batch)) < TF32, names[index]
+        assert max(errors(normed(diagonal(any_decays(128), 2, 72)), batch)) < TF32, names[index]
         index += 1
     assert len(names) > 1
 
@@ -158,7 +167,7 @@ def launched(graph):
 
 
 def test_a_layer_and_all_that_only_it_reads_take_one_launch():
-    assert launched(gated_delta()) == ["LinearAttention"]
+    assert launched(normed(gated_delta())) == ["LinearAttention", "TokenShift"]
     assert launched(convolution(4)) == ["TokenShift", "TokenShift"]
     assert launched(ops.TokenShift(mixture())) == ["Router", "Elementwise", "Combine", "TokenShift"]
 

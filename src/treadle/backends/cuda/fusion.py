@@ -129,6 +129,9 @@ class FusionPlan:
                 pairs = pairwise(fused.anchors)
                 is_chain = all(isinstance(b, ops.TokenShift) and b.x is a for a, b in pairs)
                 return is_chain and all(fits(group, fused.group) for group in groups)
+            case [ops.LinearAttention() as recurrence]:
+                is_in_head = fits(fused.group, recurrence.value_size)
+                return is_in_head and all(fits(group, fused.group) for group in groups)
             case [ops.Attention() as layer]:
                 size, span = layer.value_size, max(fused.group, layer.value_size)
                 is_in_tile = span == size or fits(span, size * heads_together(layer))

@@ -10,18 +10,22 @@ from triton import cdiv, next_power_of_2
 
 from treadle.backends.cuda.buckets import StepShape
 from treadle.backends.cuda.device import TURING, AutotuneConfig
+from treadle.backends.cuda.fusion import Fused
 from treadle.backends.cuda.head_inputs import HeadInputs, padded_size
 from treadle.backends.cuda.kernels import chunked_delta_rule as chunked
 from treadle.backends.cuda.kernels import linear_attention as kernels
-from treadle.backends.cuda.kernels.common import strided
+from treadle.backends.cuda.kernels.common import Strided, strided
+from treadle.backends.cuda.kernels.formula import Formula, FormulaMemory, Source
 from treadle.backends.cuda.kernels.head_inputs import HeadOperand
-from treadle.backends.cuda.lowering import Lowering
+from treadle.backends.cuda.lowering import Formulas, Lowering, launch_elementwise
 from treadle.backends.cuda.recurrent import chunks_of
+from treadle.backends.packing import round_up
 from treadle.graph import ops
 
 _BLOCK_TOKENS: int = chunked.TOKENS.value
 _MOST_BLOCK_KEYS = 128  # a block of wider heads would not fit in registers
 _WARPS_EACH = 32  # for each multiprocessor; past that, a program takes several chunks in turn
+_STORE = Formula("sequence", (Formula("store", (Formula("operand"),)),))
 
 
 class ScanTiling(NamedTuple):
@@ -39,13 +43,18 @@ def _summary_sizes(op: ops.LinearAttention, rows: int) -> list[int]:
     """The floats of each of the `BlockSummaries`."""
     keys, height = padded_size(op.key_size), _BLOCK_TOKENS * (2 if op.delta_a else 1)
     sizes = keys, height * height, height * keys, keys * height
-    return [rows // _BLOCK_TOKENS * op.heads * size for size in sizes]
+    blocks = rows // _BLOCK_TOKENS if keys <= _MOST_BLOCK_KEYS else 0
+    return [blocks * op.heads * size for size in sizes]
+
+
+def _results_size(op: ops.LinearAttention, rows: int) -> int:
+    return round_up(rows * op.width, 16)  # so that what follows is aligned
 
 
 def workspace_size(graph: Iterable[ops.Op], rows: int) -> int:
     """The floats of the scratch memory that all layers share."""
     layers = (op for op in graph if isinstance(op, ops.LinearAttention))
-    sizes = (sum(_summary_sizes(op, rows)) for op in layers if op.key_size <= _MOST_BLOCK_KEYS)
+    sizes = (_results_size(op, rows) + sum(_summary_sizes(op, rows)) for op in layers)
     return max(sizes, default=0)
 
 
@@ -56,11 +65,14 @@ class LinearAttentionLayer:
         self,
         lowering: Lowering,
         op: ops.LinearAttention,
+        fused: Fused,
         states: torch.Tensor,
         workspace: torch.Tensor,
     ) -> None:
-        self._op, self._device, self._workspace = op, lowering.device, workspace
-        self._batch, self._out = lowering.batch, lowering.buffer(op)
+        self._op, self._device, self._batch = op, lowering.device, lowering.batch
+        self._epilogue, self._group = lowering.epilogue(fused), fused.group
+        self._results = Strided(workspace, op.width)  # before the epilogue
+        self._for_summaries = workspace[_results_size(op, lowering.resources.rows) :]
         inputs = HeadInputs(op, lowering.plan.inlined.__contains__)
         self._head, operands = inputs.head, []
         for x, _, indices in inputs.operands:
@@ -74,6 +86,7 @@ class LinearAttentionLayer:
         if shape not in self._chosen:
             op, size = self._op, (next_power_of_2(shape.rows), shape.is_decode)
             sizes = f"{op.heads} x {op.key_size} x {op.value_size} from {self._head.kinds}"
+            sizes += f" for groups of {self._group}"
             configs = {str(each): partial(self._run, each, shape) for each in self._tilings(shape)}
             self._chosen[shape] = self._device.autotune(
                 f"linear attention {sizes} x {size}",
@@ -89,6 +102,8 @@ class LinearAttentionLayer:
             # With more threads than keys, Triton keeps the state in the layout that it is read in.
             warps = min(keys // 16, 8)
             tilings += self._scan_tiling(16, warps), self._scan_tiling(32, warps)
+            if tilings[-1].values < self._group <= 2 * tilings[-1].values:  # it saves a launch
+                tilings.append(self._scan_tiling(32, 2 * warps))
         elif shape.rows > _BLOCK_TOKENS and keys <= _MOST_BLOCK_KEYS:
             has_tf32 = self._device.capability > TURING
             tilings += [BlockTiling(values, 4) for values in (16, 32) if has_tf32]
@@ -101,30 +116,45 @@ class LinearAttentionLayer:
 
     def _error(self, shape: StepShape, config: AutotuneConfig, rows: int) -> float:
         """A config's relative error against the first, which was checked at load."""
-        results = self._out.data[: self._batch.counts.rows, : self._op.width]
+        targets = self._epilogue.memory.targets
+        results = [target.data[: self._batch.counts.rows, : self._op.width] for target in targets]
         self._run(self._tilings(shape)[0], shape, rows)
-        expected = results.clone()
-        results.zero_()
+        expected = torch.cat(results, 1).double()
+        for result in results:
+            result.zero_()
         config(rows)
         if not expected.isfinite().all():  # the weights are damaged, which generating reports
             return 0.0
-        return float(torch.dist(results, expected) / (expected.norm() + 1e-30))
+        actual = torch.cat(results, 1).double()
+        return float(torch.dist(actual, expected) / (expected.norm() + 1e-30))
 
     def _run(self, tiling: ScanTiling, shape: StepShape, rows: int) -> None:
+        """The epilogue takes its own launch, unless a program of decode has its whole groups."""
+        sequence, memory = self._epilogue
+        if shape.is_decode and self._group <= tiling.values:
+            return self._launch(kernels.decode_token, tiling, shape, memory, FORMULAS=sequence)
         if shape.is_decode:
-            self._launch(kernels.decode_token, tiling, shape, self._out)
+            results = FormulaMemory((), (self._results,))
+            self._launch(kernels.decode_token, tiling, shape, results, FORMULAS=_STORE)
         elif isinstance(tiling, BlockTiling):
-            sizes = _summary_sizes(self._op, rows)
-            summaries = chunked.BlockSummaries(*self._workspace[: sum(sizes)].split(sizes))
-            grid, arguments = (self._op.heads, rows // _BLOCK_TOKENS), (*self._memory, summaries)
-            self._device.launch(
-                chunked.summarize_blocks, grid, *arguments, HEAD=self._head, maxnreg=255
-            )
-            self._launch(chunked.scan_blocks, tiling, shape, summaries, self._out)
-            rest = self._tilings(shape)[0]
-            self._launch(kernels.scan_tokens, rest, shape, self._out, AFTER_BLOCKS=True)
+            self._run_chunked(tiling, shape)
         else:
-            self._launch(kernels.scan_tokens, tiling, shape, self._out, AFTER_BLOCKS=False)
+            self._launch(kernels.scan_tokens, tiling, shape, self._results, AFTER_BLOCKS=False)
+        memory = memory._replace(sources=(Source(self._results), *memory.sources))
+        launch_elementwise(
+            self._device, Formulas(sequence, memory), self._group, self._op.width, rows
+        )
+
+    def _run_chunked(self, tiling: BlockTiling, shape: StepShape) -> None:
+        sizes = _summary_sizes(self._op, shape.rows)
+        summaries = chunked.BlockSummaries(*self._for_summaries[: sum(sizes)].split(sizes))
+        grid, arguments = (self._op.heads, shape.rows // _BLOCK_TOKENS), (*self._memory, summaries)
+        self._device.launch(
+            chunked.summarize_blocks, grid, *arguments, HEAD=self._head, maxnreg=255
+        )
+        self._launch(chunked.scan_blocks, tiling, shape, summaries, self._results)
+        rest = self._tilings(shape)[0]
+        self._launch(kernels.scan_tokens, rest, shape, self._results, AFTER_BLOCKS=True)
 
     def _launch(
         self, kernel: Any, tiling: ScanTiling, shape: StepShape, *arguments: Any, **constants: Any
@@ -141,5 +171,5 @@ class LinearAttentionLayer:
             HEAD=self._head,
             VALUES=tiling.values,
             num_warps=tiling.warps,
-            maxnreg=128 if shape.is_decode else 255,
+            maxnreg=128 if tiling.warps >= 8 else 168 if shape.is_decode else 255,
         )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +30,26 @@ class Formulas(NamedTuple):
 
     sequence: Formula
     memory: FormulaMemory
+
+
+def launch_elementwise(
+    device: CudaDevice, formulas: Formulas, group: int, width: int, rows: int
+) -> None:
+    group = group or min(width, BLOCK)
+    padded = next_power_of_2(group)
+    groups = max(1, BLOCK // padded)
+    device.launch(
+        elementwise,
+        (cdiv(rows * cdiv(width, group), groups),),
+        rows,
+        formulas.memory,
+        width,
+        FORMULAS=formulas.sequence,
+        GROUP=group,
+        GROUPS=groups,
+        PADDED=padded,
+        num_warps=min(16, groups * padded // 256),
+    )
 
 
 @dataclass
@@ -65,25 +86,7 @@ class Lowering:
 
     def add_elementwise(self, op: Op, formulas: Formulas, group: int = 0, width: int = 0) -> None:
         """Add a launch for formulas alone, over the op's rows, and by default its width."""
-        launch, width = self.device.launch, width or op.width
-        group = group or min(width, BLOCK)
-        padded = next_power_of_2(group)
-        groups = max(1, BLOCK // padded)
-        self.add(
-            op,
-            lambda rows: launch(
-                elementwise,
-                (cdiv(rows * cdiv(width, group), groups),),
-                rows,
-                formulas.memory,
-                width,
-                FORMULAS=formulas.sequence,
-                GROUP=group,
-                GROUPS=groups,
-                PADDED=padded,
-                num_warps=min(16, groups * padded // 256),
-            ),
-        )
+        self.add(op, partial(launch_elementwise, self.device, formulas, group, width or op.width))
 
     def add_formula(
         self, op: Op, formula: ops.Formula, x: Op, target: torch.Tensor, group: int = 0

@@ -172,7 +172,9 @@ class CudaProgram:
                 recurrent.lower_wkv4(lowering, op, self._states[:, self._state_starts[op] :])
             case ops.LinearAttention():
                 memory = self._states[:, self._state_starts[op] :], self._for_recurrences
-                self.launches.append(linear_attention.LinearAttentionLayer(lowering, op, *memory))
+                self.launches.append(
+                    linear_attention.LinearAttentionLayer(lowering, op, fused, *memory)
+                )
             case ops.AllGather():
                 assert self._communicator
                 collectives.lower(lowering, op, self._communicator)

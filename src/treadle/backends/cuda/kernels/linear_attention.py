@@ -9,12 +9,13 @@ import triton.language as tl
 from treadle.backends.cuda.kernels import head_inputs as inputs
 from treadle.backends.cuda.kernels.chunked_delta_rule import end_of_blocks
 from treadle.backends.cuda.kernels.common import row_of, wait_for_inputs
+from treadle.backends.cuda.kernels.formula import evaluate, fetch
 from treadle.backends.cuda.kernels.recurrent import chunk_at
 
 
 @triton.jit
-def _advance(matrix, operands, pieces, out, row, value, HEAD: tl.constexpr):
-    """Store a token's results, and give the state after it."""
+def _advance(matrix, operands, pieces, row, value, HEAD: tl.constexpr):
+    """The state after a token, and that token's results."""
     tiles = inputs.read_operands(operands, pieces, tl.full((1, 1), row, tl.int32), value, HEAD)
     q, k = inputs.queries_and_keys(tiles, HEAD)
     new = tl.trans(inputs.decays(tiles, HEAD)) * matrix
@@ -22,17 +23,21 @@ def _advance(matrix, operands, pieces, out, row, value, HEAD: tl.constexpr):
     if HEAD.delta_a is not None:
         a, b = inputs.deltas(tiles, HEAD)
         new += tl.trans(b) * tl.sum(tl.trans(a) * matrix, 0, keep_dims=True)
-    result = tl.sum(tl.trans(q) * (matrix if HEAD.reads_first else new), 0, keep_dims=True)
-    results = row_of(out, row) + tl.program_id(1) * HEAD.value_size + value
-    tl.store(results, result, value < HEAD.value_size)
-    return new
+    return new, tl.sum(tl.trans(q) * (matrix if HEAD.reads_first else new), 0, keep_dims=True)
 
 
 @triton.jit
 def decode_token(
-    chunks, states, operands, out, HEAD: tl.constexpr, VALUES: tl.constexpr, PDL: tl.constexpr
+    chunks,
+    states,
+    operands,
+    memory,
+    FORMULAS: tl.constexpr,
+    HEAD: tl.constexpr,
+    VALUES: tl.constexpr,
+    PDL: tl.constexpr,
 ):
-    """For chunks of one token. Without loops it needs fewer registers, so more programs fit."""
+    """For chunks of one token, whose results go to the formulas. Loops would cost registers."""
     head, value = tl.program_id(1), tl.program_id(0) * VALUES + tl.arange(0, VALUES)[None, :]
     first, end, state, next_state = chunk_at(chunks, tl.program_id(2), states)
     if first < end:
@@ -40,8 +45,12 @@ def decode_token(
         cells, inside = inputs.state_cells(head, value, HEAD)
         matrix = tl.load(state + cells, inside, 0.0)
         wait_for_inputs(PDL)
-        matrix = _advance(matrix, operands, pieces, out, first, value, HEAD)
+        row, is_value = tl.full((1, 1), first, tl.int32), value < HEAD.value_size
+        columns = head * HEAD.value_size + value
+        sources = fetch(memory, row, row >= 0, columns, is_value)
+        matrix, results = _advance(matrix, operands, pieces, first, value, HEAD)
         tl.store(next_state + cells, matrix, inside)
+        evaluate(FORMULAS, memory, [results] + sources, row, columns, is_value)
     else:
         wait_for_inputs(PDL)
 
@@ -70,7 +79,9 @@ def scan_tokens(
         matrix = tl.load(state + cells, inside, 0.0)
         for row in tl.range(first, end, num_stages=3):
             snapshot = tl.load(chunks.snapshots + row)
-            matrix = _advance(matrix, operands, pieces, out, row, value, HEAD)
+            matrix, results = _advance(matrix, operands, pieces, row, value, HEAD)
+            columns = head * HEAD.value_size + value
+            tl.store(row_of(out, row) + columns, results, value < HEAD.value_size)
             if snapshot != 0:
                 tl.store(row_of(states, snapshot) + cells, matrix, inside)
         tl.store(next_state + cells, matrix, inside)
