@@ -110,6 +110,11 @@ MIXED = [chunk(1, 1, 2), chunk(35, 3, 4), chunk(3, 5, 6, snapshots=[7, 8]), chun
         pytest.param(gated_delta(), id="gated delta"),
         pytest.param(diagonal(any_decays(10)), id="any decays"),
         pytest.param(diagonal(any_decays(32), 2, 20, False), id="reads first", marks=EXHAUSTIVE),
+        pytest.param(
+            replace(gated_delta(), queries=maths.rotate(rows(32, 1), 16)),
+            id="rotated",
+            marks=EXHAUSTIVE,
+        ),
         pytest.param(diagonal(np.zeros((90, 16), "f4")), id="no memory", marks=EXHAUSTIVE),
         pytest.param(
             replace(gated_delta(), delta_a=None, delta_b=None), id="Mamba", marks=EXHAUSTIVE

@@ -350,7 +350,7 @@ class LinearAttention(Stateful):
     queries: Op
     keys: Op
     values: Op
-    decays: Op  # one for each feature of the keys
+    decays: Op  # from 0 to 1, for each feature of the keys
     heads: int
     delta_a: Op | None = None
     delta_b: Op | None = None

@@ -17,7 +17,7 @@ from treadle.backends.cuda.kernels import linear_attention as kernels
 from treadle.backends.cuda.kernels.common import Strided, strided
 from treadle.backends.cuda.kernels.formula import Formula, FormulaMemory, Source
 from treadle.backends.cuda.kernels.head_inputs import HeadOperand
-from treadle.backends.cuda.lowering import Formulas, Lowering, launch_elementwise
+from treadle.backends.cuda.lowering import Formulas, Lowering, launch_elementwise, rerun_error
 from treadle.backends.cuda.recurrent import chunks_of
 from treadle.backends.packing import round_up
 from treadle.graph import ops
@@ -119,31 +119,24 @@ class LinearAttentionLayer:
         targets = self._epilogue.memory.targets
         results = [target.data[: self._batch.counts.rows, : self._op.width] for target in targets]
         self._run(self._tilings(shape)[0], shape, rows)
-        expected = torch.cat(results, 1).double()
-        for result in results:
-            result.zero_()
-        config(rows)
-        if not expected.isfinite().all():  # the weights are damaged, which generating reports
-            return 0.0
-        actual = torch.cat(results, 1).double()
-        return float(torch.dist(actual, expected) / (expected.norm() + 1e-30))
+        return rerun_error(results, partial(config, rows))
 
     def _run(self, tiling: ScanTiling, shape: StepShape, rows: int) -> None:
         """The epilogue takes its own launch, unless a program of decode has its whole groups."""
         sequence, memory = self._epilogue
         if shape.is_decode and self._group <= tiling.values:
-            return self._launch(kernels.decode_token, tiling, shape, memory, FORMULAS=sequence)
+            self._launch(kernels.decode_token, tiling, shape, memory, FORMULAS=sequence)
+            return
         if shape.is_decode:
-            results = FormulaMemory((), (self._results,))
-            self._launch(kernels.decode_token, tiling, shape, results, FORMULAS=_STORE)
+            plain = FormulaMemory((), (self._results,))
+            self._launch(kernels.decode_token, tiling, shape, plain, FORMULAS=_STORE)
         elif isinstance(tiling, BlockTiling):
             self._run_chunked(tiling, shape)
         else:
             self._launch(kernels.scan_tokens, tiling, shape, self._results, AFTER_BLOCKS=False)
         memory = memory._replace(sources=(Source(self._results), *memory.sources))
-        launch_elementwise(
-            self._device, Formulas(sequence, memory), self._group, self._op.width, rows
-        )
+        epilogue = Formulas(sequence, memory)
+        launch_elementwise(self._device, epilogue, self._group, self._op.width, rows)
 
     def _run_chunked(self, tiling: BlockTiling, shape: StepShape) -> None:
         sizes = _summary_sizes(self._op, shape.rows)
@@ -162,6 +155,7 @@ class LinearAttentionLayer:
         """Launch a kernel that holds the state. Outside decode, most chunks may be padding."""
         slices, heads = cdiv(self._op.value_size, tiling.values), self._op.heads
         enough = cdiv(_WARPS_EACH * self._device.multiprocessors, slices * heads * tiling.warps)
+        registers = 168 if shape.is_decode else 255  # unasked, ptxas spills to use fewer
         self._device.launch(
             kernel,
             (slices, heads, shape.chunks if shape.is_decode else min(shape.chunks, enough)),
@@ -171,5 +165,5 @@ class LinearAttentionLayer:
             HEAD=self._head,
             VALUES=tiling.values,
             num_warps=tiling.warps,
-            maxnreg=128 if tiling.warps >= 8 else 168 if shape.is_decode else 255,
+            maxnreg=registers if tiling.warps < 8 else 128,
         )

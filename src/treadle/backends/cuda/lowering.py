@@ -52,6 +52,18 @@ def launch_elementwise(
     )
 
 
+def rerun_error(results: Sequence[torch.Tensor], run: Callable[[], None]) -> float:
+    """The relative error of a run that writes these results again."""
+    expected = torch.cat(list(results), 1).double()
+    for result in results:
+        result.zero_()
+    run()
+    # Rows that pad a batch hold anything, and generating reports damaged weights.
+    is_finite = expected.isfinite().all(1)
+    actual, expected = torch.cat(list(results), 1).double()[is_finite], expected[is_finite]
+    return float(torch.dist(actual, expected) / (expected.norm() + 1e-30))
+
+
 @dataclass
 class Lowering:
     """A plan's memory, and the launches so far. No launch may refer back to it."""

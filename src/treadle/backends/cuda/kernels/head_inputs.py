@@ -64,8 +64,14 @@ def read_operands(operands, pieces, row, value, HEAD: tl.constexpr):
 
 
 @triton.jit
+def _is_key(tiles, HEAD: tl.constexpr):
+    key = tl.arange(0, HEAD.padded_keys)[None, :]
+    return tl.broadcast_to(key < HEAD.key_size, tiles[0].shape[0], key.shape[1])
+
+
+@triton.jit
 def _key_vectors(FORMULA: tl.constexpr, tiles, HEAD: tl.constexpr):
-    is_key = tl.arange(0, HEAD.padded_keys)[None, :] < HEAD.key_size
+    is_key = _is_key(tiles, HEAD)
     return tl.where(is_key, value_of(FORMULA, tiles, is_key), 0.0)
 
 
@@ -84,7 +90,7 @@ def deltas(tiles, HEAD: tl.constexpr):
 @triton.jit
 def decays(tiles, HEAD: tl.constexpr):
     """One column wide if a head's keys all decay alike."""
-    is_key = tl.arange(0, HEAD.padded_keys)[None, :] < HEAD.key_size
+    is_key = _is_key(tiles, HEAD)
     tile = value_of(constant(HEAD.decays), tiles, is_key)
     if tile.shape[1] > 1:
         tile = tl.where(is_key, tile, 1.0)
