@@ -11,7 +11,6 @@ model loaded, in a process of its own. Errors are from sentence-transformers in 
 import argparse
 import multiprocessing
 import re
-import resource
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -112,10 +111,14 @@ def timed(contender: str, folder: str, texts: list[str]) -> tuple[Any, float, fl
         return vectors[:_JUDGED], seconds - llama_cpp(texts[:1], *settings)[1], np.nan
     embed = globals()[name.replace("-", "_")](folder, *settings)
     embed(texts[:32])
-    before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, perf_counter()
+    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak of loading
+    before, start = _peak_megabytes(), perf_counter()
     vectors = embed(texts)
-    seconds, after = perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return vectors[:_JUDGED], seconds, (after - before) / 1e3
+    return vectors[:_JUDGED], perf_counter() - start, _peak_megabytes() - before
+
+
+def _peak_megabytes() -> float:
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024e-6
 
 
 def exact(folder: str, texts: list[str]) -> Any:
