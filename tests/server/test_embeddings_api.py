@@ -38,6 +38,8 @@ def test_a_string_ids_dimensions_prompts_and_truncation(host):
     whole = expected("bert")["plain"][0, :4]
     np.testing.assert_allclose(short, whole / np.linalg.norm(whole), atol=3e-3)
     np.testing.assert_array_equal(embed([5, 6, 7]), embed([[9], [5, 6, 7]])[1:])
+    ids = host.ask("/tokenize", {"model": "bert", "prompt": TEXTS[0]}).json["tokens"]
+    np.testing.assert_array_equal(embed(ids), embed(TEXTS[0]))
     for cutting in {"truncate": True}, {"truncate_prompt_tokens": -1}:
         asked = embed(TEXTS, prompt_name="query", **cutting)
         np.testing.assert_allclose(asked, expected("bert")["query"], atol=1e-3)
@@ -71,6 +73,7 @@ def test_rerank_gives_the_best_first(host):
         (RERANK, {"query": "a", "documents": TEXTS}, "document 5"),
         (RERANK, {"query": "a", "documents": ["b"], "model": "bert"}, "bert is an embedding model"),
         (RERANK, {"documents": ["b"]}, "query"),
+        ("/v1/responses/input_tokens", {"input": "a", "model": "bert"}, "cannot chat or generate"),
         ("/v1/completions", {"prompt": "a", "model": "bert"}, "cannot chat or generate"),
         ("/v1/responses", {"input": "a", "model": "bert-reranker"}, "cannot chat or generate"),
     ],

@@ -98,7 +98,8 @@ class Service:
 
     async def tokenizing(self, body: _B, task: Callable[[LLM, _B], _T]) -> _T:
         """Run a task that generates nothing, with the model that the body names."""
-        model = self._model(getattr(body, "model", None))
+        is_chat = bool(getattr(body, "messages", None))
+        model = self._model(getattr(body, "model", None), "generate" if is_chat else None)
         with self.pool.lease(model) as lease:
             llm = await lease
             async with self._tokenizers:
@@ -121,8 +122,8 @@ class Service:
         self.metrics.count_pooled(tokens)
         return result
 
-    def _model(self, name: str | None) -> HostedModel:
-        return self.catalog.choose(name)[1].model
+    def _model(self, name: str | None, task: Task | None = None) -> HostedModel:
+        return self.catalog.choose(name, task)[1].model
 
     async def _prepare(self, model: HostedModel, task: Callable[[], _T]) -> _T:
         """Do what may wait for a template or a grammar. Cancelling this stops that work too.

@@ -31,6 +31,8 @@ def add_tokens(app: FastAPI, service: Service) -> None:
         if body.prompt is not None:
             llm.check_size(len(body.prompt))
             tokens = llm.tokenizer.encode(body.prompt, None if body.add_bos_token else False)
+            if body.add_bos_token and llm.task != "generate":  # so that they can be embedded
+                tokens += llm.tokenizer.framing.after
         elif body.messages:
             tokens = vocabulary_ids(chat_of(body, llm).turn.prompt)
         else:

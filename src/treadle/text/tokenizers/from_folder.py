@@ -170,12 +170,14 @@ def _framing(pipeline: tokenizers.Tokenizer, text: str) -> Framing:
     return Framing(added[:before], between, added[before:], has_types=pair.type_ids[-1:] == [1])
 
 
-def _read_wordpiece(path: Path) -> Tokenizer:
-    """BERT's first form of vocabulary, which has a piece on each line."""
+def _read_wordpiece(path: Path) -> Tokenizer | None:
+    """BERT's first form of vocabulary, which has a piece on each line. None for another kind."""
     with refusing(f"{path} or its settings are damaged", "download the model again"):
         config, pieces = TokenizerConfig(path.parent), read_text(path).rstrip("\n").split("\n")
         roles = "unk", "cls", "sep", "pad", "mask"
         names = [config.named_tokens.get(f"{r}_token", f"[{r.upper()}]") for r in roles]
+        if not set(names[:3]).issubset(pieces):
+            return None
         added = (AddedToken(name, special=True) for name in names if name in pieces)
         lowercases = config.settings.flag("do_lower_case", True)
         strips = config.settings.get("strip_accents", bool)
