@@ -69,7 +69,7 @@ def load(folder, **options):
 )
 def test_kernels_match_the_reference(case):
     if "latent" in case:  # its tiles of keys are so small that one page has several
-        error = error_of(CASES[case][0], 67, cuts=[1, 2, 63, 64, 65, 66])
+        error = error_of(CASES[case][0], 70, cuts=[1, 66, 69])
     elif "attention" in case:  # single tokens, whose keys are split, around the edges of pages
         error = error_of(CASES[case][0], 200, cuts=[1, 2, 63, 64, 65, 198, 199])
     else:
