@@ -101,7 +101,7 @@ def quick_graphs():
     yield ops.Embed(replace(X.table, coding=RowTrellisCoding(3))), [DECODE]
     yield ops.EncoderAttention(X, X, X, 64, ops.Rope(np.ones(32)), 64), [PREFILL]
     yield ops.Wkv4(ops.TokenShift(X), X, X, X), [DECODE]
-    yield ops.LinearAttention(X, X, X, X, 64, reads_first=True), [PREFILL]
+    yield ops.LinearAttention(X, X, X, X, 64, reads_first=True), [DECODE, PREFILL]
     yield ops.Combine(ops.Dispatch(X, ROUTER), ROUTER), [PREFILL._replace(outputs=256)]
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from functools import cache
@@ -17,8 +18,11 @@ KERNELS = {"matmul", "dequantize", "finish", "paged_attention", "rope_and_cache"
 KERNELS |= {"embed", "embed_rings", "elementwise", "search"}
 KERNELS |= {"token_shift", "scan_tokens", "wkv4", "route_top_k", "sort_by_expert", "combine"}
 KERNELS |= {"previous_rows", "decode_attention", "summarize", "summarize_blocks", "scan_blocks"}
+KERNELS |= {"decode_token"}
 # Bytes. Older compilers put up to four registers of a few kernels on the stack.
 MOST_SPILLED = {"3.6.": 8, "3.7.": 16, "3.8.": 8}.get(triton.__version__[:4], 0)
+# A matmul of few rows is held to 128 registers, so that two programs fit on a multiprocessor.
+MOST_SPILLED_IF_HELD = 64
 # For the tensor cores, in a K tile. Triton 3.6 waits after each of the eight multiplications.
 MOST_WAITS = 8 if triton.__version__.startswith("3.6.") else 2
 
@@ -44,7 +48,8 @@ def test_every_kernel_fits(capability, flags):
     assert {report["kernel"] for report in reports(capability, *flags)} == KERNELS
     for report in reports(capability, *flags):
         assert report["shared"] <= GPUS[capability][1], report
-        assert report["spilled"] <= MOST_SPILLED, report
+        is_held = report["kernel"] == "matmul" and report["constants"]["maxnreg"] == "128"
+        assert report["spilled"] <= (MOST_SPILLED_IF_HELD if is_held else MOST_SPILLED), report
 
 
 @pytest.mark.exhaustive
@@ -60,12 +65,7 @@ def test_hot_loops_use_wide_loads_and_tensor_cores(capability, flags):
     for report in reports(capability, *flags):
         if report["kernel"] in HOT_KERNELS:
             loop = report["loop"]
-            # Each run of a trellis fetches its own words, and one tiling of 8-bit floats 8 bytes.
-            coding = report["constants"].get("CODING", "")
-            widths = ("",) if "Trellis" in coding else (".128", ".64")[: 1 + (coding == "None")]
-            assert any(
-                width in name for name in loop if name.startswith("LDG") for width in widths
-            ), report
+            assert any(name.startswith("LDG") and ".128" in name for name in loop), report
             assert any("MMA" in name for name in loop) == (capability > 75), report
 
 
@@ -75,15 +75,19 @@ def test_decode_unpacks_four_bits_in_registers_with_few_instructions(capability,
         (report["constants"], report["loop"])
         for report in reports(capability, *flags)
         if report["kernel"] == "matmul"
-        and "bits=4, zero=8" in report["constants"]["CODING"]
-        and int(report["constants"]["TOKENS"]) <= 16
+        and all(
+            "bits=4, zero=8" in each for each in report["constants"]["FORMS"].split("codings")[1:]
+        )
+        and re.search(r"tokens=(8|16),", report["constants"]["TILE"])
     ]
     assert decodes
     for constants, loop in decodes:
-        weights_a_thread = int(constants["FEATURES"]) * 128 / (32 * int(constants["num_warps"]))
-        assert sum(loop.values()) / weights_a_thread < 4.5
+        _, features, warps, slices = map(int, re.findall(r"\d+", constants["TILE"]))
+        weights_a_thread = features * 128 * max(1, slices) / (32 * warps)
+        assert sum(loop.values()) / weights_a_thread < (3.5 if slices else 4.5)
         assert sum(n for name, n in loop.items() if "WARPGROUP.DEPBAR" in name) <= MOST_WAITS
-        assert not any(name.startswith("STS") for name in loop)
+        # Without slices, only the inputs pass through shared memory.
+        assert sum(n for name, n in loop.items() if name.startswith("STS")) <= (0 if slices else 8)
 
 
 @pytest.mark.exhaustive

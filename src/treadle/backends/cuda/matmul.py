@@ -129,6 +129,7 @@ class Matmul:
         grid = tiles, self._features // tile.features
         splits = min(tiling.splits, len(sums.data) // (rows * self._features))
         merges = tiling.merges and grid[0] * grid[1] <= _ARRIVALS
+        is_light = tile.tokens == 8 and tile.slices  # and leaves room for the next launch
         self._device.launch(
             kernels.matmul,
             (*grid, splits),
@@ -143,7 +144,7 @@ class Matmul:
             SPLITS=tiling.most_splits,
             MERGES=merges,
             num_warps=tile.warps,
-            maxnreg=128 if tile.tokens == 8 else 255,  # unasked, ptxas spills to use fewer
+            maxnreg=128 if is_light else 255,  # unasked, ptxas spills to use fewer
             num_stages=1 if tile.slices else 3,
         )
         for branch, form in zip(self._branches, self._forms.branches, strict=True):

@@ -9,7 +9,7 @@ from triton import cdiv
 from treadle.backends.cuda.device import HOPPER, TURING, CudaDevice
 from treadle.backends.cuda.kernels.matmul import LaunchForm, needs_merging
 from treadle.backends.cuda.kernels.tiles import Tile
-from treadle.backends.cuda.packing import CudaMatrix
+from treadle.backends.cuda.packing import SPAN, CudaMatrix
 
 MOST_SPLITS = 8
 _WARPS = 16  # K is split until each multiprocessor has about this many
@@ -63,14 +63,16 @@ def tilings(
 def _tiles(
     device: CudaDevice, matrices: Sequence[CudaMatrix], forms: LaunchForm, tokens: int
 ) -> Iterator[Tile]:
+    # A slice takes whole spans of x, which must not reach past a block-diagonal matrix's share.
+    can_slice = all(form.share % SPAN == 0 for form in forms.branches)
     if device.capability == TURING:  # where Triton uses no tensor cores
-        yield Tile(min(tokens, 4), 32, 2, precision="ieee")
+        slices = 4 if can_slice else 0
+        yield Tile(min(tokens, 4), 16 if slices else 64, 4, slices, has_tensor_cores=False)
         return
     if matrices[0].input_type == torch.float:  # each multiplication takes three, and registers
         yield Tile(min(tokens, 16), 64, 4)
         return
-    # Whole spans of x would reach past the share of a block-diagonal matrix.
-    if tokens <= 16 and all(form.stacked == 1 for form in forms.branches):
+    if tokens <= 16 and can_slice:
         is_wide = any(matrix.stored.coding.bits_per_weight > _WIDE_BITS for matrix in matrices)
         height = 16 if is_wide else 32
         yield Tile(tokens, height, 8, slices=8)

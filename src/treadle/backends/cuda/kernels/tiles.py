@@ -25,7 +25,7 @@ class Tile:
     # How many K tiles its warps take side by side, each warp with its own copy of the inputs.
     # With 0, they take one K tile together, and share the inputs through shared memory.
     slices: int = 0
-    precision: str = "tf32x3"  # of float32
+    has_tensor_cores: bool = True
 
 
 class Inputs(NamedTuple):
@@ -84,12 +84,16 @@ def weight_tile(matrix, stored, firsts, HEIGHT: tl.constexpr, CODING: tl.constex
 
 
 @triton.jit
-def _input_tile(inputs, row_tokens, k_tiles, TOKENS: tl.constexpr):
-    """`[warps, TOKENS, K_TILE]` of x, for each warp's K tile, or for one that they share."""
+def _input_tile(inputs, row_tokens, k_tiles, TOKENS: tl.constexpr, ONLY: tl.constexpr = None):
+    """`[warps, TOKENS, K_TILE]` of x, for each warp's K tile, or for one that they share.
+
+    With ONLY, each of the rows is that token's.
+    """
     WARPS: tl.constexpr = k_tiles.shape[0]
     if WARPS > 1:
         turns, lanes = tl.arange(0, TOKENS // 8), tl.arange(0, 32)
-        rows = _over_threads(inputs.first_row + 8 * turns, 0 * k_tiles, lanes // 4)
+        tokens = lanes // 4 if ONLY is None else 0 * lanes + ONLY
+        rows = _over_threads(inputs.first_row + 8 * turns, 0 * k_tiles, tokens)
         columns = _over_threads(0 * turns, 4 * k_tiles, lanes % 4) * SPAN
     else:
         rows = inputs.first_row + tl.arange(0, TOKENS)[:, None]
@@ -116,13 +120,38 @@ def _operand(tile):
 
 
 @triton.jit
+def _dot(sums, weights, values, TILE: tl.constexpr):
+    """The sums with one more K tile, by tensor cores, whose left operand may be in registers."""
+    weights, values = _operand(weights.to(values.dtype)), _operand(values)
+    if TILE.slices:
+        return tl.dot(weights, tl.permute(values, (0, 2, 1)), sums)
+    else:
+        weights = tl.reshape(weights, (sums.shape[0], K_TILE))
+        values = tl.trans(tl.reshape(values, (sums.shape[1], K_TILE)))
+        PRECISION: tl.constexpr = "tf32x3" if TILE.has_tensor_cores else "ieee"
+        return tl.dot(weights, values, sums, input_precision=PRECISION)
+
+
+@triton.jit
+def _span_sums(sums, weights, inputs, row_tokens, k_tiles):
+    """`[spans, tokens]` sums with one more K tile, which each thread multiplies by itself."""
+    WARPS: tl.constexpr = weights.shape[0]
+    weights = tl.reshape(weights.to(tl.float32), (WARPS, weights.shape[1] // 8, 32, SPAN))
+    for token in tl.static_range(sums.shape[1]):
+        values = _input_tile(inputs, row_tokens, k_tiles, 8, token).to(tl.float32)
+        products = tl.sum(weights * tl.reshape(values, (WARPS, 1, 32, SPAN)), 3)
+        is_own = tl.arange(0, sums.shape[1])[None, :] == token
+        sums = tl.where(is_own, sums + tl.reshape(products, (sums.shape[0], 1)), sums)
+    return sums
+
+
+@triton.jit
 def tile_sums(
     product, first, inputs, splits, CODING: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr
 ):
     """`[tokens, features]` sums over this program's split of K, for the features from `first` on.
 
-    Weights are the left operand, which tensor cores take from registers. They are loaded a step
-    ahead, and the first of them while the launch before this one is still running.
+    Weights are loaded a step ahead, and the first while the launch before this one still runs.
     """
     TOKENS: tl.constexpr = TILE.tokens
     FEATURES: tl.constexpr = TILE.features
@@ -134,22 +163,27 @@ def tile_sums(
     start, step = tl.program_id(2) * SLICES, splits * SLICES
     stored = load_tile(matrix, firsts, start + slices, k_tiles, HEIGHT, CODING)
     wait_for_inputs(PDL)
-    if TILE.slices:
-        sums, readers = tl.zeros((WARPS, HEIGHT, TOKENS), tl.float32), slices
+    BY_THREAD: tl.constexpr = TILE.slices and not TILE.has_tensor_cores
+    if BY_THREAD:
+        sums = tl.zeros((WARPS * HEIGHT * 4, TOKENS), tl.float32)
+    elif TILE.slices:
+        sums = tl.zeros((WARPS, HEIGHT, TOKENS), tl.float32)
     else:
-        sums, readers = tl.zeros((FEATURES, TOKENS), tl.float32), tl.zeros((1,), tl.int32)
+        sums = tl.zeros((FEATURES, TOKENS), tl.float32)
+    readers = slices if TILE.slices else tl.zeros((1,), tl.int32)
     tl.assume(start < k_tiles)  # or Hopper would wait for each multiplication in turn
     for k_tile in tl.range(start, k_tiles, step):
-        values = _operand(_input_tile(inputs, product.row_tokens, k_tile + readers, TOKENS))
+        if not BY_THREAD:
+            values = _input_tile(inputs, product.row_tokens, k_tile + readers, TOKENS)
         following = load_tile(matrix, firsts, k_tile + step + slices, k_tiles, HEIGHT, CODING)
-        weights = _operand(weight_tile(matrix, stored, firsts, HEIGHT, CODING).to(values.dtype))
-        if TILE.slices:
-            sums = tl.dot(weights, tl.permute(values, (0, 2, 1)), sums)
+        weights = weight_tile(matrix, stored, firsts, HEIGHT, CODING)
+        if BY_THREAD:
+            sums = _span_sums(sums, weights, inputs, product.row_tokens, k_tile + readers)
         else:
-            weights = tl.reshape(weights, (FEATURES, K_TILE))
-            values = tl.trans(tl.reshape(values, (TOKENS, K_TILE)))
-            sums = tl.dot(weights, values, sums, input_precision=TILE.precision)
+            sums = _dot(sums, weights, values, TILE)
         stored = following
+    if BY_THREAD:
+        sums = tl.sum(tl.reshape(sums, (WARPS * HEIGHT, 4, TOKENS)), 1)
     if TILE.slices:
         sums = tl.sum(tl.reshape(sums, (SLICES, FEATURES, TOKENS)), 0)
     return tl.trans(sums)
