@@ -30,6 +30,13 @@ FILES = [(model, kind) for model in ROUNDING for kind in ROUNDING[model]]
 FILES += [(model, "FP32") for model in ROUNDING if model != "6v0-3m"]
 
 
+@pytest.fixture(autouse=True)
+def float32_recurrence(monkeypatch):
+    """The bounds here are float32's, and a GPU may choose the chunked delta rule, in tf32."""
+    if "cuda" in DEVICES:
+        monkeypatch.setattr("treadle.backends.cuda.linear_attention._MOST_BLOCK_KEYS", 0)
+
+
 def logits_of(path, tokens=TOKENS, device="reference", **options):
     return tiny.run_graph(LoadPlan(path, LoadOptions()).graph, tokens, device, **options)
 

@@ -140,7 +140,7 @@ class LinearAttentionLayer:
 
     def _run_chunked(self, tiling: BlockTiling, shape: StepShape) -> None:
         sizes = _summary_sizes(self._op, shape.rows)
-        summaries = chunked.BlockSummaries(*self._for_summaries[: sum(sizes)].split(sizes))
+        summaries = chunked.BlockSummaries(*torch.split(self._for_summaries[: sum(sizes)], sizes))
         grid, arguments = (self._op.heads, shape.rows // _BLOCK_TOKENS), (*self._memory, summaries)
         self._device.launch(
             chunked.summarize_blocks, grid, *arguments, HEAD=self._head, maxnreg=255
