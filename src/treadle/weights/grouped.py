@@ -55,10 +55,6 @@ class GroupCoding:
         return max(self.table).bit_length() if self.table else self.bits
 
     @property
-    def packed_table(self) -> int:
-        return int.from_bytes(self.table, "little")
-
-    @property
     def bits_per_weight(self) -> float:
         per_group = self.terms * self.factor_bits + (8 if self.has_byte else 0)
         return self.bits + 16 * self.halves / self.block + per_group / self.group

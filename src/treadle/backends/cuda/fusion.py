@@ -24,7 +24,7 @@ from treadle.graph.spaces import spaces
 
 # Ops that only say where to find numbers that are in memory already.
 Lookup = ops.OutputRows | ops.Dispatch | ops.ExpertLookup | ops.Gather | ops.InputRows
-_MOST_MATMULS = 4  # in a launch, each of which adds its code to the kernel
+_MOST_MATMULS = 7  # in a launch, as RWKV-7 has side by side; each adds its code to the kernel
 _MOST_FORMULAS = 16
 _SPAN = 256
 _LEAST_HEAD = 16  # features, for attention to take formulas with groups

@@ -146,10 +146,10 @@ class Lowering:
                     strided(self.device.upload(table)), self.routings[router].tables.row_experts
                 )
             case ops.Gather(x, sources, router):
-                table = self.device.upload(np.where(sources < x.width, sources, -1).astype("i4"))
+                places = self.device.upload(np.where(sources < x.width, sources, -1).astype("i4"))
                 if router:
-                    columns = Source(strided(table), self.routings[router].tables.row_experts)
+                    columns = Source(strided(places), self.routings[router].tables.row_experts)
                 else:
-                    columns = Source(Strided(table, 0))
+                    columns = Source(Strided(places, 0))
                 return Source(self.buffer(x), None, columns)
         return Source(self.buffer(op))

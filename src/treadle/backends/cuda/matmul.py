@@ -10,7 +10,7 @@ from triton import cdiv, next_power_of_2
 from treadle.backends.cuda.device import TURING, AutotuneConfig, CudaDevice
 from treadle.backends.cuda.fusion import Fused, FusionPlan
 from treadle.backends.cuda.kernels import matmul as kernels
-from treadle.backends.cuda.lowering import BLOCK, Lowering
+from treadle.backends.cuda.lowering import BLOCK, Lowering, rerun_error
 from treadle.backends.cuda.matmul_tiling import MatmulTiling, tilings
 from treadle.backends.cuda.packing import FEATURE_TILE, K_TILE, CudaMatrix, PackedArrays
 from treadle.graph import ops
@@ -94,14 +94,7 @@ class Matmul:
         results = [target[max(0, rows - _COMPARED_ROWS) : rows] for target in targets]
         self._workspace.sums.arrivals.zero_()  # a faulty config may have left a count
         self._fused(self._tilings(1)[0], rows)
-        expected = torch.cat(results, 1).double()
-        for result in results:
-            result.zero_()
-        config(rows)
-        # Rows that pad a batch hold anything, and generating reports damaged weights.
-        is_finite = expected.isfinite().all(1)
-        actual, expected = torch.cat(results, 1).double()[is_finite], expected[is_finite]
-        return float(torch.dist(actual, expected) / (expected.norm() + 1e-30))
+        return rerun_error(results, partial(config, rows))
 
     def _may_use_cublas(self, rows: int) -> bool:
         return all(_suits_cublas(op, rows) for op in self._ops)
@@ -192,8 +185,9 @@ def _branch(
     for op in linears:
         matrix = CudaMatrix.of(op)
         bias = None if op.bias is None else lowering.device.upload(matrix.placed(op.bias))
-        dispatches = op.router and not lowering.plan.spaces[op.x].router
-        row_tokens = lowering.routings[op.router].tables.row_tokens if dispatches else None
+        row_tokens = None
+        if op.router and not lowering.plan.spaces[op.x].router:
+            row_tokens = lowering.routings[op.router].tables.row_tokens
         products.append(
             kernels.Product(
                 lowering.values[op.x], weights[matrix], matrix.k_tiles, bias, row_tokens

@@ -111,6 +111,7 @@ class CudaMatrix:
         if isinstance(coding, RowTrellisCoding):
             rows, rings = self.stored.shape[0], self.stored.shape[1] // RING
             return {"codes": ((rows, rings, 1 + 16 * coding.bits), torch.int16)}
+        shapes: dict[str, tuple[tuple[int, ...], torch.dtype]]
         shapes = {"codes": ((k_tiles, coding.bits, features, 4), torch.int32)}
         for name, (shared, bits) in _records(coding).items():
             shape = cdiv(k_tiles * K_TILE, max(K_TILE, shared)), features, cdiv(K_TILE, shared)
@@ -145,7 +146,7 @@ def _records(coding: GroupCoding) -> dict[str, tuple[int, int]]:
         shared = max(SPAN, coding.block)
         records["scales"] = shared, shared // coding.block * coding.halves * 16
     if width := kernels.factor_width(coding):
-        shared, terms = kernels.factor_sharing(coding), coding.terms if coding.factor_bits else 1
+        shared, terms = kernels.factor_sharing(coding), kernels.factor_terms(coding)
         records["factors"] = shared, shared // coding.group * terms * width
     return records
 

@@ -112,7 +112,7 @@ class CudaProgram:
         )
         self._encoder = encoder_attention.EncoderLayers(plan.spaces, device, resources)
         self._for_recurrences = device.zeros(linear_attention.workspace_size(plan.spaces, rows))
-        self._attention = attention.AttentionLayers(
+        self._attention: attention.AttentionLayers = attention.AttentionLayers(
             layers, device, resources, caches, self._shares, model._attention if model else None
         )
         values = assign_buffers(

@@ -57,7 +57,7 @@ def token_shift(
     chunk = tl.load(chunks.of_rows + row, is_row, 0)
     first, end, state, next_state = chunk_at(chunks, chunk, states)
     snapshot = tl.load(chunks.snapshots + row, is_row, 0)
-    kept = []  # type: ignore[var-annotated]
+    kept = []
     for n in tl.static_range(SHIFTS):
         is_kept = is_row & (row - n <= first)
         start = tl.load(starts + n - (row - first), is_kept, 0)
@@ -65,7 +65,7 @@ def token_shift(
         kept = kept + [tl.load(cells, is_kept & is_column, 0.0)]
 
     wait_for_inputs(PDL)
-    own, shifted = read(row_of(x, row) + columns, inside), []  # type: ignore[var-annotated]
+    own, shifted = read(row_of(x, row) + columns, inside), []
     for n in tl.static_range(SHIFTS):
         earlier = read(row_of(x, row - n - 1) + columns, inside & (row - n > first))
         shifted = shifted + [kept[n] + earlier]

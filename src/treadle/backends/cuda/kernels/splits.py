@@ -38,9 +38,9 @@ _CELLS = tl.constexpr(len(Split._fields))
 def load_split(splits):
     """This program's. The first index of the grid is the head, and the second is the split."""
     cells = splits + tl.program_id(1) * _CELLS
-    fields = ()
+    fields = []
     for n in tl.static_range(_CELLS):
-        fields = fields + (tl.load(cells + n, eviction_policy="evict_last"),)
+        fields = fields + [tl.load(cells + n, eviction_policy="evict_last")]
     return Split(*fields)
 
 

@@ -7,7 +7,8 @@ below them a node has its own top bits. The least cost thus names its predecesso
 import triton
 import triton.language as tl
 
-from treadle.backends.cuda.kernels.trellis import HAS_ASSEMBLY, MUL1, RING
+from treadle.backends.cuda.kernels.common import HAS_ASSEMBLY
+from treadle.backends.cuda.kernels.trellis import MUL1, RING
 
 BARRED = tl.constexpr(1 << 30)
 

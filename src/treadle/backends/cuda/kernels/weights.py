@@ -45,10 +45,9 @@ def load_pieces(firsts, live, COUNT: tl.constexpr, GAP: tl.constexpr, POLICY: tl
 def _load_run(array, starts, spans, live, COUNT: tl.constexpr):
     """COUNT numbers of each span. A row's four spans take turns, 16 bytes at a time."""
     PIECE: tl.constexpr = min(COUNT, 128 // array.dtype.element_ty.primitive_bitwidth)
-    places = (
-        spans * COUNT if COUNT == PIECE else (spans // 4 * 4 * (COUNT // PIECE) + spans % 4) * PIECE
-    )
-    return load_pieces(array + starts + places, live, COUNT, 4, "evict_first")
+    if COUNT > PIECE:
+        spans = spans // 4 * (4 * COUNT // PIECE) + spans % 4
+    return load_pieces(array + starts + spans * PIECE, live, COUNT, 4, "evict_first")
 
 
 @triton.jit
@@ -60,7 +59,7 @@ def _load_record(array, k_tiles, features, spans, live, SHARED: tl.constexpr):
 
 
 @triton.constexpr_function
-def _plane_widths(coding):
+def _plane_count(coding):
     return sum(1 for width in (8, 4, 2, 1) if coding.bits & width)
 
 
@@ -106,22 +105,13 @@ def factor_width(coding):
 @triton.constexpr_function
 def factor_sharing(coding):
     """How many weights have one record of factors: a span or a group, or two to fill a byte."""
-    is_nibble = coding.group >= SPAN.value and _factor_terms(coding) * factor_width(coding) == 4
+    is_nibble = coding.group >= SPAN.value and factor_terms(coding) * factor_width(coding) == 4
     return max(SPAN.value, coding.group) * (2 if is_nibble else 1)
 
 
 @triton.constexpr_function
-def _factor_terms(coding):
+def factor_terms(coding):
     return coding.terms if coding.factor_bits else 1
-
-
-@triton.jit
-def unpack_pairs(words, BITS: tl.constexpr, RUN: tl.constexpr):
-    """Unpack `RUN` words at a time: the lowest field of each half of each, then the next, ..."""
-    ROWS: tl.constexpr = words.shape[0]
-    runs = tl.reshape(words, (ROWS, words.shape[1] // RUN, RUN))[:, :, None, :]
-    fields = runs >> (tl.arange(0, 16 // BITS) * BITS)[None, None, :, None]
-    return tl.reshape(fields & ((1 << BITS) - 1) * 0x10001, (ROWS, words.shape[1] * 16 // BITS))
 
 
 @triton.jit
@@ -154,9 +144,14 @@ def _with_plane(codes, words, places, BITS: tl.constexpr, LANE: tl.constexpr):
 @triton.jit
 def _codes(stored, others, places, CODING: tl.constexpr, LANE: tl.constexpr):
     """Words with a code in each LANE bits, `places` bits up, and with the other bits given."""
-    for n in tl.static_range(_plane_widths(CODING)):
+    for n in tl.static_range(_plane_count(CODING)):
         others = _with_plane(others, stored[n], places, CODING.bits, LANE)
     return others
+
+
+@triton.constexpr_function
+def _has_table(coding):
+    return bool(coding.table)
 
 
 @triton.constexpr_function
@@ -173,10 +168,8 @@ def _look_up(nibbles, table, SHIFT: tl.constexpr, CODING: tl.constexpr):
         levels = permute(table[0], table[1], nibbles >> SHIFT)
         levels += permute(table[2], table[3], (nibbles ^ ~0x77777777) >> SHIFT)
     else:
-        within, halves = (
-            (nibbles & 0x77777777) >> SHIFT,
-            masked_or(nibbles >> 1, 0x44444444, 0x32103210),
-        )
+        within = (nibbles & 0x77777777) >> SHIFT
+        halves = masked_or(nibbles >> 1, 0x44444444, 0x32103210)
         low, high = permute(table[0], table[1], within), permute(table[2], table[3], within)
         levels = permute(low, high, halves >> SHIFT)
     return levels
@@ -184,17 +177,18 @@ def _look_up(nibbles, table, SHIFT: tl.constexpr, CODING: tl.constexpr):
 
 @triton.jit
 def _levels(stored, positive, CODING: tl.constexpr):
-    """Each weight's level less the coding's zero, as float16.
+    """Each weight's level less the coding's zero, as float16. `positive` is any such argument.
 
     In the mantissa of the right power of two, a number counts ones and needs no conversion.
     """
     SPANS: tl.constexpr = stored[0].shape[0]
-    if CODING.packed_table:
+    if _has_table(CODING):
         # The assembler would fetch a constant anew for each permute, so it must not see these.
         zero, table = tl.arange(0, SPANS)[:, None] % 32 + positive >> 31, []
         for n in tl.static_range(4):
             table = table + [zero + _table_word(CODING, n)]
-        nibbles, top = _codes(stored, 0, zero * 0, CODING, 4), zero[:, :, None] + 0x64
+        nibbles = _codes(stored, 0, zero * 0, CODING, 4)
+        top = zero[:, :, None] + 0x64  # the upper byte of 1024
         fours = tl.join(_look_up(nibbles, table, 0, CODING), _look_up(nibbles, table, 16, CODING))
         pairs = tl.join(permute(fours, top, 0x4140), permute(fours, top, 0x4342))
         zeros = tl.cast(1024 + CODING.zero, tl.float16)
@@ -221,6 +215,12 @@ def _half(bits):
 
 
 @triton.jit
+def _count(byte, ZERO: tl.constexpr):
+    """A byte less ZERO, as float16."""
+    return _half(byte | 0x6400) - (1024 + ZERO)
+
+
+@triton.jit
 def _factor(stored, spans, TERM: tl.constexpr, CODING: tl.constexpr):
     records = stored[len(stored) - 1].to(tl.int32)
     if factor_sharing(CODING) > max(SPAN, CODING.group):
@@ -238,11 +238,9 @@ def _term(stored, spans, TERM: tl.constexpr, CODING: tl.constexpr):
         power = _factor(stored, spans, 0, CODING) << 23
         term = (power.to(tl.float32, bitcast=True) * CODING.unit).to(tl.float16)
     else:
-        term = _half(_field(stored[_plane_widths(CODING)], TERM, 16, max(1, SPAN // CODING.block)))
+        term = _half(_field(stored[_plane_count(CODING)], TERM, 16, max(1, SPAN // CODING.block)))
         if CODING.factor_bits:
-            counts = _half(_factor(stored, spans, TERM, CODING) | 0x6400) - (
-                1024 + CODING.factor_zero
-            )
+            counts = _count(_factor(stored, spans, TERM, CODING), CODING.factor_zero)
             term *= counts if CODING.unit == 1 else counts * CODING.unit
     return term
 
@@ -274,7 +272,7 @@ def dequantized(matrix, stored, spans, CODING: tl.constexpr):
         weights = tl.reshape(weights, (spans.shape[0], GROUPS, SPAN // GROUPS))
         scale = _term(stored, spans, 0, CODING)
         if CODING.rule == "zero point":
-            points = _half(_factor(stored, spans, 0, CODING) | 0x6400) - 1024
+            points = _count(_factor(stored, spans, 0, CODING), 0)
             weights = multiply(subtract(weights, points), scale)
         elif CODING.has_offsets:
             weights = multiply_add(weights, scale, _term(stored, spans, 1, CODING))
