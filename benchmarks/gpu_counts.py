@@ -41,6 +41,7 @@ class _LaunchCounter(Compiler):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__(HOPPER)
         self.fewest = self.most = 0
+        self.tunes = False  # or attention would launch its trials too
 
     def _start(self, *launch: Any) -> None:
         self.fewest += 1
