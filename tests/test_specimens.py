@@ -1,8 +1,8 @@
 """What users have stored must open in every later release.
 
 `specimens/1` has tiny random models and their sessions, as version 1 of each format wrote them.
-`specimens/2` has sessions of version 2 for the same models, and a model with a draft head.
-`specimens/3` has a model with a vision tower, and the names that any such tower may be read by.
+`specimens/2` has sessions of version 2 for the same models, a model with a draft head, one with a
+vision tower, and the names that any such tower may be read by.
 Never write those again: a new version gets a folder of its own beside them.
 """
 
@@ -74,7 +74,7 @@ def test_a_converted_draft_head_gives_its_logits():
 
 
 def test_a_converted_vision_tower_gives_its_rows():
-    folder = SPECIMENS.with_name("3")
+    folder = SPECIMENS.with_name("2")
     tile = (np.arange(16 * 24 * 3) ** 2 % 251).astype(np.uint8).reshape(16, 24, 3)
     rows = seeing.finished(seeing.plan_of(folder / "with_tower").vision.encode([tile]))
     assert tiny.error(rows, load_file(folder / "rows.safetensors")["with_tower"]) < 1e-4
@@ -124,7 +124,7 @@ def tower_names_read(monkeypatch):
 
 
 def test_the_names_in_converted_towers_are_still_read(monkeypatch):
-    listed = (SPECIMENS.with_name("3") / "names.txt").read_text().split()
+    listed = (SPECIMENS.with_name("2") / "names.txt").read_text().split()
     assert not set(listed) - tower_names_read(monkeypatch)
 
 
@@ -196,7 +196,7 @@ def test_a_later_session_is_refused(load, tmp_path):
 @pytest.mark.parametrize("method", ["grouped", "exl3", "yet to come"])
 def test_a_later_model_is_refused(method, tmp_path):
     folder = shutil.copytree(SPECIMENS / "grouped", tmp_path / "model")
-    settings = {"quant_method": method, "treadle_format": 4}
+    settings = {"quant_method": method, "treadle_format": 3}
     tiny.edit_json(folder / "config.json", quantization_config=settings)
-    with pytest.raises(TreadleError, match=r"version 4.*upgrade treadle"):
+    with pytest.raises(TreadleError, match=r"version 3.*upgrade treadle"):
         LLM(folder)

@@ -464,7 +464,7 @@ def test_a_vision_tower_is_kept(tmp_path, converted, name):
     assert sum(path.stat().st_size for path in result.iterdir()) <= size
 
     before, after = seeing.plan_of(source), seeing.plan_of(result)
-    assert after.checkpoint.quantization["treadle_format"] == 3
+    assert after.checkpoint.quantization["treadle_format"] == 2
     stored = load_file(result / "model.safetensors")
     assert any(name.startswith("vision_tower.") and name.endswith("_groups") for name in stored)
     ours, theirs = (seeing.rows_of(plan.vision, vision.photo(50, 30)) for plan in (after, before))

@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from treadle.errors import TreadleError
-from treadle.formats.quant.safetensors_formats import PLAIN_VERSION, VERSION_KEY
+from treadle.formats.quant.safetensors_formats import PLAIN_VERSION, SIDE_PARTS_VERSION, VERSION_KEY
 from treadle.graph import ops
 from treadle.load.description import ModelDescription
 from treadle.quantize.blocks import LinearSet, Unit, names_of
@@ -96,7 +96,7 @@ class Contents:
         self._config = checkpoint.config | {
             part.name: part.checkpoint.config for part in side_parts
         }
-        self._version = max((part.version for part in side_parts), default=PLAIN_VERSION)
+        self._version = SIDE_PARTS_VERSION if side_parts else PLAIN_VERSION
         self._layer_weights = sum(op.matrix.size for op in coded_ops if op not in self._head)
 
         stacks = [name for op in coded_ops for name in target.names(op)]

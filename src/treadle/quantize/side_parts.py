@@ -7,7 +7,6 @@ from typing import NamedTuple
 from treadle.errors import TreadleError
 from treadle.formats import Checkpoint
 from treadle.formats.hf.folder import VISION_TOWER
-from treadle.formats.quant.safetensors_formats import HEAD_VERSION, TOWER_VERSION
 from treadle.formats.quant.treadle_format import DRAFT_HEAD
 from treadle.graph import ops
 from treadle.graph.ops import Op
@@ -26,7 +25,6 @@ class SidePart(NamedTuple):
     """A draft head or a vision tower. It is stored beside the model, and is not calibrated."""
 
     name: str  # of the setting with its config, and the first of its tensors'
-    version: int  # of the format, from which on a folder may have it
     bits: int
     checkpoint: Checkpoint
     graphs: Sequence[Op]  # which have been built from that
@@ -65,7 +63,7 @@ def _draft_head(source: ModelDescription, options: LoadOptions) -> SidePart | No
     if not (found := find_draft_head(source)):
         return None
     graphs = list(found.head.network.outputs.values())
-    return SidePart(DRAFT_HEAD, HEAD_VERSION, _DRAFT_HEAD_BITS, found.checkpoint, graphs)
+    return SidePart(DRAFT_HEAD, _DRAFT_HEAD_BITS, found.checkpoint, graphs)
 
 
 def _tower(source: ModelDescription, options: LoadOptions) -> SidePart | None:
@@ -73,4 +71,4 @@ def _tower(source: ModelDescription, options: LoadOptions) -> SidePart | None:
         return None
     tower = found.build()
     graphs = tower.encoder, tower.projector
-    return SidePart(VISION_TOWER, TOWER_VERSION, TOWER_BITS, found.checkpoint, graphs)
+    return SidePart(VISION_TOWER, TOWER_BITS, found.checkpoint, graphs)

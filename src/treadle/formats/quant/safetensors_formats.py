@@ -20,7 +20,7 @@ from treadle.weights import StoredMatrix, Wrapped
 # A setting of the folders that treadle writes, whose names and config need no translation.
 VERSION_KEY = "treadle_format"
 # A folder gets the lowest version that has all its parts, so older releases read what they can.
-_VERSIONS = PLAIN_VERSION, HEAD_VERSION, TOWER_VERSION = 1, 2, 3
+_VERSIONS = PLAIN_VERSION, SIDE_PARTS_VERSION = 1, 2  # 2 adds draft heads and vision towers
 SETTINGS_FILES = "quant_config.json", "quantize_config.json"
 
 
