@@ -7,17 +7,36 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from fastapi import FastAPI, Request
 from fastapi.responses import Response
-from pydantic import Field
+from pydantic import Field, PlainValidator, TypeAdapter
 from pydantic_core import to_json
 
 from treadle.embedder import Embedder
 from treadle.server.bodies.base import Body, Items, also, read_body, refused
-from treadle.server.errors import ApiError
 from treadle.server.responding import unless_gone
 from treadle.server.service import Service
 from treadle.server.work import Json, new_id
 
 MAX_TEXTS = 2048  # in a request, as OpenAI has it
+
+
+_INPUTS: dict[type, TypeAdapter[Any]] = {  # by the type of the first item
+    str: TypeAdapter(Items[str]),
+    int: TypeAdapter(Items[int]),
+    list: TypeAdapter(Items[Items[int]]),
+}
+
+
+def _input(given: Any) -> list[Any]:
+    """The texts, each a string or token ids. Unlike a union, this blames the item at fault."""
+    items = given if isinstance(given, list) else [given]
+    kind = type(items[0]) if items else str
+    if kind not in _INPUTS or not isinstance(given, str | list):
+        raise ValueError("this is no text; send a string, a list of strings, or token ids")
+    items = _INPUTS[kind].validate_python(items, strict=True)
+    texts = [items] if kind is int else items
+    if not 0 < len(texts) <= MAX_TEXTS:
+        raise ValueError(f"there are {len(texts)} texts; send from 1 to {MAX_TEXTS}")
+    return texts
 
 
 class _PoolingBody(Body):
@@ -32,7 +51,7 @@ class _PoolingBody(Body):
 
 
 class _EmbeddingsBody(_PoolingBody):
-    input: str | Items[str] | Items[int] | Items[Items[int]]
+    input: Annotated[list[Any], PlainValidator(_input)]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
     normalize: bool | None = None
@@ -55,7 +74,7 @@ def add_embeddings(app: FastAPI, service: Service) -> None:
     @app.post("/v1/embeddings")
     async def embeddings(request: Request) -> Response:
         body = await read_body(request, _EmbeddingsBody)
-        work = service.pooling(body.model, "embed", partial(_embed, body, _texts(body)))
+        work = service.pooling(body.model, "embed", partial(_embed, body))
         return await unless_gone(request, work)
 
     @app.post("/v1/rerank")
@@ -67,20 +86,9 @@ def add_embeddings(app: FastAPI, service: Service) -> None:
         return await unless_gone(request, work)
 
 
-def _texts(body: _EmbeddingsBody) -> list[Any]:
-    if isinstance(body.input, str) or (body.input and isinstance(body.input[0], int)):
-        return [body.input]
-    if not 0 < len(body.input) <= MAX_TEXTS:
-        message = f"input has {len(body.input)} texts; send from 1 to {MAX_TEXTS}"
-        raise ApiError(400, message, param="input")
-    return body.input
-
-
-def _embed(
-    body: _EmbeddingsBody, texts: list[Any], embedder: Embedder, model: str
-) -> tuple[Response, int]:
+def _embed(body: _EmbeddingsBody, embedder: Embedder, model: str) -> tuple[Response, int]:
     vectors, tokens = embedder.embed(
-        texts, None, body.prompt_name, body.dimensions, body.normalize, body.truncates
+        body.input, None, body.prompt_name, body.dimensions, body.normalize, body.truncates
     )
     is_base64 = body.encoding_format == "base64"
     data = [
