@@ -40,6 +40,7 @@ def test_a_string_ids_dimensions_prompts_and_truncation(host):
     np.testing.assert_array_equal(embed([5, 6, 7]), embed([[9], [5, 6, 7]])[1:])
     ids = host.ask("/tokenize", {"model": "bert", "prompt": TEXTS[0]}).json["tokens"]
     np.testing.assert_array_equal(embed(ids), embed(TEXTS[0]))
+    np.testing.assert_array_equal(embed("warp", prompt="the "), embed("the warp"))
     for cutting in {"truncate": True}, {"truncate_prompt_tokens": -1}:
         asked = embed(TEXTS, prompt_name="query", **cutting)
         np.testing.assert_allclose(asked, expected("bert")["query"], atol=1e-3)

@@ -41,6 +41,7 @@ def _input(given: Any) -> list[Any]:
 
 class _PoolingBody(Body):
     model: str | None = None
+    prompt: str | None = also("prompt", "instruction")
     prompt_name: str | None = None
     truncate: bool = False
     truncate_prompt_tokens: Literal[-1] | None = None  # vLLM's way to say so
@@ -66,7 +67,6 @@ class _RerankBody(_PoolingBody):
     documents: Items[str | _Document] = Field(max_length=MAX_TEXTS)
     top_n: int = Field(0, ge=0)  # 0 is all
     return_documents: bool = False
-    instruction: str | None = also("instruction", "prompt")
     rank_fields: Annotated[Any, refused("send each document as one text")] = None
 
 
@@ -88,7 +88,7 @@ def add_embeddings(app: FastAPI, service: Service) -> None:
 
 def _embed(body: _EmbeddingsBody, embedder: Embedder, model: str) -> tuple[Response, int]:
     vectors, tokens = embedder.embed(
-        body.input, None, body.prompt_name, body.dimensions, body.normalize, body.truncates
+        body.input, body.prompt, body.prompt_name, body.dimensions, body.normalize, body.truncates
     )
     is_base64 = body.encoding_format == "base64"
     data = [
@@ -105,7 +105,7 @@ def _embed(body: _EmbeddingsBody, embedder: Embedder, model: str) -> tuple[Respo
 def _rerank(body: _RerankBody, embedder: Embedder, model: str) -> tuple[Response, int]:
     texts = [each if isinstance(each, str) else each.text for each in body.documents]
     scores, tokens = embedder.rerank(
-        body.query, texts, body.instruction, body.prompt_name, body.truncates
+        body.query, texts, body.prompt, body.prompt_name, body.truncates
     )
     results = [
         {"index": index, "relevance_score": float(scores[index])}
