@@ -20,6 +20,7 @@ from treadle.models.pooling import MODES, Rows
 from treadle.runtime import Prompt, Runtime
 from treadle.sandbox.limits import check_cancelled
 from treadle.text.pooled_inputs import PooledInput, PooledInputs, rerank_template, too_long
+from treadle.text.vocabulary import refusing
 from treadle.util.checks import check_flag, check_text, check_whole
 
 _WAVE_STEPS = 3  # two waves of so many steps are queued, which is all that another call waits for
@@ -193,6 +194,8 @@ def _strings(texts: Sequence[Any], kind: str) -> Sequence[str]:
     for index, text in enumerate(texts):
         if not isinstance(text, str):
             raise TreadleError(f"{kind} {index} is {text!r:.60}; use a string")
+        with refusing(f"cannot tokenize {kind} {index}", "remove the characters at fault"):
+            text.encode()
     return texts
 
 

@@ -197,7 +197,7 @@ def test_a_long_pair_is_cut_as_transformers_does():
         ("bert", lambda llm: llm.embed([[1], [10**6]]), "text 1: 1000000 is not a token id"),
         ("bert", lambda llm: llm.embed(["a", None]), "text 1 is None"),
         ("bert", lambda llm: llm.embed(None), "give a list of strings"),
-        ("bert", lambda llm: llm.embed("\ud800"), "cannot tokenize"),
+        ("bert", lambda llm: llm.embed(["a", "b\ud800"]), "tokenize text 1 .*position 1:"),
         ("bert", lambda llm: llm.embed("a", dimensions=33), "dimensions is 33; .* 1 to 32"),
         ("bert", lambda llm: llm.embed("a", prompt_name="x"), "no prompt 'x'; use query, doc"),
         ("bert", lambda llm: llm.embed("a", prompt_name="query", prompt=""), "keep one"),
