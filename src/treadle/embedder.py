@@ -23,7 +23,9 @@ from treadle.text.pooled_inputs import PooledInput, PooledInputs, rerank_templat
 from treadle.text.vocabulary import refusing
 from treadle.util.checks import check_flag, check_text, check_whole
 
-_WAVE_STEPS = 3  # two waves of so many steps are queued, which is all that another call waits for
+# A call queues its texts in waves, two at a time. The running calls divide so many steps among their
+# waves, so that a newcomer does not wait much longer behind many calls than behind one.
+_WAVE_STEPS = 3
 _WAVE_TEXTS = 256
 _WARMUP_TOKENS = 64
 _MAX_PROMPT = 1 << 20  # characters
@@ -43,6 +45,7 @@ class Embedder:
         assert plan.pooling
         self._runtime, self._pooling, self._is_encoder = runtime, plan.pooling, plan.is_encoder
         self._wave_tokens = _WAVE_STEPS * plan.step_tokens
+        self._calls: set[object] = set()  # those that are running
         self._head = None
         if not isinstance(self._pooling.head, InputRows):  # too small to be worth a GPU or threads
             device = "reference" if plan.options.device == "reference" else "cpu"
@@ -157,6 +160,7 @@ class Embedder:
     def _pooled(self, inputs: Sequence[PooledInput]) -> Generator[Rows, None, None]:
         """The pooled rows, a wave at a time. The next wave is queued meanwhile."""
         engine, queued = self._runtime.engine, deque[list[_PoolingJob]]()
+        self._calls.add(call := object())
         try:
             for wave in chain(self._waves(inputs), [[]]):
                 check_cancelled()
@@ -166,13 +170,15 @@ class Embedder:
                     engine.wait(queued[0])
                     yield np.array([job.row for job in queued.popleft()], np.float32)
         finally:
+            self._calls.remove(call)
             engine.cancel([job for jobs in queued for job in jobs])
 
     def _waves(self, inputs: Sequence[PooledInput]) -> Iterator[Sequence[PooledInput]]:
         start = tokens = 0
         for end, each in enumerate(inputs, 1):
             tokens += len(each.tokens)
-            if tokens >= self._wave_tokens or end in (start + _WAVE_TEXTS, len(inputs)):
+            is_full = tokens * len(self._calls) >= self._wave_tokens
+            if is_full or end in (start + _WAVE_TEXTS, len(inputs)):
                 yield inputs[start:end]
                 start, tokens = end, 0
 

@@ -22,6 +22,7 @@ from support.embedders import (
 
 from treadle import LLM, TreadleError
 from treadle.cli.main import main
+from treadle.text.pooled_inputs import PooledInput
 
 FITTING = TEXTS[:-1]
 FILES = [(name, file) for name in EMBEDDERS + RERANKERS for file in ("", "m.gguf")]
@@ -82,6 +83,17 @@ def test_texts_are_packed_into_steps_without_padding(rows_run):
         llm.embed([[7] * length for length in lengths])
         assert llm.status().running == llm.status().pages == 0
     assert rows_run == [64, 100, 64, 1]
+
+
+def test_calls_divide_the_queue_so_that_a_newcomer_waits_little():
+    texts = [PooledInput(np.full(32, 7, np.int32))] * 50
+    with load("bert", "cpu", chunk_size=64) as llm:
+        calls = [llm.embedder("embed")._pooled(texts) for _ in range(3)]
+        assert [len(next(call)) for call in calls] == [6, 3, 2]
+        calls[1].close()
+        calls[2].close()
+        assert [len(next(calls[0])) for _ in range(2)] == [6, 6]
+        calls[0].close()
 
 
 def test_a_decoder_reads_the_query_once_for_all_documents(rows_run):
