@@ -24,6 +24,7 @@ from treadle.options import LoadOptions, keywords_from
 from treadle.request import Request
 from treadle.runtime import Lora, Prompt, Runtime, follow_if_asked
 from treadle.session import Session, load_session
+from treadle.text.chat.images import USE_IMAGE_PARTS
 from treadle.text.chat_turn import ReplyReader
 from treadle.text.tokenizer import Tokenizer
 from treadle.util.checks import check_whole
@@ -215,6 +216,8 @@ class LLM:
         check_task(self.task, "generate")
         if misplaced := variables.keys() & {"n", *vars(Sampling())}:
             raise TreadleError(f"a chat has no option {min(misplaced)}; use Sampling for samplers")
+        if misplaced := variables.keys() & {"image", "images"}:
+            raise TreadleError(f"a chat has no option {min(misplaced)}; {USE_IMAGE_PARTS}")
         offered, choice = [] if tool_choice == "none" else tools or [], ToolChoice.of(tool_choice)
         jobs, readers = [], []
         for each in messages if _is_batch(messages) else [messages]:

@@ -164,6 +164,8 @@ def test_placeholders_are_no_tokens_of_the_vocabulary(load):
 def test_a_bad_image_is_refused_before_anything_runs(load, rows_run):
     with load() as llm, pytest.raises(TreadleError, match="image 1 is damaged"):
         llm.chat([[said("Hi")], [said(file_of(A)[:500])]])
+    with load() as llm, pytest.raises(TreadleError, match="no option images; put"):
+        llm.chat([said("What is this?")], images=[A])
     with load(length=20) as llm, pytest.raises(TreadleError, match="too long"):
         ask(llm, A)
     with load(image_tokens=0) as llm, pytest.raises(TreadleError, match="switched off"):

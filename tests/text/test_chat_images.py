@@ -88,6 +88,10 @@ def test_refusals(seeing, spm_metadata):
         ChatTurn(tokenizer_from_gguf(spm_metadata), [said(A)])
     with pytest.raises(TreadleError, match="image 2 is damaged"):
         ChatTurn(seeing(), [said(A, b"?")])
+    with pytest.raises(TreadleError, match="key 'images' is not read"):
+        ChatTurn(seeing(), [{"role": "user", "content": "a", "images": ["a.png"]}])
+    with pytest.raises(TreadleError, match="image 2 has no source"):
+        ChatTurn(seeing(), [said(A), {"role": "user", "content": [{"type": "image"}]}])
     with pytest.raises(TreadleError, match="too many images"):
         ChatTurn(seeing(), [said(*[A] * (MAX_IMAGES + 1))])
     with pytest.raises(TreadleError, match="no URL is fetched"):  # nor is a file read

@@ -180,7 +180,7 @@ def test_text_parts_stay_apart_for_a_template_that_wants_parts(with_template):
     parts = [{"type": "text", "text": text} for text in ("main", "py")]
     assert prompt(tokenizer, [{"role": "user", "content": parts}]) == "main\npy"
     with pytest.raises(TreadleError, match="neither text nor an image"):
-        prompt(tokenizer, [{"role": "user", "content": [{"type": "image"}]}])
+        prompt(tokenizer, [{"role": "user", "content": [{"type": "audio"}]}])
 
 
 def test_text_parts_stay_apart_whatever_else_they_carry(with_template):

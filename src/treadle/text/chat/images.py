@@ -13,6 +13,7 @@ from treadle.text.placeholders import ImageFormat, Placeholder, PromptImage
 from treadle.util.images import ImageData
 
 MAX_IMAGES = 500
+USE_IMAGE_PARTS = "put {'type': 'image', 'image': ...} among the parts of a message's content"
 
 Message = dict[str, Any]
 
@@ -34,6 +35,8 @@ class ChatImages:
         """The messages with a mark for each image part. What is malformed is left for others."""
         if not isinstance(messages, list | tuple):
             return messages
+        if any(isinstance(each, Mapping) and each.get("images") for each in messages):  # as Ollama
+            raise TreadleError(f"a message's key 'images' is not read; {USE_IMAGE_PARTS}")
         return [
             {**each, "content": self._marked_parts(each["content"])}
             if isinstance(each, Mapping) and isinstance(each.get("content"), list | tuple)
@@ -105,6 +108,8 @@ class ChatImages:
                 read: Callable[[Any, str], ImageData] = ImageData.from_url
             case {"type": "image"} if key := next(filter(part.__contains__, _SOURCE_KEYS), None):
                 read, source = ImageData.of, part[key]
+            case {"type": "image" | "image_url"}:
+                raise TreadleError(f"image {len(self) + 1} has no source; {USE_IMAGE_PARTS}")
             case _:
                 return None
         if not self._format:
