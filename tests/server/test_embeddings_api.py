@@ -69,7 +69,7 @@ def test_rerank_gives_the_best_first(host):
         (EMBED, {"input": ["a", 1]}, "input.1: Input should be a valid string"),
         (EMBED, {"input": ["a", "b", None]}, "input.2: Input should be a valid string"),
         (EMBED, {"input": [1, "2"]}, "input.1: Input should be a valid integer"),
-        (EMBED, {"input": [[1], "a"]}, "input.1: Input should be a valid list"),
+        (EMBED, {"input": [[1], "a"]}, "input.1: Input should be a valid array"),
         (EMBED, {"input": [[1], [2, True]]}, "input.1.1: Input should be a valid integer"),
         (EMBED, {"input": 3}, "input: this is no text"),
         (EMBED, {"input": [{"text": "a"}]}, "input: this is no text"),
