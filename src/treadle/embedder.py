@@ -23,8 +23,8 @@ from treadle.text.pooled_inputs import PooledInput, PooledInputs, rerank_templat
 from treadle.text.vocabulary import refusing
 from treadle.util.checks import check_flag, check_text, check_whole
 
-# A call queues its texts in waves, two at a time. The running calls divide so many steps among their
-# waves, so that a newcomer does not wait much longer behind many calls than behind one.
+# A call queues its texts in waves, two at a time. The running calls divide so many steps among
+# their waves, so that a newcomer does not wait much longer behind many calls than behind one.
 _WAVE_STEPS = 3
 _WAVE_TEXTS = 256
 _WARMUP_TOKENS = 64
@@ -154,8 +154,7 @@ class Embedder:
     def _apply_head(self, _: EngineCore, rows: Rows) -> Rows:
         """This is for the engine's thread, so that calls take turns."""
         assert self._head
-        chunk = ScheduledChunk([0] * len(rows), 0, ((), ()), len(rows), input_rows=rows)
-        return self._head.step([chunk]).copy()
+        return self._head.step([ScheduledChunk.of_rows(rows)]).copy()
 
     def _pooled(self, inputs: Sequence[PooledInput]) -> Generator[Rows, None, None]:
         """The pooled rows, a wave at a time. The next wave is queued meanwhile."""

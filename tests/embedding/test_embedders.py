@@ -247,6 +247,21 @@ def module(kind, path=""):
     return {"type": f"sentence_transformers.models.{kind}", "path": path}
 
 
+def test_a_layer_norm_module_is_torchs(tmp_path):
+    modules = [module("Transformer"), module("Pooling", "1_Pooling"), module("LayerNorm", "2_Norm")]
+    folder = changed("bert", tmp_path / "m", {"modules.json": modules})
+    weight, bias = torch.randn(2, 32, generator=torch.Generator().manual_seed(0))
+    (folder / "2_Norm").mkdir()
+    torch.save(
+        {"norm.weight": weight.clone(), "norm.bias": bias.clone()},
+        folder / "2_Norm/pytorch_model.bin",
+    )
+    with load("bert") as plain, load(folder) as normed:
+        pooled = torch.from_numpy(plain.embed(FITTING, normalize=False))
+        wanted = torch.nn.functional.layer_norm(pooled, [32], weight, bias)
+        np.testing.assert_allclose(normed.embed(FITTING), wanted, atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("files", "options", "message"),
     [

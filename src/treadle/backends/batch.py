@@ -33,6 +33,11 @@ class ScheduledChunk(NamedTuple):
     snapshots: Sequence[int] = ()
     rope_offsets: NDArray[np.intp] | None = None  # of M-RoPE; only a chunk with input rows has any
 
+    @classmethod
+    def of_rows(cls, rows: NDArray[np.float32]) -> "ScheduledChunk":
+        """For a graph that reads only `ops.InputRows`, and keeps nothing between steps."""
+        return cls([0] * len(rows), 0, ((), ()), len(rows), input_rows=rows)
+
 
 def sampled_by(output: int) -> int:
     """In a step ahead, the token that this output of the step before will have sampled.

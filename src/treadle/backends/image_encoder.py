@@ -66,8 +66,7 @@ class TowerRunner:
         return np.concatenate(results)
 
     def _step(self, graph: Op, inputs: Sequence[Rows]) -> Pieces:
-        chunks = [ScheduledChunk([0] * len(x), 0, ((), ()), len(x), input_rows=x) for x in inputs]
-        return self._loaded[graph].step_in_pieces(chunks)
+        return self._loaded[graph].step_in_pieces([ScheduledChunk.of_rows(x) for x in inputs])
 
     def close(self) -> None:
         self._closing.close()

@@ -145,8 +145,7 @@ def _module(net: ModelBuilder, module: Config, x: Op) -> Op:
             y = net.linear(name, x, net.weights.shape(f"{name}.weight")[0])
             return _activation(module, "activation_function", "Tanh")(y)
         case "LayerNorm":
-            weight, bias = (net.weights.vector(f"{name}.{n}", x.width) for n in ("weight", "bias"))
-            return maths.standardize(x, 1e-5) * weight + bias
+            return ModelBuilder(module, net.weights).layer_norm(name, x)  # with its own epsilon
         case "LogitScore":
             return _logit_difference(net, x, *map(module.get, ("true_token_id", "false_token_id")))
         case "Dropout":

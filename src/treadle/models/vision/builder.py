@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 
 from treadle.graph.ops import EncoderAttention, InputRows, Linear, Op, Vector
 from treadle.graph.tower import Rows, Tile, Tower
-from treadle.models.attention import Heads
+from treadle.models.attention import Heads, self_attention
 from treadle.models.builder import ModelBuilder, split
 from treadle.models.config import Config, invalid
+from treadle.models.rope import NO_ROPE
 from treadle.models.vision import patches
 from treadle.models.vision.patches import Patches, PatchInput
 from treadle.models.vision.processors import Processor
@@ -83,12 +84,11 @@ class TowerBuilder(ModelBuilder):
 
     def attention(self, name: str, x: Op, rope: Op | None = None, reach: Op | None = None) -> Op:
         """Attention among a tile's patches, with its projections."""
-        heads = self.heads
-        counts = {"q_proj": heads.queries, "k_proj": heads.kv, "v_proj": heads.kv}
-        widths = {part: count * heads.size for part, count in counts.items()}
-        queries, keys, values = self.linears(name, "qkv_proj", x, widths)
-        mixed = EncoderAttention(queries, keys, values, heads.size, rope, reach=reach)
-        return self.linear(f"{name}.o_proj", mixed, x.width)
+
+        def attend(queries: Op, keys: Op, values: Op, size: int, *_: object) -> Op:
+            return EncoderAttention(queries, keys, values, size, rope, reach=reach)
+
+        return self_attention(self, name, x, NO_ROPE, attend=attend)
 
     def layer(self, index: int, x: Op, norm: Layer, attention: Layer) -> Op:
         """A transformer layer with a norm before each block. Its MLP is gated if it has a gate."""
