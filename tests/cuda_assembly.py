@@ -63,7 +63,7 @@ class Compiler(CudaDevice):
 
     def __init__(self, capability, tries_all=True):
         super().__init__("none", capability, *GPUS[capability], torch.device("meta"))
-        self.compiled, self._tries_all = {}, tries_all
+        self.compiled, self.tries_all = {}, tries_all
 
     def _start(self, kernel, grid, arguments, constants):
         compiled = kernel.warmup(*arguments, grid=grid, **constants)
@@ -72,7 +72,7 @@ class Compiler(CudaDevice):
     def autotune(self, work, configs, rows, error_of):
         assert configs, f"no tiling of the {work} fits"
         firsts = {name.partition("(")[0]: name for name in reversed(configs)}
-        names = configs if self._tries_all else firsts.values()
+        names = configs if self.tries_all else firsts.values()
         return lambda rows: [configs[name](rows) for name in names]
 
 
@@ -106,18 +106,11 @@ def quick_graphs():
 
 
 def graphs():
-    """Those, and every coding and manner of attention."""
+    """Those, and every manner of attention."""
     yield from quick_graphs()
     yield model("llama-3.1-8b", 1), [BATCH]
-    yield model("rwkv7-7.2b", 2), [DECODE]
     for shape in "rwkv7-7.2b", "qwen3.5-9b":
         yield first_recurrence(shape), [DECODE, PREFILL]
-    for coding in (
-        *(kind.coding for kind in TYPES.values()),
-        *PACKED_CODINGS,
-        rotated_coding(4, 128),
-    ):
-        yield ops.Linear(X, replace(X.table, coding=coding)), [DECODE]
     yield maths.rotate(X, 128), [DECODE]
     yield maths.rotate(X, 256), [DECODE]
     stack = replace(X.table, shape=(256 * 512, 4096), coding=TYPES[2].coding)
@@ -132,6 +125,18 @@ def graphs():
     yield attention(32, 8, 128, cache_bits=(8, 4)), [*ALL_STEPS, DRAFTS]
     yield attention(32, 4, 128), [DRAFTS]
     yield attention(16, 1, 576, 512, cache_bits=(6, 8)), ALL_STEPS
+
+
+def coding_graphs():
+    """Matmuls in every coding, and many side by side. One tiling of each is enough."""
+    for coding in (
+        *(kind.coding for kind in TYPES.values()),
+        *PACKED_CODINGS,
+        rotated_coding(4, 128),
+    ):
+        yield ops.Linear(X, replace(X.table, coding=coding)), [DECODE]
+    yield ops.Linear(X, X.table), [BATCH, PREFILL]
+    yield model("rwkv7-7.2b", 1), [DECODE]
 
 
 def family_graphs():
@@ -215,6 +220,9 @@ def main():
     device = Compiler(args.capability, tries_all=not (args.quick or args.families))
     chosen = family_graphs if args.families else quick_graphs if args.quick else graphs
     for graph, shapes in chosen():
+        compile_graph(device, graph, shapes)
+    device.tries_all = False
+    for graph, shapes in coding_graphs() if chosen is graphs else ():
         compile_graph(device, graph, shapes)
     for bits in WIDTHS if args.families else [4]:
         launch_search(device, bits, 32, device.zeros(1, RING, dtype=torch.int32))

@@ -53,7 +53,8 @@ def tilings(
             continue
         threads = 32 * tile.warps
         is_narrow = together <= 4 * threads
-        if is_narrow or (together <= _MERGED_CELLS * threads and rows <= _MERGED_ROWS):
+        is_little = together <= _MERGED_CELLS * threads and rows <= _MERGED_ROWS and splits == 1
+        if is_narrow or is_little:
             found.append(MatmulTiling(tile, splits, True))
         if not is_narrow or tokens > 16:
             found.append(MatmulTiling(tile, splits, False))
