@@ -26,6 +26,7 @@ import triton
 from treadle.backends.cuda import capture
 from treadle.backends.cuda.backend import CudaBackend
 from treadle.backends.cuda.device import CudaDevice, current_device
+from treadle.backends.cuda.lowering import rerun_error
 from treadle.backends.cuda.sampler import CudaSampler
 from treadle.quantize.trellis_cuda import cuda_search
 
@@ -171,6 +172,19 @@ def test_autotuning_times_replays_of_a_way_that_has_run_before(cuda):
     cuda.Stream.return_value.device = "cpu"
     assert h100()._time(lambda: events.append("run")) == 0.5
     assert events == ["run", "capture", "run"]
+
+
+@pytest.mark.parametrize("wrong", [slice(-1, None), slice(64), slice(5, None, 8)], ids=str)
+def test_a_config_is_checked_all_over_a_large_result_in_little_memory(monkeypatch, wrong):
+    logits = torch.ones(4096, 2048)
+    monkeypatch.setattr(torch, "dist", dist := MagicMock(wraps=torch.dist))
+
+    def run():
+        logits[:] = 1
+        logits[wrong] = 0
+
+    assert rerun_error([logits], run) > 0.01
+    assert sum(copy.nbytes for copy in dist.call_args.args) < logits.nbytes / 2
 
 
 def test_no_thread_waits_for_the_gpu_while_another_captures(cuda):

@@ -15,6 +15,7 @@ from treadle.backends.cuda.buckets import StepShape
 from treadle.backends.cuda.device import AutotuneConfig
 from treadle.backends.cuda.kernels.common import strided
 from treadle.backends.cuda.kv_cache import cache_layouts, layer_halves
+from treadle.backends.cuda.lowering import rerun_error
 from treadle.backends.kv_cache import PAGE, kind_of, pages_for
 from treadle.graph.ops import Attention
 
@@ -69,17 +70,10 @@ class _Trial:
         """A config's relative error against the first, which the first-use check has passed."""
         if config is first:
             return 0.0
-        results = []
-        targets = [target.data[:rows] for target in self._layer.memory.out.targets]
-        for each in first, config:
-            self._layer.partials.arrivals.zero_()  # a faulty config may have left a count
-            for target in targets:
-                target.zero_()
-            each(rows)
-            results.append(torch.cat(targets, 1).float())
-        is_finite = results[0].isfinite().all(1)  # a formula's other operands may hold anything
-        expected, actual = (result[is_finite] for result in results)
-        return float(torch.dist(actual, expected) / (expected.norm() + 1e-30))
+        self._layer.partials.arrivals.zero_()  # a faulty config may have left a count
+        first(rows)
+        results = [target.data[:rows] for target in self._layer.memory.out.targets]
+        return rerun_error(results, partial(config, rows))
 
     @cached_property
     def _launches(self) -> list[tuple[AttentionKernels, torch.Tensor, int]]:

@@ -57,6 +57,8 @@ class CudaBackend(DeviceBackend):
                         check_kernels(each, self._device, resources)
                     self._device.release()
                 self._runner = CudaRunner(graph, self._device, resources, communicator, heads)
+                if self._device.is_gpu:  # torch keeps what packing took, and CUDA graphs need room
+                    self._device.release()
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # they hold the tensors made so far
             self._device.release()

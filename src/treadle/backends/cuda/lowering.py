@@ -21,6 +21,7 @@ from treadle.graph import ops
 from treadle.graph.ops import Op
 
 BLOCK = 1024  # numbers for one program of a kernel that does little with each
+_COMPARED_CELLS = 1 << 20
 
 Launch = Callable[[StepShape], None]
 
@@ -53,7 +54,12 @@ def launch_elementwise(
 
 
 def rerun_error(results: Sequence[torch.Tensor], run: Callable[[], None]) -> float:
-    """The relative error of a run that writes these results again."""
+    """The relative error of a run that writes these results again.
+
+    Of large ones it compares evenly spaced rows, as the KV cache leaves little memory for copies.
+    """
+    step = sum(map(torch.numel, results)) // _COMPARED_CELLS | 1  # odd, to meet all rows of a tile
+    results = [result[(len(result) - 1) % step :: step] for result in results]
     expected = torch.cat(list(results), 1).double()
     for result in results:
         result.zero_()

@@ -18,7 +18,6 @@ from treadle.graph import ops
 CUBLAS_ROWS = 128  # from here, dequantizing the weights once may pay
 _LEAST_SUMS = 1 << 22  # floats, which leaves room to split K in small steps
 _ARRIVALS = 1 << 16
-_COMPARED_ROWS = 128
 
 
 def _linears(kernel: Iterable[Fused]) -> list[ops.Linear]:
@@ -91,7 +90,7 @@ class Matmul:
     def _error(self, config: AutotuneConfig, rows: int) -> float:
         """A config's relative error against the first tiling for one row."""
         targets = (target.data for branch in self._branches for target in branch.memory.targets)
-        results = [target[max(0, rows - _COMPARED_ROWS) : rows] for target in targets]
+        results = [target[:rows] for target in targets]
         self._workspace.sums.arrivals.zero_()  # a faulty config may have left a count
         self._fused(self._tilings(1)[0], rows)
         return rerun_error(results, partial(config, rows))
