@@ -232,6 +232,16 @@ def test_experts_are_autotuned_once_for_sizes_that_alternate(monkeypatch):
     assert tuned == [24, 32]
 
 
+def test_each_type_of_float_is_autotuned_apart(monkeypatch):
+    """They have other configs, so under one name each would undo the other's, even in a capture."""
+    works, x = set(), ops.Embed(tiny.stored(floats(90, 32)))
+    monkeypatch.setattr(CudaDevice, "launch", lambda *_, **__: None)
+    monkeypatch.setattr(CudaDevice, "autotune", lambda _, work, *rest: works.add(work) or bool)
+    for kind in np.float16, np.float32:
+        tiny.run_graph(ops.Linear(x, tiny.stored(floats(8, 32).astype(kind))), [1], "cuda")
+    assert len(works) == 2
+
+
 @pytest.fixture
 def replays(monkeypatch):
     """Makes a capture keep the launches and their arguments, as a CUDA graph does, and run none."""

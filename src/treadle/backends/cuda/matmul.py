@@ -82,8 +82,11 @@ class Matmul:
         # With all that the configs depend on, or two sizes would undo each other's autotuning.
         size = next_power_of_2(rows), self._may_use_cublas(rows)
         if size not in self._chosen:
-            shapes = [(matrix.stored.shape, matrix.experts) for matrix in self._matrices]
-            work = f"matmul {self._forms} {shapes} x {size}"
+            # The forms do not tell one type of float from another.
+            sorts = [
+                (each.stored.shape, each.stored.coding, each.experts) for each in self._matrices
+            ]
+            work = f"matmul {self._forms} {sorts} x {size}"
             self._chosen[size] = self._device.autotune(work, self._configs(rows), rows, self._error)
         self._chosen[size](rows)
 
