@@ -187,6 +187,14 @@ def test_a_config_is_checked_all_over_a_large_result_in_little_memory(monkeypatc
     assert sum(copy.nbytes for copy in dist.call_args.args) < logits.nbytes / 2
 
 
+def test_a_capture_in_inference_mode_leaves_tensors_that_later_ones_can_write(cuda):
+    seeds = []  # as torch keeps for its random numbers
+    cuda.CUDAGraph.return_value.capture_begin = lambda *_, **__: seeds.append(torch.empty(1))
+    with torch.inference_mode():
+        h100().capture(lambda: None)
+    assert seeds[0].fill_(1) == 1
+
+
 def test_no_thread_waits_for_the_gpu_while_another_captures(cuda):
     """That would spoil the capture, and two models in one program have a thread each."""
     waiter = threading.Thread(target=h100().wait)

@@ -18,9 +18,10 @@ _SHORT_MILLISECONDS, _SHORT_RUNS = 0.3, 12  # a run as short as that is timed so
 
 def capture(run: Launches, pool: Any, stream: torch.cuda.Stream) -> torch.cuda.CUDAGraph:
     """Record these launches as a CUDA graph, without running them."""
-    graph = torch.cuda.CUDAGraph()
-    # `torch.cuda.graph` would also wait for the GPU, and empty the caches of its allocators.
-    with undisturbed(), torch.cuda.stream(stream):
+    # `torch.cuda.graph` would also wait for the GPU, and empty the caches of its allocators. The
+    # first capture makes tensors that later ones write to, whatever the caller's mode is by then.
+    with undisturbed(), torch.inference_mode(False), torch.cuda.stream(stream):
+        graph = torch.cuda.CUDAGraph()
         graph.capture_begin(pool, capture_error_mode="thread_local")
         try:
             run()
