@@ -9,9 +9,7 @@ import torch
 from treadle.backends.base import Resources
 from treadle.backends.cuda.attention_launches import BASE_2, AttentionKernels, partial_results
 from treadle.backends.cuda.attention_tasks import list_name, phases_for
-from treadle.backends.cuda.attention_tiling import (
-    Phase,
-)
+from treadle.backends.cuda.attention_tiling import Phase
 from treadle.backends.cuda.attention_tuning import AttentionTuner
 from treadle.backends.cuda.batch import DeviceBatch
 from treadle.backends.cuda.buckets import StepShape

@@ -11,14 +11,9 @@ import numpy as np
 
 from treadle.backends.cuda.kernels.formula import Formula
 from treadle.backends.cuda.kernels.head_inputs import Head, Kind
+from treadle.backends.cuda.kv_cache import padded
 from treadle.graph import ops
 from treadle.graph.ops import Elementwise, Op
-
-_LEAST_TILE = 16  # that tensor cores take
-
-
-def padded_size(size: int) -> int:
-    return max(_LEAST_TILE, 1 << (size - 1).bit_length())
 
 
 class Pieces(NamedTuple):
@@ -47,7 +42,7 @@ class HeadInputs:
         self.head = Head(
             layer.key_size,
             layer.value_size,
-            padded_size(layer.key_size),
+            padded(layer.key_size),
             layer.reads_first,
             queries=formula(layer.queries),
             keys=formula(layer.keys),

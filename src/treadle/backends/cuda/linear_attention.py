@@ -11,12 +11,13 @@ from triton import cdiv, next_power_of_2
 from treadle.backends.cuda.buckets import StepShape
 from treadle.backends.cuda.device import TURING, AutotuneConfig
 from treadle.backends.cuda.fusion import Fused
-from treadle.backends.cuda.head_inputs import HeadInputs, padded_size
+from treadle.backends.cuda.head_inputs import HeadInputs
 from treadle.backends.cuda.kernels import chunked_delta_rule as chunked
 from treadle.backends.cuda.kernels import linear_attention as kernels
 from treadle.backends.cuda.kernels.common import Strided, strided
 from treadle.backends.cuda.kernels.formula import Formula, FormulaMemory, Source
 from treadle.backends.cuda.kernels.head_inputs import HeadOperand
+from treadle.backends.cuda.kv_cache import padded
 from treadle.backends.cuda.lowering import Formulas, Lowering, launch_elementwise, rerun_error
 from treadle.backends.cuda.recurrent import chunks_of
 from treadle.backends.packing import round_up
@@ -41,7 +42,7 @@ class BlockTiling(ScanTiling):
 
 def _summary_sizes(op: ops.LinearAttention, rows: int) -> list[int]:
     """The floats of each of the `BlockSummaries`."""
-    keys, height = padded_size(op.key_size), _BLOCK_TOKENS * (2 if op.delta_a else 1)
+    keys, height = padded(op.key_size), _BLOCK_TOKENS * (2 if op.delta_a else 1)
     sizes = keys, height * height, height * keys, keys * height
     blocks = rows // _BLOCK_TOKENS if keys <= _MOST_BLOCK_KEYS else 0
     return [blocks * op.heads * size for size in sizes]

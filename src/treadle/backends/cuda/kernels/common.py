@@ -79,6 +79,12 @@ def sigmoid(x):
 
 
 @triton.jit
+def ordered(bits):
+    """Maps the bits of floats to integers of the same order, and back."""
+    return bits ^ (bits >> 31 & 0x7FFFFFFF)
+
+
+@triton.jit
 def is_last_to_arrive(counter, expected):
     """Whether all the other programs have stored their partial results.
 

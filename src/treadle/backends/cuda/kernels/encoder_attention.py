@@ -4,8 +4,7 @@ import triton
 import triton.language as tl
 
 from treadle.backends.cuda.kernels.common import HALF_UNIT, LOWEST, read, row_of, write
-
-CHUNK_CELLS = tl.constexpr(4)  # the fields of `ChunkRows`
+from treadle.backends.cuda.kernels.recurrent import CHUNK_CELLS
 
 
 @triton.jit

@@ -11,6 +11,7 @@ import triton.language as tl
 from treadle.backends.cuda.kernels.common import (
     LOWEST,
     is_last_to_arrive,
+    ordered,
     read,
     row_of,
     wait_for_inputs,
@@ -57,8 +58,7 @@ def _in_best_groups(merits, expert, SIZE: tl.constexpr, GROUPS: tl.constexpr, KE
 def _top_k_ranks(merits, expert, TOP_K: tl.constexpr):
     """The rank of each of a row's TOP_K largest merits, and -1 for the others."""
     # A warp finds the largest of its integers in one instruction, and these are in the same order.
-    bits = merits.to(tl.int32, bitcast=True)
-    order, ranks = bits ^ (bits >> 31 & 0x7FFFFFFF), tl.full(merits.shape, -1, tl.int32)
+    order, ranks = ordered(merits.to(tl.int32, bitcast=True)), tl.full(merits.shape, -1, tl.int32)
     for rank in tl.range(TOP_K):
         best, _ = _best(order, expert)
         ranks = tl.where(expert == best, rank, ranks)

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from treadle.backends import probabilities, sampler
-from treadle.backends.cuda.kernels.common import row_of, wait_for_inputs
+from treadle.backends.cuda.kernels.common import ordered, row_of, wait_for_inputs
 
 
 class Spec(NamedTuple):
@@ -231,19 +231,13 @@ def _listed_tile(row, at, listed, TILE: tl.constexpr):
 
 
 @triton.jit
-def _ordered(bits):
-    """Maps the bits of floats to integers of the same order, and back."""
-    return bits ^ (bits >> 31 & 0x7FFFFFFF)
-
-
-@triton.jit
 def _rank_of(value):
-    return _ordered(value.to(tl.int32, bitcast=True))
+    return ordered(value.to(tl.int32, bitcast=True))
 
 
 @triton.jit
 def _value_of(rank):
-    return _ordered(rank).to(tl.float32, bitcast=True)
+    return ordered(rank).to(tl.float32, bitcast=True)
 
 
 @triton.jit
