@@ -111,6 +111,8 @@ def graphs():
     yield model("llama-3.1-8b", 1), [BATCH]
     for shape in "rwkv7-7.2b", "qwen3.5-9b":
         yield first_recurrence(shape), [DECODE, PREFILL]
+    orders = np.zeros((ROUTER.experts, 4096), np.int64)
+    yield ops.Combine(ops.Gather(ops.Dispatch(X, ROUTER), orders, ROUTER), ROUTER), [DECODE]
     yield maths.rotate(X, 128), [DECODE]
     yield maths.rotate(X, 256), [DECODE]
     stack = replace(X.table, shape=(256 * 512, 4096), coding=TYPES[2].coding)

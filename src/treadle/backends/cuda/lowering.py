@@ -153,9 +153,8 @@ class Lowering:
                 )
             case ops.Gather(x, sources, router):
                 places = self.device.upload(np.where(sources < x.width, sources, -1).astype("i4"))
-                if router:
-                    columns = Source(strided(places), self.routings[router].tables.row_experts)
-                else:
-                    columns = Source(Strided(places, 0))
-                return Source(self.buffer(x), None, columns)
+                if not router:
+                    return Source(self.buffer(x), columns=Strided(places, 0))
+                experts = self.routings[router].tables.row_experts
+                return Source(self.buffer(x), columns=strided(places), column_rows=experts)
         return Source(self.buffer(op))

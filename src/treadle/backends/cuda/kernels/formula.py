@@ -51,7 +51,8 @@ class Source(NamedTuple):
 
     array: Strided  # not `values`, which Triton 3.6 takes for those of the tuple
     rows: Any = None  # which of its rows each row reads
-    columns: Any = None  # a `Source` of the column that each reads; a negative one gives zero
+    columns: Any = None  # a `Strided` of the column that each reads; a negative one gives zero
+    column_rows: Any = None  # which row of `columns` each row takes
 
 
 class FormulaMemory(NamedTuple):
@@ -193,10 +194,8 @@ def span_columns(index, width, SPAN: tl.constexpr):
 
 
 @triton.jit
-def _row_of(source, rows, is_row):
-    return row_of(
-        source.array, rows if source.rows is None else tl.load(source.rows + rows, is_row, 0)
-    )
+def _row_of(array, table, rows, is_row):
+    return row_of(array, rows if table is None else tl.load(table + rows, is_row, 0))
 
 
 @triton.jit
@@ -208,9 +207,10 @@ def fetch(memory, rows, is_row, columns, inside):
 @triton.jit
 def _fetch_one(source, rows, is_row, columns, inside):
     if source.columns is not None:
-        columns = tl.load(_row_of(source.columns, rows, is_row) + columns, inside, -1)
+        places = _row_of(source.columns, source.column_rows, rows, is_row)
+        columns = tl.load(places + columns, inside, -1)
         inside = columns >= 0
-    return read(_row_of(source, rows, is_row) + columns, inside)
+    return read(_row_of(source.array, source.rows, rows, is_row) + columns, inside)
 
 
 @triton.jit
