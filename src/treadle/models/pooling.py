@@ -80,8 +80,10 @@ def check_task(task: Task, wanted: Task, name: str = "this model") -> None:
     if task != wanted:
         (kind, use), (wanted_kind, _) = _TASKS[task], _TASKS[wanted]
         verb = "chat or generate" if wanted == "generate" else wanted
+        hint = " (with --pooling none, a decoder can generate)" if wanted == "generate" else ""
         raise TreadleError(
             f"{name} is {kind}, so it cannot {verb}; use it with {use}, or choose {wanted_kind}"
+            + hint
         )
 
 
