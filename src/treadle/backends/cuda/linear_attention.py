@@ -25,6 +25,7 @@ from treadle.graph import ops
 
 _BLOCK_TOKENS: int = chunked.TOKENS.value
 _MOST_BLOCK_KEYS = 128  # a block of wider heads would not fit in registers
+_WARP_CELLS = 1024  # of a state, in the registers of one warp
 _WARPS_EACH = 32  # for each multiprocessor; past that, a program takes several chunks in turn
 _STORE = Formula("sequence", (Formula("store", (Formula("operand"),)),))
 
@@ -98,21 +99,17 @@ class LinearAttentionLayer:
         self._chosen[shape](shape.rows)
 
     def _tilings(self, shape: StepShape) -> list[ScanTiling]:
-        tilings, keys = [self._scan_tiling(32, 1)], self._head.padded_keys
+        tilings, keys = [self._scan_tiling(1)], self._head.padded_keys
         if shape.is_decode:
             # With more threads than keys, Triton keeps the state in the layout that it is read in.
-            warps = min(keys // 16, 8)
-            tilings += self._scan_tiling(16, warps), self._scan_tiling(32, warps)
-            if tilings[-1].values < self._group <= 2 * tilings[-1].values:  # it saves a launch
-                tilings.append(self._scan_tiling(32, 2 * warps))
+            tilings.append(self._scan_tiling(min(keys // 16, 8)))
         elif shape.rows > _BLOCK_TOKENS and keys <= _MOST_BLOCK_KEYS:
             has_tf32 = self._device.capability > TURING
             tilings += [BlockTiling(values, 4) for values in (16, 32) if has_tf32]
         return tilings
 
-    def _scan_tiling(self, cells: int, warps: int) -> ScanTiling:
-        """The tiling that gives each thread this many cells of the state."""
-        values = cdiv(cells * 32 * warps, self._head.padded_keys)
+    def _scan_tiling(self, warps: int) -> ScanTiling:
+        values = cdiv(_WARP_CELLS * warps, self._head.padded_keys)
         return ScanTiling(min(values, next_power_of_2(self._op.value_size)), warps)
 
     def _error(self, shape: StepShape, config: AutotuneConfig, rows: int) -> float:
