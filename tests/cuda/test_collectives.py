@@ -4,6 +4,8 @@ gloo takes the very call that NCCL would. Over shared memory, partial sums are g
 """
 
 import threading
+import time
+from contextlib import nullcontext
 from unittest.mock import Mock
 
 import packed
@@ -15,11 +17,13 @@ from treadle.backends import Resources, ScheduledChunk
 from treadle.graph import ops
 from treadle.load.description import ModelDescription
 from treadle.options import LoadOptions
+from treadle.parallel.channel import StallDetector
 
 pytest.importorskip("triton")
 import torch
 
 from treadle.backends.cuda.backend import CudaBackend
+from treadle.backends.cuda.compilation import DryRun
 from treadle.backends.cuda.device import CudaDevice
 from treadle.backends.torch_communicator import TorchCommunicator
 
@@ -91,3 +95,15 @@ def test_an_all_reduce_runs_in_place_on_what_a_matmul_wrote(tiny_folder):
         assert op.piece in written  # by an epilogue
         [rows] = call.args
         assert (rows.dtype, rows.data_ptr()) == (torch.half, lowering.values[op.piece].data_ptr())
+
+
+def test_a_rank_that_waits_for_a_slow_compiler_is_not_stalled():
+    waiter, detector, stalls, finished = threading.get_ident(), StallDetector(), [], []
+
+    def compile_slowly():
+        for _ in range(3):
+            time.sleep(0.4)
+            stalls.append(detector.poll(waiter))
+
+    DryRun({"kernel": compile_slowly}).compile(nullcontext, finished.append)
+    assert len(stalls) == 3 and max(stalls) < 2 and sum(finished) == 1

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Hashable
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,6 +12,7 @@ import triton
 
 # Triton holds the interpreter's lock for a seventh to a quarter of a compilation.
 _MOST_THREADS = 12
+_WAIT_SECONDS = 0.25  # at a time: among ranks, one long wait would look like a hang
 
 
 def variant(kernel: Any, arguments: tuple[Any, ...], constants: dict[str, Any]) -> Hashable:
@@ -43,7 +44,9 @@ class DryRun:
 
         pool = ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1))
         try:
-            for _ in as_completed([pool.submit(load, each) for each in self.kernels.values()]):
-                advance(1)
+            pending = {pool.submit(load, each) for each in self.kernels.values()}
+            while pending:
+                done, pending = wait(pending, _WAIT_SECONDS, FIRST_COMPLETED)
+                advance(len(done))
         finally:
             pool.shutdown(cancel_futures=True)  # so that Ctrl-C need not wait for them all
