@@ -17,8 +17,8 @@ from treadle.graph import ops
 
 _FEW_ROWS, _MOST_DRAFT_ROWS = 16, 64
 _MOST_SPLITS = 64  # of a task, as one program merges them all
-_UNSPLIT_PAGES = 4  # a task of no more is over before a merge would be
-_LEAST_PAGES = {Phase.DECODE: 1, Phase.DRAFTS: 2, Phase.PREFILL: 8}  # for a split
+# In a split. For one token, merging takes less time than a second tile of keys does.
+_LEAST_PAGES = {Phase.DECODE: 1, Phase.DRAFTS: 2, Phase.PREFILL: 8}
 _CELLS = len(Split._fields)
 
 
@@ -118,7 +118,7 @@ class AttentionPlanner:
 
         shares, partial, splits = _shares([pages for pages, _ in tasks], at_once), 0, []
         for (pages, task), share in zip(tasks, shares, strict=True):
-            if share < 2 or pages <= _UNSPLIT_PAGES:
+            if share < 2 or pages < 2:
                 splits.append((pages, task))
             else:
                 parts = _divided(task, share, _LEAST_PAGES[phase], partial)

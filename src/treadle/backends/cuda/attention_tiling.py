@@ -15,7 +15,7 @@ from treadle.graph import ops
 _WARP = 32  # threads
 _ROPE_NUMBERS = 32  # of the queries, for each thread
 _MERGE_NUMBERS = 64  # of the splits' results, for each thread
-_MOST_MERGED = 8
+_MOST_MERGED = 16
 _DECODE_NUMBERS = 2048  # the most, of the queries in a program of `decode_attention`
 _DRAFT_TOKENS = 8  # in a task, if a tile has room for them
 _TOGETHER = 4  # neighbouring query heads that are never parted
@@ -81,9 +81,9 @@ def tilings_for(op: ops.Attention, device: CudaDevice, phase: Phase) -> list[Att
     has_whole_words = op.head_size % 2 == op.value_size % 2 == 0
     if phase != Phase.DECODE or not (is_small and has_whole_words):
         return [usual]
-    fused = usual._replace(ahead=3, in_registers=True)
+    fused = usual._replace(ahead=2, in_registers=True)
     wide = fused._replace(queries=max(8, fused.queries), keys=2 * PAGE, warps=8, ahead=1)
-    return [fused, fused._replace(ahead=1), *[wide] * has_room, usual]
+    return [fused, fused._replace(ahead=0), *[wide] * has_room, usual]
 
 
 def _widest(op: ops.Attention) -> int:

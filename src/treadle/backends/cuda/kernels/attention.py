@@ -174,7 +174,8 @@ def decode_attention(
         mixed = tl.dot(tl.trans(unpacked(values, VALUE)), weights, mixed * kept)
         values = fetch_entries(place, 0, VALUE.padded, VALUE)
         value_scales = load_scales(place, VALUE)
-        _prefetch(memory, split, head, slot + (1 + AHEAD) * KEYS, end, LAYER, KEYS)
+        if AHEAD:
+            _prefetch(memory, split, head, slot + (1 + AHEAD) * KEYS, end, LAYER, KEYS)
 
     total = tl.sum(totals, 0, keep_dims=True)
     mixed, log_sums = tl.trans(mixed * (1 / total)), tl.trans(top + tl.log2(total))

@@ -20,7 +20,7 @@ from treadle.backends.cuda.kernels.weights import split_halves
 PAGE = tl.constexpr(kv_cache.PAGE)
 TRIALS, TRIAL_STEP = tl.constexpr(kv_cache.TRIALS), tl.constexpr(kv_cache.TRIAL_STEP)
 TINY = tl.constexpr(1e-30)
-_LINE = tl.constexpr(64)  # float16s in a line of the L2 cache
+_LINE = tl.constexpr(32)  # float16s that the L2 cache is sure to fetch together
 
 
 @dataclass(frozen=True)
