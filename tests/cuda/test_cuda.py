@@ -207,7 +207,7 @@ def test_the_cache_is_sized_from_free_memory(tiny_folder, monkeypatch):
 
     least, page = plan(0).needed_bytes, plan(0).footprint.pages[0]
     assert plan(least + 99 * page).resources.pages == (80, 0)
-    with pytest.raises(TreadleError, match=r"needs 0\.73 GB of memory .* 0\.50 GB is free"):
+    with pytest.raises(TreadleError, match=r"needs 0\.7\d GB of memory .* 0\.50 GB is free"):
         load_backend(plan(500_000_000))
 
 

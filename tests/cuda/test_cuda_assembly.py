@@ -18,7 +18,7 @@ KERNELS = {"matmul", "dequantize", "finish", "paged_attention", "rope_and_cache"
 KERNELS |= {"embed", "embed_rings", "elementwise", "search"}
 KERNELS |= {"token_shift", "scan_tokens", "wkv4", "route_top_k", "sort_by_expert", "combine"}
 KERNELS |= {"previous_rows", "decode_attention", "summarize", "summarize_blocks", "scan_blocks"}
-KERNELS |= {"decode_token"}
+KERNELS |= {"decode_token", "encoder_attention", "rope_and_round"}
 # Bytes. Older compilers put up to four registers of a few kernels on the stack.
 MOST_SPILLED = {"3.6.": 8, "3.7.": 16, "3.8.": 8}.get(triton.__version__[:4], 0)
 # A matmul of few rows is held to 128 registers, so that two programs fit on a multiprocessor.

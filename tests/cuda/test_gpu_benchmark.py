@@ -52,6 +52,7 @@ assert gpu.all_checks()["model"]() < 0.01
 from treadle.backends.cuda.device import CudaDevice
 from treadle.measure.synthetic import SHAPES
 CudaDevice._start = CudaDevice.require_close = lambda *_: None
+CudaDevice.pinned = CudaDevice.zeros
 CudaDevice.free_memory = lambda _: 10**10
 SHAPES["small"] = {SMALL}
 gpu_treadle.time_format("small", "q4", tokens=2)
@@ -133,6 +134,7 @@ def test_each_format_is_timed_with_and_without_sampling(name, monkeypatch, capsy
     forms = set()
     monkeypatch.setattr(CudaDevice, "_start", lambda *given: forms.add(given[-1].get("FORMS")))
     monkeypatch.setattr(CudaDevice, "require_close", lambda *_: None)
+    monkeypatch.setattr(CudaDevice, "pinned", CudaDevice.zeros)  # as no kernel writes the tokens
     gpu_treadle.time_format("small", name, tokens=2)
     matrix = gpu_formats.FORMATS[name]("up_proj.weight", 256, 256)
     codings = {branch[0] for form in forms - {None} for branch in form.branches}

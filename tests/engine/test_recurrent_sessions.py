@@ -21,6 +21,7 @@ from support.families import model_of
 from treadle import LLM, Sampling, TreadleError
 from treadle.backends.cpu.backend import CpuBackend
 from treadle.cli.main import main
+from treadle.engine import core
 
 SEEDED = Sampling(temperature=1, seed=3)
 PROMPT = tiny.some_tokens(70)
@@ -179,5 +180,6 @@ def test_the_example_reads_its_prompt_once(world_path, capsys, monkeypatch, rows
 def test_a_chat_reply_ends_where_the_next_turn_starts(world_path, monkeypatch):
     with LLM(world_path, device="cpu", draft=None) as llm:
         script = iter(llm.tokenizer.encode(" One.\n\nTwo.\n\nUser: more"))
-        monkeypatch.setattr(CpuBackend, "sample", lambda *_: [next(script)])
-        assert llm.chat([{"role": "user", "content": "Count"}]).text == " One.\n\nTwo."
+        monkeypatch.setattr(core, "sample_step", lambda *_: [next(script)])
+        reply = llm.chat([{"role": "user", "content": "Count"}], max_tokens=20)
+        assert reply.text == " One.\n\nTwo."

@@ -45,7 +45,7 @@ def drafting(monkeypatch):
     def start(text):
         places, steps, run = cycle(range(4)), [], EngineCore._run
 
-        def propose(self, jobs, spare_rows):
+        def propose(self, jobs, spare_rows, is_underway):
             [job], wrong = jobs, next(places)
             coming = text[len(job.tokens) : -1][: min(3, spare_rows)]
             return [[token ^ (place == wrong) for place, token in enumerate(coming)]]

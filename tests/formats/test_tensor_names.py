@@ -112,7 +112,7 @@ def test_a_tensor_of_no_use_for_text_is_left_alone(tmp_path, name, settings, ext
         ("llama", "model.layers.0.self_attn.q_norm.weight"),
         ("llama", "model.norm.bias"),
         ("llama", "model.layers.0.mlp.up_proj.weight_scale"),
-        ("qwen3", "score.weight"),
+        ("qwen3", "value_head.weight"),
         ("qwen3", "model.language_model.norm.weight"),  # a second one
         ("glm4_moe", "model.layers.1.eh_proj.weight"),
     ],

@@ -187,7 +187,6 @@ def test_gpt2_with_its_real_weights():
     [
         ("glm4_moe", "n_group", 5),
         ("deepseek_v3", "scoring_func", "softmax"),
-        ("gemma3_text", "use_bidirectional_attention", True),
         ("gpt2", "scale_attn_by_inverse_layer_idx", True),
         ("qwen3", "layer_types", ["chunked_attention"] * 2),
         ("nemotron_h", "time_step_limit", [0.1, 1.0]),
