@@ -101,13 +101,13 @@ def test_plain_attention_reads_the_same_codes_as_the_kernel(bits):
 @NEEDS_TRITON
 @pytest.mark.exhaustive
 def test_the_first_use_check_allows_for_rounding_but_not_for_a_fault(monkeypatch):
-    from treadle.backends.cuda import check, program
+    from treadle.backends.cuda import check, packing
     from treadle.backends.cuda.device import TOLERANCE, current_device
 
     monkeypatch.setattr(check, "_STEPS", (20, 1))
     given = replace(LAYER, cache_bits=(4, 4)), current_device(), Resources([1, 1], 64, 64, 1, 1)
     assert check.measure_error(*given) < TOLERANCE
-    monkeypatch.setattr(program, "rotation_blocks", lambda layer: (1, 1))
+    monkeypatch.setattr(packing, "_spans_in_turn", lambda tiles: tiles)
     assert check.measure_error(*given) > TOLERANCE
 
 

@@ -222,14 +222,14 @@ def test_the_fastest_config_is_timed_once_and_remembered(monkeypatch):
 
 @EXHAUSTIVE
 def test_experts_are_autotuned_once_for_sizes_that_alternate(monkeypatch):
-    """12 and 16 tokens come to one power of two of rows, but to other tilings for six experts."""
+    """12 and 16 tokens come to one power of two of rows."""
     x = ops.Embed(tiny.stored(floats(90, 32)))
     router = ops.Router(ops.Columns(x, 0, 6), 2, True)
     graph = ops.Combine(ops.Linear(x, tiny.stored(floats(6 * 8, 32)), router=router), router)
     tuned = []
     monkeypatch.setattr(matmul.Matmul, "_error", lambda _, config, rows: tuned.append(rows) or 0)
     assert error_of(graph, 56, cuts=accumulate([12, 16, 12])) < FLOAT16
-    assert tuned == [24, 32]
+    assert tuned == [32]
 
 
 def test_each_type_of_float_is_autotuned_apart(monkeypatch):

@@ -45,7 +45,8 @@ def reports(capability, *flags):
 # .ci/run asks for the last under other Tritons, as it takes half as long as the whole run.
 @runs(GPUS, pytest.param(90, ["--no-loops"], marks=pytest.mark.exhaustive, id="no_loops"))
 def test_every_kernel_fits(capability, flags):
-    assert {report["kernel"] for report in reports(capability, *flags)} == KERNELS
+    need_tf32 = {"summarize_blocks", "scan_blocks"} if capability == 75 else set()
+    assert {report["kernel"] for report in reports(capability, *flags)} == KERNELS - need_tf32
     for report in reports(capability, *flags):
         assert report["shared"] <= GPUS[capability][1], report
         is_held = report["kernel"] == "matmul" and report["constants"]["maxnreg"] == "128"

@@ -111,7 +111,9 @@ def test_speculation_changes_nothing(path, tiny_folder, alone, eager, sampling, 
 
 
 @pytest.mark.parametrize("device", FAST)
-def test_drafts_and_reused_prefixes_on_each_fast_back_end(tmp_path, eager, device):
+def test_drafts_and_reused_prefixes_on_each_fast_back_end(tmp_path, eager, device, monkeypatch):
+    # A random model is too unsure of its drafts for a GPU to give up the step ahead.
+    monkeypatch.setattr("treadle.engine.speculative.speculation._WORTH_A_STEP_AHEAD", 0)
     model_of("lfm2").save_pretrained(tmp_path)
     with LLM(tmp_path, device="reference", draft=None) as llm:
         expected = llm.generate(TEXT[:40], max_tokens=12).tokens

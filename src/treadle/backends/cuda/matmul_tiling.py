@@ -71,7 +71,7 @@ def _tiles(
         yield Tile(min(tokens, 4), 16 if slices else 64, 4, slices, has_tensor_cores=False)
         return
     if matrices[0].input_type == torch.float:  # each multiplication takes three, and registers
-        yield Tile(min(tokens, 16), 64, 4)
+        yield Tile(min(tokens, 16), 32, 4)
         return
     if tokens <= 16 and can_slice:
         is_wide = any(matrix.stored.coding.bits_per_weight > _WIDE_BITS for matrix in matrices)
