@@ -133,6 +133,8 @@ def kernel_cases() -> Iterator[tuple[str, ops.Op]]:
     yield "rotation", maths.rotate(ops.Gather(x, orders[0]), 128)
     yield "formula", maths.silu(x) * maths.standardize(x, 1e-5, 64) + maths.tanh(x)
     yield "formula with exp", maths.exp(-maths.softplus(x)) * maths.square(maths.maximum(x, 0))
+    rope = ops.Rope(1e4 ** -np.linspace(0, 1, 32))
+    yield "encoder attention", ops.EncoderAttention(x, x * 0.2, x, 64, rope, window=40)
     yield "concatenation", ops.Concat(_inputs(37), x)
     for name in "attention 32/8 x 128", "attention 7/1 x 100":
         yield f"{name} among formulas", _among_formulas(dict(attention_cases())[name])

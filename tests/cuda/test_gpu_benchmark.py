@@ -72,13 +72,12 @@ def test_the_checks_launch_every_kernel(monkeypatch):
         CudaDevice, "_start", lambda _, kernel, *rest: launches.append((kernel, rest))
     )
     monkeypatch.setattr(CudaDevice, "require_close", lambda *_: None)
+    monkeypatch.setattr(CudaDevice, "pinned", CudaDevice.zeros)
     errors = {name: check() for name, check in gpu_checks.all_checks().items()}
 
     source = "".join(path.read_text() for path in KERNELS.glob("*.py"))
     functions = re.findall(r"@triton.jit.*\ndef (\w+)", source)
-    never_called = {
-        name for name in functions if len(re.findall(rf"(?<![\w.]){name}\(", source)) == 1
-    }
+    never_called = {name for name in functions if len(re.findall(rf"\b{name}\(", source)) == 1}
     assert {kernel.__name__ for kernel, _ in launches} == never_called
     for name in "decode_attention", "paged_attention":
         layers = [given[-1]["LAYER"] for kernel, given in launches if kernel.__name__ == name]
@@ -97,7 +96,7 @@ from treadle.backends.cuda.device import CudaDevice
 start = CudaDevice._start
 
 def faulty(device, kernel, grid, arguments, constants):
-    formula = constants.get("FORMULA", "")
+    formula = repr(constants.get("FORMULAS"))
     if kernel.__name__ == "token_shift":
         raise RuntimeError("it does not compile")
     if "softplus" in formula:
@@ -110,7 +109,7 @@ def faulty(device, kernel, grid, arguments, constants):
 CudaDevice._start = faulty
 import gpu_checks
 gpu_checks._STEPS, gpu_checks._WIDTH = (2,), 256
-sys.argv[1:] = "--inside", "checks", "--jobs", "2", "--checks", "formula|concat|shift|WKV"
+sys.argv[1:] = "--inside", "checks", "--jobs", "2", "--checks", "^formula|concat|^token shift$|WKV"
 sys.exit(gpu.main())
 """)
     assert done.returncode == 1
