@@ -160,6 +160,12 @@ def attention(heads, kv_heads, size, value_size=0, **manner):
     return ops.Attention(*inputs, size, ops.Rope(np.ones(32)), **manner)
 
 
+def heat(loop):
+    """The inner loop has the tensor cores' work. Else it is the longest that merges no splits."""
+    names = "".join(loop)
+    return "MMA" in names, "STRONG.GPU" not in names, len(loop)
+
+
 def describe(compiled, constants, folder, disassembles=True):
     """Disassembling is slow, and only the report's `loop` needs it."""
     cubin = folder / f"{compiled.name}-{compiled.hash[:8]}.cubin"
@@ -189,9 +195,7 @@ def describe(compiled, constants, folder, disassembles=True):
         "shared": compiled.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
-        "loop": Counter(
-            max(loops, key=lambda loop: ("MMA" in "".join(loop), len(loop)), default=[])
-        ),
+        "loop": Counter(max(loops, key=heat, default=[])),
     }
 
 

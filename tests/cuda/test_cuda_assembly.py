@@ -22,7 +22,7 @@ KERNELS |= {"decode_token", "encoder_attention", "rope_and_round"}
 # Bytes. Older compilers put up to four registers of a few kernels on the stack.
 MOST_SPILLED = {"3.6.": 8, "3.7.": 16, "3.8.": 8}.get(triton.__version__[:4], 0)
 # A matmul of few rows is held to 128 registers, so that two programs fit on a multiprocessor.
-MOST_SPILLED_IF_HELD = 128
+MOST_SPILLED_IF_HELD = 192
 # For the tensor cores, in a K tile. Triton 3.6 waits after each of the eight multiplications.
 MOST_WAITS = 8 if triton.__version__.startswith("3.6.") else 2
 

@@ -173,7 +173,10 @@ class Matmul:
             features = branch.features
             for index, (x, arrays, k_tiles, *_) in enumerate(branch.products):
                 weights = self._workspace.weights[: features * k_tiles * K_TILE].view(features, -1)
-                grid, constants = (k_tiles, features // 64), {"CODING": form[index], "WARPS": 4}
+                grid, constants = (
+                    (k_tiles, features // 64),
+                    {"CODING": form[index], "WARPS": 4, "maxnreg": 255},
+                )
                 self._device.launch(kernels.dequantize, grid, arrays, k_tiles, weights, **constants)
                 own = sums[(branch.first + index * features) * rows :][: rows * features]
                 self._device.matmul(x[:rows], weights.T, own.view(rows, features))

@@ -122,6 +122,7 @@ class CudaSampler:
             GROUPS=max(next_power_of_2(self._groups), _LEAST_GROUPS),
             TILE=_TILE,
             num_warps=16,
+            maxnreg=128,  # unasked, ptxas spills to use fewer
         )
 
     def send_back(self) -> None:
